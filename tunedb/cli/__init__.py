@@ -1,0 +1,42 @@
+"""The command line: thin commands over the Python API. Each imports what it needs, so that all start quickly."""
+
+import logging
+import sys
+from typing import Annotated
+
+import typer
+
+from .. import __version__
+from ..errors import TunedbError, UsageError
+from . import reading, tuning
+from .common import StderrHandler
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command("tune")(tuning.tune)
+app.command("list")(reading.list_problems)
+app.command("explain")(reading.explain)
+app.command("doctor")(reading.doctor)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"tunedb {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Tune GPU kernels once, keep the results in SQLite, and look them up at run time."""
+
+
+def main() -> None:
+    log = logging.getLogger("tunedb")
+    log.addHandler(StderrHandler())
+    log.propagate = False
+    try:
+        app(prog_name="tunedb")
+    except (TunedbError, OSError) as error:
+        log.error("%s", error)
+        sys.exit(2 if isinstance(error, UsageError) else 1)

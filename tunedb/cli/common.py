@@ -1,0 +1,37 @@
+"""Options and output that the commands share."""
+
+import json
+import logging
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from .. import registry
+
+Db = Annotated[Path | None, typer.Option("--db", metavar="FILE", help="Use this database alone.")]
+Gpu = Annotated[str | None, typer.Option("--gpu", metavar="NAME", help="A GPU such as H100. None is needed here.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Ops = Annotated[list[str] | None, typer.Argument(metavar="[OP]...", help="By default, all.", show_default=False)]
+Imports = Annotated[
+    list[str] | None, typer.Option("--import", metavar="FILE", help="A .py file or a module that declares ops.")
+]
+
+
+def import_all(modules: list[str] | None) -> None:
+    for module in modules or ():
+        registry.import_ops(module)
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2, default=str))
+
+
+class StderrHandler(logging.Handler):
+    """Looks `sys.stderr` up each time, since a progress bar replaces it while it runs."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        from ..report.tables import plain
+
+        print(f"{record.levelname.lower()}: {plain(record.getMessage())}", file=sys.stderr)

@@ -1,0 +1,73 @@
+"""Commands that only read."""
+
+import sys
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from .common import Db, Gpu, Imports, Json, Ops, import_all, print_json
+
+
+def list_problems(ops: Ops = None, db: Db = None, gpu: Gpu = None, as_json: Json = False) -> None:
+    """List the tuned problems and their winners."""
+    from ..database import Database
+    from ..report.results import listing
+
+    with Database(db) as database:
+        results = listing(database, ops or (), gpu)
+    if as_json:
+        print_json([asdict(result) for result in results])
+    elif results:
+        from ..report.tables import print_results
+
+        print_results(results)
+    else:
+        print("Nothing is tuned yet; `tunedb tune --quick` makes a start.", file=sys.stderr)
+
+
+def explain(
+    op: Annotated[str, typer.Argument(metavar="OP")],
+    shape: Annotated[str, typer.Option(metavar="M=1,N=4096,...", help="The sizes and traits.")],
+    gpu: Gpu = None,
+    db: Db = None,
+    live: Annotated[
+        bool, typer.Option("--live", help="Import the op, to apply its constraints and notice edited source.")
+    ] = False,
+    imports: Imports = None,
+    as_json: Json = False,
+) -> None:
+    """Show what would be launched for a shape, and why."""
+    from .. import registry
+    from ..database import Database
+    from ..report import explanation
+
+    import_all(imports)
+    if live:
+        registry.load(op)
+    with Database(db) as database:
+        found = explanation.explain(database, op, shape, gpu)
+        others = sorted({target.gpu for target in database._stored_targets()} - {found["gpu"]})
+    if as_json:
+        print_json(found)
+        return
+    from ..report.tables import plain, print_explanation
+
+    print_explanation(found)
+    if found["match"] == "default" and gpu is None and others:
+        print(plain(f"That is for this machine. --gpu asks about another: {', '.join(others)}."), file=sys.stderr)
+
+
+def doctor(db: Db = None, imports: Imports = None, as_json: Json = False) -> None:
+    """Check the installation, the ops and the databases."""
+    from ..doctor import examine
+    from ..report.tables import say
+
+    import_all(imports)
+    findings = examine([db] if db else None)
+    if as_json:
+        print_json([finding._asdict() for finding in findings])
+    else:
+        for finding in findings:
+            say(f"{finding.status:8}{finding.subject:9} {finding.detail}")
+    raise typer.Exit(int(any(finding.status == "error" for finding in findings)))

@@ -1,0 +1,95 @@
+"""`tunedb tune`."""
+
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from ..errors import TunedbError
+from .common import Db, Imports, Json, Ops, import_all, print_json
+
+
+def tune(
+    ops: Ops = None,
+    shapes: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--shape", metavar="M=1,N=4096,...", help="A shape; repeat for more. By default, the op's examples."
+        ),
+    ] = None,
+    db: Db = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Try a sample of the candidates.")] = False,
+    retune: Annotated[bool, typer.Option("--retune", help="Measure again what is already stored.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only count and estimate.")] = False,
+    device: Annotated[str | None, typer.Option(metavar="cpu|cuda:N", help="By default a GPU, or else the CPU.")] = None,
+    timeout: Annotated[float, typer.Option(metavar="SECONDS", help="When a candidate counts as hung.")] = 60.0,
+    label: Annotated[str | None, typer.Option(metavar="TEXT", help="A note to store with the run.")] = None,
+    imports: Imports = None,
+    as_json: Json = False,
+) -> None:
+    """Check and time every candidate, and store the results. A rerun does only what is missing or stale."""
+    from ..tuner import job
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a batch scheduler's warning saves like Ctrl-C
+    import_all(imports)
+    try:
+        with _progress() as progress:
+            report = job.tune(
+                ops or (),
+                shapes or (),
+                db=db,
+                device=device,
+                quick=quick,
+                retune=retune,
+                dry_run=dry_run,
+                timeout=timeout,
+                label=label,
+                progress=progress,
+            )
+    except KeyboardInterrupt:
+        raise TunedbError("interrupted") from None
+
+    from ..report.tables import print_estimate, print_job
+
+    if as_json:
+        print_json(asdict(report))
+    else:
+        (print_estimate if dry_run else print_job)(report)
+    if report.interrupted:
+        raise TunedbError("interrupted; what was finished is saved, and the same command carries on from there")
+    if lost := sum(result.backend is None for result in report.results):
+        raise TunedbError(f"no candidate passed for {lost} of the problems; the view `timings` holds the reasons")
+
+
+@contextmanager
+def _progress() -> Iterator[Callable[[float, str], None]]:
+    """A bar on a terminal; in a log, a line for each problem."""
+    if not sys.stderr.isatty():
+        yield _line_printer()
+        return
+    from rich import progress
+    from rich.console import Console
+
+    columns = [progress.BarColumn(), progress.TaskProgressColumn(), progress.TimeRemainingColumn()]
+    label = progress.TextColumn("{task.description}", markup=False)
+    with progress.Progress(*columns, label, console=Console(stderr=True), transient=True, refresh_per_second=2) as bar:
+        task = bar.add_task("starting", total=1)
+        yield lambda done, problem: bar.update(task, completed=done, description=problem)
+
+
+def _line_printer() -> Callable[[float, str], None]:
+    started: dict[str, float] = {}
+
+    def show(done: float, problem: str) -> None:
+        if problem not in started:
+            started[problem] = time.monotonic()
+            spent = started[problem] - next(iter(started.values()))
+            left = f", about {spent * (1 - done) / done:.0f} s left" if spent else ""
+            print(f"[{done:.0%}{left}] {problem}", file=sys.stderr, flush=True)
+
+    return show

@@ -1,0 +1,112 @@
+"""Layered databases, and the questions asked of them."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Self
+
+from . import hardware, registry, settings
+from .errors import DatabaseError, UsageError
+from .lookup.ladder import Ladder, Offer
+from .lookup.staleness import same_gpu
+from .records import Choice, OpSpec, Problem, Target, Tuning
+from .shapes import Shape, problem_of
+from .store.reader import Reader
+
+log = logging.getLogger("tunedb")
+
+SERVING_LOCK_WAIT_S = 2.0
+
+
+class Database:
+    """One file, several in layers (strongest first), or with no argument all that a serving process would read.
+
+    Rows are read when first needed and then kept, so open a new `Database` to see later tuning.
+    """
+
+    def __init__(self, path: settings.Paths | None = None) -> None:
+        self._readers: list[Reader] = []
+        self._ladders: dict[object, Ladder] = {}
+        self._specs: dict[str, OpSpec] = {}
+        self._targets: dict[str | None, Target] = {}
+        if path is not None:
+            self._readers = [Reader(file, layer=layer) for layer, file in enumerate(settings.as_paths(path))]
+            return
+        # Nobody asked for one of these files in particular, so a bad one must not stop the others.
+        for layer, file in enumerate(settings.layers()):
+            try:
+                self._readers.append(Reader(file, layer=layer, wait_s=SERVING_LOCK_WAIT_S, on_error=_skip))
+            except DatabaseError as error:
+                _skip(error)
+
+    def lookup(self, op: str, shape: Shape, gpu: str | None = None) -> Choice:
+        """What would be launched for `shape` on the named GPU, or on this machine.
+
+        If the op is imported, its constraints and source fingerprints are applied as well.
+        """
+        return next(self._offers(problem_of(self._spec(op), shape), self._target(gpu))).choice
+
+    def close(self) -> None:
+        for reader in self._readers:
+            reader.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    # The rest serves tunedb's own layers.
+
+    def _op_names(self) -> list[str]:
+        return sorted({name for reader in self._readers for name in reader.op_names()})
+
+    def _spec(self, op: str) -> OpSpec:
+        if op in registry.declared:
+            return registry.declared[op].spec
+        if op not in self._specs:
+            stored = next(filter(None, (reader.spec(op) for reader in self._readers)), None)
+            if stored is None and op not in registry.names():
+                known = ", ".join(sorted({*self._op_names(), *registry.names()}))
+                raise UsageError(f"unknown op {op!r}; the ops are: {known or 'none'}")
+            self._specs[op] = stored or registry.load(op).spec
+        return self._specs[op]
+
+    def _stored_targets(self) -> list[Target]:
+        return [target for reader in self._readers for target in reader.targets()]
+
+    def _target(self, gpu: str | None) -> Target:
+        if gpu not in self._targets:
+            here = hardware.local_target()
+            target = here if gpu is None else hardware.find(gpu, self._stored_targets())
+            if same_gpu(target, here):
+                known = next((t for t in (*self._stored_targets(), *hardware.KNOWN) if t.gpu == here.gpu), here)
+                target = replace(here, sm_count=known.sm_count, shared_memory=known.shared_memory)
+            self._targets[gpu] = target
+        return self._targets[gpu]
+
+    def _tunings(self, op: str) -> list[Tuning]:
+        return [tuning for reader in self._readers for tuning in reader.tunings(self._spec(op))]
+
+    def _ladder(self, problem: Problem, target: Target) -> Ladder:
+        op = registry.declared.get(problem.op)
+        key = (problem.op, problem.traits, target, op)
+        if key not in self._ladders:
+            spec = self._spec(problem.op)
+            tunings = [tuning for reader in self._readers for tuning in reader.tunings(spec, problem.traits)]
+            self._ladders[key] = Ladder(spec, target, tunings, op.sources if op and tunings else None)
+        return self._ladders[key]
+
+    def _offers(self, problem: Problem, target: Target) -> Iterator[Offer]:
+        """The ladder, less what the op's own constraints refuse."""
+        op = registry.declared.get(problem.op)
+        for offer in self._ladder(problem, target).offers(problem):
+            if op is None or op.accepts(offer.candidate, problem, target):
+                yield offer
+        if op and (default := op.default(problem, target)):
+            yield Offer(default, "default")
+        raise UsageError(f"{problem} has no tuned candidate and no default that can run on {target.gpu}")
+
+
+def _skip(error: DatabaseError) -> None:
+    log.warning("skipping a database: %s", error)

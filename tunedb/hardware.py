@@ -1,0 +1,119 @@
+"""GPU names, and this machine as seen without torch."""
+
+import os
+import platform
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+
+from .errors import UsageError
+from .records import Target
+
+# One model is reported under several names, by driver versions, clouds and other tools' file names.
+_ALIASES = {
+    r"H100 (80GB HBM3|SXM5?( 80GB)?|80GB SXM5?)": "H100 SXM",
+    r"H100 (80GB )?PCIE( 80GB)?": "H100 PCIe",
+    r"H200( SXM5?)?( 141GB)?( HBM3E)?": "H200",
+    r"A100 (SXM4? (\d+GB))": r"A100 SXM \2",
+    r"A100 (?:PCIE (\d+GB)|(\d+GB) PCIE)": r"A100 PCIe \1\2",
+    r"MI300X( OAM| VF)?": "MI300X",
+}
+
+# GPUs that can be named before any database holds them. The most common of a family comes first.
+KNOWN = (
+    Target("H100 SXM", "sm_90", 132, 232448),
+    Target("H100 PCIe", "sm_90", 114, 232448),
+    Target("H100 NVL", "sm_90", 132, 232448),
+    Target("H200", "sm_90", 132, 232448),
+    Target("A100 SXM 80GB", "sm_80", 108, 166912),
+    Target("L4", "sm_89", 58, 101376),
+    Target("L40S", "sm_89", 142, 101376),
+    Target("RTX 4090", "sm_89", 128, 101376),
+    Target("B200", "sm_100", 148, 232448),
+    Target("MI300X", "gfx942", 304, 65536),
+)
+
+
+def _words(name: str) -> list[str]:
+    return re.sub(r"\((R|TM)\)|[-_]", " ", name).split()
+
+
+def canonical(name: str) -> str:
+    """The model's one name: `NVIDIA H100 80GB HBM3` and `NVIDIA_H100-SXM5-80GB` are both `H100 SXM`."""
+    plain = " ".join(w for w in _words(name) if w.upper() not in ("NVIDIA", "TESLA", "GEFORCE", "AMD", "INSTINCT"))
+    for pattern, model in _ALIASES.items():
+        if found := re.fullmatch(pattern, plain.upper()):
+            return found.expand(model)
+    return plain
+
+
+def find(name: str, stored: Iterable[Target]) -> Target:
+    """The GPU that a person means by `name`, with no stack: it may be another machine's."""
+    wanted = _words(canonical(name).lower())
+    models = {t.gpu: Target(t.gpu, t.arch, t.sm_count, t.shared_memory) for t in stored}
+    for target in (*models.values(), *KNOWN):
+        if _words(target.gpu.lower()) == wanted:
+            return target
+
+    def matching(targets: Iterable[Target]) -> list[Target]:
+        return [t for t in targets if wanted and set(wanted) <= set(_words(t.gpu.lower()))]
+
+    found = matching(models.values()) or matching([*KNOWN, cpu_target()])[:1]
+    if len(found) > 1:
+        raise UsageError(f"GPU {name!r} is ambiguous; name one of: {', '.join(sorted(t.gpu for t in found))}")
+    if not found:
+        raise UsageError(f"no GPU is called {name!r}; the databases hold: {', '.join(sorted(models)) or 'none'}")
+    return found[0]
+
+
+def release(version: str) -> str:
+    """A version without its build tag, which a package and its metadata do not always agree on."""
+    return version.partition("+")[0]
+
+
+def installed(package: str) -> str | None:
+    with suppress(metadata.PackageNotFoundError):
+        return release(metadata.version(package))
+    return None
+
+
+@cache
+def cpu_target() -> Target:
+    model = re.search(r"^model name\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    words = [word for word in _words(model[1] if model else platform.machine()) if word != "CPU"]
+    return Target(" ".join(["CPU", *words]), platform.machine(), torch=installed("torch"))
+
+
+@cache
+def driver_version() -> str | None:
+    import pynvml
+
+    with suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        return str(pynvml.nvmlSystemGetDriverVersion())
+    return None
+
+
+def local_target() -> Target:
+    """This machine's first visible NVIDIA GPU, or else its CPU."""
+    import pynvml
+
+    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
+    if driver_version():
+        with suppress(pynvml.NVMLError):
+            gpu = (
+                pynvml.nvmlDeviceGetHandleByIndex(int(first))
+                if first.isdigit()
+                else pynvml.nvmlDeviceGetHandleByUUID(first)
+            )
+            return Target(
+                canonical(pynvml.nvmlDeviceGetName(gpu)),
+                "sm_{}{}".format(*pynvml.nvmlDeviceGetCudaComputeCapability(gpu)),
+                driver=driver_version(),
+                triton=installed("triton"),
+                torch=installed("torch"),
+            )
+    return cpu_target()

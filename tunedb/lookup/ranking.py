@@ -1,0 +1,78 @@
+"""From one problem's measurements to its winner and runners-up."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from math import inf
+from statistics import median
+
+from ..records import Candidate, Measurement, Tuning
+
+TIE = 1.01  # times closer than this ratio are equal, however steady the clock
+CHEAPER_LAUNCH = 1.25  # launch costs closer than this ratio are equal
+
+
+@dataclass(frozen=True)
+class Standings:
+    """A tuning's correct candidates, best first, and those that failed.
+
+    `times` puts them all on the finalists' clock.
+    """
+
+    ranked: list[Measurement]
+    times: dict[Candidate, float]
+    failed: list[Measurement]
+
+
+def passed(measurement: Measurement) -> bool:
+    return measurement.failure is None and measurement.time_us is not None and 0 < measurement.time_us < inf
+
+
+def time_of(measurement: Measurement) -> float:
+    return measurement.time_us or inf
+
+
+def fastest_first(measurements: Iterable[Measurement]) -> list[Measurement]:
+    return sorted(measurements, key=lambda m: (time_of(m), m.candidate))
+
+
+def latest(measurements: Iterable[Measurement]) -> dict[Candidate, Measurement]:
+    """Each candidate's last word: a later run outranks an earlier one, and a final outranks a screen."""
+    return {m.candidate: m for m in sorted(measurements, key=lambda m: (m.run.age, m.stage == "final", m.source))}
+
+
+def within_noise(other: Measurement, best: Measurement) -> bool:
+    """Whether the gap between two medians is under 1%, or under about three standard errors."""
+    gap, noise = time_of(other) - time_of(best), (other.spread_us or 0) + (best.spread_us or 0)
+    return time_of(other) <= time_of(best) * TIE or gap * gap * (other.samples or 1) <= 4 * noise * noise
+
+
+def rank_finalists(finalists: Iterable[Measurement], default: Candidate | None) -> list[Measurement]:
+    """Fastest first. Among those within noise of the fastest, a cheaper launch leads, then the default.
+
+    A launch costs something only where it outlasts the kernel, so the longer of the two is compared.
+    """
+    by_time = fastest_first(finalists)
+    tied = [m for m in by_time if within_noise(m, by_time[0])]
+    eager = {m.candidate: max(time_of(m), m.launch_us or 0) for m in tied}
+    cheap = min(eager.values(), default=0) * CHEAPER_LAUNCH
+    tied.sort(key=lambda m: (m.launch_us is not None and eager[m.candidate] > cheap, m.candidate != default))
+    return tied + [m for m in by_time if m.candidate not in eager]
+
+
+def standings(tuning: Tuning) -> Standings:
+    rows = tuning.load()
+    finals = [m for m in rows if m.stage == "final" and m.run.uid == tuning.run.uid]
+    sources: Mapping[str, str] = {m.candidate.backend: m.source for m in finals}
+    # Rows of another version of a back end's code say nothing about the one that was in these finals.
+    rows = [m for m in rows if sources.get(m.candidate.backend, m.source) == m.source]
+    failed = {c: m for c, m in latest(rows).items() if not passed(m)}
+    screens = latest(m for m in rows if m.stage == "screen" and passed(m) and m.candidate not in failed)
+    ranked = rank_finalists([m for m in finals if passed(m) and m.candidate not in failed], tuning.default)
+
+    times = {m.candidate: time_of(m) for m in ranked}
+    drift = median([times[c] / time_of(screens[c]) for c in times if c in screens] or [1.0])
+    rest = fastest_first(m for c, m in screens.items() if c not in times)
+    # One short look cannot beat the finalists that it lost to.
+    floor = min(times.values(), default=0.0)
+    times |= {m.candidate: max(time_of(m) * drift, floor) for m in rest}
+    return Standings(ranked + rest, times, [failed[c] for c in sorted(failed)])

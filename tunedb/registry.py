@@ -1,0 +1,54 @@
+"""The ops that this process knows, and those that installed packages announce."""
+
+import importlib
+import sys
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from .errors import UsageError
+
+if TYPE_CHECKING:
+    from .runtime.definition import Op
+
+declared: dict[str, "Op"] = {}
+
+
+def announced() -> dict[str, str]:
+    """The module that declares each installed op."""
+    return {point.name: point.module for point in entry_points(group="tunedb.ops")}
+
+
+def names() -> list[str]:
+    return sorted({*declared, *announced()})
+
+
+def require(name: str) -> None:
+    """Refuse an unknown op, without importing any."""
+    if name not in declared and name not in announced():
+        raise UsageError(
+            f"unknown op {name!r}; the ops are: {', '.join(names()) or 'none'}. For one of your own, pass --import FILE"
+        )
+
+
+def load(name: str) -> "Op":
+    require(name)
+    if name not in declared:
+        import_ops(announced()[name])
+    if name not in declared:
+        raise UsageError(f"{announced()[name]} is announced as op {name!r}, but declares no op of that name")
+    return declared[name]
+
+
+def import_ops(module: str) -> None:
+    """Import a module that declares ops, given its name or its file."""
+    if module.endswith(".py"):
+        path = Path(module).absolute()
+        if not path.is_file():
+            raise UsageError(f"cannot import {module}: no such file")
+        sys.path.insert(0, str(path.parent))
+        module = path.stem
+    try:
+        importlib.import_module(module)
+    except ImportError as error:
+        raise UsageError(f"cannot import {module}: {error}") from error

@@ -1,0 +1,50 @@
+"""Why a shape gets the candidate it gets."""
+
+from dataclasses import asdict
+from itertools import islice
+from typing import Any
+
+from ..database import Database
+from ..lookup.ranking import standings
+from ..records import Candidate, Tuning
+from ..shapes import Shape, problem_of
+
+RUNNERS_UP = 5
+
+
+def explain(database: Database, op: str, shape: Shape, gpu: str | None) -> dict[str, Any]:
+    problem, target = problem_of(database._spec(op), shape), database._target(gpu)
+    offers = database._offers(problem, target)
+    chosen = next(offers)
+    others = []
+    for offer in islice(offers, 0 if chosen.match == "default" else RUNNERS_UP):
+        others.append(asdict(offer.choice))
+        if offer.match == "default":
+            break
+    return {
+        "op": op,
+        "gpu": target.gpu,
+        "shape": problem.shape,
+        **asdict(chosen.choice),
+        "runners_up": others,
+        "measured": [_evidence(tuning, chosen.candidate) for tuning in chosen.basis],
+    }
+
+
+def _evidence(tuning: Tuning, chosen: Candidate) -> dict[str, Any]:
+    table = standings(tuning)
+    return {
+        "shape": tuning.problem.shape,
+        "time_us": table.times.get(chosen),
+        "best_us": min(table.times.values(), default=None),
+        "default_us": table.times.get(tuning.default) if tuning.default else None,
+        "passed": len(table.ranked),
+        "failures": [
+            {"backend": m.candidate.backend, "config": m.candidate.config, "failure": m.failure, "reason": m.reason}
+            for m in table.failed
+        ],
+        "exhaustive": tuning.exhaustive,
+        "db": str(tuning.file),
+        "target": asdict(tuning.target),
+        "run": asdict(tuning.run),
+    }

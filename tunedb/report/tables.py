@@ -1,0 +1,111 @@
+"""Reports for the terminal. Names from a database are printed as plain text, never as markup or control codes."""
+
+import shutil
+import sys
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
+from statistics import geometric_mean
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from ..records import to_text
+from .results import JobReport, Result
+
+
+def plain(value: object) -> str:
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))
+
+
+def say(line: str = "") -> None:
+    print(plain(line))
+
+
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], text_columns: int) -> None:
+    """The first `text_columns` are aligned left, and the rest, the numbers, right."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for place, name in enumerate(columns):
+        table.add_column(name, justify="left" if place < text_columns else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*map(plain, row))
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else 1000
+    Console(markup=False, emoji=False, highlight=False, width=width).print(table)
+
+
+def micros(time_us: float | None) -> str:
+    return "-" if time_us is None else f"{time_us:,.{2 if time_us < 100 else 1 if time_us < 1000 else 0}f}"
+
+
+def candidate(backend: str | None, config: Mapping[str, Any] | None) -> str:
+    return f"{backend} {to_text(config or {}).replace(',', ' ')}".rstrip() if backend else "none"
+
+
+def print_results(results: Sequence[Result]) -> None:
+    for (op, gpu), group in groupby(results, key=lambda result: (result.op, result.gpu)):
+        rows = list(group)
+        say(f"{op} on {gpu}")
+        print_table(["shape", "winner", "time µs", "default µs", "vendor µs", "gain"], map(_result_row, rows), 2)
+        notes = []
+        if gains := [row.gain for row in rows if row.gain]:
+            notes.append(f"Gain over the default: {geometric_mean(gains):.2f}x (geomean).")
+        if failed := sum(row.failed for row in rows):
+            notes.append(f"Failed candidates: {failed}; `tunedb explain` gives the reasons.")
+        if partial := sum(row.backend is not None and not row.exhaustive for row in rows):
+            notes.append(f"Not every candidate was tried for {partial} of these.")
+        say(" ".join(notes))
+
+
+def _result_row(result: Result) -> list[str]:
+    times = map(micros, (result.time_us, result.default_us, result.vendor_us))
+    gain = f"{result.gain:.2f}x" if result.gain else "-"
+    return [to_text(result.shape), candidate(result.backend, result.config), *times, gain]
+
+
+def print_job(report: JobReport) -> None:
+    print_results(report.results)
+    say(f"Tried {report.timed} of {report.candidates} candidates in {report.seconds:.1f} s. Database: {report.db}")
+
+
+def print_estimate(report: JobReport) -> None:
+    duration = f"{report.seconds / 60:.0f} min" if report.seconds > 120 else f"{report.seconds:.0f} s"
+    say(f"On {report.gpu}, into {report.db}")
+    say(f"problems: {report.problems}")
+    say(f"candidates: {report.candidates} legal, {report.timed} to time")
+    say(f"binaries to compile: {report.compiled}")
+    say(f"estimate: about {duration}")
+
+
+def print_explanation(found: Mapping[str, Any]) -> None:
+    say(f"{found['op']} {to_text(found['shape'])} on {found['gpu']}")
+    say(f"  choice: {candidate(found['backend'], found['config'])}")
+    say(f"  match:  {found['match']}")
+    say(f"  stale:  {', '.join(found['stale']) or 'no'}")
+    if found["time_us"] is not None:
+        say(f"  time:   {micros(found['time_us'])} µs")
+    if runners_up := found["runners_up"]:
+        say()
+        rows = [[candidate(r["backend"], r["config"]), r["match"], micros(r["time_us"])] for r in runners_up]
+        print_table(["runner-up", "match", "time µs"], rows, 2)
+    if measured := found["measured"]:
+        say()
+        rows = [[to_text(m["shape"]), *(micros(m[t]) for t in ("time_us", "best_us", "default_us"))] for m in measured]
+        print_table(["measured", "choice µs", "best µs", "default µs"], rows, 1)
+    for source in {(m["db"], m["run"]["uid"]): m for m in measured}.values():
+        say()
+        say(f"From {source['db']}")
+        for part in ("target", "run"):
+            say(
+                f"  {part}: "
+                + ", ".join(f"{name} {value}" for name, value in source[part].items() if value is not None)
+            )
+    if failures := [failure for m in measured for failure in m["failures"]]:
+        say()
+        say(
+            "Failures: "
+            + ", ".join(f"{count} {kind}" for kind, count in Counter(f["failure"] for f in failures).items())
+        )
+        for failure in failures[:5]:
+            say(f"  {candidate(failure['backend'], failure['config'])}: {failure['reason']}")

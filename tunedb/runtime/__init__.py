@@ -1,0 +1,1 @@
+"""Op definitions, plans and dispatch through torch.library."""

@@ -1,0 +1,221 @@
+"""Every use of a private name of Triton or torch. When either changes, this is the file to update."""
+
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch._library.autograd import Info, make_autograd_impl
+from triton import knobs
+from triton._C import libtriton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, CompiledKernel, make_backend
+from triton.runtime.cache import triton_key
+from triton.runtime.errors import OutOfResources
+from triton.runtime.jit import JITFunction, create_function_from_signature
+
+__all__ = ["OutOfResources"]
+
+# The C launcher's arguments change between releases, so it is called only where that has run on a GPU.
+# Everywhere else plans go through `CompiledKernel.run`.
+DIRECT_LAUNCH = {("cuda", "3.6")}
+
+# torch: the dispatcher
+
+KEYSET_BITS = "raw_repr"  # the method of a dispatch key set that gives it as an int
+is_grad_enabled = torch._C.is_grad_enabled
+
+
+def is_plain(keyset: Any) -> bool:
+    """Whether only the device's own kernel lies below autograd: no tracing, functionalisation or lazy negation."""
+    below = (keyset & torch._C._after_autograd_keyset).highestPriorityTypeId()  # type: ignore[attr-defined]
+    return below in (torch._C.DispatchKey.CPU, torch._C.DispatchKey.CUDA)
+
+
+def autograd_kernel(overload: Any, backward: Callable[..., Any] | None, setup: Callable[..., Any] | None) -> Any:
+    """What `torch.library.register_autograd` would register. With no formula, its backward raises."""
+    return make_autograd_impl(overload, Info(backward, setup))
+
+
+# torch: the device
+
+
+def allocator(device: torch.device) -> Callable[..., torch.Tensor]:
+    """`empty(shape, strides, dtype)` on the current device, without the dispatcher."""
+    return getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")  # type: ignore[no-any-return]
+
+
+def current_gpu() -> Callable[[], int]:
+    return torch._C._cuda_getDevice
+
+
+def raw_stream() -> Callable[[int], int]:
+    return torch._C._cuda_getCurrentRawStream
+
+
+def gpu_properties(index: int) -> dict[str, Any]:
+    found = torch.cuda.get_device_properties(index)
+    return {
+        "gpu": found.name,
+        "arch": found.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{found.major}{found.minor}",
+        "sm_count": found.multi_processor_count,
+        "shared_memory": getattr(found, "shared_memory_per_block_optin", None) or found.shared_memory_per_block,
+    }
+
+
+# Triton: compiling
+
+
+@dataclass(slots=True)
+class Pointer:
+    """Stands for a tensor in a plan. It has all that Triton's specialisation reads from one."""
+
+    slot: int
+    offset: int
+    dtype: torch.dtype
+    misalignment: int
+    tensor: torch.Tensor
+
+    def data_ptr(self) -> int:
+        return self.misalignment
+
+    def ptr_range(self) -> int:
+        return self.tensor.untyped_storage().nbytes()
+
+
+def is_interpreted(kernel: Any) -> bool:
+    return not isinstance(kernel, JITFunction)
+
+
+def interpreting() -> bool:
+    return bool(knobs.runtime.interpret)
+
+
+def python_function(value: Any) -> Any:
+    """The function under a Triton decorator, the value under a `tl.constexpr`, or else `value` itself."""
+    if type(value).__module__.startswith("triton."):
+        return python_function(value.fn) if hasattr(value, "fn") else getattr(value, "value", value)
+    return value
+
+
+def prepare_to_compile() -> None:
+    """Do once, before forking, what each compiling process would do again: hash Triton's own installation."""
+    triton_key()
+    knobs.compilation.store_binary_only = True
+
+
+@cache
+def _backend(arch: str) -> Any:
+    if arch.startswith("gfx"):
+        return make_backend(GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32))
+    return make_backend(GPUTarget("cuda", int(arch.removeprefix("sm_")), 32))
+
+
+_binders: dict[tuple[int, str], Callable[..., Any]] = {}
+_binaries: dict[object, "Binary"] = {}
+
+
+def specialise(kernel: Any, arch: str, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple["Binary", list[Any]]:
+    """The binary that Triton would pick for these arguments, and all the arguments in the kernel's order."""
+    if (id(kernel), arch) not in _binders:
+        _binders[id(kernel), arch] = create_function_from_signature(kernel.signature, kernel.params, _backend(arch))
+    bound, specialisation, options = _binders[id(kernel), arch](*args, **keywords)
+    key = (id(kernel), arch, *specialisation, *options.items())
+    binary = _binaries.get(key) or _binaries.setdefault(key, Binary(kernel, arch, bound, specialisation, options))
+    return binary, list(bound.values())
+
+
+class Binary:
+    """One kernel, specialised for one architecture. It compiles with no GPU.
+
+    Triton finds its cache entries by hashing its whole installation, which takes most of a second, and lists them by
+    absolute path. A small index beside them avoids the wait, and lets the cache folder be moved.
+    """
+
+    def __init__(
+        self, kernel: Any, arch: str, bound: dict[str, Any], specialisation: list[Any], options: dict[str, Any]
+    ) -> None:
+        self._kernel, self._arch, self._bound, self._specialisation = kernel, arch, bound, specialisation
+        self._options = {"enable_fp_fusion": True, **options}
+        self._loaded: dict[int, Any] = {}
+        self._parts: tuple[Any, str] | None = None
+
+    def _source(self) -> tuple[Any, Path]:
+        if self._parts is None:
+            _, *parts = self._kernel._pack_args(
+                _backend(self._arch), self._options, self._bound, self._specialisation, None
+            )
+            source = ASTSource(self._kernel, *parts)
+            identity = (_compiler_identity(), self._arch, source.hash(), sorted(self._options.items()))
+            self._parts = source, hashlib.sha256(repr(identity).encode()).hexdigest()
+        return self._parts[0], Path(knobs.cache.dir, "tunedb", self._parts[1])
+
+    def _cached_files(self) -> dict[str, str] | None:
+        with suppress(OSError, ValueError):
+            files = [Path(knobs.cache.dir, name) for name in json.loads(self._source()[1].read_text())]
+            if all(file.exists() for file in files):
+                return {file.name: str(file) for file in files}
+        return None
+
+    def is_compiled(self) -> bool:
+        return self._cached_files() is not None
+
+    def is_loaded(self, index: int) -> bool:
+        return index in self._loaded
+
+    def compile(self) -> Any:
+        source, index = self._source()
+        if files := self._cached_files():
+            return CompiledKernel(source, files, index.name)
+        backend = _backend(self._arch)
+        compiled = triton.compile(source, target=backend.target, options=self._options)
+        needed = [p for p in compiled.metadata_group.values() if p.endswith((".json", f".{backend.binary_ext}"))]
+        index.parent.mkdir(exist_ok=True)
+        draft = index.with_name(uuid.uuid4().hex)
+        draft.write_text(json.dumps([os.path.relpath(path, knobs.cache.dir) for path in needed]))
+        draft.replace(index)
+        return compiled
+
+    def load(self, index: int) -> "Loaded":
+        """Load onto GPU `index`, which must be the current one."""
+        if index not in self._loaded:
+            self._loaded.setdefault(index, _loaded(self.compile()))
+        loaded: Loaded = self._loaded[index]
+        return loaded
+
+
+@cache
+def _compiler_identity() -> tuple[object, ...]:
+    # The library's size tells apart builds of Triton that carry one version number.
+    environment = sorted(libtriton.get_cache_invalidating_env_vars().items())
+    return triton.__version__, Path(libtriton.__file__).stat().st_size, environment
+
+
+# Triton: launching
+
+
+class Loaded(NamedTuple):
+    """A kernel on a GPU. Launch it with `launch(x, y, z, stream, *fixed, *arguments)`."""
+
+    launch: Callable[..., None]
+    fixed: tuple[Any, ...]
+    shared_bytes: int
+    compiled: Any  # keeps the module loaded
+
+
+def _loaded(compiled: Any) -> Loaded:
+    run, meta = compiled.run, compiled.metadata
+    described = (compiled.packed_metadata, None, None, None)  # and no launch metadata or hooks
+    verified = (meta.target.backend, ".".join(triton.__version__.split(".")[:2])) in DIRECT_LAUNCH
+    if verified and not (run.global_scratch_size or run.profile_scratch_size):
+        fixed = (compiled.function, run.launch_cooperative_grid, run.launch_pdl, None, None, *described)
+        return Loaded(run.launch, fixed, meta.shared, compiled)
+    return Loaded(run, (compiled.function, *described), meta.shared, compiled)

@@ -1,0 +1,224 @@
+"""Declaring an op and its back ends."""
+
+import inspect
+import itertools
+import re
+import traceback
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+
+from .. import registry
+from ..errors import UsageError
+from ..records import BackendSpec, Buckets, Candidate, Config, OpSpec, Problem, Target, Value
+from ..shapes import Shape
+from . import library
+from .fingerprint import fingerprint
+from .plan import Plan
+
+Builder = TypeVar("Builder", bound=Callable[..., Any])
+Constraint = Callable[[Problem, Config, Target], bool]
+
+
+def space(where: Callable[[Config], bool] | None = None, /, **knobs: Iterable[Value]) -> list[dict[str, Any]]:
+    """Every combination of the knobs' values, or those that `where` accepts."""
+    configs = (dict(zip(knobs, values, strict=True)) for values in itertools.product(*knobs.values()))
+    return [config for config in configs if where is None or where(config)]
+
+
+@dataclass(frozen=True)
+class Backend:
+    build: Callable[..., Any]
+    configs: Mapping[Candidate, Config]
+    constraint: Constraint | None
+    devices: Sequence[str]
+    default: bool
+    spec: BackendSpec
+
+
+@dataclass(eq=False)
+class Op:
+    """A declared op. Call it, or `torch.ops.<namespace>.<name>`; add implementations with `backend`."""
+
+    name: str
+    namespace: str
+    reference: Callable[..., Any]
+    sizes: Mapping[str, Buckets]
+    traits: Mapping[str, Sequence[Value]]
+    trait_defaults: Mapping[str, Value]
+    describe: Callable[..., Mapping[str, Any]]
+    inputs: Callable[[Problem, torch.device], Sequence[Any]]
+    reduction: str | None
+    tolerance: Callable[[Problem], float] | None
+    examples: Sequence[Shape]
+    backends: dict[str, Backend] = field(default_factory=dict)
+    modules: list[str] = field(default_factory=list)  # what a worker imports to declare it again
+    overload: Any = None
+
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        return self.overload(*args, **keywords)
+
+    def backend(
+        self,
+        name: str,
+        *,
+        configs: Iterable[Config] = ({},),
+        constraint: Constraint | None = None,
+        devices: Sequence[str] = ("cuda",),
+        default: bool = False,
+        vendor: bool = False,
+        tiles: Mapping[str, str] | None = None,
+        splits: Mapping[str, str] | None = None,
+    ) -> Callable[[Builder], Builder]:
+        """Decorate `build(plan, config, *args)`, which describes one implementation through a `Plan`.
+
+        `constraint(problem, config, target)` says which `configs` are legal; no other is tuned or launched. A `default`
+        back end serves, with its first legal config, where nothing is tuned. `vendor` marks the stock way, which
+        reports compare against. `tiles` and `splits` name the knob that tiles or splits a size, as in
+        `{"M": "BLOCK_M"}`, which lets interpolation allow for padding and partly filled waves.
+        """
+        if name in self.backends:
+            raise UsageError(f"{self.name} already has a back end called {name!r}")
+        if isinstance(devices, str) or not set(devices) <= {"cpu", "cuda"}:
+            raise UsageError(f"back end {name!r} has devices={devices!r}; give a list of 'cpu' and 'cuda'")
+        try:
+            candidates = {Candidate.of(name, config): dict(config) for config in configs}
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"back end {name!r}: each config must be a dict of JSON values ({error})") from error
+        if not candidates:
+            raise UsageError(f"back end {name!r} has no configs; leave `configs` out if it has no knobs")
+        spec = BackendSpec(vendor, dict(tiles or {}), dict(splits or {}))
+        for size, knob in (*spec.tiles.items(), *spec.splits.items()):
+            if size not in self.sizes or any(knob not in config for config in candidates.values()):
+                raise UsageError(f"back end {name!r} divides {size} by {knob}, but that is not a size and a knob")
+
+        def register(build: Builder) -> Builder:
+            self.backends[name] = Backend(build, candidates, constraint, tuple(devices), default, spec)
+            self.modules.append(_calling_module())
+            for derived in ("spec", "sources"):
+                self.__dict__.pop(derived, None)
+            return build
+
+        return register
+
+    @cached_property
+    def spec(self) -> OpSpec:
+        defaults: dict[str, Candidate] = {}
+        for backend in self.backends.values():
+            for device in backend.devices if backend.default else ():
+                defaults.setdefault(device, next(iter(backend.configs)))
+        backends = {name: backend.spec for name, backend in self.backends.items()}
+        return OpSpec(self.name, self.sizes, self.traits, self.trait_defaults, backends, defaults)
+
+    @cached_property
+    def sources(self) -> dict[str, str]:
+        return {name: fingerprint(backend.build) for name, backend in self.backends.items()}
+
+    def problem(self, args: Sequence[Any]) -> Problem:
+        shape = self.describe(*args)
+        if {*shape, *self.trait_defaults} != {*self.sizes, *self.traits}:
+            expected = ", ".join([*self.sizes, *self.traits])
+            raise UsageError(f"the `problem` function of {self.name} gave {', '.join(shape)}; it must give {expected}")
+        return self.spec.problem(shape)
+
+    def accepts(self, candidate: Candidate, problem: Problem, target: Target) -> bool:
+        """Whether the candidate is in a config space of today's code, and legal here."""
+        backend = self.backends.get(candidate.backend)
+        if backend is None or target.device not in backend.devices or candidate not in backend.configs:
+            return False
+        return backend.constraint is None or backend.constraint(problem, backend.configs[candidate], target)
+
+    def candidates(self, problem: Problem, target: Target) -> list[Candidate]:
+        return [c for backend in self.backends.values() for c in backend.configs if self.accepts(c, problem, target)]
+
+    def default(self, problem: Problem, target: Target) -> Candidate | None:
+        """The first legal config of a default back end; failing that, of any."""
+        backends = sorted(self.backends.values(), key=lambda backend: not backend.default)
+        return next((c for backend in backends for c in backend.configs if self.accepts(c, problem, target)), None)
+
+    def plan(self, candidate: Candidate, problem: Problem, target: Target, args: Sequence[Any]) -> Plan:
+        plan, backend = Plan(problem, target, args), self.backends[candidate.backend]
+        plan._finish(backend.build(plan, dict(backend.configs[candidate]), *plan._args))
+        return plan
+
+
+def op(
+    name: str | None = None,
+    *,
+    sizes: Mapping[str, Buckets],
+    problem: Callable[..., Mapping[str, Any]],
+    inputs: Callable[[Problem, torch.device], Sequence[Any]],
+    traits: Mapping[str, Sequence[Value]] | None = None,
+    trait_defaults: Mapping[str, Value] | None = None,
+    reduction: str | None = None,
+    tolerance: Callable[[Problem], float] | None = None,
+    examples: Sequence[Shape] = (),
+    autocast: bool = False,
+    fake: Callable[..., Any] | None = None,
+    backward: Callable[..., Any] | None = None,
+    setup_context: Callable[..., Any] | None = None,
+) -> Callable[[Callable[..., Any]], Op]:
+    """Decorate a plain PyTorch function, the op's reference. Its annotations give the torch.library schema.
+
+    name: `linear` or `namespace::linear`; by default the function's name, in the namespace `tunedb`.
+    sizes: each size and its buckets: `"exact"`, `"pow2"`, or a rising list of upper edges.
+    problem: checks a call's arguments, and returns their sizes and traits by name.
+    inputs: makes random arguments for `(problem, device)`; the device may be `meta`.
+    traits: each trait and the values it may take; an empty list allows any.
+    trait_defaults: the traits that a shape may leave out.
+    reduction: the size that is summed over. The tolerance grows with it.
+    tolerance: replaces the bound that is derived from the output's dtype and `reduction`.
+    examples: the shapes to tune when none is given.
+    autocast: cast floating-point arguments under `torch.autocast`, as for a matrix product.
+    fake: gives outputs for fake tensors, where the reference cannot.
+    backward, setup_context: as for `torch.library.register_autograd`. Without them, backward raises.
+    """
+
+    def declare(reference: Callable[..., Any]) -> Op:
+        namespace, _, short = (name or reference.__name__).rpartition("::")
+        declared = Op(
+            short,
+            namespace or "tunedb",
+            reference,
+            {size: rule if isinstance(rule, str) else list(rule) for size, rule in sizes.items()},
+            {trait: list(values) for trait, values in (traits or {}).items()},
+            dict(trait_defaults or {}),
+            problem,
+            inputs,
+            reduction,
+            tolerance,
+            examples,
+        )
+        _validate(declared)
+        declared.modules.append(_calling_module())
+        declared.overload = library.register(declared, autocast, fake, backward, setup_context)
+        registry.declared[short] = declared
+        return declared
+
+    return declare
+
+
+def _calling_module() -> str:
+    """The module whose top level is running: importing it repeats the declaration."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return next((frame.f_globals["__name__"] for frame in frames if frame.f_code.co_name == "<module>"), "__main__")
+
+
+def _validate(op: Op) -> None:
+    if not all(re.fullmatch(r"[A-Za-z_]\w*", part, re.ASCII) for part in (op.namespace, op.name)):
+        raise UsageError(f"{op.namespace}::{op.name} is not a valid op name; use letters, digits and underscores")
+    if op.name in registry.declared:
+        raise UsageError(f"an op called {op.name!r} is already declared; databases know ops by name, so pick another")
+    for size, rule in op.sizes.items():
+        rising = not isinstance(rule, str) and all(a < b for a, b in itertools.pairwise([0, *rule]))
+        if not rising and rule not in ("exact", "pow2"):
+            raise UsageError(f"{op.name}: {size} has buckets {rule!r}; give 'exact', 'pow2' or a rising list of sizes")
+    if both := op.sizes.keys() & op.traits.keys():
+        raise UsageError(f"{op.name}: {', '.join(sorted(both))} is both a size and a trait")
+    if unknown := op.trait_defaults.keys() - op.traits.keys():
+        raise UsageError(f"{op.name}: {', '.join(sorted(unknown))} has a default but is not in `traits`")
+    if op.reduction is not None and op.reduction not in op.sizes:
+        raise UsageError(f"{op.name}: reduction={op.reduction!r} is not one of its sizes, {', '.join(op.sizes)}")

@@ -1,0 +1,36 @@
+"""The target behind a torch device."""
+
+from functools import cache
+
+import torch
+import triton
+
+from .. import hardware
+from ..errors import UsageError
+from ..records import Target
+from . import adapter
+
+
+def pick(name: str | None) -> torch.device:
+    """The named device, or the current GPU, or else the CPU."""
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if name == "cpu" or (name is None and not gpus):
+        return torch.device("cpu")
+    choices = [f"cuda:{index}" for index in range(gpus)]
+    if name not in (None, "cuda", *choices) or not gpus:
+        raise UsageError(f"there is no device {name!r}; this machine has: {', '.join(['cpu', *choices])}")
+    return torch.device(name if name in choices else f"cuda:{torch.accelerator.current_device_index()}")
+
+
+@cache
+def target_of(device: torch.device) -> Target:
+    if device.type == "cpu":
+        return hardware.cpu_target()
+    gpu = adapter.gpu_properties(device.index)
+    return Target(
+        **gpu | {"gpu": hardware.canonical(gpu["gpu"])},
+        driver=None if torch.version.hip else hardware.driver_version(),
+        runtime=f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}",
+        triton=hardware.release(triton.__version__),
+        torch=hardware.release(torch.__version__),
+    )

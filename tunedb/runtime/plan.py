@@ -1,0 +1,116 @@
+"""Plans: what a back end does for one call signature, written down once so that it can be replayed cheaply."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ..errors import UsageError
+from ..records import Problem, Target
+from . import adapter
+from .adapter import Binary, Pointer
+
+ALIGNMENT = 16  # bytes; Triton specialises pointers on it
+
+
+class Allocate(NamedTuple):
+    slot: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class Launch(NamedTuple):
+    binary: Binary
+    grid: tuple[int, ...]
+    args: Sequence[Any]
+
+
+class Call(NamedTuple):
+    slot: int
+    function: Callable[..., Any]
+    args: Sequence[Any]
+    keywords: dict[str, Any]
+
+
+class Plan:
+    """Handed to a back end, which describes its work with `empty`, `launch` and `call`, and returns its output.
+
+    The back end runs once per call signature, on meta tensors with the real shapes and strides. It can read those,
+    `problem` and `target`, but no data.
+    """
+
+    def __init__(self, problem: Problem, target: Target, args: Sequence[Any]) -> None:
+        self.problem, self.target = problem, target
+        self._steps: list[Allocate | Launch | Call] = []
+        self._slots: list[Pointer | None] = []
+        self._by_id: dict[int, Pointer] = {}
+        self._args = [self._stand_in(arg) for arg in args]
+        self._result: Any = None
+        self._interpreted = False
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """A contiguous output or workspace, allocated anew in each call."""
+        tensor = torch.empty(shape, dtype=dtype, device="meta")
+        self._steps.append(Allocate(self._add(tensor).slot, tuple(shape), tensor.stride(), dtype))
+        return tensor
+
+    def launch(self, kernel: Any, grid: Sequence[int], /, *args: Any, **keywords: Any) -> None:
+        """`kernel[grid](*args, **keywords)` for a `@triton.jit` kernel. Tensors may be views of the plan's tensors."""
+        if adapter.is_interpreted(kernel):
+            self._interpreted = True
+            self.call(kernel[tuple(grid)], *args, **keywords)
+            return
+        if self.target.device == "cpu" or self.target.arch is None:
+            raise UsageError("a Triton kernel needs a GPU; on the CPU, TRITON_INTERPRET=1 runs it slowly for tests")
+        named = {name: self._refer(value) for name, value in keywords.items()}
+        binary, ordered = adapter.specialise(kernel, self.target.arch, [self._refer(a) for a in args], named)
+        self._steps.append(Launch(binary, (*grid, 1, 1)[:3], ordered))
+
+    def call(self, function: Callable[..., Any], /, *args: Any, **keywords: Any) -> torch.Tensor:
+        """Run `function` on the real tensors in each call.
+
+        Its result has no shape yet: return it, or pass it to another `call`. To feed a kernel, have `function` fill a
+        tensor from `empty`.
+        """
+        result = torch.empty((), device="meta")
+        named = {name: self._refer(value) for name, value in keywords.items()}
+        self._steps.append(Call(self._add(result).slot, function, [self._refer(a) for a in args], named))
+        return result
+
+    def _finish(self, result: Any) -> None:
+        outputs = [self._refer(output) for output in (result if isinstance(result, tuple) else [result])]
+        if not all(isinstance(output, Pointer) and output.slot >= len(self._args) for output in outputs):
+            raise UsageError("a back end must return tensors from plan.empty or plan.call")
+        self._result = tuple(outputs) if isinstance(result, tuple) else outputs[0]
+
+    def _binaries(self) -> list[Binary]:
+        return [step.binary for step in self._steps if isinstance(step, Launch)]
+
+    def _stand_in(self, arg: Any) -> Any:
+        if not isinstance(arg, torch.Tensor):
+            self._slots.append(None)
+            return arg
+        stand_in = torch.empty_strided(arg.shape, arg.stride(), dtype=arg.dtype, device="meta")
+        address = arg.storage_offset() * arg.element_size() if arg.is_meta else arg.data_ptr()
+        self._add(stand_in, address % ALIGNMENT)
+        return stand_in
+
+    def _add(self, tensor: torch.Tensor, misalignment: int = 0) -> Pointer:
+        pointer = self._by_id[id(tensor)] = Pointer(len(self._slots), 0, tensor.dtype, misalignment, tensor)
+        self._slots.append(pointer)
+        return pointer
+
+    def _refer(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        if id(value) in self._by_id:
+            return self._by_id[id(value)]
+        for base in self._by_id.values():
+            if base.tensor.untyped_storage() is value.untyped_storage():
+                offset = int(value.storage_offset()) * value.element_size()
+                return Pointer(base.slot, offset, value.dtype, (base.misalignment + offset) % ALIGNMENT, value)
+        raise UsageError(
+            "a back end used a tensor that is not an argument, from plan.empty or plan.call, or a view of one. "
+            "A back end only describes its work: move computation and copies into plan.call"
+        )

@@ -1,0 +1,1 @@
+"""SQLite files: the schema, reading and writing. Imports no torch."""

@@ -1,0 +1,185 @@
+"""Reading one database. Only the rows asked for are read, through indexes.
+
+This uses `sqlite3` directly: importing sqlite-utils imports numpy and pandas, which is too slow for a lookup.
+"""
+
+import json
+import sqlite3
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import astuple, fields
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ..errors import DatabaseError
+from ..records import BackendSpec, Candidate, Measurement, OpSpec, Problem, Run, Target, Tuning, Value, to_json
+from . import schema
+from .connection import LOCK_WAIT_S, connect, explained, migrate, version_of
+
+T = TypeVar("T")
+
+_TARGET = ", ".join(field.name for field in fields(Target))
+_RUN = ", ".join(field.name for field in fields(Run))
+_RESULT = ", ".join(Measurement._fields[3:])
+_NUMBERS = slice(1, 7)  # of _RESULT
+
+
+class Reader:
+    """One open file. Threads may share it.
+
+    With `on_error`, a file that fails after it was opened is reported once and then reads as empty.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        *,
+        layer: int = 0,
+        wait_s: float = LOCK_WAIT_S,
+        on_error: Callable[[DatabaseError], None] | None = None,
+    ) -> None:
+        self.path, self._layer, self._on_error = path, layer, on_error
+        self._lock = threading.RLock()
+        self._failed = False
+        self._known: dict[tuple[type, int], Any] = {}
+        self._candidates: dict[int, tuple[Candidate, str]] = {}
+        with explained(path):
+            if not path.exists():
+                raise DatabaseError(f"{path} does not exist; `tunedb tune --db` creates a database")
+            self._connection = connect(path, create=False, wait_s=wait_s)
+            try:
+                self.version = version_of(self._connection, path)
+                if self.version < len(schema.MIGRATIONS):
+                    # An older file may be shared or read-only, so a private copy is migrated.
+                    stored, self._connection = self._connection, sqlite3.connect("", check_same_thread=False)
+                    stored.backup(self._connection)
+                    stored.close()
+                    migrate(self._connection, path)
+                self._connection.execute("PRAGMA query_only = ON")
+            except BaseException:
+                self._connection.close()
+                raise
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def op_names(self) -> list[str]:
+        return self._read("SELECT name FROM ops ORDER BY name", (), str)
+
+    def spec(self, op: str) -> OpSpec | None:
+        def build(*columns: str) -> OpSpec:
+            sizes, traits, trait_defaults, backends, defaults = map(_mapping, columns)
+            return OpSpec(
+                op,
+                sizes,
+                traits,
+                trait_defaults,
+                {name: BackendSpec(**backend) for name, backend in backends.items()},
+                {device: Candidate.of(**candidate) for device, candidate in defaults.items()},
+            )
+
+        sql = "SELECT sizes, traits, trait_defaults, backends, defaults FROM ops WHERE name = ?"
+        return next(iter(self._read(sql, (op,), build)), None)
+
+    def targets(self) -> list[Target]:
+        return self._read(f"SELECT {_TARGET} FROM targets", (), Target)
+
+    def tunings(self, spec: OpSpec, traits: Sequence[tuple[str, Value]] | None = None) -> list[Tuning]:
+        """The op's finished tunings: all of them, or those with these traits."""
+
+        def build(
+            traits: str, sizes: str, problem: int, target: int, run: int, default: int, full: int
+        ) -> Tuning | None:
+            stored = _mapping(sizes)
+            if stored.keys() != spec.sizes.keys():
+                return None  # from an op of the same name that was declared differently
+            if not all(type(size) is int and size > 0 for size in stored.values()):
+                raise ValueError(f"the sizes {sizes} are not positive whole numbers")
+            return Tuning(
+                spec.problem(stored | _mapping(traits)),
+                self._by_id(Target, f"SELECT {_TARGET} FROM targets WHERE id = ?", target),
+                self._run(run),
+                None if default is None else self._candidate(default)[0],
+                bool(full),
+                partial(self._measurements, problem, target),
+                self.path,
+                self._layer,
+            )
+
+        sql = """SELECT traits, sizes, problem_id, target_id, run_id, default_id, exhaustive
+            FROM problems p CROSS JOIN tunings ON problem_id = p.id WHERE op = ?"""
+        if traits is None:
+            found = self._read(sql, (spec.name,), build)
+        else:
+            found = self._read(f"{sql} AND traits = ?", (spec.name, to_json(dict(traits))), build)
+        return [tuning for tuning in found if tuning]
+
+    def history(self, problem: Problem, target: Target) -> tuple[list[Measurement], list[tuple[Run, bool]]]:
+        """Every measurement of a problem on a target, and the runs that finished it, with whether exhaustively."""
+        same_target = " AND ".join(f"{field.name} IS ?" for field in fields(Target))
+        sql = (
+            f"SELECT p.id, t.id FROM problems p, targets t WHERE op = ? AND traits = ? AND sizes = ? AND {same_target}"
+        )
+        key = (problem.op, to_json(dict(problem.traits)), to_json(dict(problem.sizes)), *astuple(target))
+        for ids in self._read(sql, key, lambda *ids: ids):
+            sql = "SELECT run_id, exhaustive FROM tunings WHERE problem_id = ? AND target_id = ?"
+            return self._measurements(*ids), self._read(sql, ids, lambda run, full: (self._run(run), bool(full)))
+        return [], []
+
+    def damage(self) -> list[str]:
+        """What SQLite's own check finds; this reads the whole file."""
+        return [line for line in self._read("PRAGMA quick_check(3)", (), str) if line != "ok"]
+
+    def _measurements(self, problem: int, target: int) -> list[Measurement]:
+        def build(candidate: int, run: int, *result: Any) -> Measurement:
+            if str in map(type, result[_NUMBERS]):
+                raise ValueError(f"a measurement holds text where a number belongs: {result[_NUMBERS]}")
+            return Measurement(*self._candidate(candidate), self._run(run), *result)
+
+        sql = f"SELECT candidate_id, run_id, {_RESULT} FROM measurements WHERE problem_id = ? AND target_id = ?"
+        return self._read(sql, (problem, target), build)
+
+    def _run(self, run: int) -> Run:
+        return self._by_id(Run, f"SELECT {_RUN} FROM runs WHERE id = ?", run)
+
+    def _by_id(self, record: type[T], sql: str, row: int) -> T:
+        if (record, row) not in self._known:
+            self._known[record, row] = record(*self._connection.execute(sql, (row,)).fetchone())
+        known: T = self._known[record, row]
+        return known
+
+    def _candidate(self, row: int) -> tuple[Candidate, str]:
+        if row not in self._candidates:
+            sql = "SELECT backend, config, source FROM candidates WHERE id = ?"
+            backend, config, source = self._connection.execute(sql, (row,)).fetchone()
+            self._candidates[row] = Candidate.of(backend, _mapping(config)), source
+        return self._candidates[row]
+
+    def _read(self, sql: str, parameters: Sequence[Any], build: Callable[..., T]) -> list[T]:
+        with self._lock, self._guarded():
+            if not self._failed:
+                return [build(*row) for row in self._connection.execute(sql, parameters).fetchall()]
+        return []
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            with explained(self.path):
+                try:
+                    yield
+                except (TypeError, ValueError, RecursionError) as error:
+                    raise DatabaseError(f"{self.path} is damaged: a row cannot be read ({error})") from error
+        except DatabaseError as error:
+            if self._on_error is None:
+                raise
+            self._failed = True
+            self._on_error(error)
+
+
+def _mapping(text: str) -> dict[str, Any]:
+    value = json.loads(text)
+    if not isinstance(value, dict):
+        raise ValueError(f"{text[:40]!r} is not a JSON object")
+    return value

@@ -1,0 +1,89 @@
+"""Writing one database. Each call is one transaction, so a kill or a full disk loses no earlier call."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Self
+
+import sqlite_utils
+
+from ..records import Candidate, Measurement, OpSpec, Problem, Run, Target, to_json
+from .connection import connect, explained, migrate, transaction
+
+_COLUMNS = ("problem_id", "target_id", "run_id", "candidate_id", *Measurement._fields[3:])
+_INSERT = f"INSERT OR REPLACE INTO measurements ({', '.join(_COLUMNS)}) VALUES ({', '.join('?' * len(_COLUMNS))})"
+
+
+class Writer:
+    """Creates or migrates the file, and adds rows to it. Many processes may hold one on the same file."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with explained(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            connection = connect(path, create=True)
+            try:
+                migrate(connection, path)
+                # Spilling a large transaction to the file early would lock readers out until it commits.
+                connection.execute("PRAGMA cache_spill = OFF")
+            except BaseException:
+                connection.close()
+                raise
+            self._db = sqlite_utils.Database(connection, execute_plugins=False)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._db.close()
+
+    def declare(self, spec: OpSpec) -> None:
+        defaults = {device: {"backend": c.backend, "config": c.config} for device, c in spec.defaults.items()}
+        columns = asdict(spec) | {"defaults": defaults}
+        row = {name: value if name == "name" else json.dumps(value) for name, value in columns.items()}
+        with explained(self.path), transaction(self._db.conn):
+            self._db.table("ops").upsert(row, pk="name")
+
+    def add(
+        self,
+        problem: Problem,
+        target: Target,
+        run: Run,
+        measurements: Sequence[Measurement],
+        *,
+        finished: bool = False,
+        default: Candidate | None = None,
+        exhaustive: bool = True,
+    ) -> None:
+        """Store a run's measurements of one problem. `finished` says that they end with its finalists."""
+        with explained(self.path), transaction(self._db.conn):
+            shape = {"traits": to_json(dict(problem.traits)), "sizes": to_json(dict(problem.sizes))}
+            key = {
+                "problem_id": self._id("problems", {"op": problem.op, **shape}),
+                "target_id": self._id("targets", asdict(target)),
+                "run_id": self._run_id(run),
+            }
+            ids = {m.candidate: self._candidate_id(problem.op, m.candidate, m.source) for m in measurements}
+            self._db.conn.executemany(_INSERT, [(*key.values(), ids[m.candidate], *m[3:]) for m in measurements])
+            if finished:
+                tuning = key | {"default_id": default and ids.get(default), "exhaustive": exhaustive}
+                self._db.table("tunings").insert(tuning, replace=True)
+
+    def _run_id(self, run: Run) -> int:
+        # What was seen of the clocks and of throttling grows while the run lasts.
+        row = asdict(run)
+        number = self._id("runs", {name: row[name] for name in ("uid", "started_at", "tunedb_version", "method")})
+        self._db.table("runs").update(number, row)
+        return number
+
+    def _candidate_id(self, op: str, candidate: Candidate, source: str) -> int:
+        row = {"op": op, "backend": candidate.backend, "config": candidate.config_json, "source": source}
+        return self._id("candidates", row)
+
+    def _id(self, table: str, row: dict[str, Any]) -> int:
+        """Find or add a row. `Table.lookup` would inspect the schema each time, and add an index."""
+        values = list(row.values())
+        found = self._db.execute(f"SELECT id FROM {table} WHERE {' AND '.join(f'{c} IS ?' for c in row)}", values)
+        insert = f"INSERT INTO {table} ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})"
+        return int((found.fetchone() or [self._db.execute(insert, values).lastrowid])[0])

@@ -1,0 +1,143 @@
+"""Is a candidate's result right? Poisoned memory, guard bands, and a reference in higher precision."""
+
+from collections.abc import Sequence
+from math import sqrt
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..records import Problem
+from ..runtime.binding import Bound
+from ..runtime.definition import Op
+from .handoff import Outcome, failed
+
+GUARD = 1 << 16  # bytes on each side of a tensor
+POISON = 0xFF  # NaN in every floating-point type that has one
+
+
+def tensors(values: Any) -> list[Tensor]:
+    return [v for v in (values if isinstance(values, tuple | list) else [values]) if isinstance(v, Tensor)]
+
+
+def _widened(arg: Any) -> Any:
+    if isinstance(arg, Tensor) and arg.is_floating_point():
+        return arg.to(torch.float64 if arg.element_size() >= 4 else torch.float32)
+    return arg
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+
+
+def tolerance(dtype: torch.dtype, reduction: int) -> float:
+    """Two roundings to the output's type, plus the random walk of an fp32 sum of this length."""
+    if not dtype.is_floating_point:
+        return 0.0
+    return 2 * torch.finfo(dtype).eps + 4 * min(torch.finfo(dtype).eps, 2.0**-23) * sqrt(max(reduction, 16))
+
+
+def bytes_needed(op: Op, problem: Problem) -> int:
+    """About the most memory that tuning this problem holds at once. Nothing is allocated to find out."""
+    args = op.inputs(problem, torch.device("meta"))
+    inputs = sum(tensor.untyped_storage().nbytes() for tensor in tensors(args))
+    return 5 * inputs + 12 * sum(output.nbytes for output in tensors(op.reference(*args)))
+
+
+class Checker:
+    """One problem's inputs and expected result.
+
+    The error is the largest |result - expected| / (|expected| + rms(expected)). Relative to each element alone, a
+    correct sum that cancels to nearly zero would fail.
+    """
+
+    def __init__(self, op: Op, problem: Problem, device: torch.device) -> None:
+        self._device = device
+        self._allocations: list[Tensor] = []
+        self._band = torch.full((2 * GUARD,), POISON, dtype=torch.uint8, device=device)
+        made = op.inputs(problem, device)
+        self.args = [self._guarded_copy(arg) if isinstance(arg, Tensor) else arg for arg in made]
+        self._inputs = [(buffer, buffer.clone()) for buffer in self._allocations]
+        self._layouts = [(output.shape, output.dtype) for output in tensors(op.reference(*made))]
+        self._expected = [
+            _widened(e) if e.element_size() < 4 else e for e in tensors(op.reference(*map(_widened, made)))
+        ]
+        self._weights = [self._weight(expected) for expected in self._expected]
+        length = problem[op.reduction] if op.reduction else 1
+        self._limits = [op.tolerance(problem) if op.tolerance else tolerance(t, length) for _, t in self._layouts]
+
+    def empty(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """The allocator for plans under test: poisoned, between guard bands."""
+        return self._guarded(torch.Size(shape).numel() * dtype.itemsize).view(dtype).view(shape)
+
+    def check(self, run: Bound, repeats: int = 1) -> Outcome:
+        """Launch `repeats` times. `run` must have been bound with `empty`."""
+        try:
+            known: list[Tensor] = []
+            for attempt in range(repeats):
+                self._allocations = []
+                outputs = tensors(run(*self.args))
+                # Most kernels repeat bit for bit, which is far quicker to confirm than the error.
+                same = len(known) == len(outputs) > 0 and all(map(torch.equal, outputs, known))
+                if not same:
+                    outcome = self._compare(outputs)
+                    known = [output.clone() for output in outputs] if repeats > 1 else []
+                outcome = self._trespass(inputs_too=attempt in (0, repeats - 1)) or outcome
+                for output in outputs:  # a later candidate may be handed this memory, unwritten
+                    _bytes(output).fill_(POISON)
+                if outcome.failure:
+                    return outcome if repeats == 1 else failed("unstable", f"launch {attempt + 1}: {outcome.reason}")
+            return outcome
+        finally:
+            self._allocations = []
+
+    def restore(self) -> None:
+        """Undo whatever a failed candidate did to the inputs."""
+        for buffer, original in self._inputs:
+            buffer.copy_(original)
+
+    def _guarded(self, size: int) -> Tensor:
+        buffer = torch.full((size + 2 * GUARD,), POISON, dtype=torch.uint8, device=self._device)
+        self._allocations.append(buffer)
+        return buffer[GUARD:-GUARD]
+
+    def _guarded_copy(self, tensor: Tensor) -> Tensor:
+        copy = self._guarded(tensor.untyped_storage().nbytes()).copy_(_bytes(tensor)).view(tensor.dtype)
+        return copy.as_strided(tensor.shape, tensor.stride(), copy.storage_offset() + tensor.storage_offset())
+
+    @staticmethod
+    def _weight(expected: Tensor) -> Tensor:
+        if not expected.is_floating_point():
+            return torch.ones((), device=expected.device)
+        size = expected.nan_to_num(0, 0, 0).abs_()
+        rms = torch.linalg.vector_norm(size) / sqrt(max(size.numel(), 1))
+        return size.add_(rms).clamp_min_(torch.finfo(size.dtype).tiny).reciprocal_()
+
+    def _compare(self, outputs: list[Tensor]) -> Outcome:
+        layouts = [(output.shape, output.dtype) for output in outputs]
+        if layouts != self._layouts or not all(output.is_contiguous() for output in outputs):
+            return failed("wrong", f"gave {layouts}, where contiguous tensors of {self._layouts} are expected")
+        worst = 0.0
+        for output, expected, weight, limit in zip(outputs, self._expected, self._weights, self._limits, strict=True):
+            result = output.to(expected.dtype) if output.element_size() == 1 else output
+            errors = (result - expected if expected.is_floating_point() else (result != expected).float()).mul_(weight)
+            error = torch.linalg.vector_norm(errors, torch.inf).item() if errors.numel() else 0.0
+            if not error <= limit:
+                # An infinity or a NaN is right where the reference has the same.
+                errors = errors.abs_().masked_fill_((result == expected) | (result.isnan() & expected.isnan()), 0)
+                if lost := int((~errors.isfinite()).sum()):
+                    return failed("wrong", f"{lost} of {errors.numel()} elements are unwritten, NaN or infinite")
+                if (error := errors.max().item()) > limit:
+                    return failed("wrong", f"error {error:.3g} is over the tolerance of {limit:.3g}", error)
+            worst = max(worst, error)
+        return Outcome(error=worst)
+
+    def _trespass(self, inputs_too: bool) -> Outcome | None:
+        for buffer in self._allocations:
+            if not torch.equal(torch.cat([buffer[:GUARD], buffer[-GUARD:]]), self._band):
+                return failed("overrun", "wrote outside an output or a workspace")
+        for buffer, original in self._inputs if inputs_too else ():
+            words = buffer.numel() // 8 * 8  # comparing words is several times quicker; the last bytes are guard
+            if not torch.equal(buffer[:words].view(torch.int64), original[:words].view(torch.int64)):
+                return failed("overrun", "wrote to an input, or next to one")
+        return None

@@ -1,0 +1,81 @@
+"""Tuning one problem: a short look at every candidate, then a final between the best."""
+
+from collections.abc import Iterator, Mapping
+from concurrent.futures import FIRST_COMPLETED, wait
+from statistics import median, quantiles
+
+from ..lookup.ranking import fastest_first, time_of
+from ..records import Candidate, Measurement, Problem
+from .bench import Bench
+from .compiler import Pending
+from .handoff import Outcome
+from .schedule import Task
+from .worker import Worker
+
+FINALISTS = 8  # besides the default, and the best of each back end
+CONTENDER = 1.25  # a short look is never so far off that a candidate slower than this could win
+ROUNDS = 8
+
+
+def screen(
+    bench: Bench, task: Task, compiling: Mapping[Candidate, list[Pending]]
+) -> Iterator[tuple[Candidate, Outcome]]:
+    """Check and time the missing candidates, each as soon as it is compiled."""
+    waiting = list(task.missing)
+    while waiting:
+        ready = [c for c in waiting if all(job.done() for job in compiling[c])]
+        if not ready:
+            wait({job for c in waiting for job in compiling[c] if not job.done()}, 1, FIRST_COMPLETED)
+        for candidate in ready:
+            waiting.remove(candidate)
+            broken = next(filter(None, (job.result() for job in compiling[candidate])), None)
+            yield candidate, broken or bench.attempt(task.problem, Worker.screen, candidate)
+
+
+def final(bench: Bench, task: Task, screened: Mapping[Candidate, Measurement]) -> dict[Candidate, Outcome]:
+    """Time the finalists afresh, since the least of many noisy looks flatters itself.
+
+    One that fails gives its place to the next best. If it took the worker with it, the others start again.
+    """
+    rejected: dict[Candidate, Outcome] = {}
+    admitted: dict[Candidate, Outcome] = {}
+    while finalists := _finalists(task, {c: m for c, m in screened.items() if c not in rejected}):
+        restarts = bench.restarts
+        if candidate := next((c for c in finalists if c not in admitted), None):
+            outcome = bench.attempt(task.problem, Worker.admit, candidate, time_of(screened[candidate]))
+            (rejected if outcome.failure else admitted)[candidate] = outcome
+        else:
+            samples, failure = _rounds(bench, task.problem, finalists)
+            if not failure:
+                return rejected | {c: _summarised(admitted[c], samples[c]) for c in finalists}
+            rejected |= failure
+        if bench.restarts != restarts:
+            admitted.clear()
+    return rejected
+
+
+def _finalists(task: Task, screened: Mapping[Candidate, Measurement]) -> list[Candidate]:
+    ranked = fastest_first(screened.values())
+    leaders = [m.candidate for m in ranked[:FINALISTS] if time_of(m) <= CONTENDER * time_of(ranked[0])]
+    best_of_backend = {m.candidate.backend: m.candidate for m in reversed(ranked)}
+    entrants = [task.default, *task.finalists[:FINALISTS], *leaders, *best_of_backend.values()]
+    return [c for c in dict.fromkeys(entrants) if c is not None and c in screened]
+
+
+def _rounds(
+    bench: Bench, problem: Problem, finalists: list[Candidate]
+) -> tuple[dict[Candidate, list[float]], dict[Candidate, Outcome]]:
+    """Interleaved, and in alternating order, so that a drifting clock treats all alike."""
+    samples: dict[Candidate, list[float]] = {candidate: [] for candidate in finalists}
+    for turn in range(ROUNDS):
+        for candidate in reversed(finalists) if turn % 2 else finalists:
+            result = bench.attempt(problem, Worker.sample, candidate)
+            if isinstance(result, Outcome):
+                return samples, {candidate: result}
+            samples[candidate] += result
+    return samples, {}
+
+
+def _summarised(outcome: Outcome, samples: list[float]) -> Outcome:
+    low, _, high = quantiles(samples)
+    return outcome._replace(time_us=median(samples), spread_us=high - low, samples=len(samples))

@@ -1,0 +1,63 @@
+"""`tunedb.tune`. This file imports no torch, so that the workers can start importing it at the same moment."""
+
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from .. import registry, settings
+from ..errors import UsageError
+from ..report.results import JobReport
+from ..shapes import Shape, problem_of
+from ..store.reader import Reader
+from .processes import IN_CHILD, Nursery
+
+Progress = Callable[[float, str], None]
+
+
+def tune(
+    ops: str | Iterable[str] = (),
+    shapes: Shape | Iterable[Shape] = (),
+    *,
+    db: settings.PathLike | None = None,
+    device: str | None = None,
+    quick: bool = False,
+    retune: bool = False,
+    dry_run: bool = False,
+    timeout: float = 60.0,
+    label: str | None = None,
+    progress: Progress | None = None,
+) -> JobReport:
+    """Check and time every legal candidate of `ops` on `shapes`, and store the results. Stored work is not repeated.
+
+    ops: by default, every installed op.
+    shapes: mappings, or text such as `"M=16,N=4096,K=4096,dtype=bfloat16"`. By default, each op's examples.
+    db: by default, the first writable database that is not shipped.
+    device: `"cpu"`, `"cuda"` or `"cuda:1"`. By default the current GPU, or else the CPU.
+    quick: try a sample of each back end's configs. A later full run adds the rest.
+    retune: measure again what is already stored.
+    dry_run: only count and estimate.
+    timeout: seconds after which a candidate counts as hung.
+    progress: called with the fraction done and the problem in hand.
+    """
+    if IN_CHILD in os.environ:
+        raise UsageError('a worker imported the script that tunes: put its tune() under `if __name__ == "__main__":`')
+    if not 0 < timeout <= 86400:
+        raise UsageError(f"timeout={timeout} must be more than 0 seconds, and at most a day")
+    names = [ops] if isinstance(ops, str) else list(ops) or registry.names()
+    listed = [shapes] if isinstance(shapes, str | dict) else list(shapes)
+    for name in names:
+        registry.require(name)
+    path = settings.writable_database() if db is None else Path(db).expanduser().absolute()
+    if os.access(path, os.F_OK):
+        Reader(path).close()  # refuse a wrong file before anything slow
+
+    with Nursery() as nursery:
+        from .session import Options, run_job
+
+        problems = []
+        for op in map(registry.load, names):
+            if not listed and not op.examples:
+                raise UsageError(f"{op.name} has no example shapes: give a shape")
+            problems += [problem_of(op.spec, shape) for shape in listed or op.examples]
+        options = Options(path, device, quick, retune, dry_run, timeout, label, progress or (lambda *_: None))
+        return run_job(nursery, list(dict.fromkeys(problems)), options)

@@ -1,0 +1,156 @@
+"""Child processes that may die or hang without harming the tuner.
+
+A nursery process imports torch and Triton once and forks each child, so a restart takes milliseconds. It never touches
+a GPU, which keeps forking safe. Unlike `multiprocessing`, it does not run the user's main script again, and it has its
+own session, so Ctrl-C reaches only the tuner. When the tuner dies, however it dies, the nursery kills every child.
+"""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any, Concatenate, Generic, NoReturn, ParamSpec, Self, TypeVar
+
+from ..errors import TunedbError
+from ..records import Failure
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Server = TypeVar("Server")
+
+IN_CHILD = "_TUNEDB_CHILD"
+
+
+class Lost(Exception):
+    """A child died or stopped answering."""
+
+    def __init__(self, failure: Failure, reason: str) -> None:
+        super().__init__(reason)
+        self.failure = failure
+
+
+class Nursery:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", f"from {__name__} import nurse; nurse({theirs.fileno()})"],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                start_new_session=True,
+                env=os.environ | {IN_CHILD: "1", "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+        with self._lock:
+            self._socket.close()
+
+    def ask(self, request: int, fds: list[int]) -> int:
+        """With descriptors, fork a child on them and give its pid. Without, end child `request` and give its status."""
+        with self._lock, suppress(OSError, ValueError):
+            socket.send_fds(self._socket, [b"%d" % request], fds)
+            return int(self._socket.recv(64))
+        raise TunedbError("the process that starts the workers has ended; the machine may be out of memory")
+
+
+class Child(Generic[Server]):
+    """An object that lives in a process of its own. `make` builds it there."""
+
+    def __init__(self, nursery: Nursery, make: Callable[[], Server]) -> None:
+        self._nursery = nursery
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the child)
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._pid = nursery.ask(0, [theirs.fileno(), self._output.fileno()])
+        self._pipe = Connection(ours.detach())
+        self._pipe.send(make)
+
+    def call(self, timeout_s: float, method: Callable[Concatenate[Server, P], R], *args: P.args, **_: P.kwargs) -> R:
+        """Run a method there. A `TunedbError` is raised again here; anything worse is `Lost`, and ends the child."""
+        try:
+            self._pipe.send((method, args))
+            if not self._pipe.poll(timeout_s):
+                self.close()
+                raise Lost("timeout", f"no result within {timeout_s:g} s")
+            result: R = self._pipe.recv()
+        except (EOFError, OSError):
+            self._output.seek(0)
+            last_words = self._output.read().decode(errors="replace").strip().splitlines()[-1:]
+            status = self.close()
+            how = signal.Signals(-status).name if status < 0 else f"exit status {status}"
+            raise Lost("crash", ": ".join([f"the process ended with {how}", *last_words])) from None
+        if isinstance(result, TunedbError):
+            raise result
+        return result
+
+    def close(self) -> int:
+        self._pipe.close()
+        self._output.close()
+        return self._nursery.ask(self._pid, [])
+
+
+def nurse(fd: int) -> NoReturn:
+    """The nursery's main loop."""
+    control = socket.socket(fileno=fd)
+    try:
+        from ..runtime import adapter
+        from . import compiler, worker  # noqa: F401 (imported here so that no child has to)
+
+        adapter.prepare_to_compile()
+    except Exception:
+        sys.excepthook(*sys.exc_info())  # type: ignore[arg-type]
+        raise SystemExit(1) from None
+    try:
+        while True:
+            request, fds, *_ = socket.recv_fds(control, 64, 2)
+            if fds:
+                if (reply := os.fork()) == 0:
+                    control.close()
+                    _serve(*fds)
+                for descriptor in fds:
+                    os.close(descriptor)
+            else:
+                os.kill(int(request), signal.SIGKILL)
+                reply = os.waitstatus_to_exitcode(os.waitpid(int(request), 0)[1])
+            control.send(b"%d" % reply)
+    finally:  # an empty request: the tuner is gone
+        os.killpg(0, signal.SIGKILL)
+
+
+def _serve(fd: int, output: int) -> NoReturn:
+    try:
+        os.dup2(output, 1)
+        os.dup2(output, 2)
+        pipe = Connection(fd)
+        server: Any = None
+        try:
+            server = pipe.recv()()
+        except Exception as error:
+            pipe.recv()
+            pipe.send(error if isinstance(error, TunedbError) else TunedbError(f"a worker cannot start: {error!r}"))
+            raise
+        while True:
+            method, args = pipe.recv()
+            try:
+                result = method(server, *args)
+            except TunedbError as error:
+                result = error
+            pipe.send(result)
+    except BaseException as error:
+        print(f"{type(error).__name__}: {error}".splitlines()[0], file=sys.stderr, flush=True)
+    finally:
+        os._exit(1)

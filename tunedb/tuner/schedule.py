@@ -1,0 +1,65 @@
+"""What is left to do for one problem, given what the database already holds."""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..lookup.ranking import fastest_first, latest
+from ..records import Candidate, Measurement, Problem, Run, Target
+from ..runtime.definition import Op
+
+QUICK_CANDIDATES = 24  # for each back end
+
+
+@dataclass(frozen=True)
+class Task:
+    problem: Problem
+    default: Candidate | None
+    legal: int
+    missing: list[Candidate]  # to be screened, the default first
+    screened: dict[Candidate, Measurement]  # stored screens that still hold, less the candidates that failed later
+    finalists: list[Candidate]  # those of the stored tuning, fastest first
+    exhaustive: bool  # once the missing ones are in
+    done: bool
+
+
+def task_for(
+    op: Op,
+    problem: Problem,
+    target: Target,
+    rows: Sequence[Measurement],
+    tunings: Sequence[tuple[Run, bool]],
+    *,
+    quick: bool,
+) -> Task:
+    legal, default = op.candidates(problem, target), op.default(problem, target)
+    allowed = set(legal)
+    current = [m for m in rows if m.candidate in allowed and m.source == op.sources[m.candidate.backend]]
+    # Running out of memory says more about the moment than about the candidate.
+    known = {c: m for c, m in latest(current).items() if m.failure != "memory"}
+    screens = latest(m for m in current if m.stage == "screen")
+    wanted = dict.fromkeys([*filter(None, [default]), *(_sample(legal) if quick else legal)])
+    missing = [c for c in wanted if c not in known or (c not in screens and not known[c].failure)]
+    screened = {c: m for c, m in screens.items() if c in known and not known[c].failure}
+    exhaustive = allowed <= {*known, *missing}
+
+    last = max(tunings, key=lambda tuning: tuning[0].age, default=None)
+    finals = [m for m in rows if last and m.run.uid == last[0].uid and m.stage == "final" and not m.failure]
+    settled = (
+        last is not None
+        and last[1] >= exhaustive
+        and all(m.run.age <= last[0].age for m in current)
+        and all(m in current for m in finals)
+    )
+    finalists = [m.candidate for m in fastest_first(finals) if m.candidate in screened]
+    done = not missing and (settled or not screened)
+    return Task(problem, default, len(legal), missing, screened, finalists, exhaustive, done)
+
+
+def _sample(candidates: list[Candidate]) -> list[Candidate]:
+    """A spread of each back end's configs. Picking by hash picks alike for every shape, so binaries are shared."""
+    by_backend = defaultdict(list)
+    for candidate in sorted(candidates, key=lambda c: zlib.crc32(c.config_json.encode())):
+        by_backend[candidate.backend].append(candidate)
+    return [candidate for group in by_backend.values() for candidate in group[:QUICK_CANDIDATES]]

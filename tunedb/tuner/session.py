@@ -1,0 +1,183 @@
+"""One tuning job from start to end: size it up, run each problem's contest, and save as it goes."""
+
+import logging
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from .. import registry
+from ..database import Database
+from ..errors import UsageError
+from ..records import Candidate, Measurement, Problem, Stage, Target
+from ..report.results import JobReport, summarise
+from ..runtime import serving
+from ..store.reader import Reader
+from ..store.writer import Writer
+from . import contest, handoff
+from .bench import Bench
+from .check import bytes_needed
+from .compiler import CompilePool, Pending, cores
+from .handoff import Outcome
+from .monitor import Monitor
+from .processes import Nursery
+from .provenance import new_run
+from .schedule import Task, task_for
+from .worker import Machine, Worker
+
+log = logging.getLogger("tunedb")
+
+SAVE_EVERY_S = 0.5  # the most work that a kill can cost, besides the candidate in hand
+LOOKAHEAD = 8  # problems whose binaries are compiled ahead of the one being timed
+COMPILE_S = 0.7  # for estimates: one binary on one core
+
+
+@dataclass(frozen=True)
+class Options:
+    path: Path
+    device: str | None
+    quick: bool
+    retune: bool
+    dry_run: bool
+    timeout_s: float
+    label: str | None
+    progress: Callable[[float, str], None]
+
+
+def run_job(nursery: Nursery, problems: Sequence[Problem], options: Options) -> JobReport:
+    started = time.monotonic()
+    ops = [registry.declared[name] for name in dict.fromkeys(problem.op for problem in problems)]
+    modules = handoff.modules_of(ops)
+    bench = Bench(nursery, modules, options.device, options.timeout_s)
+    machine = bench.ask(Worker.machine)
+    for problem in problems:
+        _refuse_if_too_large(problem, machine)
+    tasks = _tasks(problems, machine.target, options)
+    todo = [task for task in tasks if not task.done]
+    report = JobReport(options.path, machine.target.gpu, len(tasks), sum(task.legal for task in tasks))
+
+    with CompilePool(nursery, modules, machine.target, dry_run=options.dry_run) as pool:
+        if options.dry_run:
+            for task in todo:
+                pool.submit(task.problem, task.missing)
+            timing_s = sum(_cost(task, machine.target, len(task.missing), final=True) for task in todo)
+            report.timed, report.compiled = sum(len(task.missing) for task in todo), pool.needed
+            report.seconds = timing_s + pool.needed * COMPILE_S / cores()
+            return report
+        if todo:
+            monitor = Monitor(new_run(ops, machine.method, options.label), machine.uuid)
+            with Writer(options.path) as writer:
+                for op in ops:
+                    writer.declare(op.spec)
+                try:
+                    _Session(bench, writer, monitor, machine.target, options, report).run(todo, pool)
+                except KeyboardInterrupt:
+                    report.interrupted = True
+                finally:
+                    serving.forget()
+        report.compiled = pool.needed
+    with Database(options.path) as database:
+        report.results = summarise(database, problems=problems, target=machine.target)
+    report.seconds = time.monotonic() - started
+    return report
+
+
+def _refuse_if_too_large(problem: Problem, machine: Machine) -> None:
+    # Counting exactly makes PyTorch import its meta kernels, which takes seconds; most problems plainly fit.
+    if problem.work * 64 < machine.free_bytes:
+        return
+    try:
+        needed = bytes_needed(registry.declared[problem.op], problem)
+    except (RuntimeError, TypeError) as error:
+        if "overflow" not in str(error).lower():
+            raise
+        needed = 2**63
+    if needed > machine.free_bytes:
+        raise UsageError(
+            f"{problem} does not fit in memory: checking and timing it takes about {needed / 2**30:,.1f} GiB, "
+            f"and {machine.target.gpu} has {machine.free_bytes / 2**30:,.1f} GiB free. Tune a smaller shape"
+        )
+
+
+def _tasks(problems: Sequence[Problem], target: Target, options: Options) -> list[Task]:
+    def task(problem: Problem, reader: Reader | None) -> Task:
+        history = reader.history(problem, target) if reader else ([], [])
+        found = task_for(registry.declared[problem.op], problem, target, *history, quick=options.quick)
+        if not found.legal:
+            raise UsageError(
+                f"{problem} has no legal candidate on {target.gpu}: no back end takes this device and shape"
+            )
+        return found
+
+    if options.retune or not os.access(options.path, os.F_OK):
+        return [task(problem, None) for problem in problems]
+    with closing(Reader(options.path)) as reader:
+        return [task(problem, reader) for problem in problems]
+
+
+def _cost(task: Task, target: Target, screens: int, *, final: bool) -> float:
+    """Rough seconds, for the estimate and the progress bar. A final costs about as much as 150 screens."""
+    launch_s = task.problem.work / (2e10 if target.device == "cpu" else 2e14)
+    entrants = min(task.legal, contest.FINALISTS)
+    return screens * (0.002 + 5 * launch_s) + final * entrants * (0.02 + 100 * launch_s)
+
+
+class _Session:
+    def __init__(
+        self, bench: Bench, writer: Writer, monitor: Monitor, target: Target, options: Options, report: JobReport
+    ) -> None:
+        self._bench, self._writer, self._monitor = bench, writer, monitor
+        self._target, self._options, self._report = target, options, report
+        self._spent = self._total = 0.0
+
+    def run(self, tasks: Sequence[Task], pool: CompilePool) -> None:
+        self._total = sum(_cost(task, self._target, len(task.missing), final=True) for task in tasks)
+        compiling = deque(pool.submit(task.problem, task.missing) for task in tasks[:LOOKAHEAD])
+        for place, task in enumerate(tasks):
+            self._tune(task, compiling.popleft())
+            compiling += [pool.submit(t.problem, t.missing) for t in tasks[place + LOOKAHEAD :][:1]]
+
+    def _tune(self, task: Task, compiling: Mapping[Candidate, list[Pending]]) -> None:
+        screened = dict(task.screened)
+        unsaved: list[Measurement] = []
+        saved_at = time.monotonic()
+        try:
+            for candidate, outcome in contest.screen(self._bench, task, compiling):
+                unsaved.append(self._measurement(task, candidate, "screen", outcome))
+                if not outcome.failure:
+                    screened[candidate] = unsaved[-1]
+                    self._monitor.look()
+                self._report.timed += 1
+                self._advance(task, _cost(task, self._target, 1, final=False))
+                if time.monotonic() > saved_at + SAVE_EVERY_S or outcome.failure in ("crash", "timeout"):
+                    self._writer.add(task.problem, self._target, self._monitor.run, unsaved)
+                    unsaved, saved_at = [], time.monotonic()
+        finally:
+            if unsaved:
+                self._writer.add(task.problem, self._target, self._monitor.run, unsaved)
+
+        finals = [self._measurement(task, c, "final", o) for c, o in contest.final(self._bench, task, screened).items()]
+        self._monitor.look()
+        self._writer.add(
+            task.problem,
+            self._target,
+            self._monitor.run,
+            finals,
+            finished=any(not m.failure for m in finals),
+            default=task.default,
+            exhaustive=task.exhaustive,
+        )
+        self._advance(task, _cost(task, self._target, 0, final=True))
+
+    def _measurement(self, task: Task, candidate: Candidate, stage: Stage, outcome: Outcome) -> Measurement:
+        if outcome.failure in ("crash", "timeout", "unstable") or (outcome.failure and candidate == task.default):
+            log.warning("%s: %s failed (%s): %s", task.problem, candidate, outcome.failure, outcome.reason)
+        source = registry.declared[task.problem.op].sources[candidate.backend]
+        return Measurement(candidate, source, self._monitor.run, stage, *outcome)
+
+    def _advance(self, task: Task, cost: float) -> None:
+        self._spent += cost
+        self._options.progress(min(1.0, self._spent / self._total), str(task.problem))
