@@ -9,7 +9,7 @@ from . import hardware, registry, settings
 from .errors import DatabaseError, UsageError
 from .lookup.ladder import Ladder, Offer
 from .lookup.staleness import same_gpu
-from .records import Choice, OpSpec, Problem, Target, Tuning
+from .records import Candidate, Choice, OpSpec, Override, Problem, Target, Tuning
 from .shapes import Shape, problem_of
 from .store.reader import Reader
 
@@ -88,13 +88,21 @@ class Database:
     def _tunings(self, op: str) -> list[Tuning]:
         return [tuning for reader in self._readers for tuning in reader.tunings(self._spec(op))]
 
+    def _overrides(self, op: str) -> list[Override]:
+        return [override for reader in self._readers for override in reader.overrides(self._spec(op))]
+
+    def _stored_candidates(self, op: str) -> list[Candidate]:
+        return [candidate for reader in self._readers for candidate in reader.candidates(op)]
+
     def _ladder(self, problem: Problem, target: Target) -> Ladder:
         op = registry.declared.get(problem.op)
         key = (problem.op, problem.traits, target, op)
         if key not in self._ladders:
             spec = self._spec(problem.op)
             tunings = [tuning for reader in self._readers for tuning in reader.tunings(spec, problem.traits)]
-            self._ladders[key] = Ladder(spec, target, tunings, op.sources if op and tunings else None)
+            self._ladders[key] = Ladder(
+                spec, target, tunings, self._overrides(problem.op), op.sources if op and tunings else None
+            )
         return self._ladders[key]
 
     def _offers(self, problem: Problem, target: Target) -> Iterator[Offer]:

@@ -150,6 +150,36 @@ class Tuning:
 
 
 @dataclass(frozen=True)
+class Override:
+    """A pin or a ban. A ban with no GPU or no problem holds for all, and covers every config that has its knobs."""
+
+    kind: Literal["pin", "ban"]
+    op: str
+    gpu: str | None
+    problem: Problem | None
+    backend: str
+    config_json: str
+
+    @property
+    def candidate(self) -> Candidate:
+        return Candidate(self.backend, self.config_json)
+
+    def applies(self, problem: Problem, target: Target) -> bool:
+        return self.gpu in (None, target.gpu) and self.problem in (None, problem)
+
+    def has_knobs(self, candidate: Candidate) -> bool:
+        config = candidate.config
+        return all(name in config and config[name] == value for name, value in self.candidate.config.items())
+
+    def bans(self, candidate: Candidate, problem: Problem, target: Target) -> bool:
+        covered = candidate.backend == self.backend and self.has_knobs(candidate)
+        return self.kind == "ban" and covered and self.applies(problem, target)
+
+    def __str__(self) -> str:
+        return f"{self.problem or self.op} on {self.gpu or 'any GPU'}: {self.candidate}"
+
+
+@dataclass(frozen=True)
 class Choice:
     """The candidate to use, how it matched, and what differs from its measurement.
 

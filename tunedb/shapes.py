@@ -59,7 +59,7 @@ def named(spec: OpSpec, shape: Shape) -> dict[str, Any]:
 def problem_of(spec: OpSpec, shape: Shape) -> Problem:
     values = named(spec, shape)
     return spec.problem(
-        {name: size_of(name, v) if name in spec.sizes else _trait(spec, name, v) for name, v in values.items()}
+        {name: size_of(name, v) if name in spec.sizes else trait_of(spec, name, v) for name, v in values.items()}
     )
 
 
@@ -71,7 +71,7 @@ def size_of(name: str, value: Any) -> int:
     raise UsageError(f"{name}={value} is not a size: give a whole number from 1 to 2^62")
 
 
-def _trait(spec: OpSpec, name: str, value: Any) -> Value:
+def trait_of(spec: OpSpec, name: str, value: Any) -> Value:
     allowed = spec.traits[name]
     if not allowed and isinstance(value, Value):
         return value

@@ -105,7 +105,17 @@ _overload = torch.ops.tunedb.linear.default
 @op.backend("cublas", default=True, vendor=True)
 @op.backend("torch", devices=["cpu"], default=True, vendor=True)
 def _stock(plan: Plan, config: Config, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
-    return plan.call(F.linear, x, w) if bias is None else plan.call(F.linear, x, w, bias)
+    """What `F.linear` calls in the end. Skipping its steps on the way pays for part of the trip through tunedb."""
+    if x.ndim != 2 and not x.is_contiguous():
+        return plan.call(F.linear, x, w, bias)
+    (n, k), m = w.shape, plan.problem["M"]
+    columns = w.as_strided((k, n), w.stride()[::-1])
+    product: list[Any] = [torch.mm] if bias is None else [torch.addmm, bias]
+    if x.ndim == 2:
+        return plan.call(*product, x, columns)
+    y = plan.empty((*x.shape[:-1], n), x.dtype)
+    plan.call(*product, x.as_strided((m, k), (max(k, 1), 1)), columns, out=y.as_strided((m, n), (max(n, 1), 1)))
+    return y
 
 
 _TILES = {"M": "BLOCK_M", "N": "BLOCK_N", "K": "BLOCK_K"}

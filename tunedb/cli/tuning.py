@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -22,6 +23,7 @@ def tune(
             "--shape", metavar="M=1,N=4096,...", help="A shape; repeat for more. By default, the op's examples."
         ),
     ] = None,
+    workload: Annotated[Path | None, typer.Option(metavar="FILE", help="Problems, as JSON Lines.")] = None,
     db: Db = None,
     quick: Annotated[bool, typer.Option("--quick", help="Try a sample of the candidates.")] = False,
     retune: Annotated[bool, typer.Option("--retune", help="Measure again what is already stored.")] = False,
@@ -42,6 +44,7 @@ def tune(
             report = job.tune(
                 ops or (),
                 shapes or (),
+                workload=workload,
                 db=db,
                 device=device,
                 quick=quick,

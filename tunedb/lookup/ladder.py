@@ -3,10 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
+from itertools import chain
 from math import log
 from typing import NamedTuple
 
-from ..records import Candidate, Choice, Match, OpSpec, Problem, Target, Tuning
+from ..records import Candidate, Choice, Match, OpSpec, Override, Problem, Target, Tuning
 from . import staleness
 from .buckets import bucket_of
 from .ranking import standings
@@ -37,9 +38,15 @@ class Ladder:
     """
 
     def __init__(
-        self, spec: OpSpec, target: Target, tunings: Iterable[Tuning], sources: Mapping[str, str] | None = None
+        self,
+        spec: OpSpec,
+        target: Target,
+        tunings: Iterable[Tuning],
+        overrides: Sequence[Override] = (),
+        sources: Mapping[str, str] | None = None,
     ) -> None:
         self._spec, self._target, self._sources = spec, target, sources or {}
+        self._overrides = overrides
         self.standings = cache(standings)
         usable = [t for t in tunings if staleness.same_gpu(t.target, target) or staleness.can_lend(t.target, target)]
         usable.sort(key=lambda t: t.run.age, reverse=True)
@@ -52,11 +59,14 @@ class Ladder:
 
     def offers(self, problem: Problem) -> Iterator[Offer]:
         """The caller takes the first offer that it can launch. The last is the op's default."""
+        overrides = [override for override in self._overrides if override.applies(problem, self._target)]
+        pins = [Offer(override.candidate, "pinned") for override in overrides if override.kind == "pin"]
         seen: set[Candidate] = set()
-        for offer in self._measured(problem):
+        for offer in chain(pins, self._measured(problem)):
             if offer.candidate not in seen:
                 seen.add(offer.candidate)
-                yield offer
+                if not any(override.bans(offer.candidate, problem, self._target) for override in overrides):
+                    yield offer
         if default := self._spec.defaults.get(self._target.device):
             yield Offer(default, "default")
 

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import torch
 import triton
-from torch._library.autograd import Info, make_autograd_impl
 from triton import knobs
 from triton._C import libtriton
 from triton.backends.compiler import GPUTarget
@@ -30,19 +29,25 @@ DIRECT_LAUNCH = {("cuda", "3.6")}
 
 # torch: the dispatcher
 
-KEYSET_BITS = "raw_repr"  # the method of a dispatch key set that gives it as an int
-is_grad_enabled = torch._C.is_grad_enabled
+_Key = torch._C.DispatchKey
+_guards = torch._C._dynamo.guards
+
+below_autograd = torch._C._AutoDispatchBelowAutograd
+dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
-def is_plain(keyset: Any) -> bool:
-    """Whether only the device's own kernel lies below autograd: no tracing, functionalisation or lazy negation."""
-    below = (keyset & torch._C._after_autograd_keyset).highestPriorityTypeId()  # type: ignore[attr-defined]
-    return below in (torch._C.DispatchKey.CPU, torch._C.DispatchKey.CUDA)
+def only_the_device_is_left(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether the device's kernel comes right after autograd: no tracing, functionalisation or lazy negation."""
+    keys = torch._C._dispatch_tls_local_include_set()
+    for tensor in tensors:
+        keys = keys | torch._C._dispatch_keys(tensor)
+    keys = (keys - torch._C._dispatch_tls_local_exclude_set()) & torch._C._after_autograd_keyset  # type: ignore[attr-defined]
+    return keys.remove(_Key.ADInplaceOrView).remove(_Key.BackendSelect).highestPriorityTypeId() in (_Key.CPU, _Key.CUDA)
 
 
-def autograd_kernel(overload: Any, backward: Callable[..., Any] | None, setup: Callable[..., Any] | None) -> Any:
-    """What `torch.library.register_autograd` would register. With no formula, its backward raises."""
-    return make_autograd_impl(overload, Info(backward, setup))
+def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A test that tensors have these ones' type, dtype, device, shape, strides, `requires_grad` and dispatch keys."""
+    return _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 # torch: the device
@@ -50,7 +55,12 @@ def autograd_kernel(overload: Any, backward: Callable[..., Any] | None, setup: C
 
 def allocator(device: torch.device) -> Callable[..., torch.Tensor]:
     """`empty(shape, strides, dtype)` on the current device, without the dispatcher."""
-    return getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")  # type: ignore[no-any-return]
+    return getattr(_guards, f"_empty_strided_{device.type}")  # type: ignore[no-any-return]
+
+
+def restrider() -> Callable[..., torch.Tensor]:
+    """`view(tensor, shape, strides, offset)`, without the dispatcher. The offset adds to the tensor's own."""
+    return _guards._reinterpret_tensor
 
 
 def current_gpu() -> Callable[[], int]:

@@ -1,12 +1,12 @@
 """Turning a plan into a function that does nothing but allocate and launch.
 
 The function is generated as straight-line Python, since a loop over steps and arguments would cost more than the
-launch. Its text holds only names made here; every value arrives through a closure. Plans of one form therefore share
+launch. Its text holds only names from code; every value arrives through a closure. Plans of one form therefore share
 one compiled text, and nothing from a database is ever executed.
 """
 
 from collections.abc import Callable, Mapping
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -34,11 +34,6 @@ def _factory(arguments: int, constants: int, lines: tuple[str, ...]) -> Callable
     )
 
 
-def _view(like: torch.Tensor, base: torch.Tensor) -> torch.Tensor:
-    start = base.storage_offset() * base.element_size() // like.element_size() + like.storage_offset()
-    return base.new_empty(0, dtype=like.dtype).set_(base.untyped_storage(), start, like.shape, like.stride())  # type: ignore[call-overload,no-any-return]
-
-
 def bind(plan: Plan, device: torch.device, empty: Callable[..., torch.Tensor] | None = None) -> Bound:
     """Load the plan's binaries, and return a function of the op's arguments. `empty` replaces the allocator."""
     constants: list[Any] = []
@@ -50,8 +45,11 @@ def bind(plan: Plan, device: torch.device, empty: Callable[..., torch.Tensor] | 
     def tensor(value: Any) -> str:
         if not isinstance(value, Pointer):
             return constant(value)
-        whole = value is plan._slots[value.slot]
-        return f"t{value.slot}" if whole else f"{constant(partial(_view, value.tensor))}(t{value.slot})"
+        base, view = plan._slots[value.slot], value.tensor
+        if value is base or base is None:
+            return f"t{value.slot}"
+        layout = ", ".join(map(constant, (tuple(view.shape), view.stride(), view.storage_offset())))
+        return f"{constant(adapter.restrider())}(t{value.slot}, {layout})"
 
     def address(value: Any) -> str:
         if not isinstance(value, Pointer):
@@ -79,9 +77,7 @@ def bind(plan: Plan, device: torch.device, empty: Callable[..., torch.Tensor] | 
             lines.append(f"{constant(loaded.launch)}({', '.join(parts)})")
         else:
             parts = [*map(tensor, step.args)]
-            if step.keywords:
-                pairs = ", ".join(f"{constant(name)}: {tensor(value)}" for name, value in step.keywords.items())
-                parts.append(f"**{{{pairs}}}")
+            parts += [f"{name}={tensor(value)}" for name, value in step.keywords.items()]
             lines.append(f"t{step.slot} = {constant(step.function)}({', '.join(parts)})")
     result = plan._result
     lines.append(

@@ -1,4 +1,4 @@
-"""An op's kernels in torch.library. This is the hot path: one dictionary hit, then the plan."""
+"""An op's kernels in torch.library: the device's, autograd's, autocast's and the fake one."""
 
 import inspect
 import typing
@@ -8,33 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..errors import UsageError
+from ..errors import TunedbError, UsageError
 from . import adapter, serving
-from .binding import define
-from .plan import ALIGNMENT
+from .hot_path import HotPath, Parameter
 
 if TYPE_CHECKING:
     from .definition import Op
 
 _libraries: list[torch.library.Library] = []  # a registration lasts as long as its library
-
-# Generated for each op, because a loop over its arguments would cost a tenth of the whole call.
-# The autograd kernel runs the plan itself where it can, which saves a second trip through the dispatcher.
-_KERNELS = """
-def kernels():
-    def on_device({parameters}):
-        key = ({key})
-        return (cached(key) or resolve(key, {arguments}))({arguments})
-
-    def on_autograd(keyset, {parameters}):
-        if (keyset.{bits}() not in plain and not is_plain(keyset)) or (({needs_grad}) and is_grad_enabled()):
-            return differentiable(keyset, {arguments})
-        key = ({key})
-        return (cached(key) or resolve(key, {arguments}))({arguments})
-
-    return on_device, on_autograd
-"""
-_TENSOR_KEY = f"{{0}}.shape, {{0}}.stride(), {{0}}.dtype, {{0}}.get_device(), {{0}}.data_ptr() & {ALIGNMENT - 1}"
 
 
 def register(
@@ -45,7 +26,7 @@ def register(
     setup_context: Callable[..., Any] | None,
 ) -> Any:
     """Define the op in torch.library, and return its overload."""
-    texts, defaults = _spell_arguments(op)
+    parameters = _parameters(op)
     try:
         schema = torch.library.infer_schema(op.reference, mutates_args=())
     except ValueError as error:
@@ -54,62 +35,68 @@ def register(
     _libraries.append(library)
     library.define(op.name + schema, tags=(torch.Tag.pt2_compliant_tag,))
     overload = getattr(getattr(torch.ops, op.namespace), op.name).default
+    differentiable = _differentiable(overload, backward, setup_context)
 
-    plain: set[int] = set()
+    def on_device(*args: Any) -> Any:
+        return serving.resolve(op, args, device_path)(*args)
 
-    def is_plain(keyset: Any) -> bool:
-        if found := adapter.is_plain(keyset):
-            plain.add(getattr(keyset, adapter.KEYSET_BITS)())
-        return found
+    def on_autograd(*args: Any) -> Any:
+        tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+            return differentiable(*args)
+        if adapter.only_the_device_is_left(tensors):  # which saves a second trip through the dispatcher
+            return serving.resolve(op, args, autograd_path)(*args)
+        with adapter.below_autograd():
+            return overload(*args)
 
-    scope = {
-        "cached": serving.plans_of(op).get,
-        "resolve": partial(serving.resolve, op),
-        "plain": plain,
-        "is_plain": is_plain,
-        "is_grad_enabled": adapter.is_grad_enabled,
-        "differentiable": adapter.autograd_kernel(overload, backward, setup_context),
-        "defaults": defaults,
-    }
-    on_device, on_autograd = define(_KERNELS.format(bits=adapter.KEYSET_BITS, **texts), "kernels", scope)()
-    library.impl(op.name, on_autograd, "Autograd", with_keyset=True)
+    device_path, autograd_path = HotPath(parameters, on_device), HotPath(parameters, on_autograd)
+    library.impl(op.name, autograd_path.kernel, "Autograd")
     for device in ("cpu", "cuda"):
-        library.impl(op.name, on_device, device.upper())
+        library.impl(op.name, device_path.kernel, device.upper())
         library.impl(op.name, partial(_on_autocast, overload, device, autocast), f"Autocast{device.upper()}")
     torch.library.register_fake(overload, fake or partial(_fake, op.reference), lib=library)
     return overload
 
 
-def _spell_arguments(op: "Op") -> tuple[dict[str, str], list[Any]]:
-    """The pieces of `_KERNELS` that depend on the op's signature, and its default values."""
+def _parameters(op: "Op") -> list[Parameter]:
     hints = typing.get_type_hints(op.reference)
-    signature = list(inspect.signature(op.reference).parameters.values())
-    parameters, key, needs_grad = [], [], []
-    for place, parameter in enumerate(signature):
-        name, hint = f"a{place}", hints.get(parameter.name)
+    parameters = []
+    for name, parameter in inspect.signature(op.reference).parameters.items():
+        hint, default = hints.get(name), ... if parameter.default is parameter.empty else parameter.default
         if parameter.kind is parameter.KEYWORD_ONLY:
-            raise UsageError(f"{op.name}: {parameter.name} is keyword-only; make it an ordinary parameter")
-        parameters.append(name if parameter.default is parameter.empty else f"{name}=defaults[{place}]")
-        if hint is torch.Tensor:
-            key.append(_TENSOR_KEY.format(name))
-            needs_grad.append(f"{name}.requires_grad")
-        elif hint == torch.Tensor | None:
-            key.append(f"{name} is None or ({_TENSOR_KEY.format(name)})")
-            needs_grad.append(f"({name} is not None and {name}.requires_grad)")
+            raise UsageError(f"{op.name}: {name} is keyword-only; make it an ordinary parameter")
+        if hint in (torch.Tensor, torch.Tensor | None):
+            parameters.append(Parameter("tensor" if hint is torch.Tensor else "optional tensor", default))
         elif "Tensor" in str(hint):
-            raise UsageError(f"{op.name}: {parameter.name} is a list of tensors; pass each as its own parameter")
+            raise UsageError(f"{op.name}: {name} is a list of tensors; pass each as its own parameter")
         else:
-            scalar = hint in (bool, int, float, str)
-            key.append(name if scalar else f"tuple({name}) if type({name}) is list else {name}")
-    if not needs_grad:
+            parameters.append(Parameter("scalar" if hint in (bool, int, float, str) else "other", default))
+    if not any(parameter.kind == "tensor" for parameter in parameters):
         raise UsageError(f"{op.name} has no parameter annotated as torch.Tensor, so it has no device to run on")
-    texts = {
-        "parameters": ", ".join(parameters),
-        "arguments": ", ".join(f"a{place}" for place in range(len(signature))),
-        "key": ", ".join(key) + ",",
-        "needs_grad": " or ".join(needs_grad),
-    }
-    return texts, [parameter.default for parameter in signature]
+    return parameters
+
+
+def _differentiable(
+    overload: Any, formula: Callable[..., Any] | None, setup: Callable[..., Any] | None
+) -> Callable[..., Any]:
+    class Tuned(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, *args: Any) -> Any:
+            with adapter.below_autograd():
+                output = overload(*args)
+            if setup:
+                setup(ctx, args, output)
+            return output
+
+        @staticmethod
+        def backward(ctx: Any, *grads: Any) -> Any:
+            if formula is None:
+                raise TunedbError(
+                    f"{overload.name()} has no backward formula. Give `backward` to tunedb.op, or detach its inputs"
+                )
+            return formula(ctx, *grads)
+
+    return Tuned.apply
 
 
 def _fake(reference: Callable[..., Any], *args: Any) -> Any:

@@ -73,13 +73,15 @@ class Plan:
         Its result has no shape yet: return it, or pass it to another `call`. To feed a kernel, have `function` fill a
         tensor from `empty`.
         """
+        if not all(map(str.isidentifier, keywords)):
+            raise UsageError(f"plan.call takes keywords that are names, not {', '.join(map(repr, keywords))}")
         result = torch.empty((), device="meta")
-        named = {name: self._refer(value) for name, value in keywords.items()}
-        self._steps.append(Call(self._add(result).slot, function, [self._refer(a) for a in args], named))
+        named = {name: self._refer(value, whole=True) for name, value in keywords.items()}
+        self._steps.append(Call(self._add(result).slot, function, [self._refer(a, whole=True) for a in args], named))
         return result
 
     def _finish(self, result: Any) -> None:
-        outputs = [self._refer(output) for output in (result if isinstance(result, tuple) else [result])]
+        outputs = [self._refer(output, whole=True) for output in (result if isinstance(result, tuple) else [result])]
         if not all(isinstance(output, Pointer) and output.slot >= len(self._args) for output in outputs):
             raise UsageError("a back end must return tensors from plan.empty or plan.call")
         self._result = tuple(outputs) if isinstance(result, tuple) else outputs[0]
@@ -101,13 +103,16 @@ class Plan:
         self._slots.append(pointer)
         return pointer
 
-    def _refer(self, value: Any) -> Any:
+    def _refer(self, value: Any, *, whole: bool = False) -> Any:
+        """A tensor's place in the plan. With `whole`, it must be rebuilt as a tensor, not only as an address."""
         if not isinstance(value, torch.Tensor):
             return value
         if id(value) in self._by_id:
             return self._by_id[id(value)]
         for base in self._by_id.values():
             if base.tensor.untyped_storage() is value.untyped_storage():
+                if whole and value.dtype != base.dtype:
+                    raise UsageError("only a kernel can take a view of another dtype; make it inside plan.call")
                 offset = int(value.storage_offset()) * value.element_size()
                 return Pointer(base.slot, offset, value.dtype, (base.misalignment + offset) % ALIGNMENT, value)
         raise UsageError(

@@ -16,6 +16,8 @@ from ..lookup.ladder import Offer
 from ..records import Problem
 from . import devices
 from .binding import Bound, bind
+from .hot_path import HotPath
+from .plan import ALIGNMENT
 
 if TYPE_CHECKING:
     from .definition import Op
@@ -26,6 +28,7 @@ MAX_PLANS = 4096  # for each op; the oldest makes room
 
 _lock = threading.RLock()
 _plans: dict[str, dict[Any, Bound]] = defaultdict(dict)
+_hot_paths: set[HotPath] = set()
 _counts: dict[str, Counter[str]] = defaultdict(Counter)
 _database: Database | None = None
 
@@ -51,24 +54,31 @@ def forget() -> None:
         if _database is not None:
             _database.close()
         _database = None
-        for plans in _plans.values():
-            plans.clear()
+        _plans.clear()
+        for hot_path in _hot_paths:
+            hot_path.clear()
 
 
-def plans_of(op: "Op") -> dict[Any, Bound]:
-    return _plans[op.name]
-
-
-def resolve(op: "Op", key: Any, *args: Any) -> Bound:
-    plans = _plans[op.name]
+def resolve(op: "Op", args: Sequence[Any], hot_path: HotPath) -> Bound:
+    """The plan for these arguments, which `hot_path` then finds by itself."""
+    key = tuple(map(_signature, args))
     with _lock:
+        plans = _plans[op.name]
         if key not in plans:
             device = _device_of(op, args)
             bound = _choose(op, op.problem(args), device, args)
             if len(plans) >= MAX_PLANS:
                 del plans[next(iter(plans))]
             plans[key] = bound
+        _hot_paths.add(hot_path)
+        hot_path.remember(args, plans[key])
         return plans[key]
+
+
+def _signature(arg: Any) -> Any:
+    if isinstance(arg, torch.Tensor):
+        return arg.shape, arg.stride(), arg.dtype, arg.device, arg.data_ptr() % ALIGNMENT
+    return tuple(arg) if isinstance(arg, list) else arg
 
 
 def _device_of(op: "Op", args: Sequence[Any]) -> torch.device:

@@ -14,7 +14,19 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ..errors import DatabaseError
-from ..records import BackendSpec, Candidate, Measurement, OpSpec, Problem, Run, Target, Tuning, Value, to_json
+from ..records import (
+    BackendSpec,
+    Candidate,
+    Measurement,
+    OpSpec,
+    Override,
+    Problem,
+    Run,
+    Target,
+    Tuning,
+    Value,
+    to_json,
+)
 from . import schema
 from .connection import LOCK_WAIT_S, connect, explained, migrate, version_of
 
@@ -115,6 +127,20 @@ class Reader:
         else:
             found = self._read(f"{sql} AND traits = ?", (spec.name, to_json(dict(traits))), build)
         return [tuning for tuning in found if tuning]
+
+    def overrides(self, spec: OpSpec) -> list[Override]:
+        def build(kind: Any, gpu: str | None, traits: str, sizes: str | None, backend: str, config: str) -> Override:
+            problem = None if sizes is None else Problem(spec.name, tuple(_mapping(sizes).items()), ())
+            if problem and problem.shape.keys() == spec.sizes.keys():
+                problem = spec.problem(problem.shape | _mapping(traits))
+            return Override(kind, spec.name, gpu, problem, *Candidate.of(backend, _mapping(config)))
+
+        sql = """SELECT kind, gpu, traits, sizes, backend, config
+            FROM overrides o LEFT JOIN problems p ON p.id = problem_id WHERE o.op = ? ORDER BY 1, 2, 3, 4, 5, 6"""
+        return self._read(sql, (spec.name,), build)
+
+    def candidates(self, op: str) -> list[Candidate]:
+        return self._read("SELECT id FROM candidates WHERE op = ?", (op,), lambda row: self._candidate(row)[0])
 
     def history(self, problem: Problem, target: Target) -> tuple[list[Measurement], list[tuple[Run, bool]]]:
         """Every measurement of a problem on a target, and the runs that finished it, with whether exhaustively."""

@@ -76,6 +76,14 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
     exhaustive INTEGER NOT NULL,  -- whether every legal candidate was tried
     PRIMARY KEY (problem_id, target_id, run_id)
 ) WITHOUT ROWID""",
+        """CREATE TABLE overrides (
+    kind TEXT NOT NULL,           -- pin or ban
+    op TEXT NOT NULL REFERENCES ops,
+    gpu TEXT,                     -- null: any
+    problem_id INTEGER REFERENCES problems, -- null: any
+    backend TEXT NOT NULL,
+    config TEXT NOT NULL          -- JSON; a ban covers every config with these knobs
+)""",
         """CREATE VIEW timings AS
 SELECT p.op, t.gpu, p.traits, p.sizes, c.backend, c.config, m.stage, m.time_us, m.spread_us, m.samples,
     m.launch_us, m.error, m.failure, m.reason, t.driver, t.triton, t.torch, r.started_at, r.label

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import sqlite_utils
 
-from ..records import Candidate, Measurement, OpSpec, Problem, Run, Target, to_json
+from ..records import Candidate, Measurement, OpSpec, Override, Problem, Run, Target, to_json
 from .connection import connect, explained, migrate, transaction
 
 _COLUMNS = ("problem_id", "target_id", "run_id", "candidate_id", *Measurement._fields[3:])
@@ -58,9 +58,8 @@ class Writer:
     ) -> None:
         """Store a run's measurements of one problem. `finished` says that they end with its finalists."""
         with explained(self.path), transaction(self._db.conn):
-            shape = {"traits": to_json(dict(problem.traits)), "sizes": to_json(dict(problem.sizes))}
             key = {
-                "problem_id": self._id("problems", {"op": problem.op, **shape}),
+                "problem_id": self._problem_id(problem),
                 "target_id": self._id("targets", asdict(target)),
                 "run_id": self._run_id(run),
             }
@@ -69,6 +68,36 @@ class Writer:
             if finished:
                 tuning = key | {"default_id": default and ids.get(default), "exhaustive": exhaustive}
                 self._db.table("tunings").insert(tuning, replace=True)
+
+    def set_override(self, override: Override) -> None:
+        """A new pin replaces the one for the same problem and GPU."""
+        with explained(self.path), transaction(self._db.conn):
+            row = self._override_row(override)
+            self._delete_overrides(row, ("backend", "config") if override.kind == "pin" else ())
+            self._db.table("overrides").insert(row)
+
+    def remove_overrides(self, overrides: Sequence[Override]) -> None:
+        with explained(self.path), transaction(self._db.conn):
+            for override in overrides:
+                self._delete_overrides(self._override_row(override), ())
+
+    def _override_row(self, override: Override) -> dict[str, Any]:
+        return {
+            "kind": override.kind,
+            "op": override.op,
+            "gpu": override.gpu,
+            "problem_id": override.problem and self._problem_id(override.problem),
+            "backend": override.backend,
+            "config": override.config_json,
+        }
+
+    def _delete_overrides(self, row: dict[str, Any], ignoring: Sequence[str]) -> None:
+        key = {name: value for name, value in row.items() if name not in ignoring}
+        self._db.table("overrides").delete_where(" AND ".join(f"{name} IS :{name}" for name in key), key)
+
+    def _problem_id(self, problem: Problem) -> int:
+        shape = {"traits": to_json(dict(problem.traits)), "sizes": to_json(dict(problem.sizes))}
+        return self._id("problems", {"op": problem.op, **shape})
 
     def _run_id(self, run: Run) -> int:
         # What was seen of the clocks and of throttling grows while the run lasts.

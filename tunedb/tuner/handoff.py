@@ -51,6 +51,12 @@ def import_modules(modules: Modules) -> None:
         spec = importlib.util.spec_from_file_location("__tunedb_main__", name) if name.endswith(".py") else None
         if spec and spec.loader:
             sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-            spec.loader.exec_module(sys.modules[spec.name])
+            try:
+                spec.loader.exec_module(sys.modules[spec.name])
+            except (Exception, SystemExit) as error:
+                raise UsageError(
+                    f"a worker imports {name} to find its op, and that raised {error!r}. "
+                    'Put the script\'s own work under `if __name__ == "__main__":`'
+                ) from error
         else:
             importlib.import_module(name)

@@ -1,13 +1,14 @@
 """`tunedb.tune`. This file imports no torch, so that the workers can start importing it at the same moment."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 from .. import registry, settings
+from .. import workload as workloads
 from ..errors import UsageError
 from ..report.results import JobReport
-from ..shapes import Shape, problem_of
+from ..shapes import Shape
 from ..store.reader import Reader
 from .processes import IN_CHILD, Nursery
 
@@ -18,6 +19,7 @@ def tune(
     ops: str | Iterable[str] = (),
     shapes: Shape | Iterable[Shape] = (),
     *,
+    workload: workloads.Workload | None = None,
     db: settings.PathLike | None = None,
     device: str | None = None,
     quick: bool = False,
@@ -31,6 +33,7 @@ def tune(
 
     ops: by default, every installed op.
     shapes: mappings, or text such as `"M=16,N=4096,K=4096,dtype=bfloat16"`. By default, each op's examples.
+    workload: a file or a list of entries. Its problems are tuned costliest first; `ops` narrows it.
     db: by default, the first writable database that is not shipped.
     device: `"cpu"`, `"cuda"` or `"cuda:1"`. By default the current GPU, or else the CPU.
     quick: try a sample of each back end's configs. A later full run adds the rest.
@@ -40,13 +43,19 @@ def tune(
     progress: called with the fraction done and the problem in hand.
     """
     if IN_CHILD in os.environ:
-        raise UsageError('a worker imported the script that tunes: put its tune() under `if __name__ == "__main__":`')
+        raise UsageError("tune() was called inside one of its own workers")
     if not 0 < timeout <= 86400:
         raise UsageError(f"timeout={timeout} must be more than 0 seconds, and at most a day")
-    names = [ops] if isinstance(ops, str) else list(ops) or registry.names()
-    listed = [shapes] if isinstance(shapes, str | dict) else list(shapes)
+    names = [ops] if isinstance(ops, str) else list(ops)
+    listed = [shapes] if isinstance(shapes, str | Mapping) else list(shapes)
+    lines = [] if workload is None else [line for line in workloads.read(workload) if line.op in (names or [line.op])]
+    if workload is not None and not lines:
+        raise UsageError(f"the workload has no problem{' of ' + ', '.join(names) if names else ''} to tune")
     for name in names:
         registry.require(name)
+    for line in lines:
+        with workloads.located(line):
+            registry.require(line.op)
     path = settings.writable_database() if db is None else Path(db).expanduser().absolute()
     if os.access(path, os.F_OK):
         Reader(path).close()  # refuse a wrong file before anything slow
@@ -55,9 +64,15 @@ def tune(
         from .session import Options, run_job
 
         problems = []
-        for op in map(registry.load, names):
+        for op in map(registry.load, (names or registry.names()) if listed or not lines else ()):
             if not listed and not op.examples:
                 raise UsageError(f"{op.name} has no example shapes: give a shape")
-            problems += [problem_of(op.spec, shape) for shape in listed or op.examples]
+            for shape in listed or op.examples:
+                problems += _entry(workloads.Line("", op.name, shape)).one_per_bucket()
+        problems += workloads.to_tune(map(_entry, lines))
         options = Options(path, device, quick, retune, dry_run, timeout, label, progress or (lambda *_: None))
         return run_job(nursery, list(dict.fromkeys(problems)), options)
+
+
+def _entry(line: workloads.Line) -> workloads.Entry:
+    return workloads.entry_of(line, lambda name: registry.load(name).spec)

@@ -1,0 +1,31 @@
+import sys
+
+import pytest
+import torch
+
+from tunedb import settings
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if "gpu" in item.keywords:
+                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """No test sees the user's database, their settings, or another test's plans."""
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
+    for name in ("TUNEDB_DB", "TUNEDB_ON_MISS", "TUNEDB_DISABLE", "TUNEDB_BATCH_INVARIANT"):
+        monkeypatch.delenv(name, raising=False)
+    yield
+    settings.name_databases(None)
+    if serving := sys.modules.get("tunedb.runtime.serving"):
+        serving.forget()
+        serving._counts.clear()
+
+
+@pytest.fixture
+def db(tmp_path):
+    return tmp_path / "tuned.db"

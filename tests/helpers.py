@@ -1,0 +1,86 @@
+"""Databases with made-up times, and real subprocesses."""
+
+import itertools
+import json
+import os
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+from tunedb.records import BackendSpec, Candidate, Measurement, OpSpec, Run, Target
+from tunedb.shapes import problem_of
+from tunedb.store.writer import Writer
+
+TESTS = Path(__file__).parent
+H100 = Target("H100 SXM", "sm_90", 132, 232448, "580.1.4", "CUDA 13.0", "3.6.0", "2.11.0")
+VENDOR = Candidate("vendor")
+GEMM = OpSpec(
+    "gemm",
+    {"M": "pow2", "N": "exact", "K": "exact"},
+    {"dtype": ["bfloat16", "float16"], "bias": [False, True]},
+    {"bias": False},
+    {"vendor": BackendSpec(vendor=True), "tiled": BackendSpec(tiles={"M": "BLOCK"})},
+    {"cuda": VENDOR, "cpu": VENDOR},
+)
+_runs = itertools.count()
+
+
+def tiled(block):
+    return Candidate.of("tiled", {"BLOCK": block})
+
+
+def shape(m, n=64, k=64, dtype="bfloat16", **traits):
+    return {"M": m, "N": n, "K": k, "dtype": dtype, **traits}
+
+
+def new_run():
+    number = next(_runs)
+    return Run(f"{os.getpid()}-{number}", f"2026-01-01T00:00:00.{number:06}+00:00", "0", "made up")
+
+
+def store(path, where, times, *, spec=GEMM, target=H100, sources=None, run=None):
+    """One finished tuning. Each value of `times` is a time, or a dict of a measurement's columns."""
+    run = run or new_run()
+    rows = [
+        Measurement(
+            candidate,
+            (sources or {}).get(candidate.backend, "source"),
+            run,
+            **{"stage": "final", "samples": 16} | (time if isinstance(time, dict) else {"time_us": time}),
+        )
+        for candidate, time in times.items()
+    ]
+    with Writer(path) as writer:
+        writer.declare(spec)
+        writer.add(problem_of(spec, where), target, run, rows, finished=True, default=spec.defaults.get(target.device))
+
+
+def query(path, sql, *parameters):
+    with closing(sqlite3.connect(path)) as connection, connection:
+        connection.row_factory = sqlite3.Row
+        return [dict(row) for row in connection.execute(sql, parameters)]
+
+
+def environment(**extra):
+    paths = [str(TESTS), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(paths)} | {name: str(value) for name, value in extra.items()}
+
+
+def run(*words, expect=0, env=None, **options):
+    done = subprocess.run(
+        [sys.executable, *map(str, words)], capture_output=True, text=True, env=environment(**env or {}), **options
+    )
+    assert done.returncode == expect, done.stdout + done.stderr
+    return done
+
+
+def cli(*words, **options):
+    done = run("-m", "tunedb", *words, **options)
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def cli_json(*words, **options):
+    return json.loads(cli(*words, "--json", **options).stdout)

@@ -1,0 +1,59 @@
+"""The check that stands between a candidate and its time."""
+
+import pytest
+import torch
+
+from tunedb.shapes import problem_of
+from tunedb.tuner.check import Checker
+from tunedb_kernels.gemm.linear import op
+
+
+def checker(shape):
+    torch.manual_seed(0)
+    return Checker(op, problem_of(op.spec, shape), torch.device("cpu"))
+
+
+def split_k(x, w, bias, shares=8, partials=torch.float32):
+    pairs = zip(x.float().chunk(shares, 1), w.float().chunk(shares, 1), strict=True)
+    return sum((a @ b.T).to(partials).float() for a, b in pairs).to(x.dtype)
+
+
+@pytest.mark.parametrize("partials", [torch.float32, torch.bfloat16])
+def test_split_k_over_a_long_reduction_is_accepted(partials):
+    outcome = checker("M=16,N=256,K=32768,dtype=bf16").check(lambda *args: split_k(*args, partials=partials))
+    assert outcome.failure is None
+    assert outcome.error > 0
+
+
+def test_the_tolerance_grows_with_the_reduction():
+    def one_at_a_time(x, w, bias):
+        total = torch.zeros(len(x), len(w))
+        for k in range(x.shape[1]):
+            total += x[:, k, None] * w[:, k]
+        return total
+
+    outcome = checker("M=8,N=64,K=32768,dtype=fp32").check(one_at_a_time)
+    assert outcome.failure is None
+    nudged = checker("M=8,N=64,K=16,dtype=fp32").check(lambda x, w, _: x @ w.T + outcome.error)
+    assert nudged.failure == "wrong"
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda x, w, bias: split_k(x[:, :-1], w[:, :-1], None) + bias,  # one term of 32768
+        lambda x, w, bias: split_k(x, w, None),
+        lambda x, w, bias: (split_k(x, w, None) + bias).float(),
+        lambda x, w, bias: (split_k(x, w, None) + bias).T.contiguous().T,
+        lambda x, w, bias: (split_k(x, w, None) + bias)[:8],
+    ],
+)
+def test_small_mistakes_are_still_caught_over_a_long_reduction(mistake):
+    assert checker("M=16,N=256,K=32768,dtype=bf16,bias=true").check(mistake).failure == "wrong"
+
+
+def test_reading_past_an_input_poisons_the_result():
+    def overread(x, w, bias):
+        return x.as_strided(x.shape, x.stride(), x.storage_offset() + 1) @ w.T
+
+    assert "NaN" in checker("M=4,N=8,K=8,dtype=fp32").check(overread).reason

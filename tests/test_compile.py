@@ -1,0 +1,72 @@
+"""Compiling for GPUs that are not here."""
+
+import shutil
+
+import gpu_ops
+import pytest
+import torch
+import triton
+
+from tunedb import hardware
+from tunedb.records import Candidate
+from tunedb.shapes import problem_of
+from tunedb.tuner.compiler import CompilePool
+from tunedb.tuner.processes import Nursery
+from tunedb_kernels.gemm.linear import op
+
+pytestmark = pytest.mark.triton
+META = torch.device("meta")
+
+
+def binaries(candidate, shape, gpu="H100"):
+    problem = problem_of(op.spec, shape)
+    return op.plan(candidate, problem, hardware.find(gpu, []), op.inputs(problem, META))._binaries()
+
+
+def largest(backend, shape, gpu):
+    def staged(candidate):
+        config = candidate.config
+        return (config["BLOCK_M"] + config["BLOCK_N"]) * config["BLOCK_K"] * config["num_stages"], config.get("SPLIT_K")
+
+    legal = op.candidates(problem_of(op.spec, shape), hardware.find(gpu, []))
+    return max((c for c in legal if c.backend == backend), key=staged)
+
+
+@pytest.mark.parametrize("gpu", ["A100", "L4", "H100", "B200", "MI300X"])
+@pytest.mark.parametrize("backend", ["triton", "triton_split_k"])
+@pytest.mark.parametrize("shape", ["M=64,N=4096,K=4096,dtype=bf16", "M=17,N=1001,K=4100,dtype=fp32,bias=true"])
+def test_the_largest_legal_config_compiles_and_fits_in_shared_memory(gpu, backend, shape):
+    needs = [binary.compile().metadata.shared for binary in binaries(largest(backend, shape, gpu), shape, gpu)]
+    assert 0 < max(needs) <= hardware.find(gpu, []).shared_memory
+
+
+def test_linear_has_hundreds_of_candidates():
+    assert len(op.candidates(problem_of(op.spec, "M=16,N=4096,K=4096,dtype=bf16"), hardware.find("H100", []))) >= 200
+
+
+@pytest.mark.parametrize("backend", ["triton", "triton_split_k"])
+def test_one_binary_serves_every_row_count_and_weight_with_or_without_bias(backend):
+    candidate = largest(backend, "M=16,N=4096,K=4096,dtype=bf16", "H100")
+    shapes = [f"M={m},N=4096,K=4096,dtype=bf16" for m in (1, 15, 16, 17)] + ["M=1,N=1024,K=14336,dtype=bf16,bias=true"]
+    assert len({tuple(binaries(candidate, shape)) for shape in shapes}) == 1
+
+
+def test_a_compiler_abort_costs_one_binary_and_the_cache_can_be_moved(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "built"))
+    toy, target = gpu_ops.gpu_faulty, hardware.find("H100", [])
+    problem = problem_of(toy.spec, "n=1000")
+    aborts, refuses, works = [
+        Candidate.of("tuned", config)
+        for config in ({"fault": "aborts the compiler"}, {"fault": "does not compile"}, {"spins": 0})
+    ]
+    with Nursery() as nursery, CompilePool(nursery, ("gpu_ops",), target) as pool:
+        outcomes = {c: job.result() for c, [job] in pool.submit(problem, [aborts, refuses, works]).items()}
+    assert (outcomes[aborts].failure, outcomes[refuses].failure, outcomes[works]) == ("compile", "compile", None)
+    assert "SIGABRT" in outcomes[aborts].reason
+    assert "on purpose" in outcomes[refuses].reason
+
+    shutil.move(tmp_path / "built", tmp_path / "moved")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "moved"))
+    monkeypatch.setattr(triton, "compile", None)
+    [binary] = toy.plan(works, problem, target, toy.inputs(problem, META))._binaries()
+    assert binary.compile().name == "double_kernel"

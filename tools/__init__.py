@@ -1,0 +1,1 @@
+"""Benchmarks and the seed builder. Run them from the checkout, as `python -m tools.NAME`."""

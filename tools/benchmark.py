@@ -1,0 +1,32 @@
+"""Reproduce the figures in docs/benchmarks.md: `python -m tools.benchmark [SECTION...]`. Needs an NVIDIA GPU."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from tunedb.runtime import devices
+
+from . import bench_calls, bench_tuning
+
+SECTIONS = {"tuning": bench_tuning.tuning, "device": bench_calls.device, "host": bench_calls.host}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"{', '.join(SECTIONS)}; by default, all")
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="leave the databases here")
+    options = parser.parse_args()
+    if unknown := set(options.sections) - set(SECTIONS):
+        parser.error(f"no section is called {', '.join(sorted(unknown))}")
+    target = devices.target_of(devices.pick(None))
+    if target.device == "cpu":
+        parser.error("there is no GPU")
+    print(f"{target.gpu}, driver {target.driver}, {target.runtime}, torch {target.torch}, Triton {target.triton}")
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in options.sections or SECTIONS:
+            print(f"\n== {name}: {SECTIONS[name].__doc__}", flush=True)
+            SECTIONS[name](options.keep or Path(scratch))
+
+
+if __name__ == "__main__":
+    main()

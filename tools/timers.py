@@ -1,0 +1,62 @@
+"""Timers for the benchmarks. They share no code with the tuner's clock, so they can contradict it."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from math import ceil
+from statistics import median
+from typing import Any
+
+import torch
+
+Operands = Sequence[tuple[torch.Tensor, ...]]
+
+
+def operands(shape: Mapping[str, Any]) -> Operands:
+    """Random x and w for `linear`, in enough copies to fill the L2 four times."""
+    m, n, k, dtype = shape["M"], shape["N"], shape["K"], getattr(torch, shape["dtype"])
+    cache = torch.cuda.get_device_properties().L2_cache_size
+    copies = min(512, max(2, ceil(4 * cache / ((m + n) * k * dtype.itemsize))))
+    return [tuple(torch.randn(rows, k, dtype=dtype, device="cuda") for rows in (m, n)) for _ in range(copies)]
+
+
+class Replay:
+    """A CUDA graph of `function` over all the operands in turn."""
+
+    def __init__(self, function: Callable[..., object], sets: Operands) -> None:
+        function(*sets[0])
+        self._launches = len(sets) * ceil(8 / len(sets))
+        self._graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self._graph):
+            for turn in range(self._launches):
+                function(*sets[turn % len(sets)])
+
+    def time_us(self) -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        self._graph.replay()
+        start.record()
+        self._graph.replay()
+        self._graph.replay()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end) * 1e3 / (2 * self._launches))
+
+
+def interleaved(timers: Mapping[str, Callable[[], float]], rounds: int = 15) -> dict[str, float]:
+    """Each timer's median, over rounds in which the order rotates."""
+    names = list(timers)
+    samples: dict[str, list[float]] = {name: [] for name in names}
+    for turn in range(rounds):
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            samples[name].append(timers[name]())
+    return {name: median(times) for name, times in samples.items()}
+
+
+def host_us(function: Callable[..., object], *args: object) -> float:
+    """Host time of one call, in a burst too short to fill the launch queue."""
+    for _ in range(20):
+        function(*args)
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(200):
+        function(*args)
+    return (time.perf_counter() - start) * 1e6 / 200

@@ -1,0 +1,96 @@
+"""Pinning and banning: a person's word over the measurements."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from . import registry, settings
+from .database import Database
+from .errors import UsageError
+from .records import Candidate, Override, Problem, Target, to_json
+from .shapes import Shape, parse_pairs, problem_of
+from .store.writer import Writer
+
+
+def pin(
+    op: str, shape: Shape, backend: str | None = None, config: str = "", gpu: str | None = None, db: Path | None = None
+) -> Override:
+    """Serve this problem with the best candidate of `backend` whose knobs include `config`."""
+    wanted = Override("pin", op, None, None, backend or "", to_json(parse_pairs(config)))
+    with Database(db) as database:
+        spec, target = database._spec(op), database._target(gpu)
+        problem = problem_of(spec, shape)
+        found = _first(wanted, (offer.candidate for offer in database._ladder(problem, target).offers(problem)))
+        found = found or _first(wanted, _legal(problem, target))
+        if found is None:
+            raise UsageError(f"{problem} has no legal candidate like {wanted.candidate} on {target.gpu}")
+        override = Override("pin", op, target.gpu, problem, *found)
+        if any(other.bans(found, problem, target) for other in database._overrides(op)):
+            raise UsageError(f"{found} is banned; lift that first, with `tunedb ban --remove`")
+    with Writer(db or settings.writable_database()) as writer:
+        writer.declare(spec)
+        writer.set_override(override)
+    return override
+
+
+def ban(
+    op: str,
+    shape: Shape | None = None,
+    backend: str | None = None,
+    config: str = "",
+    gpu: str | None = None,
+    db: Path | None = None,
+) -> Override:
+    """Never serve the candidates of `backend` whose knobs include `config`. With none, ban the shape's choice."""
+    with Database(db) as database:
+        spec = database._spec(op)
+        problem = None if shape is None else problem_of(spec, shape)
+        model = gpu and database._target(gpu).gpu
+        if backend is not None:
+            if backend not in spec.backends:
+                raise UsageError(f"{op} has no back end {backend!r}; it has {', '.join(spec.backends)}")
+            override = Override("ban", op, model, problem, backend, to_json(parse_pairs(config)))
+            if config and not _first(override, database._stored_candidates(op)):
+                raise UsageError(f"no stored candidate of {op} is like {override.candidate}; check the knobs' spelling")
+        elif problem is None or config:
+            raise UsageError("say what to ban: --backend, perhaps with --config; or only --shape, to ban its choice")
+        else:
+            target = database._target(gpu)
+            offer = next(database._offers(problem, target))
+            if offer.match == "default":
+                raise UsageError(f"{problem} gets the default on {target.gpu}, and the last resort cannot be banned")
+            override = Override("ban", op, target.gpu, problem, *offer.candidate)
+    with Writer(db or settings.writable_database()) as writer:
+        writer.declare(spec)
+        writer.set_override(override)
+    return override
+
+
+def lift(
+    kind: str, op: str, shape: Shape | None, backend: str | None, gpu: str | None, db: Path | None
+) -> list[Override]:
+    """Remove the op's pins or bans that agree with whatever else is given."""
+    path = db or settings.writable_database()
+    with Database(path) as database:
+        problem = None if shape is None else problem_of(database._spec(op), shape)
+        model = gpu and database._target(gpu).gpu
+        found = [
+            override
+            for override in database._overrides(op)
+            if override.kind == kind
+            and problem in (None, override.problem)
+            and backend in (None, override.backend)
+            and model in (None, override.gpu)
+        ]
+    if not found:
+        raise UsageError(f"{path} holds no such {kind}; `tunedb {kind}` alone lists them")
+    with Writer(path) as writer:
+        writer.remove_overrides(found)
+    return found
+
+
+def _first(pattern: Override, candidates: Iterable[Candidate]) -> Candidate | None:
+    return next((c for c in candidates if pattern.backend in ("", c.backend) and pattern.has_knobs(c)), None)
+
+
+def _legal(problem: Problem, target: Target) -> list[Candidate]:
+    return registry.load(problem.op).candidates(problem, target) if problem.op in registry.names() else []

@@ -1,0 +1,110 @@
+"""The hot path: one dictionary hit, one guard, then the plan.
+
+Reading every tensor's shape, strides, dtype and device from Python would cost as much as the launch. So the key is
+only a hint, made of element counts and scalars, and one call into C++ confirms the rest: the guard that
+`torch.compile` uses, which also sees the dispatcher's state. Signatures with the same hint form a short chain.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from . import adapter
+from .binding import Bound, define
+from .plan import ALIGNMENT
+
+MAX_HINTS = 4096
+MAX_CHAIN = 16
+
+_KERNEL = """
+def kernels():
+    def hint({arguments}):
+        return {hint}
+
+    def kernel({parameters}):
+        try:
+            plan = None if modes() else cached(({hint}))
+        except TypeError:  # a symbolic size has no hash
+            plan = None
+        return (plan or slow)({arguments})
+
+    return hint, kernel
+"""
+
+_GUARDED = """
+def guard(check, plan, otherwise):
+    def guarded({arguments}):
+        if check({tensors}) and {aligned}:
+            return plan({arguments})
+        return otherwise({arguments})
+
+    return guarded
+"""
+
+
+class Parameter(NamedTuple):
+    kind: Literal["tensor", "optional tensor", "scalar", "other"]
+    default: Any  # `...` if it has none
+
+
+_HINTS = {
+    "tensor": "{0}.numel()",
+    "optional tensor": "{0} is None",
+    "scalar": "{0}",
+    "other": "tuple({0}) if type({0}) is list else {0}",
+}
+
+
+class HotPath:
+    """`kernel` takes an op's arguments. It runs a remembered plan, or else `slow`."""
+
+    def __init__(self, parameters: Sequence[Parameter], slow: Callable[..., Any]) -> None:
+        self._slow = slow
+        self._chains: dict[Any, Bound] = {}
+        self._lengths: dict[Any, int] = {}
+        names = [f"a{place}" for place in range(len(parameters))]
+        text = _KERNEL.format(
+            arguments=", ".join(names),
+            parameters=", ".join(
+                f"a{i}" if p.default is ... else f"a{i}=defaults[{i}]" for i, p in enumerate(parameters)
+            ),
+            hint=", ".join([*(_HINTS[p.kind].format(f"a{i}") for i, p in enumerate(parameters)), "grad_mode()"]),
+        )
+        scope = {
+            "cached": self._chains.get,
+            "slow": slow,
+            "modes": adapter.dispatch_modes,
+            "grad_mode": torch.is_grad_enabled,
+            "defaults": [parameter.default for parameter in parameters],
+        }
+        self._hint, self.kernel = define(text, "kernels", scope)()
+
+    def remember(self, args: Sequence[Any], plan: Bound) -> None:
+        """Run `plan` at once for later calls that look exactly like this one."""
+        hint = self._hint(*args)
+        if len(self._chains) >= MAX_HINTS and hint not in self._chains:
+            self.clear()
+        tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+        check = adapter.tensor_guard(tensors)
+        # The guard never passes one tensor that is given twice.
+        if check(*tensors) and (length := self._lengths.get(hint, 0)) < MAX_CHAIN:
+            guard = _guard(tuple(a.data_ptr() % ALIGNMENT if isinstance(a, torch.Tensor) else None for a in args))
+            self._chains[hint] = guard(check, plan, self._chains.get(hint, self._slow))
+            self._lengths[hint] = length + 1
+
+    def clear(self) -> None:
+        self._chains.clear()
+        self._lengths.clear()
+
+
+@lru_cache(maxsize=256)
+def _guard(misalignments: tuple[int | None, ...]) -> Callable[..., Bound]:
+    tensors = {f"a{place}": offset for place, offset in enumerate(misalignments) if offset is not None}
+    if any(tensors.values()):
+        aligned = " and ".join(f"{name}.data_ptr() % {ALIGNMENT} == {offset}" for name, offset in tensors.items())
+    else:
+        aligned = f"not ({' | '.join(f'{name}.data_ptr()' for name in tensors)}) & {ALIGNMENT - 1}"
+    arguments = ", ".join(f"a{place}" for place in range(len(misalignments)))
+    return define(_GUARDED.format(arguments=arguments, tensors=", ".join(tensors), aligned=aligned), "guard", {})
