@@ -62,7 +62,7 @@ def test_no_sampled_candidate_fails_on_odd_sizes_layouts_or_a_long_reduction(db)
 def test_more_than_two_billion_elements():
     x, w = random(2**23 + 5, 320), random(272, 320) / 16
     assert_right(launch(TILED, (x, w, None))[-40:], x[-40:], w)
-    assert_right(launch(SPLIT, (w[:16], x, None))[:, -40:], w[:16], x[-40:])
+    assert_right(launch(SPLIT, (w[:16], x, None))[:, -40:].contiguous(), w[:16], x[-40:])
 
 
 def test_broken_kernels_are_each_recorded_and_the_rest_are_tuned(db):

@@ -11,7 +11,7 @@ from typing import Any
 from tunedb.report.tables import print_table
 
 WEIGHTS = [(4096, 4096), (6144, 4096), (14336, 4096), (4096, 14336), (1024, 1024)]
-SHAPES = [{"M": m, "N": n, "K": k, "dtype": "bfloat16"} for m in (64, 32, 16) for n, k in WEIGHTS]
+SHAPES: list[dict[str, Any]] = [{"M": m, "N": n, "K": k, "dtype": "bfloat16"} for m in (64, 32, 16) for n, k in WEIGHTS]
 
 
 def timed_process(module: str, cache: Path, *words: str) -> tuple[float, Any]:

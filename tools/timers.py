@@ -24,7 +24,7 @@ class Replay:
 
     def __init__(self, function: Callable[..., object], sets: Operands) -> None:
         function(*sets[0])
-        self._launches = len(sets) * ceil(8 / len(sets))
+        self._launches = len(sets) * ceil(4 / len(sets))
         self._graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(self._graph):
             for turn in range(self._launches):
@@ -38,6 +38,8 @@ class Replay:
         self._graph.replay()
         end.record()
         end.synchronize()
+        # Rest, to stay under the power limit: at the limit the clock hunts, and equal graphs differ by 10%.
+        time.sleep(2 * start.elapsed_time(end) / 1e3)
         return float(start.elapsed_time(end) * 1e3 / (2 * self._launches))
 
 

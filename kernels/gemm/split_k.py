@@ -72,13 +72,13 @@ def sum_shares(
 
 
 CONFIGS = tunedb.space(
-    lambda config: config["BLOCK_N"] > 32 or config["BLOCK_M"] <= 32,
+    lambda config: config["BLOCK_N"] > 32 or (config["BLOCK_M"] <= 32 and config["num_stages"] < 8),
     BLOCK_M=[16, 32, 64, 128],
     BLOCK_N=[32, 64, 128],
     BLOCK_K=[64, 128, 256],
     SPLIT_K=[1, 2, 4, 8],
     num_warps=[4],
-    num_stages=[3, 4, 6],
+    num_stages=[3, 4, 6, 8],
 )
 
 

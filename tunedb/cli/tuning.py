@@ -40,7 +40,7 @@ def tune(
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a batch scheduler's warning saves like Ctrl-C
     import_all(imports)
     try:
-        with _progress() as progress:
+        with show_progress() as progress:
             report = job.tune(
                 ops or (),
                 shapes or (),
@@ -70,7 +70,7 @@ def tune(
 
 
 @contextmanager
-def _progress() -> Iterator[Callable[[float, str], None]]:
+def show_progress() -> Iterator[Callable[[float, str], None]]:
     """A bar on a terminal; in a log, a line for each problem."""
     if not sys.stderr.isatty():
         yield _line_printer()

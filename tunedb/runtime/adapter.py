@@ -30,7 +30,7 @@ DIRECT_LAUNCH = {("cuda", "3.6")}
 # torch: the dispatcher
 
 _Key = torch._C.DispatchKey
-_guards = torch._C._dynamo.guards
+_guards: Any = torch._C._dynamo.guards
 
 below_autograd = torch._C._AutoDispatchBelowAutograd
 dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -41,13 +41,13 @@ def only_the_device_is_left(tensors: Sequence[torch.Tensor]) -> bool:
     keys = torch._C._dispatch_tls_local_include_set()
     for tensor in tensors:
         keys = keys | torch._C._dispatch_keys(tensor)
-    keys = (keys - torch._C._dispatch_tls_local_exclude_set()) & torch._C._after_autograd_keyset  # type: ignore[attr-defined]
+    keys = (keys - torch._C._dispatch_tls_local_exclude_set()) & torch._C._after_autograd_keyset
     return keys.remove(_Key.ADInplaceOrView).remove(_Key.BackendSelect).highestPriorityTypeId() in (_Key.CPU, _Key.CUDA)
 
 
 def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """A test that tensors have these ones' type, dtype, device, shape, strides, `requires_grad` and dispatch keys."""
-    return _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    return _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
 
 
 # torch: the device
@@ -60,7 +60,7 @@ def allocator(device: torch.device) -> Callable[..., torch.Tensor]:
 
 def restrider() -> Callable[..., torch.Tensor]:
     """`view(tensor, shape, strides, offset)`, without the dispatcher. The offset adds to the tensor's own."""
-    return _guards._reinterpret_tensor
+    return _guards._reinterpret_tensor  # type: ignore[no-any-return]
 
 
 def current_gpu() -> Callable[[], int]:

@@ -28,7 +28,8 @@ def target_of(device: torch.device) -> Target:
         return hardware.cpu_target()
     gpu = adapter.gpu_properties(device.index)
     return Target(
-        **gpu | {"gpu": hardware.canonical(gpu["gpu"])},
+        hardware.canonical(gpu.pop("gpu")),
+        **gpu,
         driver=None if torch.version.hip else hardware.driver_version(),
         runtime=f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}",
         triton=hardware.release(triton.__version__),

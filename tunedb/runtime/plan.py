@@ -94,7 +94,7 @@ class Plan:
             self._slots.append(None)
             return arg
         stand_in = torch.empty_strided(arg.shape, arg.stride(), dtype=arg.dtype, device="meta")
-        address = arg.storage_offset() * arg.element_size() if arg.is_meta else arg.data_ptr()
+        address = int(arg.storage_offset()) * arg.element_size() if arg.is_meta else arg.data_ptr()
         self._add(stand_in, address % ALIGNMENT)
         return stand_in
 

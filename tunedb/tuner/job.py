@@ -7,6 +7,7 @@ from pathlib import Path
 from .. import registry, settings
 from .. import workload as workloads
 from ..errors import UsageError
+from ..records import Problem
 from ..report.results import JobReport
 from ..shapes import Shape
 from ..store.reader import Reader
@@ -63,7 +64,7 @@ def tune(
     with Nursery() as nursery:
         from .session import Options, run_job
 
-        problems = []
+        problems: list[Problem] = []
         for op in map(registry.load, (names or registry.names()) if listed or not lines else ()):
             if not listed and not op.examples:
                 raise UsageError(f"{op.name} has no example shapes: give a shape")

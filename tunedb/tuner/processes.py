@@ -105,15 +105,11 @@ class Child(Generic[Server]):
 
 def nurse(fd: int) -> NoReturn:
     """The nursery's main loop."""
-    control = socket.socket(fileno=fd)
-    try:
-        from ..runtime import adapter
-        from . import compiler, worker  # noqa: F401 (imported here so that no child has to)
+    from ..runtime import adapter
+    from . import compiler, worker  # noqa: F401 (imported here so that no child has to)
 
-        adapter.prepare_to_compile()
-    except Exception:
-        sys.excepthook(*sys.exc_info())  # type: ignore[arg-type]
-        raise SystemExit(1) from None
+    adapter.prepare_to_compile()
+    control = socket.socket(fileno=fd)
     try:
         while True:
             request, fds, *_ = socket.recv_fds(control, 64, 2)
