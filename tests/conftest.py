@@ -20,10 +20,11 @@ def isolated(tmp_path, monkeypatch):
     for name in ("TUNEDB_DB", "TUNEDB_ON_MISS", "TUNEDB_DISABLE", "TUNEDB_BATCH_INVARIANT"):
         monkeypatch.delenv(name, raising=False)
     yield
-    settings.name_databases(None)
+    settings.change({"db": None, "on_miss": None, "batch_invariant": None})
     if serving := sys.modules.get("tunedb.runtime.serving"):
         serving.forget()
         serving._counts.clear()
+        serving._tried_tuning.clear()
 
 
 @pytest.fixture

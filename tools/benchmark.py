@@ -1,14 +1,24 @@
 """Reproduce the figures in docs/benchmarks.md: `python -m tools.benchmark [SECTION...]`. Needs an NVIDIA GPU."""
 
 import argparse
+import os
 import tempfile
 from pathlib import Path
 
 from tunedb.runtime import devices
 
-from . import bench_calls, bench_tuning
+from . import bench_calls, bench_database, bench_serving, bench_tuning
 
-SECTIONS = {"tuning": bench_tuning.tuning, "device": bench_calls.device, "host": bench_calls.host}
+SECTIONS = {
+    "tuning": bench_tuning.tuning,
+    "device": bench_calls.device,
+    "host": bench_calls.host,
+    "regret": bench_serving.regret,
+    "other-op": bench_serving.other_op,
+    "first-call": bench_serving.first_call,
+    "lengths": bench_serving.lengths,
+    "database": bench_database.database,
+}
 
 
 def main() -> None:
@@ -19,10 +29,12 @@ def main() -> None:
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"no section is called {', '.join(sorted(unknown))}")
     target = devices.target_of(devices.pick(None))
-    if target.device == "cpu":
-        parser.error("there is no GPU")
+    if target.device == "cpu" and options.sections != ["database"]:
+        parser.error("there is no GPU, and only the section `database` runs without one")
     print(f"{target.gpu}, driver {target.driver}, {target.runtime}, torch {target.torch}, Triton {target.triton}")
     with tempfile.TemporaryDirectory() as scratch:
+        os.environ["XDG_DATA_HOME"] = scratch  # so that only the shipped databases serve
+        os.environ.pop("TUNEDB_DB", None)
         for name in options.sections or SECTIONS:
             print(f"\n== {name}: {SECTIONS[name].__doc__}", flush=True)
             SECTIONS[name](options.keep or Path(scratch))

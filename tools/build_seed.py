@@ -1,4 +1,4 @@
-"""Rebuild this GPU's seed database: `python -m tools.build_seed`. It takes about six minutes on an H100."""
+"""Rebuild this GPU's seed database: `python -m tools.build_seed`. It takes about seven minutes on an H100."""
 
 import argparse
 import sqlite3
@@ -8,28 +8,34 @@ from pathlib import Path
 
 import tunedb
 from tunedb.cli.tuning import show_progress
+from tunedb.lookup.interpolation import SHORTLIST
+from tunedb.records import to_json
 
 SEEDS = Path(__file__).parents[1] / "seeds"
-KEEP = 64  # candidates for each problem; interpolation gains nothing from slower ones
-
-_TRIM = """
-DELETE FROM measurements WHERE (problem_id, target_id, run_id, stage, candidate_id) IN (
-    SELECT problem_id, target_id, run_id, stage, candidate_id FROM (
-        SELECT *, rank() OVER (PARTITION BY problem_id, target_id ORDER BY time_us) AS place
-        FROM measurements WHERE stage = 'screen' AND failure IS NULL
-    ) WHERE place > ?
-)"""
+RIVALS = 16  # a row is kept if its candidate is on the shortlist of one of this many nearest problems
 
 
-def trim(full: Path, folder: Path, keep: int = KEEP) -> Path:
-    """Copy the finalists, the failures and the fastest screens into a seed that is named after its GPU."""
+def trim(full: Path, folder: Path) -> Path:
+    """Write a seed named after its GPU, less the screens that no prediction would consult."""
+    with tunedb.Database(full) as database:
+        [target] = database._stored_targets()
+        wanted = []
+        for tuning in (tuning for op in database._op_names() for tuning in database._tunings(op)):
+            problem, ladder = tuning.problem, database._ladder(tuning.problem, target)
+            key = (problem.op, to_json(dict(problem.traits)), to_json(dict(problem.sizes)))
+            for _, rival in ladder.interpolator.nearest(tuning.sizes, RIVALS):
+                wanted += [(*key, *row.candidate) for row in ladder.standings(rival).ranked[:SHORTLIST]]
+    path = folder / f"{target.gpu.lower().replace(' ', '-')}.db"
+    draft = path.with_suffix(".draft")
     with closing(sqlite3.connect(full)) as source, closing(sqlite3.connect(":memory:", isolation_level=None)) as seed:
         source.backup(seed)
-        seed.execute(_TRIM, (keep,))
-        seed.execute("DELETE FROM candidates WHERE id NOT IN (SELECT candidate_id FROM measurements)")
-        [(gpu,)] = seed.execute("SELECT DISTINCT gpu FROM targets")
-        path = folder / f"{gpu.lower().replace(' ', '-')}.db"
-        draft = path.with_suffix(".draft")
+        seed.execute("CREATE TEMP TABLE wanted (op, traits, sizes, backend, config)")
+        seed.executemany("INSERT INTO wanted VALUES (?, ?, ?, ?, ?)", wanted)
+        seed.execute("""
+            DELETE FROM measurements WHERE stage = 'screen' AND failure IS NULL AND (problem_id, candidate_id) NOT IN (
+                SELECT p.id, c.id FROM wanted
+                JOIN problems p USING (op, traits, sizes) JOIN candidates c USING (op, backend, config)
+            )""")
         seed.execute("VACUUM INTO ?", (str(draft),))
     return draft.replace(path)
 

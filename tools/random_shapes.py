@@ -18,6 +18,6 @@ def linear(count: int, seed: int) -> list[dict[str, Any]]:
     return [{"M": _size(rng, 1, 4096), "N": width(20000), "K": width(15000), "dtype": "bfloat16"} for _ in range(count)]
 
 
-def logsumexp(count: int, seed: int) -> list[dict[str, Any]]:
+def matrices(count: int, seed: int) -> list[dict[str, Any]]:
     rng = random.Random(seed)
-    return [{"rows": _size(rng, 4, 16384), "columns": _size(rng, 256, 32768, 64)} for _ in range(count)]
+    return [{"rows": _size(rng, 128, 8192, 16), "columns": _size(rng, 128, 8192, 16)} for _ in range(count)]

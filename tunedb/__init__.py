@@ -10,18 +10,20 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from .database import Database
-    from .errors import DatabaseError, TunedbError, UsageError
+    from .errors import DatabaseError, MissError, TunedbError, UsageError
     from .records import Choice, Config, Problem, Target
     from .runtime.definition import op, space
     from .runtime.plan import Plan
     from .runtime.serving import configure, stats
     from .tuner.job import tune
+    from .tuner.warmup import warmup
 
 __all__ = [
     "Choice",
     "Config",
     "Database",
     "DatabaseError",
+    "MissError",
     "Plan",
     "Problem",
     "Target",
@@ -32,16 +34,18 @@ __all__ = [
     "space",
     "stats",
     "tune",
+    "warmup",
 ]
 
 _HOMES = {
     "database": ["Database"],
-    "errors": ["DatabaseError", "TunedbError", "UsageError"],
+    "errors": ["DatabaseError", "MissError", "TunedbError", "UsageError"],
     "records": ["Choice", "Config", "Problem", "Target"],
     "runtime.definition": ["op", "space"],
     "runtime.plan": ["Plan"],
     "runtime.serving": ["configure", "stats"],
     "tuner.job": ["tune"],
+    "tuner.warmup": ["warmup"],
 }
 
 if not TYPE_CHECKING:

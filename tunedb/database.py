@@ -77,9 +77,9 @@ class Database:
 
     def _target(self, gpu: str | None) -> Target:
         if gpu not in self._targets:
-            here = hardware.local_target()
-            target = here if gpu is None else hardware.find(gpu, self._stored_targets())
-            if same_gpu(target, here):
+            target = hardware.local_target() if gpu is None else hardware.find(gpu, self._stored_targets())
+            here = hardware.cpu_target() if target.device == "cpu" else hardware.local_gpu()
+            if here and same_gpu(target, here):
                 known = next((t for t in (*self._stored_targets(), *hardware.KNOWN) if t.gpu == here.gpu), here)
                 target = replace(here, sm_count=known.sm_count, shared_memory=known.shared_memory)
             self._targets[gpu] = target
@@ -105,10 +105,10 @@ class Database:
             )
         return self._ladders[key]
 
-    def _offers(self, problem: Problem, target: Target) -> Iterator[Offer]:
+    def _offers(self, problem: Problem, target: Target, *, interpolate: bool = True) -> Iterator[Offer]:
         """The ladder, less what the op's own constraints refuse."""
         op = registry.declared.get(problem.op)
-        for offer in self._ladder(problem, target).offers(problem):
+        for offer in self._ladder(problem, target).offers(problem, interpolate=interpolate):
             if op is None or op.accepts(offer.candidate, problem, target):
                 yield offer
         if op and (default := op.default(problem, target)):

@@ -11,3 +11,7 @@ class UsageError(TunedbError, ValueError):
 
 class DatabaseError(TunedbError):
     """A database file cannot be read or written."""
+
+
+class MissError(TunedbError):
+    """A problem is not tuned, and `on_miss` is `"error"`."""

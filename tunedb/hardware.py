@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
-from importlib import metadata
 from pathlib import Path
 
 from .errors import UsageError
@@ -75,6 +74,8 @@ def release(version: str) -> str:
 
 
 def installed(package: str) -> str | None:
+    from importlib import metadata
+
     with suppress(metadata.PackageNotFoundError):
         return release(metadata.version(package))
     return None
@@ -98,7 +99,11 @@ def driver_version() -> str | None:
 
 
 def local_target() -> Target:
-    """This machine's first visible NVIDIA GPU, or else its CPU."""
+    return local_gpu() or cpu_target()
+
+
+def local_gpu() -> Target | None:
+    """This machine's first visible NVIDIA GPU."""
     import pynvml
 
     first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
@@ -116,4 +121,4 @@ def local_target() -> Target:
                 triton=installed("triton"),
                 torch=installed("torch"),
             )
-    return cpu_target()
+    return None

@@ -65,11 +65,18 @@ def ban(
     return override
 
 
+def listing(kind: str, op: str | None, db: Path | None) -> list[Override]:
+    with Database(db) as database:
+        return [
+            o for name in ([op] if op else database._op_names()) for o in database._overrides(name) if o.kind == kind
+        ]
+
+
 def lift(
-    kind: str, op: str, shape: Shape | None, backend: str | None, gpu: str | None, db: Path | None
+    kind: str, op: str, shape: Shape | None, backend: str | None, config: str, gpu: str | None, db: Path | None
 ) -> list[Override]:
     """Remove the op's pins or bans that agree with whatever else is given."""
-    path = db or settings.writable_database()
+    path, wanted = db or settings.writable_database(), Override("ban", op, None, None, "", to_json(parse_pairs(config)))
     with Database(path) as database:
         problem = None if shape is None else problem_of(database._spec(op), shape)
         model = gpu and database._target(gpu).gpu
@@ -79,6 +86,7 @@ def lift(
             if override.kind == kind
             and problem in (None, override.problem)
             and backend in (None, override.backend)
+            and wanted.has_knobs(override.candidate)
             and model in (None, override.gpu)
         ]
     if not found:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from math import prod
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -40,15 +40,12 @@ class Problem:
     sizes: tuple[tuple[str, int], ...]
     traits: tuple[tuple[str, Value], ...]
     defaults: Mapping[str, Value] = field(default_factory=dict, compare=False, repr=False)
+    # Derived; set once, since constraints and back ends read them in every first call.
+    shape: dict[str, Any] = field(init=False, compare=False, repr=False)
+    work: int = field(init=False, compare=False, repr=False)  # the product of the sizes: a cost that needs no clock
 
-    @cached_property
-    def shape(self) -> dict[str, Any]:
-        return dict(self.sizes + self.traits)
-
-    @property
-    def work(self) -> int:
-        """The product of the sizes: a rough cost that needs no measurement."""
-        return prod(size for _, size in self.sizes)
+    def __post_init__(self) -> None:
+        self.__dict__.update(shape=dict(self.sizes + self.traits), work=prod([size for _, size in self.sizes]))
 
     def __getitem__(self, name: str) -> Any:
         return self.shape[name] if name in self.shape else self.defaults[name]
@@ -132,21 +129,45 @@ class Measurement(NamedTuple):
     reason: str | None = None
 
 
-@dataclass(frozen=True, eq=False)
+class Origin(NamedTuple):
+    """What all the tunings of one op, set of traits, target and run in one file have in common."""
+
+    spec: "OpSpec"
+    traits: tuple[tuple[str, Value], ...]
+    target: Target
+    run: Run
+    load: Callable[[int], Sequence[Measurement]]  # every measurement of a problem, by its row, on the target
+    file: Path | None = None
+    layer: int = 0
+
+
+@dataclass(eq=False, slots=True)
 class Tuning:
     """A problem whose finalists were timed side by side in one run. Only such problems are served.
 
-    `load` gives every measurement of the problem on the target. It is called only if they are needed.
+    A lookup makes thousands of these, so they are kept small; measurements are loaded only for the few that it uses.
     """
 
-    problem: Problem
-    target: Target
-    run: Run
+    origin: Origin
+    sizes: tuple[int, ...]
     default: Candidate | None
     exhaustive: bool
-    load: Callable[[], Sequence[Measurement]] = field(repr=False)
-    file: Path | None = None
-    layer: int = 0
+    row: int
+
+    @property
+    def problem(self) -> Problem:
+        spec = self.origin.spec
+        return Problem(
+            spec.name, tuple(zip(spec.sizes, self.sizes, strict=True)), self.origin.traits, spec.trait_defaults
+        )
+
+    @property
+    def target(self) -> Target:
+        return self.origin.target
+
+    @property
+    def run(self) -> Run:
+        return self.origin.run
 
 
 @dataclass(frozen=True)
@@ -195,11 +216,13 @@ class Choice:
 
 @dataclass(frozen=True)
 class BackendSpec:
-    """What lookup and reports know of a back end: `tiles` and `splits` map a size to the knob that divides it."""
+    """What is stored of a back end. `tiles`, `steps` and `splits` map sizes to the knobs that divide them."""
 
     vendor: bool = False
     tiles: Mapping[str, str] = field(default_factory=dict)
+    steps: Mapping[str, str] = field(default_factory=dict)
     splits: Mapping[str, str] = field(default_factory=dict)
+    smallest: Mapping[str, int] = field(default_factory=dict)  # each size's smallest tile or step
 
 
 @dataclass(frozen=True)
@@ -215,11 +238,9 @@ class OpSpec:
 
     def problem(self, shape: Mapping[str, Any]) -> Problem:
         """The problem for a shape that is known to be well formed; `shapes.problem_of` checks one that is not."""
-        defaults = self.trait_defaults
-        traits = [(name, shape[name]) for name in sorted(shape) if name not in self.sizes]
-        return Problem(
-            self.name,
-            tuple((name, shape[name]) for name in self.sizes),
-            tuple((name, value) for name, value in traits if name not in defaults or value != defaults[name]),
-            defaults,
-        )
+        defaults, sizes = self.trait_defaults, self.sizes
+        traits = [
+            (name, value) for name, value in shape.items() if name not in sizes and defaults.get(name, ...) != value
+        ]
+        traits.sort()
+        return Problem(self.name, tuple([(name, shape[name]) for name in sizes]), tuple(traits), defaults)

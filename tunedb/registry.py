@@ -2,11 +2,11 @@
 
 import importlib
 import sys
-from importlib.metadata import entry_points
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .errors import UsageError
+from .records import OpSpec
 
 if TYPE_CHECKING:
     from .runtime.definition import Op
@@ -16,6 +16,8 @@ declared: dict[str, "Op"] = {}
 
 def announced() -> dict[str, str]:
     """The module that declares each installed op."""
+    from importlib.metadata import entry_points  # slow to import, and a lookup in a named file never needs it
+
     return {point.name: point.module for point in entry_points(group="tunedb.ops")}
 
 
@@ -38,6 +40,10 @@ def load(name: str) -> "Op":
     if name not in declared:
         raise UsageError(f"{announced()[name]} is announced as op {name!r}, but declares no op of that name")
     return declared[name]
+
+
+def spec(name: str) -> OpSpec:
+    return load(name).spec
 
 
 def import_ops(module: str) -> None:

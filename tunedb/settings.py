@@ -1,19 +1,37 @@
 """Every setting, and where databases are found."""
 
 import os
-from collections.abc import Iterable
-from importlib.metadata import entry_points
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any, Literal, NamedTuple, get_args
 
-from platformdirs import user_data_path
-
-from .errors import DatabaseError
+from .errors import DatabaseError, UsageError
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Iterable[PathLike]
 
-_named: list[Path] | None = None
+OnMiss = Literal["nearest", "default", "error", "tune"]
+
+RECORD = "TUNEDB_RECORD"  # set by `tunedb record` for the program that it runs
+
+_configured: dict[str, Any] = {}  # what `tunedb.configure` set; it outranks the environment
+
+
+class Policy(NamedTuple):
+    on_miss: str
+    disabled: bool
+    batch_invariant: bool
+    recording: Path | None
+
+    @property
+    def strict(self) -> bool:
+        return self.on_miss == "error" and not self.disabled and not self.batch_invariant
+
+    @property
+    def tunes(self) -> bool:
+        return self.on_miss == "tune" and not self.disabled and not self.batch_invariant
 
 
 def as_paths(paths: Paths) -> list[Path]:
@@ -21,23 +39,54 @@ def as_paths(paths: Paths) -> list[Path]:
     return [Path(path).expanduser().absolute() for path in listed]
 
 
-def name_databases(paths: Paths | None) -> None:
-    global _named
-    _named = None if paths is None else as_paths(paths)
+def change(values: Mapping[str, Any]) -> None:
+    """Set these, all or none. None returns a setting to its environment variable."""
+    checks: dict[str, Callable[[Any], Any]] = {"db": as_paths, "on_miss": _on_miss, "batch_invariant": bool}
+    _configured.update({name: None if value is None else checks[name](value) for name, value in values.items()})
+    policy.cache_clear()
+
+
+@cache
+def policy() -> Policy:
+    """Read once: at the first call of an op, and again after each `tunedb.configure`."""
+    invariant = _configured.get("batch_invariant")
+    return Policy(
+        _configured.get("on_miss") or _on_miss(os.environ.get("TUNEDB_ON_MISS") or "nearest", "TUNEDB_ON_MISS"),
+        _flag("TUNEDB_DISABLE"),
+        _flag("TUNEDB_BATCH_INVARIANT") if invariant is None else invariant,
+        Path(os.environ[RECORD]) if os.environ.get(RECORD) else None,
+    )
+
+
+def _on_miss(value: object, name: str = "on_miss") -> str:
+    if (word := str(value).strip().lower()) not in get_args(OnMiss):
+        raise UsageError(f"{name}={value} is not a miss policy; use one of {', '.join(get_args(OnMiss))}")
+    return word
+
+
+def _flag(name: str) -> bool:
+    word = os.environ.get(name, "").strip().lower()
+    if word not in ("", "0", "false", "no", "off", "1", "true", "yes", "on"):
+        raise UsageError(f"{name}={word} is neither on nor off; use 1 or 0")
+    return word in ("1", "true", "yes", "on")
 
 
 def named_databases() -> list[Path]:
-    if _named is not None:
-        return _named
+    if _configured.get("db") is not None:
+        return list(_configured["db"])
     return as_paths(filter(None, os.environ.get("TUNEDB_DB", "").split(os.pathsep)))
 
 
 def user_database() -> Path:
+    from platformdirs import user_data_path
+
     return user_data_path("tunedb") / "tunedb.db"
 
 
 def shipped_databases() -> list[Path]:
     """Every `*.db` in a package that a `tunedb.databases` entry point names. The package is not run."""
+    from importlib.metadata import entry_points
+
     specs = [find_spec(point.module) for point in sorted(entry_points(group="tunedb.databases"), key=lambda p: p.name)]
     folders = [Path(folder) for spec in specs if spec for folder in spec.submodule_search_locations or ()]
     return [path for folder in folders for path in sorted(folder.glob("*.db"))]

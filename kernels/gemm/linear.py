@@ -10,7 +10,7 @@ from torch import Tensor
 import tunedb
 from tunedb import Config, Plan, Problem, UsageError
 
-from . import split_k, tiled
+from . import cpu, split_k, tiled
 from .tiles import row_stride
 
 DTYPES = {torch.bfloat16: "bfloat16", torch.float16: "float16", torch.float32: "float32"}
@@ -118,35 +118,12 @@ def _stock(plan: Plan, config: Config, x: Tensor, w: Tensor, bias: Tensor | None
     return y
 
 
-_TILES = {"M": "BLOCK_M", "N": "BLOCK_N", "K": "BLOCK_K"}
-op.backend("triton", configs=tiled.CONFIGS, constraint=tiled.legal, tiles=_TILES)(tiled.build)
-op.backend("triton_split_k", configs=split_k.CONFIGS, constraint=split_k.legal, tiles=_TILES, splits={"K": "SPLIT_K"})(
+_TILING: dict[str, Any] = {"tiles": {"M": "BLOCK_M", "N": "BLOCK_N"}, "steps": {"K": "BLOCK_K"}}
+op.backend("triton", configs=tiled.CONFIGS, constraint=tiled.legal, batch_invariant=tiled.for_any_batch, **_TILING)(
+    tiled.build
+)
+op.backend("triton_split_k", configs=split_k.CONFIGS, constraint=split_k.legal, splits={"K": "SPLIT_K"}, **_TILING)(
     split_k.build
 )
-
-
-@op.backend(
-    "torch_blocked",
-    configs=tunedb.space(BLOCK_N=[256, 1024, 4096], swap=[False, True], upcast=[False, True]),
-    constraint=lambda problem, config, target: (
-        problem.work > 0 and not (config["upcast"] and problem["dtype"] == "float32")
-    ),
-    devices=["cpu"],
-)
-def _blocked(plan: Plan, config: Config, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
-    y = plan.empty((*x.shape[:-1], w.shape[0]), x.dtype)
-    plan.call(_blocked_product, x, w, bias, y, config["BLOCK_N"], config["swap"], config["upcast"])
-    return y
-
-
-def _blocked_product(
-    x: Tensor, w: Tensor, bias: Tensor | None, y: Tensor, block: int, swap: bool, upcast: bool
-) -> None:
-    """A block of w at a time. Most CPUs multiply fp32 far faster than 16-bit types, and a block converts in cache."""
-    dtype = torch.float32 if upcast else x.dtype
-    rows, out = x.reshape(-1, x.shape[-1]).to(dtype), y.view(-1, y.shape[-1])
-    for start in range(0, w.shape[0], block):
-        span = slice(start, start + block)
-        part = w[span].to(dtype)
-        product = (part @ rows.t()).t() if swap else rows @ part.t()
-        out[:, span] = product if bias is None else product + bias[span]
+op.backend("torch_blocked", configs=cpu.CONFIGS, constraint=cpu.legal, devices=["cpu"])(cpu.blocked)
+op.backend("torch_by_row", constraint=lambda *_: False, devices=["cpu"], batch_invariant=lambda *_: {})(cpu.by_row)

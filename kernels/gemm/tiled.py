@@ -82,6 +82,21 @@ def legal(problem: Problem, config: Config, target: Target) -> bool:
     return not too_small and not too_tall and programs < 2**31
 
 
+def for_any_batch(problem: Problem, target: Target) -> Config:
+    """One tile for every M. A row's sum then runs through the same instructions in the same order in any batch."""
+    roomy = problem["dtype"] != "float32" and (target.shared_memory or 0) >= 128 << 10
+    block_n = 128 if roomy and problem["N"] >= 8192 else 64
+    block_k = 8192 // block_n if roomy else 32
+    return {
+        "BLOCK_M": 64,
+        "BLOCK_N": block_n,
+        "BLOCK_K": block_k,
+        "GROUP_M": 8,
+        "num_warps": 4,
+        "num_stages": 3 + roomy,
+    }
+
+
 def build(plan: Plan, config: Config, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
     m, n = plan.problem["M"], plan.problem["N"]
     y = plan.empty((*x.shape[:-1], n), x.dtype)

@@ -121,7 +121,7 @@ def arguments(plan: Plan, config: Config, x: Tensor, w: Tensor, bias: Tensor | N
 
 def fits(problem: Problem, config: Config, target: Target) -> bool:
     """Whether the sizes can be indexed, and the pipeline's tiles fit in shared memory."""
-    if not all(0 < size <= MAX_SIZE for _, size in problem.sizes):
+    if not problem.work or max(problem["M"], problem["N"], problem["K"]) > MAX_SIZE:
         return False
     width = 4 if problem["dtype"] == "float32" else 2
     staged = (config["BLOCK_M"] + config["BLOCK_N"]) * config["BLOCK_K"] * width * config["num_stages"]

@@ -8,13 +8,18 @@ import typer
 
 from .. import __version__
 from ..errors import TunedbError, UsageError
-from . import reading, tuning
+from . import deploying, reading, tuning
 from .common import StderrHandler
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("tune")(tuning.tune)
 app.command("list")(reading.list_problems)
 app.command("explain")(reading.explain)
+app.command("evaluate")(reading.evaluate)
+app.command("record", context_settings={"allow_interspersed_args": False})(deploying.record)
+app.command("compile")(deploying.compile_ahead)
+app.command("pin", help="Always serve one problem with a given candidate.")(deploying.override)
+app.command("ban", help="Never serve a candidate or a back end; the next best takes over.")(deploying.override)
 app.command("doctor")(reading.doctor)
 
 

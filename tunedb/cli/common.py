@@ -14,6 +14,7 @@ Db = Annotated[Path | None, typer.Option("--db", metavar="FILE", help="Use this 
 Gpu = Annotated[str | None, typer.Option("--gpu", metavar="NAME", help="A GPU such as H100. None is needed here.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Ops = Annotated[list[str] | None, typer.Argument(metavar="[OP]...", help="By default, all.", show_default=False)]
+WorkloadFile = Annotated[Path | None, typer.Option("--workload", metavar="FILE", help="Problems, as JSON Lines.")]
 Imports = Annotated[
     list[str] | None, typer.Option("--import", metavar="FILE", help="A .py file or a module that declares ops.")
 ]

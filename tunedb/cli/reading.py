@@ -2,11 +2,14 @@
 
 import sys
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from .common import Db, Gpu, Imports, Json, Ops, import_all, print_json
+
+_NOTHING = "Nothing is tuned yet; `tunedb tune --quick` makes a start."
 
 
 def list_problems(ops: Ops = None, db: Db = None, gpu: Gpu = None, as_json: Json = False) -> None:
@@ -23,7 +26,7 @@ def list_problems(ops: Ops = None, db: Db = None, gpu: Gpu = None, as_json: Json
 
         print_results(results)
     else:
-        print("Nothing is tuned yet; `tunedb tune --quick` makes a start.", file=sys.stderr)
+        print(_NOTHING, file=sys.stderr)
 
 
 def explain(
@@ -71,3 +74,24 @@ def doctor(db: Db = None, imports: Imports = None, as_json: Json = False) -> Non
         for finding in findings:
             say(f"{finding.status:8}{finding.subject:9} {finding.detail}")
     raise typer.Exit(int(any(finding.status == "error" for finding in findings)))
+
+
+def evaluate(
+    ops: Ops = None,
+    db: Db = None,
+    gpu: Gpu = None,
+    on: Annotated[Path | None, typer.Option(metavar="FILE", help="Predict this database's problems instead.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Measure interpolation: leave each tuned problem out, and predict it from the rest."""
+    from ..database import Database
+    from ..report import evaluation, tables
+
+    with Database(db) as database, Database(on or []) as other:
+        reports = evaluation.evaluate(database, ops or (), gpu, other if on else None)
+    if as_json:
+        print_json(reports)
+    elif not reports:
+        print(_NOTHING, file=sys.stderr)
+    else:
+        tables.print_evaluations(reports)

@@ -6,13 +6,12 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from ..errors import TunedbError
-from .common import Db, Imports, Json, Ops, import_all, print_json
+from .common import Db, Imports, Json, Ops, WorkloadFile, import_all, print_json
 
 
 def tune(
@@ -23,7 +22,7 @@ def tune(
             "--shape", metavar="M=1,N=4096,...", help="A shape; repeat for more. By default, the op's examples."
         ),
     ] = None,
-    workload: Annotated[Path | None, typer.Option(metavar="FILE", help="Problems, as JSON Lines.")] = None,
+    workload: WorkloadFile = None,
     db: Db = None,
     quick: Annotated[bool, typer.Option("--quick", help="Try a sample of the candidates.")] = False,
     retune: Annotated[bool, typer.Option("--retune", help="Measure again what is already stored.")] = False,

@@ -1,6 +1,7 @@
 """Buckets: the range of a size that one tuned point stands for."""
 
 from bisect import bisect_left
+from functools import partial
 
 from ..records import Buckets, OpSpec, Problem
 
@@ -15,7 +16,7 @@ def top(buckets: Buckets, size: int) -> int:
 
 
 def bucket_of(spec: OpSpec, problem: Problem) -> tuple[int, ...]:
-    return tuple(top(spec.sizes[name], size) for name, size in problem.sizes)
+    return tuple([top(spec.sizes[name], size) for name, size in problem.sizes])
 
 
 def cover(buckets: Buckets, low: int, high: int, limit: int) -> list[int]:
@@ -25,3 +26,9 @@ def cover(buckets: Buckets, low: int, high: int, limit: int) -> list[int]:
         sizes.append(min(top(buckets, low), high))
         low = sizes[-1] + 1
     return sizes
+
+
+def span(buckets: Buckets, size: int) -> range:
+    """Every size in the same bucket."""
+    highest = top(buckets, size)
+    return range(bisect_left(range(1, size + 1), highest, key=partial(top, buckets)) + 1, highest + 1)

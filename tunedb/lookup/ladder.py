@@ -2,15 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, cached_property, lru_cache, partial
 from itertools import chain
 from math import log
+from operator import call
 from typing import NamedTuple
 
-from ..records import Candidate, Choice, Match, OpSpec, Override, Problem, Target, Tuning
+from ..records import Candidate, Choice, Match, Measurement, OpSpec, Override, Problem, Target, Tuning
 from . import staleness
-from .buckets import bucket_of
-from .ranking import standings
+from .buckets import bucket_of, top
+from .interpolation import Interpolator, Sizes, sizes_of
+from .ranking import passed, standings
 
 
 class Offer(NamedTuple):
@@ -27,8 +29,17 @@ class Offer(NamedTuple):
         return Choice(self.candidate.backend, self.candidate.config, self.match, list(self.stale), self.time_us)
 
 
-def separation(a: Problem, b: Problem) -> float:
-    return sum(abs(log(x / y)) for (_, x), (_, y) in zip(a.sizes, b.sizes, strict=True))
+def separation(a: Sizes, b: Sizes) -> float:
+    return sum(abs(log(x / y)) for x, y in zip(a, b, strict=True))
+
+
+def _by_closeness(tunings: Iterable[Tuning], target: Target) -> list[list[Tuning]]:
+    """Tunings grouped by origin: the closest target first, then the strongest layer, then the newest run."""
+    groups = defaultdict(list)
+    for tuning in tunings:
+        groups[id(tuning.origin)].append(tuning)
+    newest = sorted(groups.values(), key=lambda group: group[0].run.age, reverse=True)
+    return sorted(newest, key=lambda group: (staleness.distance(group[0].target, target), group[0].origin.layer))
 
 
 class Ladder:
@@ -45,50 +56,89 @@ class Ladder:
         overrides: Sequence[Override] = (),
         sources: Mapping[str, str] | None = None,
     ) -> None:
-        self._spec, self._target, self._sources = spec, target, sources or {}
-        self._overrides = overrides
+        self._spec, self._target, self._overrides, self._sources = spec, target, overrides, sources or {}
         self.standings = cache(standings)
-        usable = [t for t in tunings if staleness.same_gpu(t.target, target) or staleness.can_lend(t.target, target)]
-        usable.sort(key=lambda t: t.run.age, reverse=True)
-        distance = cache(lambda measured: staleness.distance(measured, target))
-        usable.sort(key=lambda t: (distance(t.target), t.layer))
-        self._by_bucket: dict[tuple[int, ...], list[Tuning]] = defaultdict(list)
-        for tuning in usable:
-            self._by_bucket[bucket_of(spec, tuning.problem)].append(tuning)
-        self._points = [t for t in usable if staleness.same_gpu(t.target, target)] or usable
+        self._stale = cache(lambda tuning: staleness.stale(tuning.target, target))
+        self._predict = lru_cache(maxsize=4096)(self._prediction)
+        own: list[Tuning] = []
+        lent: list[Tuning] = []
+        for group in _by_closeness(tunings, target):
+            if staleness.same_gpu(group[0].target, target):
+                own += group
+            elif staleness.can_lend(group[0].target, target):
+                lent += group
+        self._by_bucket: dict[Sizes, list[Tuning]] = defaultdict(list)
+        tops = [cache(partial(top, buckets)) for buckets in spec.sizes.values()]
+        for tuning in own + lent:
+            self._by_bucket[tuple(map(call, tops, tuning.sizes))].append(tuning)
+        self.points = list({tuning.sizes: tuning for tuning in reversed(own or lent)}.values())
 
-    def offers(self, problem: Problem) -> Iterator[Offer]:
-        """The caller takes the first offer that it can launch. The last is the op's default."""
+    @cached_property
+    def interpolator(self) -> Interpolator:
+        return Interpolator(self._spec, self._target.sm_count, self.points, self.standings)
+
+    def offers(self, problem: Problem, *, interpolate: bool = True, hold_out: bool = False) -> Iterator[Offer]:
+        """The caller takes the first offer that it can launch. The last is the op's default, which no ban removes.
+
+        `hold_out` pretends that this problem was never tuned.
+        """
         overrides = [override for override in self._overrides if override.applies(problem, self._target)]
-        pins = [Offer(override.candidate, "pinned") for override in overrides if override.kind == "pin"]
+        offers: Iterable[Offer] = [Offer(o.candidate, "pinned") for o in overrides if o.kind == "pin"]
+        if problem.work:  # nothing that was measured says anything about an empty problem
+            sizes, bucket = sizes_of(problem), bucket_of(self._spec, problem)
+            without = sizes if hold_out else None
+            offers = chain(offers, self._in_bucket(sizes, bucket, without))
+            offers = chain(offers, self._nearest(bucket, without)) if interpolate else offers
         seen: set[Candidate] = set()
-        for offer in chain(pins, self._measured(problem)):
+        for offer in offers:
             if offer.candidate not in seen:
                 seen.add(offer.candidate)
-                if not any(override.bans(offer.candidate, problem, self._target) for override in overrides):
+                if not overrides or not any(o.bans(offer.candidate, problem, self._target) for o in overrides):
                     yield offer
         if default := self._spec.defaults.get(self._target.device):
             yield Offer(default, "default")
 
-    def _measured(self, problem: Problem) -> Iterator[Offer]:
-        in_bucket = self._by_bucket.get(bucket_of(self._spec, problem), [])
-        for tuning in sorted(in_bucket, key=lambda t: self._closeness(t, problem)):
-            yield from self._ranked(tuning, "exact" if tuning.problem == problem else "bucket")
-        if self._points:
-            nearest = min(self._points, key=lambda t: (separation(t.problem, problem), t.problem.sizes))
-            yield from self._ranked(nearest, "nearest")
+    def _in_bucket(self, sizes: Sizes, bucket: Sizes, without: Sizes | None) -> Iterator[Offer]:
+        tunings = self._by_bucket.get(bucket, ())
+        for tuning in sorted(tunings, key=lambda t: self._closeness(t, sizes)) if len(tunings) > 1 else tunings:
+            exact = tuning.sizes == sizes
+            for row in self.standings(tuning).ranked if tuning.sizes != without else ():
+                if self._fits(row):
+                    stale = self._staleness([tuning], [row])
+                    time_us = row.time_us if exact and "gpu" not in stale else None
+                    yield Offer(row.candidate, "exact" if exact else "bucket", stale, time_us, (tuning,))
 
-    def _closeness(self, tuning: Tuning, problem: Problem) -> tuple[object, ...]:
+    def _closeness(self, tuning: Tuning, sizes: Sizes) -> tuple[object, ...]:
         ranked = self.standings(tuning).ranked
-        edited = not ranked or self._sources.get(ranked[0].candidate.backend, ranked[0].source) != ranked[0].source
         lent = not staleness.same_gpu(tuning.target, self._target)
-        return lent, separation(tuning.problem, problem), tuning.problem.sizes, edited
+        return lent, separation(tuning.sizes, sizes), tuning.sizes, not ranked or self._edited(ranked[0])
 
-    def _ranked(self, tuning: Tuning, match: Match) -> Iterator[Offer]:
-        stale = staleness.stale(tuning.target, self._target)
-        room = self._target.shared_memory
-        for row in self.standings(tuning).ranked:
-            if room is None or (row.shared_bytes or 0) <= room:
-                edited = self._sources.get(row.candidate.backend, row.source) != row.source
-                time_us = row.time_us if match == "exact" and "gpu" not in stale else None
-                yield Offer(row.candidate, match, [*stale, "source"] if edited else stale, time_us, (tuning,))
+    def _nearest(self, bucket: Sizes, without: Sizes | None) -> Iterator[Offer]:
+        ranked, neighbours, known = self._predict(bucket, without)
+        tables = [self.standings(tuning) for tuning in neighbours]
+        # If the whole shortlist is banned or illegal, the neighbours' other candidates still beat a blind default.
+        rest = (m.candidate for table in tables for m in table.ranked)
+        for candidate in chain(ranked, rest):
+            if candidate not in known:
+                rows = [table.rows[candidate] for table in tables if candidate in table.rows]
+                usable = all(passed(row) and self._fits(row) for row in rows)
+                stale = self._staleness(neighbours, rows)
+                known[candidate] = Offer(candidate, "nearest", stale, None, neighbours) if usable else None
+            if offer := known[candidate]:
+                yield offer
+
+    def _prediction(
+        self, bucket: Sizes, without: Sizes | None
+    ) -> tuple[list[Candidate], list[Tuning], dict[Candidate, Offer | None]]:
+        return *self.interpolator.predict(bucket, without), {}
+
+    def _fits(self, row: Measurement) -> bool:
+        return self._target.shared_memory is None or (row.shared_bytes or 0) <= self._target.shared_memory
+
+    def _edited(self, row: Measurement) -> bool:
+        return self._sources.get(row.candidate.backend, row.source) != row.source
+
+    def _staleness(self, tunings: Sequence[Tuning], rows: Sequence[Measurement]) -> list[str]:
+        found = [name for tuning in tunings for name in self._stale(tuning)]
+        found += ["source" for row in rows if self._edited(row)]
+        return found and [name for name in ("driver", "triton", "torch", "source", "gpu") if name in found]

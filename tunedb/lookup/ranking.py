@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from math import inf
 from statistics import median
 
@@ -21,6 +22,10 @@ class Standings:
     ranked: list[Measurement]
     times: dict[Candidate, float]
     failed: list[Measurement]
+
+    @cached_property
+    def rows(self) -> dict[Candidate, Measurement]:
+        return {m.candidate: m for m in self.ranked + self.failed}
 
 
 def passed(measurement: Measurement) -> bool:
@@ -60,8 +65,9 @@ def rank_finalists(finalists: Iterable[Measurement], default: Candidate | None) 
 
 
 def standings(tuning: Tuning) -> Standings:
-    rows = tuning.load()
-    finals = [m for m in rows if m.stage == "final" and m.run.uid == tuning.run.uid]
+    rows = tuning.origin.load(tuning.row)
+    uid = tuning.run.uid
+    finals = [m for m in rows if m.stage == "final" and m.run.uid == uid]
     sources: Mapping[str, str] = {m.candidate.backend: m.source for m in finals}
     # Rows of another version of a back end's code say nothing about the one that was in these finals.
     rows = [m for m in rows if sources.get(m.candidate.backend, m.source) == m.source]

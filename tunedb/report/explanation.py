@@ -44,7 +44,7 @@ def _evidence(tuning: Tuning, chosen: Candidate) -> dict[str, Any]:
             for m in table.failed
         ],
         "exhaustive": tuning.exhaustive,
-        "db": str(tuning.file),
+        "db": str(tuning.origin.file),
         "target": asdict(tuning.target),
         "run": asdict(tuning.run),
     }

@@ -69,7 +69,7 @@ def result_of(spec: OpSpec, tuning: Tuning) -> Result:
 
 def newest(tunings: Iterable[Tuning]) -> dict[tuple[str, Problem], Tuning]:
     """For each GPU and problem, the last tuning in the strongest layer."""
-    return {(t.target.gpu, t.problem): t for t in sorted(tunings, key=lambda t: (-t.layer, t.run.age))}
+    return {(t.target.gpu, t.problem): t for t in sorted(tunings, key=lambda t: (-t.origin.layer, t.run.age))}
 
 
 def summarise(database: Database, problems: Sequence[Problem], target: Target) -> list[Result]:

@@ -109,3 +109,18 @@ def print_explanation(found: Mapping[str, Any]) -> None:
         )
         for failure in failures[:5]:
             say(f"  {candidate(failure['backend'], failure['config'])}: {failure['reason']}")
+
+
+def print_evaluations(reports: Sequence[Mapping[str, Any]]) -> None:
+    for report in reports:
+        say(f"{report['op']} on {report['gpu']}: regret over {report['problems']} problems")
+        if not report["problems"]:
+            say("It takes two tuned problems with the same traits to predict one from the other.")
+            continue
+        ways = {way: report[way] for way in ("interpolated", "nearest_winner", "default") if report[way]}
+        rows = [[way.replace("_", " "), *(f"{value:.3f}" for value in found.values())] for way, found in ways.items()]
+        print_table(["choice", "geomean", "p95", "worst"], rows, 1)
+        if report["tune_next"]:
+            say("Most worth tuning next:")
+        for shape in report["tune_next"]:
+            say(f"  --shape {to_text(shape)}")

@@ -155,7 +155,7 @@ class Binary:
     ) -> None:
         self._kernel, self._arch, self._bound, self._specialisation = kernel, arch, bound, specialisation
         self._options = {"enable_fp_fusion": True, **options}
-        self._loaded: dict[int, Any] = {}
+        self._loaded: dict[int, Loaded] = {}
         self._parts: tuple[Any, str] | None = None
 
     def _source(self) -> tuple[Any, Path]:
@@ -195,11 +195,10 @@ class Binary:
         return compiled
 
     def load(self, index: int) -> "Loaded":
-        """Load onto GPU `index`, which must be the current one."""
         if index not in self._loaded:
-            self._loaded.setdefault(index, _loaded(self.compile()))
-        loaded: Loaded = self._loaded[index]
-        return loaded
+            with torch.accelerator.device_index(index):
+                self._loaded.setdefault(index, _loaded(self.compile()))
+        return self._loaded[index]
 
 
 @cache

@@ -1,8 +1,8 @@
 """Turning a plan into a function that does nothing but allocate and launch.
 
 The function is generated as straight-line Python, since a loop over steps and arguments would cost more than the
-launch. Its text holds only names from code; every value arrives through a closure. Plans of one form therefore share
-one compiled text, and nothing from a database is ever executed.
+launch. A plan is split into its form, which gives the text, and its constants, which arrive through a closure. Plans of
+one form share one compiled text, and nothing from a database is ever executed.
 """
 
 from collections.abc import Callable, Mapping
@@ -13,7 +13,7 @@ import torch
 
 from . import adapter
 from .adapter import Pointer
-from .plan import Allocate, Launch, Plan
+from .plan import Allocate, Call, Launch, Plan
 
 Bound = Callable[..., Any]
 
@@ -25,62 +25,51 @@ def define(text: str, name: str, scope: Mapping[str, Any]) -> Callable[..., Any]
     return namespace[name]  # type: ignore[no-any-return]
 
 
-@lru_cache(maxsize=256)
-def _factory(arguments: int, constants: int, lines: tuple[str, ...]) -> Callable[..., Bound]:
-    body = "".join(f"        {line}\n" for line in lines)
-    head = f"def plan({', '.join(f'c{i}' for i in range(constants))}):\n"
-    return define(
-        f"{head}    def run({', '.join(f't{i}' for i in range(arguments))}):\n{body}    return run", "plan", {}
-    )
-
-
 def bind(plan: Plan, device: torch.device, empty: Callable[..., torch.Tensor] | None = None) -> Bound:
     """Load the plan's binaries, and return a function of the op's arguments. `empty` replaces the allocator."""
+    lines: list[str] = []
     constants: list[Any] = []
 
-    def constant(value: Any) -> str:
-        constants.append(value)
-        return f"c{len(constants) - 1}"
-
     def tensor(value: Any) -> str:
-        if not isinstance(value, Pointer):
-            return constant(value)
-        base, view = plan._slots[value.slot], value.tensor
-        if value is base or base is None:
+        if type(value) is not Pointer:
+            constants.append(value)
+            return "{}"
+        if value is plan._slots[value.slot]:
             return f"t{value.slot}"
-        layout = ", ".join(map(constant, (tuple(view.shape), view.stride(), view.storage_offset())))
-        return f"{constant(adapter.restrider())}(t{value.slot}, {layout})"
+        view = value.tensor
+        constants.extend((adapter.restrider(), tuple(view.shape), view.stride(), view.storage_offset()))
+        return f"{{}}(t{value.slot}, {{}}, {{}}, {{}})"
 
-    def address(value: Any) -> str:
-        if not isinstance(value, Pointer):
-            return constant(value)
-        return f"t{value.slot}.data_ptr()" + (f" + {constant(value.offset)}" if value.offset else "")
-
-    lines = []
-    if device.type != "cpu" and any(isinstance(step, Allocate | Launch) for step in plan._steps):
-        index, arguments = constant(device.index), ", ".join(f"t{i}" for i in range(len(plan._args)))
-        lines += [
-            f"if {constant(adapter.current_gpu())}() != {index}:",
-            f"    with {constant(torch.accelerator.device_index)}({index}): return run({arguments})",
-            f"stream = {constant(adapter.raw_stream())}({index})",
-        ]
+    index = device.index
+    if device.type != "cpu" and not all(type(step) is Call for step in plan._steps):
+        lines += ["if {}() != {}:", "    with {}({}): return run(ARGUMENTS)", "stream = {}({})"]
+        constants += adapter.current_gpu(), index, torch.accelerator.device_index, index, adapter.raw_stream(), index
     for step in plan._steps:
         if isinstance(step, Allocate):
-            layout = ", ".join(map(constant, step[1:]))
-            lines.append(f"t{step.slot} = {constant(empty or adapter.allocator(device))}({layout})")
+            lines.append(f"t{step.slot} = {{}}({{}}, {{}}, {{}})")
+            constants += empty or adapter.allocator(device), *step[1:]
         elif isinstance(step, Launch):
-            if not step.binary.is_loaded(device.index):
-                with torch.accelerator.device_index(device.index):
-                    step.binary.load(device.index)
-            loaded = step.binary.load(device.index)
-            parts = [*map(constant, step.grid), "stream", *map(constant, loaded.fixed), *map(address, step.args)]
-            lines.append(f"{constant(loaded.launch)}({', '.join(parts)})")
+            loaded = step.binary.load(index)
+            arguments = [_address(arg.slot, arg.offset) if type(arg) is Pointer else "{}" for arg in step.args]
+            lines.append("{}({}, {}, {}, stream, " + "{}, " * len(loaded.fixed) + ", ".join(arguments) + ")")
+            constants += loaded.launch, *step.grid, *loaded.fixed
+            constants += [arg for arg in step.args if type(arg) is not Pointer]
         else:
-            parts = [*map(tensor, step.args)]
-            parts += [f"{name}={tensor(value)}" for name, value in step.keywords.items()]
-            lines.append(f"t{step.slot} = {constant(step.function)}({', '.join(parts)})")
+            constants.append(step.function)
+            arguments = [*map(tensor, step.args), *(f"{name}={tensor(arg)}" for name, arg in step.keywords.items())]
+            lines.append(f"t{step.slot} = {{}}({', '.join(arguments)})")
     result = plan._result
-    lines.append(
-        f"return {', '.join(map(tensor, result))}," if isinstance(result, tuple) else f"return {tensor(result)}"
-    )
-    return _factory(len(plan._args), len(constants), tuple(lines))(*constants)
+    returned = ", ".join(map(tensor, result)) + "," if isinstance(result, tuple) else tensor(result)
+    return _factory(len(plan._args), len(constants), *lines, f"return {returned}")(*constants)
+
+
+def _address(slot: int, offset: int) -> str:
+    return f"t{slot}.data_ptr() + {offset:d}" if offset else f"t{slot}.data_ptr()"
+
+
+@lru_cache(maxsize=256)
+def _factory(arguments: int, constants: int, *lines: str) -> Callable[..., Bound]:
+    """`lines` hold `{}` wherever the next constant goes."""
+    names, parameters = [f"c{i}" for i in range(constants)], ", ".join(f"t{i}" for i in range(arguments))
+    body = "".join(f"        {line}\n" for line in lines).format(*names).replace("(ARGUMENTS)", f"({parameters})")
+    return define(f"def plan({', '.join(names)}):\n    def run({parameters}):\n{body}    return run", "plan", {})

@@ -36,6 +36,7 @@ class Backend:
     constraint: Constraint | None
     devices: Sequence[str]
     default: bool
+    batch_invariant: Callable[[Problem, Target], Config] | None
     spec: BackendSpec
 
 
@@ -71,14 +72,22 @@ class Op:
         default: bool = False,
         vendor: bool = False,
         tiles: Mapping[str, str] | None = None,
+        steps: Mapping[str, str] | None = None,
         splits: Mapping[str, str] | None = None,
+        batch_invariant: Callable[[Problem, Target], Config] | None = None,
     ) -> Callable[[Builder], Builder]:
         """Decorate `build(plan, config, *args)`, which describes one implementation through a `Plan`.
 
         `constraint(problem, config, target)` says which `configs` are legal; no other is tuned or launched. A `default`
         back end serves, with its first legal config, where nothing is tuned. `vendor` marks the stock way, which
-        reports compare against. `tiles` and `splits` name the knob that tiles or splits a size, as in
-        `{"M": "BLOCK_M"}`, which lets interpolation allow for padding and partly filled waves.
+        reports compare against.
+
+        `tiles`, `steps` and `splits` map a size to the knob that divides it, as in `{"M": "BLOCK_M"}`: into one program
+        a tile, into the steps of a program's loop, or into that many programs which share the loop. Interpolation
+        then allows for padding and for partly filled waves.
+
+        `batch_invariant(problem, target)` gives, without reading the batch size, a config whose result for a row is
+        bitwise the same in any batch. It is used as it is, whatever the constraint says.
         """
         if name in self.backends:
             raise UsageError(f"{self.name} already has a back end called {name!r}")
@@ -90,13 +99,17 @@ class Op:
             raise UsageError(f"back end {name!r}: each config must be a dict of JSON values ({error})") from error
         if not candidates:
             raise UsageError(f"back end {name!r} has no configs; leave `configs` out if it has no knobs")
-        spec = BackendSpec(vendor, dict(tiles or {}), dict(splits or {}))
-        for size, knob in (*spec.tiles.items(), *spec.splits.items()):
-            if size not in self.sizes or any(knob not in config for config in candidates.values()):
-                raise UsageError(f"back end {name!r} divides {size} by {knob}, but that is not a size and a knob")
+        tiles, steps, splits = (dict(given or {}) for given in (tiles, steps, splits))
+        for size, knob in (*tiles.items(), *steps.items(), *splits.items()):
+            if size not in self.sizes or any(type(config.get(knob)) is not int for config in candidates.values()):
+                raise UsageError(
+                    f"back end {name!r} divides {size} by {knob}, but those are not a size and an int knob"
+                )
+        smallest = {size: min(c[knob] for c in candidates.values()) for size, knob in (tiles | steps).items()}
+        spec = BackendSpec(vendor, tiles, steps, splits, smallest)
 
         def register(build: Builder) -> Builder:
-            self.backends[name] = Backend(build, candidates, constraint, tuple(devices), default, spec)
+            self.backends[name] = Backend(build, candidates, constraint, tuple(devices), default, batch_invariant, spec)
             self.modules.append(_calling_module())
             for derived in ("spec", "sources"):
                 self.__dict__.pop(derived, None)
@@ -119,7 +132,7 @@ class Op:
 
     def problem(self, args: Sequence[Any]) -> Problem:
         shape = self.describe(*args)
-        if {*shape, *self.trait_defaults} != {*self.sizes, *self.traits}:
+        if shape.keys() | self.trait_defaults != self.sizes.keys() | self.traits:
             expected = ", ".join([*self.sizes, *self.traits])
             raise UsageError(f"the `problem` function of {self.name} gave {', '.join(shape)}; it must give {expected}")
         return self.spec.problem(shape)
@@ -139,9 +152,19 @@ class Op:
         backends = sorted(self.backends.values(), key=lambda backend: not backend.default)
         return next((c for backend in backends for c in backend.configs if self.accepts(c, problem, target)), None)
 
+    def batch_invariant(self, problem: Problem, target: Target) -> Candidate:
+        for name, backend in self.backends.items():
+            if backend.batch_invariant and target.device in backend.devices:
+                empty = not problem.work and self.default(problem, target)
+                return empty or Candidate.of(name, backend.batch_invariant(problem, target))
+        raise UsageError(
+            f"{self.name} cannot promise batch-invariant results on {target.gpu}: none of its back ends declares "
+            "`batch_invariant`. Turn the mode off to call it"
+        )
+
     def plan(self, candidate: Candidate, problem: Problem, target: Target, args: Sequence[Any]) -> Plan:
         plan, backend = Plan(problem, target, args), self.backends[candidate.backend]
-        plan._finish(backend.build(plan, dict(backend.configs[candidate]), *plan._args))
+        plan._finish(backend.build(plan, candidate.config, *plan._args))
         return plan
 
 

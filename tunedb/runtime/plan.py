@@ -10,6 +10,7 @@ from ..records import Problem, Target
 from . import adapter
 from .adapter import Binary, Pointer
 
+META = torch.device("meta")
 ALIGNMENT = 16  # bytes; Triton specialises pointers on it
 
 
@@ -51,7 +52,7 @@ class Plan:
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         """A contiguous output or workspace, allocated anew in each call."""
-        tensor = torch.empty(shape, dtype=dtype, device="meta")
+        tensor = torch.empty(shape, dtype=dtype, device=META)
         self._steps.append(Allocate(self._add(tensor).slot, tuple(shape), tensor.stride(), dtype))
         return tensor
 
@@ -63,7 +64,7 @@ class Plan:
             return
         if self.target.device == "cpu" or self.target.arch is None:
             raise UsageError("a Triton kernel needs a GPU; on the CPU, TRITON_INTERPRET=1 runs it slowly for tests")
-        named = {name: self._refer(value) for name, value in keywords.items()}
+        named = {name: self._refer(v) if type(v) not in (int, bool) else v for name, v in keywords.items()}
         binary, ordered = adapter.specialise(kernel, self.target.arch, [self._refer(a) for a in args], named)
         self._steps.append(Launch(binary, (*grid, 1, 1)[:3], ordered))
 
@@ -75,7 +76,7 @@ class Plan:
         """
         if not all(map(str.isidentifier, keywords)):
             raise UsageError(f"plan.call takes keywords that are names, not {', '.join(map(repr, keywords))}")
-        result = torch.empty((), device="meta")
+        result = torch.empty((), device=META)
         named = {name: self._refer(value, whole=True) for name, value in keywords.items()}
         self._steps.append(Call(self._add(result).slot, function, [self._refer(a, whole=True) for a in args], named))
         return result
@@ -93,7 +94,7 @@ class Plan:
         if not isinstance(arg, torch.Tensor):
             self._slots.append(None)
             return arg
-        stand_in = torch.empty_strided(arg.shape, arg.stride(), dtype=arg.dtype, device="meta")
+        stand_in = torch.empty_strided(arg.shape, arg.stride(), dtype=arg.dtype, device=META)
         address = int(arg.storage_offset()) * arg.element_size() if arg.is_meta else arg.data_ptr()
         self._add(stand_in, address % ALIGNMENT)
         return stand_in

@@ -9,7 +9,8 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import astuple, fields
-from functools import partial
+from functools import cache, partial
+from operator import index
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,6 +20,7 @@ from ..records import (
     Candidate,
     Measurement,
     OpSpec,
+    Origin,
     Override,
     Problem,
     Run,
@@ -55,8 +57,9 @@ class Reader:
         self.path, self._layer, self._on_error = path, layer, on_error
         self._lock = threading.RLock()
         self._failed = False
-        self._known: dict[tuple[type, int], Any] = {}
-        self._candidates: dict[int, tuple[Candidate, str]] = {}
+        self._target: Callable[[int], Target] = cache(partial(self._record, Target, "targets", _TARGET))
+        self._run: Callable[[int], Run] = cache(partial(self._record, Run, "runs", _RUN))
+        self._candidate = cache(self._read_candidate)
         with explained(path):
             if not path.exists():
                 raise DatabaseError(f"{path} does not exist; `tunedb tune --db` creates a database")
@@ -101,32 +104,31 @@ class Reader:
     def tunings(self, spec: OpSpec, traits: Sequence[tuple[str, Value]] | None = None) -> list[Tuning]:
         """The op's finished tunings: all of them, or those with these traits."""
 
-        def build(
-            traits: str, sizes: str, problem: int, target: int, run: int, default: int, full: int
-        ) -> Tuning | None:
-            stored = _mapping(sizes)
-            if stored.keys() != spec.sizes.keys():
-                return None  # from an op of the same name that was declared differently
-            if not all(type(size) is int and size > 0 for size in stored.values()):
-                raise ValueError(f"the sizes {sizes} are not positive whole numbers")
-            return Tuning(
-                spec.problem(stored | _mapping(traits)),
-                self._by_id(Target, f"SELECT {_TARGET} FROM targets WHERE id = ?", target),
-                self._run(run),
-                None if default is None else self._candidate(default)[0],
-                bool(full),
-                partial(self._measurements, problem, target),
-                self.path,
-                self._layer,
-            )
+        names = list(spec.sizes)
 
-        sql = """SELECT traits, sizes, problem_id, target_id, run_id, default_id, exhaustive
+        @cache
+        def origin(traits: str, target: int, run: int) -> Origin:
+            found = spec.problem(dict.fromkeys(names, 1) | _mapping(traits)).traits
+            load = partial(self._measurements, target=target)
+            return Origin(spec, found, self._target(target), self._run(run), load, self.path, self._layer)
+
+        def build(traits: str, problem: int, target: int, run: int, default: int, full: int, *sizes: int) -> Tuning:
+            if min(map(index, sizes), default=1) < 1:
+                raise ValueError(f"the sizes {sizes} are not positive")
+            candidate = None if default is None else self._candidate(default)[0]
+            return Tuning(origin(traits, target, run), sizes, candidate, bool(full), problem)
+
+        stored = self.spec(spec.name)
+        if stored is None or stored.sizes.keys() != spec.sizes.keys():
+            return []  # another op of the same name
+        # SQLite takes the sizes apart several times faster than `json` would.
+        sql = f"""SELECT traits, problem_id, target_id, run_id, default_id, exhaustive
+            {", json_extract(sizes, ?)" * len(names)}
             FROM problems p CROSS JOIN tunings ON problem_id = p.id WHERE op = ?"""
+        parameters = [*(f"$.{json.dumps(name)}" for name in names), spec.name]
         if traits is None:
-            found = self._read(sql, (spec.name,), build)
-        else:
-            found = self._read(f"{sql} AND traits = ?", (spec.name, to_json(dict(traits))), build)
-        return [tuning for tuning in found if tuning]
+            return self._read(sql, parameters, build)
+        return self._read(f"{sql} AND traits = ?", [*parameters, to_json(dict(traits))], build)
 
     def overrides(self, spec: OpSpec) -> list[Override]:
         def build(kind: Any, gpu: str | None, traits: str, sizes: str | None, backend: str, config: str) -> Override:
@@ -167,21 +169,13 @@ class Reader:
         sql = f"SELECT candidate_id, run_id, {_RESULT} FROM measurements WHERE problem_id = ? AND target_id = ?"
         return self._read(sql, (problem, target), build)
 
-    def _run(self, run: int) -> Run:
-        return self._by_id(Run, f"SELECT {_RUN} FROM runs WHERE id = ?", run)
+    def _record(self, record: type[T], table: str, columns: str, row: int) -> T:
+        return record(*self._connection.execute(f"SELECT {columns} FROM {table} WHERE id = ?", (row,)).fetchone())
 
-    def _by_id(self, record: type[T], sql: str, row: int) -> T:
-        if (record, row) not in self._known:
-            self._known[record, row] = record(*self._connection.execute(sql, (row,)).fetchone())
-        known: T = self._known[record, row]
-        return known
-
-    def _candidate(self, row: int) -> tuple[Candidate, str]:
-        if row not in self._candidates:
-            sql = "SELECT backend, config, source FROM candidates WHERE id = ?"
-            backend, config, source = self._connection.execute(sql, (row,)).fetchone()
-            self._candidates[row] = Candidate.of(backend, _mapping(config)), source
-        return self._candidates[row]
+    def _read_candidate(self, row: int) -> tuple[Candidate, str]:
+        sql = "SELECT backend, config, source FROM candidates WHERE id = ?"
+        backend, config, source = self._connection.execute(sql, (row,)).fetchone()
+        return Candidate.of(backend, _mapping(config)), source
 
     def _read(self, sql: str, parameters: Sequence[Any], build: Callable[..., T]) -> list[T]:
         with self._lock, self._guarded():

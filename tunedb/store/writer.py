@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import sqlite_utils
 
+from ..errors import DatabaseError
 from ..records import Candidate, Measurement, OpSpec, Override, Problem, Run, Target, to_json
 from .connection import connect, explained, migrate, transaction
 
@@ -43,6 +44,12 @@ class Writer:
         columns = asdict(spec) | {"defaults": defaults}
         row = {name: value if name == "name" else json.dumps(value) for name, value in columns.items()}
         with explained(self.path), transaction(self._db.conn):
+            for (sizes,) in self._db.execute("SELECT sizes FROM ops WHERE name = ?", [spec.name]).fetchall():
+                if json.loads(sizes).keys() != spec.sizes.keys():
+                    raise DatabaseError(
+                        f"{self.path} holds another op called {spec.name}, with the sizes "
+                        f"{', '.join(json.loads(sizes))}. Rename yours, or tune into another file"
+                    )
             self._db.table("ops").upsert(row, pk="name")
 
     def add(

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..records import Problem
 from ..runtime.binding import Bound
 from ..runtime.definition import Op
+from ..runtime.plan import META
 from .handoff import Outcome, failed
 
 GUARD = 1 << 16  # bytes on each side of a tensor
@@ -39,7 +40,7 @@ def tolerance(dtype: torch.dtype, reduction: int) -> float:
 
 def bytes_needed(op: Op, problem: Problem) -> int:
     """About the most memory that tuning this problem holds at once. Nothing is allocated to find out."""
-    args = op.inputs(problem, torch.device("meta"))
+    args = op.inputs(problem, META)
     inputs = sum(tensor.untyped_storage().nbytes() for tensor in tensors(args))
     return 5 * inputs + 12 * sum(output.nbytes for output in tensors(op.reference(*args)))
 

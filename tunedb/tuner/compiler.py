@@ -6,17 +6,15 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Self
 
-import torch
-
 from .. import registry
 from ..records import Candidate, Problem, Target
 from ..runtime.adapter import Binary
+from ..runtime.plan import META
 from . import handoff
 from .handoff import Modules, Outcome, failed
 from .processes import Child, Lost, Nursery
 
 TIMEOUT_S = 300.0
-META = torch.device("meta")
 
 
 def cores() -> int:

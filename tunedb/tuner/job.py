@@ -69,11 +69,7 @@ def tune(
             if not listed and not op.examples:
                 raise UsageError(f"{op.name} has no example shapes: give a shape")
             for shape in listed or op.examples:
-                problems += _entry(workloads.Line("", op.name, shape)).one_per_bucket()
-        problems += workloads.to_tune(map(_entry, lines))
+                problems += workloads.entry_of(workloads.Line("", op.name, shape), registry.spec).one_per_bucket()
+        problems += workloads.to_tune(workloads.entry_of(line, registry.spec) for line in lines)
         options = Options(path, device, quick, retune, dry_run, timeout, label, progress or (lambda *_: None))
         return run_job(nursery, list(dict.fromkeys(problems)), options)
-
-
-def _entry(line: workloads.Line) -> workloads.Entry:
-    return workloads.entry_of(line, lambda name: registry.load(name).spec)

@@ -17,6 +17,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any, Concatenate, Generic, NoReturn, ParamSpec, Self, TypeVar
 
+from .. import settings
 from ..errors import TunedbError
 from ..records import Failure
 
@@ -39,6 +40,13 @@ class Nursery:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        inherited = {
+            IN_CHILD: "1",
+            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+            # A reference may call a tuned op. That call is not the program's, and must not start another job.
+            "TUNEDB_ON_MISS": "",
+            settings.RECORD: "",
+        }
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", f"from {__name__} import nurse; nurse({theirs.fileno()})"],
@@ -46,7 +54,7 @@ class Nursery:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 start_new_session=True,
-                env=os.environ | {IN_CHILD: "1", "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                env=os.environ | inherited,
             )
 
     def __enter__(self) -> Self:

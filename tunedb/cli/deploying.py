@@ -1,0 +1,83 @@
+"""Commands that prepare a deployment: record what it calls, override choices, and compile ahead."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..errors import TunedbError, UsageError
+from .common import Db, Gpu, Imports, Json, Ops, WorkloadFile, import_all, print_json
+
+
+def record(
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")],
+    out: Annotated[Path, typer.Option("--out", "-o", metavar="FILE", help="The workload to write.")],
+) -> None:
+    """Run a program, and write the problems that it and its child processes call."""
+    from .. import recording
+
+    status, calls = recording.record(command, out)
+    if not calls:
+        raise TunedbError(f"{command[0]} ended with status {status} and called no tunedb op; {out} was not written")
+    print(f"Recorded {calls.total()} calls of {len(calls)} problems in {out}", file=sys.stderr)
+    if status:
+        raise TunedbError(f"{command[0]} ended with status {status}, so the workload may be incomplete")
+
+
+def compile_ahead(
+    out: Annotated[Path, typer.Option("--out", "-o", metavar="DIR", help="Serve with TRITON_CACHE_DIR set to this.")],
+    ops: Ops = None,
+    gpu: Gpu = None,
+    workload: WorkloadFile = None,
+    db: Db = None,
+    imports: Imports = None,
+    as_json: Json = False,
+) -> None:
+    """Build the kernel cache for a workload, or for all that is tuned. It needs no GPU."""
+    from ..tuner import warmup
+
+    import_all(imports)
+    built = warmup.compile_ahead(ops or (), workload, gpu, db, out)
+    if as_json:
+        print_json(built)
+    else:
+        print("{binaries} binaries for {gpu} in {folder}; {compiled} of them are new".format(**built))
+
+
+def override(
+    context: typer.Context,
+    op: Annotated[str | None, typer.Argument(metavar="[OP]", help="With nothing else, list.")] = None,
+    shape: Annotated[str | None, typer.Option(metavar="M=1,N=4096,...", help="The problem.")] = None,
+    backend: Annotated[str | None, typer.Option(metavar="NAME", help="By default, that of today's choice.")] = None,
+    config: Annotated[str, typer.Option(metavar="KNOB=VALUE,...", help="Some or all of the knobs.")] = "",
+    gpu: Gpu = None,
+    remove: Annotated[bool, typer.Option("--remove", help="Remove those that match instead.")] = False,
+    db: Db = None,
+    imports: Imports = None,
+    as_json: Json = False,
+) -> None:
+    """Both `pin` and `ban`."""
+    from .. import overrides
+    from ..report.tables import say
+
+    import_all(imports)
+    kind = context.command.name or ""
+    if not (shape or backend or config or remove):
+        verb, found = kind, overrides.listing(kind, op, db)
+    elif op is None:
+        raise UsageError(f"name the op: tunedb {kind} OP ...")
+    elif remove:
+        verb, found = "removed", overrides.lift(kind, op, shape, backend, config, gpu, db)
+    elif kind == "ban":
+        verb, found = "banned", [overrides.ban(op, shape, backend, config, gpu, db)]
+    elif shape is None:
+        raise UsageError("a pin is for one problem: give its --shape")
+    else:
+        verb, found = "pinned", [overrides.pin(op, shape, backend, config, gpu, db)]
+    if as_json:
+        rows = [(o.op, o.gpu, o.problem and o.problem.shape, o.backend, o.candidate.config) for o in found]
+        print_json([dict(zip(("op", "gpu", "shape", "backend", "config"), row, strict=True)) for row in rows])
+    else:
+        for entry in found:
+            say(f"{verb} {entry}")

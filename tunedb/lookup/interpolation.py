@@ -1,0 +1,166 @@
+"""Predicting the best candidate for a problem that was not measured.
+
+Each of the nearest tuned problems says how much slower than its best every candidate was. That slowdown is corrected
+for the candidate's waste here and there (padding, and idle SMs in the last wave), and averaged by closeness. A
+candidate that is nearly best all around therefore beats one that won once by luck.
+
+A prediction is made for the top of a bucket, and holds for all of it. Serving a new sequence length is then cheap, and
+a range of lengths reaches few binaries. The constants were fitted to a sweep of `linear`; see docs/benchmarks.md.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from heapq import heapify, heappop
+from itertools import compress, repeat
+from math import dist, gcd, log
+from operator import attrgetter
+from typing import NamedTuple
+
+from ..records import BackendSpec, Candidate, OpSpec, Problem, Tuning
+from .ranking import Standings
+
+NEIGHBOURS = 6
+SHORTLIST = 8  # the candidates that each neighbour puts forward
+SLOW = 0.15  # a log slowdown past this only says "slow": one bad neighbour must not outvote several good ones
+DOUBT = 0.005  # the weight of "slow" for a candidate that some neighbours did not measure
+PADDING, LAST_WAVE, IDLE = 0.3, 0.1, 0.2  # how much of each kind of waste shows in the time
+OUTPUT_AXIS = 1.2  # the size of the whole output is an axis too, since it sets the number of programs
+MISALIGNED = {8: 0.0, 4: 3.0, 2: 4.0, 1: 5.0}  # so is each fixed size's divisibility, which sets the width of loads
+
+Sizes = tuple[int, ...]
+
+
+class Division(NamedTuple):
+    """How a candidate divides the size at `place`: into tiles, or else into steps that `split` programs share."""
+
+    place: int
+    tile: int
+    split: int
+    parallel: bool
+
+
+class Prediction(NamedTuple):
+    ranked: list[Candidate]
+    neighbours: list[Tuning]  # nearest first
+
+
+class _Neighbour(NamedTuple):
+    """Tilings are given by their number in `Interpolator._tilings`; 0 is none."""
+
+    rows: dict[Candidate, tuple[float, float]]  # the log slowdown, and the waste
+    shortlist: dict[Candidate, int]
+    leaders: list[int]
+    leaders_waste: float
+    failed: list[Candidate]
+
+
+class Interpolator:
+    """`points` holds one tuning for each problem, all with the same traits."""
+
+    def __init__(
+        self, spec: OpSpec, sm_count: int | None, points: Sequence[Tuning], standings: Callable[[Tuning], Standings]
+    ) -> None:
+        self._spec, self._sm_count, self._standings = spec, sm_count, standings
+        backends = spec.backends.values()
+        # Sizes far below the smallest tile all behave alike.
+        self._floors = [2 * min((b.smallest[n] for b in backends if n in b.smallest), default=0) for n in spec.sizes]
+        self._in_output = [any(name in backend.tiles for backend in backends) for name in spec.sizes]
+        self._fixed = [place for place, buckets in enumerate(spec.sizes.values()) if buckets == "exact"]
+        self._points = sorted(points, key=attrgetter("sizes"))
+        self._places = self._places_of([tuning.sizes for tuning in self._points])
+        self._tilings: list[tuple[Division, ...]] = [()]
+        self._tiling, self._neighbour = cache(self._tiling_of), cache(self._neighbour_of)
+
+    def nearest(self, sizes: Sizes, count: int, without: Sizes | None = None) -> list[tuple[float, Tuning]]:
+        distances = list(map(dist, self._places, repeat(self._places_of([sizes])[0])))
+        heap, found, index, last = distances.copy(), list[tuple[float, Tuning]](), -1, -1.0
+        heapify(heap)  # of bare floats, which is several times quicker than `nsmallest` with a key
+        while heap and len(found) < count:
+            distance = heappop(heap)
+            index, last = distances.index(distance, index + 1 if distance == last else 0), distance
+            if self._points[index].sizes != without:
+                found.append((distance, self._points[index]))
+        return found
+
+    def predict(self, sizes: Sizes, without: Sizes | None = None) -> Prediction:
+        found = self.nearest(sizes, NEIGHBOURS, without)
+        neighbours = [self._neighbour(tuning) for _, tuning in found]
+        entrants: dict[Candidate, int] = {}
+        for neighbour in neighbours:
+            entrants |= neighbour.shortlist
+        waste = {tiling: self._waste(tiling, sizes) for tiling in set(entrants.values())}
+
+        votes, doubt = [], 0.0
+        for (distance, _), neighbour in zip(found, neighbours, strict=True):
+            # Waste that all the leaders share is taken to hit the untiled back ends, such as the vendor's, equally.
+            common = sum(map(waste.__getitem__, neighbour.leaders)) - neighbour.leaders_waste
+            weight = (distance + 0.05) ** -3
+            votes.append((neighbour.rows.get, weight, common / max(len(neighbour.leaders), 1)))
+            doubt += DOUBT * weight
+            for candidate in neighbour.failed:
+                entrants.pop(candidate, None)
+
+        scores = []
+        for candidate, tiling in entrants.items():
+            total, weights, here = doubt * SLOW, doubt, waste[tiling]
+            for row_of, weight, common in votes:
+                if row := row_of(candidate):
+                    slowdown, there = row
+                    extra = here - there - common if tiling else 0.0
+                    total += weight * (slowdown + extra if slowdown <= SLOW else SLOW + extra if extra > 0 else SLOW)
+                    weights += weight
+            scores.append((total / weights, candidate))
+        scores.sort()
+        return Prediction([candidate for _, candidate in scores], [tuning for _, tuning in found])
+
+    def _places_of(self, problems: Sequence[Sizes]) -> list[tuple[float, ...]]:
+        """Coordinates in which distance means difference. Worked out an axis at a time, which is quicker for many."""
+        sizes = list(zip(*problems, strict=True)) or [()] * len(self._floors)
+        logs = [[log(size + floor) for size in axis] for axis, floor in zip(sizes, self._floors, strict=True)]
+        output = [OUTPUT_AXIS * sum(parts) for parts in zip(*compress(logs, self._in_output), strict=True)]
+        alignments = [[MISALIGNED[gcd(size, 8)] for size in sizes[place]] for place in self._fixed]
+        return list(zip(*logs, output or [0.0] * len(problems), *alignments, strict=True))
+
+    def _neighbour_of(self, tuning: Tuning) -> _Neighbour:
+        table, sizes = self._standings(tuning), tuning.sizes
+        waste = cache(lambda tiling: self._waste(tiling, sizes))
+        # The winner counts as fastest even where it only tied on time, so that a default keeps its place.
+        best = table.times[table.ranked[0].candidate] if table.ranked else 1.0
+        rows = {c: (max(log(time / best), 1e-9), waste(self._tiling(c))) for c, time in table.times.items()}
+        rows |= {m.candidate: (0.0, rows[m.candidate][1]) for m in table.ranked[:1]}
+        shortlist = {m.candidate: self._tiling(m.candidate) for m in table.ranked[:SHORTLIST]}
+        leaders = [*filter(None, shortlist.values())]
+        return _Neighbour(rows, shortlist, leaders, sum(map(waste, leaders)), [m.candidate for m in table.failed])
+
+    def _tiling_of(self, candidate: Candidate) -> int:
+        backend, config = self._spec.backends.get(candidate.backend, BackendSpec()), candidate.config
+
+        def knob(name: str | None) -> int:
+            value = config.get(name or "")
+            return value if type(value) is int and 0 < value < 2**62 else 0
+
+        tiling = tuple(
+            Division(place, tile, knob(backend.splits.get(name)) or 1, name in backend.tiles)
+            for place, name in enumerate(self._spec.sizes)
+            if (tile := knob(backend.tiles.get(name) or backend.steps.get(name)))
+        )
+        if tiling not in self._tilings:
+            self._tilings.append(tiling)
+        return self._tilings.index(tiling)
+
+    def _waste(self, tiling: int, sizes: Sizes) -> float:
+        """The log of how much longer than ideal this tiling takes."""
+        programs, padded, sms = 1, 1.0, self._sm_count
+        for place, tile, split, parallel in self._tilings[tiling]:
+            size = sizes[place]
+            count = -(-size // (tile * split)) * split
+            padded *= count * tile / size
+            programs *= count if parallel else split
+        if not (sms and tiling):
+            return PADDING * log(padded)
+        waves = -(-programs // sms)
+        return PADDING * log(padded) + (IDLE if waves == 1 else LAST_WAVE) * log(waves * sms / programs)
+
+
+def sizes_of(problem: Problem) -> Sizes:
+    return tuple([size for _, size in problem.sizes])

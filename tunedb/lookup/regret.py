@@ -1,0 +1,63 @@
+"""How good interpolation is. Regret is the chosen candidate's time over the best one's."""
+
+from collections.abc import Iterable, Sequence
+from math import ceil, gcd, sqrt
+from statistics import geometric_mean
+from typing import NamedTuple
+
+from ..records import Candidate, OpSpec, Problem, Tuning
+from .buckets import bucket_of, top
+from .interpolation import NEIGHBOURS, sizes_of
+from .ladder import Ladder, separation
+
+
+class Regrets(NamedTuple):
+    """One problem's regret under three ways to choose. None where a way chose nothing that was measured."""
+
+    problem: Problem
+    interpolated: float | None
+    nearest_winner: float | None
+    default: float | None
+
+
+class Summary(NamedTuple):
+    geomean: float
+    p95: float
+    worst: float
+
+
+def regrets(ladder: Ladder, truth: Tuning) -> Regrets | None:
+    """Choose for `truth`'s problem without it. A candidate that it lacks was illegal, and is passed over."""
+    problem, times = truth.problem, ladder.standings(truth).times
+    others = [point for point in ladder.points if point.sizes != truth.sizes]
+    if not others or not times:
+        return None
+
+    def regret(choices: Iterable[Candidate | None]) -> float | None:
+        return next((times[c] / min(times.values()) for c in choices if c in times), None)
+
+    nearest = min(others, key=lambda point: (separation(point.sizes, truth.sizes), point.sizes))
+    return Regrets(
+        problem,
+        regret(offer.candidate for offer in ladder.offers(problem, hold_out=True)),
+        regret([*(m.candidate for m in ladder.standings(nearest).ranked), truth.default]),
+        regret([truth.default]),
+    )
+
+
+def summarise(values: Iterable[float | None]) -> Summary | None:
+    ordered = sorted(filter(None, values))
+    return Summary(geometric_mean(ordered), ordered[ceil(0.95 * len(ordered)) - 1], ordered[-1]) if ordered else None
+
+
+def gap_beside(spec: OpSpec, ladder: Ladder, problem: Problem, taken: Sequence[Problem]) -> Problem | None:
+    """An untuned problem halfway between this one and a neighbour. Where a point was hard to predict, so is that."""
+    tuned = {bucket_of(spec, other) for other in (*taken, *(point.problem for point in ladder.points))}
+    for _, neighbour in ladder.interpolator.nearest(sizes_of(problem), NEIGHBOURS, sizes_of(problem)):
+        sizes = {}
+        for (name, ours), theirs in zip(problem.sizes, neighbour.sizes, strict=True):
+            step = gcd(ours, theirs, 64)
+            sizes[name] = top(spec.sizes[name], round(sqrt(ours * theirs) / step) * step)
+        if tuple(sizes.values()) not in tuned:
+            return spec.problem(problem.shape | sizes)
+    return None

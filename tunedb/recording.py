@@ -1,0 +1,112 @@
+"""Recording the problems that a program calls, in all of its processes.
+
+Each process lists its problems in a file of its own, and counts the calls in a memory-mapped one. Nothing waits for a
+clean exit, so the counts are right even for a worker that is killed.
+"""
+
+import json
+import mmap
+import os
+import signal
+import subprocess
+import tempfile
+import threading
+import uuid
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from . import settings
+from .errors import UsageError
+from .records import Problem
+from .workload import MAX_PROBLEMS
+
+
+class _Tally:
+    """This process's two files."""
+
+    def __init__(self, folder: Path) -> None:
+        self._problems = folder / f"{uuid.uuid4().hex}.problems"
+        self._slots: dict[str, int] = {}
+        self._lock = threading.Lock()
+        with self._problems.with_suffix(".counts").open("w+b") as file:
+            file.truncate(8 * MAX_PROBLEMS)  # sparse
+            self._counts = memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
+
+    def count(self, line: str) -> None:
+        with self._lock:
+            if line not in self._slots:
+                if len(self._slots) == MAX_PROBLEMS:
+                    return
+                with self._problems.open("a") as file:
+                    print(line, file=file)
+                self._slots[line] = len(self._slots)
+            self._counts[self._slots[line]] += 1
+
+
+_tallies: dict[Path, _Tally] = {}
+os.register_at_fork(after_in_child=_tallies.clear)
+
+
+def counted(plan: Callable[..., Any], problem: Problem) -> Callable[..., Any]:
+    """The plan itself, unless this process is being recorded."""
+    folder = settings.policy().recording
+    if folder is None or not problem.work:
+        return plan
+    line = json.dumps({"op": problem.op, "shape": problem.shape})
+
+    def run(*args: Any) -> Any:
+        # A process may outlive its recording, and must go on serving.
+        if folder in _tallies or folder.is_dir():
+            try:
+                (_tallies.get(folder) or _tallies.setdefault(folder, _Tally(folder))).count(line)
+            except FileNotFoundError:
+                _tallies.pop(folder, None)
+        return plan(*args)
+
+    return run
+
+
+def record(command: Sequence[str], out: Path) -> tuple[int, Counter[str]]:
+    """Run `command`, and write its workload to `out` unless it called nothing. Gives its exit status and the counts."""
+    if out.is_dir() or not os.access(out.absolute().parent, os.W_OK):
+        raise UsageError(f"cannot write the workload to {out}: name a file in a folder that exists and can be written")
+    with tempfile.TemporaryDirectory(prefix="tunedb-") as folder:
+        status = _run(command, os.environ | {settings.RECORD: folder})
+        calls: Counter[str] = Counter()
+        for file in Path(folder).glob("*.problems"):
+            counts = memoryview(file.with_suffix(".counts").read_bytes()).cast("q")
+            calls.update(dict(zip(file.read_text().split("\n")[:-1], counts, strict=False)))
+    if calls:
+        ordered = sorted(calls, key=lambda line: (-calls[line], line))
+        draft = out.with_name(f".{out.name}.{uuid.uuid4().hex}")
+        try:
+            draft.write_text("".join(json.dumps(json.loads(line) | {"count": calls[line]}) + "\n" for line in ordered))
+            draft.replace(out)
+        finally:
+            draft.unlink(missing_ok=True)
+    return status, calls
+
+
+def _run(command: Sequence[str], environment: dict[str, str]) -> int:
+    """Stopping a server with a signal is the usual way to end a recording, so a signal ends only the program."""
+    try:
+        program = subprocess.Popen(command, env=environment)
+    except OSError as error:
+        raise UsageError(f"cannot run {command[0]}: {error.strerror}") from error
+    stopped: list[int] = []
+
+    def relay(number: int, _: object) -> None:
+        # A terminal sends Ctrl-C to the program as well, and a second one would cut its shutdown short.
+        if number != signal.SIGINT or stopped or not os.isatty(0):
+            program.send_signal(number)
+        stopped.append(number)
+
+    previous = {number: signal.signal(number, relay) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        status = program.wait()
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+    return 0 if stopped else status

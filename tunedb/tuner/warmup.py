@@ -1,0 +1,97 @@
+"""Compiling, ahead of the first request, every binary that a workload can reach."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import wait
+from functools import partial
+from math import gcd
+from pathlib import Path
+from typing import Any
+
+from .. import registry
+from .. import workload as workloads
+from ..database import Database
+from ..errors import UsageError
+from ..lookup.buckets import span
+from ..records import Candidate, Problem, Target
+from ..runtime import devices, serving
+from ..runtime.adapter import Binary
+from ..runtime.binding import bind
+from ..runtime.plan import META, Plan
+from . import handoff
+from .compiler import CompilePool
+from .processes import Nursery
+
+IN_PROCESS = 4  # so few binaries compile here sooner than a pool could start
+
+
+def warmup(workload: workloads.Workload, device: str | None = None) -> dict[str, int]:
+    """Compile and load every binary that the workload can reach, for every size in its ranges.
+
+    Gives the number of `binaries`, and how many of them had to be `compiled`. With `on_miss="error"`, a problem that is
+    not tuned raises here, before it can in production. Nothing is run, and nothing is tuned.
+    """
+    entries = [workloads.entry_of(line, registry.spec) for line in workloads.read(workload)]
+    where = devices.pick(None if device is None else str(device))
+    return _prepare(entries, devices.target_of(where), serving.database, partial(bind, device=where))
+
+
+def compile_ahead(
+    ops: Sequence[str], workload: workloads.Workload | None, gpu: str | None, db: Path | None, out: Path
+) -> dict[str, Any]:
+    """Fill the Triton cache `out` for a GPU that need not be here. With no workload, cover every tuned bucket."""
+    with Database(db) as database:
+        target = database._target(gpu)
+        if target.device == "cpu":
+            raise UsageError("the CPU's back ends need no compiling; name a GPU with --gpu")
+        if workload is None:
+            entries = list(_tuned_buckets(database, ops or registry.names(), target))
+        else:
+            lines = [line for line in workloads.read(workload) if line.op in (ops or [line.op])]
+            entries = [workloads.entry_of(line, registry.spec) for line in lines]
+        if not entries:
+            raise UsageError(f"there is nothing to compile for {target.gpu}: tune first, or give a --workload")
+        out.mkdir(parents=True, exist_ok=True)
+        os.environ["TRITON_CACHE_DIR"] = str(out.absolute())
+        counts = _prepare(entries, target, lambda: database, lambda plan: [b.compile() for b in plan._binaries()])
+    return {"gpu": target.gpu, "folder": str(out), **counts}
+
+
+def _tuned_buckets(database: Database, ops: Iterable[str], target: Target) -> Iterator[workloads.Entry]:
+    for spec in map(registry.spec, ops):
+        for problem in {t.problem for t in database._tunings(spec.name) if t.target.arch == target.arch}:
+            sizes = {name: [span(spec.sizes[name], size)] for name, size in problem.sizes}
+            yield workloads.Entry(spec, sizes | {name: [value] for name, value in problem.traits}, 1)
+
+
+def _prepare(
+    entries: Sequence[workloads.Entry], target: Target, source: Callable[[], Database], use: Callable[[Plan], object]
+) -> dict[str, int]:
+    # Every size is looked up, but plans are made only for those that Triton could specialise differently.
+    kinds: dict[object, tuple[Problem, Candidate]] = {}
+    for entry in entries:
+        op, ranged = registry.declared[entry.spec.name], [n for n, b in entry.spec.sizes.items() if b != "exact"]
+        for problem in entry.every_problem():
+            offer = next(serving.offers(op, problem, target, source))
+            sizes = tuple((gcd(v, 16), v.bit_length()) if name in ranged else v for name, v in problem.sizes)
+            kinds.setdefault((op.name, problem.traits, sizes, offer.candidate, offer.match), (problem, offer.candidate))
+
+    def binaries_after(action: Callable[[Plan], object]) -> dict[Binary, tuple[Problem, Candidate]]:
+        def act(plan: Plan) -> list[Binary]:
+            action(plan)
+            return plan._binaries()
+
+        found: dict[Binary, tuple[Problem, Candidate]] = {}
+        for problem, _ in kinds.values():
+            op = registry.declared[problem.op]
+            ladder = serving.offers(op, problem, target, source)
+            offer, binaries = serving.first_usable(op, problem, target, op.inputs(problem, META), ladder, act)
+            found |= dict.fromkeys(binaries, (problem, offer.candidate))
+        return found
+
+    missing = [user for binary, user in binaries_after(lambda _: None).items() if not binary.is_compiled()]
+    if len(missing) > IN_PROCESS:
+        modules = handoff.modules_of({registry.declared[problem.op] for problem, _ in missing})
+        with Nursery() as nursery, CompilePool(nursery, modules, target) as pool:
+            wait([job for problem, candidate in missing for job in pool.submit(problem, [candidate])[candidate]])
+    return {"binaries": len(binaries_after(use)), "compiled": len(missing)}
