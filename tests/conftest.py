@@ -30,3 +30,9 @@ def isolated(tmp_path, monkeypatch):
 @pytest.fixture
 def db(tmp_path):
     return tmp_path / "tuned.db"
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    torch.manual_seed(0)
+    return request.param

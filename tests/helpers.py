@@ -7,8 +7,10 @@ import sqlite3
 import subprocess
 import sys
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
+import tunedb
 from tunedb.records import BackendSpec, Candidate, Measurement, OpSpec, Run, Target
 from tunedb.shapes import problem_of
 from tunedb.store.writer import Writer
@@ -84,3 +86,16 @@ def cli(*words, **options):
 
 def cli_json(*words, **options):
     return json.loads(cli(*words, "--json", **options).stdout)
+
+
+def store_for(op, path, where, times, device="cpu", **changes):
+    """A tuning of a real op on this machine, or on one that differs from it by `changes`."""
+    from tunedb.runtime import devices
+
+    target = replace(devices.target_of(devices.pick(device)), **changes)
+    store(path, where, times, spec=op.spec, target=target, sources=op.sources)
+
+
+def served(op):
+    """The op's counters that are not zero."""
+    return {name: count for name, count in tunedb.stats()[op].items() if count and name != "compiles"}

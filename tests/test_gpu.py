@@ -1,15 +1,19 @@
 """What only a GPU can show."""
 
+import json
+import sys
 from functools import partial
 
 import gpu_ops
 import pytest
 import torch
-from helpers import query, store
+from helpers import query, run, store_for
 from linear_cases import SPLIT, TILED, UNSPLIT, assert_right, cases, launch
+from triton import knobs
 
 import tunedb
-from tunedb.runtime import adapter, devices
+from tunedb import settings
+from tunedb.runtime import adapter
 from tunedb.shapes import problem_of
 from tunedb.tuner.bench import Bench
 from tunedb.tuner.processes import Nursery
@@ -22,12 +26,12 @@ random = partial(torch.randn, device="cuda", dtype=torch.bfloat16)
 
 
 @pytest.fixture
-def serve(db):
-    """Make `candidate` the winner at M=16, N=48, K=320."""
+def serve(db, monkeypatch):
+    """Make `candidate` the winner at M=16, N=48, K=320, and the only one that was measured."""
+    monkeypatch.setattr(settings, "shipped_databases", list)
 
     def make_winner(candidate):
-        target = devices.target_of(devices.pick("cuda"))
-        store(db, "M=16,N=48,K=320,dtype=bf16", {candidate: 1.0}, spec=op.spec, target=target, sources=op.sources)
+        store_for(op, db, "M=16,N=48,K=320,dtype=bf16", {candidate: 1.0}, "cuda")
         tunedb.configure(db=db)
 
     return make_winner
@@ -155,3 +159,50 @@ def test_tensors_on_the_second_gpu_run_there_while_the_first_is_current(serve):
 def test_tensors_on_different_devices_are_named():
     with pytest.raises(tunedb.UsageError, match="on cuda:0, cpu"):
         linear(random(2, 8), random(4, 8).cpu())
+
+
+def test_no_length_compiles_or_loads_after_warm_up(monkeypatch):
+    monkeypatch.setattr(adapter, "_binaries", {})
+    report = tunedb.warmup([{"op": "linear", "shape": "M=1..300,N=1280,K=2048,dtype=bf16"}])
+    events = []
+    monkeypatch.setattr(knobs.compilation, "listener", lambda **_: events.append("compile"))
+    monkeypatch.setattr(knobs.runtime, "kernel_load_start_hook", lambda *_: events.append("load"))
+    w = random(1280, 2048) / 45
+    for m in (1, 15, 16, 17, *range(18, 301, 7)):
+        x = random(m, 2048)
+        assert_right(linear(x, w), x, w)
+    assert (events, tunedb.stats()["linear"]["compiles"], tunedb.stats()["linear"]["benchmarks"]) == ([], 0, 0)
+    assert report["binaries"] > 0 or tunedb.stats()["linear"]["nearest"] == 0
+
+
+def test_a_winner_that_does_not_fit_this_gpu_gives_way_to_the_next_best(serve, db, monkeypatch, caplog):
+    serve(TILED)
+    store_for(op, db, "M=16,N=48,K=320,dtype=bf16", {TILED: 1.0, UNSPLIT: 2.0}, "cuda")
+    load = adapter.Binary.load
+
+    def load_unless_tiled(binary, index):
+        if binary._kernel.__name__ == "linear_tiled":
+            raise adapter.OutOfResources(232448, 101376, "shared memory")
+        return load(binary, index)
+
+    monkeypatch.setattr(adapter.Binary, "load", load_unless_tiled)
+    x, w = random(16, 320), random(48, 320) / 16
+    assert_right(linear(x, w), x, w)
+    assert tunedb.stats()["linear"]["exact"] == 1
+    assert "trying the next best" in caplog.text
+
+
+def test_a_recording_holds_the_shapes_captured_in_cuda_graphs(tmp_path):
+    program = """if True:
+        import torch
+        from tunedb_kernels import linear
+        x, w = (torch.ones(rows, 256, device="cuda", dtype=torch.bfloat16) for rows in (7, 256))
+        x @ w
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            y = linear(x, w)
+        graph.replay()
+        assert y.eq(256).all()
+    """
+    run("-m", "tunedb", "record", "-o", tmp_path / "w.jsonl", "--", sys.executable, "-c", program)
+    assert json.loads((tmp_path / "w.jsonl").read_text())["shape"] == {"M": 7, "N": 256, "K": 256, "dtype": "bfloat16"}

@@ -16,12 +16,6 @@ from tunedb_kernels import linear
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    torch.manual_seed(0)
-    return request.param
-
-
 @pytest.mark.triton
 @pytest.mark.skipif(
     installed("triton").startswith("3.6") and Version(installed("numpy")) >= Version("2.4"),

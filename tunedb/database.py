@@ -35,7 +35,7 @@ class Database:
         # Nobody asked for one of these files in particular, so a bad one must not stop the others.
         for layer, file in enumerate(settings.layers()):
             try:
-                self._readers.append(Reader(file, layer=layer, wait_s=SERVING_LOCK_WAIT_S, on_error=_skip))
+                self._readers.append(Reader(file, layer=layer, wait_s=SERVING_LOCK_WAIT_S, on_error=self._drop))
             except DatabaseError as error:
                 _skip(error)
 
@@ -57,6 +57,11 @@ class Database:
         self.close()
 
     # The rest serves tunedb's own layers.
+
+    def _drop(self, error: DatabaseError) -> None:
+        """A file failed after it was opened. It reads as empty from now on, so forget what came from it."""
+        _skip(error)
+        self._ladders.clear()
 
     def _op_names(self) -> list[str]:
         return sorted({name for reader in self._readers for name in reader.op_names()})
@@ -97,13 +102,12 @@ class Database:
     def _ladder(self, problem: Problem, target: Target) -> Ladder:
         op = registry.declared.get(problem.op)
         key = (problem.op, problem.traits, target, op)
-        if key not in self._ladders:
+        if (ladder := self._ladders.get(key)) is None:
             spec = self._spec(problem.op)
             tunings = [tuning for reader in self._readers for tuning in reader.tunings(spec, problem.traits)]
-            self._ladders[key] = Ladder(
-                spec, target, tunings, self._overrides(problem.op), op.sources if op and tunings else None
-            )
-        return self._ladders[key]
+            sources = op.sources if op and tunings else None
+            ladder = self._ladders[key] = Ladder(spec, target, tunings, self._overrides(problem.op), sources)
+        return ladder
 
     def _offers(self, problem: Problem, target: Target, *, interpolate: bool = True) -> Iterator[Offer]:
         """The ladder, less what the op's own constraints refuse."""

@@ -5,11 +5,11 @@ for the candidate's waste here and there (padding, and idle SMs in the last wave
 candidate that is nearly best all around therefore beats one that won once by luck.
 
 A prediction is made for the top of a bucket, and holds for all of it. Serving a new sequence length is then cheap, and
-a range of lengths reaches few binaries. The constants were fitted to a sweep of `linear`; see docs/benchmarks.md.
+a range of lengths reaches few binaries. The constants were fitted to measured sweeps; see docs/benchmarks.md.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from heapq import heapify, heappop
 from itertools import compress, repeat
 from math import dist, gcd, log
@@ -23,7 +23,8 @@ NEIGHBOURS = 6
 SHORTLIST = 8  # the candidates that each neighbour puts forward
 SLOW = 0.15  # a log slowdown past this only says "slow": one bad neighbour must not outvote several good ones
 DOUBT = 0.005  # the weight of "slow" for a candidate that some neighbours did not measure
-PADDING, LAST_WAVE, IDLE = 0.3, 0.1, 0.2  # how much of each kind of waste shows in the time
+PADDING, LAST_WAVE, IDLE = 0.3, 0.1, 0.2  # how much of each kind of waste shows in the time, at least
+MAX_STRENGTH = 8.0  # and how many times that, where the neighbours prove it
 OUTPUT_AXIS = 1.2  # the size of the whole output is an axis too, since it sets the number of programs
 MISALIGNED = {8: 0.0, 4: 3.0, 2: 4.0, 1: 5.0}  # so is each fixed size's divisibility, which sets the width of loads
 
@@ -69,6 +70,7 @@ class Interpolator:
         self._points = sorted(points, key=attrgetter("sizes"))
         self._places = self._places_of([tuning.sizes for tuning in self._points])
         self._tilings: list[tuple[Division, ...]] = [()]
+        self._contrast = lru_cache(maxsize=16384)(self._contrast_of)
         self._tiling, self._neighbour = cache(self._tiling_of), cache(self._neighbour_of)
 
     def nearest(self, sizes: Sizes, count: int, without: Sizes | None = None) -> list[tuple[float, Tuning]]:
@@ -90,7 +92,8 @@ class Interpolator:
             entrants |= neighbour.shortlist
         waste = {tiling: self._waste(tiling, sizes) for tiling in set(entrants.values())}
 
-        votes, doubt = [], 0.0
+        strength = self._strength([tuning for _, tuning in found])
+        votes, doubt, slow = [], 0.0, SLOW * strength
         for (distance, _), neighbour in zip(found, neighbours, strict=True):
             # Waste that all the leaders share is taken to hit the untiled back ends, such as the vendor's, equally.
             common = sum(map(waste.__getitem__, neighbour.leaders)) - neighbour.leaders_waste
@@ -102,16 +105,35 @@ class Interpolator:
 
         scores = []
         for candidate, tiling in entrants.items():
-            total, weights, here = doubt * SLOW, doubt, waste[tiling]
+            total, weights, here = doubt * slow, doubt, waste[tiling]
             for row_of, weight, common in votes:
                 if row := row_of(candidate):
                     slowdown, there = row
-                    extra = here - there - common if tiling else 0.0
-                    total += weight * (slowdown + extra if slowdown <= SLOW else SLOW + extra if extra > 0 else SLOW)
+                    extra = strength * (here - there - common) if tiling else 0.0
+                    total += weight * (slowdown + extra if slowdown <= slow else slow + extra if extra > 0 else slow)
                     weights += weight
             scores.append((total / weights, candidate))
         scores.sort()
         return Prediction([candidate for _, candidate in scores], [tuning for _, tuning in found])
+
+    def _strength(self, neighbours: Sequence[Tuning]) -> float:
+        """How strongly waste shows in this op's times around here: little if memory limits it, more if not.
+
+        It is the slope of slowdown on waste between the neighbours, trusted as far as it explains their differences.
+        """
+        contrasts = [self._contrast(neighbours[0], other) for other in neighbours[1:]]
+        xx, xy, yy = map(sum, zip((1e-3, 1e-3, 1e-3), *contrasts, strict=True))
+        return float(1 + (min(max(xy / xx, 1), MAX_STRENGTH) - 1) * (xy * xy / (xx * yy)) ** 3)
+
+    def _contrast_of(self, one: Tuning, other: Tuning) -> tuple[float, float, float]:
+        """Sums of squares and products of the differences in waste (x) and in slowdown (y) of their best candidates."""
+        a, b = self._neighbour(one), self._neighbour(other)
+        count = x = y = xx = xy = yy = 0.0
+        for candidate, tiling in (a.shortlist | b.shortlist).items():
+            if tiling and (here := a.rows.get(candidate)) and (there := b.rows.get(candidate)):
+                dy, dx = here[0] - there[0], here[1] - there[1]
+                count, x, y, xx, xy, yy = count + 1, x + dx, y + dy, xx + dx * dx, xy + dx * dy, yy + dy * dy
+        return (xx - x * x / count, xy - x * y / count, yy - y * y / count) if count > 2 else (0.0, 0.0, 0.0)
 
     def _places_of(self, problems: Sequence[Sizes]) -> list[tuple[float, ...]]:
         """Coordinates in which distance means difference. Worked out an axis at a time, which is quicker for many."""
