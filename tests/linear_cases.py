@@ -50,7 +50,21 @@ def launch(candidate, args):
     return bind(op.plan(candidate, op.problem(args), target, args), device)(*args)
 
 
+def mend_the_interpreter():
+    """It gives a comparison of integer scalars an integer type, and from Triton 3.9 refuses the mask made from one."""
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    load = InterpreterBuilder.create_masked_load
+
+    def load_with_a_boolean_mask(builder, pointers, mask, *rest):
+        mask.data = mask.data.astype(bool)
+        return load(builder, pointers, mask, *rest)
+
+    InterpreterBuilder.create_masked_load = load_with_a_boolean_mask
+
+
 if __name__ == "__main__":
+    mend_the_interpreter()
     torch.manual_seed(0)
     checked = 0
     for dtype in (torch.float16, torch.float32):  # the interpreter cannot multiply bfloat16

@@ -1,0 +1,71 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import json
+import re
+import shlex
+
+import pytest
+import typer
+from helpers import TESTS, cli, query, run
+
+from tunedb import registry, workload
+from tunedb.cli import app
+
+ROOT = TESTS.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def commands(page):
+    return [
+        shlex.split(line, comments=True)[1:]
+        for block in blocks(page, "sh")
+        for line in block.splitlines()
+        if line.startswith("tunedb ")
+    ]
+
+
+def test_the_serving_examples_run():
+    assert "triton_split_k" in run("-c", "\n".join(blocks("docs/serving.md", "python"))).stdout
+    for words in commands("docs/serving.md"):
+        if "w.jsonl" not in words:
+            assert cli(*words).stdout
+    [text] = blocks("docs/serving.md", "json")
+    lines = workload.read(map(json.loads, text.splitlines()))
+    assert len(workload.to_tune(workload.entry_of(line, registry.spec) for line in lines)) == 41
+
+
+def test_the_example_op_is_tuned_and_served(tmp_path):
+    (tmp_path / "doubling.py").write_text(*blocks("docs/ops.md", "python"))
+    [words] = commands("docs/ops.md")
+    cli(*words, cwd=tmp_path)
+    program = """if True:
+        import torch, doubling
+        x = torch.randn(1000, 100, device="cuda" if torch.cuda.is_available() else "cpu").t()
+        assert torch.equal(torch.ops.mine.doubled(x), 2 * x)
+    """
+    run("-c", program, cwd=tmp_path, env={"TUNEDB_ON_MISS": "error"})
+
+
+def test_the_example_queries_find_rows_in_the_seed():
+    assert all(query(ROOT / "seeds/h100-sxm.db", sql) for sql in blocks("docs/database.md", "sql"))
+
+
+def test_every_command_and_option_is_in_the_manual():
+    manual = "".join(page.read_text() for page in PAGES)
+    for name, command in typer.main.get_command(app).commands.items():
+        assert f"tunedb {name}" in manual
+        for option in command.params:
+            assert option.param_type_name == "argument" or any(flag in manual for flag in option.opts), option.opts
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_a_file_and_a_heading(page):
+    for file, heading in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        text = (page.parent / file if file else page).read_text()
+        assert not heading or heading in [
+            h.lower().replace(" ", "-") for h in re.findall(r"^#+ (.*)", text, re.MULTILINE)
+        ]
