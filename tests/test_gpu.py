@@ -60,7 +60,7 @@ def test_no_sampled_candidate_fails_on_odd_sizes_layouts_or_a_long_reduction(db)
     ]
     report = tunedb.tune("linear", shapes, db=db, quick=True)
     assert query(db, "SELECT backend, config, reason FROM timings WHERE failure NOT NULL") == []
-    assert all(result.passed > 30 for result in report.results)
+    assert report.timed > 30 * len(shapes)
 
 
 def test_more_than_two_billion_elements():

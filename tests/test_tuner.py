@@ -66,7 +66,7 @@ def test_a_candidate_that_is_wrong_once_in_ten_launches_is_rejected_among_the_fi
 def test_the_fastest_correct_candidate_wins_and_its_gain_comes_from_the_final(faulty):
     report, db = faulty
     [result] = report.results
-    assert (result.backend, result.config, result.passed, result.failed) == ("tuned", {"ms": 2}, 2, 7)
+    assert (result.backend, result.config, result.failed) == ("tuned", {"ms": 2}, 7)
     finals = query(db, "SELECT backend, time_us FROM timings WHERE stage = 'final' AND failure IS NULL")
     times = {row["backend"]: row["time_us"] for row in finals}
     assert result.gain == times["stock"] / times["tuned"]

@@ -22,6 +22,7 @@ def to_tune(source):
     [
         LINE,
         f"\ufeff# decode and prefill\r\n\r\n  {LINE}  \r\n\r\n",
+        LINE.replace("[1,", "[1.0,"),
         LINE.replace('"N": 64', '"n": " 64 "').replace("bf16", "torch.bfloat16"),
         '{"op": "gemm", "shape": "M=20..70, N=64, K=64, dtype=BF16"}\n'
         '{"op": "gemm", "shape": "M=1,N=64,K=64,dtype=bf16"}',

@@ -136,7 +136,8 @@ class Origin(NamedTuple):
     traits: tuple[tuple[str, Value], ...]
     target: Target
     run: Run
-    load: Callable[[int], Sequence[Measurement]]  # every measurement of a problem, by its row, on the target
+    # A problem's measurements on the target, by its row. Without screens, only finalists and failures.
+    load: Callable[[int, bool], Sequence[Measurement]]
     file: Path | None = None
     layer: int = 0
 

@@ -65,8 +65,9 @@ def problem_of(spec: OpSpec, shape: Shape) -> Problem:
 
 def size_of(name: str, value: Any) -> int:
     with suppress(TypeError):
-        size = operator.index(_parse_value(value.strip()) if isinstance(value, str) else value)  # type: ignore[arg-type]
-        if not isinstance(value, bool) and 1 <= size <= MAX_SIZE:
+        number = _parse_value(value.strip()) if isinstance(value, str) else value
+        size = operator.index(int(number) if type(number) is float and number.is_integer() else number)  # type: ignore[arg-type]
+        if not isinstance(number, bool) and 1 <= size <= MAX_SIZE:
             return size
     raise UsageError(f"{name}={value} is not a size: give a whole number from 1 to 2^62")
 

@@ -64,8 +64,8 @@ def rank_finalists(finalists: Iterable[Measurement], default: Candidate | None) 
     return tied + [m for m in by_time if m.candidate not in eager]
 
 
-def standings(tuning: Tuning) -> Standings:
-    rows = tuning.origin.load(tuning.row)
+def standings(tuning: Tuning, *, finalists_only: bool = False) -> Standings:
+    rows = tuning.origin.load(tuning.row, not finalists_only)
     uid = tuning.run.uid
     finals = [m for m in rows if m.stage == "final" and m.run.uid == uid]
     sources: Mapping[str, str] = {m.candidate.backend: m.source for m in finals}

@@ -23,7 +23,6 @@ class Result:
     default_us: float | None = None
     vendor_us: float | None = None
     gain: float | None = None
-    passed: int = 0
     failed: int = 0
     exhaustive: bool = False
     tuned_at: str | None = None
@@ -45,7 +44,7 @@ class JobReport:
 
 
 def result_of(spec: OpSpec, tuning: Tuning) -> Result:
-    table = standings(tuning)
+    table = standings(tuning, finalists_only=True)
     problem, winner = tuning.problem, table.ranked[0].candidate if table.ranked else None
     vendors = [t for c, t in table.times.items() if c.backend in spec.backends and spec.backends[c.backend].vendor]
     time_us = table.times[winner] if winner else None
@@ -60,7 +59,6 @@ def result_of(spec: OpSpec, tuning: Tuning) -> Result:
         default_us,
         min(vendors, default=None),
         default_us / time_us if default_us and time_us else None,
-        len(table.ranked),
         len(table.failed),
         tuning.exhaustive,
         tuning.run.started_at,

@@ -1,16 +1,10 @@
-"""Reports for the terminal. Names from a database are printed as plain text, never as markup or control codes."""
+"""Reports for the terminal. Names from a database are printed as plain text, never as control codes."""
 
-import shutil
-import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 from statistics import geometric_mean
 from typing import Any
-
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
 from ..records import to_text
 from .results import JobReport, Result
@@ -24,15 +18,15 @@ def say(line: str = "") -> None:
     print(plain(line))
 
 
-def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], text_columns: int) -> None:
-    """The first `text_columns` are aligned left, and the rest, the numbers, right."""
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for place, name in enumerate(columns):
-        table.add_column(name, justify="left" if place < text_columns else "right", overflow="fold")
-    for row in rows:
-        table.add_row(*map(plain, row))
-    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else 1000
-    Console(markup=False, emoji=False, highlight=False, width=width).print(table)
+def print_table(
+    columns: Sequence[str], rows: Iterable[Sequence[object]], text_columns: int, tail: bool = False
+) -> None:
+    """The first `text_columns` are aligned left and the numbers right. A `tail` column is text of any length."""
+    cells = [[*map(plain, row)] for row in (columns, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    left = {*range(text_columns), *[len(columns) - 1] * tail}
+    for row in cells:
+        print("  ".join(c.ljust(widths[i]) if i in left else c.rjust(widths[i]) for i, c in enumerate(row)).rstrip())
 
 
 def micros(time_us: float | None) -> str:
@@ -40,14 +34,19 @@ def micros(time_us: float | None) -> str:
 
 
 def candidate(backend: str | None, config: Mapping[str, Any] | None) -> str:
-    return f"{backend} {to_text(config or {}).replace(',', ' ')}".rstrip() if backend else "none"
+    return f"{backend} {to_text(config or {})}".rstrip() if backend else "none"
 
 
 def print_results(results: Sequence[Result]) -> None:
     for (op, gpu), group in groupby(results, key=lambda result: (result.op, result.gpu)):
         rows = list(group)
         say(f"{op} on {gpu}")
-        print_table(["shape", "winner", "time µs", "default µs", "vendor µs", "gain"], map(_result_row, rows), 2)
+        print_table(
+            ["shape", "winner", "time µs", "default µs", "vendor µs", "gain", "config"],
+            map(_result_row, rows),
+            2,
+            tail=True,
+        )
         notes = []
         if gains := [row.gain for row in rows if row.gain]:
             notes.append(f"Gain over the default: {geometric_mean(gains):.2f}x (geomean).")
@@ -61,7 +60,7 @@ def print_results(results: Sequence[Result]) -> None:
 def _result_row(result: Result) -> list[str]:
     times = map(micros, (result.time_us, result.default_us, result.vendor_us))
     gain = f"{result.gain:.2f}x" if result.gain else "-"
-    return [to_text(result.shape), candidate(result.backend, result.config), *times, gain]
+    return [to_text(result.shape), result.backend or "none", *times, gain, to_text(result.config or {})]
 
 
 def print_job(report: JobReport) -> None:

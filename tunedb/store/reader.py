@@ -6,6 +6,7 @@ This uses `sqlite3` directly: importing sqlite-utils imports numpy and pandas, w
 import json
 import sqlite3
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import astuple, fields
@@ -76,9 +77,10 @@ class Reader:
             except BaseException:
                 self._connection.close()
                 raise
+        self._finalizer = weakref.finalize(self, self._connection.close)
 
     def close(self) -> None:
-        self._connection.close()
+        self._finalizer()
 
     def op_names(self) -> list[str]:
         return self._read("SELECT name FROM ops ORDER BY name", (), str)
@@ -153,21 +155,26 @@ class Reader:
         key = (problem.op, to_json(dict(problem.traits)), to_json(dict(problem.sizes)), *astuple(target))
         for ids in self._read(sql, key, lambda *ids: ids):
             sql = "SELECT run_id, exhaustive FROM tunings WHERE problem_id = ? AND target_id = ?"
-            return self._measurements(*ids), self._read(sql, ids, lambda run, full: (self._run(run), bool(full)))
+            return self._measurements(ids[0], True, ids[1]), self._read(
+                sql, ids, lambda run, full: (self._run(run), bool(full))
+            )
         return [], []
 
     def damage(self) -> list[str]:
         """What SQLite's own check finds; this reads the whole file."""
         return [line for line in self._read("PRAGMA quick_check(3)", (), str) if line != "ok"]
 
-    def _measurements(self, problem: int, target: int) -> list[Measurement]:
+    def _measurements(self, problem: int, screens: bool, target: int) -> list[Measurement]:
         def build(candidate: int, run: int, *result: Any) -> Measurement:
             if str in map(type, result[_NUMBERS]):
                 raise ValueError(f"a measurement holds text where a number belongs: {result[_NUMBERS]}")
             return Measurement(*self._candidate(candidate), self._run(run), *result)
 
-        sql = f"SELECT candidate_id, run_id, {_RESULT} FROM measurements WHERE problem_id = ? AND target_id = ?"
-        return self._read(sql, (problem, target), build)
+        rows = "FROM measurements WHERE problem_id = :problem AND target_id = :target"
+        sql = f"SELECT candidate_id, run_id, {_RESULT} {rows}"
+        if not screens:
+            sql += f" AND (stage = 'final' OR candidate_id IN (SELECT candidate_id {rows} AND failure NOT NULL))"
+        return self._read(sql, {"problem": problem, "target": target}, build)
 
     def _record(self, record: type[T], table: str, columns: str, row: int) -> T:
         return record(*self._connection.execute(f"SELECT {columns} FROM {table} WHERE id = ?", (row,)).fetchone())
@@ -177,7 +184,7 @@ class Reader:
         backend, config, source = self._connection.execute(sql, (row,)).fetchone()
         return Candidate.of(backend, _mapping(config)), source
 
-    def _read(self, sql: str, parameters: Sequence[Any], build: Callable[..., T]) -> list[T]:
+    def _read(self, sql: str, parameters: Sequence[Any] | dict[str, Any], build: Callable[..., T]) -> list[T]:
         with self._lock, self._guarded():
             if not self._failed:
                 return [build(*row) for row in self._connection.execute(sql, parameters).fetchall()]
