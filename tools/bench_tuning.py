@@ -11,7 +11,7 @@ from typing import Any
 from tunedb.report.tables import print_table
 
 WEIGHTS = [(4096, 4096), (6144, 4096), (14336, 4096), (4096, 14336), (1024, 1024)]
-SHAPES: list[dict[str, Any]] = [{"M": m, "N": n, "K": k, "dtype": "bfloat16"} for m in (64, 32, 16) for n, k in WEIGHTS]
+SHAPES: list[dict[str, Any]] = [{"M": m, "N": n, "K": k, "dtype": "bfloat16"} for m in (64, 16) for n, k in WEIGHTS]
 
 
 def timed_process(module: str, cache: Path, *words: str) -> tuple[float, Any]:
@@ -24,33 +24,32 @@ def timed_process(module: str, cache: Path, *words: str) -> tuple[float, Any]:
 
 
 def tuning(folder: Path) -> None:
-    """The tiled kernel's legal configs on 15 shapes."""
-    cold_s, timed = timed_process(__name__, folder / "ours", "tunedb", str(folder / "cold.db"))
-    warm_s, _ = timed_process(__name__, folder / "ours", "tunedb", str(folder / "warm.db"))
+    """The tiled kernel's legal configs on 10 shapes."""
+    cold_s, (timed, _) = timed_process(__name__, folder / "ours", "tunedb", str(folder / "cold.db"))
+    warm_s, (_, job_s) = timed_process(__name__, folder / "ours", "tunedb", str(folder / "warm.db"))
     stock_s, per_shape = timed_process(__name__, folder / "theirs", "triton")
     assert timed == sum(configs for configs, _, _ in per_shape), "the two sides must time one list"
-    # Its warm rate comes from the shapes for which it compiled nothing, so it is spared its start-up. Ours is not.
+    # Its warm rate comes from the shapes for which it compiled and loaded nothing, so it has no start-up in it.
     warm = [(configs, seconds) for configs, seconds, compiles in per_shape if not compiles]
     stock_rate = sum(configs for configs, _ in warm) / sum(seconds for _, seconds in warm)
     rows = [
         ["cold cache, whole process, s", f"{stock_s:.1f}", f"{cold_s:.1f}", f"{stock_s / cold_s:.1f}x"],
-        [
-            "warm cache, candidates/s",
-            f"{stock_rate:.1f}",
-            f"{timed / warm_s:.0f}",
-            f"{timed / warm_s / stock_rate:.1f}x",
-        ],
+        *(
+            [f"warm cache, candidates/s, {span}", f"{stock_rate:.1f}", f"{rate:.0f}", f"{rate / stock_rate:.1f}x"]
+            for span, rate in (("after imports", timed / job_s), ("tunedb's imports too", timed / warm_s))
+        ),
     ]
     title = f"{timed} candidates on {len(os.sched_getaffinity(0))} cores"
     print_table([title, "triton.autotune", "tunedb", "ratio"], rows, 1)
 
 
-def _with_tunedb(db: str) -> int:
+def _with_tunedb(db: str) -> tuple[int, float]:
     import tunedb
     from tunedb import registry
 
-    registry.announced = lambda: {"tiled_only": "tools.tiled_only"}
-    return tunedb.tune("tiled_only", SHAPES, db=db).timed
+    registry.announced = lambda: {"tiled_only": "tools.tiled_only"}  # as if it were installed, like `linear`
+    report = tunedb.tune("tiled_only", SHAPES, db=db)
+    return report.timed, report.seconds
 
 
 def _with_triton() -> list[tuple[int, float, int]]:

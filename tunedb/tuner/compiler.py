@@ -81,7 +81,7 @@ class CompilePool:
 
     def _compile(self, problem: Problem, candidate: Candidate, place: int) -> Outcome | None:
         child: Child[Compiler] = getattr(self._local, "child", None) or Child(
-            self._nursery, partial(Compiler, self._modules)
+            self._nursery, partial(Compiler, self._modules), compiles=True
         )
         self._local.child = child
         try:

@@ -68,7 +68,10 @@ class Nursery:
             self._socket.close()
 
     def ask(self, request: int, fds: list[int]) -> int:
-        """With descriptors, fork a child on them and give its pid. Without, end child `request` and give its status."""
+        """With descriptors: fork a child on them, ready to compile if `request` is 1, and give its pid.
+
+        Without: end the child whose pid is `request`, and give its status.
+        """
         with self._lock, suppress(OSError, ValueError):
             socket.send_fds(self._socket, [b"%d" % request], fds)
             return int(self._socket.recv(64))
@@ -78,12 +81,12 @@ class Nursery:
 class Child(Generic[Server]):
     """An object that lives in a process of its own. `make` builds it there."""
 
-    def __init__(self, nursery: Nursery, make: Callable[[], Server]) -> None:
+    def __init__(self, nursery: Nursery, make: Callable[[], Server], *, compiles: bool = False) -> None:
         self._nursery = nursery
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the child)
         ours, theirs = socket.socketpair()
         with theirs:
-            self._pid = nursery.ask(0, [theirs.fileno(), self._output.fileno()])
+            self._pid = nursery.ask(compiles, [theirs.fileno(), self._output.fileno()])
         self._pipe = Connection(ours.detach())
         self._pipe.send(make)
 
@@ -116,12 +119,13 @@ def nurse(fd: int) -> NoReturn:
     from ..runtime import adapter
     from . import compiler, worker  # noqa: F401 (imported here so that no child has to)
 
-    adapter.prepare_to_compile()
     control = socket.socket(fileno=fd)
     try:
         while True:
             request, fds, *_ = socket.recv_fds(control, 64, 2)
             if fds:
+                if int(request):
+                    adapter.prepare_to_compile()
                 if (reply := os.fork()) == 0:
                     control.close()
                     _serve(*fds)
