@@ -239,12 +239,22 @@ def test_where_waves_rule_the_time_interpolation_learns_to_weigh_them_more(db, t
     assert report["interpolated"]["geomean"] < 1.015 < report["nearest_winner"]["geomean"]
 
 
+def sweep(name, folder):
+    (folder / name).write_bytes(lzma.decompress((TESTS.parent / f"tools/sweeps/{name}.db.xz").read_bytes()))
+    return Database(folder / name)
+
+
 def test_the_seed_predicts_the_shapes_between_its_points(tmp_path):
-    between = tmp_path / "between.db"
-    between.write_bytes(lzma.decompress((TESTS.parent / "tools/sweeps/h100-between.db.xz").read_bytes()))
-    [report] = evaluate(Database(), truth=Database(between))
+    [report] = evaluate(Database(), truth=sweep("h100-between", tmp_path))
     assert report["problems"] == 120
     assert report["interpolated"]["geomean"] <= 1.02 < report["nearest_winner"]["geomean"]
+    assert report["interpolated"]["p95"] <= 1.10
+
+
+@pytest.mark.parametrize("name", ["h100-logsumexp", "h200-transpose"])
+def test_other_ops_are_predicted_from_their_rows_alone(tmp_path, name):
+    [report] = evaluate(sweep(name, tmp_path))
+    assert report["interpolated"]["geomean"] <= 1.02
     assert report["interpolated"]["p95"] <= 1.10
 
 

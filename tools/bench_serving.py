@@ -46,7 +46,7 @@ def regret(folder: Path) -> None:
 
 def other_op(folder: Path) -> None:
     """Leave-one-out regret on random shapes of an op that had no part in fitting the interpolation."""
-    report = tunedb.tune(sample_ops.transpose.name, random_shapes.matrices(40, seed=2), db=folder / "transpose.db")
+    report = tunedb.tune(sample_ops.column_sum.name, random_shapes.matrices(60, seed=3), db=folder / "other.db")
     print_evaluations(evaluate(tunedb.Database(report.db)))
 
 

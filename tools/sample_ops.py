@@ -1,4 +1,4 @@
-"""Ops that have nothing in common with `linear`, to test interpolation on: a reduction and a transposition."""
+"""Ops that have nothing in common with `linear`, to test interpolation on."""
 
 import torch
 import triton
@@ -96,4 +96,44 @@ def _tiled(plan: Plan, config: Config, x: torch.Tensor) -> torch.Tensor:
     y = plan.empty(x.shape[::-1], x.dtype)
     grid = (triton.cdiv(x.shape[0], config["ROWS"]), triton.cdiv(x.shape[1], config["COLUMNS"]))
     plan.launch(transpose_kernel, grid, x, y, *x.shape, **config)
+    return y
+
+
+@triton.jit
+def column_sum_kernel(
+    x: tl.tensor, y: tl.tensor, rows: tl.tensor, columns: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
+    """Each program sums a strip of columns, ROWS at a time."""
+    strip = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for start in range(0, rows, ROWS):
+        down = (start + tl.arange(0, ROWS))[:, None]
+        total += tl.load(x + down * columns + strip[None, :], (down < rows) & (strip[None, :] < columns), 0.0)
+    tl.store(y + strip, tl.sum(total, 0), strip < columns)
+
+
+@tunedb.op("benchmark::column_sum", sizes={"rows": "exact", "columns": "exact"}, problem=_problem, inputs=_inputs)
+def column_sum(x: torch.Tensor) -> torch.Tensor:
+    return x.sum(0)
+
+
+@column_sum.backend("torch", default=True, vendor=True)
+def _summed(plan: Plan, config: Config, x: torch.Tensor) -> torch.Tensor:
+    return plan.call(torch.sum, x, 0)
+
+
+@column_sum.backend(
+    "triton",
+    configs=tunedb.space(
+        lambda config: 8 <= config["ROWS"] * config["COLUMNS"] // (32 * config["num_warps"]) <= 64,
+        ROWS=[32, 64, 128, 256, 512, 1024],
+        COLUMNS=[8, 16, 32, 64, 128],
+        num_warps=[4, 8, 16],
+    ),
+    tiles={"columns": "COLUMNS"},
+    steps={"rows": "ROWS"},
+)
+def _strips(plan: Plan, config: Config, x: torch.Tensor) -> torch.Tensor:
+    y = plan.empty(x.shape[1:], x.dtype)
+    plan.launch(column_sum_kernel, (triton.cdiv(x.shape[1], config["COLUMNS"]),), x, y, *x.shape, **config)
     return y

@@ -23,8 +23,8 @@ NEIGHBOURS = 6
 SHORTLIST = 8  # the candidates that each neighbour puts forward
 SLOW = 0.15  # a log slowdown past this only says "slow": one bad neighbour must not outvote several good ones
 DOUBT = 0.005  # the weight of "slow" for a candidate that some neighbours did not measure
-PADDING, LAST_WAVE, IDLE = 0.3, 0.1, 0.2  # how much of each kind of waste shows in the time, at least
-MAX_STRENGTH = 8.0  # and how many times that, where the neighbours prove it
+PADDING, LAST_WAVE, IDLE = 0.15, 0.05, 0.1  # how much of each kind of waste shows in the time, at least
+MAX_STRENGTH = 16.0  # and how many times that, where the neighbours prove it
 OUTPUT_AXIS = 1.2  # the size of the whole output is an axis too, since it sets the number of programs
 MISALIGNED = {8: 0.0, 4: 3.0, 2: 4.0, 1: 5.0}  # so is each fixed size's divisibility, which sets the width of loads
 
