@@ -93,7 +93,7 @@ def store_for(op, path, where, times, device="cpu", **changes):
     from tunedb.runtime import devices
 
     target = replace(devices.target_of(devices.pick(device)), **changes)
-    store(path, where, times, spec=op.spec, target=target, sources=op.sources)
+    store(path, where, times, spec=op.spec, target=target, sources={name: op.source(name) for name in op.backends})
 
 
 def served(op):

@@ -251,7 +251,7 @@ def test_the_seed_predicts_the_shapes_between_its_points(tmp_path):
     assert report["interpolated"]["p95"] <= 1.10
 
 
-@pytest.mark.parametrize("name", ["h100-logsumexp", "h200-transpose"])
+@pytest.mark.parametrize("name", ["h100-column-sum", "h100-logsumexp", "h200-transpose"])
 def test_other_ops_are_predicted_from_their_rows_alone(tmp_path, name):
     [report] = evaluate(sweep(name, tmp_path))
     assert report["interpolated"]["geomean"] <= 1.02

@@ -29,13 +29,15 @@ def trim(full: Path, folder: Path) -> Path:
     draft = path.with_suffix(".draft")
     with closing(sqlite3.connect(full)) as source, closing(sqlite3.connect(":memory:", isolation_level=None)) as seed:
         source.backup(seed)
-        seed.execute("CREATE TEMP TABLE wanted (op, traits, sizes, backend, config)")
+        seed.execute("CREATE TEMP TABLE wanted (op TEXT, traits TEXT, sizes TEXT, backend TEXT, config TEXT)")
         seed.executemany("INSERT INTO wanted VALUES (?, ?, ?, ?, ?)", wanted)
-        seed.execute("""
-            DELETE FROM measurements WHERE stage = 'screen' AND failure IS NULL AND (problem_id, candidate_id) NOT IN (
-                SELECT p.id, c.id FROM wanted
-                JOIN problems p USING (op, traits, sizes) JOIN candidates c USING (op, backend, config)
-            )""")
+        seed.executescript("""
+            CREATE TEMP TABLE kept (problem INTEGER, candidate INTEGER, PRIMARY KEY (problem, candidate));
+            INSERT OR IGNORE INTO kept SELECT p.id, c.id FROM wanted
+                CROSS JOIN problems p USING (op, traits, sizes) CROSS JOIN candidates c USING (op, backend, config);
+            DELETE FROM measurements WHERE stage = 'screen' AND failure IS NULL
+                AND NOT EXISTS (SELECT 1 FROM kept WHERE problem = problem_id AND candidate = candidate_id);
+        """)
         seed.execute("VACUUM INTO ?", (str(draft),))
     return draft.replace(path)
 

@@ -105,8 +105,9 @@ class Database:
         if (ladder := self._ladders.get(key)) is None:
             spec = self._spec(problem.op)
             tunings = [tuning for reader in self._readers for tuning in reader.tunings(spec, problem.traits)]
-            sources = op.sources if op and tunings else None
-            ladder = self._ladders[key] = Ladder(spec, target, tunings, self._overrides(problem.op), sources)
+            ladder = self._ladders[key] = Ladder(
+                spec, target, tunings, self._overrides(problem.op), op.source if op else None
+            )
         return ladder
 
     def _offers(self, problem: Problem, target: Target, *, interpolate: bool = True) -> Iterator[Offer]:

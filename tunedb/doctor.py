@@ -70,11 +70,11 @@ def _database(reader: Reader, target: Target) -> Iterator[Finding]:
     yield Finding("ok", "database", f"{reader.path}, format version {reader.version}")
     for spec in filter(None, map(reader.spec, reader.op_names())):
         tunings = newest(reader.tunings(spec)).values()
-        sources = registry.declared[spec.name].sources if spec.name in registry.declared else {}
+        op = registry.declared.get(spec.name)
         for measured in dict.fromkeys(tuning.target for tuning in tunings):
             group = [tuning for tuning in tunings if tuning.target == measured]
             rows = {(m.candidate.backend, m.source) for tuning in group for m in standings(tuning).ranked}
-            edited = sorted({backend for backend, source in rows if sources and sources.get(backend) != source})
+            edited = sorted({backend for backend, source in rows if op and op.source(backend) != source})
             stale = staleness.stale(measured, target) if staleness.same_gpu(measured, target) else []
             stale += [f"source of {backend}" for backend in edited]
             detail = f"{len(group)} problems on {measured.gpu}"

@@ -1,7 +1,7 @@
 """The ladder: every candidate that could serve a problem, best match first."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, cached_property, lru_cache, partial
 from itertools import chain
 from math import log
@@ -45,7 +45,7 @@ def _by_closeness(tunings: Iterable[Tuning], target: Target) -> list[list[Tuning
 class Ladder:
     """The tunings of one op and one set of traits, as seen from one target.
 
-    `sources` holds each back end's present fingerprint, where the op's code is at hand.
+    `source` gives a back end's present fingerprint, where the op's code is at hand.
     """
 
     def __init__(
@@ -54,9 +54,9 @@ class Ladder:
         target: Target,
         tunings: Iterable[Tuning],
         overrides: Sequence[Override] = (),
-        sources: Mapping[str, str] | None = None,
+        source: Callable[[str], str | None] | None = None,
     ) -> None:
-        self._spec, self._target, self._overrides, self._sources = spec, target, overrides, sources or {}
+        self._spec, self._target, self._overrides, self._source = spec, target, overrides, source
         self.standings = cache(standings)
         self._stale = cache(lambda tuning: staleness.stale(tuning.target, target))
         self._predict = lru_cache(maxsize=4096)(self._prediction)
@@ -136,7 +136,7 @@ class Ladder:
         return self._target.shared_memory is None or (row.shared_bytes or 0) <= self._target.shared_memory
 
     def _edited(self, row: Measurement) -> bool:
-        return self._sources.get(row.candidate.backend, row.source) != row.source
+        return self._source is not None and self._source(row.candidate.backend) not in (None, row.source)
 
     def _staleness(self, tunings: Sequence[Tuning], rows: Sequence[Measurement]) -> list[str]:
         found = [name for tuning in tunings for name in self._stale(tuning)]

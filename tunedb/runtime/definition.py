@@ -39,6 +39,10 @@ class Backend:
     batch_invariant: Callable[[Problem, Target], Config] | None
     spec: BackendSpec
 
+    @cached_property
+    def source(self) -> str:
+        return fingerprint(self.build)
+
 
 @dataclass(eq=False)
 class Op:
@@ -111,8 +115,7 @@ class Op:
         def register(build: Builder) -> Builder:
             self.backends[name] = Backend(build, candidates, constraint, tuple(devices), default, batch_invariant, spec)
             self.modules.append(_calling_module())
-            for derived in ("spec", "sources"):
-                self.__dict__.pop(derived, None)
+            self.__dict__.pop("spec", None)
             return build
 
         return register
@@ -126,9 +129,9 @@ class Op:
         backends = {name: backend.spec for name, backend in self.backends.items()}
         return OpSpec(self.name, self.sizes, self.traits, self.trait_defaults, backends, defaults)
 
-    @cached_property
-    def sources(self) -> dict[str, str]:
-        return {name: fingerprint(backend.build) for name, backend in self.backends.items()}
+    def source(self, backend: str) -> str | None:
+        """The fingerprint of a back end's code, or None if there is no such back end."""
+        return self.backends[backend].source if backend in self.backends else None
 
     def problem(self, args: Sequence[Any]) -> Problem:
         shape = self.describe(*args)

@@ -90,6 +90,12 @@ class Plan:
     def _binaries(self) -> list[Binary]:
         return [step.binary for step in self._steps if isinstance(step, Launch)]
 
+    def _output_bytes(self) -> int | None:
+        """None if an output comes from `call`, and so has no shape yet."""
+        outputs = self._result if isinstance(self._result, tuple) else [self._result]
+        allocated = {step.slot for step in self._steps if isinstance(step, Allocate)}
+        return sum(o.tensor.nbytes for o in outputs) if all(o.slot in allocated for o in outputs) else None
+
     def _stand_in(self, arg: Any) -> Any:
         if not isinstance(arg, torch.Tensor):
             self._slots.append(None)

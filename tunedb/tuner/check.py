@@ -1,13 +1,14 @@
 """Is a candidate's result right? Poisoned memory, guard bands, and a reference in higher precision."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from math import sqrt
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..records import Problem
+from ..records import Candidate, Problem, Target
 from ..runtime.binding import Bound
 from ..runtime.definition import Op
 from ..runtime.plan import META
@@ -38,10 +39,16 @@ def tolerance(dtype: torch.dtype, reduction: int) -> float:
     return 2 * torch.finfo(dtype).eps + 4 * min(torch.finfo(dtype).eps, 2.0**-23) * sqrt(max(reduction, 16))
 
 
-def bytes_needed(op: Op, problem: Problem) -> int:
+def bytes_needed(op: Op, problem: Problem, target: Target, candidates: Sequence[Candidate]) -> int:
     """About the most memory that tuning this problem holds at once. Nothing is allocated to find out."""
     args = op.inputs(problem, META)
     inputs = sum(tensor.untyped_storage().nbytes() for tensor in tensors(args))
+    # A plan that allocates its outputs gives their size at once. The reference does too, but running it on meta
+    # tensors makes PyTorch import its symbolic machinery, which can take seconds.
+    for candidate in {candidate.backend: candidate for candidate in candidates}.values():
+        with suppress(Exception):  # the worker meets a back end's error again, and records it
+            if outputs := op.plan(candidate, problem, target, args)._output_bytes():
+                return 5 * inputs + 12 * outputs
     return 5 * inputs + 12 * sum(output.nbytes for output in tensors(op.reference(*args)))
 
 

@@ -35,7 +35,7 @@ def task_for(
 ) -> Task:
     legal, default = op.candidates(problem, target), op.default(problem, target)
     allowed = set(legal)
-    current = [m for m in rows if m.candidate in allowed and m.source == op.sources[m.candidate.backend]]
+    current = [m for m in rows if m.candidate in allowed and m.source == op.source(m.candidate.backend)]
     # Running out of memory says more about the moment than about the candidate.
     known = {c: m for c, m in latest(current).items() if m.failure != "memory"}
     screens = latest(m for m in current if m.stage == "screen")

@@ -53,10 +53,10 @@ def run_job(nursery: Nursery, problems: Sequence[Problem], options: Options) -> 
     modules = handoff.modules_of(ops)
     bench = Bench(nursery, modules, options.device, options.timeout_s)
     machine = bench.ask(Worker.machine)
-    for problem in problems:
-        _refuse_if_too_large(problem, machine)
     tasks = _tasks(problems, machine.target, options)
     todo = [task for task in tasks if not task.done]
+    for task in todo:
+        _refuse_if_too_large(task, machine)
     report = JobReport(options.path, machine.target.gpu, len(tasks), sum(task.legal for task in tasks))
 
     with CompilePool(nursery, modules, machine.target, dry_run=options.dry_run) as pool:
@@ -85,12 +85,10 @@ def run_job(nursery: Nursery, problems: Sequence[Problem], options: Options) -> 
     return report
 
 
-def _refuse_if_too_large(problem: Problem, machine: Machine) -> None:
-    # Counting exactly makes PyTorch import its meta kernels, which takes seconds; most problems plainly fit.
-    if problem.work * 64 < machine.free_bytes:
-        return
+def _refuse_if_too_large(task: Task, machine: Machine) -> None:
+    problem = task.problem
     try:
-        needed = bytes_needed(registry.declared[problem.op], problem)
+        needed = bytes_needed(registry.declared[problem.op], problem, machine.target, [*task.screened, *task.missing])
     except (RuntimeError, TypeError) as error:
         if "overflow" not in str(error).lower():
             raise
@@ -175,7 +173,7 @@ class _Session:
     def _measurement(self, task: Task, candidate: Candidate, stage: Stage, outcome: Outcome) -> Measurement:
         if outcome.failure in ("crash", "timeout", "unstable") or (outcome.failure and candidate == task.default):
             log.warning("%s: %s failed (%s): %s", task.problem, candidate, outcome.failure, outcome.reason)
-        source = registry.declared[task.problem.op].sources[candidate.backend]
+        source = registry.declared[task.problem.op].backends[candidate.backend].source
         return Measurement(candidate, source, self._monitor.run, stage, *outcome)
 
     def _advance(self, task: Task, cost: float) -> None:
