@@ -42,7 +42,7 @@ def host(folder: Path) -> None:
     eager, autotune, *_ = times.values()
     rows = [[name, f"{t:.1f}", f"{t / eager:.2f}x", f"{t / autotune:.2f}x"] for name, t in times.items()]
     print_table(["host time of one call", "µs", "of F.linear", "of triton.autotune"], rows, 1)
-    print(f"Overhead when cuBLAS wins: {times['torch.ops, cuBLAS plan, M=15'] - times['F.linear, M=15']:.1f} µs")
+    print(f"Overhead when cuBLAS wins: {times['torch.ops, cuBLAS plan, M=15'] - times['F.linear, M=15']:.2f} µs")
 
 
 def device(folder: Path) -> None:

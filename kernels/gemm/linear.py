@@ -20,17 +20,23 @@ M_BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024,
 
 
 def _problem(x: Tensor, w: Tensor, bias: Tensor | None) -> dict[str, Any]:
-    if x.ndim < 1 or w.ndim != 2 or x.shape[-1] != w.shape[1]:
-        raise UsageError(f"linear needs x of shape [..., K] and w of shape [N, K]; got {[*x.shape]} and {[*w.shape]}")
-    n, k = w.shape
+    x_shape, w_shape, dtype = x.shape, w.shape, x.dtype
+    if not x_shape or len(w_shape) != 2 or x_shape[-1] != w_shape[1]:
+        raise UsageError(f"linear needs x of shape [..., K] and w of shape [N, K]; got {[*x_shape]} and {[*w_shape]}")
+    (*leading, k), n = x_shape, w_shape[0]
     if bias is not None and bias.shape != (n,):
         raise UsageError(f"linear needs a bias of shape [{n}], one value for each row of w; got {[*bias.shape]}")
-    dtypes = [tensor.dtype for tensor in (x, w, bias) if tensor is not None]
-    if len(set(dtypes)) > 1 or x.dtype not in DTYPES:
-        got = ", ".join(map(str, dtypes))
+    if dtype not in DTYPES or w.dtype != dtype or (bias is not None and bias.dtype != dtype):
+        got = ", ".join(str(tensor.dtype) for tensor in (x, w, bias) if tensor is not None)
         raise UsageError(f"linear needs x, w and bias in one dtype, of bfloat16, float16 and float32; got {got}")
-    shape = {"M": prod(x.shape[:-1]), "N": n, "K": k}
-    return shape | {"dtype": DTYPES[x.dtype], "bias": bias is not None, "layout": _layout(x, w)}
+    return {
+        "M": prod(leading),
+        "N": n,
+        "K": k,
+        "dtype": DTYPES[dtype],
+        "bias": bias is not None,
+        "layout": _layout(x, w),
+    }
 
 
 def _layout(x: Tensor, w: Tensor) -> str:

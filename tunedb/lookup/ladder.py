@@ -59,6 +59,7 @@ class Ladder:
         self._spec, self._target, self._overrides, self._source = spec, target, overrides, source
         self.standings = cache(standings)
         self._stale = cache(lambda tuning: staleness.stale(tuning.target, target))
+        self._offer = cache(self._offer_of)
         self._predict = lru_cache(maxsize=4096)(self._prediction)
         own: list[Tuning] = []
         lent: list[Tuning] = []
@@ -101,12 +102,17 @@ class Ladder:
     def _in_bucket(self, sizes: Sizes, bucket: Sizes, without: Sizes | None) -> Iterator[Offer]:
         tunings = self._by_bucket.get(bucket, ())
         for tuning in sorted(tunings, key=lambda t: self._closeness(t, sizes)) if len(tunings) > 1 else tunings:
-            exact = tuning.sizes == sizes
-            for row in self.standings(tuning).ranked if tuning.sizes != without else ():
-                if self._fits(row):
-                    stale = self._staleness([tuning], [row])
-                    time_us = row.time_us if exact and "gpu" not in stale else None
-                    yield Offer(row.candidate, "exact" if exact else "bucket", stale, time_us, (tuning,))
+            for place in range(len(self.standings(tuning).ranked)) if tuning.sizes != without else ():
+                if offer := self._offer(tuning, place, tuning.sizes == sizes):
+                    yield offer
+
+    def _offer_of(self, tuning: Tuning, place: int, exact: bool) -> Offer | None:
+        row = self.standings(tuning).ranked[place]
+        stale = self._staleness([tuning], [row])
+        time_us = row.time_us if exact and "gpu" not in stale else None
+        return (
+            Offer(row.candidate, "exact" if exact else "bucket", stale, time_us, (tuning,)) if self._fits(row) else None
+        )
 
     def _closeness(self, tuning: Tuning, sizes: Sizes) -> tuple[object, ...]:
         ranked = self.standings(tuning).ranked

@@ -7,7 +7,8 @@ import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, reduce
+from operator import or_
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,6 +32,7 @@ DIRECT_LAUNCH = {("cuda", "3.6")}
 
 _Key = torch._C.DispatchKey
 _guards: Any = torch._C._dynamo.guards
+_plain: dict[tuple[int, ...], bool] = {}
 
 below_autograd = torch._C._AutoDispatchBelowAutograd
 dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -38,11 +40,14 @@ dispatch_modes = torch._C._len_torch_dispatch_stack
 
 def only_the_device_is_left(tensors: Sequence[torch.Tensor]) -> bool:
     """Whether the device's kernel comes right after autograd: no tracing, functionalisation or lazy negation."""
-    keys = torch._C._dispatch_tls_local_include_set()
-    for tensor in tensors:
-        keys = keys | torch._C._dispatch_keys(tensor)
-    keys = (keys - torch._C._dispatch_tls_local_exclude_set()) & torch._C._after_autograd_keyset
-    return keys.remove(_Key.ADInplaceOrView).remove(_Key.BackendSelect).highestPriorityTypeId() in (_Key.CPU, _Key.CUDA)
+    sets = [torch._C._dispatch_tls_local_exclude_set(), torch._C._dispatch_tls_local_include_set()]
+    sets += map(torch._C._dispatch_keys, tensors)
+    bits = tuple([keys.raw_repr() for keys in sets])
+    if bits not in _plain:
+        keys = (reduce(or_, sets[1:]) - sets[0]) & torch._C._after_autograd_keyset
+        below = keys.remove(_Key.ADInplaceOrView).remove(_Key.BackendSelect).highestPriorityTypeId()
+        _plain[bits] = below in (_Key.CPU, _Key.CUDA)
+    return _plain[bits]
 
 
 def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
