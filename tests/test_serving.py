@@ -186,6 +186,8 @@ def zero_the_end(path):
         lambda path: query(path, "UPDATE measurements SET time_us = 'fast'"),
         lambda path: query(path, """UPDATE problems SET sizes = '{"n": "big"}'"""),
         lambda path: query(path, "DELETE FROM runs"),
+        lambda path: query(path, "UPDATE targets SET sm_count = 'many'"),
+        lambda path: query(path, """UPDATE ops SET sizes = '{"n": 5}'"""),
         lambda path: query(path, "DROP TABLE measurements"),
         lambda path: query(path, "PRAGMA user_version = 99"),
     ],

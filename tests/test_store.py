@@ -1,5 +1,6 @@
 """The database file."""
 
+import lzma
 import random
 import sqlite3
 import subprocess
@@ -7,7 +8,7 @@ import sys
 from contextlib import closing
 
 import pytest
-from helpers import GEMM, H100, VENDOR, environment, query, run, shape, store, tiled
+from helpers import GEMM, H100, TESTS, VENDOR, environment, query, run, shape, store, tiled
 
 from tunedb import Database, DatabaseError
 from tunedb.records import OpSpec
@@ -32,6 +33,15 @@ def test_a_finished_database_is_one_labelled_file(db):
             "gain": 2,
         }
     ]
+
+
+def test_a_file_of_format_1_migrates_to_what_a_new_file_is(db, tmp_path):
+    """A released migration must never be edited, or files that users hold would differ from new ones."""
+    old = tmp_path / "old.db"
+    old.write_bytes(lzma.decompress((TESTS.parent / "tools/sweeps/h100-logsumexp.db.xz").read_bytes()))
+    with Writer(old), Writer(db):
+        assert query(old, "SELECT sql FROM sqlite_master") == query(db, "SELECT sql FROM sqlite_master")
+    assert len(query(old, "SELECT * FROM winners")) == 56
 
 
 def newer(path):

@@ -225,6 +225,16 @@ def test_an_op_tuned_from_the_command_line_is_an_exact_match_in_a_new_process(db
     assert run("-c", program, env={"TUNEDB_DB": db}).stdout.strip() == "{'exact': 1}"
 
 
+def test_every_layout_can_be_tuned_and_then_matches_exactly(db):
+    shapes = [f"M=4,N=24,K=32,dtype=float32,layout={layout}" for layout in ("rows", "w_transposed", "strided")]
+    assert [result.failed for result in tune("linear", db, shapes).results] == [0, 0, 0]
+    tunedb.configure(db=db, on_miss="error")
+    x, w = torch.randn(4, 32), torch.randn(24, 32)
+    for args in [(x, w), (x, w.T.contiguous().T), (x.T.contiguous().T, w)]:
+        torch.testing.assert_close(torch.ops.tunedb.linear(*args), x @ w.T)
+    assert tunedb.stats()["linear"]["exact"] == 3
+
+
 def test_tuning_with_no_database_named_goes_to_the_users_and_is_served_at_once():
     toy_ops.growing(torch.ones(1000))
     report = tunedb.tune("growing", {"n": 1000}, device="cpu")

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import pairwise
 from math import prod
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -24,6 +25,12 @@ def to_json(value: Mapping[str, Any]) -> str:
 def to_text(value: Mapping[str, Any]) -> str:
     """A shape or a config as it is typed on the command line."""
     return ",".join(f"{name}={item if isinstance(item, str) else json.dumps(item)}" for name, item in value.items())
+
+
+def is_buckets(rule: Any) -> bool:
+    if isinstance(rule, str):
+        return rule in ("exact", "pow2")
+    return isinstance(rule, list) and all(type(b) is int and a < b for a, b in pairwise([0, *rule]))
 
 
 _from_json = lru_cache(maxsize=16384)(json.loads)

@@ -13,7 +13,7 @@ import torch
 
 from .. import registry
 from ..errors import UsageError
-from ..records import BackendSpec, Buckets, Candidate, Config, OpSpec, Problem, Target, Value
+from ..records import BackendSpec, Buckets, Candidate, Config, OpSpec, Problem, Target, Value, is_buckets
 from ..shapes import Shape
 from . import library
 from .fingerprint import fingerprint
@@ -239,8 +239,7 @@ def _validate(op: Op) -> None:
     if op.name in registry.declared:
         raise UsageError(f"an op called {op.name!r} is already declared; databases know ops by name, so pick another")
     for size, rule in op.sizes.items():
-        rising = not isinstance(rule, str) and all(a < b for a, b in itertools.pairwise([0, *rule]))
-        if not rising and rule not in ("exact", "pow2"):
+        if not is_buckets(rule):
             raise UsageError(f"{op.name}: {size} has buckets {rule!r}; give 'exact', 'pow2' or a rising list of sizes")
     if both := op.sizes.keys() & op.traits.keys():
         raise UsageError(f"{op.name}: {', '.join(sorted(both))} is both a size and a trait")

@@ -28,6 +28,7 @@ from ..records import (
     Target,
     Tuning,
     Value,
+    is_buckets,
     to_json,
 )
 from . import schema
@@ -58,8 +59,7 @@ class Reader:
         self.path, self._layer, self._on_error = path, layer, on_error
         self._lock = threading.RLock()
         self._failed = False
-        self._target: Callable[[int], Target] = cache(partial(self._record, Target, "targets", _TARGET))
-        self._run: Callable[[int], Run] = cache(partial(self._record, Run, "runs", _RUN))
+        self._target, self._run = cache(self._read_target), cache(self._read_run)
         self._candidate = cache(self._read_candidate)
         with explained(path):
             if not path.exists():
@@ -88,6 +88,8 @@ class Reader:
     def spec(self, op: str) -> OpSpec | None:
         def build(*columns: str) -> OpSpec:
             sizes, traits, trait_defaults, backends, defaults = map(_mapping, columns)
+            if not all(map(is_buckets, sizes.values())) or not all(type(values) is list for values in traits.values()):
+                raise ValueError(f"the sizes or traits of {op} are malformed")
             return OpSpec(
                 op,
                 sizes,
@@ -101,7 +103,7 @@ class Reader:
         return next(iter(self._read(sql, (op,), build)), None)
 
     def targets(self) -> list[Target]:
-        return self._read(f"SELECT {_TARGET} FROM targets", (), Target)
+        return self._read("SELECT id FROM targets", (), self._target)
 
     def tunings(self, spec: OpSpec, traits: Sequence[tuple[str, Value]] | None = None) -> list[Tuning]:
         """The op's finished tunings: all of them, or those with these traits."""
@@ -176,12 +178,22 @@ class Reader:
             sql += f" AND (stage = 'final' OR candidate_id IN (SELECT candidate_id {rows} AND failure NOT NULL))"
         return self._read(sql, {"problem": problem, "target": target}, build)
 
-    def _record(self, record: type[T], table: str, columns: str, row: int) -> T:
-        return record(*self._connection.execute(f"SELECT {columns} FROM {table} WHERE id = ?", (row,)).fetchone())
+    def _row(self, table: str, columns: str, row: int) -> Any:
+        if found := self._connection.execute(f"SELECT {columns} FROM {table} WHERE id = ?", (row,)).fetchone():
+            return found
+        raise ValueError(f"{table} has no row {row}")
+
+    def _read_target(self, row: int) -> Target:
+        target = Target(*self._row("targets", _TARGET, row))
+        if min(index(target.sm_count or 1), index(target.shared_memory or 1)) < 1:
+            raise ValueError(f"{target} is impossible")
+        return target
+
+    def _read_run(self, row: int) -> Run:
+        return Run(*self._row("runs", _RUN, row))
 
     def _read_candidate(self, row: int) -> tuple[Candidate, str]:
-        sql = "SELECT backend, config, source FROM candidates WHERE id = ?"
-        backend, config, source = self._connection.execute(sql, (row,)).fetchone()
+        backend, config, source = self._row("candidates", "backend, config, source", row)
         return Candidate.of(backend, _mapping(config)), source
 
     def _read(self, sql: str, parameters: Sequence[Any] | dict[str, Any], build: Callable[..., T]) -> list[T]:
