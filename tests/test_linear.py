@@ -59,7 +59,8 @@ def test_opcheck(device, bias, requires_grad):
 def test_gradients_equal_pytorchs(device):
     args = [torch.randn(shape, device=device, requires_grad=True) for shape in [(2, 3, 16), (8, 16), (8,)]]
     with torch.no_grad():
-        assert not linear(*args).requires_grad  # and this plan must not hide the next call from autograd
+        for _ in range(3):  # a plan in the hot path must not hide the next call from autograd
+            assert not linear(*args).requires_grad
     ours, theirs = (torch.autograd.grad(f(*args).square().sum(), args) for f in (linear, F.linear))
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
 

@@ -12,6 +12,7 @@ import toy_ops
 from helpers import served, store_for
 from linear_cases import SPLIT, TILED, assert_right
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import tunedb
@@ -152,6 +153,20 @@ def test_backward_with_no_formula_is_an_error():
         y.sum().backward()
     with pytest.raises(Exception, match="no backward formula"):
         torch.compile(lambda x: toy_ops.limited(x), fullgraph=True, backend="aot_eager")(x).sum().backward()
+
+
+def test_a_tangent_is_never_dropped_silently():
+    x, w = torch.ones(2, 8), torch.ones(4, 8)
+    for _ in range(3):
+        linear(x, w)
+    with forward_ad.dual_level():
+        assert linear(x, w).eq(8).all()
+        with pytest.raises(NotImplementedError, match="jvp"):
+            linear(x, forward_ad.make_dual(w, w))
+    with pytest.raises(RuntimeError):
+        torch.func.jvp(linear, (x, w), (x, w))
+    with pytest.raises(RuntimeError):
+        torch.func.grad(lambda x: linear(x, w).sum())(x)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 import triton
+from torch.autograd import forward_ad
 from triton import knobs
 from triton._C import libtriton
 from triton.backends.compiler import GPUTarget
@@ -36,6 +37,13 @@ _plain: dict[tuple[int, ...], bool] = {}
 
 below_autograd = torch._C._AutoDispatchBelowAutograd
 dispatch_modes = torch._C._len_torch_dispatch_stack
+
+# Forward-mode tangents show in no dispatch key. The hot path reads this expression itself, which saves a call.
+FORWARD_LEVEL, FORWARD_SCOPE = "forward_ad._current_level", {"forward_ad": forward_ad}
+
+
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
 
 
 def only_the_device_is_left(tensors: Sequence[torch.Tensor]) -> bool:

@@ -70,11 +70,18 @@ class HotPath:
             parameters=", ".join(
                 f"a{i}" if p.default is ... else f"a{i}=defaults[{i}]" for i, p in enumerate(parameters)
             ),
-            hint=", ".join([*(_HINTS[p.kind].format(f"a{i}") for i, p in enumerate(parameters)), "grad_mode()"]),
+            hint=", ".join(
+                [
+                    *(_HINTS[p.kind].format(f"a{i}") for i, p in enumerate(parameters)),
+                    "grad_mode()",
+                    adapter.FORWARD_LEVEL,
+                ]
+            ),
         )
         scope = {
             "cached": self._chains.get,
             "slow": slow,
+            **adapter.FORWARD_SCOPE,
             "modes": adapter.dispatch_modes,
             "grad_mode": torch.is_grad_enabled,
             "defaults": [parameter.default for parameter in parameters],

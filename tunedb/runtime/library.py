@@ -42,7 +42,7 @@ def register(
 
     def on_autograd(*args: Any) -> Any:
         tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        if adapter.in_forward_mode() or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
             return differentiable(*args)
         if adapter.only_the_device_is_left(tensors):  # which saves a second trip through the dispatcher
             return serving.resolve(op, args, autograd_path)(*args)
