@@ -15,7 +15,6 @@ import uuid
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 from . import settings
 from .errors import UsageError
@@ -49,23 +48,22 @@ _tallies: dict[Path, _Tally] = {}
 os.register_at_fork(after_in_child=_tallies.clear)
 
 
-def counted(plan: Callable[..., Any], problem: Problem) -> Callable[..., Any]:
-    """The plan itself, unless this process is being recorded."""
+def counter(problem: Problem) -> Callable[[], None] | None:
+    """What counts one call of this problem, if this process is being recorded."""
     folder = settings.policy().recording
     if folder is None or not problem.work:
-        return plan
+        return None
     line = json.dumps({"op": problem.op, "shape": problem.shape})
 
-    def run(*args: Any) -> Any:
+    def count() -> None:
         # A process may outlive its recording, and must go on serving.
         if folder in _tallies or folder.is_dir():
             try:
                 (_tallies.get(folder) or _tallies.setdefault(folder, _Tally(folder))).count(line)
             except FileNotFoundError:
                 _tallies.pop(folder, None)
-        return plan(*args)
 
-    return run
+    return count
 
 
 def record(command: Sequence[str], out: Path) -> tuple[int, Counter[str]]:

@@ -5,9 +5,9 @@ launch. A plan is split into its form, which gives the text, and its constants, 
 one form share one compiled text, and nothing from a database is ever executed.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,8 +25,26 @@ def define(text: str, name: str, scope: Mapping[str, Any]) -> Callable[..., Any]
     return namespace[name]  # type: ignore[no-any-return]
 
 
+class Code(NamedTuple):
+    """The body of a function of `t0`, `t1` and so on. Its lines hold `{}` wherever the next constant goes.
+
+    `(ARGUMENTS)` stands for all its arguments, and `run` for the function itself.
+    """
+
+    arguments: int
+    lines: Sequence[str]
+    constants: Sequence[Any]
+
+    def function(self) -> Bound:
+        return _factory(self.arguments, len(self.constants), *self.lines)(*self.constants)
+
+
 def bind(plan: Plan, device: torch.device, empty: Callable[..., torch.Tensor] | None = None) -> Bound:
     """Load the plan's binaries, and return a function of the op's arguments. `empty` replaces the allocator."""
+    return spell(plan, device, empty).function()
+
+
+def spell(plan: Plan, device: torch.device, empty: Callable[..., torch.Tensor] | None = None) -> Code:
     lines: list[str] = []
     constants: list[Any] = []
 
@@ -60,7 +78,7 @@ def bind(plan: Plan, device: torch.device, empty: Callable[..., torch.Tensor] | 
             lines.append(f"t{step.slot} = {{}}({', '.join(arguments)})")
     result = plan._result
     returned = ", ".join(map(tensor, result)) + "," if isinstance(result, tuple) else tensor(result)
-    return _factory(len(plan._args), len(constants), *lines, f"return {returned}")(*constants)
+    return Code(len(plan._args), [*lines, f"return {returned}"], constants)
 
 
 def _address(slot: int, offset: int) -> str:
@@ -69,7 +87,6 @@ def _address(slot: int, offset: int) -> str:
 
 @lru_cache(maxsize=256)
 def _factory(arguments: int, constants: int, *lines: str) -> Callable[..., Bound]:
-    """`lines` hold `{}` wherever the next constant goes."""
     names, parameters = [f"c{i}" for i in range(constants)], ", ".join(f"t{i}" for i in range(arguments))
     body = "".join(f"        {line}\n" for line in lines).format(*names).replace("(ARGUMENTS)", f"({parameters})")
     return define(f"def plan({', '.join(names)}):\n    def run({parameters}):\n{body}    return run", "plan", {})

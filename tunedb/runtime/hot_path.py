@@ -6,13 +6,12 @@ only a hint, made of element counts and scalars, and one call into C++ confirms 
 """
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 import torch
 
 from . import adapter
-from .binding import Bound, define
+from .binding import Bound, Code, define
 from .plan import ALIGNMENT
 
 MAX_HINTS = 4096
@@ -31,16 +30,6 @@ def kernels():
         return (plan or slow)({arguments})
 
     return hint, kernel
-"""
-
-_GUARDED = """
-def guard(check, plan, otherwise):
-    def guarded({arguments}):
-        if check({tensors}) and {aligned}:
-            return plan({arguments})
-        return otherwise({arguments})
-
-    return guarded
 """
 
 
@@ -88,7 +77,7 @@ class HotPath:
         }
         self._hint, self.kernel = define(text, "kernels", scope)()
 
-    def remember(self, args: Sequence[Any], plan: Bound) -> None:
+    def remember(self, args: Sequence[Any], plan: Code) -> None:
         """Run `plan` at once for later calls that look exactly like this one."""
         hint = self._hint(*args)
         if len(self._chains) >= MAX_HINTS and hint not in self._chains:
@@ -97,8 +86,9 @@ class HotPath:
         check = adapter.tensor_guard(tensors)
         # The guard never passes one tensor that is given twice.
         if check(*tensors) and (length := self._lengths.get(hint, 0)) < MAX_CHAIN:
-            guard = _guard(tuple(a.data_ptr() % ALIGNMENT if isinstance(a, torch.Tensor) else None for a in args))
-            self._chains[hint] = guard(check, plan, self._chains.get(hint, self._slow))
+            # The guard goes into the plan's own function, which saves a Python call.
+            lines, constants = [_guard(args), *plan.lines], [check, self._chains.get(hint, self._slow), *plan.constants]
+            self._chains[hint] = Code(plan.arguments, lines, constants).function()
             self._lengths[hint] = length + 1
 
     def clear(self) -> None:
@@ -106,12 +96,11 @@ class HotPath:
         self._lengths.clear()
 
 
-@lru_cache(maxsize=256)
-def _guard(misalignments: tuple[int | None, ...]) -> Callable[..., Bound]:
-    tensors = {f"a{place}": offset for place, offset in enumerate(misalignments) if offset is not None}
-    if any(tensors.values()):
-        aligned = " and ".join(f"{name}.data_ptr() % {ALIGNMENT} == {offset}" for name, offset in tensors.items())
+def _guard(args: Sequence[Any]) -> str:
+    """A line whose two constants are the check, and what to call if it fails."""
+    offsets = {f"t{i}": arg.data_ptr() % ALIGNMENT for i, arg in enumerate(args) if isinstance(arg, torch.Tensor)}
+    if any(offsets.values()):
+        moved = " or ".join(f"{name}.data_ptr() % {ALIGNMENT} != {offset}" for name, offset in offsets.items())
     else:
-        aligned = f"not ({' | '.join(f'{name}.data_ptr()' for name in tensors)}) & {ALIGNMENT - 1}"
-    arguments = ", ".join(f"a{place}" for place in range(len(misalignments)))
-    return define(_GUARDED.format(arguments=arguments, tensors=", ".join(tensors), aligned=aligned), "guard", {})
+        moved = f"({' | '.join(f'{name}.data_ptr()' for name in offsets)}) & {ALIGNMENT - 1}"
+    return f"if not {{}}({', '.join(offsets)}) or {moved}: return {{}}(ARGUMENTS)"

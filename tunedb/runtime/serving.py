@@ -17,7 +17,7 @@ from ..errors import MissError, TunedbError, UsageError
 from ..lookup.ladder import Offer
 from ..records import Problem, Target
 from . import devices
-from .binding import Bound, bind
+from .binding import Bound, Code, spell
 from .hot_path import HotPath
 from .plan import ALIGNMENT, Plan
 
@@ -33,7 +33,7 @@ MISSES = ("nearest", "default")
 COUNTERS = ("pinned", "exact", "bucket", *MISSES, "stale", "compiles", "benchmarks")
 
 _lock = threading.RLock()
-_plans: dict[str, dict[Any, Bound]] = defaultdict(dict)
+_plans: dict[str, dict[Any, Code]] = defaultdict(dict)
 _hot_paths: set[HotPath] = set()
 _counts: dict[str, Counter[str]] = defaultdict(Counter)
 _tried_tuning: set[tuple[Problem, Target]] = set()
@@ -87,17 +87,17 @@ def resolve(op: "Op", args: Sequence[Any], hot_path: HotPath) -> Bound:
     """The plan for these arguments. One that is asked for twice is handed to `hot_path`; many lengths never are."""
     key = tuple(map(_signature, args))
     with _lock:
-        if bound := _plans[op.name].get(key):
+        if code := _plans[op.name].get(key):
             _hot_paths.add(hot_path)
-            hot_path.remember(args, bound)
-            return bound
-        device = _device_of(op, args)
-        bound = _serve(op, op.problem(args), device, args)
-        plans = _plans[op.name]
-        if len(plans) >= MAX_PLANS:
-            del plans[next(iter(plans))]
-        plans[key] = bound
-        return bound
+            hot_path.remember(args, code)
+        else:
+            device = _device_of(op, args)
+            code = _serve(op, op.problem(args), device, args)
+            plans = _plans[op.name]
+            if len(plans) >= MAX_PLANS:
+                del plans[next(iter(plans))]
+            plans[key] = code
+    return code.function()
 
 
 def offers(op: "Op", problem: Problem, target: Target, source: Callable[[], Database] = database) -> Iterator[Offer]:
@@ -129,7 +129,7 @@ def first_usable(
             log.warning("%s: cannot use %s, trying the next best: %s", problem, offer.candidate, error)
 
 
-def _serve(op: "Op", problem: Problem, device: torch.device, args: Sequence[Any]) -> Bound:
+def _serve(op: "Op", problem: Problem, device: torch.device, args: Sequence[Any]) -> Code:
     target, counts = devices.target_of(device), _counts[op.name]
     ladder = offers(op, problem, target)
     if settings.policy().tunes and problem.work and (problem, target) not in _tried_tuning:
@@ -139,18 +139,20 @@ def _serve(op: "Op", problem: Problem, device: torch.device, args: Sequence[Any]
             counts["benchmarks"] += _tune(problem, device)
             ladder = offers(op, problem, target)
 
-    def load(plan: Plan) -> Bound:
+    def load(plan: Plan) -> Code:
         counts["compiles"] += sum([not b.is_loaded(device.index) and not b.is_compiled() for b in plan._binaries()])
-        return bind(plan, device)
+        if count := recording.counter(problem):
+            plan.call(count)
+        return spell(plan, device)
 
-    offer, bound = first_usable(op, problem, target, args, ladder, load)
+    offer, code = first_usable(op, problem, target, args, ladder, load)
     counts[offer.match] += 1
     counts["stale"] += bool(offer.stale)
     level = logging.INFO if offer.stale or offer.match in MISSES else logging.DEBUG
     if log.isEnabledFor(level):
         stale = f", stale: {', '.join(offer.stale)}" if offer.stale else ""
         log.log(level, "%s: %s (%s%s)", problem, offer.candidate, offer.match, stale)
-    return recording.counted(bound, problem)
+    return code
 
 
 def _tune(problem: Problem, device: torch.device) -> int:
