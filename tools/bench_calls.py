@@ -13,10 +13,10 @@ from tunedb import overrides
 from tunedb.report.tables import print_table
 
 from . import stock
+from .bench_tuning import WEIGHTS
 from .timers import Replay, host_us, interleaved, operands
 
 TINY = {"M": 16, "N": 256, "K": 256, "dtype": "bfloat16"}
-WEIGHTS = [(4096, 4096), (6144, 4096), (14336, 4096), (4096, 14336), (1024, 1024)]
 SHAPES = [{"M": m, "N": n, "K": k, "dtype": "bfloat16"} for n, k in WEIGHTS for m in (1, 16, 64, 256, 1024, 4096)]
 
 

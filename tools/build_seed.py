@@ -9,7 +9,6 @@ from pathlib import Path
 import tunedb
 from tunedb.cli.tuning import show_progress
 from tunedb.lookup.interpolation import SHORTLIST
-from tunedb.records import to_json
 
 SEEDS = Path(__file__).parents[1] / "seeds"
 RIVALS = 16  # a row is kept if its candidate is on the shortlist of one of this many nearest problems
@@ -22,7 +21,7 @@ def trim(full: Path, folder: Path) -> Path:
         wanted = []
         for tuning in (tuning for op in database._op_names() for tuning in database._tunings(op)):
             problem, ladder = tuning.problem, database._ladder(tuning.problem, target)
-            key = (problem.op, to_json(dict(problem.traits)), to_json(dict(problem.sizes)))
+            key = problem.stored.values()
             for _, rival in ladder.interpolator.nearest(tuning.sizes, RIVALS):
                 wanted += [(*key, *row.candidate) for row in ladder.standings(rival).ranked[:SHORTLIST]]
     path = folder / f"{target.gpu.lower().replace(' ', '-')}.db"

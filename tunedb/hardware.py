@@ -52,7 +52,7 @@ def canonical(name: str) -> str:
 def find(name: str, stored: Iterable[Target]) -> Target:
     """The GPU that a person means by `name`, with no stack: it may be another machine's."""
     wanted = _words(canonical(name).lower())
-    models = {t.gpu: Target(t.gpu, t.arch, t.sm_count, t.shared_memory) for t in stored}
+    models = {t.gpu: t.model for t in stored}
     for target in (*models.values(), *KNOWN):
         if _words(target.gpu.lower()) == wanted:
             return target

@@ -6,7 +6,7 @@ from pathlib import Path
 from . import registry, settings
 from .database import Database
 from .errors import UsageError
-from .records import Candidate, Override, Problem, Target, to_json
+from .records import Candidate, Config, OpSpec, Override, Problem, Target
 from .shapes import Shape, parse_pairs, problem_of
 from .store.writer import Writer
 
@@ -15,21 +15,19 @@ def pin(
     op: str, shape: Shape, backend: str | None = None, config: str = "", gpu: str | None = None, db: Path | None = None
 ) -> Override:
     """Serve this problem with the best candidate of `backend` whose knobs include `config`."""
-    wanted = Override("pin", op, None, None, backend or "", to_json(parse_pairs(config)))
+    backend, knobs = backend or None, parse_pairs(config)
     with Database(db) as database:
         spec, target = database._spec(op), database._target(gpu)
         problem = problem_of(spec, shape)
-        found = _first(wanted, (offer.candidate for offer in database._ladder(problem, target).offers(problem)))
-        found = found or _first(wanted, _legal(problem, target))
+        offered = (offer.candidate for offer in database._ladder(problem, target).offers(problem))
+        found = _first(offered, backend, knobs) or _first(_legal(problem, target), backend, knobs)
         if found is None:
-            raise UsageError(f"{problem} has no legal candidate like {wanted.candidate} on {target.gpu}")
+            wanted = Candidate.of(backend or "", knobs)
+            raise UsageError(f"{problem} has no legal candidate like {wanted} on {target.gpu}")
         override = Override("pin", op, target.gpu, problem, *found)
         if any(other.bans(found, problem, target) for other in database._overrides(op)):
             raise UsageError(f"{found} is banned; lift that first, with `tunedb ban --remove`")
-    with Writer(db or settings.writable_database()) as writer:
-        writer.declare(spec)
-        writer.set_override(override)
-    return override
+    return _store(spec, override, db)
 
 
 def ban(
@@ -48,8 +46,9 @@ def ban(
         if backend is not None:
             if backend not in spec.backends:
                 raise UsageError(f"{op} has no back end {backend!r}; it has {', '.join(spec.backends)}")
-            override = Override("ban", op, model, problem, backend, to_json(parse_pairs(config)))
-            if config and not _first(override, database._stored_candidates(op)):
+            knobs = parse_pairs(config)
+            override = Override("ban", op, model, problem, *Candidate.of(backend, knobs))
+            if config and not _first(database._stored_candidates(op), backend, knobs):
                 raise UsageError(f"no stored candidate of {op} is like {override.candidate}; check the knobs' spelling")
         elif problem is None or config:
             raise UsageError("say what to ban: --backend, perhaps with --config; or only --shape, to ban its choice")
@@ -59,10 +58,7 @@ def ban(
             if offer.match == "default":
                 raise UsageError(f"{problem} gets the default on {target.gpu}, and the last resort cannot be banned")
             override = Override("ban", op, target.gpu, problem, *offer.candidate)
-    with Writer(db or settings.writable_database()) as writer:
-        writer.declare(spec)
-        writer.set_override(override)
-    return override
+    return _store(spec, override, db)
 
 
 def listing(kind: str, op: str | None, db: Path | None) -> list[Override]:
@@ -76,7 +72,7 @@ def lift(
     kind: str, op: str, shape: Shape | None, backend: str | None, config: str, gpu: str | None, db: Path | None
 ) -> list[Override]:
     """Remove the op's pins or bans that agree with whatever else is given."""
-    path, wanted = db or settings.writable_database(), Override("ban", op, None, None, "", to_json(parse_pairs(config)))
+    path, knobs = db or settings.writable_database(), parse_pairs(config)
     with Database(path) as database:
         problem = None if shape is None else problem_of(database._spec(op), shape)
         model = gpu and database._target(gpu).gpu
@@ -85,8 +81,7 @@ def lift(
             for override in database._overrides(op)
             if override.kind == kind
             and problem in (None, override.problem)
-            and backend in (None, override.backend)
-            and wanted.has_knobs(override.candidate)
+            and override.candidate.is_like(backend, knobs)
             and model in (None, override.gpu)
         ]
     if not found:
@@ -96,8 +91,15 @@ def lift(
     return found
 
 
-def _first(pattern: Override, candidates: Iterable[Candidate]) -> Candidate | None:
-    return next((c for c in candidates if pattern.backend in ("", c.backend) and pattern.has_knobs(c)), None)
+def _store(spec: OpSpec, override: Override, db: Path | None) -> Override:
+    with Writer(db or settings.writable_database()) as writer:
+        writer.declare(spec)
+        writer.set_override(override)
+    return override
+
+
+def _first(candidates: Iterable[Candidate], backend: str | None, knobs: Config) -> Candidate | None:
+    return next((candidate for candidate in candidates if candidate.is_like(backend, knobs)), None)
 
 
 def _legal(problem: Problem, target: Target) -> list[Candidate]:

@@ -54,6 +54,11 @@ class Problem:
     def __post_init__(self) -> None:
         self.__dict__.update(shape=dict(self.sizes + self.traits), work=prod([size for _, size in self.sizes]))
 
+    @property
+    def stored(self) -> dict[str, str]:
+        """The columns that identify it in a database."""
+        return {"op": self.op, "traits": to_json(dict(self.traits)), "sizes": to_json(dict(self.sizes))}
+
     def __getitem__(self, name: str) -> Any:
         return self.shape[name] if name in self.shape else self.defaults[name]
 
@@ -75,6 +80,11 @@ class Candidate(NamedTuple):
     def config(self) -> dict[str, Any]:
         return dict(_from_json(self.config_json))
 
+    def is_like(self, backend: str | None, knobs: Config) -> bool:
+        """Whether it is of this back end, if one is named, and has these knobs among its own."""
+        config = self.config
+        return backend in (None, self.backend) and all(config.get(name, ...) == value for name, value in knobs.items())
+
     def __str__(self) -> str:
         return f"{self.backend} {to_text(self.config)}".rstrip()
 
@@ -91,6 +101,11 @@ class Target:
     runtime: str | None = None
     triton: str | None = None
     torch: str | None = None
+
+    @property
+    def model(self) -> "Target":
+        """The GPU alone, with no stack."""
+        return Target(self.gpu, self.arch, self.sm_count, self.shared_memory)
 
     @property
     def device(self) -> str:
@@ -196,12 +211,8 @@ class Override:
     def applies(self, problem: Problem, target: Target) -> bool:
         return self.gpu in (None, target.gpu) and self.problem in (None, problem)
 
-    def has_knobs(self, candidate: Candidate) -> bool:
-        config = candidate.config
-        return all(name in config and config[name] == value for name, value in self.candidate.config.items())
-
     def bans(self, candidate: Candidate, problem: Problem, target: Target) -> bool:
-        covered = candidate.backend == self.backend and self.has_knobs(candidate)
+        covered = candidate.is_like(self.backend, self.candidate.config)
         return self.kind == "ban" and covered and self.applies(problem, target)
 
     def __str__(self) -> str:

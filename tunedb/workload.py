@@ -8,7 +8,7 @@ import json
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
@@ -24,7 +24,7 @@ from .shapes import named, size_of, trait_of
 Workload = settings.PathLike | Iterable[Mapping[str, Any]]
 
 MAX_BYTES = 64 << 20
-MAX_PROBLEMS = 1_000_000  # that a workload may stand for
+MAX_PROBLEMS = 1_000_000  # that one line may stand for
 PER_BUCKET = 4  # problems of one bucket that are tuned; the others match it as `bucket`
 
 
@@ -65,8 +65,12 @@ class Entry:
             yield self.spec.problem(dict(zip(self.values, values, strict=True)))
 
 
-def read(workload: Workload) -> list[Line]:
-    """The lines of a file, or of a list of the same objects."""
+def read(workload: Workload, ops: Collection[str] = ()) -> list[Line]:
+    """The lines of a file, or of a list of the same objects. With `ops`, only theirs."""
+    return [line for line in _lines(workload) if not ops or line.op in ops]
+
+
+def _lines(workload: Workload) -> list[Line]:
     if not isinstance(workload, str | os.PathLike):
         listed = [workload] if isinstance(workload, Mapping) else workload
         return [_line(f"workload entry {number}", value) for number, value in enumerate(listed, 1)]

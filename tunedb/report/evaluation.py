@@ -8,7 +8,7 @@ from typing import Any
 from ..database import Database
 from ..lookup import regret
 from ..lookup.ladder import Ladder
-from ..records import Problem, Target, Tuning
+from ..records import Problem, Tuning
 from .results import newest
 
 WAYS = ("interpolated", "nearest_winner", "default")
@@ -32,8 +32,7 @@ def evaluate(
 
 
 def _evaluate(database: Database, op: str, truths: Sequence[Tuning]) -> dict[str, Any]:
-    spec, measured = database._spec(op), truths[0].target
-    target = Target(measured.gpu, measured.arch, measured.sm_count, measured.shared_memory)
+    spec, target = database._spec(op), truths[0].target.model
     tunings = database._tunings(op)
     # Pins and bans are left out: they are not predictions.
     ladder = cache(lambda traits: Ladder(spec, target, [t for t in tunings if t.origin.traits == traits]))

@@ -113,7 +113,7 @@ class Reader:
         @cache
         def origin(traits: str, target: int, run: int) -> Origin:
             found = spec.problem(dict.fromkeys(names, 1) | _mapping(traits)).traits
-            load = partial(self._measurements, target=target)
+            load = partial(self._measurements, target)
             return Origin(spec, found, self._target(target), self._run(run), load, self.path, self._layer)
 
         def build(traits: str, problem: int, target: int, run: int, default: int, full: int, *sizes: int) -> Tuning:
@@ -154,19 +154,18 @@ class Reader:
         sql = (
             f"SELECT p.id, t.id FROM problems p, targets t WHERE op = ? AND traits = ? AND sizes = ? AND {same_target}"
         )
-        key = (problem.op, to_json(dict(problem.traits)), to_json(dict(problem.sizes)), *astuple(target))
-        for ids in self._read(sql, key, lambda *ids: ids):
+        key = (*problem.stored.values(), *astuple(target))
+        for problem_id, target_id in self._read(sql, key, lambda *ids: ids):
             sql = "SELECT run_id, exhaustive FROM tunings WHERE problem_id = ? AND target_id = ?"
-            return self._measurements(ids[0], True, ids[1]), self._read(
-                sql, ids, lambda run, full: (self._run(run), bool(full))
-            )
+            finished = self._read(sql, (problem_id, target_id), lambda run, full: (self._run(run), bool(full)))
+            return self._measurements(target_id, problem_id), finished
         return [], []
 
     def damage(self) -> list[str]:
         """What SQLite's own check finds; this reads the whole file."""
         return [line for line in self._read("PRAGMA quick_check(3)", (), str) if line != "ok"]
 
-    def _measurements(self, problem: int, screens: bool, target: int) -> list[Measurement]:
+    def _measurements(self, target: int, problem: int, screens: bool = True) -> list[Measurement]:
         def build(candidate: int, run: int, *result: Any) -> Measurement:
             if str in map(type, result[_NUMBERS]):
                 raise ValueError(f"a measurement holds text where a number belongs: {result[_NUMBERS]}")

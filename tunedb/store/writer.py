@@ -9,7 +9,7 @@ from typing import Any, Self
 import sqlite_utils
 
 from ..errors import DatabaseError
-from ..records import Candidate, Measurement, OpSpec, Override, Problem, Run, Target, to_json
+from ..records import Candidate, Measurement, OpSpec, Override, Problem, Run, Target
 from .connection import connect, explained, migrate, transaction
 
 _COLUMNS = ("problem_id", "target_id", "run_id", "candidate_id", *Measurement._fields[3:])
@@ -66,7 +66,7 @@ class Writer:
         """Store a run's measurements of one problem. `finished` says that they end with its finalists."""
         with explained(self.path), transaction(self._db.conn):
             key = {
-                "problem_id": self._problem_id(problem),
+                "problem_id": self._id("problems", problem.stored),
                 "target_id": self._id("targets", asdict(target)),
                 "run_id": self._run_id(run),
             }
@@ -93,7 +93,7 @@ class Writer:
             "kind": override.kind,
             "op": override.op,
             "gpu": override.gpu,
-            "problem_id": override.problem and self._problem_id(override.problem),
+            "problem_id": override.problem and self._id("problems", override.problem.stored),
             "backend": override.backend,
             "config": override.config_json,
         }
@@ -101,10 +101,6 @@ class Writer:
     def _delete_overrides(self, row: dict[str, Any], ignoring: Sequence[str]) -> None:
         key = {name: value for name, value in row.items() if name not in ignoring}
         self._db.table("overrides").delete_where(" AND ".join(f"{name} IS :{name}" for name in key), key)
-
-    def _problem_id(self, problem: Problem) -> int:
-        shape = {"traits": to_json(dict(problem.traits)), "sizes": to_json(dict(problem.sizes))}
-        return self._id("problems", {"op": problem.op, **shape})
 
     def _run_id(self, run: Run) -> int:
         # What was seen of the clocks and of throttling grows while the run lasts.

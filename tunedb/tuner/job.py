@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
 
 from .. import registry, settings
 from .. import workload as workloads
@@ -49,7 +48,7 @@ def tune(
         raise UsageError(f"timeout={timeout} must be more than 0 seconds, and at most a day")
     names = [ops] if isinstance(ops, str) else list(ops)
     listed = [shapes] if isinstance(shapes, str | Mapping) else list(shapes)
-    lines = [] if workload is None else [line for line in workloads.read(workload) if line.op in (names or [line.op])]
+    lines = [] if workload is None else workloads.read(workload, names)
     if workload is not None and not lines:
         raise UsageError(f"the workload has no problem{' of ' + ', '.join(names) if names else ''} to tune")
     for name in names:
@@ -57,7 +56,7 @@ def tune(
     for line in lines:
         with workloads.located(line):
             registry.require(line.op)
-    path = settings.writable_database() if db is None else Path(db).expanduser().absolute()
+    path = settings.writable_database() if db is None else settings.as_paths(db)[0]
     if os.access(path, os.F_OK):
         Reader(path).close()  # refuse a wrong file before anything slow
 

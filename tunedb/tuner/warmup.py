@@ -47,8 +47,7 @@ def compile_ahead(
         if workload is None:
             entries = list(_tuned_buckets(database, ops or registry.names(), target))
         else:
-            lines = [line for line in workloads.read(workload) if line.op in (ops or [line.op])]
-            entries = [workloads.entry_of(line, registry.spec) for line in lines]
+            entries = [workloads.entry_of(line, registry.spec) for line in workloads.read(workload, ops)]
         if not entries:
             raise UsageError(f"there is nothing to compile for {target.gpu}: tune first, or give a --workload")
         out.mkdir(parents=True, exist_ok=True)
@@ -68,13 +67,13 @@ def _prepare(
     entries: Sequence[workloads.Entry], target: Target, source: Callable[[], Database], use: Callable[[Plan], object]
 ) -> dict[str, int]:
     # Every size is looked up, but plans are made only for those that Triton could specialise differently.
-    kinds: dict[object, tuple[Problem, Candidate]] = {}
+    kinds: dict[object, Problem] = {}
     for entry in entries:
         op, ranged = registry.declared[entry.spec.name], [n for n, b in entry.spec.sizes.items() if b != "exact"]
         for problem in entry.every_problem():
             offer = next(serving.offers(op, problem, target, source))
             sizes = tuple((gcd(v, 16), v.bit_length()) if name in ranged else v for name, v in problem.sizes)
-            kinds.setdefault((op.name, problem.traits, sizes, offer.candidate, offer.match), (problem, offer.candidate))
+            kinds.setdefault((op.name, problem.traits, sizes, offer.candidate, offer.match), problem)
 
     def binaries_after(action: Callable[[Plan], object]) -> dict[Binary, tuple[Problem, Candidate]]:
         def act(plan: Plan) -> list[Binary]:
@@ -82,7 +81,7 @@ def _prepare(
             return plan._binaries()
 
         found: dict[Binary, tuple[Problem, Candidate]] = {}
-        for problem, _ in kinds.values():
+        for problem in kinds.values():
             op = registry.declared[problem.op]
             ladder = serving.offers(op, problem, target, source)
             offer, binaries = serving.first_usable(op, problem, target, op.inputs(problem, META), ladder, act)
