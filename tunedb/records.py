@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from math import prod
 from pathlib import Path
@@ -107,7 +107,7 @@ class Target:
         """The GPU alone, with no stack."""
         return Target(self.gpu, self.arch, self.sm_count, self.shared_memory)
 
-    @property
+    @cached_property
     def device(self) -> str:
         """PyTorch's device type."""
         return "cpu" if self.gpu.startswith("CPU") else "cuda"

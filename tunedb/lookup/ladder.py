@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ..records import Candidate, Choice, Match, Measurement, OpSpec, Override, Problem, Target, Tuning
 from . import staleness
-from .buckets import bucket_of, top
+from .buckets import top
 from .interpolation import Interpolator, Sizes, sizes_of
 from .ranking import passed, standings
 
@@ -69,9 +69,9 @@ class Ladder:
             elif staleness.can_lend(group[0].target, target):
                 lent += group
         self._by_bucket: dict[Sizes, list[Tuning]] = defaultdict(list)
-        tops = [cache(partial(top, buckets)) for buckets in spec.sizes.values()]
+        self._tops = [lru_cache(maxsize=8192)(partial(top, buckets)) for buckets in spec.sizes.values()]
         for tuning in own + lent:
-            self._by_bucket[tuple(map(call, tops, tuning.sizes))].append(tuning)
+            self._by_bucket[tuple(map(call, self._tops, tuning.sizes))].append(tuning)
         self.points = list({tuning.sizes: tuning for tuning in reversed(own or lent)}.values())
 
     @cached_property
@@ -83,15 +83,19 @@ class Ladder:
 
         `hold_out` pretends that this problem was never tuned.
         """
-        overrides = [override for override in self._overrides if override.applies(problem, self._target)]
-        offers: Iterable[Offer] = [Offer(o.candidate, "pinned") for o in overrides if o.kind == "pin"]
+        overrides = self._overrides and [o for o in self._overrides if o.applies(problem, self._target)]
+        rungs: list[Iterable[Offer]] = []
+        if overrides:
+            rungs.append([Offer(o.candidate, "pinned") for o in overrides if o.kind == "pin"])
         if problem.work:  # nothing that was measured says anything about an empty problem
-            sizes, bucket = sizes_of(problem), bucket_of(self._spec, problem)
-            without = sizes if hold_out else None
-            offers = chain(offers, self._in_bucket(sizes, bucket, without))
-            offers = chain(offers, self._nearest(bucket, without)) if interpolate else offers
+            sizes = sizes_of(problem)
+            bucket, without = tuple(map(call, self._tops, sizes)), sizes if hold_out else None
+            if bucket in self._by_bucket:
+                rungs.append(self._in_bucket(sizes, bucket, without))
+            if interpolate:
+                rungs.append(self._nearest(bucket, without))
         seen: set[Candidate] = set()
-        for offer in offers:
+        for offer in chain(*rungs):
             if offer.candidate not in seen:
                 seen.add(offer.candidate)
                 if not overrides or not any(o.bans(offer.candidate, problem, self._target) for o in overrides):
@@ -100,7 +104,7 @@ class Ladder:
             yield Offer(default, "default")
 
     def _in_bucket(self, sizes: Sizes, bucket: Sizes, without: Sizes | None) -> Iterator[Offer]:
-        tunings = self._by_bucket.get(bucket, ())
+        tunings = self._by_bucket[bucket]
         for tuning in sorted(tunings, key=lambda t: self._closeness(t, sizes)) if len(tunings) > 1 else tunings:
             for place in range(len(self.standings(tuning).ranked)) if tuning.sizes != without else ():
                 if offer := self._offer(tuning, place, tuning.sizes == sizes):
@@ -121,7 +125,7 @@ class Ladder:
 
     def _nearest(self, bucket: Sizes, without: Sizes | None) -> Iterator[Offer]:
         ranked, neighbours, known = self._predict(bucket, without)
-        tables = [self.standings(tuning) for tuning in neighbours]
+        tables = [*map(self.standings, neighbours)]
         # If the whole shortlist is banned or illegal, the neighbours' other candidates still beat a blind default.
         rest = (m.candidate for table in tables for m in table.ranked)
         for candidate in chain(ranked, rest):

@@ -68,10 +68,15 @@ def spell(plan: Plan, device: torch.device, empty: Callable[..., torch.Tensor] |
             constants += empty or adapter.allocator(device), *step[1:]
         elif isinstance(step, Launch):
             loaded = step.binary.load(index)
-            arguments = [_address(arg.slot, arg.offset) if type(arg) is Pointer else "{}" for arg in step.args]
-            lines.append("{}({}, {}, {}, stream, " + "{}, " * len(loaded.fixed) + ", ".join(arguments) + ")")
             constants += loaded.launch, *step.grid, *loaded.fixed
-            constants += [arg for arg in step.args if type(arg) is not Pointer]
+            arguments = ["{}"] * len(loaded.fixed)
+            for arg in step.args:
+                if type(arg) is Pointer:
+                    arguments.append(_address(arg.slot, arg.offset))
+                else:
+                    arguments.append("{}")
+                    constants.append(arg)
+            lines.append(f"{{}}({{}}, {{}}, {{}}, stream, {', '.join(arguments)})")
         else:
             constants.append(step.function)
             arguments = [*map(tensor, step.args), *(f"{name}={tensor(arg)}" for name, arg in step.keywords.items())]

@@ -1,6 +1,7 @@
 """Plans: what a back end does for one call signature, written down once so that it can be replayed cheaply."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -34,6 +35,12 @@ class Call(NamedTuple):
     keywords: dict[str, Any]
 
 
+@lru_cache(maxsize=1024)
+def _meta(slot: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """Plans share the stand-ins of their weights. `slot` keeps apart two arguments that look alike."""
+    return torch.empty_strided(shape, strides, dtype=dtype, device=META)
+
+
 class Plan:
     """Handed to a back end, which describes its work with `empty`, `launch` and `call`, and returns its output.
 
@@ -64,8 +71,8 @@ class Plan:
             return
         if self.target.device == "cpu" or self.target.arch is None:
             raise UsageError("a Triton kernel needs a GPU; on the CPU, TRITON_INTERPRET=1 runs it slowly for tests")
-        named = {name: self._refer(v) if type(v) not in (int, bool) else v for name, v in keywords.items()}
-        binary, ordered = adapter.specialise(kernel, self.target.arch, [self._refer(a) for a in args], named)
+        keywords |= {name: self._refer(v) for name, v in keywords.items() if type(v) not in (int, bool)}
+        binary, ordered = adapter.specialise(kernel, self.target.arch, [*map(self._refer, args)], keywords)
         self._steps.append(Launch(binary, (*grid, 1, 1)[:3], ordered))
 
     def call(self, function: Callable[..., Any], /, *args: Any, **keywords: Any) -> torch.Tensor:
@@ -76,7 +83,7 @@ class Plan:
         """
         if not all(map(str.isidentifier, keywords)):
             raise UsageError(f"plan.call takes keywords that are names, not {', '.join(map(repr, keywords))}")
-        result = torch.empty((), device=META)
+        result = _meta(len(self._slots), (), (), torch.float32)
         named = {name: self._refer(value, whole=True) for name, value in keywords.items()}
         self._steps.append(Call(self._add(result).slot, function, [self._refer(a, whole=True) for a in args], named))
         return result
@@ -100,7 +107,7 @@ class Plan:
         if not isinstance(arg, torch.Tensor):
             self._slots.append(None)
             return arg
-        stand_in = torch.empty_strided(arg.shape, arg.stride(), dtype=arg.dtype, device=META)
+        stand_in = _meta(len(self._slots), arg.shape, arg.stride(), arg.dtype)
         address = int(arg.storage_offset()) * arg.element_size() if arg.is_meta else arg.data_ptr()
         self._add(stand_in, address % ALIGNMENT)
         return stand_in
