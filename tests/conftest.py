@@ -1,3 +1,4 @@
+import os
 import sys
 
 import pytest
@@ -9,7 +10,7 @@ from tunedb import settings
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
         for item in items:
-            if "gpu" in item.keywords:
+            if "gpu" in item.keywords and not ("interpretable" in item.keywords and os.environ.get("TRITON_INTERPRET")):
                 item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 

@@ -10,7 +10,11 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
+import pytest
+from packaging.version import Version
+
 import tunedb
+from tunedb.hardware import installed
 from tunedb.records import BackendSpec, Candidate, Measurement, OpSpec, Run, Target
 from tunedb.shapes import problem_of
 from tunedb.store.writer import Writer
@@ -25,6 +29,10 @@ GEMM = OpSpec(
     {"bias": False},
     {"vendor": BackendSpec(vendor=True), "tiled": BackendSpec(tiles={"M": "BLOCK"})},
     {"cuda": VENDOR, "cpu": VENDOR},
+)
+needs_interpreter = pytest.mark.skipif(
+    installed("triton").startswith("3.6") and Version(installed("numpy")) >= Version("2.4"),
+    reason="Triton 3.6's interpreter fails on NumPy 2.4",
 )
 _runs = itertools.count()
 

@@ -38,16 +38,15 @@ def test_the_serving_examples_run():
     assert len(workload.to_tune(workload.entry_of(line, registry.spec) for line in lines)) == 41
 
 
-def test_the_example_op_is_tuned_and_served(tmp_path):
-    (tmp_path / "doubling.py").write_text(*blocks("docs/ops.md", "python"))
+def test_the_example_op_is_tuned_and_served():
     [words] = commands("docs/ops.md")
-    cli(*words, cwd=tmp_path)
+    cli(*words, cwd=ROOT)
     program = """if True:
         import torch, doubling
         x = torch.randn(1000, 100, device="cuda" if torch.cuda.is_available() else "cpu").t()
         assert torch.equal(torch.ops.mine.doubled(x), 2 * x)
     """
-    run("-c", program, cwd=tmp_path, env={"TUNEDB_ON_MISS": "error"})
+    run("-c", program, cwd=ROOT / "examples", env={"TUNEDB_ON_MISS": "error"})
 
 
 def test_the_example_queries_find_rows_in_the_seed():

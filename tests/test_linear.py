@@ -3,13 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import TESTS, run
+from helpers import TESTS, needs_interpreter, run
 from linear_cases import assert_right, cases, launch
-from packaging.version import Version
 
 import tunedb
 from tunedb import UsageError
-from tunedb.hardware import installed
 from tunedb.records import Candidate
 from tunedb_kernels import linear
 
@@ -17,10 +15,7 @@ DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
 
 @pytest.mark.triton
-@pytest.mark.skipif(
-    installed("triton").startswith("3.6") and Version(installed("numpy")) >= Version("2.4"),
-    reason="Triton 3.6's interpreter fails on NumPy 2.4",
-)
+@needs_interpreter
 def test_the_triton_back_ends_are_right_under_the_interpreter():
     assert run(TESTS / "linear_cases.py", env={"TRITON_INTERPRET": 1}).stdout.split()[-1] == "84"
 

@@ -47,7 +47,7 @@ def _with_tunedb(db: str) -> tuple[int, float]:
     import tunedb
     from tunedb import registry
 
-    registry.announced = lambda: {"tiled_only": "tools.tiled_only"}  # as if it were installed, like `linear`
+    registry.announced()["tiled_only"] = "tools.tiled_only"  # as if it were installed, like `linear`
     report = tunedb.tune("tiled_only", SHAPES, db=db)
     return report.timed, report.seconds
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tunedb.runtime import devices
 
-from . import bench_calls, bench_database, bench_serving, bench_tuning
+from . import bench_calls, bench_database, bench_dropin, bench_serving, bench_tuning
 
 SECTIONS = {
     "tuning": bench_tuning.tuning,
@@ -17,6 +17,9 @@ SECTIONS = {
     "other-op": bench_serving.other_op,
     "first-call": bench_serving.first_call,
     "lengths": bench_serving.lengths,
+    "launch": bench_dropin.launch,
+    "fla": bench_dropin.fla,
+    "liger": bench_dropin.liger,
     "database": bench_database.database,
 }
 

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from .errors import DatabaseError, MissError, TunedbError, UsageError
     from .records import Choice, Config, Problem, Target
     from .runtime.definition import op, space
+    from .runtime.dropin.kernel import autotune
+    from .runtime.dropin.patch import patch_triton
     from .runtime.plan import Plan
     from .runtime.serving import configure, stats
     from .tuner.job import tune
@@ -29,8 +31,10 @@ __all__ = [
     "Target",
     "TunedbError",
     "UsageError",
+    "autotune",
     "configure",
     "op",
+    "patch_triton",
     "space",
     "stats",
     "tune",
@@ -42,6 +46,8 @@ _HOMES = {
     "errors": ["DatabaseError", "MissError", "TunedbError", "UsageError"],
     "records": ["Choice", "Config", "Problem", "Target"],
     "runtime.definition": ["op", "space"],
+    "runtime.dropin.kernel": ["autotune"],
+    "runtime.dropin.patch": ["patch_triton"],
     "runtime.plan": ["Plan"],
     "runtime.serving": ["configure", "stats"],
     "tuner.job": ["tune"],

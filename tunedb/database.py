@@ -9,7 +9,7 @@ from . import hardware, registry, settings
 from .errors import DatabaseError, UsageError
 from .lookup.ladder import Ladder, Offer
 from .lookup.staleness import same_gpu
-from .records import Candidate, Choice, OpSpec, Override, Problem, Target, Tuning
+from .records import Candidate, Choice, Declared, OpSpec, Override, Problem, Target, Tuning
 from .shapes import Shape, problem_of
 from .store.reader import Reader
 
@@ -70,12 +70,23 @@ class Database:
         if op in registry.declared:
             return registry.declared[op].spec
         if op not in self._specs:
-            stored = next(filter(None, (reader.spec(op) for reader in self._readers)), None)
-            if stored is None and op not in registry.names():
-                known = ", ".join(sorted({*self._op_names(), *registry.names()}))
-                raise UsageError(f"unknown op {op!r}; the ops are: {known or 'none'}")
-            self._specs[op] = stored or registry.load(op).spec
+            self._specs[op] = self._stored_spec(op) or self._unlisted_spec(op)
         return self._specs[op]
+
+    def _stored_spec(self, op: str) -> OpSpec | None:
+        return next(filter(None, (reader.spec(op) for reader in self._readers)), None)
+
+    def _unlisted_spec(self, op: str) -> OpSpec:
+        """An installed op that has no rows, or a kernel that is named without its suffix."""
+        kernels = [name for name in self._op_names() if name.rpartition(".")[0] == op]
+        if len(kernels) > 1:
+            raise UsageError(f"several kernels are called {op}; name one of: {', '.join(kernels)}")
+        if kernels:
+            return self._spec(kernels[0])
+        if op not in registry.names():
+            known = ", ".join(sorted({*self._op_names(), *registry.names()}))
+            raise UsageError(f"unknown op {op!r}; the ops are: {known or 'none'}")
+        return registry.load(op).spec
 
     def _stored_targets(self) -> list[Target]:
         return [target for reader in self._readers for target in reader.targets()]
@@ -97,17 +108,16 @@ class Database:
         return [override for reader in self._readers for override in reader.overrides(self._spec(op))]
 
     def _stored_candidates(self, op: str) -> list[Candidate]:
-        return [candidate for reader in self._readers for candidate in reader.candidates(op)]
+        return [candidate for reader in self._readers for candidate in reader.candidates(self._spec(op).name)]
 
-    def _ladder(self, problem: Problem, target: Target) -> Ladder:
-        op = registry.declared.get(problem.op)
+    def _ladder(self, problem: Problem, target: Target, op: Declared | None = None) -> Ladder:
+        op = op or registry.declared.get(problem.op)
         key = (problem.op, problem.traits, target, op)
         if (ladder := self._ladders.get(key)) is None:
-            spec = self._spec(problem.op)
+            spec = op.spec if op else self._spec(problem.op)
             tunings = [tuning for reader in self._readers for tuning in reader.tunings(spec, problem.traits)]
-            ladder = self._ladders[key] = Ladder(
-                spec, target, tunings, self._overrides(problem.op), op.source if op else None
-            )
+            overrides = [override for reader in self._readers for override in reader.overrides(spec)]
+            ladder = self._ladders[key] = Ladder(spec, target, tunings, overrides, op.source if op else None)
         return ladder
 
     def _offers(self, problem: Problem, target: Target, *, interpolate: bool = True) -> Iterator[Offer]:

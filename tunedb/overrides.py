@@ -24,7 +24,7 @@ def pin(
         if found is None:
             wanted = Candidate.of(backend or "", knobs)
             raise UsageError(f"{problem} has no legal candidate like {wanted} on {target.gpu}")
-        override = Override("pin", op, target.gpu, problem, *found)
+        override = Override("pin", spec.name, target.gpu, problem, *found)
         if any(other.bans(found, problem, target) for other in database._overrides(op)):
             raise UsageError(f"{found} is banned; lift that first, with `tunedb ban --remove`")
     return _store(spec, override, db)
@@ -47,7 +47,7 @@ def ban(
             if backend not in spec.backends:
                 raise UsageError(f"{op} has no back end {backend!r}; it has {', '.join(spec.backends)}")
             knobs = parse_pairs(config)
-            override = Override("ban", op, model, problem, *Candidate.of(backend, knobs))
+            override = Override("ban", spec.name, model, problem, *Candidate.of(backend, knobs))
             if config and not _first(database._stored_candidates(op), backend, knobs):
                 raise UsageError(f"no stored candidate of {op} is like {override.candidate}; check the knobs' spelling")
         elif problem is None or config:
@@ -57,7 +57,7 @@ def ban(
             offer = next(database._offers(problem, target))
             if offer.match == "default":
                 raise UsageError(f"{problem} gets the default on {target.gpu}, and the last resort cannot be banned")
-            override = Override("ban", op, target.gpu, problem, *offer.candidate)
+            override = Override("ban", spec.name, target.gpu, problem, *offer.candidate)
     return _store(spec, override, db)
 
 

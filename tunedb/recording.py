@@ -7,8 +7,6 @@ clean exit, so the counts are right even for a worker that is killed.
 import json
 import mmap
 import os
-import signal
-import subprocess
 import tempfile
 import threading
 import uuid
@@ -16,7 +14,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from . import settings
+from . import programs, settings
 from .errors import UsageError
 from .records import Problem
 from .workload import MAX_PROBLEMS
@@ -66,16 +64,22 @@ def counter(problem: Problem) -> Callable[[], None] | None:
     return count
 
 
-def record(command: Sequence[str], out: Path) -> tuple[int, Counter[str]]:
+def collected(folder: Path) -> Counter[str]:
+    """Each problem that the program's processes called, as a line of a workload, and how often."""
+    calls: Counter[str] = Counter()
+    for file in folder.glob("*.problems"):
+        counts = memoryview(file.with_suffix(".counts").read_bytes()).cast("q")
+        calls.update(dict(zip(file.read_text().split("\n")[:-1], counts, strict=False)))
+    return calls
+
+
+def record(command: Sequence[str], out: Path, patch_triton: bool = False) -> tuple[int, Counter[str]]:
     """Run `command`, and write its workload to `out` unless it called nothing. Gives its exit status and the counts."""
     if out.is_dir() or not os.access(out.absolute().parent, os.W_OK):
         raise UsageError(f"cannot write the workload to {out}: name a file in a folder that exists and can be written")
     with tempfile.TemporaryDirectory(prefix="tunedb-") as folder:
-        status = _run(command, os.environ | {settings.RECORD: folder})
-        calls: Counter[str] = Counter()
-        for file in Path(folder).glob("*.problems"):
-            counts = memoryview(file.with_suffix(".counts").read_bytes()).cast("q")
-            calls.update(dict(zip(file.read_text().split("\n")[:-1], counts, strict=False)))
+        status = programs.run(command, {settings.RECORD: folder}, patch_triton=patch_triton) or 0
+        calls = collected(Path(folder))
     if calls:
         ordered = sorted(calls, key=lambda line: (-calls[line], line))
         draft = out.with_name(f".{out.name}.{uuid.uuid4().hex}")
@@ -85,26 +89,3 @@ def record(command: Sequence[str], out: Path) -> tuple[int, Counter[str]]:
         finally:
             draft.unlink(missing_ok=True)
     return status, calls
-
-
-def _run(command: Sequence[str], environment: dict[str, str]) -> int:
-    """Stopping a server with a signal is the usual way to end a recording, so a signal ends only the program."""
-    try:
-        program = subprocess.Popen(command, env=environment)
-    except OSError as error:
-        raise UsageError(f"cannot run {command[0]}: {error.strerror}") from error
-    stopped: list[int] = []
-
-    def relay(number: int, _: object) -> None:
-        # A terminal sends Ctrl-C to the program as well, and a second one would cut its shutdown short.
-        if number != signal.SIGINT or stopped or not os.isatty(0):
-            program.send_signal(number)
-        stopped.append(number)
-
-    previous = {number: signal.signal(number, relay) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        status = program.wait()
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-    return 0 if stopped else status

@@ -7,7 +7,7 @@ from functools import cached_property, lru_cache
 from itertools import pairwise
 from math import prod
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 Value = bool | int | float | str | None
 Config = Mapping[str, Any]
@@ -135,7 +135,10 @@ class Run:
 
 
 class Measurement(NamedTuple):
-    """One candidate's time on one problem and target, or why it has none."""
+    """One candidate's time on one problem and target, or why it has none.
+
+    With `samples` 0 it was not timed. Such a row in a final names a winner, and in a screen a candidate that works.
+    """
 
     candidate: Candidate
     source: str
@@ -242,6 +245,7 @@ class BackendSpec:
     steps: Mapping[str, str] = field(default_factory=dict)
     splits: Mapping[str, str] = field(default_factory=dict)
     smallest: Mapping[str, int] = field(default_factory=dict)  # each size's smallest tile or step
+    interpolate: bool = True  # whether its configs may serve outside the buckets that they were tuned in
 
 
 @dataclass(frozen=True)
@@ -263,3 +267,25 @@ class OpSpec:
         ]
         traits.sort()
         return Problem(self.name, tuple([(name, shape[name]) for name in sizes]), tuple(traits), defaults)
+
+
+class Declared(Protocol):
+    """What lookup needs of an op whose code is at hand: a declared op, or a kernel under `tunedb.autotune`."""
+
+    @property
+    def spec(self) -> OpSpec: ...
+
+    def source(self, backend: str) -> str | None: ...
+
+
+class Tunable(Declared, Protocol):
+    """And what the tuner needs."""
+
+    def candidates(self, problem: Problem, target: Target) -> list[Candidate]: ...
+
+    def default(self, problem: Problem, target: Target) -> Candidate | None: ...
+
+
+def is_kernel(op: str) -> bool:
+    """Whether this names a kernel under `tunedb.autotune`, as in `add_kernel.3fa9c1d2`, and not a declared op."""
+    return "." in op

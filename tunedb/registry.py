@@ -2,11 +2,12 @@
 
 import importlib
 import sys
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .errors import UsageError
-from .records import OpSpec
+from .records import OpSpec, is_kernel
 
 if TYPE_CHECKING:
     from .runtime.definition import Op
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 declared: dict[str, "Op"] = {}
 
 
+@cache
 def announced() -> dict[str, str]:
     """The module that declares each installed op."""
     from importlib.metadata import entry_points  # slow to import, and a lookup in a named file never needs it
@@ -27,6 +29,8 @@ def names() -> list[str]:
 
 def require(name: str) -> None:
     """Refuse an unknown op, without importing any."""
+    if is_kernel(name):
+        raise UsageError(f"{name} is a Triton kernel, which needs real arguments. Run: tunedb tune -- YOUR COMMAND")
     if name not in declared and name not in announced():
         raise UsageError(
             f"unknown op {name!r}; the ops are: {', '.join(names()) or 'none'}. For one of your own, pass --import FILE"

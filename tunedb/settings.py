@@ -1,5 +1,6 @@
 """Every setting, and where databases are found."""
 
+import json
 import os
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
@@ -15,8 +16,20 @@ Paths = PathLike | Iterable[PathLike]
 OnMiss = Literal["nearest", "default", "error", "tune"]
 
 RECORD = "TUNEDB_RECORD"  # set by `tunedb record` for the program that it runs
+JOB = "_TUNEDB_JOB"  # and by `tunedb tune -- COMMAND`
 
 _configured: dict[str, Any] = {}  # what `tunedb.configure` set; it outranks the environment
+
+
+class Job(NamedTuple):
+    """What `tunedb tune -- COMMAND` tells the program's processes."""
+
+    folder: str
+    db: str
+    quick: bool
+    since: str | None  # when retuning: rows from before this moment do not count
+    timeout_s: float
+    label: str | None
 
 
 class Policy(NamedTuple):
@@ -24,6 +37,7 @@ class Policy(NamedTuple):
     disabled: bool
     batch_invariant: bool
     recording: Path | None
+    job: Job | None
 
     @property
     def strict(self) -> bool:
@@ -50,11 +64,14 @@ def change(values: Mapping[str, Any]) -> None:
 def policy() -> Policy:
     """Read once: at the first call of an op, and again after each `tunedb.configure`."""
     invariant = _configured.get("batch_invariant")
+    job = Job(*json.loads(os.environ[JOB])) if os.environ.get(JOB) else None
+    on_miss = _configured.get("on_miss") or _on_miss(os.environ.get("TUNEDB_ON_MISS") or "nearest", "TUNEDB_ON_MISS")
     return Policy(
-        _configured.get("on_miss") or _on_miss(os.environ.get("TUNEDB_ON_MISS") or "nearest", "TUNEDB_ON_MISS"),
+        "tune" if job else on_miss,
         _flag("TUNEDB_DISABLE"),
         _flag("TUNEDB_BATCH_INVARIANT") if invariant is None else invariant,
         Path(os.environ[RECORD]) if os.environ.get(RECORD) else None,
+        job,
     )
 
 
@@ -95,7 +112,8 @@ def shipped_databases() -> list[Path]:
 def layers() -> list[Path]:
     """The databases to read, strongest first."""
     user = [user_database()] if os.path.isfile(user_database()) else []  # noqa: PTH113 (Path.is_file can raise)
-    return list(dict.fromkeys([*named_databases(), *user, *shipped_databases()]))
+    tuning = [Path(job.db)] if (job := policy().job) else []
+    return list(dict.fromkeys([*tuning, *named_databases(), *user, *shipped_databases()]))
 
 
 def writable_database() -> Path:

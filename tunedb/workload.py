@@ -5,6 +5,7 @@
 
 import itertools
 import json
+import logging
 import os
 import re
 from collections import Counter, defaultdict
@@ -18,8 +19,10 @@ from typing import Any
 from . import settings
 from .errors import UsageError
 from .lookup.buckets import bucket_of, cover
-from .records import OpSpec, Problem
+from .records import OpSpec, Problem, is_kernel
 from .shapes import named, size_of, trait_of
+
+log = logging.getLogger("tunedb")
 
 Workload = settings.PathLike | Iterable[Mapping[str, Any]]
 
@@ -68,6 +71,14 @@ class Entry:
 def read(workload: Workload, ops: Collection[str] = ()) -> list[Line]:
     """The lines of a file, or of a list of the same objects. With `ops`, only theirs."""
     return [line for line in _lines(workload) if not ops or line.op in ops]
+
+
+def of_ops(workload: Workload, ops: Collection[str] = ()) -> list[Line]:
+    """The same, less the lines of kernels under `tunedb.autotune`: a shape does not say how to make their arguments."""
+    lines = read(workload, ops)
+    if kernels := sorted({line.op for line in lines if is_kernel(line.op)}):
+        log.warning("skipping %s: kernels are tuned and compiled by `tunedb tune -- COMMAND`", ", ".join(kernels))
+    return [line for line in lines if not is_kernel(line.op)]
 
 
 def _lines(workload: Workload) -> list[Line]:

@@ -12,7 +12,7 @@ from . import deploying, reading, tuning
 from .common import StderrHandler
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command("tune")(tuning.tune)
+app.command("tune", cls=tuning.WithProgram)(tuning.tune)
 app.command("list")(reading.list_problems)
 app.command("explain")(reading.explain)
 app.command("evaluate")(reading.evaluate)

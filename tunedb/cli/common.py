@@ -15,6 +15,7 @@ Gpu = Annotated[str | None, typer.Option("--gpu", metavar="NAME", help="A GPU su
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Ops = Annotated[list[str] | None, typer.Argument(metavar="[OP]...", help="By default, all.", show_default=False)]
 WorkloadFile = Annotated[Path | None, typer.Option("--workload", metavar="FILE", help="Problems, as JSON Lines.")]
+PatchTriton = Annotated[bool, typer.Option("--patch-triton", help="Take over the program's triton.autotune kernels.")]
 Imports = Annotated[
     list[str] | None, typer.Option("--import", metavar="FILE", help="A .py file or a module that declares ops.")
 ]

@@ -4,17 +4,32 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from ..errors import TunedbError
-from .common import Db, Imports, Json, Ops, WorkloadFile, import_all, print_json
+from .common import Db, Imports, Json, Ops, PatchTriton, WorkloadFile, import_all, print_json
+
+
+class WithProgram(TyperCommand):
+    """Keeps what follows `--` apart from the ops; the parser would join them."""
+
+    def parse_args(self, context: Any, args: list[str]) -> list[str]:
+        if "--" in args:
+            place = args.index("--")
+            args, context.meta["command"] = args[:place], args[place + 1 :]
+        return super().parse_args(context, args)
+
+    def collect_usage_pieces(self, context: Any) -> list[str]:
+        return [*super().collect_usage_pieces(context), "[-- COMMAND...]"]
 
 
 def tune(
+    context: typer.Context,
     ops: Ops = None,
     shapes: Annotated[
         list[str] | None,
@@ -23,6 +38,7 @@ def tune(
         ),
     ] = None,
     workload: WorkloadFile = None,
+    patch_triton: PatchTriton = False,
     db: Db = None,
     quick: Annotated[bool, typer.Option("--quick", help="Try a sample of the candidates.")] = False,
     retune: Annotated[bool, typer.Option("--retune", help="Measure again what is already stored.")] = False,
@@ -33,17 +49,24 @@ def tune(
     imports: Imports = None,
     as_json: Json = False,
 ) -> None:
-    """Check and time every candidate, and store the results. A rerun does only what is missing or stale."""
+    """Check and time every candidate, and store the results. A rerun does only what is missing or stale.
+
+    With `-- COMMAND`, run that program and tune all that it calls.
+    """
     from ..tuner import job
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a batch scheduler's warning saves like Ctrl-C
     import_all(imports)
+    command = context.meta.get("command")
     try:
-        with show_progress() as progress:
+        # A program's own output would tear a bar, and would spoil the JSON.
+        with show_progress(lines=bool(command)) as progress, redirect_stdout(sys.stderr if as_json else sys.stdout):
             report = job.tune(
                 ops or (),
                 shapes or (),
                 workload=workload,
+                command=command,
+                patch_triton=patch_triton,
                 db=db,
                 device=device,
                 quick=quick,
@@ -64,14 +87,16 @@ def tune(
         (print_estimate if dry_run else print_job)(report)
     if report.interrupted:
         raise TunedbError("interrupted; what was finished is saved, and the same command carries on from there")
+    if command and report.status:
+        raise TunedbError(f"{command[0]} ended with status {report.status}; what it reached before that is tuned")
     if lost := sum(result.backend is None for result in report.results):
         raise TunedbError(f"no candidate passed for {lost} of the problems; the view `timings` holds the reasons")
 
 
 @contextmanager
-def show_progress() -> Iterator[Callable[[float, str], None]]:
+def show_progress(lines: bool = False) -> Iterator[Callable[[float, str], None]]:
     """A bar on a terminal; in a log, a line for each problem."""
-    if not sys.stderr.isatty():
+    if lines or not sys.stderr.isatty():
         yield _line_printer()
         return
     from rich import progress
@@ -91,7 +116,7 @@ def _line_printer() -> Callable[[float, str], None]:
         if problem not in started:
             started[problem] = time.monotonic()
             spent = started[problem] - next(iter(started.values()))
-            left = f", about {spent * (1 - done) / done:.0f} s left" if spent else ""
-            print(f"[{done:.0%}{left}] {problem}", file=sys.stderr, flush=True)
+            left = f", about {spent * (1 - done) / done:.0f} s left" if spent and done else ""
+            print(f"[{done:.0%}{left}] {problem}" if done else f"tuning {problem}", file=sys.stderr, flush=True)
 
     return show

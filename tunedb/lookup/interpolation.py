@@ -146,10 +146,11 @@ class Interpolator:
     def _neighbour_of(self, tuning: Tuning) -> _Neighbour:
         table, sizes = self._standings(tuning), tuning.sizes
         waste = cache(lambda tiling: self._waste(tiling, sizes))
+        best = next((table.times[m.candidate] for m in table.ranked if m.time_us), 1.0)
+        slowdowns = {c: max(log(time / best), 1e-9) for c, time in table.times.items()}
         # The winner counts as fastest even where it only tied on time, so that a default keeps its place.
-        best = table.times[table.ranked[0].candidate] if table.ranked else 1.0
-        rows = {c: (max(log(time / best), 1e-9), waste(self._tiling(c))) for c, time in table.times.items()}
-        rows |= {m.candidate: (0.0, rows[m.candidate][1]) for m in table.ranked[:1]}
+        slowdowns |= {m.candidate: 0.0 for m in table.ranked[:1]}
+        rows = {c: (slowdown, waste(self._tiling(c))) for c, slowdown in slowdowns.items()}
         shortlist = {m.candidate: self._tiling(m.candidate) for m in table.ranked[:SHORTLIST]}
         leaders = [*filter(None, shortlist.values())]
         return _Neighbour(rows, shortlist, leaders, sum(map(waste, leaders)), [m.candidate for m in table.failed])

@@ -8,10 +8,10 @@ from math import log
 from operator import call
 from typing import NamedTuple
 
-from ..records import Candidate, Choice, Match, Measurement, OpSpec, Override, Problem, Target, Tuning
+from ..records import BackendSpec, Candidate, Choice, Match, Measurement, OpSpec, Override, Problem, Target, Tuning
 from . import staleness
 from .buckets import top
-from .interpolation import Interpolator, Sizes, sizes_of
+from .interpolation import NEIGHBOURS, Interpolator, Sizes, sizes_of
 from .ranking import passed, standings
 
 
@@ -103,6 +103,14 @@ class Ladder:
         if default := self._spec.defaults.get(self._target.device):
             yield Offer(default, "default")
 
+    def least_suspect(self, candidates: Iterable[Candidate], problem: Problem) -> list[Candidate]:
+        """These in their order, except that any which is banned, or failed on or near this problem, goes last."""
+        near = self.interpolator.nearest(sizes_of(problem), NEIGHBOURS)
+        failed = {m.candidate for _, tuning in near for m in self.standings(tuning).failed}
+        return sorted(
+            candidates, key=lambda c: c in failed or any(o.bans(c, problem, self._target) for o in self._overrides)
+        )
+
     def _in_bucket(self, sizes: Sizes, bucket: Sizes, without: Sizes | None) -> Iterator[Offer]:
         tunings = self._by_bucket[bucket]
         for tuning in sorted(tunings, key=lambda t: self._closeness(t, sizes)) if len(tunings) > 1 else tunings:
@@ -131,7 +139,8 @@ class Ladder:
         for candidate in chain(ranked, rest):
             if candidate not in known:
                 rows = [table.rows[candidate] for table in tables if candidate in table.rows]
-                usable = all(passed(row) and self._fits(row) for row in rows)
+                roams = self._spec.backends.get(candidate.backend, BackendSpec()).interpolate
+                usable = roams and all(passed(row) and self._fits(row) for row in rows)
                 stale = self._staleness(neighbours, rows)
                 known[candidate] = Offer(candidate, "nearest", stale, None, neighbours) if usable else None
             if offer := known[candidate]:

@@ -16,7 +16,7 @@ CHEAPER_LAUNCH = 1.25  # launch costs closer than this ratio are equal
 class Standings:
     """A tuning's correct candidates, best first, and those that failed.
 
-    `times` puts them all on the finalists' clock.
+    `times` puts all that were timed on the finalists' clock.
     """
 
     ranked: list[Measurement]
@@ -29,7 +29,8 @@ class Standings:
 
 
 def passed(measurement: Measurement) -> bool:
-    return measurement.failure is None and measurement.time_us is not None and 0 < measurement.time_us < inf
+    time_us = measurement.time_us
+    return measurement.failure is None and (measurement.samples == 0 if time_us is None else 0 < time_us < inf)
 
 
 def time_of(measurement: Measurement) -> float:
@@ -75,10 +76,11 @@ def standings(tuning: Tuning, *, finalists_only: bool = False) -> Standings:
     screens = latest(m for m in rows if m.stage == "screen" and passed(m) and m.candidate not in failed)
     ranked = rank_finalists([m for m in finals if passed(m) and m.candidate not in failed], tuning.default)
 
-    times = {m.candidate: time_of(m) for m in ranked}
-    drift = median([times[c] / time_of(screens[c]) for c in times if c in screens] or [1.0])
-    rest = fastest_first(m for c, m in screens.items() if c not in times)
+    times = {m.candidate: m.time_us for m in ranked if m.time_us}
+    drift = median([times[c] / time_of(screens[c]) for c in times if c in screens and screens[c].time_us] or [1.0])
+    finalists = {m.candidate for m in ranked}
+    rest = fastest_first(m for c, m in screens.items() if c not in finalists)
     # One short look cannot beat the finalists that it lost to.
     floor = min(times.values(), default=0.0)
-    times |= {m.candidate: max(time_of(m) * drift, floor) for m in rest}
+    times |= {m.candidate: max(m.time_us * drift, floor) for m in rest if m.time_us}
     return Standings(ranked + rest, times, [failed[c] for c in sorted(failed)])

@@ -45,7 +45,7 @@ def _evaluate(database: Database, op: str, truths: Sequence[Tuning]) -> dict[str
             gaps += filter(None, [regret.gap_beside(spec, ladder(row.problem.traits), row.problem, gaps)])
     summaries = {way: regret.summarise(getattr(row, way) for row in found) for way in WAYS}
     return {
-        "op": op,
+        "op": spec.name,
         "gpu": target.gpu,
         "problems": len(found),
         **{way: summary and summary._asdict() for way, summary in summaries.items()},

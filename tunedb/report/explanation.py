@@ -22,7 +22,7 @@ def explain(database: Database, op: str, shape: Shape, gpu: str | None) -> dict[
         if offer.match == "default":
             break
     return {
-        "op": op,
+        "op": problem.op,
         "gpu": target.gpu,
         "shape": problem.shape,
         **asdict(chosen.choice),

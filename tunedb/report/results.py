@@ -41,13 +41,14 @@ class JobReport:
     seconds: float = 0.0
     interrupted: bool = False
     results: list[Result] = field(default_factory=list)
+    status: int = 0  # the exit status of the program, where one was run
 
 
 def result_of(spec: OpSpec, tuning: Tuning) -> Result:
     table = standings(tuning, finalists_only=True)
     problem, winner = tuning.problem, table.ranked[0].candidate if table.ranked else None
     vendors = [t for c, t in table.times.items() if c.backend in spec.backends and spec.backends[c.backend].vendor]
-    time_us = table.times[winner] if winner else None
+    time_us = table.times.get(winner) if winner else None
     default_us = table.times.get(tuning.default) if tuning.default else None
     return Result(
         problem.op,

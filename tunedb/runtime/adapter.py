@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, reduce
+from functools import cache, cached_property, reduce
 from operator import or_
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,11 +19,14 @@ from triton import knobs
 from triton._C import libtriton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel, make_backend
+from triton.compiler.errors import CompilationError
 from triton.runtime.cache import triton_key
-from triton.runtime.errors import OutOfResources
+from triton.runtime.errors import OutOfResources, PTXASError
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 __all__ = ["OutOfResources"]
+
+UNFIT = (OutOfResources, CompilationError, PTXASError)  # what a config that cannot run raises, before any launch
 
 # The C launcher's arguments change between releases, so it is called only where that has run on a GPU.
 # Everywhere else plans go through `CompiledKernel.run`.
@@ -63,6 +66,20 @@ def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     return _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
 
 
+# torch: the compiler
+
+
+def is_compiling() -> bool:
+    return torch._guards.CompileContext.try_get() is not None
+
+
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """What `torch.compiler.disable` does after a graph break, with no wrapper and without importing the compiler."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
 # torch: the device
 
 
@@ -82,6 +99,11 @@ def current_gpu() -> Callable[[], int]:
 
 def raw_stream() -> Callable[[int], int]:
     return torch._C._cuda_getCurrentRawStream
+
+
+def spin(cycles: int) -> None:
+    """Keep the current stream busy."""
+    torch.cuda._sleep(cycles)
 
 
 def gpu_properties(index: int) -> dict[str, Any]:
@@ -129,10 +151,17 @@ def python_function(value: Any) -> Any:
     return value
 
 
-def prepare_to_compile() -> None:
+def own_benchmark(autotuner: Any) -> Any:
+    """The `do_bench` that was given to it. The deprecated `warmup`, `rep` and `use_cuda_graph` make one too."""
+    deprecated = autotuner.num_warmups is not None or autotuner.num_reps is not None or autotuner.use_cuda_graph
+    return None if deprecated else autotuner._do_bench
+
+
+def prepare_to_compile(*, binary_only: bool) -> None:
     """Do once, before forking, what each compiling process would do again: hash Triton's own installation."""
     triton_key()
-    knobs.compilation.store_binary_only = True
+    if binary_only:
+        knobs.compilation.store_binary_only = True
 
 
 @cache
@@ -146,14 +175,16 @@ _binders: dict[tuple[int, str], Callable[..., Any]] = {}
 _binaries: dict[object, "Binary"] = {}
 
 
-def specialise(kernel: Any, arch: str, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple["Binary", list[Any]]:
+def specialise(
+    kernel: Any, arch: str, args: Sequence[Any], keywords: Mapping[str, Any]
+) -> tuple["Binary", dict[str, Any]]:
     """The binary that Triton would pick for these arguments, and all the arguments in the kernel's order."""
     if (id(kernel), arch) not in _binders:
         _binders[id(kernel), arch] = create_function_from_signature(kernel.signature, kernel.params, _backend(arch))
     bound, specialisation, options = _binders[id(kernel), arch](*args, **keywords)
     key = (id(kernel), arch, *specialisation, *options.items())
     binary = _binaries.get(key) or _binaries.setdefault(key, Binary(kernel, arch, bound, specialisation, options))
-    return binary, list(bound.values())
+    return binary, bound
 
 
 class Binary:
@@ -163,27 +194,28 @@ class Binary:
     absolute path. A small index beside them avoids the wait, and lets the cache folder be moved.
     """
 
+    compiles = 0  # how many were not in the index, in this process
+
     def __init__(
         self, kernel: Any, arch: str, bound: dict[str, Any], specialisation: list[Any], options: dict[str, Any]
     ) -> None:
-        self._kernel, self._arch, self._bound, self._specialisation = kernel, arch, bound, specialisation
-        self._options = {"enable_fp_fusion": True, **options}
+        self._arch, self._options = arch, {"enable_fp_fusion": True, **options}
+        # Only the constants among the arguments are kept: the others may be a program's real tensors.
+        _, *parts = kernel._pack_args(_backend(arch), self._options, bound, specialisation, None)
+        self._source = ASTSource(kernel, *parts)
         self._loaded: dict[int, Loaded] = {}
-        self._parts: tuple[Any, str] | None = None
 
-    def _source(self) -> tuple[Any, Path]:
-        if self._parts is None:
-            _, *parts = self._kernel._pack_args(
-                _backend(self._arch), self._options, self._bound, self._specialisation, None
-            )
-            source = ASTSource(self._kernel, *parts)
-            identity = (_compiler_identity(), self._arch, source.hash(), sorted(self._options.items()))
-            self._parts = source, hashlib.sha256(repr(identity).encode()).hexdigest()
-        return self._parts[0], Path(knobs.cache.dir, "tunedb", self._parts[1])
+    @cached_property
+    def _key(self) -> str:
+        identity = (_compiler_identity(), self._arch, self._source.hash(), sorted(self._options.items()))
+        return hashlib.sha256(repr(identity).encode()).hexdigest()
+
+    def _index(self) -> Path:
+        return Path(knobs.cache.dir, "tunedb", self._key)
 
     def _cached_files(self) -> dict[str, str] | None:
         with suppress(OSError, ValueError):
-            files = [Path(knobs.cache.dir, name) for name in json.loads(self._source()[1].read_text())]
+            files = [Path(knobs.cache.dir, name) for name in json.loads(self._index().read_text())]
             if all(file.exists() for file in files):
                 return {file.name: str(file) for file in files}
         return None
@@ -191,19 +223,17 @@ class Binary:
     def is_compiled(self) -> bool:
         return self._cached_files() is not None
 
-    def is_loaded(self, index: int) -> bool:
-        return index in self._loaded
-
     def compile(self) -> Any:
-        source, index = self._source()
+        source, index = self._source, self._index()
         if files := self._cached_files():
             return CompiledKernel(source, files, index.name)
-        backend = _backend(self._arch)
-        compiled = triton.compile(source, target=backend.target, options=self._options)
-        needed = [p for p in compiled.metadata_group.values() if p.endswith((".json", f".{backend.binary_ext}"))]
+        Binary.compiles += 1
+        compiled = triton.compile(source, target=_backend(self._arch).target, options=self._options)
         index.parent.mkdir(exist_ok=True)
         draft = index.with_name(uuid.uuid4().hex)
-        draft.write_text(json.dumps([os.path.relpath(path, knobs.cache.dir) for path in needed]))
+        draft.write_text(
+            json.dumps([os.path.relpath(path, knobs.cache.dir) for path in compiled.metadata_group.values()])
+        )
         draft.replace(index)
         return compiled
 
@@ -222,6 +252,26 @@ def _compiler_identity() -> tuple[object, ...]:
 
 
 # Triton: launching
+
+
+def can_launch_directly(kernel: Any) -> bool:
+    """Not a Gluon or an interpreted kernel, and not while Triton is set to debug, dump or override what it compiles."""
+    build = knobs.compilation
+    special = (
+        knobs.runtime.debug or build.instrumentation_mode or build.always_compile or build.dump_ir or build.override
+    )
+    return type(kernel) is JITFunction and not special and not kernel.debug
+
+
+def is_watched(kernel: Any) -> bool:
+    """Whether a launch must go through Triton itself: for a hook, or to report a global that has changed."""
+    enter, leave = knobs.runtime.launch_enter_hook, knobs.runtime.launch_exit_hook
+    if getattr(enter, "calls", enter) or getattr(leave, "calls", leave) or kernel.pre_run_hooks:
+        return True
+    for (name, _), (value, scope) in kernel.used_global_vals.items():
+        if scope.get(name, ...) is not value and scope.get(name, ...) != value:
+            return True
+    return False
 
 
 class Loaded(NamedTuple):

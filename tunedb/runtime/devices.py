@@ -10,6 +10,8 @@ from ..errors import UsageError
 from ..records import Target
 from . import adapter
 
+INTERPRETER = Target("CPU interpreter")  # candidates are checked on it, and no time is stored
+
 
 def pick(name: str | None) -> torch.device:
     """The named device, or the current GPU, or else the CPU."""
@@ -35,3 +37,8 @@ def target_of(device: torch.device) -> Target:
         triton=hardware.release(triton.__version__),
         torch=hardware.release(torch.__version__),
     )
+
+
+def uuid_of(device: torch.device) -> str:
+    """The GPU's name in NVML, whose numbering may differ from torch's."""
+    return f"GPU-{torch.cuda.get_device_properties(device).uuid}"

@@ -72,8 +72,8 @@ class Plan:
         if self.target.device == "cpu" or self.target.arch is None:
             raise UsageError("a Triton kernel needs a GPU; on the CPU, TRITON_INTERPRET=1 runs it slowly for tests")
         keywords |= {name: self._refer(v) for name, v in keywords.items() if type(v) not in (int, bool)}
-        binary, ordered = adapter.specialise(kernel, self.target.arch, [*map(self._refer, args)], keywords)
-        self._steps.append(Launch(binary, (*grid, 1, 1)[:3], ordered))
+        binary, bound = adapter.specialise(kernel, self.target.arch, [*map(self._refer, args)], keywords)
+        self._steps.append(Launch(binary, (*grid, 1, 1)[:3], [*bound.values()]))
 
     def call(self, function: Callable[..., Any], /, *args: Any, **keywords: Any) -> torch.Tensor:
         """Run `function` on the real tensors in each call.

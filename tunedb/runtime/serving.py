@@ -5,18 +5,19 @@ import os
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain
 from types import EllipsisType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from weakref import WeakSet
 
 import torch
 
-from .. import recording, settings
+from .. import recording, registry, settings
 from ..database import Database
-from ..errors import MissError, TunedbError, UsageError
+from ..errors import MissError, UsageError
 from ..lookup.ladder import Offer
-from ..records import Problem, Target
+from ..records import Problem, Target, is_kernel, to_text
 from . import devices
+from .adapter import Binary
 from .binding import Bound, Code, spell
 from .hot_path import HotPath
 from .plan import ALIGNMENT, Plan
@@ -32,9 +33,14 @@ MAX_PLANS = 4096  # for each op; the oldest makes room
 MISSES = ("nearest", "default")
 COUNTERS = ("pinned", "exact", "bucket", *MISSES, "stale", "compiles", "benchmarks")
 
-_lock = threading.RLock()
+
+class Cache(Protocol):
+    def clear(self) -> None: ...
+
+
+lock = threading.RLock()
 _plans: dict[str, dict[Any, Code]] = defaultdict(dict)
-_hot_paths: set[HotPath] = set()
+_caches: WeakSet[Cache] = WeakSet()
 _counts: dict[str, Counter[str]] = defaultdict(Counter)
 _tried_tuning: set[tuple[Problem, Target]] = set()
 _database: Database | None = None
@@ -55,30 +61,40 @@ def configure(
     An argument that is left out stays as it is. None hands it back to its environment variable.
     """
     given = {"db": db, "on_miss": on_miss, "batch_invariant": batch_invariant}
-    with _lock:
+    with lock:
         settings.change({name: value for name, value in given.items() if value is not ...})
         forget()
 
 
 def stats() -> dict[str, dict[str, int]]:
     """For each op that was called: its signatures by match, how many were stale, and its compiles and benchmarks."""
-    with _lock:
+    with lock:
         return {op: {name: counts[name] for name in COUNTERS} for op, counts in _counts.items()}
 
 
 def forget() -> None:
     """Drop every plan and everything read from the databases."""
     global _database
-    with _lock:
+    with lock:
         _database = None
         _plans.clear()
-        for hot_path in _hot_paths:
-            hot_path.clear()
+        for cache in _caches:
+            cache.clear()
+
+
+def remember_to_forget(cache: Cache) -> None:
+    _caches.add(cache)
+
+
+def reread() -> None:
+    """Open the databases anew for the next choice, and keep the choices that were made."""
+    global _database
+    _database = None
 
 
 def database() -> Database:
     global _database
-    with _lock:
+    with lock:
         _database = _database or Database()
         return _database
 
@@ -86,9 +102,9 @@ def database() -> Database:
 def resolve(op: "Op", args: Sequence[Any], hot_path: HotPath) -> Bound:
     """The plan for these arguments. One that is asked for twice is handed to `hot_path`; many lengths never are."""
     key = tuple(map(_signature, args))
-    with _lock:
+    with lock:
         if code := _plans[op.name].get(key):
-            _hot_paths.add(hot_path)
+            remember_to_forget(hot_path)
             hot_path.remember(args, code)
         else:
             device = _device_of(op, args)
@@ -116,11 +132,7 @@ def first_usable(
     """A config that was tuned elsewhere may not compile or fit here. Then the next best serves."""
     while True:
         offer = next(ladder)
-        if offer.match in MISSES and problem.work and settings.policy().strict:
-            raise MissError(
-                f"{problem} is not tuned for {target.gpu}, and on_miss is 'error'. "
-                f"Run: tunedb tune {op.name} --shape {str(problem).partition(' ')[2]}"
-            )
+        refuse_miss(problem, target, offer)
         try:
             return offer, use(op.plan(offer.candidate, problem, target, args))
         except Exception as error:
@@ -129,45 +141,69 @@ def first_usable(
             log.warning("%s: cannot use %s, trying the next best: %s", problem, offer.candidate, error)
 
 
-def _serve(op: "Op", problem: Problem, device: torch.device, args: Sequence[Any]) -> Code:
-    target, counts = devices.target_of(device), _counts[op.name]
-    ladder = offers(op, problem, target)
-    if settings.policy().tunes and problem.work and (problem, target) not in _tried_tuning:
-        ladder = chain([best := next(ladder)], ladder)
-        if best.match in MISSES:
-            _tried_tuning.add((problem, target))
-            counts["benchmarks"] += _tune(problem, device)
-            ladder = offers(op, problem, target)
+def refuse_miss(problem: Problem, target: Target, offer: Offer) -> None:
+    if offer.match in MISSES and problem.work and settings.policy().strict:
+        raise MissError(f"{problem} is not tuned for {target.gpu}, and on_miss is 'error'. Run: {how_to_tune(problem)}")
 
-    def load(plan: Plan) -> Code:
-        counts["compiles"] += sum([not b.is_loaded(device.index) and not b.is_compiled() for b in plan._binaries()])
-        if count := recording.counter(problem):
-            plan.call(count)
-        return spell(plan, device)
 
-    offer, code = first_usable(op, problem, target, args, ladder, load)
+def how_to_tune(problem: Problem) -> str:
+    if is_kernel(problem.op):
+        return "tunedb tune -- YOUR COMMAND"
+    return f"tunedb tune {problem.op} --shape {to_text(problem.shape)}"
+
+
+def first_try_at_tuning(problem: Problem, target: Target) -> bool:
+    """True once for each problem, and only if the settings ask for tuning."""
+    fresh = settings.policy().tunes and problem.work > 0 and (problem, target) not in _tried_tuning
+    if fresh:
+        _tried_tuning.add((problem, target))
+    return fresh
+
+
+def count(op: str, counter: str, more: int) -> None:
+    _counts[op][counter] += more
+
+
+def announce(problem: Problem, offer: Offer) -> None:
+    """Count and log a new signature's choice."""
+    counts = _counts[problem.op]
     counts[offer.match] += 1
     counts["stale"] += bool(offer.stale)
     level = logging.INFO if offer.stale or offer.match in MISSES else logging.DEBUG
     if log.isEnabledFor(level):
         stale = f", stale: {', '.join(offer.stale)}" if offer.stale else ""
         log.log(level, "%s: %s (%s%s)", problem, offer.candidate, offer.match, stale)
+
+
+def _serve(op: "Op", problem: Problem, device: torch.device, args: Sequence[Any]) -> Code:
+    target, counts = devices.target_of(device), _counts[op.name]
+    if first_try_at_tuning(problem, target):
+        counts["benchmarks"] += _tune(op, problem, device)
+    ladder = offers(op, problem, target)
+
+    def load(plan: Plan) -> Code:
+        if tally := recording.counter(problem):
+            plan.call(tally)
+        return spell(plan, device)
+
+    compiles = Binary.compiles
+    offer, code = first_usable(op, problem, target, args, ladder, load)
+    counts["compiles"] += Binary.compiles - compiles
+    announce(problem, offer)
     return code
 
 
-def _tune(problem: Problem, device: torch.device) -> int:
-    from .. import tune  # the one call back up the layers, made through the public name
+def _tune(op: "Op", problem: Problem, device: torch.device) -> int:
+    from ..tuner import on_demand  # the one call back up the layers
 
-    log.warning("tuning %s now, since on_miss is 'tune'", problem)
-    try:
-        report = tune(problem.op, problem.shape, device=str(device))
-    except TunedbError as error:
-        log.warning("%s stays untuned: %s", problem, error)
+    if settings.policy().job:
+        if op.name in registry.announced():
+            return 0  # the job tunes all of an installed op's problems together, once the program has ended
+    elif next(offers(op, problem, devices.target_of(device))).match not in MISSES:
         return 0
-    if report.interrupted:
-        raise KeyboardInterrupt
-    forget()  # another process may have tuned it already
-    return report.timed
+    timed = on_demand.tune_op(problem, device)
+    forget()  # even if nothing was timed: another process may have tuned it already
+    return timed
 
 
 def _signature(arg: Any) -> Any:
@@ -185,8 +221,8 @@ def _device_of(op: "Op", args: Sequence[Any]) -> torch.device:
 
 def _after_fork() -> None:
     """A child must not use its parent's SQLite connections, or a lock that one of its threads held."""
-    global _lock, _database
-    _lock, _database = threading.RLock(), None
+    global lock, _database
+    lock, _database = threading.RLock(), None
 
 
 os.register_at_fork(after_in_child=_after_fork)

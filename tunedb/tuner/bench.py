@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
 from ..errors import TunedbError
 from ..records import Problem
@@ -14,6 +14,16 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 START_S = 600.0  # to start, or to make a problem's inputs and reference
+
+
+class Attempts(Protocol):
+    """Runs one step of one candidate, and turns whatever goes wrong into that candidate's failure."""
+
+    restarts: int
+
+    def attempt(
+        self, problem: Problem, method: Callable[Concatenate[Worker, P], R], *args: P.args, **keywords: P.kwargs
+    ) -> R | Outcome: ...
 
 
 class Bench:

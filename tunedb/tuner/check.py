@@ -1,6 +1,6 @@
 """Is a candidate's result right? Poisoned memory, guard bands, and a reference in higher precision."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from math import sqrt
 from typing import Any
@@ -28,7 +28,7 @@ def _widened(arg: Any) -> Any:
     return arg
 
 
-def _bytes(tensor: Tensor) -> Tensor:
+def raw_bytes(tensor: Tensor) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
@@ -52,12 +52,50 @@ def bytes_needed(op: Op, problem: Problem, target: Target, candidates: Sequence[
     return 5 * inputs + 12 * sum(output.nbytes for output in tensors(op.reference(*args)))
 
 
-class Checker:
-    """One problem's inputs and expected result.
+class Expectation:
+    """One tensor's right content.
 
     The error is the largest |result - expected| / (|expected| + rms(expected)). Relative to each element alone, a
-    correct sum that cancels to nearly zero would fail.
+    correct sum that cancels to nearly zero would fail. `written` marks the elements that count towards the rms.
     """
+
+    def __init__(self, expected: Tensor, limit: float, written: Tensor | None = None) -> None:
+        self._expected, self._limit = _widened(expected) if expected.element_size() < 4 else expected, limit
+        self._weight = torch.ones((), device=expected.device)
+        if expected.is_floating_point():
+            size = self._expected.nan_to_num(0, 0, 0).abs_()
+            counted = size if written is None else size[written]
+            rms = torch.linalg.vector_norm(counted) / sqrt(max(counted.numel(), 1))
+            self._weight = size.add_(rms).clamp_min_(torch.finfo(size.dtype).tiny).reciprocal_()
+
+    def compare(self, output: Tensor) -> Outcome:
+        expected, limit = self._expected, self._limit
+        result = output.to(expected.dtype) if output.element_size() == 1 else output
+        errors = result - expected if expected.is_floating_point() else (result != expected).float()
+        errors.mul_(self._weight)
+        error = torch.linalg.vector_norm(errors, torch.inf).item() if errors.numel() else 0.0
+        if not error <= limit:
+            # An infinity or a NaN is right where the reference has the same.
+            errors = errors.abs_().masked_fill_((result == expected) | (result.isnan() & expected.isnan()), 0)
+            if lost := int((~errors.isfinite()).sum()):
+                return failed("wrong", f"{lost} of {errors.numel()} elements are unwritten, NaN or infinite")
+            if (error := errors.max().item()) > limit:
+                return failed("wrong", f"error {error:.3g} is over the tolerance of {limit:.3g}", error)
+        return Outcome(error=error)
+
+
+def worst(outcomes: Iterable[Outcome]) -> Outcome:
+    """The first failure, or else the largest error."""
+    error = 0.0
+    for outcome in outcomes:
+        if outcome.failure:
+            return outcome
+        error = max(error, outcome.error or 0.0)
+    return Outcome(error=error)
+
+
+class Checker:
+    """One problem's inputs and expected result."""
 
     def __init__(self, op: Op, problem: Problem, device: torch.device) -> None:
         self._device = device
@@ -67,12 +105,11 @@ class Checker:
         self.args = [self._guarded_copy(arg) if isinstance(arg, Tensor) else arg for arg in made]
         self._inputs = [(buffer, buffer.clone()) for buffer in self._allocations]
         self._layouts = [(output.shape, output.dtype) for output in tensors(op.reference(*made))]
-        self._expected = [
-            _widened(e) if e.element_size() < 4 else e for e in tensors(op.reference(*map(_widened, made)))
-        ]
-        self._weights = [self._weight(expected) for expected in self._expected]
         length = problem[op.reduction] if op.reduction else 1
-        self._limits = [op.tolerance(problem) if op.tolerance else tolerance(t, length) for _, t in self._layouts]
+        self._expected = [
+            Expectation(expected, op.tolerance(problem) if op.tolerance else tolerance(dtype, length))
+            for expected, (_, dtype) in zip(tensors(op.reference(*map(_widened, made))), self._layouts, strict=True)
+        ]
 
     def empty(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
         """The allocator for plans under test: poisoned, between guard bands."""
@@ -92,7 +129,7 @@ class Checker:
                     known = [output.clone() for output in outputs] if repeats > 1 else []
                 outcome = self._trespass(inputs_too=attempt in (0, repeats - 1)) or outcome
                 for output in outputs:  # a later candidate may be handed this memory, unwritten
-                    _bytes(output).fill_(POISON)
+                    raw_bytes(output).fill_(POISON)
                 if outcome.failure:
                     return outcome if repeats == 1 else failed("unstable", f"launch {attempt + 1}: {outcome.reason}")
             return outcome
@@ -110,35 +147,14 @@ class Checker:
         return buffer[GUARD:-GUARD]
 
     def _guarded_copy(self, tensor: Tensor) -> Tensor:
-        copy = self._guarded(tensor.untyped_storage().nbytes()).copy_(_bytes(tensor)).view(tensor.dtype)
+        copy = self._guarded(tensor.untyped_storage().nbytes()).copy_(raw_bytes(tensor)).view(tensor.dtype)
         return copy.as_strided(tensor.shape, tensor.stride(), copy.storage_offset() + tensor.storage_offset())
-
-    @staticmethod
-    def _weight(expected: Tensor) -> Tensor:
-        if not expected.is_floating_point():
-            return torch.ones((), device=expected.device)
-        size = expected.nan_to_num(0, 0, 0).abs_()
-        rms = torch.linalg.vector_norm(size) / sqrt(max(size.numel(), 1))
-        return size.add_(rms).clamp_min_(torch.finfo(size.dtype).tiny).reciprocal_()
 
     def _compare(self, outputs: list[Tensor]) -> Outcome:
         layouts = [(output.shape, output.dtype) for output in outputs]
         if layouts != self._layouts or not all(output.is_contiguous() for output in outputs):
             return failed("wrong", f"gave {layouts}, where contiguous tensors of {self._layouts} are expected")
-        worst = 0.0
-        for output, expected, weight, limit in zip(outputs, self._expected, self._weights, self._limits, strict=True):
-            result = output.to(expected.dtype) if output.element_size() == 1 else output
-            errors = (result - expected if expected.is_floating_point() else (result != expected).float()).mul_(weight)
-            error = torch.linalg.vector_norm(errors, torch.inf).item() if errors.numel() else 0.0
-            if not error <= limit:
-                # An infinity or a NaN is right where the reference has the same.
-                errors = errors.abs_().masked_fill_((result == expected) | (result.isnan() & expected.isnan()), 0)
-                if lost := int((~errors.isfinite()).sum()):
-                    return failed("wrong", f"{lost} of {errors.numel()} elements are unwritten, NaN or infinite")
-                if (error := errors.max().item()) > limit:
-                    return failed("wrong", f"error {error:.3g} is over the tolerance of {limit:.3g}", error)
-            worst = max(worst, error)
-        return Outcome(error=worst)
+        return worst(map(Expectation.compare, self._expected, outputs))
 
     def _trespass(self, inputs_too: bool) -> Outcome | None:
         for buffer in self._allocations:

@@ -6,7 +6,7 @@ from statistics import median, quantiles
 
 from ..lookup.ranking import fastest_first, time_of
 from ..records import Candidate, Measurement, Problem
-from .bench import Bench
+from .bench import Attempts
 from .compiler import Pending
 from .handoff import Outcome
 from .schedule import Task
@@ -18,7 +18,7 @@ ROUNDS = 8
 
 
 def screen(
-    bench: Bench, task: Task, compiling: Mapping[Candidate, list[Pending]]
+    bench: Attempts, task: Task, compiling: Mapping[Candidate, list[Pending]]
 ) -> Iterator[tuple[Candidate, Outcome]]:
     """Check and time the missing candidates, each as soon as it is compiled."""
     waiting = list(task.missing)
@@ -32,7 +32,7 @@ def screen(
             yield candidate, broken or bench.attempt(task.problem, Worker.screen, candidate)
 
 
-def final(bench: Bench, task: Task, screened: Mapping[Candidate, Measurement]) -> dict[Candidate, Outcome]:
+def final(bench: Attempts, task: Task, screened: Mapping[Candidate, Measurement]) -> dict[Candidate, Outcome]:
     """Time the finalists afresh, since the least of many noisy looks flatters itself.
 
     One that fails gives its place to the next best. If it took the worker with it, the others start again.
@@ -63,7 +63,7 @@ def _finalists(task: Task, screened: Mapping[Candidate, Measurement]) -> list[Ca
 
 
 def _rounds(
-    bench: Bench, problem: Problem, finalists: list[Candidate]
+    bench: Attempts, problem: Problem, finalists: list[Candidate]
 ) -> tuple[dict[Candidate, list[float]], dict[Candidate, Outcome]]:
     """Interleaved, and in alternating order, so that a drifting clock treats all alike."""
     samples: dict[Candidate, list[float]] = {candidate: [] for candidate in finalists}

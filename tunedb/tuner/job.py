@@ -1,7 +1,8 @@
 """`tunedb.tune`. This file imports no torch, so that the workers can start importing it at the same moment."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 
 from .. import registry, settings
 from .. import workload as workloads
@@ -20,6 +21,8 @@ def tune(
     shapes: Shape | Iterable[Shape] = (),
     *,
     workload: workloads.Workload | None = None,
+    command: Sequence[str] | None = None,
+    patch_triton: bool = False,
     db: settings.PathLike | None = None,
     device: str | None = None,
     quick: bool = False,
@@ -34,6 +37,8 @@ def tune(
     ops: by default, every installed op.
     shapes: mappings, or text such as `"M=16,N=4096,K=4096,dtype=bfloat16"`. By default, each op's examples.
     workload: a file or a list of entries. Its problems are tuned costliest first; `ops` narrows it.
+    command: a program and its arguments, in place of the three above. All that it calls is tuned.
+    patch_triton: run `command` as if it began with `tunedb.patch_triton()`.
     db: by default, the first writable database that is not shipped.
     device: `"cpu"`, `"cuda"` or `"cuda:1"`. By default the current GPU, or else the CPU.
     quick: try a sample of each back end's configs. A later full run adds the rest.
@@ -48,7 +53,15 @@ def tune(
         raise UsageError(f"timeout={timeout} must be more than 0 seconds, and at most a day")
     names = [ops] if isinstance(ops, str) else list(ops)
     listed = [shapes] if isinstance(shapes, str | Mapping) else list(shapes)
-    lines = [] if workload is None else workloads.read(workload, names)
+    if command is not None:
+        if names or listed or workload is not None or device or dry_run:
+            raise UsageError("a command decides what is tuned: give it no op, shape, workload, device or dry run")
+        from .supervisor import tune_program
+
+        return tune_program(command, patch_triton, _database(db), quick, retune, timeout, label, progress)
+    if patch_triton:
+        raise UsageError("--patch-triton is for a program: tunedb tune --patch-triton -- python train.py")
+    lines = [] if workload is None else workloads.of_ops(workload, names)
     if workload is not None and not lines:
         raise UsageError(f"the workload has no problem{' of ' + ', '.join(names) if names else ''} to tune")
     for name in names:
@@ -56,9 +69,7 @@ def tune(
     for line in lines:
         with workloads.located(line):
             registry.require(line.op)
-    path = settings.writable_database() if db is None else settings.as_paths(db)[0]
-    if os.access(path, os.F_OK):
-        Reader(path).close()  # refuse a wrong file before anything slow
+    path = _database(db)
 
     with Nursery() as nursery:
         from .session import Options, run_job
@@ -72,3 +83,10 @@ def tune(
         problems += workloads.to_tune(workloads.entry_of(line, registry.spec) for line in lines)
         options = Options(path, device, quick, retune, dry_run, timeout, label, progress or (lambda *_: None))
         return run_job(nursery, list(dict.fromkeys(problems)), options)
+
+
+def _database(db: settings.PathLike | None) -> Path:
+    path = settings.writable_database() if db is None else settings.as_paths(db)[0]
+    if os.access(path, os.F_OK):
+        Reader(path).close()  # refuse a wrong file before anything slow
+    return path

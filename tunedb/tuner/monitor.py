@@ -23,8 +23,8 @@ _CAUSES = {0x4: "power cap", 0x8: "hardware slowdown", 0x20: "heat", 0x40: "heat
 class Monitor:
     """Keeps `run` up to date with what was seen. With no NVIDIA GPU, it sees nothing."""
 
-    def __init__(self, run: Run, uuid: str | None) -> None:
-        self.run = run
+    def __init__(self, run: Run, uuid: str | None, workers: int = 1) -> None:
+        self.run, self._workers = run, workers
         self._gpu: Any = None
         self._due = 0.0
         self._clocks: list[int] = []
@@ -54,7 +54,7 @@ class Monitor:
 
         # They are counted, not identified: inside a container, NVML reports the host's process ids.
         if (running := self._read(pynvml.nvmlDeviceGetComputeRunningProcesses)) is not None:
-            others = max(0, len(running) - 1 - torch.cuda.is_initialized())
+            others = max(0, len(running) - self._workers - torch.cuda.is_initialized())
             if others and not self.run.other_processes:
                 log.warning("another process is using the GPU, which disturbs the times; stop it, and add --retune")
             self.run = replace(self.run, other_processes=max(others, self.run.other_processes or 0))

@@ -36,6 +36,12 @@ class Lost(Exception):
         self.failure = failure
 
 
+def ending(status: int, output: bytes) -> str:
+    """How a process ended, and its last words."""
+    how = signal.Signals(-status).name if status < 0 else f"exit status {status}"
+    return ": ".join([f"the process ended with {how}", *output.decode(errors="replace").strip().splitlines()[-1:]])
+
+
 class Nursery:
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -46,6 +52,7 @@ class Nursery:
             # A reference may call a tuned op. That call is not the program's, and must not start another job.
             "TUNEDB_ON_MISS": "",
             settings.RECORD: "",
+            settings.JOB: "",
         }
         with theirs:
             self._process = subprocess.Popen(
@@ -100,10 +107,8 @@ class Child(Generic[Server]):
             result: R = self._pipe.recv()
         except (EOFError, OSError):
             self._output.seek(0)
-            last_words = self._output.read().decode(errors="replace").strip().splitlines()[-1:]
-            status = self.close()
-            how = signal.Signals(-status).name if status < 0 else f"exit status {status}"
-            raise Lost("crash", ": ".join([f"the process ended with {how}", *last_words])) from None
+            output = self._output.read()
+            raise Lost("crash", ending(self.close(), output)) from None
         if isinstance(result, TunedbError):
             raise result
         return result
@@ -125,7 +130,7 @@ def nurse(fd: int) -> NoReturn:
             request, fds, *_ = socket.recv_fds(control, 64, 2)
             if fds:
                 if int(request):
-                    adapter.prepare_to_compile()
+                    adapter.prepare_to_compile(binary_only=True)
                 if (reply := os.fork()) == 0:
                     control.close()
                     _serve(*fds)

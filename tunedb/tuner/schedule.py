@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..lookup.ranking import fastest_first, latest
-from ..records import Candidate, Measurement, Problem, Run, Target
-from ..runtime.definition import Op
+from ..records import Candidate, Measurement, Problem, Run, Target, Tunable
 
 QUICK_CANDIDATES = 24  # for each back end
 
 
 @dataclass(frozen=True)
 class Task:
+    op: Tunable
     problem: Problem
     default: Candidate | None
     legal: int
@@ -25,7 +25,7 @@ class Task:
 
 
 def task_for(
-    op: Op,
+    op: Tunable,
     problem: Problem,
     target: Target,
     rows: Sequence[Measurement],
@@ -54,7 +54,7 @@ def task_for(
     )
     finalists = [m.candidate for m in fastest_first(finals) if m.candidate in screened]
     done = not missing and (settled or not screened)
-    return Task(problem, default, len(legal), missing, screened, finalists, exhaustive, done)
+    return Task(op, problem, default, len(legal), missing, screened, finalists, exhaustive, done)
 
 
 def _sample(candidates: list[Candidate]) -> list[Candidate]:

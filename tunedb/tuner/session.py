@@ -12,13 +12,15 @@ from pathlib import Path
 from .. import registry
 from ..database import Database
 from ..errors import UsageError
+from ..lookup.ranking import passed, rank_finalists
 from ..records import Candidate, Measurement, Problem, Stage, Target
 from ..report.results import JobReport, summarise
 from ..runtime import serving
+from ..runtime.devices import INTERPRETER
 from ..store.reader import Reader
 from ..store.writer import Writer
 from . import contest, handoff
-from .bench import Bench
+from .bench import Attempts, Bench
 from .check import bytes_needed
 from .compiler import CompilePool, Pending, cores
 from .handoff import Outcome
@@ -68,12 +70,12 @@ def run_job(nursery: Nursery, problems: Sequence[Problem], options: Options) -> 
             report.seconds = timing_s + pool.needed * COMPILE_S / cores()
             return report
         if todo:
-            monitor = Monitor(new_run(ops, machine.method, options.label), machine.uuid)
+            monitor = Monitor(new_run([op.reference for op in ops], machine.method, options.label), machine.uuid)
             with Writer(options.path) as writer:
                 for op in ops:
                     writer.declare(op.spec)
                 try:
-                    _Session(bench, writer, monitor, machine.target, options, report).run(todo, pool)
+                    _tune_all(Session(bench, writer, monitor, machine.target, report), todo, pool, options.progress)
                 except KeyboardInterrupt:
                     report.interrupted = True
                 finally:
@@ -123,22 +125,30 @@ def _cost(task: Task, target: Target, screens: int, *, final: bool) -> float:
     return screens * (0.002 + 5 * launch_s) + final * entrants * (0.02 + 100 * launch_s)
 
 
-class _Session:
-    def __init__(
-        self, bench: Bench, writer: Writer, monitor: Monitor, target: Target, options: Options, report: JobReport
-    ) -> None:
+def _tune_all(
+    session: "Session", tasks: Sequence[Task], pool: CompilePool, progress: Callable[[float, str], None]
+) -> None:
+    spent, total = 0.0, sum(_cost(task, session.target, len(task.missing), final=True) for task in tasks)
+    compiling = deque(pool.submit(task.problem, task.missing) for task in tasks[:LOOKAHEAD])
+    for place, task in enumerate(tasks):
+
+        def advance(stage: Stage, task: Task = task) -> None:
+            nonlocal spent
+            spent += _cost(task, session.target, stage == "screen", final=stage == "final")
+            progress(min(1.0, spent / total), str(task.problem))
+
+        session.tune(task, compiling.popleft(), advance)
+        compiling += [pool.submit(t.problem, t.missing) for t in tasks[place + LOOKAHEAD :][:1]]
+
+
+class Session:
+    """Holds contests on one bench, and saves as they go."""
+
+    def __init__(self, bench: Attempts, writer: Writer, monitor: Monitor, target: Target, report: JobReport) -> None:
         self._bench, self._writer, self._monitor = bench, writer, monitor
-        self._target, self._options, self._report = target, options, report
-        self._spent = self._total = 0.0
+        self.target, self._report = target, report
 
-    def run(self, tasks: Sequence[Task], pool: CompilePool) -> None:
-        self._total = sum(_cost(task, self._target, len(task.missing), final=True) for task in tasks)
-        compiling = deque(pool.submit(task.problem, task.missing) for task in tasks[:LOOKAHEAD])
-        for place, task in enumerate(tasks):
-            self._tune(task, compiling.popleft())
-            compiling += [pool.submit(t.problem, t.missing) for t in tasks[place + LOOKAHEAD :][:1]]
-
-    def _tune(self, task: Task, compiling: Mapping[Candidate, list[Pending]]) -> None:
+    def tune(self, task: Task, compiling: Mapping[Candidate, list[Pending]], advance: Callable[[Stage], None]) -> None:
         screened = dict(task.screened)
         unsaved: list[Measurement] = []
         saved_at = time.monotonic()
@@ -149,33 +159,36 @@ class _Session:
                     screened[candidate] = unsaved[-1]
                     self._monitor.look()
                 self._report.timed += 1
-                self._advance(task, _cost(task, self._target, 1, final=False))
+                advance("screen")
                 if time.monotonic() > saved_at + SAVE_EVERY_S or outcome.failure in ("crash", "timeout"):
-                    self._writer.add(task.problem, self._target, self._monitor.run, unsaved)
+                    self._save(task, unsaved)
                     unsaved, saved_at = [], time.monotonic()
         finally:
             if unsaved:
-                self._writer.add(task.problem, self._target, self._monitor.run, unsaved)
+                self._save(task, unsaved)
 
         finals = [self._measurement(task, c, "final", o) for c, o in contest.final(self._bench, task, screened).items()]
         self._monitor.look()
+        self._save(task, finals, finished=any(not m.failure for m in finals))
+        advance("final")
+
+    def _save(self, task: Task, rows: list[Measurement], finished: bool = False) -> None:
+        if self.target == INTERPRETER:  # its times mean nothing: keep only which passed, and which won
+            winner = rank_finalists(filter(passed, rows), task.default)[:1]
+            rows = [m for m in rows if m.stage == "screen" or m.failure or m in winner]
+            rows = [m._replace(time_us=None, spread_us=None, samples=0) for m in rows]
         self._writer.add(
             task.problem,
-            self._target,
+            self.target,
             self._monitor.run,
-            finals,
-            finished=any(not m.failure for m in finals),
+            rows,
+            finished=finished,
             default=task.default,
             exhaustive=task.exhaustive,
         )
-        self._advance(task, _cost(task, self._target, 0, final=True))
 
     def _measurement(self, task: Task, candidate: Candidate, stage: Stage, outcome: Outcome) -> Measurement:
         if outcome.failure in ("crash", "timeout", "unstable") or (outcome.failure and candidate == task.default):
             log.warning("%s: %s failed (%s): %s", task.problem, candidate, outcome.failure, outcome.reason)
-        source = registry.declared[task.problem.op].backends[candidate.backend].source
+        source = task.op.source(candidate.backend) or ""
         return Measurement(candidate, source, self._monitor.run, stage, *outcome)
-
-    def _advance(self, task: Task, cost: float) -> None:
-        self._spent += cost
-        self._options.progress(min(1.0, self._spent / self._total), str(task.problem))

@@ -31,7 +31,7 @@ def warmup(workload: workloads.Workload, device: str | None = None) -> dict[str,
     Gives the number of `binaries`, and how many of them had to be `compiled`. With `on_miss="error"`, a problem that is
     not tuned raises here, before it can in production. Nothing is run, and nothing is tuned.
     """
-    entries = [workloads.entry_of(line, registry.spec) for line in workloads.read(workload)]
+    entries = [workloads.entry_of(line, registry.spec) for line in workloads.of_ops(workload)]
     where = devices.pick(None if device is None else str(device))
     return _prepare(entries, devices.target_of(where), serving.database, partial(bind, device=where))
 
@@ -47,7 +47,7 @@ def compile_ahead(
         if workload is None:
             entries = list(_tuned_buckets(database, ops or registry.names(), target))
         else:
-            entries = [workloads.entry_of(line, registry.spec) for line in workloads.read(workload, ops)]
+            entries = [workloads.entry_of(line, registry.spec) for line in workloads.of_ops(workload, ops)]
         if not entries:
             raise UsageError(f"there is nothing to compile for {target.gpu}: tune first, or give a --workload")
         out.mkdir(parents=True, exist_ok=True)

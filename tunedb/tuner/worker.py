@@ -50,8 +50,7 @@ class Worker:
         if self._device.type == "cpu":
             available = re.findall(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())
             return Machine(self._target, self._clock.method, int(available[0]) * 1024, None)
-        uuid = f"GPU-{torch.cuda.get_device_properties(self._device).uuid}"
-        return Machine(self._target, self._clock.method, torch.cuda.mem_get_info()[0], uuid)
+        return Machine(self._target, self._clock.method, torch.cuda.mem_get_info()[0], devices.uuid_of(self._device))
 
     def reserved_bytes(self) -> int:
         return torch.accelerator.memory_reserved()
@@ -107,6 +106,9 @@ class Worker:
         shared = max((binary.load(self._device.index).shared_bytes for binary in plan._binaries()), default=None)
         return outcome._replace(shared_bytes=shared), bind(plan, self._device)
 
+    def _restore(self) -> None:
+        self._checker.restore()
+
     def _launches(self, run: Bound, duration_us: float, most: int) -> int:
         """How many launches make one sample. All candidates get the same, so a sample's fixed cost favours none."""
         if self._typical_us is None:
@@ -126,7 +128,7 @@ class Worker:
         except Exception as error:
             result = failed("error", error)
         if isinstance(result, Outcome) and result.failure:
-            self._checker.restore()
+            self._restore()
             if self._device.type != "cpu":
                 torch.accelerator.synchronize()
         return result

@@ -1,0 +1,62 @@
+"""Triton kernels with no decorator of ours. They run on a GPU, or under the interpreter."""
+
+import torch
+import triton
+import triton.language as tl
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def blocks(n):
+    return lambda meta: (triton.cdiv(n, meta["BLOCK"]),)
+
+
+def vectors(n, fill=0.0):
+    return torch.arange(1.0, n + 1, device=DEVICE), torch.full((n,), fill, device=DEVICE)
+
+
+def configs(*sizes, **options):
+    return [triton.Config({"BLOCK": size}, **options) for size in sizes]
+
+
+@triton.jit
+def scale(x, y, n, factor=2.0, BLOCK: tl.constexpr = 16, FAULT: tl.constexpr = ""):
+    places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    values, inside = tl.load(x + places, places < n) * factor, places < n
+    if FAULT == "half":
+        inside = places < n // 2
+    if FAULT == "past the end":
+        inside = places <= n
+    if FAULT == "slightly off":
+        values *= 1.01
+    if FAULT == "into the input":
+        tl.store(x + places, values, inside)
+    if FAULT == "illegal address":
+        tl.store(y + places + (1 << 44), values)
+    tl.store(y + places, values, inside)
+
+
+@triton.jit
+def accumulate(x, y, n, BLOCK: tl.constexpr):
+    places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.atomic_add(y + places, tl.load(x + places, places < n), places < n)
+
+
+@triton.jit
+def marked(x, y, n, BLOCK: tl.constexpr, EVEN: tl.constexpr):
+    """Shows in its result what a heuristic gave it."""
+    places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(y + places, tl.load(x + places, places < n) + (100 if EVEN else 0), places < n)
+
+
+@triton.jit
+def described(source, y, n, BLOCK: tl.constexpr):
+    start = tl.program_id(0) * BLOCK
+    tl.store(y + start + tl.arange(0, BLOCK), 2 * source.load([start]))
+
+
+@triton.jit
+def paired(pair, n, BLOCK: tl.constexpr):
+    places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.load(pair[0] + places, places < n) + tl.load(pair[1] + places, places < n)
+    tl.store(pair[1] + places, total, places < n)

@@ -1,0 +1,410 @@
+"""`tunedb.autotune` in one process. With no GPU, test_programs.py runs these under Triton's interpreter."""
+
+import importlib.util
+import sys
+import time
+import warnings
+
+import pytest
+import torch
+import triton
+from helpers import TESTS, cli, cli_json, query
+from plain_kernels import DEVICE, accumulate, blocks, configs, described, marked, paired, scale, vectors
+from triton.runtime.autotuner import Autotuner
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+import tunedb
+
+pytestmark = [pytest.mark.gpu, pytest.mark.interpretable]
+on_a_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="the interpreter compiles nothing")
+GPU = [] if DEVICE == "cuda" else ["--gpu", "interpreter"]
+
+
+@pytest.fixture
+def tuning(db):
+    tunedb.configure(db=db, on_miss="tune")
+
+
+def preferring(cost=lambda meta: -meta["BLOCK"]):
+    """A grid, and a `do_bench` whose times follow the config that the grid last saw."""
+    seen = {}
+
+    def grid(meta):
+        seen.update(meta)
+        return (triton.cdiv(meta["n"], meta["BLOCK"]),)
+
+    def do_bench(call, quantiles):
+        call()
+        return [1.1 ** (cost(seen) / 16)] * len(quantiles)
+
+    return grid, do_bench
+
+
+def counts():
+    [found] = tunedb.stats().values()
+    return {name: count for name, count in found.items() if count and name != "compiles"}
+
+
+def failures(db):
+    rows = query(db, "SELECT json_extract(config, '$.FAULT') AS fault, failure FROM timings WHERE failure NOT NULL")
+    return {row["fault"]: row["failure"] for row in rows}
+
+
+def faulty(*faults):
+    return [triton.Config({"BLOCK": 16 << place % 3, "FAULT": fault}) for place, fault in enumerate(faults)]
+
+
+def clear_y(named):
+    named["y"].zero_()
+
+
+def save_y(named, reset_only=False):
+    save_y.kept = named["y"].clone()
+
+
+def put_y_back(named, exception):
+    named["y"].copy_(save_y.kept)
+
+
+def at_most_n(configs, named, **keywords):
+    return [config for config in configs if config.kwargs["BLOCK"] <= (named | keywords)["n"]]
+
+
+def is_even(named):
+    return named["n"] % named.get("BLOCK", 2) == 0
+
+
+OPTIONS = {
+    "plain": (scale, {}),
+    "one config": (scale, {"configs": configs(32)}),
+    "no configs": (scale, {"configs": []}),
+    "no key": (scale, {"key": []}),
+    "launch options": (scale, {"configs": configs(16, 64, num_warps=2, num_stages=1, num_ctas=1, maxnreg=128)}),
+    "a config's pre_hook": (accumulate, {"configs": configs(16, 64, pre_hook=clear_y)}),
+    "early_config_prune": (scale, {"prune_configs_by": {"early_config_prune": at_most_n}}),
+    "perf_model": (scale, {"prune_configs_by": {"perf_model": lambda BLOCK, **_: BLOCK, "top_k": 2}}),
+    "a fraction as top_k": (scale, {"prune_configs_by": {"perf_model": lambda BLOCK, **_: BLOCK, "top_k": 0.7}}),
+    "reset_to_zero": (accumulate, {"reset_to_zero": ["y"]}),
+    "restore_value": (accumulate, {"restore_value": ["y"]}),
+    "pre_hook and post_hook": (accumulate, {"pre_hook": save_y, "post_hook": put_y_back}),
+    "cache_results": (scale, {"cache_results": False}),
+    "heuristics below": (triton.heuristics({"EVEN": lambda named: named["n"] % 2 == 0})(marked), {}),
+    "heuristics above": (marked, {}),
+}
+
+
+@pytest.mark.parametrize("by_keyword", [False, True])
+@pytest.mark.parametrize("option", OPTIONS)
+def test_each_option_does_what_it_does_in_triton(tuning, option, by_keyword):
+    kernel, options = OPTIONS[option]
+
+    def history(decorator):
+        grid, do_bench = preferring()
+        tuned = decorator(**{"configs": configs(16, 32, 64), "key": ["n"], "do_bench": do_bench} | options)(kernel)
+        outer = triton.heuristics({"EVEN": is_even})(tuned) if option == "heuristics above" else tuned
+        for n in (48, 48, 101):
+            x, y = vectors(n, fill=7.0)
+            outer[grid](x, n=n, y=y) if by_keyword else outer[grid](x, y, n)
+            yield x.tolist(), y.tolist(), str(tuned.best_config)
+
+    assert [*history(tunedb.autotune)] == [*history(triton.autotune)]
+
+
+def test_a_heuristic_below_sees_the_chosen_config():
+    kernel = tunedb.autotune(configs(16, 32), ["n"])(triton.heuristics({"EVEN": is_even})(marked))
+    for n, mark in ((48, 100), (50, 0), (48, 100)):
+        x, y = vectors(n)
+        kernel[blocks(n)](x, y, n)
+        assert torch.equal(y, x + mark)
+
+
+def test_warmup_compiles_each_config_that_pruning_leaves_and_runs_none():
+    x, y = vectors(40)
+    options = {"configs": configs(16, 32, 64), "key": ["n"], "prune_configs_by": {"early_config_prune": at_most_n}}
+    ours, theirs = (d(**options)(scale).warmup(x, y, 40, grid=(1,)) for d in (tunedb.autotune, triton.autotune))
+    assert len(ours) == len(theirs) == 2
+    triton.heuristics({"EVEN": is_even})(tunedb.autotune(**options)(marked)).run(x, y, 40, grid=(1,), warmup=True)
+    assert not y.any()
+
+
+def test_the_deprecated_timing_options_are_accepted(tuning):
+    with warnings.catch_warnings(action="ignore"):
+        kernel = tunedb.autotune(configs(16, 32), ["n"], warmup=1, rep=1, use_cuda_graph=True)(scale)
+    x, y = vectors(40)
+    kernel[blocks(40)](x, y, 40, factor=3.0)
+    assert torch.equal(y, 3 * x)
+
+
+def test_a_knob_that_the_caller_also_passes_is_named():
+    with pytest.raises(ValueError, match="Conflicting meta-parameters: BLOCK"):
+        tunedb.autotune(configs(16, 32), ["n"])(scale)[(1,)](*vectors(8), 8, BLOCK=16)
+
+
+def test_a_kernel_that_adds_into_its_output_is_applied_exactly_once(tuning):
+    x, y = vectors(100, fill=5.0)
+    tunedb.autotune(configs(16, 32, 64), ["n"])(accumulate)[blocks(100)](x, y, 100)
+    assert torch.equal(y, x + 5)
+    assert counts() == {"exact": 1, "benchmarks": 3}
+
+
+def test_aliases_views_and_tuples_keep_their_meaning_while_tuning(tuning, db):
+    whole = torch.arange(200.0, device=DEVICE)
+    expected, part = whole.clone(), whole[3:103]
+    expected[3:103] *= 2
+    reference = lambda named: {"pair[1]": 2 * named["pair"][0]}  # noqa: E731
+    tunedb.autotune(configs(16, 32), ["n"], reference=reference)(paired)[blocks(100)]((part, part), 100)
+    assert torch.equal(whole, expected)
+    assert not failures(db)
+
+
+def test_a_pre_hook_may_set_a_descriptors_block(tuning):
+    def set_block(named):
+        named["source"].block_shape = [named["BLOCK"]]
+
+    kernel = tunedb.autotune(configs(32, 64, pre_hook=set_block), ["n"])(described)
+    for _ in range(2):
+        x, y = vectors(128)
+        kernel[blocks(128)](TensorDescriptor.from_tensor(x, [16]), y, 128)
+        assert torch.equal(y, 2 * x)
+    assert counts() == {"exact": 1, "benchmarks": 2}
+
+
+@pytest.mark.parametrize("holds_the_result_already", [False, True])
+def test_the_majority_rejects_wrong_configs_even_if_they_come_first(tuning, db, holds_the_result_already):
+    kernel = tunedb.autotune(faulty("half", "slightly off", "past the end", "into the input", "", "", ""), ["n"])(scale)
+    x, y = vectors(100)
+    if holds_the_result_already:
+        y.copy_(2 * x)
+    kernel[blocks(100)](x, y, 100)
+    assert torch.equal(y, 2 * x)
+    assert torch.equal(x, vectors(100)[0])
+    assert failures(db) == dict.fromkeys(["half", "slightly off", "into the input"], "wrong") | {
+        "past the end": "overrun"
+    }
+
+
+def test_a_reference_outranks_the_majority_and_a_tolerance_widens_it(tuning, db):
+    options = {"configs": faulty("slightly off", "slightly off", ""), "key": ["n"]}
+    options["reference"] = lambda named: {"y": 2 * named["x"]}
+    tunedb.autotune(**options, tolerance=0.02)(scale)[blocks(50)](*vectors(50), 50)
+    assert not failures(db)
+    tunedb.autotune(**options)(scale)[blocks(60)](*vectors(60), 60)
+    assert failures(db) == {"slightly off": "wrong"}
+
+
+def test_a_reference_that_names_no_argument_is_explained(tuning):
+    with pytest.raises(tunedb.UsageError, match="must give a dict with some of: x, y"):
+        tunedb.autotune(configs(16, 32), ["n"], reference=lambda named: named["x"])(scale)[(4,)](*vectors(50), 50)
+
+
+def test_a_tied_vote_is_reported(tuning, caplog):
+    tunedb.autotune(faulty("", "half"), ["n"])(scale)[blocks(50)](*vectors(50), 50)
+    assert "none has a majority" in caplog.text
+
+
+def test_a_result_that_no_launch_repeats_does_not_fail_every_config(tuning, db, caplog):
+    kernel = tunedb.autotune(configs(16, 32, pre_hook=lambda named: named["y"].normal_(0, 99)), ["n"])(accumulate)
+    kernel[blocks(50)](*vectors(50), 50)
+    assert "y differs from launch to launch" in caplog.text
+    assert not failures(db)
+
+
+def test_a_call_that_is_itself_wrong_stores_no_failure(tuning, db):
+    with pytest.raises(TypeError):
+        tunedb.autotune(configs(16, 32), ["n"])(scale)[(1,)](vectors(8)[0], n=8)
+    assert not query(db, "SELECT * FROM measurements")
+
+
+def served(db, n, **options):
+    """The block and the match that a new process would get, once n=256 has been tuned to prefer large blocks."""
+    grid, do_bench = preferring()
+    options = {"configs": configs(16, 32, 128), "key": ["n"], "do_bench": do_bench} | options
+    for on_miss, size in (("tune", 256), ("nearest", n)):
+        tunedb.configure(db=db, on_miss=on_miss)
+        sys.modules["tunedb.runtime.serving"]._counts.clear()
+        kernel = tunedb.autotune(**options)(scale)
+        x, y = vectors(size)
+        kernel[grid](x, y, size)
+        assert torch.equal(y, 2 * x)
+    [match] = counts()
+    return kernel.best_config.kwargs["BLOCK"], match
+
+
+def test_a_tuned_key_is_exact_and_another_is_interpolated(db):
+    assert served(db, 256) == (128, "exact")
+    assert served(db, 200) == (128, "nearest")
+    assert served(db, 200, buckets={"n": "pow2"}) == (128, "bucket")
+
+
+def test_a_neighbours_config_must_pass_the_pruning(db):
+    assert served(db, 40, prune_configs_by={"early_config_prune": at_most_n})[0] <= 32
+
+
+def test_interpolation_can_be_turned_off(db):
+    assert served(db, 256, interpolate=False) == (128, "exact")
+    assert served(db, 200, interpolate=False, default={"BLOCK": 32}) == (32, "default")
+    assert cli_json("explain", "scale", "--shape", "n=200,dtype=float32", "--db", db, *GPU)["match"] == "default"
+
+
+def test_the_commands_know_a_kernel_by_its_plain_name(db):
+    served(db, 256)
+    [row] = cli_json("list", "scale", "--db", db)
+    assert (row["shape"], row["config"]["BLOCK"]) == ({"n": 256, "dtype": "float32"}, 128)
+    assert (row["time_us"] is None) == (DEVICE == "cpu")
+    cli("pin", "scale", "--shape", "n=200,dtype=float32", "--config", "BLOCK=128", "--db", db, *GPU)
+    assert served(db, 200) == (128, "pinned")
+    assert "tunedb tune -- " in cli("tune", row["op"], expect=2).stderr
+
+
+def test_the_default_is_not_a_config_that_failed_nearby(tuning, db):
+    options = {"configs": faulty("half", "", ""), "key": ["n"], "interpolate": False}
+    tunedb.autotune(**options)(scale)[blocks(50)](*vectors(50), 50)
+    tunedb.configure(on_miss="nearest")
+    x, y = vectors(70)
+    tunedb.autotune(**options)(scale)[blocks(70)](x, y, 70)
+    assert torch.equal(y, 2 * x)
+
+
+def test_with_no_rows_it_says_once_how_to_tune(caplog):
+    kernel = tunedb.autotune(tunedb.space(lambda c: c["BLOCK"] > 16, BLOCK=[16, 32, 64], num_warps=[2]), ["n"])(scale)
+    for n in (10, 20, 10):
+        kernel[blocks(n)](*vectors(n), n)
+    assert caplog.text.count("tunedb tune -- ") == 1
+    assert (kernel.best_config.kwargs, kernel.best_config.num_warps) == ({"BLOCK": 32}, 2)
+    assert counts() == {"default": 2}
+
+
+def test_strict_and_batch_invariant_modes_refuse():
+    kernel = tunedb.autotune(configs(16, 32), ["n"])(scale)
+    kernel[(1,)](*vectors(8), 8)
+    tunedb.configure(on_miss="error")
+    with pytest.raises(tunedb.MissError, match="tunedb tune -- "):
+        kernel[(1,)](*vectors(8), 8)
+    tunedb.configure(batch_invariant=True)
+    with pytest.raises(tunedb.UsageError, match="cannot promise"):
+        kernel[(1,)](*vectors(8), 8)
+
+
+SOURCE = """
+import triton, triton.language as tl, tunedb
+{padding}
+@triton.jit
+def helper(value):
+    return value * {factor}
+
+@tunedb.autotune(tunedb.space(BLOCK=[16, 32]), ["n"], name={name})
+@triton.jit
+def kernel(x, y, n, BLOCK: tl.constexpr):
+    places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(y + places, helper(tl.load(x + places, places < n)) + {term}, places < n)
+"""
+
+
+def load(path):
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    module = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "expected"),
+    [
+        (None, {"padding": "\n# moved down\n"}, {"exact": 1}),
+        (None, {"factor": 3}, {"exact": 1, "stale": 1}),
+        (None, {"term": 1}, {"default": 1}),
+        ("mine", {"term": 1}, {"exact": 1, "stale": 1}),
+    ],
+)
+def test_identity_follows_the_code_and_not_the_file(tmp_path, db, name, change, expected):
+    original = {"padding": "", "factor": 2, "term": 0, "name": repr(name)}
+    for on_miss, file, edits in (("tune", "first.py", {}), ("nearest", "second.py", change)):
+        (tmp_path / file).write_text(SOURCE.format(**original | edits))
+        tunedb.configure(db=db, on_miss=on_miss)
+        sys.modules["tunedb.runtime.serving"]._counts.clear()
+        load(tmp_path / file).kernel[blocks(40)](*vectors(40), 40)
+    assert counts() == expected
+
+
+def test_the_patch_reaches_the_decorator_and_subclasses_and_can_be_undone():
+    class Library(Autotuner):
+        def run(self, x, y, n, **keywords):
+            return super().run(x, y, n, factor=5.0, **keywords)
+
+    def make():
+        arguments = configs(16, 32), ["n"]
+        return triton.autotune(*arguments)(scale), Library(scale, scale.arg_names, *arguments, None, None)
+
+    with tunedb.patch_triton():
+        tunedb.patch_triton().undo()
+        patched = make()
+    assert [type(kernel) for kernel in make()] == [Autotuner, Library]
+    for kernel, factor in zip(patched, (2, 5), strict=True):
+        x, y = vectors(40)
+        kernel[blocks(40)](x, y, 40)
+        assert torch.equal(y, factor * x)
+    assert counts() == {"default": 2}
+
+
+def test_inside_torch_compile_the_lookup_happens_at_run_time(tuning):
+    example = load(TESTS.parent / "examples/row_sums.py")
+    example.row_sums(torch.randn(4, 300, device=DEVICE))
+    tunedb.configure(on_miss="nearest")
+    compiled = torch.compile(lambda x: example.row_sums(x) + 1, fullgraph=True, dynamic=True, backend="aot_eager")
+    for columns, stance in ((2000, "default"), (300, "fail_on_recompile")):
+        x = torch.randn(4, columns, device=DEVICE)
+        with torch.compiler.set_stance(stance):
+            torch.testing.assert_close(compiled(x), x.sum(1) + 1, atol=1e-3, rtol=1e-3)
+    assert counts() == {"exact": 2, "nearest": 1, "benchmarks": 4}
+
+
+@on_a_gpu
+def test_a_launch_that_torch_compile_traces_is_right_and_warned_of(caplog):
+    kernel = tunedb.autotune(configs(16, 32), ["n"])(scale)
+
+    @torch.compile(fullgraph=True)
+    def doubled(x):
+        y = torch.empty_like(x)
+        kernel[lambda meta: (triton.cdiv(100, meta["BLOCK"]),)](x, y, 100, 2.0, FAULT="")
+        return y
+
+    x = vectors(100)[0]
+    assert torch.equal(doubled(x), 2 * x)
+    assert "torch.library.custom_op" in caplog.text
+
+
+@on_a_gpu
+def test_a_default_that_does_not_compile_gives_way_and_tuning_stores_why(db):
+    for on_miss in ("nearest", "tune"):
+        tunedb.configure(db=db, on_miss=on_miss)
+        kernel = tunedb.autotune(configs(24, 32), ["n"])(scale)
+        x, y = vectors(100)
+        assert "ptx" in kernel[blocks(100)](x, y, 100).asm
+        assert torch.equal(y, 2 * x)
+    assert [*failures(db).values()] == ["compile"]
+
+
+@on_a_gpu
+def test_the_clock_finds_the_fast_config_despite_a_host_delay(tuning):
+    slow_host = configs(2048, pre_hook=lambda named: time.sleep(200e-6))
+    kernel = tunedb.autotune([*configs(16, 32), *slow_host], ["n"])(scale)
+    kernel[blocks(1 << 22)](*vectors(1 << 22), 1 << 22)
+    assert kernel.best_config is slow_host[0]
+
+
+@on_a_gpu
+def test_warm_launches_follow_alignment_streams_graphs_and_hooks(tuning):
+    kernel = tunedb.autotune(configs(1024, 2048), ["n"])(scale)
+    x, y = vectors(4097)
+    graph, launches = torch.cuda.CUDAGraph(), []
+    kernel[blocks(4096)](x, y, 4096)
+    with torch.cuda.graph(graph):
+        kernel[blocks(4096)](x[1:], y[1:], 4096, 3.0)
+    graph.replay()
+    assert torch.equal(y[1:], 3 * x[1:])
+    triton.knobs.runtime.launch_enter_hook.add(launches.append)
+    kernel[blocks(4096)](x, y, 4096)
+    triton.knobs.runtime.launch_enter_hook.remove(launches.append)
+    assert len(launches) == 1
+    with pytest.raises(ValueError, match="cpu tensor"):
+        kernel[blocks(4096)](x.cpu(), y, 4096)

@@ -1,0 +1,1 @@
+"""`tunedb.autotune`: the database, behind the interface of `triton.autotune`."""

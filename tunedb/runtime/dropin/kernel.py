@@ -1,0 +1,247 @@
+"""The decorator, and the kernel that it makes."""
+
+import logging
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from triton.runtime.autotuner import Autotuner
+
+from ... import recording, settings
+from ...errors import UsageError
+from ...records import Buckets, is_buckets
+from .. import adapter, serving
+from .call import Call
+from .identity import Identity
+from .launcher import Launcher
+
+log = logging.getLogger("tunedb")
+
+Reference = Callable[[dict[str, Any]], Mapping[str, torch.Tensor]]
+
+_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "pre_hook", "ir_override")
+
+
+class Chosen(NamedTuple):
+    config: Any
+    knobs: dict[str, Any]
+    tally: Callable[[], None] | None = None
+
+
+class Kernel(Autotuner):  # type: ignore[misc]
+    """Triton's autotuner with another `run`. Its pruning, hooks and `warmup` are Triton's own."""
+
+    _name: str | None = None
+    _buckets: Mapping[str, Buckets] = {}
+    _interpolate = True
+    _default: Mapping[str, Any] = {}
+    _reference: Reference | None = None
+    _tolerance: float | None = None
+
+    def __init__(self, *args: Any, **keywords: Any) -> None:
+        self._chosen: dict[Any, Chosen] = {}
+        self._said: set[str] = set()
+        Autotuner.__init__(self, *args, **keywords)
+
+    @property
+    def configs(self) -> Any:
+        if adapter.is_compiling():
+            self._say_once(
+                "is traced by torch.compile, which benchmarks its configs and reads no database. "
+                "Launch it inside a torch.library.custom_op to have it looked up at run time"
+            )
+        return self._configs
+
+    @configs.setter
+    def configs(self, configs: Any) -> None:
+        self._configs = configs
+        self.clear()
+
+    def __getitem__(self, grid: Any) -> Callable[..., Any]:
+        return partial(self.run, grid=grid, warmup=False)
+
+    def run(self, *args: Any, **keywords: Any) -> Any:
+        key = self._identity.key(*args, **keywords)
+        if chosen := self._chosen.get(key):
+            try:
+                return self._launch(chosen, key[0], args, keywords)
+            except adapter.UNFIT:  # with another value of a constexpr that is not in the key
+                pass
+        if len(self._configs) == 1:
+            return self._launch(Chosen(self._configs[0], self._configs[0].all_kwargs()), key[0], args, keywords)
+        with serving.lock:
+            return self._choose_and_launch(key, args, keywords)
+
+    def clear(self) -> None:
+        """Forget which config each key got."""
+        self._chosen.clear()
+
+    @cached_property
+    def _launcher(self) -> Launcher:
+        return Launcher(self.fn)
+
+    @cached_property
+    def _identity(self) -> Identity:
+        serving.remember_to_forget(self)
+        options = self._name, self._buckets, self._interpolate
+        return Identity(self.base_fn, self.keys or (), *options, self._launcher.device_index)
+
+    def _launch(self, chosen: Chosen, index: int, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        config, knobs, tally = chosen
+        self.best_config, keywords = config, dict(**keywords, **knobs)
+        if config.pre_hook:
+            config.pre_hook(self._named(args, keywords))
+        compiled = self._launcher.launch(index, args, keywords)
+        if tally:
+            tally()
+        return compiled
+
+    def _named(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
+        """The arguments as hooks take them."""
+        return {**dict(zip(self.arg_names, args, strict=False)), **keywords}
+
+    def _is_default(self, config: Any) -> bool:
+        return bool(self._default.items() <= config.all_kwargs().items())
+
+    def _pruned(self, args: Sequence[Any], keywords: dict[str, Any]) -> list[Any]:
+        self.nargs: dict[str, Any] | None = self._named(args, {})
+        try:
+            configs = list(self.prune_configs(keywords))
+        finally:
+            self.nargs = None
+        if not configs:
+            raise UsageError(f"pruning left {self.base_fn.__name__} no config; `top_k` must keep at least one")
+        return configs
+
+    def _choose_and_launch(self, key: Sequence[Any], args: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        call, real = Call(self, key, args, keywords), not keywords["warmup"]
+        tuned = real and self._tune(call)
+        errors = []
+        for offer in call.offers():
+            serving.refuse_miss(call.problem, call.target, offer)
+            config = call.configs[offer.candidate]
+            chosen = Chosen(config, config.all_kwargs(), recording.counter(call.problem) if real else None)
+            if tuned:
+                self._reset(self._named(args, keywords | chosen.knobs))
+            compiles = adapter.Binary.compiles
+            try:
+                compiled = self._launch(chosen, call.index, args, keywords)
+            except adapter.UNFIT as error:
+                log.info("%s: cannot use %s, trying the next: %s", call.problem, offer.candidate, error)
+                errors.append(error)
+                continue
+            finally:
+                serving.count(call.problem.op, "compiles", adapter.Binary.compiles - compiles)
+            if real:
+                serving.announce(call.problem, offer)
+                if len(self._chosen) >= serving.MAX_PLANS:
+                    del self._chosen[next(iter(self._chosen))]
+                self._chosen[key] = chosen
+            if offer.match == "default" and not call.has_rows and not tuned and not settings.policy().disabled:
+                self._say_once(f"is not tuned, and runs its default config. Run: {serving.how_to_tune(call.problem)}")
+            return compiled
+        raise errors[0]
+
+    def _tune(self, call: Call) -> bool:
+        """Whether any config was tried."""
+        if not serving.first_try_at_tuning(call.problem, call.target):
+            return False
+        if not settings.policy().job and next(call.offers()).match not in serving.MISSES:
+            return False
+        from ...tuner import on_demand  # the one call back up the layers
+
+        timed = on_demand.tune_kernel(call)
+        serving.count(call.problem.op, "benchmarks", timed)
+        serving.reread()
+        return timed > 0
+
+    def _reset(self, named: dict[str, Any]) -> None:
+        """What Triton does to the real arguments once it has tuned."""
+        if self.user_defined_pre_hook:
+            self.pre_hook(named, reset_only=True)
+        else:
+            for name in self.reset_to_zero:
+                if named.get(name) is not None:
+                    named[name].zero_()
+
+    def _say_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            log.warning("the kernel %s %s", self.base_fn.__name__, message)
+
+
+adapter.hide_from_dynamo(Kernel.run)
+
+
+def autotune(
+    configs: Iterable[Any],
+    key: Sequence[str],
+    prune_configs_by: Mapping[str, Any] | None = None,
+    reset_to_zero: Sequence[str] | None = None,
+    restore_value: Sequence[str] | None = None,
+    pre_hook: Callable[..., Any] | None = None,
+    post_hook: Callable[..., Any] | None = None,
+    warmup: int | None = None,
+    rep: int | None = None,
+    use_cuda_graph: bool = False,
+    do_bench: Callable[..., Any] | None = None,
+    cache_results: bool = False,
+    *,
+    buckets: Mapping[str, Buckets] | None = None,
+    interpolate: bool = True,
+    default: Any = None,
+    reference: Reference | None = None,
+    tolerance: float | None = None,
+    name: str | None = None,
+) -> Callable[[Any], Any]:
+    """`triton.autotune`, with each config looked up instead of benchmarked. The arguments before `*` are Triton's.
+
+    configs: each a `triton.Config`, or a dict of knobs and launch options, such as `tunedb.space` gives.
+    buckets: for keys that are sizes: `"pow2"`, or a rising list of upper edges. By default each value is its own.
+    interpolate: with False, a config serves only the keys or buckets that it was tuned for.
+    default: which of `configs` serves where nothing is tuned; a dict may give only some knobs. By default, the first
+        that fits.
+    reference: takes a dict of the arguments by name, and gives `{name: right content}` for those that the kernel
+        writes. Without it, the result that most configs agree on counts as right.
+    tolerance: the largest error of a right result, in place of the bound that follows the dtypes.
+    name: the kernel's name in databases. With it, an edited kernel keeps its rows, labelled stale.
+    """
+    listed = [_config(config) for config in configs or ()]
+    wanted = dict(default or {}) if isinstance(default, Mapping | None) else _config(default).all_kwargs()
+    rules = {size: rule if isinstance(rule, str) else list(rule) for size, rule in (buckets or {}).items()}
+    if isinstance(key, str):
+        raise UsageError(f"key={key!r} must be a list of argument names: write [{key!r}]")
+    for size, rule in rules.items():
+        if size not in key or not is_buckets(rule):
+            raise UsageError(
+                f"buckets={{{size!r}: {rule!r}}}: give a key, and 'exact', 'pow2' or a rising list of sizes"
+            )
+    if wanted and not any(wanted.items() <= config.all_kwargs().items() for config in listed):
+        raise UsageError(f"the default {wanted} is not one of the configs")
+    if tolerance is not None and not tolerance >= 0:
+        raise UsageError(f"tolerance={tolerance} must be 0 or more")
+    if name is not None and not re.fullmatch(r"[\w.-]+", name):
+        raise UsageError(f"name={name!r} may hold only letters, digits, '_', '.' and '-'")
+
+    def decorate(fn: Any) -> Kernel:
+        if not hasattr(fn, "arg_names"):
+            raise UsageError(f"@tunedb.autotune goes above @triton.jit, but it was given {fn!r}")
+        hooks = pre_hook, post_hook, prune_configs_by, warmup, rep, use_cuda_graph, do_bench, cache_results
+        kernel = Kernel(fn, fn.arg_names, listed, key, reset_to_zero, restore_value, *hooks)
+        kernel._name, kernel._buckets, kernel._interpolate = name, rules, interpolate
+        kernel._default, kernel._reference, kernel._tolerance = wanted, reference, tolerance
+        return kernel
+
+    return decorate
+
+
+def _config(config: Any) -> Any:
+    if isinstance(config, Mapping):
+        knobs = {name: value for name, value in config.items() if name not in _OPTIONS}
+        return triton.Config(knobs, **{name: config[name] for name in _OPTIONS if name in config})
+    if not isinstance(config, triton.Config):
+        raise UsageError(f"a config must be a triton.Config or a dict, not {config!r}")
+    return config
