@@ -6,16 +6,31 @@ import gpu_ops
 import pytest
 import torch
 import triton
+from plain_kernels import scale
 
 from tunedb import hardware
 from tunedb.records import Candidate
+from tunedb.runtime import adapter
 from tunedb.shapes import problem_of
 from tunedb.tuner.compiler import CompilePool
+from tunedb.tuner.live.forks import compile_all
 from tunedb.tuner.processes import Nursery
 from tunedb_kernels.gemm.linear import op
 
 pytestmark = pytest.mark.triton
 META = torch.device("meta")
+
+
+def test_forks_of_a_program_compile_its_kernels_and_report_those_that_fail(tmp_path, monkeypatch):
+    def binary(block):
+        return adapter.specialise(scale, "sm_90", (torch.ones(8), torch.ones(8), 8), {"BLOCK": block})[0]
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    binary(16).compile()
+    outcomes = compile_all(map(binary, (16, 24, 32, 64, 64)))
+    assert "power of 2" in outcomes.pop(binary(24)).reason
+    assert outcomes == {binary(32): None, binary(64): None}
+    assert binary(64).is_compiled()
 
 
 def binaries(candidate, shape, gpu="H100"):

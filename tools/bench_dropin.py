@@ -71,12 +71,17 @@ def _library(name: str, folder: Path) -> None:
     def first_result(words: list[str], **variables: str) -> Any:
         environment = os.environ | {"FLA_CACHE_RESULTS": "0"} | variables
         done = subprocess.run(words, env=environment, stdout=subprocess.PIPE, text=True, check=True)
-        return json.loads(done.stdout.splitlines()[-1])
+        found = json.loads(done.stdout.splitlines()[-1])
+        # A library may pass one kernel's winner to a plain kernel, which then compiles. A rerun finds that warm.
+        again = found["compiles"] and "TRITON_CACHE_AUTOTUNING" not in variables
+        return first_result(words, **variables) if again else found
 
     # Tuning the unseen keys too, into a file that nobody reads, leaves every config compiled for every side.
     for keys in ("seen", "unseen"):
         db = folder / f"{name}-{keys}.db"
-        print_job(tunedb.tune(command=command(keys, "tuning"), patch_triton=True, db=db))
+        print_job(report := tunedb.tune(command=command(keys, "tuning"), patch_triton=True, db=db))
+        if report.status:
+            raise SystemExit(f"{name} failed while it was tuned")
     patched = "import sys, tunedb; tunedb.patch_triton(); from tools.library_calls import main; main(*sys.argv[1:])"
     first_result(command("seen", "cached"), TRITON_CACHE_AUTOTUNING="1")
     rows = []

@@ -1,6 +1,7 @@
 """Layered databases, and the questions asked of them."""
 
 import logging
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Self
@@ -34,6 +35,8 @@ class Database:
             return
         # Nobody asked for one of these files in particular, so a bad one must not stop the others.
         for layer, file in enumerate(settings.layers()):
+            if settings.policy().tunes and not os.access(file, os.F_OK):
+                continue  # the first miss creates it
             try:
                 self._readers.append(Reader(file, layer=layer, wait_s=SERVING_LOCK_WAIT_S, on_error=self._drop))
             except DatabaseError as error:

@@ -171,17 +171,23 @@ def _backend(arch: str) -> Any:
     return make_backend(GPUTarget("cuda", int(arch.removeprefix("sm_")), 32))
 
 
-_binders: dict[tuple[int, str], Callable[..., Any]] = {}
+_binders: dict[tuple[int, str], tuple[Any, Callable[..., Any]]] = {}
 _binaries: dict[object, "Binary"] = {}
+
+
+def binder(kernel: Any, arch: str) -> Callable[..., tuple[dict[str, Any], list[Any], dict[str, Any]]]:
+    """From a launch's arguments to: all of them in the kernel's order, what Triton specialises on, and the options."""
+    if (id(kernel), arch) not in _binders:
+        bind = create_function_from_signature(kernel.signature, kernel.params, _backend(arch))
+        _binders[id(kernel), arch] = kernel, bind  # holding the kernel keeps its id its own
+    return _binders[id(kernel), arch][1]
 
 
 def specialise(
     kernel: Any, arch: str, args: Sequence[Any], keywords: Mapping[str, Any]
 ) -> tuple["Binary", dict[str, Any]]:
     """The binary that Triton would pick for these arguments, and all the arguments in the kernel's order."""
-    if (id(kernel), arch) not in _binders:
-        _binders[id(kernel), arch] = create_function_from_signature(kernel.signature, kernel.params, _backend(arch))
-    bound, specialisation, options = _binders[id(kernel), arch](*args, **keywords)
+    bound, specialisation, options = binder(kernel, arch)(*args, **keywords)
     key = (id(kernel), arch, *specialisation, *options.items())
     binary = _binaries.get(key) or _binaries.setdefault(key, Binary(kernel, arch, bound, specialisation, options))
     return binary, bound
@@ -254,6 +260,9 @@ def _compiler_identity() -> tuple[object, ...]:
 # Triton: launching
 
 
+_runtime = knobs.runtime
+
+
 def can_launch_directly(kernel: Any) -> bool:
     """Not a Gluon or an interpreted kernel, and not while Triton is set to debug, dump or override what it compiles."""
     build = knobs.compilation
@@ -265,7 +274,7 @@ def can_launch_directly(kernel: Any) -> bool:
 
 def is_watched(kernel: Any) -> bool:
     """Whether a launch must go through Triton itself: for a hook, or to report a global that has changed."""
-    enter, leave = knobs.runtime.launch_enter_hook, knobs.runtime.launch_exit_hook
+    enter, leave = _runtime.launch_enter_hook, _runtime.launch_exit_hook
     if getattr(enter, "calls", enter) or getattr(leave, "calls", leave) or kernel.pre_run_hooks:
         return True
     for (name, _), (value, scope) in kernel.used_global_vals.items():

@@ -16,7 +16,7 @@ from ...records import Buckets, is_buckets
 from .. import adapter, serving
 from .call import Call
 from .identity import Identity
-from .launcher import Launcher
+from .launcher import Launch, Launcher
 
 log = logging.getLogger("tunedb")
 
@@ -27,8 +27,8 @@ _OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "pre_hook", "ir_ov
 
 class Chosen(NamedTuple):
     config: Any
-    knobs: dict[str, Any]
-    tally: Callable[[], None] | None = None
+    launch: Launch
+    tally: Callable[[], None] | None
 
 
 class Kernel(Autotuner):  # type: ignore[misc]
@@ -61,19 +61,27 @@ class Kernel(Autotuner):  # type: ignore[misc]
         self.clear()
 
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
-        return partial(self.run, grid=grid, warmup=False)
+        if type(self) is not Kernel:  # a library's subclass may have its own `run`
+            return partial(self.run, grid=grid, warmup=False)
+        return partial(self._run, grid, False)
 
-    def run(self, *args: Any, **keywords: Any) -> Any:
+    def run(self, *args: Any, grid: Any, warmup: bool, **keywords: Any) -> Any:
+        return self._run(grid, warmup, *args, **keywords)
+
+    def _run(self, grid: Any, warmup: bool, /, *args: Any, **keywords: Any) -> Any:
         key = self._identity.key(*args, **keywords)
         if chosen := self._chosen.get(key):
+            self.best_config, launch, tally = chosen
             try:
-                return self._launch(chosen, key[0], args, keywords)
+                compiled = launch(args, keywords, grid, warmup)
             except adapter.UNFIT:  # with another value of a constexpr that is not in the key
                 pass
-        if len(self._configs) == 1:
-            return self._launch(Chosen(self._configs[0], self._configs[0].all_kwargs()), key[0], args, keywords)
+            else:
+                if tally:
+                    tally()
+                return compiled
         with serving.lock:
-            return self._choose_and_launch(key, args, keywords)
+            return self._choose_and_launch(key, args, keywords, grid, warmup)
 
     def clear(self) -> None:
         """Forget which config each key got."""
@@ -88,16 +96,6 @@ class Kernel(Autotuner):  # type: ignore[misc]
         serving.remember_to_forget(self)
         options = self._name, self._buckets, self._interpolate
         return Identity(self.base_fn, self.keys or (), *options, self._launcher.device_index)
-
-    def _launch(self, chosen: Chosen, index: int, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
-        config, knobs, tally = chosen
-        self.best_config, keywords = config, dict(**keywords, **knobs)
-        if config.pre_hook:
-            config.pre_hook(self._named(args, keywords))
-        compiled = self._launcher.launch(index, args, keywords)
-        if tally:
-            tally()
-        return compiled
 
     def _named(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
         """The arguments as hooks take them."""
@@ -116,34 +114,43 @@ class Kernel(Autotuner):  # type: ignore[misc]
             raise UsageError(f"pruning left {self.base_fn.__name__} no config; `top_k` must keep at least one")
         return configs
 
-    def _choose_and_launch(self, key: Sequence[Any], args: Sequence[Any], keywords: dict[str, Any]) -> Any:
-        call, real = Call(self, key, args, keywords), not keywords["warmup"]
-        tuned = real and self._tune(call)
-        errors = []
+    def _choose_and_launch(
+        self, key: Sequence[Any], args: Sequence[Any], keywords: dict[str, Any], grid: Any, warmup: bool
+    ) -> Any:
+        if len(self._configs) == 1:  # as in Triton, there is then nothing to prune or to choose
+            self.best_config = config = self._configs[0]
+            self._keep(key, only := Chosen(config, self._launcher.prepare(key[0], config), None))
+            return only.launch(args, keywords, grid, warmup)
+        call = Call(self, key, args, keywords | {"grid": grid, "warmup": warmup})
+        tuned, errors = not warmup and self._tune(call), []
         for offer in call.offers():
             serving.refuse_miss(call.problem, call.target, offer)
-            config = call.configs[offer.candidate]
-            chosen = Chosen(config, config.all_kwargs(), recording.counter(call.problem) if real else None)
+            self.best_config = config = call.configs[offer.candidate]
             if tuned:
-                self._reset(self._named(args, keywords | chosen.knobs))
-            compiles = adapter.Binary.compiles
+                self._reset(self._named(args, call.keywords | config.all_kwargs()))
+            launch, compiles = self._launcher.prepare(call.index, config), adapter.Binary.compiles
             try:
-                compiled = self._launch(chosen, call.index, args, keywords)
+                compiled = launch(args, keywords, grid, warmup)
             except adapter.UNFIT as error:
                 log.info("%s: cannot use %s, trying the next: %s", call.problem, offer.candidate, error)
                 errors.append(error)
                 continue
             finally:
                 serving.count(call.problem.op, "compiles", adapter.Binary.compiles - compiles)
-            if real:
+            if not warmup:
                 serving.announce(call.problem, offer)
-                if len(self._chosen) >= serving.MAX_PLANS:
-                    del self._chosen[next(iter(self._chosen))]
-                self._chosen[key] = chosen
+                if tally := recording.counter(call.problem):
+                    tally()
+                self._keep(key, Chosen(config, launch, tally))
             if offer.match == "default" and not call.has_rows and not tuned and not settings.policy().disabled:
                 self._say_once(f"is not tuned, and runs its default config. Run: {serving.how_to_tune(call.problem)}")
             return compiled
         raise errors[0]
+
+    def _keep(self, key: Sequence[Any], chosen: Chosen) -> None:
+        if len(self._chosen) >= serving.MAX_PLANS:
+            del self._chosen[next(iter(self._chosen))]
+        self._chosen[key] = chosen
 
     def _tune(self, call: Call) -> bool:
         """Whether any config was tried."""
@@ -174,6 +181,7 @@ class Kernel(Autotuner):  # type: ignore[misc]
 
 
 adapter.hide_from_dynamo(Kernel.run)
+adapter.hide_from_dynamo(Kernel._run)
 
 
 def autotune(

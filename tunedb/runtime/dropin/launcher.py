@@ -1,7 +1,8 @@
 """Launching a kernel whose config is chosen, in less host time than Triton's own `run`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -9,7 +10,10 @@ from triton.runtime.autotuner import Heuristics
 
 from ...errors import UsageError
 from .. import adapter, devices
-from ..adapter import Binary
+from ..adapter import Binary, Loaded
+
+Keywords = dict[str, Any]
+Launch = Callable[[Sequence[Any], Keywords, Any, bool], Any]  # of the arguments, `grid` and `warmup`; gives the kernel
 
 
 @cache
@@ -17,11 +21,20 @@ def _arch(index: int) -> str:
     return devices.target_of(torch.device("cuda", index)).arch or ""
 
 
+def _with_defaults(function: Any, values: Keywords) -> Any:
+    """A copy that need not be passed these, which saves a fifth of a launch's time in Python.
+
+    Any other parameter with no default gets `...`, which no loaded binary matches.
+    """
+    code, own = function.__code__, function.__defaults__ or ()
+    defaults = (...,) * (code.co_argcount - len(own)) + own
+    return FunctionType(code, function.__globals__, None, tuple(map(values.get, code.co_varnames, defaults)))
+
+
 class Launcher:
     """For what lies under the decorator: a `@triton.jit` kernel, perhaps beneath `@triton.heuristics`.
 
-    `keywords` are those of Triton's `run`, with `grid` and `warmup`, and are used up. Whatever is out of the ordinary
-    is handed to that `run`.
+    Whatever is out of the ordinary is handed to Triton's own `run`.
     """
 
     def __init__(self, kernel: Any) -> None:
@@ -41,29 +54,56 @@ class Launcher:
         else:
             raise UsageError("a Triton kernel needs a GPU; on the CPU, TRITON_INTERPRET=1 runs it slowly for tests")
 
-    def launch(self, index: int, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
-        """On the current device, whose number is `index`. Gives the compiled kernel, as Triton does."""
-        kernel = self._kernel
-        if self._heuristics:
-            self._apply_heuristics(args, keywords)
-        if not self._direct or keywords["warmup"] or "ir_override" in keywords or adapter.is_watched(kernel):
-            return kernel.run(*args, **keywords)
-        grid, _ = keywords.pop("grid"), keywords.pop("warmup")
-        binary, bound = adapter.specialise(kernel, _arch(index), args, keywords)
-        launch, fixed, _, compiled = binary.load(index)
-        sizes = [*(grid(bound) if callable(grid) else grid), 1, 1]
-        launch(sizes[0], sizes[1], sizes[2], self._stream(index), *fixed, *bound.values())
-        return compiled
+    def prepare(self, index: int, config: Any) -> Launch:
+        """Launches with this config on the current device, whose number is `index`."""
+        kernel, knobs, hook = self._kernel, config.all_kwargs(), config.pre_hook
+        elaborate = hook or self._heuristics
 
-    def binary(self, index: int, args: Sequence[Any], keywords: dict[str, Any]) -> Binary | None:
-        """What `launch` would load, unless it would leave that to Triton."""
+        def through_triton(args: Sequence[Any], keywords: Keywords, grid: Any, warmup: bool) -> Any:
+            keywords = self._completed(args, dict(**keywords, **knobs), grid, warmup, hook)
+            return kernel.run(*args, grid=grid, warmup=warmup, **keywords)
+
+        if not self._direct or "ir_override" in knobs:
+            return through_triton
+        bind = _with_defaults(adapter.binder(kernel, _arch(index)), knobs)
+        stream, is_watched = self._stream, adapter.is_watched
+        loaded: dict[object, Loaded] = {}
+
+        def directly(args: Sequence[Any], keywords: Keywords, grid: Any, warmup: bool) -> Any:
+            if warmup or is_watched(kernel):
+                return through_triton(args, keywords, grid, warmup)
+            if elaborate:
+                keywords = self._completed(args, dict(**keywords, **knobs), grid, warmup, hook)
+            bound, specialisation, options = bind(*args, **keywords)
+            key = (*specialisation, *options.items()) if options else tuple(specialisation)
+            if (found := loaded.get(key)) is None:
+                complete = keywords if elaborate else dict(**keywords, **knobs)
+                found = loaded[key] = adapter.specialise(kernel, _arch(index), args, complete)[0].load(index)
+            launch, fixed, _, compiled = found
+            if callable(grid):
+                grid = grid(bound)
+            axes = len(grid)
+            launch(
+                grid[0], grid[1] if axes > 1 else 1, grid[2] if axes > 2 else 1, stream(index), *fixed, *bound.values()
+            )
+            return compiled
+
+        return directly
+
+    def binary(self, index: int, config: Any, args: Sequence[Any], keywords: Keywords) -> Binary | None:
+        """What a launch would load, unless it would leave that to Triton. `keywords` hold the grid too."""
+        keywords = keywords | config.all_kwargs()
         if not self._direct or "ir_override" in keywords:
             return None
-        self._apply_heuristics(args, keywords)
-        del keywords["grid"], keywords["warmup"]
+        # The hook runs too, since it may set a descriptor's block shape.
+        self._completed(args, keywords, keywords.pop("grid"), keywords.pop("warmup"), config.pre_hook)
         return adapter.specialise(self._kernel, _arch(index), args, keywords)[0]
 
-    def _apply_heuristics(self, args: Sequence[Any], keywords: dict[str, Any]) -> None:
-        named = dict(zip(self._names, args, strict=False), **keywords)
+    def _completed(self, args: Sequence[Any], keywords: Keywords, grid: Any, warmup: bool, hook: Any) -> Keywords:
+        """Run the config's `pre_hook`, then add what the heuristics give."""
+        named = dict(zip(self._names, args, strict=False), grid=grid, warmup=warmup, **keywords)
+        if hook:
+            hook(dict(named))
         for name, heuristic in self._heuristics:
             keywords[name] = named[name] = heuristic(named)
+        return keywords

@@ -60,6 +60,7 @@ def tune_call(call: "Call", job: settings.Job | None) -> int:
         for candidate, [finished] in compiling.items():
             finished.set_result(broken.get(candidate))
         Session(bench, writer, monitor, call.target, report).tune(task, compiling, lambda _: None)
+        worker.close()
     if journal:
         journal.note(Reached(task.problem, call.target, task.legal, report.timed, len(compiled)))
     return report.timed

@@ -1,5 +1,6 @@
 """The worker and its bench, inside the program: the same screens and finals, on a kernel's real arguments."""
 
+import copy
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -26,6 +27,13 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
+def _without_hook(config: Any) -> Any:
+    """While tuning, another hook comes between a config's own and the launch."""
+    bare = copy.copy(config)
+    bare.pre_hook = None
+    return bare
+
+
 class LiveWorker(Worker):
     verdict: Verdict
 
@@ -33,6 +41,8 @@ class LiveWorker(Worker):
         self._call, self._kernel = call, call.kernel
         self.arena = arena = Arena(call.kernel.arg_names, call.args, call.keywords, call.index)
         self._device, self._finalists, self._typical_us = arena.device, {}, None
+        launcher = call.kernel._launcher
+        self._launches_of = {c: launcher.prepare(call.index, _without_hook(cfg)) for c, cfg in call.configs.items()}
         do_bench = adapter.own_benchmark(call.kernel)
         self._clock: Clock = (
             OwnClock(arena, do_bench) if do_bench else NoClock() if call.index < 0 else QueueClock(arena)
@@ -49,14 +59,14 @@ class LiveWorker(Worker):
 
     def binary(self, candidate: Candidate) -> Binary | None:
         """What the candidate needs compiled. If that cannot be told, its screen will meet the same error."""
-        config, (args, keywords) = self._call.configs[candidate], self.arena.sets[0]
-        keywords = keywords | config.all_kwargs()
         try:
-            if config.pre_hook and self._call.index >= 0:  # it may set a descriptor's block shape
-                config.pre_hook(self._kernel._named(args, keywords))
-            return self._kernel._launcher.binary(self._call.index, args, keywords)
+            return self._kernel._launcher.binary(self._call.index, self._call.configs[candidate], *self.arena.sets[0])
         except Exception:
             return None
+
+    def close(self) -> None:
+        """The finalists' samplers refer back to this worker, and would hold the program's memory until a collection."""
+        self._finalists.clear()
 
     def trial(self, candidate: Candidate, look: Callable[[], object]) -> bool:
         def once() -> bool:
@@ -75,12 +85,12 @@ class LiveWorker(Worker):
     ) -> Any:
         """With the hooks in Triton's order. `look` comes before the last, which may undo what the kernel wrote."""
         config, error = self._call.configs[candidate], None
-        keywords = keywords | config.all_kwargs()
-        named = self._kernel._named(args, keywords)
+        named = self._kernel._named(args, keywords | config.all_kwargs())
         for hook in filter(None, (config.pre_hook, self._pre_hook)):
             hook(named)
+        rest = dict(keywords)
         try:
-            compiled = self._kernel._launcher.launch(self._call.index, args, keywords)
+            compiled = self._launches_of[candidate](args, rest, rest.pop("grid"), rest.pop("warmup"))
             if look:
                 look()
             return compiled
