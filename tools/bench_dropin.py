@@ -104,4 +104,5 @@ def _library(name: str, folder: Path) -> None:
 def _distance(folder: Path, side: str) -> float:
     """The largest relative difference, in norm, of the output or any gradient."""
     pairs = zip(torch.load(folder / "stock.pt"), torch.load(folder / f"{side}.pt"), strict=True)
-    return max(float((a.detach().float() - b.detach().float()).norm() / a.detach().float().norm()) for a, b in pairs)
+    gaps = [(a.detach().float() - b.detach().float()).norm() / a.detach().float().norm() for a, b in pairs]
+    return float(torch.stack(gaps).max())  # Python's own `max` would drop a NaN
