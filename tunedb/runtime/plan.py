@@ -35,7 +35,7 @@ class Call(NamedTuple):
     keywords: dict[str, Any]
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=256)
 def _meta(slot: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     """Plans share the stand-ins of their weights. `slot` keeps apart two arguments that look alike."""
     return torch.empty_strided(shape, strides, dtype=dtype, device=META)
