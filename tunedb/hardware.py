@@ -5,6 +5,7 @@ import platform
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -47,6 +48,12 @@ def canonical(name: str) -> str:
         if found := re.fullmatch(pattern, plain.upper()):
             return found.expand(model)
     return plain
+
+
+def described(name: str, **stack: str | None) -> Target:
+    """The target that another tool's file means by a GPU's name, with what is known of that model."""
+    model = canonical(name)
+    return replace(next((known for known in KNOWN if known.gpu.lower() == model.lower()), Target(model)), **stack)  # type: ignore[arg-type]
 
 
 def find(name: str, stored: Iterable[Target]) -> Target:

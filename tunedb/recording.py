@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from . import programs, settings
-from .errors import UsageError
+from .files import drafting, require_writable
 from .records import Problem
 from .workload import MAX_PROBLEMS
 
@@ -75,17 +75,12 @@ def collected(folder: Path) -> Counter[str]:
 
 def record(command: Sequence[str], out: Path, patch_triton: bool = False) -> tuple[int, Counter[str]]:
     """Run `command`, and write its workload to `out` unless it called nothing. Gives its exit status and the counts."""
-    if out.is_dir() or not os.access(out.absolute().parent, os.W_OK):
-        raise UsageError(f"cannot write the workload to {out}: name a file in a folder that exists and can be written")
+    require_writable(out, "the workload")
     with tempfile.TemporaryDirectory(prefix="tunedb-") as folder:
         status = programs.run(command, {settings.RECORD: folder}, patch_triton=patch_triton) or 0
         calls = collected(Path(folder))
     if calls:
         ordered = sorted(calls, key=lambda line: (-calls[line], line))
-        draft = out.with_name(f".{out.name}.{uuid.uuid4().hex}")
-        try:
+        with drafting(out) as draft:
             draft.write_text("".join(json.dumps(json.loads(line) | {"count": calls[line]}) + "\n" for line in ordered))
-            draft.replace(out)
-        finally:
-            draft.unlink(missing_ok=True)
     return status, calls

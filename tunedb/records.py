@@ -16,10 +16,14 @@ Match = Literal["pinned", "exact", "bucket", "nearest", "default"]
 Stage = Literal["screen", "final"]
 Failure = Literal["compile", "resources", "wrong", "overrun", "unstable", "error", "memory", "crash", "timeout"]
 
+IMPORTED = "imported from "  # how the method of a run begins whose rows another tool made
+
+_encode = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False).encode
+
 
 def to_json(value: Mapping[str, Any]) -> str:
     """The one spelling of a mapping, so that equal mappings are equal text in SQL."""
-    return json.dumps(dict(value), sort_keys=True, separators=(",", ":"), allow_nan=False)
+    return _encode(dict(value))
 
 
 def to_text(value: Mapping[str, Any]) -> str:
@@ -115,7 +119,10 @@ class Target:
 
 @dataclass(frozen=True)
 class Run:
-    """One tuning job's provenance. Runs are ordered by `age`, which is the same in every file."""
+    """One tuning job's provenance, or one imported file's.
+
+    Runs are ordered by `age`, which is the same in every file. An import counts as older than any tuning job.
+    """
 
     uid: str
     started_at: str
@@ -129,9 +136,14 @@ class Run:
     throttling: str | None = None
     other_processes: int | None = None
 
-    @property
-    def age(self) -> tuple[str, str]:
-        return self.started_at, self.uid
+    @cached_property
+    def origin(self) -> str | None:
+        """The format that it was imported from. tunedb has not checked such rows."""
+        return self.method.removeprefix(IMPORTED) if self.method.startswith(IMPORTED) else None
+
+    @cached_property
+    def age(self) -> tuple[bool, str, str]:
+        return self.origin is None, self.started_at, self.uid
 
 
 class Measurement(NamedTuple):
@@ -152,6 +164,18 @@ class Measurement(NamedTuple):
     error: float | None = None
     failure: Failure | None = None
     reason: str | None = None
+
+
+class Batch(NamedTuple):
+    """One run's measurements of one problem on one target: the unit in which rows are copied."""
+
+    problem: Problem
+    target: Target
+    run: Run
+    rows: Sequence[Measurement]
+    finished: bool = True  # whether they end with a final
+    default: Candidate | None = None
+    exhaustive: bool = False
 
 
 class Origin(NamedTuple):
@@ -269,6 +293,9 @@ class OpSpec:
         return Problem(self.name, tuple([(name, shape[name]) for name in sizes]), tuple(traits), defaults)
 
 
+Item = OpSpec | Override | Batch  # a database is a stream of these, each op before its rows
+
+
 class Declared(Protocol):
     """What lookup needs of an op whose code is at hand: a declared op, or a kernel under `tunedb.autotune`."""
 
@@ -284,8 +311,3 @@ class Tunable(Declared, Protocol):
     def candidates(self, problem: Problem, target: Target) -> list[Candidate]: ...
 
     def default(self, problem: Problem, target: Target) -> Candidate | None: ...
-
-
-def is_kernel(op: str) -> bool:
-    """Whether this names a kernel under `tunedb.autotune`, as in `add_kernel.3fa9c1d2`, and not a declared op."""
-    return "." in op

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .errors import UsageError
-from .records import OpSpec, is_kernel
+from .kernel_names import is_kernel
+from .records import OpSpec
 
 if TYPE_CHECKING:
     from .runtime.definition import Op

@@ -25,11 +25,11 @@ def parse_pairs(text: str) -> dict[str, Value]:
             raise UsageError(f"cannot read {part.strip()!r} in {text!r}: write NAME=VALUE pairs, as in M=16,N=4096")
         if name in pairs:
             raise UsageError(f"{name} is given twice in {text!r}")
-        pairs[name] = _parse_value(value)
+        pairs[name] = parse_value(value)
     return pairs
 
 
-def _parse_value(text: str) -> Value:
+def parse_value(text: str) -> Value:
     if re.fullmatch(r"[-+]?\d{1,30}", text):
         return int(text)
     if re.fullmatch(r"[-+]?\d{1,30}(\.\d+)?(e[-+]?\d{1,2})?", text):
@@ -65,7 +65,7 @@ def problem_of(spec: OpSpec, shape: Shape) -> Problem:
 
 def size_of(name: str, value: Any) -> int:
     with suppress(TypeError):
-        number = _parse_value(value.strip()) if isinstance(value, str) else value
+        number = parse_value(value.strip()) if isinstance(value, str) else value
         size = operator.index(int(number) if type(number) is float and number.is_integer() else number)  # type: ignore[arg-type]
         if not isinstance(number, bool) and 1 <= size <= MAX_SIZE:
             return size

@@ -18,8 +18,9 @@ from typing import Any
 
 from . import settings
 from .errors import UsageError
+from .kernel_names import is_kernel
 from .lookup.buckets import bucket_of, cover
-from .records import OpSpec, Problem, is_kernel
+from .records import OpSpec, Problem
 from .shapes import named, size_of, trait_of
 
 log = logging.getLogger("tunedb")
@@ -100,11 +101,16 @@ def _lines(workload: Workload) -> list[Line]:
         if row and not row.startswith("#"):
             place = f"{path}, line {number}"
             try:
-                value = json.loads(row, object_pairs_hook=_without_repeats)
+                value = parse_json(row)
             except (ValueError, RecursionError) as error:
                 raise UsageError(f"{place}: {getattr(error, 'msg', error)}. Write one JSON object a line") from error
             lines.append(_line(place, value))
     return lines
+
+
+def parse_json(text: str) -> Any:
+    """`json.loads` would keep the last of two equal keys in silence."""
+    return json.loads(text, object_pairs_hook=_without_repeats)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

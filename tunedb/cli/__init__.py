@@ -8,7 +8,7 @@ import typer
 
 from .. import __version__
 from ..errors import TunedbError, UsageError
-from . import deploying, reading, tuning
+from . import deploying, reading, reporting, sharing, tuning
 from .common import StderrHandler
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -20,6 +20,14 @@ app.command("record", context_settings={"allow_interspersed_args": False})(deplo
 app.command("compile")(deploying.compile_ahead)
 app.command("pin", help="Always serve one problem with a given candidate.")(deploying.override)
 app.command("ban", help="Never serve a candidate or a back end; the next best takes over.")(deploying.override)
+app.command("export")(sharing.export)
+app.command("import")(sharing.import_files)
+app.command("merge")(sharing.merge)
+app.command("prune")(sharing.prune)
+app.command("digest")(sharing.digest)
+app.command("diff")(reporting.diff)
+app.command("verify")(reporting.verify)
+app.command("report")(reporting.report)
 app.command("doctor")(reading.doctor)
 
 

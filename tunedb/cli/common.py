@@ -10,11 +10,15 @@ import typer
 
 from .. import registry
 
+NOTHING = "Nothing is tuned yet; `tunedb tune --quick` makes a start."
+
 Db = Annotated[Path | None, typer.Option("--db", metavar="FILE", help="Use this database alone.")]
 Gpu = Annotated[str | None, typer.Option("--gpu", metavar="NAME", help="A GPU such as H100. None is needed here.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Ops = Annotated[list[str] | None, typer.Argument(metavar="[OP]...", help="By default, all.", show_default=False)]
 WorkloadFile = Annotated[Path | None, typer.Option("--workload", metavar="FILE", help="Problems, as JSON Lines.")]
+Device = Annotated[str | None, typer.Option(metavar="cpu|cuda:N", help="By default a GPU, or else the CPU.")]
+Timeout = Annotated[float, typer.Option(metavar="SECONDS", help="When a candidate counts as hung.")]
 PatchTriton = Annotated[bool, typer.Option("--patch-triton", help="Take over the program's triton.autotune kernels.")]
 Imports = Annotated[
     list[str] | None, typer.Option("--import", metavar="FILE", help="A .py file or a module that declares ops.")

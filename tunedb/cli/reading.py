@@ -7,9 +7,7 @@ from typing import Annotated
 
 import typer
 
-from .common import Db, Gpu, Imports, Json, Ops, import_all, print_json
-
-_NOTHING = "Nothing is tuned yet; `tunedb tune --quick` makes a start."
+from .common import NOTHING, Db, Gpu, Imports, Json, Ops, import_all, print_json
 
 
 def list_problems(ops: Ops = None, db: Db = None, gpu: Gpu = None, as_json: Json = False) -> None:
@@ -26,7 +24,7 @@ def list_problems(ops: Ops = None, db: Db = None, gpu: Gpu = None, as_json: Json
 
         print_results(results)
     else:
-        print(_NOTHING, file=sys.stderr)
+        print(NOTHING, file=sys.stderr)
 
 
 def explain(
@@ -92,6 +90,6 @@ def evaluate(
     if as_json:
         print_json(reports)
     elif not reports:
-        print(_NOTHING, file=sys.stderr)
+        print(NOTHING, file=sys.stderr)
     else:
         tables.print_evaluations(reports)

@@ -12,7 +12,7 @@ import typer
 from typer.core import TyperCommand
 
 from ..errors import TunedbError
-from .common import Db, Imports, Json, Ops, PatchTriton, WorkloadFile, import_all, print_json
+from .common import Db, Device, Imports, Json, Ops, PatchTriton, Timeout, WorkloadFile, import_all, print_json
 
 
 class WithProgram(TyperCommand):
@@ -43,8 +43,8 @@ def tune(
     quick: Annotated[bool, typer.Option("--quick", help="Try a sample of the candidates.")] = False,
     retune: Annotated[bool, typer.Option("--retune", help="Measure again what is already stored.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only count and estimate.")] = False,
-    device: Annotated[str | None, typer.Option(metavar="cpu|cuda:N", help="By default a GPU, or else the CPU.")] = None,
-    timeout: Annotated[float, typer.Option(metavar="SECONDS", help="When a candidate counts as hung.")] = 60.0,
+    device: Device = None,
+    timeout: Timeout = 60.0,
     label: Annotated[str | None, typer.Option(metavar="TEXT", help="A note to store with the run.")] = None,
     imports: Imports = None,
     as_json: Json = False,

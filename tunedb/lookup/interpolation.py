@@ -8,7 +8,7 @@ A prediction is made for the top of a bucket, and holds for all of it. Serving a
 a range of lengths reaches few binaries. The constants were fitted to measured sweeps; see docs/benchmarks.md.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, lru_cache
 from heapq import heapify, heappop
 from itertools import compress, repeat
@@ -66,8 +66,10 @@ class Interpolator:
         # Sizes far below the smallest tile all behave alike.
         self._floors = [2 * min((b.smallest[n] for b in backends if n in b.smallest), default=0) for n in spec.sizes]
         self._in_output = [any(name in backend.tiles for backend in backends) for name in spec.sizes]
-        self._fixed = [place for place, buckets in enumerate(spec.sizes.values()) if buckets == "exact"]
         self._points = sorted(points, key=attrgetter("sizes"))
+        # A size that is tuned down to 1 or 2 counts rows, whose divisibility does not matter.
+        exact = [place for place, buckets in enumerate(spec.sizes.values()) if buckets == "exact"]
+        self._fixed = [place for place in exact if all(tuning.sizes[place] > 2 for tuning in points)]
         self._places = self._places_of([tuning.sizes for tuning in self._points])
         self._tilings: list[tuple[Division, ...]] = [()]
         self._contrast = lru_cache(maxsize=16384)(self._contrast_of)
@@ -83,6 +85,18 @@ class Interpolator:
             if self._points[index].sizes != without:
                 found.append((distance, self._points[index]))
         return found
+
+    def regions(self, most: int) -> Iterator[list[Tuning]]:
+        """The points in groups of at most so many, each the result of halving along the longest axis."""
+        groups = [list(zip(self._places, self._points, strict=True))]
+        while groups:
+            if len(group := groups.pop()) <= most:
+                yield [tuning for _, tuning in group]
+            else:
+                spans = [max(axis) - min(axis) for axis in zip(*(place for place, _ in group), strict=True)]
+                along = [place[spans.index(max(spans))] for place, _ in group]
+                group = [group[number] for number in sorted(range(len(group)), key=along.__getitem__)]
+                groups += group[: len(group) // 2], group[len(group) // 2 :]
 
     def predict(self, sizes: Sizes, without: Sizes | None = None) -> Prediction:
         found = self.nearest(sizes, NEIGHBOURS, without)

@@ -45,9 +45,9 @@ def _differs(measured: object, here: object) -> bool:
 def _gap(measured: str | None, here: str | None) -> float:
     if here is None or measured == here:
         return 0
-    return inf if measured is None else 1 + abs(_number(measured) - _number(here))
+    return inf if measured is None else 1 + abs(version_number(measured) - version_number(here))
 
 
-def _number(version: str) -> int:
+def version_number(version: str) -> int:
     parts = [*map(int, re.findall(r"\d{1,9}", version)), 0, 0, 0]
     return (parts[0] * 1000 + parts[1]) * 1000 + parts[2]

@@ -1,10 +1,12 @@
 """Why a shape gets the candidate it gets."""
 
+from contextlib import suppress
 from dataclasses import asdict
 from itertools import islice
 from typing import Any
 
 from ..database import Database
+from ..errors import UsageError
 from ..lookup.ranking import standings
 from ..records import Candidate, Tuning
 from ..shapes import Shape, problem_of
@@ -17,15 +19,19 @@ def explain(database: Database, op: str, shape: Shape, gpu: str | None) -> dict[
     offers = database._offers(problem, target)
     chosen = next(offers)
     others = []
-    for offer in islice(offers, 0 if chosen.match == "default" else RUNNERS_UP):
-        others.append(asdict(offer.choice))
-        if offer.match == "default":
-            break
+    with suppress(UsageError):  # an imported op has no default to end with
+        for offer in islice(offers, 0 if chosen.match == "default" else RUNNERS_UP):
+            others.append(asdict(offer.choice))
+            if offer.match == "default":
+                break
+    origins = sorted({tuning.run.origin for tuning in chosen.basis if tuning.run.origin})
     return {
         "op": problem.op,
         "gpu": target.gpu,
         "shape": problem.shape,
         **asdict(chosen.choice),
+        "origin": ", ".join(origins) or None,
+        "checked": not origins,
         "runners_up": others,
         "measured": [_evidence(tuning, chosen.candidate) for tuning in chosen.basis],
     }

@@ -1,12 +1,13 @@
 """Each tuned problem in one line: its winner, and what that gained."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from ..database import Database
-from ..lookup.ranking import standings
+from ..lookup.ranking import Standings, standings
 from ..records import OpSpec, Problem, Target, Tuning
 
 
@@ -26,6 +27,8 @@ class Result:
     failed: int = 0
     exhaustive: bool = False
     tuned_at: str | None = None
+    origin: str | None = None  # the format that it was imported from
+    checked: bool = True
 
 
 @dataclass
@@ -44,8 +47,8 @@ class JobReport:
     status: int = 0  # the exit status of the program, where one was run
 
 
-def result_of(spec: OpSpec, tuning: Tuning) -> Result:
-    table = standings(tuning, finalists_only=True)
+def result_of(spec: OpSpec, tuning: Tuning, table: Standings | None = None) -> Result:
+    table = table or standings(tuning, finalists_only=True)
     problem, winner = tuning.problem, table.ranked[0].candidate if table.ranked else None
     vendors = [t for c, t in table.times.items() if c.backend in spec.backends and spec.backends[c.backend].vendor]
     time_us = table.times.get(winner) if winner else None
@@ -62,13 +65,23 @@ def result_of(spec: OpSpec, tuning: Tuning) -> Result:
         default_us / time_us if default_us and time_us else None,
         len(table.failed),
         tuning.exhaustive,
-        tuning.run.started_at,
+        None if tuning.run.origin else tuning.run.started_at,
+        tuning.run.origin,
+        not tuning.run.origin,
     )
 
 
 def newest(tunings: Iterable[Tuning]) -> dict[tuple[str, Problem], Tuning]:
     """For each GPU and problem, the last tuning in the strongest layer."""
-    return {(t.target.gpu, t.problem): t for t in sorted(tunings, key=lambda t: (-t.origin.layer, t.run.age))}
+    return {
+        (t.target.gpu, t.problem): t
+        for t in sorted(tunings, key=lambda t: (-t.origin.layer, t.run.age, _stack(t.target)))
+    }
+
+
+@cache
+def _stack(target: Target) -> str:
+    return repr(target)
 
 
 def summarise(database: Database, problems: Sequence[Problem], target: Target) -> list[Result]:
@@ -83,11 +96,13 @@ def summarise(database: Database, problems: Sequence[Problem], target: Target) -
     ]
 
 
-def listing(database: Database, ops: Sequence[str] = (), gpu: str | None = None) -> list[Result]:
+def tuned(database: Database, ops: Sequence[str] = (), gpu: str | None = None) -> Iterator[Tuning]:
+    """The tuning that stands for each GPU and problem, in the order that they are listed."""
     model = gpu and database._target(gpu).gpu
-    results = []
     for op in ops or database._op_names():
         tunings = [t for t in newest(database._tunings(op)).values() if model in (None, t.target.gpu)]
-        tunings.sort(key=lambda t: (t.target.gpu, str(t.problem.traits), t.problem.sizes[::-1]))
-        results += [result_of(database._spec(op), tuning) for tuning in tunings]
-    return results
+        yield from sorted(tunings, key=lambda t: (t.target.gpu, str(t.origin.traits), t.sizes[::-1]))
+
+
+def listing(database: Database, ops: Sequence[str] = (), gpu: str | None = None) -> list[Result]:
+    return [result_of(tuning.origin.spec, tuning) for tuning in tuned(database, ops, gpu)]

@@ -33,6 +33,10 @@ def micros(time_us: float | None) -> str:
     return "-" if time_us is None else f"{time_us:,.{2 if time_us < 100 else 1 if time_us < 1000 else 0}f}"
 
 
+def times(ratio: float | None) -> str:
+    return f"{ratio:.2f}x" if ratio else "-"
+
+
 def candidate(backend: str | None, config: Mapping[str, Any] | None) -> str:
     return f"{backend} {to_text(config or {})}".rstrip() if backend else "none"
 
@@ -52,15 +56,16 @@ def print_results(results: Sequence[Result]) -> None:
             notes.append(f"Gain over the default: {geometric_mean(gains):.2f}x (geomean).")
         if failed := sum(row.failed for row in rows):
             notes.append(f"Failed candidates: {failed}; `tunedb explain` gives the reasons.")
-        if partial := sum(row.backend is not None and not row.exhaustive for row in rows):
+        if origins := Counter(row.origin for row in rows if row.origin):
+            notes += [f"Imported from {origin}, and unchecked: {count}." for origin, count in origins.items()]
+        if partial := sum(row.backend is not None and row.checked and not row.exhaustive for row in rows):
             notes.append(f"Not every candidate was tried for {partial} of these.")
         say(" ".join(notes))
 
 
 def _result_row(result: Result) -> list[str]:
-    times = map(micros, (result.time_us, result.default_us, result.vendor_us))
-    gain = f"{result.gain:.2f}x" if result.gain else "-"
-    return [to_text(result.shape), result.backend or "none", *times, gain, to_text(result.config or {})]
+    numbers = *map(micros, (result.time_us, result.default_us, result.vendor_us)), times(result.gain)
+    return [to_text(result.shape), result.backend or "none", *numbers, to_text(result.config or {})]
 
 
 def print_job(report: JobReport) -> None:
@@ -82,6 +87,8 @@ def print_explanation(found: Mapping[str, Any]) -> None:
     say(f"  choice: {candidate(found['backend'], found['config'])}")
     say(f"  match:  {found['match']}")
     say(f"  stale:  {', '.join(found['stale']) or 'no'}")
+    if found["origin"]:
+        say(f"  origin: imported from {found['origin']}, and unchecked")
     if found["time_us"] is not None:
         say(f"  time:   {micros(found['time_us'])} µs")
     if runners_up := found["runners_up"]:

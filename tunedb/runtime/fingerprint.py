@@ -9,7 +9,7 @@ import hashlib
 import inspect
 import sys
 import textwrap
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from types import FunctionType, ModuleType
 from typing import Any
@@ -22,17 +22,13 @@ _CONSTANTS = (bool, int, float, str, bytes, type(None))
 
 
 def fingerprint(function: Callable[..., Any]) -> str:
-    return digest(_describe(function, set(), root=True))
+    return hashlib.sha256("\n".join(_describe(function, set(), root=True)).encode()).hexdigest()[:16]
 
 
 def own_text(function: FunctionType) -> str:
     """The function's body and what it closes over, without the helpers and constants of its module."""
     cells = tuple(cell.cell_contents for cell in function.__closure__ or ())
     return "\n".join([_parse(function, True)[0], *_describe(cells, {function})])
-
-
-def digest(parts: Iterable[str]) -> str:
-    return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:16]
 
 
 def _describe(value: Any, seen: set[Any], root: bool = False) -> Iterator[str]:

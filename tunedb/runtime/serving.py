@@ -14,8 +14,9 @@ import torch
 from .. import recording, registry, settings
 from ..database import Database
 from ..errors import MissError, UsageError
+from ..kernel_names import is_kernel
 from ..lookup.ladder import Offer
-from ..records import Problem, Target, is_kernel, to_text
+from ..records import Problem, Target, to_text
 from . import devices
 from .adapter import Binary
 from .binding import Bound, Code, spell

@@ -11,13 +11,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import astuple, fields
 from functools import cache, partial
-from operator import index
+from itertools import groupby
+from operator import index, itemgetter
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ..errors import DatabaseError
 from ..records import (
-    BackendSpec,
+    Batch,
     Candidate,
     Measurement,
     OpSpec,
@@ -28,10 +29,9 @@ from ..records import (
     Target,
     Tuning,
     Value,
-    is_buckets,
     to_json,
 )
-from . import schema
+from . import codec, schema
 from .connection import LOCK_WAIT_S, connect, explained, migrate, version_of
 
 T = TypeVar("T")
@@ -39,7 +39,7 @@ T = TypeVar("T")
 _TARGET = ", ".join(field.name for field in fields(Target))
 _RUN = ", ".join(field.name for field in fields(Run))
 _RESULT = ", ".join(Measurement._fields[3:])
-_NUMBERS = slice(1, 7)  # of _RESULT
+_PAGE = 1000
 
 
 class Reader:
@@ -87,17 +87,7 @@ class Reader:
 
     def spec(self, op: str) -> OpSpec | None:
         def build(*columns: str) -> OpSpec:
-            sizes, traits, trait_defaults, backends, defaults = map(_mapping, columns)
-            if not all(map(is_buckets, sizes.values())) or not all(type(values) is list for values in traits.values()):
-                raise ValueError(f"the sizes or traits of {op} are malformed")
-            return OpSpec(
-                op,
-                sizes,
-                traits,
-                trait_defaults,
-                {name: BackendSpec(**backend) for name, backend in backends.items()},
-                {device: Candidate.of(**candidate) for device, candidate in defaults.items()},
-            )
+            return codec.spec_of(op, *map(_mapping, columns))
 
         sql = "SELECT sizes, traits, trait_defaults, backends, defaults FROM ops WHERE name = ?"
         return next(iter(self._read(sql, (op,), build)), None)
@@ -161,21 +151,60 @@ class Reader:
             return self._measurements(target_id, problem_id), finished
         return [], []
 
+    def problems(self, spec: OpSpec, *, unfinished: bool = False) -> Iterator[list[Batch]]:
+        """All of each problem's rows, in an order that does not depend on how they were written.
+
+        With `unfinished`, only the problems that were measured on some target and have no final there.
+        """
+        lacks_a_final = """AND EXISTS (SELECT 1 FROM targets t WHERE
+            EXISTS (SELECT 1 FROM measurements WHERE problem_id = p.id AND target_id = t.id)
+            AND NOT EXISTS (SELECT 1 FROM tunings WHERE problem_id = p.id AND target_id = t.id))"""
+        sql = f"""SELECT id, traits, sizes FROM problems p WHERE op = ? AND (traits, sizes) > (?, ?)
+            {lacks_a_final * unfinished} ORDER BY traits, sizes LIMIT {_PAGE}"""
+        page = [(0, "", "")]
+        while page := self._read(sql, (spec.name, *page[-1][1:]), lambda *row: row):
+            for row in page:
+                batches = []
+                with self._lock, self._guarded():
+                    batches = self._batches(spec, *row)
+                if batches:
+                    yield batches
+
+    @contextmanager
+    def snapshot(self) -> Iterator[None]:
+        """Writers wait meanwhile, so all that is read inside is of one moment."""
+        with explained(self.path):
+            self._connection.execute("BEGIN")
+        try:
+            yield
+        finally:
+            self._connection.rollback()
+
     def damage(self) -> list[str]:
         """What SQLite's own check finds; this reads the whole file."""
         return [line for line in self._read("PRAGMA quick_check(3)", (), str) if line != "ok"]
 
     def _measurements(self, target: int, problem: int, screens: bool = True) -> list[Measurement]:
-        def build(candidate: int, run: int, *result: Any) -> Measurement:
-            if str in map(type, result[_NUMBERS]):
-                raise ValueError(f"a measurement holds text where a number belongs: {result[_NUMBERS]}")
-            return Measurement(*self._candidate(candidate), self._run(run), *result)
-
         rows = "FROM measurements WHERE problem_id = :problem AND target_id = :target"
         sql = f"SELECT candidate_id, run_id, {_RESULT} {rows}"
         if not screens:
             sql += f" AND (stage = 'final' OR candidate_id IN (SELECT candidate_id {rows} AND failure NOT NULL))"
-        return self._read(sql, {"problem": problem, "target": target}, build)
+        return self._read(sql, {"problem": problem, "target": target}, self._measurement)
+
+    def _measurement(self, candidate: int, run: int, *result: Any) -> Measurement:
+        return Measurement(*self._candidate(candidate), self._run(run), *codec.result_of(result))
+
+    def _batches(self, spec: OpSpec, row: int, traits: str, sizes: str) -> list[Batch]:
+        problem, batches = codec.problem_of(spec, _mapping(traits), _mapping(sizes)), []
+        sql = "SELECT target_id, run_id, default_id, exhaustive FROM tunings WHERE problem_id = ?"
+        finished = {found[:2]: found[2:] for found in self._connection.execute(sql, (row,))}
+        sql = f"SELECT target_id, candidate_id, run_id, {_RESULT} FROM measurements WHERE problem_id = ? ORDER BY 1, 3"
+        for key, group in groupby(self._connection.execute(sql, (row,)), key=itemgetter(0, 2)):
+            rows = sorted([self._measurement(*found[1:]) for found in group], key=itemgetter(3, 0, 1))
+            default, exhaustive = finished.get(key, (None, False))
+            ending = key in finished, default and self._candidate(default)[0], bool(exhaustive)
+            batches.append(Batch(problem, self._target(key[0]), self._run(key[1]), rows, *ending))
+        return sorted(batches, key=lambda batch: (repr(batch.target), batch.run.uid)) if batches[1:] else batches
 
     def _row(self, table: str, columns: str, row: int) -> Any:
         if found := self._connection.execute(f"SELECT {columns} FROM {table} WHERE id = ?", (row,)).fetchone():
@@ -183,17 +212,14 @@ class Reader:
         raise ValueError(f"{table} has no row {row}")
 
     def _read_target(self, row: int) -> Target:
-        target = Target(*self._row("targets", _TARGET, row))
-        if min(index(target.sm_count or 1), index(target.shared_memory or 1)) < 1:
-            raise ValueError(f"{target} is impossible")
-        return target
+        return codec.target_of(*self._row("targets", _TARGET, row))
 
     def _read_run(self, row: int) -> Run:
-        return Run(*self._row("runs", _RUN, row))
+        return codec.run_of(*self._row("runs", _RUN, row))
 
     def _read_candidate(self, row: int) -> tuple[Candidate, str]:
         backend, config, source = self._row("candidates", "backend, config, source", row)
-        return Candidate.of(backend, _mapping(config)), source
+        return codec.candidate_of(backend, _mapping(config)), codec.text(source)
 
     def _read(self, sql: str, parameters: Sequence[Any] | dict[str, Any], build: Callable[..., T]) -> list[T]:
         with self._lock, self._guarded():
@@ -207,7 +233,7 @@ class Reader:
             with explained(self.path):
                 try:
                     yield
-                except (TypeError, ValueError, RecursionError) as error:
+                except codec.MALFORMED as error:
                     raise DatabaseError(f"{self.path} is damaged: a row cannot be read ({error})") from error
         except DatabaseError as error:
             if self._on_error is None:

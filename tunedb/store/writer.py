@@ -1,7 +1,8 @@
 """Writing one database. Each call is one transaction, so a kill or a full disk loses no earlier call."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
@@ -10,10 +11,11 @@ import sqlite_utils
 
 from ..errors import DatabaseError
 from ..records import Candidate, Measurement, OpSpec, Override, Problem, Run, Target
+from . import codec
 from .connection import connect, explained, migrate, transaction
 
-_COLUMNS = ("problem_id", "target_id", "run_id", "candidate_id", *Measurement._fields[3:])
-_INSERT = f"INSERT OR REPLACE INTO measurements ({', '.join(_COLUMNS)}) VALUES ({', '.join('?' * len(_COLUMNS))})"
+COLUMNS = ("problem_id", "target_id", "run_id", "candidate_id", *Measurement._fields[3:])
+_INSERT = f"INSERT OR REPLACE INTO measurements ({', '.join(COLUMNS)}) VALUES ({', '.join('?' * len(COLUMNS))})"
 
 
 class Writer:
@@ -40,17 +42,14 @@ class Writer:
         self._db.close()
 
     def declare(self, spec: OpSpec) -> None:
-        defaults = {device: {"backend": c.backend, "config": c.config} for device, c in spec.defaults.items()}
-        columns = asdict(spec) | {"defaults": defaults}
-        row = {name: value if name == "name" else json.dumps(value) for name, value in columns.items()}
+        with self.transaction():
+            self._stored_spec(spec)
+            self._put_spec(spec)
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
         with explained(self.path), transaction(self._db.conn):
-            for (sizes,) in self._db.execute("SELECT sizes FROM ops WHERE name = ?", [spec.name]).fetchall():
-                if json.loads(sizes).keys() != spec.sizes.keys():
-                    raise DatabaseError(
-                        f"{self.path} holds another op called {spec.name}, with the sizes "
-                        f"{', '.join(json.loads(sizes))}. Rename yours, or tune into another file"
-                    )
-            self._db.table("ops").upsert(row, pk="name")
+            yield
 
     def add(
         self,
@@ -64,7 +63,7 @@ class Writer:
         exhaustive: bool = True,
     ) -> None:
         """Store a run's measurements of one problem. `finished` says that they end with its finalists."""
-        with explained(self.path), transaction(self._db.conn):
+        with self.transaction():
             key = {
                 "problem_id": self._id("problems", problem.stored),
                 "target_id": self._id("targets", asdict(target)),
@@ -78,15 +77,35 @@ class Writer:
 
     def set_override(self, override: Override) -> None:
         """A new pin replaces the one for the same problem and GPU."""
-        with explained(self.path), transaction(self._db.conn):
+        with self.transaction():
             row = self._override_row(override)
             self._delete_overrides(row, ("backend", "config") if override.kind == "pin" else ())
             self._db.table("overrides").insert(row)
 
     def remove_overrides(self, overrides: Sequence[Override]) -> None:
-        with explained(self.path), transaction(self._db.conn):
+        with self.transaction():
             for override in overrides:
                 self._delete_overrides(self._override_row(override), ())
+
+    def _stored_spec(self, spec: OpSpec) -> OpSpec | None:
+        """What the file holds under this op's name. It must have the same sizes."""
+        sql = "SELECT sizes, traits, trait_defaults, backends, defaults FROM ops WHERE name = ?"
+        if (row := self._db.execute(sql, [spec.name]).fetchone()) is None:
+            return None
+        try:
+            stored = codec.spec_of(spec.name, *map(json.loads, row))
+        except codec.MALFORMED as error:
+            raise DatabaseError(f"{self.path} is damaged: its op {spec.name} cannot be read ({error})") from error
+        if stored.sizes.keys() != spec.sizes.keys():
+            raise DatabaseError(
+                f"{self.path} holds another op called {spec.name}, with the sizes "
+                f"{', '.join(stored.sizes)}. Rename yours, or use another file"
+            )
+        return stored
+
+    def _put_spec(self, spec: OpSpec) -> None:
+        row = {name: value if name == "name" else json.dumps(value) for name, value in codec.spec_fields(spec).items()}
+        self._db.table("ops").upsert(row, pk="name")
 
     def _override_row(self, override: Override) -> dict[str, Any]:
         return {
@@ -116,6 +135,6 @@ class Writer:
     def _id(self, table: str, row: dict[str, Any]) -> int:
         """Find or add a row. `Table.lookup` would inspect the schema each time, and add an index."""
         values = list(row.values())
-        found = self._db.execute(f"SELECT id FROM {table} WHERE {' AND '.join(f'{c} IS ?' for c in row)}", values)
+        found = self._db.conn.execute(f"SELECT id FROM {table} WHERE {' AND '.join(f'{c} IS ?' for c in row)}", values)
         insert = f"INSERT INTO {table} ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})"
-        return int((found.fetchone() or [self._db.execute(insert, values).lastrowid])[0])
+        return int((found.fetchone() or [self._db.conn.execute(insert, values).lastrowid])[0])

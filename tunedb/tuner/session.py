@@ -58,7 +58,7 @@ def run_job(nursery: Nursery, problems: Sequence[Problem], options: Options) -> 
     tasks = _tasks(problems, machine.target, options)
     todo = [task for task in tasks if not task.done]
     for task in todo:
-        _refuse_if_too_large(task, machine)
+        refuse_if_too_large(task, machine)
     report = JobReport(options.path, machine.target.gpu, len(tasks), sum(task.legal for task in tasks))
 
     with CompilePool(nursery, modules, machine.target, dry_run=options.dry_run) as pool:
@@ -87,7 +87,7 @@ def run_job(nursery: Nursery, problems: Sequence[Problem], options: Options) -> 
     return report
 
 
-def _refuse_if_too_large(task: Task, machine: Machine) -> None:
+def refuse_if_too_large(task: Task, machine: Machine) -> None:
     problem = task.problem
     try:
         needed = bytes_needed(registry.declared[problem.op], problem, machine.target, [*task.screened, *task.missing])

@@ -4,18 +4,15 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import groupby
 from math import isfinite
 from pathlib import PurePath
 from typing import Any
 
+from ...kernel_names import BACKEND, op_name, shape_of
 from ...records import BackendSpec, Buckets, Candidate, OpSpec, Problem, Value
-from ...shapes import MAX_SIZE
 from .. import adapter
 from ..binding import define
-from ..fingerprint import digest, fingerprint, own_text
-
-BACKEND = "triton"
+from ..fingerprint import fingerprint, own_text
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,10 +25,7 @@ class KernelOp:
 
 
 class Identity:
-    """The op's name is the kernel's, then a hash of its body and of which keys are sizes. No file or line counts.
-
-    A key whose value is a positive integer is a size. Any other is a trait, and so are the tensors' dtypes.
-    """
+    """The op's name is the kernel's, then a hash of its body and of which keys are sizes. No file or line counts."""
 
     def __init__(
         self,
@@ -57,13 +51,11 @@ class Identity:
 
     def problem(self, key: Sequence[Any], default: Candidate) -> tuple[KernelOp, Problem]:
         """From what `key` gave for a call."""
-        shape = {name: _plain(value) for name, value in zip(self._keys, key[1:], strict=False)}
-        sizes = tuple(name for name, value in shape.items() if type(value) is int and 0 < value <= MAX_SIZE)
-        shape["dtype_" if "dtype" in shape else "dtype"] = _dtypes(key[1 + len(self._keys) :])
+        keys = {name: _plain(value) for name, value in zip(self._keys, key[1:], strict=False)}
+        shape, sizes = shape_of(keys, [_plain(dtype) for dtype in key[1 + len(keys) :] if dtype is not None])
         if sizes not in self._ops:
-            suffix = digest(["" if self._name else own_text(self._function), *sorted(sizes)])[:8]
             spec = OpSpec(
-                f"{self._name or self._function.__name__}.{suffix}",
+                op_name(self._name or self._function.__name__, sizes, "" if self._name else own_text(self._function)),
                 {size: self._buckets.get(size, "exact") for size in sizes},
                 {name: [] for name in shape if name not in sizes},
                 backends={BACKEND: BackendSpec(interpolate=self._interpolate)},
@@ -98,9 +90,3 @@ def _plain(value: Any) -> Value:
     if isinstance(value, tuple):
         return f"({' '.join(str(_plain(item)) for item in value)})"
     return str(getattr(value, "__name__", value)).removeprefix("torch.")
-
-
-def _dtypes(dtypes: Iterable[Any]) -> str:
-    """`bfloat16` if all are, or else in their order, as in `3xbfloat16+float32`."""
-    runs = [(_plain(dtype), len([*run])) for dtype, run in groupby(d for d in dtypes if d is not None)]
-    return "+".join(f"{count}x{name}" if count > 1 and len(runs) > 1 else f"{name}" for name, count in runs) or "any"

@@ -1,0 +1,127 @@
+"""Commands that judge a database: against another, against this machine, and against no tuning."""
+
+import sys
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..errors import TunedbError, UsageError
+from .common import NOTHING, Db, Device, Gpu, Imports, Json, Ops, Timeout, WorkloadFile, import_all, print_json
+from .tuning import show_progress
+
+Threshold = Annotated[float, typer.Option(metavar="PERCENT", min=0, help="A smaller change of time does not count.")]
+
+
+def diff(
+    before: Annotated[Path, typer.Argument(metavar="A", help="A database, or a JSON Lines export.")],
+    after: Annotated[Path, typer.Argument(metavar="B")],
+    fail: Annotated[
+        bool, typer.Option("--fail-on-regression", help="Exit with 1 if B is slower on a problem, or lacks one.")
+    ] = False,
+    threshold: Threshold = 5.0,
+    ops: Annotated[list[str] | None, typer.Option("--op", metavar="OP", help="Only this op; repeat for more.")] = None,
+    gpu: Gpu = None,
+    as_json: Json = False,
+) -> None:
+    """Show the winners and the times that changed from A to B."""
+    from ..records import to_text
+    from ..report.changes import between
+    from ..report.tables import candidate, micros, print_table, say, times
+    from ..sharing.importing import opened
+
+    with opened(before) as a, opened(after) as b:
+        changes, same = between(a, b, threshold / 100, ops or [], gpu)
+    if as_json:
+        print_json([asdict(change) | {"regression": change.is_regression} for change in changes])
+    else:
+        rows = []
+        for c in changes:
+            winners = dict.fromkeys(candidate(r and r.backend, r and r.config) for r in (c.before, c.after))  # type: ignore[arg-type]
+            numbers = [
+                *(micros(r.time_us if r else None) for r in (c.before, c.after)),
+                times(c.ratio),
+                times(c.default_ratio),
+            ]
+            rows.append([c.change, c.op, c.gpu, to_text(c.shape), *numbers, " -> ".join(winners)])
+        if rows:
+            columns = ["change", "op", "gpu", "shape", "A µs", "B µs", "B / A", "default's B / A", "winner"]
+            print_table(columns, rows, 4, tail=True)
+        say(", ".join(f"{n} {kind}" for kind, n in (*Counter(c.change for c in changes).items(), ("unchanged", same))))
+    if fail and (count := sum(change.is_regression for change in changes)):
+        raise TunedbError(f"{count} problems are slower by over {threshold:g}% in {after}, or are gone from it")
+
+
+def verify(
+    ops: Ops = None,
+    db: Db = None,
+    threshold: Threshold = 10.0,
+    device: Device = None,
+    timeout: Timeout = 60.0,
+    imports: Imports = None,
+    as_json: Json = False,
+) -> None:
+    """Check and time each winner again on this machine, beside the default. Nothing is written."""
+    from ..records import to_text
+    from ..report.tables import micros, print_table, say, times
+    from ..tuner.verify import verify
+
+    import_all(imports)
+    with show_progress() as progress:
+        results = verify(db, ops or (), device, threshold / 100, timeout, progress)
+    if as_json:
+        print_json([asdict(result) for result in results])
+    else:
+        rows = [
+            [
+                *(r.status, r.op, to_text(r.shape), r.backend),
+                *(micros(r.stored_us), micros(r.time_us), times(r.drift), micros(r.default_us), times(r.gain)),
+                r.reason or (f"stale: {', '.join(r.stale)}" if r.stale else ""),
+            ]
+            for r in results
+        ]
+        columns = ["status", "op", "shape", "winner", "stored µs", "now µs", "drift", "default µs", "gain", ""]
+        print_table(columns, rows, 4, tail=True)
+        say(", ".join(f"{count} {status}" for status, count in Counter(r.status for r in results).items()))
+    if bad := sum(result.is_bad for result in results):
+        raise TunedbError(f"{bad} of {len(results)} winners did not hold up; tune those shapes again, with --retune")
+
+
+def report(
+    ops: Ops = None,
+    db: Db = None,
+    gpu: Gpu = None,
+    workload: WorkloadFile = None,
+    markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown.")] = False,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write one page, with charts.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Show what tuning bought. With a workload, weigh each problem by its calls."""
+    from ..database import Database
+    from ..files import drafting, require_writable
+    from ..report import gain_text, gains
+
+    if markdown and as_json:
+        raise UsageError("give --markdown or --json, not both")
+    with Database(db) as database:
+        if html:
+            require_writable(html, "the page")
+            if html.exists() and any(html.samefile(reader.path) for reader in database._readers):
+                raise UsageError(f"{html} is the database itself; name another file for the page")
+        found = gains.sections(database, ops or (), gpu, workload)
+        if html:
+            from ..report.page import page
+
+            with drafting(html) as draft:
+                draft.write_text(page(found), encoding="utf-8")
+            print(f"Wrote {html}", file=sys.stderr)
+    if as_json:
+        print_json({"sections": [section.as_json() for section in found], "workload": gains.totals(found)})
+    elif not found:
+        print(NOTHING, file=sys.stderr)
+    elif markdown:
+        print(gain_text.markdown(found))
+    elif not html:
+        gain_text.print_terminal(found)

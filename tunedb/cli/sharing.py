@@ -1,0 +1,141 @@
+"""Commands that move rows between files."""
+
+import json
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from .common import Db, Gpu, Imports, Json, Ops, import_all, print_json
+
+if TYPE_CHECKING:
+    from ..sharing.importing import Imported
+
+
+def export(
+    out: Annotated[Path, typer.Argument(metavar="OUT", help="A file; for vllm and sglang, a folder.")],
+    kind: Annotated[
+        str | None, typer.Option("--format", metavar="db|jsonl|csv|vllm|sglang", help="By default, OUT's suffix.")
+    ] = None,
+    compact: Annotated[
+        bool | None,
+        typer.Option("--compact/--all", help="Only what serving needs, or every row. By default a db is compact."),
+    ] = None,
+    ops: Annotated[list[str] | None, typer.Option("--op", metavar="OP", help="Only this op; repeat for more.")] = None,
+    gpu: Gpu = None,
+    db: Db = None,
+    as_json: Json = False,
+) -> None:
+    """Write a serving database, JSON Lines, CSV, or the config files of vLLM or SGLang."""
+    from ..report.tables import say
+    from ..sharing import exporting
+
+    done = exporting.export(out, db=db, kind=kind, ops=ops or (), gpu=gpu, compact=compact)
+    if as_json:
+        print_json(asdict(done))
+    elif done.files:
+        for file in done.files:
+            say(str(file))
+    else:
+        say(f"Wrote {done.measurements:,} measurements of {done.problems:,} problems to {out}")
+        if done.digest:
+            say(done.digest)
+
+
+def import_files(
+    paths: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Files or folders.")],
+    gpu: Annotated[str | None, typer.Option(metavar="NAME", help="For the files that do not name their GPU.")] = None,
+    op: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The op of a table, or a new name for a kernel.")
+    ] = None,
+    sizes: Annotated[str, typer.Option(metavar="M,N,K", help="A table's columns that are sizes.")] = "",
+    traits: Annotated[str, typer.Option(metavar="dtype,...", help="Those that must match exactly.")] = "",
+    time: Annotated[str | None, typer.Option(metavar="COLUMN[:UNIT]", help="By default, `us` or `ms`.")] = None,
+    keys: Annotated[str, typer.Option(metavar="A,B,...", help="The key arguments of a Triton kernel.")] = "",
+    out: Annotated[
+        Path | None, typer.Option("--out", "-o", metavar="FILE", help="For the workload of an untuned TunableOp file.")
+    ] = None,
+    db: Db = None,
+    as_json: Json = False,
+) -> None:
+    """Add other tools' tuning files, tables of timings, or exports. The format is recognised."""
+    from ..files import drafting, require_writable
+    from ..formats.foreign import Hints
+    from ..sharing import importing
+
+    if out:
+        require_writable(out, "the workload")
+    done = importing.import_files(paths, db, Hints(gpu, op, _names(sizes), _names(traits), time, _names(keys)))
+    workload = "".join(json.dumps(line) + "\n" for line in done.workload)
+    if workload and out:
+        with drafting(out) as draft:
+            draft.write_text(workload)
+        print(f"Wrote a workload of {len(done.workload)} problems to {out}", file=sys.stderr)
+    if workload and not out and not as_json:
+        print(workload, end="")
+    else:
+        _print_imported(done, as_json)
+
+
+def merge(
+    out: Annotated[Path, typer.Argument(metavar="OUT", help="It is created, or keeps what it has.")],
+    inputs: Annotated[list[Path], typer.Argument(metavar="IN...", help="Databases, or JSON Lines exports.")],
+    as_json: Json = False,
+) -> None:
+    """Join databases. The result does not depend on their order, or on merging one twice."""
+    from ..sharing import importing
+
+    _print_imported(importing.merge(out, inputs), as_json)
+
+
+def prune(
+    ops: Ops = None,
+    stale: Annotated[bool, typer.Option("--stale", help="Also drop what is stale on this machine.")] = False,
+    losing: Annotated[bool, typer.Option("--losing", help="Also drop what serving does not need.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only count.")] = False,
+    db: Db = None,
+    imports: Imports = None,
+    as_json: Json = False,
+) -> None:
+    """Drop the measurements that a later run has replaced."""
+    from ..report.tables import say
+    from ..sharing import pruning
+
+    import_all(imports)
+    done = pruning.prune(db, ops or (), stale=stale, losing=losing, dry_run=dry_run)
+    if as_json:
+        print_json(done)
+    else:
+        verb = "Would drop" if dry_run else "Dropped"
+        say(
+            verb
+            + " {replaced} replaced, {stale} stale and {losing} losing measurements; {kept} stay in {db}".format(**done)
+        )
+
+
+def digest(
+    path: Annotated[Path, typer.Argument(metavar="FILE", help="A database, or a JSON Lines export.")],
+    as_json: Json = False,
+) -> None:
+    """Print the name of a database's content, which is the same in any copy of its rows."""
+    from ..sharing import exporting
+
+    name = exporting.digest_of(path)
+    print_json({"digest": name}) if as_json else print(name)
+
+
+def _names(text: str) -> list[str]:
+    return [*dict.fromkeys(name.strip() for name in text.split(",") if name.strip())]
+
+
+def _print_imported(done: "Imported", as_json: bool) -> None:
+    from ..report.tables import print_table, say
+
+    if as_json:
+        print_json(asdict(done))
+    elif files := [file for file in done.files if file["measurements"]]:
+        rows = [[file["file"].name, file["format"], file["problems"], file["measurements"]] for file in files]
+        print_table(["file", "format", "problems", "measurements"], rows, 2)
+        say(f"Database: {done.db}")

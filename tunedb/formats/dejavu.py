@@ -1,0 +1,50 @@
+"""triton-dejavu's `cache.json`: each key's winner as text. The GPU and the versions are in the folders' names."""
+
+import ast
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from .. import hardware
+from ..records import Item
+from ..shapes import parse_value
+from ..store import codec
+from ..workload import parse_json
+from .foreign import Hints, run_for, timed, triton_config, triton_kernel, untimed
+from .source import Source
+
+NAME = "triton-dejavu"
+
+
+def recognises(source: Source) -> bool:
+    return bool(re.match(r'\{.*"(signature"\s*:\s*"JITFunction|total_bench_time_s")', source.head, re.DOTALL))
+
+
+def read(source: Source, hints: Hints) -> Iterator[Item]:
+    body = parse_json(source.text())
+    folders = re.search(r"/triton_([\w.+]+)/[^/]+/gpu_([^/]+)/", str(source.path.absolute()))
+    target = hardware.described(codec.text(folders[2]), triton=folders[1]) if folders else hints.target()
+    name = hints.op or body["signature"].rstrip(")").rpartition(":")[2]
+    run = run_for(source, NAME, target, hints.op, hints.keys)
+    for number, (key, config) in enumerate(body["cache"].items(), 1):
+        source.place = f"entry {number} of the cache"
+        pairs = [pair.partition(": ") for pair in re.split(r", (?=\w+: )", config)]
+        if not all(separator for _, separator, _ in pairs):
+            raise ValueError(f"{config!r:.80} is not a config")
+        candidate = triton_config({knob: parse_value(value) for knob, _, value in pairs})
+        time = (body.get("timings") or {}).get(key)
+        row = (
+            timed(candidate, run, time[0] if isinstance(time, list) else time, 1e3) if time else untimed(candidate, run)
+        )
+        yield from triton_kernel(name, _values(key), body.get("keys") or hints.keys, target, run, [row])
+
+
+def _values(key: str) -> list[Any]:
+    """A key is a Python tuple's text. Some versions quote every value."""
+    try:
+        values = ast.literal_eval(codec.text(key))
+    except (SyntaxError, ValueError, MemoryError):
+        values = None
+    if type(values) is not tuple:
+        raise ValueError(f"the key {key!r:.80} is not a tuple of plain values")
+    return [parse_value(value) if isinstance(value, str) else value for value in values]

@@ -1,0 +1,159 @@
+"""What tuning bought: for each problem, for each op and GPU, and for a workload."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from itertools import groupby
+from statistics import fmean, geometric_mean
+from typing import Any
+
+from .. import workload as workloads
+from ..database import Database
+from ..lookup.buckets import bucket_of
+from ..lookup.interpolation import sizes_of
+from ..lookup.ladder import separation
+from ..lookup.ranking import latest, passed, standings
+from ..records import Measurement, OpSpec, Problem, Tuning
+from .results import Result, result_of, tuned
+
+
+@dataclass
+class Row:
+    result: Result
+    backends: dict[str, float] = field(default_factory=dict)  # each one's best time
+    failures: dict[str, int] = field(default_factory=dict)
+    calls: float | None = None
+    tuning: Tuning | None = None  # none if no final was held
+
+    @property
+    def vendor_gain(self) -> float | None:
+        result = self.result
+        return result.vendor_us / result.time_us if result.vendor_us and result.time_us else None
+
+    @property
+    def is_loss(self) -> bool:
+        """A winner may be a little slower than the fastest, where the two tie and its launch is cheaper."""
+        return any(gain and gain < 1 for gain in (self.result.gain, self.vendor_gain))
+
+
+@dataclass
+class Section:
+    """One op on one GPU."""
+
+    spec: OpSpec
+    gpu: str
+    rows: list[Row]
+    uncovered_calls: float | None = None
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "op": self.spec.name,
+            "gpu": self.gpu,
+            **summary(self.rows),
+            "uncovered_calls": self.uncovered_calls,
+            "problems": [
+                asdict(r.result)
+                | {"calls": r.calls, "backends": r.backends, "vendor_gain": r.vendor_gain, "failures": r.failures}
+                for r in self.rows
+            ],
+        }
+
+
+def sections(
+    database: Database, ops: Sequence[str], gpu: str | None, workload: workloads.Workload | None
+) -> list[Section]:
+    found: dict[tuple[str, str], list[Row]] = defaultdict(list)
+    for tuning in tuned(database, ops, gpu):
+        table = standings(tuning, finalists_only=True)
+        best = {
+            m.candidate.backend: m.time_us for m in sorted(table.ranked, key=lambda m: -(m.time_us or 0)) if m.time_us
+        }
+        row = Row(
+            result_of(tuning.origin.spec, tuning, table), dict(sorted(best.items())), _kinds(table.failed), None, tuning
+        )
+        found[row.result.op, row.result.gpu].append(row)
+    for row in _unfinished(database, ops, gpu):
+        if all(other.result.shape != row.result.shape for other in found[row.result.op, row.result.gpu]):
+            found[row.result.op, row.result.gpu].append(row)
+    result = [Section(database._spec(op), model, rows) for (op, model), rows in sorted(found.items())]
+    if workload is not None:
+        lines = workloads.read(workload)
+        for section in result:
+            entries = [workloads.entry_of(line, database._spec) for line in lines if line.op == section.spec.name]
+            _count_calls(section, entries)
+    return result
+
+
+def summary(rows: Sequence[Row]) -> dict[str, Any]:
+    return {
+        "over_default": _spread(row.result.gain for row in rows),
+        "over_vendor": _spread(row.vendor_gain for row in rows),
+        "losses": sum(row.is_loss for row in rows),
+        "without_winner": sum(row.result.backend is None for row in rows),
+        "failures": dict(sum((Counter(row.failures) for row in rows), Counter[str]())),
+        "weighted": weighted(rows),
+    }
+
+
+def weighted(rows: Iterable[Row]) -> dict[str, float] | None:
+    """The device time of all the workload's calls that have a tuning, with the winners and with the defaults."""
+    known = [(r.calls, r.result.time_us, r.result.default_us) for r in rows]
+    terms = [(calls, calls * ours, calls * default) for calls, ours, default in known if calls and ours and default]
+    if not terms:
+        return None
+    calls, ours, default = map(sum, zip(*terms, strict=True))
+    return {"calls": calls, "time_us": ours, "default_us": default, "gain": default / ours}
+
+
+def totals(found: Sequence[Section]) -> dict[str, dict[str, float]]:
+    """For each GPU, the workload's gain over all its ops."""
+    by_gpu = groupby(sorted(found, key=lambda section: section.gpu), key=lambda section: section.gpu)
+    return {gpu: total for gpu, group in by_gpu if (total := weighted(row for s in group for row in s.rows))}
+
+
+def _spread(gains: Iterable[float | None]) -> dict[str, float] | None:
+    if not (known := [gain for gain in gains if gain]):
+        return None
+    return {"geomean": geometric_mean(known), "mean": fmean(known), "max": max(known), "min": min(known)}
+
+
+def _kinds(rows: Iterable[Measurement]) -> dict[str, int]:
+    return dict(Counter(m.failure or "error" for m in rows if not passed(m)))
+
+
+def _unfinished(database: Database, ops: Sequence[str], gpu: str | None) -> Iterator[Row]:
+    """Problems for which every candidate failed, or whose job was stopped."""
+    model, names = gpu and database._target(gpu).gpu, [database._spec(op).name for op in ops]
+    for reader in database._readers:
+        for spec in filter(None, map(reader.spec, names or reader.op_names())):
+            for batches in reader.problems(spec, unfinished=True):
+                for name in sorted({b.target.gpu for b in batches} - {b.target.gpu for b in batches if b.finished}):
+                    failures = _kinds(latest(m for b in batches if b.target.gpu == name for m in b.rows).values())
+                    if model in (None, name):
+                        yield Row(
+                            Result(spec.name, name, batches[0].problem.shape, failed=sum(failures.values())),
+                            {},
+                            failures,
+                        )
+
+
+def _count_calls(section: Section, entries: Iterable[workloads.Entry]) -> None:
+    """A call counts for the closest tuned problem of its bucket, which is the one that serves it."""
+
+    def bucket(problem: Problem) -> object:
+        return problem.traits, bucket_of(section.spec, problem)
+
+    buckets: dict[object, list[tuple[tuple[int, ...], Row]]] = defaultdict(list)
+    for row in section.rows:
+        row.calls = 0
+        if row.tuning:
+            buckets[bucket(row.tuning.problem)].append((row.tuning.sizes, row))
+    section.uncovered_calls = 0
+    for entry in entries:
+        for problem in entry.every_problem():
+            if mates := buckets.get(bucket(problem)):
+                distances = [separation(sizes, sizes_of(problem)) for sizes, _ in mates]
+                row = mates[distances.index(min(distances))][1]
+                row.calls = (row.calls or 0) + entry.count
+            else:
+                section.uncovered_calls += entry.count

@@ -1,0 +1,1 @@
+"""Moving rows between files: import, merge, export and prune. Imports no torch."""

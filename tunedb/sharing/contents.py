@@ -1,0 +1,74 @@
+"""A database as a stream of items, and a stream of items into a database."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..files import drafting
+from ..records import Batch, Item, OpSpec
+from ..store.bulk import BulkWriter
+from ..store.reader import Reader
+
+Thin = Callable[[Sequence[Batch]], Sequence[Batch]]
+
+
+@dataclass
+class Counts:
+    problems: int = 0  # one for each problem and target; in a stream that is not in order, one for each batch
+    measurements: int = 0
+
+    def counting(self, items: Iterable[Item]) -> Iterator[Item]:
+        last = None
+        for item in items:
+            if isinstance(item, Batch):
+                self.problems += last != (last := (item.problem, item.target))
+                self.measurements += len(item.rows)
+            yield item
+
+
+def items_of(
+    reader: Reader,
+    ops: Sequence[str] = (),
+    gpu: str | None = None,
+    thinner: Callable[[OpSpec], Thin] | None = None,
+) -> Iterator[Item]:
+    """In an order that follows the content alone. With `gpu`, an op that has nothing for it is left out."""
+    with reader.snapshot():
+        for spec in filter(None, map(reader.spec, sorted(set(ops)) or reader.op_names())):
+            head: list[Item] = [spec, *(o for o in reader.overrides(spec) if gpu is None or o.gpu in (None, gpu))]
+            if gpu is None or head[1:]:
+                yield from head
+                head = []
+            thin = thinner(spec) if thinner else list
+            for batches in reader.problems(spec):
+                for batch in thin(batches):
+                    if gpu in (None, batch.target.gpu):
+                        yield from (*head, batch)
+                        head = []
+
+
+def items_in(path: Path) -> Iterator[Item]:
+    with closing(Reader(path)) as reader:
+        yield from items_of(reader)
+
+
+def write(path: Path, items: Iterable[Item]) -> None:
+    with BulkWriter(path) as writer:
+        writer.absorb(items)
+
+
+def add_to(path: Path, items: Iterable[Item]) -> None:
+    """All or nothing. A file that does not exist yet appears only once it is complete."""
+    if path.exists():
+        return write(path, items)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with drafting(path, _publish) as draft:
+        return write(draft, items)
+
+
+def _publish(draft: Path, path: Path) -> None:
+    try:
+        path.hardlink_to(draft)
+    except FileExistsError:  # another process has made it meanwhile
+        write(path, items_in(draft))

@@ -1,0 +1,161 @@
+"""`tunedb import` and `tunedb merge`."""
+
+import json
+import logging
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from .. import registry, settings
+from ..database import Database
+from ..errors import UsageError
+from ..formats import READERS, jsonl, table
+from ..formats.foreign import Hints
+from ..formats.source import Source
+from ..records import Item, OpSpec
+from ..store.reader import Reader
+from ..workload import Line
+from .contents import Counts, add_to, items_in
+
+log = logging.getLogger("tunedb")
+
+_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".db")  # what is looked at in a folder
+
+
+@dataclass
+class Imported:
+    db: Path
+    files: list[dict[str, Any]] = field(default_factory=list)
+    workload: list[dict[str, Any]] = field(default_factory=list)  # from TunableOp's untuned files
+
+
+def import_files(paths: Sequence[Path], db: Path | None, hints: Hints) -> Imported:
+    """Files, and every file of a known format under folders. If one is bad, nothing is stored."""
+    result = Imported(db or settings.writable_database())
+    with Database(result.db if result.db.exists() else []) as existing:
+        stored = {name: existing._spec(name) for name in existing._op_names()}
+
+    @cache
+    def known(op: str) -> OpSpec | None:
+        if op in stored or op not in registry.names():
+            return stored.get(op)
+        with Database(settings.shipped_databases()) as shipped:  # which spares importing the op
+            return shipped._spec(op)
+
+    calls: Counter[str] = Counter()
+
+    def items() -> Iterator[Item]:
+        for source, reader in _recognised(paths, hints, result.db):
+            counts, before = Counts(), calls.total()
+            yield from counts.counting(_read(source, reader, replace(hints, known=known), calls))
+            if not counts.measurements and calls.total() == before:
+                log.warning("%s holds no results", source.path)
+            result.files.append({"file": source.path, "format": reader.NAME if reader else "tunedb", **vars(counts)})
+
+    stream = items()
+    if (first := next(stream, None)) is not None:  # a workload alone must not create a database
+        add_to(result.db, (item for part in ([first], stream) for item in part))
+    result.workload = [json.loads(line) | {"count": count} for line, count in calls.items()]
+    return result
+
+
+def merge(out: Path, inputs: Sequence[Path]) -> Imported:
+    """Add databases and JSON Lines exports to `out`, which keeps what it has."""
+    for path in inputs:
+        _require_ours(path)
+    result = import_files(inputs, out, Hints())
+    if not out.exists():
+        add_to(out, [])
+    with closing(Reader(out)) as reader:
+        for spec in filter(None, map(reader.spec, reader.op_names())):
+            pins = Counter((o.problem, o.gpu) for o in reader.overrides(spec) if o.kind == "pin")
+            for problem, gpu in (key for key, count in pins.items() if count > 1):
+                log.warning("%s has several pins on %s, and the first by name serves; pin it again", problem, gpu)
+    return result
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[Database]:
+    """A database, or a JSON Lines export as one."""
+    with tempfile.TemporaryDirectory(prefix="tunedb-") as folder:
+        if not _require_ours(path):
+            merge(copy := Path(folder, "copy.db"), [path])
+            path = copy
+        with Database(path) as database:
+            yield database
+
+
+def _require_ours(path: Path) -> bool:
+    """Whether it is a database, and not JSON Lines."""
+    source = Source(path)
+    with source.located():
+        if _is_database(path):
+            return True
+        if not jsonl.recognises(source):
+            raise ValueError("this is not a tunedb database or export; `tunedb import` reads other tools' files")
+    return False
+
+
+def _is_database(path: Path) -> bool:
+    if path.exists() and not path.is_file():
+        raise ValueError("this is not a regular file")
+    with path.open("rb") as file:
+        return file.read(16) == b"SQLite format 3\0"
+
+
+def _recognised(paths: Sequence[Path], hints: Hints, db: Path) -> Iterator[tuple[Source, Any]]:
+    """Each file with its reader; a database has none."""
+    for given in paths:
+        in_folder, skipped, found = given.is_dir(), [], 0
+        for path in sorted(filter(_worth_a_look, given.rglob("*"))) if in_folder else [given]:
+            source = Source(path)
+            with source.located():
+                database = _is_database(path)
+                reader = None if database else next((r for r in READERS if r.recognises(source)), None)
+                if in_folder and not database and (reader is None or (reader is table and not hints.op)):
+                    skipped.append(path.name)
+                    continue
+                if not database and reader is None:
+                    _explain(source)
+            found += 1
+            if not (db.exists() and path.samefile(db)):
+                yield source, reader
+        if in_folder and not found:
+            raise UsageError(f"{given} holds no file of a format that tunedb reads")
+        if skipped:
+            log.warning("%s: skipped %d files of no known format, such as %s", given, len(skipped), skipped[0])
+
+
+def _worth_a_look(path: Path) -> bool:
+    return path.name.lower().removesuffix(".gz").endswith(_SUFFIXES) and path.name[0] != "." and path.is_file()
+
+
+def _explain(source: Source) -> None:
+    if not source.head:
+        raise ValueError("it is empty")
+    if source.head.startswith('{"op"'):
+        raise ValueError("this is a workload, which holds no results; give it to `tunedb tune --workload`")
+    if source.head.startswith(("{", "[")):
+        json.loads(source.text())  # says where, if it is cut short
+    raise ValueError(f"this is none of: a tunedb database, {', '.join(reader.NAME for reader in READERS)}")
+
+
+def _read(source: Source, reader: Any, hints: Hints, calls: Counter[str]) -> Iterator[Item]:
+    if reader is None:
+        yield from items_in(source.path)
+        return
+    with source.located():
+        for item in reader.read(source, hints):
+            if isinstance(item, Line):
+                calls[json.dumps({"op": item.op, "shape": item.shape})] += 1
+                continue
+            if isinstance(item, OpSpec) and (known := hints.known(item.name)) and {*known.sizes} != {*item.sizes}:
+                raise ValueError(
+                    f"the op {item.name} exists, with the sizes {', '.join(known.sizes)}; give another --op"
+                )
+            yield item

@@ -1,0 +1,75 @@
+"""`tunedb prune`."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
+
+from .. import hardware, registry, settings
+from ..database import Database
+from ..lookup import staleness, thinning
+from ..records import Batch, Measurement, OpSpec
+from ..store.bulk import BulkWriter
+from ..store.reader import Reader
+from .contents import Thin
+
+
+def prune(db: Path | None, ops: Sequence[str], *, stale: bool, losing: bool, dry_run: bool) -> dict[str, object]:
+    """Drop the rows that a later run replaced, and those asked for. Gives the measurements dropped, by reason."""
+    path, counts = db or settings.writable_database(), Counter[str]()
+    with Database(path) as database:
+        specs = [database._spec(op) for op in ops or database._op_names()]
+        is_stale = _stale_test(database, specs) if stale else None
+    with closing(Reader(path)) as reader:
+        changes = (change for spec in specs for change in _changes(reader, spec, is_stale, losing, counts))
+        if dry_run:
+            for _ in changes:
+                pass
+        else:
+            with BulkWriter(path) as writer:
+                with writer.transaction():
+                    for before, after in changes:
+                        writer.rewrite(before[0].problem, after)
+                    writer.drop_orphans()
+                writer.vacuum()
+    return {"db": path, "dry_run": dry_run, **{name: counts[name] for name in ("replaced", "stale", "losing", "kept")}}
+
+
+def _changes(
+    reader: Reader,
+    spec: OpSpec,
+    is_stale: Callable[[Batch, Measurement], bool] | None,
+    losing: bool,
+    counts: Counter[str],
+) -> Iterator[tuple[Sequence[Batch], Sequence[Batch]]]:
+    steps: dict[str, Thin] = {"replaced": thinning.current}
+    if losing:
+        steps["losing"] = thinning.Contenders(spec, reader.tunings(spec)).thin
+    if is_stale:
+        steps["stale"] = lambda batches: thinning.only(batches, lambda batch, m: not is_stale(batch, m))
+    for before in reader.problems(spec):
+        after: Sequence[Batch] = before
+        for reason, step in steps.items():
+            counts[reason] += _size(after) - _size(after := step(after))
+        counts["kept"] += _size(after)
+        if _size(after) < _size(before):
+            yield before, after
+
+
+def _size(batches: Sequence[Batch]) -> int:
+    return sum(len(batch.rows) for batch in batches)
+
+
+def _stale_test(database: Database, specs: Sequence[OpSpec]) -> Callable[[Batch, Measurement], bool]:
+    """What would be labelled stale on this machine. Of another GPU's rows, only the source can be judged."""
+    ops = {spec.name: registry.load(spec.name) for spec in specs if spec.name in registry.names()}
+    here = [database._target(None), hardware.cpu_target()]
+
+    def is_stale(batch: Batch, m: Measurement) -> bool:
+        if batch.run.origin:
+            return False
+        op = ops.get(batch.problem.op)
+        edited = op is not None and op.source(m.candidate.backend) != m.source
+        return edited or any(staleness.same_gpu(batch.target, t) and staleness.stale(batch.target, t) for t in here)
+
+    return is_stale

@@ -1,0 +1,119 @@
+"""Copying many rows into a database, and deleting many from it.
+
+Where two copies of one thing differ, the rule that picks between them gives the same in any order and any number of
+times. That is what makes merging idempotent and independent of order.
+"""
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from ..errors import DatabaseError
+from ..records import Batch, Item, OpSpec, Override, Problem, Run, Value
+from . import codec
+from .connection import explained
+from .writer import COLUMNS, Writer
+
+SPILL_PAGES = 40_000  # a transaction of over 160 MB goes to the file early, and readers then wait for it
+
+_RESULT = COLUMNS[5:]
+
+
+def _standing(table: str) -> str:
+    return f"({table}.failure NOT NULL, {', '.join(f'quote({table}.{column})' for column in _RESULT)})"
+
+
+# A failure outranks a pass: it replaces one when a candidate crashes after its screen.
+_MEASUREMENT = f"""INSERT INTO measurements AS m ({", ".join(COLUMNS)}) VALUES ({", ".join("?" * len(COLUMNS))})
+    ON CONFLICT DO UPDATE SET {", ".join(f"{column} = excluded.{column}" for column in _RESULT)}
+    WHERE {_standing("excluded")} > {_standing("m")}"""
+_TUNING = """INSERT INTO tunings VALUES (?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET
+    exhaustive = max(exhaustive, excluded.exhaustive),
+    default_id = (SELECT id FROM candidates WHERE id IN (default_id, excluded.default_id) ORDER BY backend, config)"""
+_ORPHANS = """
+    DELETE FROM problems WHERE NOT EXISTS (SELECT 1 FROM measurements WHERE problem_id = problems.id)
+        AND id NOT IN (SELECT problem_id FROM overrides WHERE problem_id NOT NULL);
+    DELETE FROM candidates WHERE id NOT IN (SELECT candidate_id FROM measurements);
+    DELETE FROM runs WHERE id NOT IN (SELECT run_id FROM measurements);
+    DELETE FROM targets WHERE id NOT IN (SELECT target_id FROM measurements)"""
+
+
+class BulkWriter(Writer):
+    """Its own methods go inside one `transaction`."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._target_ids = cache(lambda target: self._id("targets", asdict(target)))
+        self._run_ids, self._candidate_ids = cache(self._joined_run_id), cache(self._candidate_id)
+
+    def absorb(self, items: Iterable[Item]) -> None:
+        """Add all of these or none. It is a transaction by itself."""
+        with explained(self.path):
+            self._db.execute(f"PRAGMA cache_spill = {SPILL_PAGES}")
+        with self.transaction():
+            for item in items:
+                if isinstance(item, Batch):
+                    self._put(item)
+                elif isinstance(item, Override):
+                    row = self._override_row(item)
+                    self._delete_overrides(row, ())
+                    self._db.table("overrides").insert(row)
+                elif (stored := self._stored_spec(item)) != item or [*stored.sizes] != [*item.sizes]:
+                    self._put_spec(self._joined_spec(stored or item, item))
+
+    def rewrite(self, problem: Problem, batches: Iterable[Batch]) -> None:
+        """Make these the problem's only rows."""
+        row = self._id("problems", problem.stored)
+        for table in ("measurements", "tunings"):
+            self._db.conn.execute(f"DELETE FROM {table} WHERE problem_id = ?", (row,))
+        for batch in batches:
+            self._put(batch)
+
+    def drop_orphans(self) -> None:
+        for statement in _ORPHANS.split(";"):
+            self._db.conn.execute(statement)
+
+    def vacuum(self) -> None:
+        with explained(self.path):
+            self._db.execute("PRAGMA cache_spill = ON")
+            self._db.vacuum()
+
+    def _put(self, batch: Batch) -> None:
+        op, run = batch.problem.op, self._run_ids(batch.run)
+        key = self._id("problems", batch.problem.stored), self._target_ids(batch.target), run
+        candidate_id = self._candidate_ids
+        self._db.conn.executemany(_MEASUREMENT, [(*key, candidate_id(op, m[0], m[1]), *m[3:]) for m in batch.rows])
+        if batch.finished:
+            defaults = (candidate_id(op, m.candidate, m.source) for m in batch.rows if m.candidate == batch.default)
+            self._db.conn.execute(_TUNING, (*key, batch.default and next(defaults, None), batch.exhaustive))
+
+    def _joined_run_id(self, run: Run) -> int:
+        """A copy taken while the run lasted has seen less of it. A file imported twice keeps its first date."""
+        row = asdict(run)
+        for stored in self._db.query("SELECT * FROM runs WHERE uid = ?", [run.uid]):
+            known = {name: [v for v in (stored[name], value) if v is not None] for name, value in row.items()}
+            row = {name: (min if name == "started_at" else max)(both, default=None) for name, both in known.items()}
+            self._db.table("runs").update(stored["id"], row)
+        return self._id("runs", row)
+
+    def _joined_spec(self, a: OpSpec, b: OpSpec) -> OpSpec:
+        def refuse(x: Any, y: Any) -> Any:
+            raise DatabaseError(f"{self.path} holds an op {a.name} with the trait default {x!r}, not {y!r}. Rename one")
+
+        def values(x: list[Value], y: list[Value]) -> list[Value]:
+            return sorted({json.dumps(v): v for v in x + y}.values(), key=json.dumps) if x and y else []
+
+        def later(x: Any, y: Any) -> Any:
+            return max(x, y, key=lambda value: json.dumps(value, sort_keys=True))
+
+        ours, theirs = codec.spec_fields(a), codec.spec_fields(b)
+        rules = {"traits": values, "trait_defaults": refuse, "backends": later, "defaults": later}
+        fields = ours | {name: _union(ours[name], theirs[name], rule) for name, rule in rules.items()}
+        return replace(codec.spec_of(**fields), sizes=max(a.sizes, b.sizes, key=json.dumps))
+
+
+def _union(a: Mapping[str, Any], b: Mapping[str, Any], settle: Callable[[Any, Any], Any]) -> dict[str, Any]:
+    return {**a, **b} | {name: settle(a[name], b[name]) for name in a if name in b and a[name] != b[name]}

@@ -1,0 +1,118 @@
+"""From stored or imported values to records. Whatever is not what it should be raises one of `MALFORMED`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from functools import cache
+from typing import Any
+
+from ..records import BackendSpec, Candidate, OpSpec, Problem, Run, Target, Value, is_buckets
+from ..shapes import MAX_SIZE
+
+MALFORMED = (TypeError, ValueError, LookupError, AttributeError, OverflowError, RecursionError)
+
+MAX_TEXT = 16384  # characters in a name, or in a config as JSON
+MAX_DEPTH = 8  # of lists and objects in a config
+
+_TEXT, _WHOLE, _NUMBER = (str, type(None)), (int, type(None)), (int, float, type(None))
+_RESULT = ((str,), _NUMBER, _NUMBER, _WHOLE, _NUMBER, _WHOLE, _NUMBER, _TEXT, _TEXT)
+_TARGET = ((str,), _TEXT, _WHOLE, _WHOLE, *[_TEXT] * 4)
+_RUN = (*[(str,)] * 4, _TEXT, _TEXT, _WHOLE, _WHOLE, _NUMBER, _TEXT, _WHOLE)
+
+
+def text(value: Any) -> str:
+    if type(value) is not str:
+        raise ValueError(f"{value!r:.60} is not text")
+    if len(value) > MAX_TEXT:
+        raise ValueError(f"{value[:40]!r}... is over {MAX_TEXT:,} characters long")
+    value.encode()  # JSON can spell half a surrogate pair, which SQLite cannot store
+    return value
+
+
+@cache
+def _fits(found: tuple[type, ...], wanted: tuple[tuple[type, ...], ...]) -> bool:
+    return len(found) == len(wanted) and all(kind in kinds for kind, kinds in zip(found, wanted, strict=True))
+
+
+def _typed(values: Sequence[Any], wanted: tuple[tuple[type, ...], ...], what: str) -> Sequence[Any]:
+    if not _fits(tuple(map(type, values)), wanted):
+        raise ValueError(f"{what} holds a value of the wrong type: {values!r:.200}")
+    return values
+
+
+def storable(values: Sequence[Any]) -> Sequence[Any]:
+    """For values that do not come from SQLite, and so may not fit in it."""
+    for value in values:
+        if type(value) is str:
+            text(value)
+        elif type(value) is int and abs(value) > MAX_SIZE:
+            raise ValueError(f"{value} is too large")
+    return values
+
+
+def result_of(values: Sequence[Any]) -> Sequence[Any]:
+    """A measurement's columns, from `stage` on."""
+    if values[0] not in ("screen", "final"):
+        raise ValueError(f"{values[0]!r:.60} is not a stage")
+    return _typed(values, _RESULT, "a measurement")
+
+
+def target_of(*values: Any) -> Target:
+    target = Target(*storable(_typed(values, _TARGET, "a target")))
+    if min(target.sm_count or 1, target.shared_memory or 1) < 1:
+        raise ValueError(f"{target} is impossible")
+    return target
+
+
+def run_of(*values: Any) -> Run:
+    return Run(*storable(_typed(values, _RUN, "a run")))
+
+
+def candidate_of(backend: Any, config: Any) -> Candidate:
+    if type(config) is not dict:
+        raise ValueError(f"the config {config!r:.60} is not an object")
+    level: list[Any] = [config]
+    for _ in range(MAX_DEPTH):
+        level = [v for x in level for v in (x.values() if type(x) is dict else x) if type(v) in (dict, list, tuple)]
+        if not level:
+            return Candidate(*map(text, Candidate.of(backend, config)))
+    raise ValueError(f"a config is nested over {MAX_DEPTH} deep")
+
+
+def problem_of(spec: OpSpec, traits: Mapping[str, Any], sizes: Mapping[str, Any]) -> Problem:
+    if sizes.keys() != spec.sizes.keys() or not all(type(v) is int and 0 < v <= MAX_SIZE for v in sizes.values()):
+        raise ValueError(
+            f"{spec.name} needs {', '.join(spec.sizes)} as whole numbers from 1 to 2^62, not {sizes!r:.200}"
+        )
+    if not all(
+        name not in sizes and isinstance(v, Value) and v == v and v not in _ENDLESS for name, v in traits.items()
+    ):
+        raise ValueError(f"the traits {traits!r:.200} must be words, numbers, true, false or null")
+    return spec.problem({**traits, **sizes})
+
+
+_ENDLESS = (float("inf"), float("-inf"))
+
+
+def spec_of(name: Any, sizes: Any, traits: Any, trait_defaults: Any, backends: Any, defaults: Any) -> OpSpec:
+    if not all(map(is_buckets, sizes.values())) or not all(type(values) is list for values in traits.values()):
+        raise ValueError(f"the sizes or traits of {name} are malformed")
+    if odd := [size for size in sizes if '"' in size or size in traits]:  # SQLite's JSON paths cannot hold a quote
+        raise ValueError(f"{odd[0]!r} cannot be the name of a size")
+    specs = {backend: BackendSpec(**fields) for backend, fields in backends.items()}
+    for spec in specs.values():
+        knobs = [*spec.tiles.values(), *spec.steps.values(), *spec.splits.values()]
+        if {*map(type, knobs)} - {str} or not all(
+            type(n) is int and 0 <= n <= MAX_SIZE for n in spec.smallest.values()
+        ):
+            raise ValueError(f"the back ends of {name} are malformed")
+    candidates = {device: candidate_of(**candidate) for device, candidate in defaults.items()}
+    return OpSpec(text(name), sizes, traits, dict(trait_defaults.items()), specs, candidates)
+
+
+def spec_fields(spec: OpSpec) -> dict[str, Any]:
+    """What `spec_of` takes."""
+    fields = asdict(spec)
+    for backend in fields["backends"].values():
+        if backend["interpolate"]:
+            del backend["interpolate"]  # a file that does not use it then opens in releases that lack it
+    return fields | {"defaults": {d: {"backend": c.backend, "config": c.config} for d, c in spec.defaults.items()}}
