@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tunedb.runtime import devices
 
-from . import bench_calls, bench_database, bench_dropin, bench_serving, bench_tuning
+from . import bench_calls, bench_database, bench_dropin, bench_serving, bench_sharing, bench_tuning
 
 SECTIONS = {
     "tuning": bench_tuning.tuning,
@@ -21,7 +21,10 @@ SECTIONS = {
     "fla": bench_dropin.fla,
     "liger": bench_dropin.liger,
     "database": bench_database.database,
+    "sharing": bench_sharing.sharing,
+    "sharing-x10": bench_sharing.ten_times,
 }
+ON_ANY_MACHINE = ("database", "sharing", "sharing-x10")
 
 
 def main() -> None:
@@ -32,8 +35,8 @@ def main() -> None:
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"no section is called {', '.join(sorted(unknown))}")
     target = devices.target_of(devices.pick(None))
-    if target.device == "cpu" and options.sections != ["database"]:
-        parser.error("there is no GPU, and only the section `database` runs without one")
+    if target.device == "cpu" and not set(options.sections or SECTIONS) <= set(ON_ANY_MACHINE):
+        parser.error(f"there is no GPU, and only these sections run without one: {', '.join(ON_ANY_MACHINE)}")
     print(f"{target.gpu}, driver {target.driver}, {target.runtime}, torch {target.torch}, Triton {target.triton}")
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["XDG_DATA_HOME"] = scratch  # so that only the shipped databases serve

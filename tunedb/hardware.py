@@ -53,7 +53,9 @@ def canonical(name: str) -> str:
 def described(name: str, **stack: str | None) -> Target:
     """The target that another tool's file means by a GPU's name, with what is known of that model."""
     model = canonical(name)
-    return replace(next((known for known in KNOWN if known.gpu.lower() == model.lower()), Target(model)), **stack)  # type: ignore[arg-type]
+    # A family's name alone, such as H100, means its most common member.
+    known = (t for t in KNOWN if model.lower() in (t.gpu.lower(), t.gpu.lower().partition(" sxm")[0]))
+    return replace(next(known, Target(model)), **stack)  # type: ignore[arg-type]
 
 
 def find(name: str, stored: Iterable[Target]) -> Target:

@@ -20,6 +20,7 @@ NAME, VERSION = "tunedb JSON Lines", 1
 
 _RESULT = Measurement._fields[3:]
 _ROW_KEYS = {"backend", "config", "source", *_RESULT}
+_decode = json.JSONDecoder().decode
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
@@ -33,11 +34,11 @@ def lines(item: Item) -> str:
     head = {"op": item.problem.op, **_problem(item.problem), "target": _known(item.target), "run": _known(item.run)}
     if item.finished:
         head["tuning"] = {"default": item.default and _candidate(item.default), "exhaustive": item.exhaustive}
-    text = [_encode(head)]
-    for m in item.rows:
-        result = {name: value for name, value in zip(_RESULT, m[3:], strict=True) if value is not None}
-        text.append(_row_start(m.candidate, m.source) + _encode(result)[1:])
-    return "\n".join([*text, ""])
+    results = [{name: v for name, v in zip(_RESULT, m[3:], strict=True) if v is not None} for m in item.rows]
+    # Encoding them all at once is several times quicker. A quote inside a string is escaped, so this cannot split one.
+    ends = f"}},{_encode(results)[1:-2]}".split('},{"stage"')[1:]
+    rows = [f'{_row_start(m[0], m[1])}"stage"{end}}}\n' for m, end in zip(item.rows, ends, strict=True)]
+    return f"{_encode(head)}\n{''.join(rows)}"
 
 
 FIRST_LINE, LAST_LINE = f'{{"tunedb":{VERSION}}}\n', '{"end":true}\n'
@@ -66,7 +67,7 @@ def recognises(source: Source) -> bool:
 
 
 def read(source: Source, hints: Hints) -> Iterator[Item]:
-    values = (json.loads(line) for line in source.lines() if line.strip())
+    values = (_decode(line) for line in source.lines() if not line.isspace())
     if (version := next(values)["tunedb"]) != VERSION:
         raise ValueError(f"it has format version {version!r:.20}, and this tunedb reads {VERSION}. Upgrade tunedb")
     yield from _items(values)

@@ -1,6 +1,5 @@
 """The config files of vLLM and SGLang: fused MoE, and block fp8. A name holds all the sizes but M."""
 
-import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -11,7 +10,7 @@ from .. import hardware
 from ..kernel_names import BACKEND
 from ..lookup.ranking import standings
 from ..lookup.staleness import version_number
-from ..records import Batch, Item, OpSpec, Problem, Tuning, Value
+from ..records import Batch, Candidate, Item, OpSpec, Problem, Tuning, Value
 from ..shapes import parse_value, size_of
 from ..store import codec
 from ..workload import parse_json
@@ -20,9 +19,10 @@ from .source import Source
 
 NAME = "vLLM or SGLang"
 MOE, BLOCK_FP8 = "vllm_fused_moe", "vllm_block_fp8"
+FALLBACK = Candidate("fallback")  # SGLang writes null where another kernel is to serve
 
 _TRAITS: dict[str, Value] = {"dtype": None, "block_shape": None, "per_channel_quant": False, "down": False}
-_FILE = re.compile(r"(E=\d+,N=\d+|N=\d+,K=\d+),device_name=([^,]+?)((?:,\w+=(?:\[[\d, ]*\]|[^,]+?))*?)(_down)?\.json")
+_FILE = re.compile(r"(E=\d+,N=\d+|N=\d+,K=\d+),device_name=([^,]*?)((?:,\w+=(?:\[[\d, ]*\]|[^,]+?))*?)(_down)?\.json")
 # What drivers report, where that is not just the maker and the model.
 _DEVICES = {
     "H100 SXM": "NVIDIA H100 80GB HBM3",
@@ -39,6 +39,10 @@ class _Name(NamedTuple):
     device: str
     traits: dict[str, Value]
 
+    @property
+    def gpu(self) -> str:
+        return self.device if hardware.canonical(self.device) else "unnamed"  # some ROCm builds report no name
+
 
 def _parse_name(name: str) -> _Name | None:
     if not (found := _FILE.fullmatch(name)):
@@ -52,7 +56,7 @@ def _parse_name(name: str) -> _Name | None:
 
 def _spec(name: _Name) -> OpSpec:
     traits = dict.fromkeys(name.traits) | _TRAITS
-    return spec_for(name.op, ["M", *name.sizes], traits, [BACKEND], traits)
+    return spec_for(name.op, ["M", *name.sizes], traits, [BACKEND, FALLBACK.backend], traits)
 
 
 def recognises(source: Source) -> bool:
@@ -74,17 +78,18 @@ def read(source: Source, hints: Hints) -> Iterator[Item]:
     # The origin tells whether the version was in the file, so that it is written back where it was.
     origin = "SGLang" if version is None and (folder or ", " in source.name) else "vLLM"
     triton = ".".join(folder.groups()) if folder and version is None else version and codec.text(version)
-    target = hardware.described(codec.text(name.device), triton=triton)
+    target = hardware.described(codec.text(name.gpu), triton=triton)
     spec, run = _spec(name), run_for(source, origin, target)
     yield spec
     for m, config in body.items():
         source.place = f"key {m!r:.40}"
         problem = codec.problem_of(spec, name.traits, {"M": size_of("M", m), **name.sizes})
-        yield Batch(problem, target, run, [untimed(codec.candidate_of(BACKEND, config), run)])
+        candidate = FALLBACK if config is None else codec.candidate_of(BACKEND, config)
+        yield Batch(problem, target, run, [untimed(candidate, run)])
 
 
-def files(tunings: Iterable[Tuning], sglang: bool) -> dict[PurePath, str]:
-    """Each file's path and text, as vLLM or SGLang loads it. A file that was imported is written back whole."""
+def files(tunings: Iterable[Tuning], sglang: bool) -> dict[PurePath, dict[str, Any]]:
+    """Each file's path and content, as vLLM or SGLang loads it. A file that was imported is written back whole."""
     groups: dict[PurePath, list[Tuning]] = defaultdict(list)
     for tuning in tunings:
         path = PurePath(_file_name(tuning, sglang))
@@ -97,12 +102,12 @@ def files(tunings: Iterable[Tuning], sglang: bool) -> dict[PurePath, str]:
         other = tuning.run.origin == ("vLLM" if sglang else "SGLang")
         return not other, other and version_number(tuning.target.triton or ""), tuning.run.age
 
-    texts = {}
+    bodies = {}
     for path, group in groups.items():
         group.sort(key=standing)
         last = group[-1]
         winners = {
-            tuning.problem["M"]: m.candidate.config
+            tuning.problem["M"]: None if m.candidate == FALLBACK else m.candidate.config
             for tuning in group
             if tuning.run == last.run or last.run.origin not in ("vLLM", "SGLang")
             for m in standings(tuning, finalists_only=True).ranked[:1]
@@ -111,14 +116,14 @@ def files(tunings: Iterable[Tuning], sglang: bool) -> dict[PurePath, str]:
         versioned = not sglang and last.run.origin == "vLLM" and last.target.triton and last.problem.op == MOE
         body: dict[str, Any] = {"triton_version": last.target.triton} if versioned else {}
         if winners:
-            texts[path] = json.dumps(body | {str(m): winners[m] for m in sorted(winners)}, indent=4) + "\n"
-    return texts
+            bodies[path] = body | {str(m): winners[m] for m in sorted(winners)}
+    return bodies
 
 
 def _file_name(tuning: Tuning, sglang: bool) -> str:
     problem, imported = tuning.problem, _parse_name(tuning.run.label or "")
     traits = dict(problem.traits)
-    if imported and hardware.canonical(imported.device) == tuning.target.gpu:
+    if imported and hardware.described(imported.gpu).gpu == tuning.target.gpu:
         device = imported.device
     else:
         device = _device(tuning.target.gpu, problem, sglang)

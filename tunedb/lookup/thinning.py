@@ -1,13 +1,16 @@
 """Which of a problem's rows can go without changing what is served, or hardly."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from itertools import chain
 
-from ..records import Batch, Candidate, Measurement, OpSpec, Target, Tuning
+from ..records import Batch, Candidate, Measurement, OpSpec, Tuning
 from .interpolation import SHORTLIST, Interpolator, Sizes, sizes_of
 from .ranking import passed, standings
 
-RIVALS = 12  # a runner-up stays if it is on the shortlist of one of this many nearest problems
+RIVALS = 16  # a runner-up stays if it is on the shortlist of one of this many nearest problems
+FEW = 2 * SHORTLIST  # rows that are not worth thinning
 REGION = 512  # they are sought among at most this many, so that the time grows in step with the database
 
 
@@ -51,35 +54,30 @@ class Contenders:
         groups: dict[object, dict[Sizes, Tuning]] = defaultdict(dict)
         for tuning in sorted(tunings, key=lambda tuning: tuning.run.age):
             groups[tuning.target, tuning.origin.traits][tuning.sizes] = tuning
-        self._wanted: dict[object, Collection[Candidate]] = {}
+        self._leaders = cache(_leaders)
+        self._places: dict[object, tuple[Tuning, Interpolator]] = {}
         for key, points in groups.items():
-            for sizes, wanted in _wanted(spec, [*points.values()]):
-                self._wanted[key, sizes] = wanted
+            for region in Interpolator(spec, None, [*points.values()], standings).regions(REGION):
+                around = Interpolator(spec, None, region, standings)
+                self._places |= {(key, tuning.sizes): (tuning, around) for tuning in region}
 
     def thin(self, batches: Sequence[Batch]) -> list[Batch]:
         """The finalists, the failures and the contenders of the finished tunings."""
-        problem = batches[0].problem
-        wanted: dict[Target, Collection[Candidate] | None] = {
-            batch.target: self._wanted.get(((batch.target, problem.traits), sizes_of(problem))) for batch in batches
-        }
-        kept = []
+        problem, kept = batches[0].problem, []
         for batch in current(batches):
-            if (found := wanted[batch.target]) is not None:
-                # An imported table has every row in its final.
-                whole = {m.candidate for m in batch.rows if m.stage == "final" and not batch.run.origin}.union(found)
-                kept += only([batch], lambda _, m, whole=whole: m.candidate in whole or not passed(m))  # type: ignore[misc]
+            if place := self._places.get(((batch.target, problem.traits), sizes_of(problem))):
+                kept += [batch] if len(batch.rows) <= FEW else self._thinned(batch, *place)
         return kept
 
+    def _thinned(self, batch: Batch, tuning: Tuning, around: Interpolator) -> list[Batch]:
+        wanted = {tuning.default, *chain(*self._leaders(tuning))}
+        wanted.update(*(self._leaders(rival)[0] for _, rival in around.nearest(tuning.sizes, RIVALS)))
+        if not batch.run.origin:  # an imported table has every row in its final
+            wanted.update(m.candidate for m in batch.rows if m.stage == "final")
+        return only([batch], lambda _, m: m.candidate in wanted or not passed(m))
 
-def _wanted(spec: OpSpec, points: Sequence[Tuning]) -> Iterator[tuple[Sizes, Collection[Candidate]]]:
-    for region in Interpolator(spec, None, points, standings).regions(REGION):
-        shortlists, own, everything = {}, {}, {}
-        for tuning in region:
-            ranked = [m.candidate for m in standings(tuning).ranked]
-            shortlists[tuning], everything[tuning] = ranked[:SHORTLIST], len(ranked) <= SHORTLIST
-            # A ban of one back end falls to the best of the next.
-            own[tuning] = {*{c.backend: c for c in reversed(ranked)}.values(), *filter(None, [tuning.default])}
-        around = Interpolator(spec, None, region, standings)
-        for tuning in region:
-            rivals = [] if everything[tuning] else [rival for _, rival in around.nearest(tuning.sizes, RIVALS)]
-            yield tuning.sizes, tuple(own[tuning].union(shortlists[tuning], *(shortlists[rival] for rival in rivals)))
+
+def _leaders(tuning: Tuning) -> tuple[list[Candidate], list[Candidate]]:
+    """Its shortlist, and the best of each back end, to which a ban of another falls."""
+    ranked = [m.candidate for m in standings(tuning).ranked]
+    return ranked[:SHORTLIST], [*{c.backend: c for c in reversed(ranked)}.values()]

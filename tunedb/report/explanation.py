@@ -17,7 +17,11 @@ RUNNERS_UP = 5
 def explain(database: Database, op: str, shape: Shape, gpu: str | None) -> dict[str, Any]:
     problem, target = problem_of(database._spec(op), shape), database._target(gpu)
     offers = database._offers(problem, target)
-    chosen = next(offers)
+    try:
+        chosen = next(offers)
+    except UsageError as error:
+        models = ", ".join(sorted({tuning.target.gpu for tuning in database._tunings(op)})) or "none"
+        raise UsageError(f"{error}. Its rows are for these GPUs, which --gpu can name: {models}") from None
     others = []
     with suppress(UsageError):  # an imported op has no default to end with
         for offer in islice(offers, 0 if chosen.match == "default" else RUNNERS_UP):

@@ -2,6 +2,7 @@
 
 import getpass
 import hashlib
+import json
 import re
 import socket
 import tempfile
@@ -117,16 +118,16 @@ def _as_one(layers: Sequence[Path]) -> Iterator[Reader]:
 def _to_folder(database: Database, out: Path, kind: str, ops: Sequence[str], gpu: str | None) -> Exported:
     names = [op for op in (vllm.MOE, vllm.BLOCK_FP8) if op in (ops or database._op_names())]
     tunings = [tuning for op in names for tuning in database._tunings(op) if gpu in (None, tuning.target.gpu)]
-    if not (texts := vllm.files(tunings, sglang=kind == "sglang")):
+    if not (bodies := vllm.files(tunings, sglang=kind == "sglang")):
         raise UsageError(f"only rows of {vllm.MOE} and {vllm.BLOCK_FP8} can be written for {kind}, and there are none")
     if out.exists() and not out.is_dir():
         raise UsageError(f"{out} is a file; these are written into a folder, under names of their own")
-    for name, text in texts.items():
+    for name, body in bodies.items():
         (out / name).parent.mkdir(parents=True, exist_ok=True)
         with drafting(out / name) as draft:
-            draft.write_text(text)
-    winners = sum(text.count('": {') for text in texts.values())
-    return Exported(out, kind, winners, winners, files=[out / name for name in sorted(texts)])
+            draft.write_text(json.dumps(body, indent=4) + "\n")
+    winners = sum(key.isdigit() for body in bodies.values() for key in body)
+    return Exported(out, kind, winners, winners, files=[out / name for name in sorted(bodies)])
 
 
 def _anonymous(items: Iterable[Item]) -> Iterator[Item]:

@@ -8,6 +8,7 @@ import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, replace
 from functools import cache
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -26,10 +27,16 @@ def _standing(table: str) -> str:
     return f"({table}.failure NOT NULL, {', '.join(f'quote({table}.{column})' for column in _RESULT)})"
 
 
-# A failure outranks a pass: it replaces one when a candidate crashes after its screen.
-_MEASUREMENT = f"""INSERT INTO measurements AS m ({", ".join(COLUMNS)}) VALUES ({", ".join("?" * len(COLUMNS))})
-    ON CONFLICT DO UPDATE SET {", ".join(f"{column} = excluded.{column}" for column in _RESULT)}
-    WHERE {_standing("excluded")} > {_standing("m")}"""
+@cache
+def _insert(given: tuple[str, ...]) -> str:
+    """A failure outranks a pass: it replaces one when a candidate crashes after its screen."""
+    columns = (*COLUMNS[:4], *given)
+    return f"""INSERT INTO measurements AS m ({", ".join(columns)}) VALUES ({", ".join("?" * len(columns))})
+        ON CONFLICT DO UPDATE SET {", ".join(f"{column} = excluded.{column}" for column in _RESULT)}
+        WHERE ({", ".join(f"m.{column}" for column in _RESULT)}) IS NOT ({", ".join(f"excluded.{c}" for c in _RESULT)})
+            AND {_standing("excluded")} > {_standing("m")}"""
+
+
 _TUNING = """INSERT INTO tunings VALUES (?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET
     exhaustive = max(exhaustive, excluded.exhaustive),
     default_id = (SELECT id FROM candidates WHERE id IN (default_id, excluded.default_id) ORDER BY backend, config)"""
@@ -66,7 +73,7 @@ class BulkWriter(Writer):
 
     def rewrite(self, problem: Problem, batches: Iterable[Batch]) -> None:
         """Make these the problem's only rows."""
-        row = self._id("problems", problem.stored)
+        row = self._problem_id(problem)
         for table in ("measurements", "tunings"):
             self._db.conn.execute(f"DELETE FROM {table} WHERE problem_id = ?", (row,))
         for batch in batches:
@@ -81,14 +88,26 @@ class BulkWriter(Writer):
             self._db.execute("PRAGMA cache_spill = ON")
             self._db.vacuum()
 
+    def _problem_id(self, problem: Problem) -> int:
+        key = (*problem.stored.values(),)
+        execute = self._db.conn.execute
+        found = execute("SELECT id FROM problems WHERE op = ? AND traits = ? AND sizes = ?", key).fetchone()
+        return int((found or [execute("INSERT INTO problems VALUES (NULL, ?, ?, ?)", key).lastrowid])[0])
+
     def _put(self, batch: Batch) -> None:
         op, run = batch.problem.op, self._run_ids(batch.run)
-        key = self._id("problems", batch.problem.stored), self._target_ids(batch.target), run
+        key = self._problem_id(batch.problem), self._target_ids(batch.target), run
         candidate_id = self._candidate_ids
-        self._db.conn.executemany(_MEASUREMENT, [(*key, candidate_id(op, m[0], m[1]), *m[3:]) for m in batch.rows])
+        candidates, sources, _, *result = zip(*batch.rows, strict=True)
+        # Binding None is slow, so a column that holds nothing else is left out.
+        given = {
+            name: values for name, values in zip(COLUMNS[4:], result, strict=True) if values.count(None) < len(values)
+        }
+        ids = [*map(candidate_id, repeat(op), candidates, sources)]
+        self._db.conn.executemany(_insert((*given,)), zip(*map(repeat, key), ids, *given.values(), strict=False))
         if batch.finished:
-            defaults = (candidate_id(op, m.candidate, m.source) for m in batch.rows if m.candidate == batch.default)
-            self._db.conn.execute(_TUNING, (*key, batch.default and next(defaults, None), batch.exhaustive))
+            default = ids[candidates.index(batch.default)] if batch.default in candidates else None
+            self._db.conn.execute(_TUNING, (*key, default, int(batch.exhaustive)))
 
     def _joined_run_id(self, run: Run) -> int:
         """A copy taken while the run lasted has seen less of it. A file imported twice keeps its first date."""

@@ -56,6 +56,14 @@ def result_of(values: Sequence[Any]) -> Sequence[Any]:
     return _typed(values, _RESULT, "a measurement")
 
 
+def require_results(rows: Sequence[Sequence[Any]], start: int) -> None:
+    """The same for many rows, whose results begin at `start`. A column at a time is several times quicker."""
+    columns = [*zip(*rows, strict=True)][start:]
+    fine = all({*map(type, column)}.issubset(kinds) for column, kinds in zip(columns, _RESULT, strict=False))
+    for row in rows if columns and not (fine and {*columns[0]} <= {"screen", "final"}) else ():
+        result_of(row[start:])
+
+
 def target_of(*values: Any) -> Target:
     target = Target(*storable(_typed(values, _TARGET, "a target")))
     if min(target.sm_count or 1, target.shared_memory or 1) < 1:

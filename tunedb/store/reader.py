@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import astuple, fields
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from itertools import groupby
 from operator import index, itemgetter
 from pathlib import Path
@@ -39,7 +39,7 @@ T = TypeVar("T")
 _TARGET = ", ".join(field.name for field in fields(Target))
 _RUN = ", ".join(field.name for field in fields(Run))
 _RESULT = ", ".join(Measurement._fields[3:])
-_PAGE = 1000
+_PAGE = 32  # problems that are read at once
 
 
 class Reader:
@@ -163,12 +163,10 @@ class Reader:
             {lacks_a_final * unfinished} ORDER BY traits, sizes LIMIT {_PAGE}"""
         page = [(0, "", "")]
         while page := self._read(sql, (spec.name, *page[-1][1:]), lambda *row: row):
-            for row in page:
-                batches = []
-                with self._lock, self._guarded():
-                    batches = self._batches(spec, *row)
-                if batches:
-                    yield batches
+            found = []
+            with self._lock, self._guarded():
+                found = [self._batches(spec, *row) for row in page]
+            yield from filter(None, found)
 
     @contextmanager
     def snapshot(self) -> Iterator[None]:
@@ -189,18 +187,24 @@ class Reader:
         sql = f"SELECT candidate_id, run_id, {_RESULT} {rows}"
         if not screens:
             sql += f" AND (stage = 'final' OR candidate_id IN (SELECT candidate_id {rows} AND failure NOT NULL))"
-        return self._read(sql, {"problem": problem, "target": target}, self._measurement)
+        with self._lock, self._guarded():
+            if not self._failed:
+                return self._decoded(self._connection.execute(sql, {"problem": problem, "target": target}).fetchall())
+        return []
 
-    def _measurement(self, candidate: int, run: int, *result: Any) -> Measurement:
-        return Measurement(*self._candidate(candidate), self._run(run), *codec.result_of(result))
+    def _decoded(self, rows: Sequence[Any]) -> list[Measurement]:
+        """Each row is a candidate, a run, and then the result."""
+        codec.require_results(rows, 2)
+        candidate, run, make = self._candidate, self._run, Measurement._make
+        return [make((*candidate(row[0]), run(row[1]), *row[2:11])) for row in rows]
 
     def _batches(self, spec: OpSpec, row: int, traits: str, sizes: str) -> list[Batch]:
-        problem, batches = codec.problem_of(spec, _mapping(traits), _mapping(sizes)), []
+        problem, batches = codec.problem_of(spec, _traits(traits), _mapping(sizes)), []
         sql = "SELECT target_id, run_id, default_id, exhaustive FROM tunings WHERE problem_id = ?"
         finished = {found[:2]: found[2:] for found in self._connection.execute(sql, (row,))}
-        sql = f"SELECT target_id, candidate_id, run_id, {_RESULT} FROM measurements WHERE problem_id = ? ORDER BY 1, 3"
-        for key, group in groupby(self._connection.execute(sql, (row,)), key=itemgetter(0, 2)):
-            rows = sorted([self._measurement(*found[1:]) for found in group], key=itemgetter(3, 0, 1))
+        sql = f"SELECT candidate_id, run_id, {_RESULT}, target_id FROM measurements WHERE problem_id = ? ORDER BY 12, 2"
+        for key, group in groupby(self._connection.execute(sql, (row,)), key=itemgetter(11, 1)):
+            rows = sorted(self._decoded([*group]), key=itemgetter(3, 0, 1))
             default, exhaustive = finished.get(key, (None, False))
             ending = key in finished, default and self._candidate(default)[0], bool(exhaustive)
             batches.append(Batch(problem, self._target(key[0]), self._run(key[1]), rows, *ending))
@@ -247,3 +251,6 @@ def _mapping(text: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ValueError(f"{text[:40]!r} is not a JSON object")
     return value
+
+
+_traits = lru_cache(maxsize=256)(_mapping)
