@@ -8,7 +8,7 @@ tune: $(VENV)/installed
 	$(BIN)/tunedb tune --quick
 
 test: $(VENV)/installed
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

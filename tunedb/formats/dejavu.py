@@ -17,7 +17,11 @@ NAME = "triton-dejavu"
 
 
 def recognises(source: Source) -> bool:
-    return bool(re.match(r'\{.*"(signature"\s*:\s*"JITFunction|total_bench_time_s")', source.head, re.DOTALL))
+    return bool(
+        re.match(
+            r'\{.*"(signature"\s*:\s*"JITFunction|total_bench_time_s"|cache"\s*:\s*\{\s*"\()', source.head, re.DOTALL
+        )
+    )
 
 
 def read(source: Source, hints: Hints) -> Iterator[Item]:

@@ -26,7 +26,7 @@ _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 def lines(item: Item) -> str:
     if isinstance(item, OpSpec):
-        declared = json.loads(json.dumps(codec.spec_fields(item), sort_keys=True)) | {"sizes": item.sizes}
+        declared = json.loads(json.dumps(codec.spec_fields(item), sort_keys=True)) | {"sizes": [*item.sizes.items()]}
         return _encode({"declare": declared}) + "\n"
     if isinstance(item, Override):
         where = _problem(item.problem) if item.problem else {}
@@ -96,7 +96,7 @@ def _items(values: Iterable[dict[str, Any]]) -> Iterator[Item]:
         if "end" in value:
             return
         if "declare" in value:
-            spec = codec.spec_of(**value["declare"])
+            spec = codec.spec_of(**value["declare"] | {"sizes": dict(value["declare"]["sizes"])})
             yield specs.setdefault(spec.name, spec)
             continue
         kind: Any = next((kind for kind in ("op", "pin", "ban") if kind in value), None)

@@ -8,6 +8,7 @@ from typing import Any
 
 from .. import hardware
 from ..records import Batch, Candidate, Item, Measurement, Run
+from ..shapes import size_of
 from ..store import codec
 from ..workload import parse_json
 from .foreign import Hints, rejected, run_for, spec_for, timed
@@ -25,7 +26,7 @@ _FAILURES = {
 
 
 def recognises(source: Source) -> bool:
-    return bool(re.match(r'\{.*"(tune_params_keys|kernel_name"\s*:.*"tune_params)"', source.head, re.DOTALL))
+    return bool(re.match(r'\{.*"(tune_params(_keys)?"|cache"\s*:\s*\{\s*"[^"]*"\s*:\s*\{)', source.head, re.DOTALL))
 
 
 def read(source: Source, hints: Hints) -> Iterator[Item]:
@@ -35,8 +36,8 @@ def read(source: Source, hints: Hints) -> Iterator[Item]:
         log.warning("%s was left open by a run that did not finish; its finished entries are read", source.path)
         text = text.removesuffix(",") + "}}"
     body = parse_json(text)
-    target = hardware.described(codec.text(body["device_name"]))
-    run, rows = run_for(source, NAME, hints.op), []
+    target = hardware.described(codec.text(body["device_name"])) if body.get("device_name") else hints.target()
+    run, rows = run_for(source, NAME, target, hints.op), []
     for key, entry in body["cache"].items():
         source.place = f"entry {key!r:.60}"
         rows.append(_row(codec.candidate_of(BACKEND, {k: entry[k] for k in body["tune_params_keys"]}), run, entry))
@@ -45,7 +46,8 @@ def read(source: Source, hints: Hints) -> Iterator[Item]:
     given = body.get("problem_size")
     listed = given if isinstance(given, list) else [given]
     # A size may also be absent, "callable", or an expression of the parameters.
-    sizes = dict(zip("xyz", listed, strict=False)) if all(type(size) is int for size in listed) else {}
+    numeric = all(type(size) in (int, float) for size in listed)
+    sizes = {name: size_of(name, size) for name, size in zip("xyz", listed, strict=False)} if numeric else {}
     traits = {} if sizes or given is None else {"problem_size": " x ".join(map(str, listed))}
     spec = spec_for(hints.op or body["kernel_name"], sizes, traits, [BACKEND])
     yield spec

@@ -52,6 +52,10 @@ class Source:
         with self._text(MAX_TEXT) as file:
             return file.read(4096).lstrip()
 
+    @property
+    def is_json(self) -> bool:
+        return self.name.endswith((".json", ".jsonl")) or self.head.startswith(("{", "["))
+
     @cached_property
     def digest(self) -> str:
         with self.path.open("rb") as file:

@@ -23,6 +23,7 @@ log = logging.getLogger("tunedb")
 
 NAME = "a table"
 MAX_PREAMBLE, MAX_COLUMNS = 50, 256
+MAX_FRACTIONS = 8  # more values than this that are not whole, and a column is hardly a knob
 
 _UNITS = {"ns": 1e-3, "us": 1.0, "μs": 1.0, "ms": 1e3, "s": 1e6}  # the micro sign folds to this mu
 _TIMES = ("us", "μs", "ms", "time_us", "time_ms")
@@ -44,7 +45,7 @@ class _Columns(NamedTuple):
 
 
 def recognises(source: Source) -> bool:
-    return not source.head.startswith(("{", "[")) and bool(re.search(r"[,;\t|]", source.head))
+    return not source.is_json and bool(re.search(r"[,;\t|]", source.head))
 
 
 def read(source: Source, hints: Hints) -> Iterator[Item]:
@@ -64,6 +65,7 @@ def read(source: Source, hints: Hints) -> Iterator[Item]:
     except csv.Error as error:
         raise ValueError(f"it is not valid CSV ({error})") from None
     candidates = {candidate for _, found in problems.items() for candidate in found[::2]}
+    _warn_of_results(source, candidates)
     yield replace(spec, backends=_backends(spec, candidates) | dict(spec.backends))
     run = run_for(source, NAME, target, hints)
     for values, found in problems.items():
@@ -92,6 +94,7 @@ def _open(source: Source, sizes: Sequence[str]) -> tuple[list[str], str, Iterato
 
 
 def _columns(header: Sequence[str], spec: OpSpec, time: str | None) -> _Columns:
+    header = ["_".join(name.split()) for name in header]
     names = [name.casefold() for name in header]
     if len(names) > MAX_COLUMNS:
         raise ValueError(f"it has over {MAX_COLUMNS} columns")
@@ -102,7 +105,7 @@ def _columns(header: Sequence[str], spec: OpSpec, time: str | None) -> _Columns:
     if missing := [name for name in spec.traits if name not in shape and name not in spec.trait_defaults]:
         raise ValueError(f"it has no column {missing[0]}, which is a trait of {spec.name}")
 
-    named = (time or "").casefold()
+    named = "_".join((time or "").casefold().split())
     column, _, unit = named.rpartition(":") if named.rpartition(":")[2] in _UNITS and ":" in named else (named, "", "")
     times = [name for name in ([column] if time else _TIMES) if name in free]
     if len(times) != 1:
@@ -110,10 +113,19 @@ def _columns(header: Sequence[str], spec: OpSpec, time: str | None) -> _Columns:
     if not (unit := unit or next((word for word in re.split(r"[\W_]+", times[0])[::-1] if word in _UNITS), "")):
         log.warning("the column %s names no unit, so it is read as µs; otherwise write --time %s:ms", time, time)
     place, backend = free[times[0]], free.pop("backend", None)
-    knobs = {n if n in _LAUNCH_OPTIONS else header[p]: p for n, p in free.items() if p != place and n not in _TIMES}
+    recased = any(header[shape[size]] != size for size in spec.sizes)
+    knobs = {_knob_name(header[p], recased): p for name, p in free.items() if p != place and name not in _TIMES}
     # An unnamed first column is a row number, as pandas writes.
     blank = [place for place, name in enumerate(names) if place and not name]
     return _Columns(shape, knobs, backend, place, _UNITS[unit or "us"], blank)
+
+
+def _knob_name(typed: str, recased: bool) -> str:
+    """A knob's case matters to its kernel. Where a spreadsheet has changed it, Triton's customs restore it."""
+    if typed.lower() in _LAUNCH_OPTIONS:
+        return typed.lower()
+    customary = re.match(r"(block|group|split)_", typed, re.IGNORECASE)
+    return typed.upper() if customary and (recased or not typed.islower()) else typed
 
 
 def _collect(
@@ -220,6 +232,17 @@ def _measurements(found: Sequence[Any], run: Run, unit_us: float) -> list[Measur
         else:
             rows.append(rejected(candidate, run, "one of its rows has no valid time"))
     return rows
+
+
+def _warn_of_results(source: Source, candidates: Iterable[Candidate]) -> None:
+    """A column such as TFLOP/s makes every row a config of its own, which leaves nothing to interpolate with."""
+    fractions = defaultdict(set)
+    for candidate in candidates:
+        for knob, value in candidate.config.items():
+            if type(value) is float:
+                fractions[knob].add(value)
+    for knob in (knob for knob, values in fractions.items() if len(values) > MAX_FRACTIONS):
+        log.warning("%s: the column %s is read as a knob, but looks like a result; if so, remove it", source.path, knob)
 
 
 def _backends(spec: OpSpec, candidates: Iterable[Candidate]) -> dict[str, BackendSpec]:

@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import dropwhile
 from typing import Any
 
 from .. import hardware
@@ -17,6 +18,7 @@ log = logging.getLogger("tunedb")
 
 NAME, BACKEND = "TunableOp", "blas"
 
+_ROW = re.compile(r'^\s*"?(Validator"?\s*[,;\t]|\w*Gemm\w*TunableOp_)', re.MULTILINE)
 _KIND = re.compile(r"(Gemm|GemmAndBias|GemmStridedBatched|ScaledGemm)TunableOp_(.+)_[NT]{2}")
 _SIZES = re.compile(r"([nt]{2})_(\d+)_(\d+)_(\d+)(?:_B_(\d+))?(?:_ld_(\d+_\d+_\d+))?(?:_rw_([01]))?(?:_bias_(.+))?")
 _DTYPES = {"Half": "float16", "BFloat16": "bfloat16", "float": "float32", "double": "float64"}
@@ -28,14 +30,14 @@ _GEMM, _BMM = (
 
 
 def recognises(source: Source) -> bool:
-    return bool(re.search(r'^"?(Validator"?[,;\t]|\w*Gemm\w*TunableOp_)', source.head, re.MULTILINE))
+    return bool(_ROW.search(source.head))
 
 
 def read(source: Source, hints: Hints) -> Iterator[Item | Line]:
     validators: dict[str, str] = {}
     target = run = None
     skipped = 0
-    for line in source.lines():
+    for line in dropwhile(lambda line: not _ROW.match(line), source.lines()):  # a spreadsheet may add a title
         cells = [cell.strip().strip('"') for cell in line.split(";" if ";" in line else "\t" if "\t" in line else ",")]
         kind, sizes, solution, time = (*cells, "", "", "")[:4]
         if kind == "Validator":

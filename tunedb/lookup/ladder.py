@@ -38,7 +38,7 @@ def _by_closeness(tunings: Iterable[Tuning], target: Target) -> list[list[Tuning
     groups = defaultdict(list)
     for tuning in tunings:
         groups[id(tuning.origin)].append(tuning)
-    newest = sorted(groups.values(), key=lambda group: group[0].run.age, reverse=True)
+    newest = sorted(groups.values(), key=lambda group: (group[0].run.age, repr(group[0].target)), reverse=True)
     return sorted(newest, key=lambda group: (staleness.distance(group[0].target, target), group[0].origin.layer))
 
 

@@ -140,7 +140,7 @@ def _explain(source: Source) -> None:
         raise ValueError("it is empty")
     if source.head.startswith('{"op"'):
         raise ValueError("this is a workload, which holds no results; give it to `tunedb tune --workload`")
-    if source.head.startswith(("{", "[")):
+    if source.is_json:
         json.loads(source.text())  # says where, if it is cut short
     raise ValueError(f"this is none of: a tunedb database, {', '.join(reader.NAME for reader in READERS)}")
 

@@ -18,7 +18,8 @@ def prune(db: Path | None, ops: Sequence[str], *, stale: bool, losing: bool, dry
     """Drop the rows that a later run replaced, and those asked for. Gives the measurements dropped, by reason."""
     path, counts = db or settings.writable_database(), Counter[str]()
     with Database(path) as database:
-        specs = [database._spec(op) for op in ops or database._op_names()]
+        names = [database._spec(op).name for op in ops] or database._op_names()
+        specs = [*filter(None, map(database._stored_spec, names))]
         is_stale = _stale_test(database, specs) if stale else None
     with closing(Reader(path)) as reader:
         changes = (change for spec in specs for change in _changes(reader, spec, is_stale, losing, counts))
