@@ -49,6 +49,15 @@ def test_the_example_op_is_tuned_and_served():
     run("-c", program, cwd=ROOT / "examples", env={"TUNEDB_ON_MISS": "error"})
 
 
+def test_the_sharing_and_importing_examples_run(tmp_path):
+    (tmp_path / "sweep.csv").write_text("M,N,K,BLOCK_M,us\n16,4096,4096,16,9\n")
+    (tmp_path / "configs").mkdir()
+    (tmp_path / "configs/E=8,N=64,device_name=NVIDIA_H200.json").write_text('{"1": {"BLOCK_SIZE_M": 16}}')
+    for words in commands("docs/sharing.md") + commands("docs/importing.md"):
+        done = cli(*words, cwd=tmp_path)
+        assert done.stdout or "Wrote" in done.stderr
+
+
 def test_the_example_queries_find_rows_in_the_seed():
     assert all(query(ROOT / "seeds/h100-sxm.db", sql) for sql in blocks("docs/database.md", "sql"))
 
@@ -64,7 +73,7 @@ def test_every_command_and_option_is_in_the_manual():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_to_a_file_and_a_heading(page):
     for file, heading in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
-        text = (page.parent / file if file else page).read_text()
+        text = (page.parent / file if file else page).read_text(errors="replace")
         assert not heading or heading in [
             h.lower().replace(" ", "-") for h in re.findall(r"^#+ (.*)", text, re.MULTILINE)
         ]

@@ -1,6 +1,7 @@
 """`tunedb.autotune` in one process. With no GPU, test_programs.py runs these under Triton's interpreter."""
 
 import importlib.util
+import json
 import sys
 import time
 import warnings
@@ -254,6 +255,19 @@ def test_the_commands_know_a_kernel_by_its_plain_name(db):
     cli("pin", "scale", "--shape", "n=200,dtype=float32", "--config", "BLOCK=128", "--db", db, *GPU)
     assert served(db, 200) == (128, "pinned")
     assert "tunedb tune -- " in cli("tune", row["op"], expect=2).stderr
+
+
+def test_rows_imported_from_tritons_cache_serve_a_named_kernel(db, tmp_path):
+    timings = [[vars(config), [1 / config.kwargs["BLOCK"]] * 3] for config in configs(16, 32)]
+    (file := tmp_path / "mine.autotune.json").write_text(
+        json.dumps({"key": [40, "torch.float32", "torch.float32"], "configs_timings": timings})
+    )
+    gpu = torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU interpreter"
+    cli("import", file, "--keys", "n", "--gpu", gpu, "--db", db)
+    tunedb.configure(db=db, on_miss="error")
+    kernel = tunedb.autotune(configs(16, 32), ["n"], name="mine")(scale)
+    kernel[blocks(40)](*vectors(40), 40)
+    assert kernel.best_config.kwargs == {"BLOCK": 32}
 
 
 def test_the_default_is_not_a_config_that_failed_nearby(tuning, db):

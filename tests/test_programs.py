@@ -118,6 +118,12 @@ def test_a_wrong_call_is_explained(words, status, message):
     assert message in cli("tune", *words, expect=status).stderr
 
 
+@pytest.mark.triton
+def test_a_program_that_patches_by_itself_can_be_run_patched():
+    code = "import tunedb; tunedb.patch_triton().undo(); import triton; print(triton.runtime.Autotuner.__init__.__wrapped__)"
+    assert "Autotuner.__init__" in cli("tune", "--patch-triton", "--", sys.executable, "-c", code, expect=1).stdout
+
+
 def test_importing_tunedb_patches_nothing():
     assert tunedb.autotune and tunedb.patch_triton
     assert triton.runtime.Autotuner.__init__.__code__.co_filename.endswith("autotuner.py")

@@ -104,6 +104,8 @@ def test_another_op_of_the_same_name_stops_the_whole_merge(tmp_path, db):
     with pytest.raises(DatabaseError, match="trait default"):
         merge(db, [a, b])
     assert db.read_bytes() == before
+    with pytest.raises(DatabaseError, match=r"new\.db holds an op gemm"):
+        merge(tmp_path / "new.db", [a, b])
 
 
 def test_every_cut_of_an_export_is_refused(tmp_path, db):

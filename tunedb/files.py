@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from .errors import UsageError
+from .errors import DatabaseError, UsageError
 
 
 def require_writable(path: Path, what: str) -> None:
@@ -23,5 +23,7 @@ def drafting(path: Path, publish: Callable[[Path, Path], object] = Path.replace)
         with draft.open("rb") as file:
             os.fsync(file.fileno())
         publish(draft, path)
+    except DatabaseError as error:
+        raise DatabaseError(str(error).replace(str(draft), str(path))) from error
     finally:
         draft.unlink(missing_ok=True)

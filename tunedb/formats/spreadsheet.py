@@ -16,7 +16,7 @@ HEADER = (
 
 
 def write(items: Iterable[Item], path: Path) -> None:
-    with path.open("w", encoding="utf-8", newline="") as file:
+    with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
         table = csv.writer(file)
         table.writerow(HEADER)
         for batch in (item for item in items if isinstance(item, Batch)):

@@ -1,5 +1,6 @@
 """What tuning bought: for each problem, for each op and GPU, and for a workload."""
 
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
@@ -15,6 +16,8 @@ from ..lookup.ladder import separation
 from ..lookup.ranking import latest, passed, standings
 from ..records import Measurement, OpSpec, Problem, Tuning
 from .results import Result, result_of, tuned
+
+log = logging.getLogger("tunedb")
 
 
 @dataclass
@@ -78,6 +81,8 @@ def sections(
     result = [Section(database._spec(op), model, rows) for (op, model), rows in sorted(found.items())]
     if workload is not None:
         lines = workloads.read(workload)
+        if untuned := {line.op for line in lines} - {section.spec.name for section in result}:
+            log.warning("the estimate leaves out the workload's calls of %s", ", ".join(sorted(untuned)))
         for section in result:
             entries = [workloads.entry_of(line, database._spec) for line in lines if line.op == section.spec.name]
             _count_calls(section, entries)

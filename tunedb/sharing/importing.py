@@ -66,6 +66,8 @@ def import_files(paths: Sequence[Path], db: Path | None, hints: Hints) -> Import
 
 def merge(out: Path, inputs: Sequence[Path]) -> Imported:
     """Add databases and JSON Lines exports to `out`, which keeps what it has."""
+    if out.suffix == ".jsonl":
+        raise UsageError(f"a merge gives a database, not {out}; name a .db, and `tunedb export` that")
     for path in inputs:
         _require_ours(path)
     result = import_files(inputs, out, Hints())

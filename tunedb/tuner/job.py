@@ -49,8 +49,7 @@ def tune(
     """
     if IN_CHILD in os.environ:
         raise UsageError("tune() was called inside one of its own workers")
-    if not 0 < timeout <= 86400:
-        raise UsageError(f"timeout={timeout} must be more than 0 seconds, and at most a day")
+    require_timeout(timeout)
     names = [ops] if isinstance(ops, str) else list(ops)
     listed = [shapes] if isinstance(shapes, str | Mapping) else list(shapes)
     if command is not None:
@@ -83,6 +82,11 @@ def tune(
         problems += workloads.to_tune(workloads.entry_of(line, registry.spec) for line in lines)
         options = Options(path, device, quick, retune, dry_run, timeout, label, progress or (lambda *_: None))
         return run_job(nursery, list(dict.fromkeys(problems)), options)
+
+
+def require_timeout(timeout: float) -> None:
+    if not 0 < timeout <= 86400:
+        raise UsageError(f"timeout={timeout} must be more than 0 seconds, and at most a day")
 
 
 def _database(db: settings.PathLike | None) -> Path:

@@ -17,7 +17,7 @@ from ..report.results import tuned
 from . import contest, handoff
 from .bench import Bench
 from .compiler import CompilePool
-from .job import Progress
+from .job import Progress, require_timeout
 from .processes import Nursery
 from .schedule import Task
 from .session import refuse_if_too_large
@@ -54,6 +54,7 @@ class Verified:
 def verify(
     db: Path | None, ops: Sequence[str], device: str | None, threshold: float, timeout_s: float, progress: Progress
 ) -> list[Verified]:
+    require_timeout(timeout_s)
     with Database(db) as database, Nursery() as nursery:
         modules = handoff.modules_of(registry.load(op) for op in ops or database._op_names() if op in registry.names())
         tunings, skipped = [*tuned(database, ops)], Counter[str]()

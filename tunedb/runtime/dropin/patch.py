@@ -1,27 +1,29 @@
 """Routing other people's kernels through tunedb.
 
 Triton's `Autotuner` is patched, not its decorator: libraries also subclass it, or import the decorator by name. This
-file imports no torch, since it may run at the end of `import triton`.
+file imports neither torch nor Triton at its top, since `--patch-triton` imports it from inside `import triton`.
 """
 
+from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any, Self
 
-from triton.runtime.autotuner import Autotuner
+_patches: set["Patch"] = set()
 
 
 class Patch:
     """Call `undo`, or use it in a `with`. Kernels that were decorated in the meantime stay with tunedb."""
 
-    def __init__(self) -> None:
-        self._active = True
+    def __init__(self, autotuner: Any) -> None:
+        self._autotuner = autotuner
+        if not _patches:
+            autotuner.__init__ = _routing(autotuner)
+        _patches.add(self)
 
     def undo(self) -> None:
-        global _patches
-        _patches -= self._active
-        self._active = False
-        if not _patches:
-            Autotuner.__init__ = _stock_init
+        if _patches == {self}:
+            self._autotuner.__init__ = self._autotuner.__init__.__wrapped__
+        _patches.discard(self)
 
     def __enter__(self) -> Self:
         return self
@@ -30,29 +32,30 @@ class Patch:
         self.undo()
 
 
-_stock_init, _patches = Autotuner.__init__, 0
-
-
 def patch_triton() -> Patch:
     """From now on, `@triton.autotune` and subclasses of its `Autotuner` act as `@tunedb.autotune`.
 
     Call it before importing the library whose kernels it is for. It lasts until every call's result is undone.
     """
-    global _patches
-    _patches += 1
-    Autotuner.__init__ = _routing_init
-    return Patch()
+    from triton.runtime.autotuner import Autotuner
+
+    return Patch(Autotuner)
 
 
-@wraps(_stock_init)
-def _routing_init(self: Any, *args: Any, **keywords: Any) -> None:
-    from .kernel import Kernel
+def _routing(autotuner: Any) -> Callable[..., None]:
+    stock = autotuner.__init__
 
-    if isinstance(self, Kernel):
-        _stock_init(self, *args, **keywords)
-    else:
-        self.__class__ = Kernel if type(self) is Autotuner else _beneath(self.__class__, Kernel)
-        Kernel.__init__(self, *args, **keywords)
+    @wraps(stock)
+    def __init__(self: Any, *args: Any, **keywords: Any) -> None:
+        from .kernel import Kernel
+
+        if isinstance(self, Kernel):
+            stock(self, *args, **keywords)
+        else:
+            self.__class__ = Kernel if type(self) is autotuner else _beneath(self.__class__, Kernel)
+            Kernel.__init__(self, *args, **keywords)
+
+    return __init__
 
 
 @cache
