@@ -120,7 +120,8 @@ def test_a_wrong_call_is_explained(words, status, message):
 
 @pytest.mark.triton
 def test_a_program_that_patches_by_itself_can_be_run_patched():
-    code = "import tunedb; tunedb.patch_triton().undo(); import triton; print(triton.runtime.Autotuner.__init__.__wrapped__)"
+    code = "import tunedb; tunedb.patch_triton().undo(); from triton.runtime import Autotuner as A; "
+    code += "print(A.__init__.__wrapped__)"
     assert "Autotuner.__init__" in cli("tune", "--patch-triton", "--", sys.executable, "-c", code, expect=1).stdout
 
 
