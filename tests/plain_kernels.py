@@ -3,6 +3,8 @@
 import torch
 import triton
 import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -60,3 +62,16 @@ def paired(pair, n, BLOCK: tl.constexpr):
     places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     total = tl.load(pair[0] + places, places < n) + tl.load(pair[1] + places, places < n)
     tl.store(pair[1] + places, total, places < n)
+
+
+@triton.jit
+def self_described(x, y, n, BLOCK: tl.constexpr):
+    """Needs scratch memory from Triton's allocator."""
+    start = tl.program_id(0) * BLOCK
+    tl.store(y + start + tl.arange(0, BLOCK), 2 * tl.make_tensor_descriptor(x, [n], [1], [BLOCK]).load([start]))
+
+
+@gluon.jit
+def in_gluon(x, y, n, BLOCK: gl.constexpr):
+    places = gl.program_id(0) * BLOCK + gl.arange(0, BLOCK, gl.BlockedLayout([1], [32], [4], [0]))
+    gl.store(y + places, 2 * gl.load(x + places))

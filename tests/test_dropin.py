@@ -10,7 +10,19 @@ import pytest
 import torch
 import triton
 from helpers import TESTS, cli, cli_json, query
-from plain_kernels import DEVICE, accumulate, blocks, configs, described, marked, paired, scale, vectors
+from plain_kernels import (
+    DEVICE,
+    accumulate,
+    blocks,
+    configs,
+    described,
+    in_gluon,
+    marked,
+    paired,
+    scale,
+    self_described,
+    vectors,
+)
 from triton.runtime.autotuner import Autotuner
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -422,3 +434,15 @@ def test_warm_launches_follow_alignment_streams_graphs_and_hooks(tuning):
     assert len(launches) == 1
     with pytest.raises(ValueError, match="cpu tensor"):
         kernel[blocks(4096)](x.cpu(), y, 4096)
+
+
+@on_a_gpu
+@pytest.mark.parametrize(("kernel", "options"), [(self_described, {}), (in_gluon, {}), (scale, {"num_ctas": 2})])
+def test_scratch_memory_gluon_and_clusters(tuning, db, kernel, options):
+    triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device="cuda"))
+    tuned = tunedb.autotune(configs(128, 256, **options), ["n"])(kernel)
+    for _ in range(2):
+        x, y = vectors(1024)
+        tuned[blocks(1024)](x, y, 1024)
+        assert torch.equal(y, 2 * x)
+    assert (counts(), failures(db)) == ({"exact": 1, "benchmarks": 2}, {})

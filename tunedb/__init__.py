@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from .errors import DatabaseError, MissError, TunedbError, UsageError
     from .records import Choice, Config, Problem, Target
     from .runtime.definition import op, space
-    from .runtime.dropin.kernel import autotune
+    from .runtime.dropin.decorator import autotune
     from .runtime.dropin.patch import patch_triton
     from .runtime.plan import Plan
     from .runtime.serving import configure, stats
@@ -46,7 +46,7 @@ _HOMES = {
     "errors": ["DatabaseError", "MissError", "TunedbError", "UsageError"],
     "records": ["Choice", "Config", "Problem", "Target"],
     "runtime.definition": ["op", "space"],
-    "runtime.dropin.kernel": ["autotune"],
+    "runtime.dropin.decorator": ["autotune"],
     "runtime.dropin.patch": ["patch_triton"],
     "runtime.plan": ["Plan"],
     "runtime.serving": ["configure", "stats"],

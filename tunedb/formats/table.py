@@ -4,18 +4,18 @@ import csv
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import chain, islice
-from math import inf, nan
+from math import inf
 from statistics import median
 from typing import Any, NamedTuple
 
-from .. import shapes
 from ..records import BackendSpec, Batch, Candidate, Item, Measurement, OpSpec, Problem, Run, Value
 from ..store import codec
 from . import spreadsheet
+from .cells import Numbers, knob_of, shape_reader
 from .foreign import Hints, rejected, run_for, spec_for, timed
 from .source import Source
 
@@ -27,8 +27,6 @@ MAX_FRACTIONS = 8  # more values than this that are not whole, and a column is h
 
 _UNITS = {"ns": 1e-3, "us": 1.0, "μs": 1.0, "ms": 1e3, "s": 1e6}  # the micro sign folds to this mu
 _TIMES = ("us", "μs", "ms", "time_us", "time_ms")
-_NO_VALUE = ("", "nan", "n/a", "na", "#n/a", "-")
-_NO_TIME = (*_NO_VALUE, "none", "null", "oom", "error", "fail", "failed", "timeout")
 _LAUNCH_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
 _VENDORS = ("cublas", "cublaslt", "cudnn", "hipblaslt", "rocblas", "torch", "vendor")
 
@@ -64,7 +62,7 @@ def read(source: Source, hints: Hints) -> Iterator[Item]:
         problems = _collect(rows, header, columns, spec, delimiter)
     except csv.Error as error:
         raise ValueError(f"it is not valid CSV ({error})") from None
-    candidates = {candidate for _, found in problems.items() for candidate in found[::2]}
+    candidates = {candidate for found in problems.values() for candidate in found[::2]}
     _warn_of_results(source, candidates)
     yield replace(spec, backends=_backends(spec, candidates) | dict(spec.backends))
     run = run_for(source, NAME, target, hints)
@@ -132,13 +130,13 @@ def _collect(
     rows: Iterable[list[str]], header: list[str], columns: _Columns, spec: OpSpec, delimiter: str
 ) -> dict[tuple[Value, ...], list[Any]]:
     """For each shape, its candidates and their times in turn. A million rows must be quick, and small in memory."""
-    number = _Numbers(delimiter)
-    cell_readers = [(place, cache(_shape_reader(spec, name))) for name, place in columns.shape.items()]
+    number = Numbers(delimiter)
+    cell_readers = [(place, cache(shape_reader(spec, name))) for name, place in columns.shape.items()]
     places = [*columns.knobs.values(), *([] if columns.backend is None else [columns.backend])]
 
     @cache
     def candidate_of(cells: tuple[str, ...]) -> Candidate:
-        config = {name: _knob(cell.strip(), delimiter) for name, cell in zip(columns.knobs, cells, strict=False)}
+        config = {name: knob_of(cell.strip(), delimiter) for name, cell in zip(columns.knobs, cells, strict=False)}
         backend = "" if columns.backend is None else cells[-1].strip()
         return codec.candidate_of(backend or "kernel", {name: v for name, v in config.items() if v is not ...})
 
@@ -164,58 +162,6 @@ def _require_width(row: Sequence[str], needed: int, unnamed: Iterable[int]) -> N
         raise ValueError(f"the row is cut short: it has {len(row)} cells, and the header {needed}")
     if any(row[place].strip() for place in unnamed if place < len(row)):
         raise ValueError("the row has a cell under no heading; quote any value that holds the delimiter")
-
-
-def _shape_reader(spec: OpSpec, name: str) -> Callable[[str], Value]:
-    def size(cell: str) -> int:
-        if re.fullmatch(r"\d{1,3}\.000", cell.strip()):
-            raise ValueError(f"{name}={cell} is ambiguous; write it with no separator")
-        return shapes.size_of(name, cell)
-
-    def trait(cell: str) -> Value:
-        text = codec.text(cell.strip())
-        return shapes.trait_of(spec, name, shapes.parse_value(text) if text else spec.trait_defaults.get(name))
-
-    return size if name in spec.sizes else trait
-
-
-def _knob(cell: str, delimiter: str) -> Any:
-    """`...` if it is absent. A column with gaps comes out of pandas as floats, so 64.0 is 64."""
-    if cell.casefold() in _NO_VALUE:
-        return ...
-    value = shapes.parse_value(
-        cell.replace(",", ".") if delimiter == ";" and re.fullmatch(r"\d+,\d+", cell) else cell.lower()
-    )
-    return cell if type(value) is str else int(value) if type(value) is float and value.is_integer() else value
-
-
-class _Numbers:
-    """Reads times, and refuses to guess where a comma or a point could mark thousands."""
-
-    def __init__(self, delimiter: str) -> None:
-        self._delimiter, self._point, self._comma = delimiter, "", ""
-
-    def time(self, cell: str) -> float:
-        if "," not in cell:
-            try:
-                value = float(cell)
-            except ValueError:
-                if cell.strip().casefold() in _NO_TIME:
-                    return nan
-                raise ValueError(f"the time {cell!r:.60} is not a number") from None
-            if "." in cell:
-                self._point = cell
-        elif re.fullmatch(r"-?\d{1,3}(,\d{3})+\.\d+", cell := cell.strip()):
-            value, self._point = float(cell.replace(",", "")), cell
-        elif re.fullmatch(r"-?(\d+|\d{1,3}(\.\d{3})+),\d+([eE][-+]?\d+)?", cell):
-            if self._delimiter != ";" and re.fullmatch(r"[1-9]\d{0,2},\d{3}", cell):
-                raise ValueError(f"the time {cell} is ambiguous; write it with a decimal point and no other separator")
-            value, self._comma = float(cell.replace(".", "").replace(",", ".")), cell
-        else:
-            raise ValueError(f"the time {cell!r:.60} is not a number")
-        if self._point and self._comma:
-            raise ValueError(f"the times {self._point} and {self._comma} mix a decimal point and a decimal comma")
-        return value
 
 
 def _measurements(found: Sequence[Any], run: Run, unit_us: float) -> list[Measurement]:

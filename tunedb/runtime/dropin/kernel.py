@@ -1,18 +1,16 @@
-"""The decorator, and the kernel that it makes."""
+"""A kernel under `tunedb.autotune`: a config for each key, chosen at its first call and then kept."""
 
 import logging
-import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
-import triton
 from triton.runtime.autotuner import Autotuner
 
 from ... import recording, settings
 from ...errors import UsageError
-from ...records import Buckets, is_buckets
+from ...records import Buckets
 from .. import adapter, serving
 from .call import Call
 from .identity import Identity
@@ -21,8 +19,6 @@ from .launcher import Launch, Launcher
 log = logging.getLogger("tunedb")
 
 Reference = Callable[[dict[str, Any]], Mapping[str, torch.Tensor]]
-
-_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "pre_hook", "ir_override")
 
 
 class Chosen(NamedTuple):
@@ -182,74 +178,3 @@ class Kernel(Autotuner):  # type: ignore[misc]
 
 adapter.hide_from_dynamo(Kernel.run)
 adapter.hide_from_dynamo(Kernel._run)
-
-
-def autotune(
-    configs: Iterable[Any],
-    key: Sequence[str],
-    prune_configs_by: Mapping[str, Any] | None = None,
-    reset_to_zero: Sequence[str] | None = None,
-    restore_value: Sequence[str] | None = None,
-    pre_hook: Callable[..., Any] | None = None,
-    post_hook: Callable[..., Any] | None = None,
-    warmup: int | None = None,
-    rep: int | None = None,
-    use_cuda_graph: bool = False,
-    do_bench: Callable[..., Any] | None = None,
-    cache_results: bool = False,
-    *,
-    buckets: Mapping[str, Buckets] | None = None,
-    interpolate: bool = True,
-    default: Any = None,
-    reference: Reference | None = None,
-    tolerance: float | None = None,
-    name: str | None = None,
-) -> Callable[[Any], Any]:
-    """`triton.autotune`, with each config looked up instead of benchmarked. The arguments before `*` are Triton's.
-
-    configs: each a `triton.Config`, or a dict of knobs and launch options, such as `tunedb.space` gives.
-    buckets: for keys that are sizes: `"pow2"`, or a rising list of upper edges. By default each value is its own.
-    interpolate: with False, a config serves only the keys or buckets that it was tuned for.
-    default: which of `configs` serves where nothing is tuned; a dict may give only some knobs. By default, the first
-        that fits.
-    reference: takes a dict of the arguments by name, and gives `{name: right content}` for those that the kernel
-        writes. Without it, the result that most configs agree on counts as right.
-    tolerance: the largest error of a right result, in place of the bound that follows the dtypes.
-    name: the kernel's name in databases. With it, an edited kernel keeps its rows, labelled stale.
-    """
-    listed = [_config(config) for config in configs or ()]
-    wanted = dict(default or {}) if isinstance(default, Mapping | None) else _config(default).all_kwargs()
-    rules = {size: rule if isinstance(rule, str) else list(rule) for size, rule in (buckets or {}).items()}
-    if isinstance(key, str):
-        raise UsageError(f"key={key!r} must be a list of argument names: write [{key!r}]")
-    for size, rule in rules.items():
-        if size not in key or not is_buckets(rule):
-            raise UsageError(
-                f"buckets={{{size!r}: {rule!r}}}: give a key, and 'exact', 'pow2' or a rising list of sizes"
-            )
-    if wanted and not any(wanted.items() <= config.all_kwargs().items() for config in listed):
-        raise UsageError(f"the default {wanted} is not one of the configs")
-    if tolerance is not None and not tolerance >= 0:
-        raise UsageError(f"tolerance={tolerance} must be 0 or more")
-    if name is not None and not re.fullmatch(r"[\w.-]+", name):
-        raise UsageError(f"name={name!r} may hold only letters, digits, '_', '.' and '-'")
-
-    def decorate(fn: Any) -> Kernel:
-        if not hasattr(fn, "arg_names"):
-            raise UsageError(f"@tunedb.autotune goes above @triton.jit, but it was given {fn!r}")
-        hooks = pre_hook, post_hook, prune_configs_by, warmup, rep, use_cuda_graph, do_bench, cache_results
-        kernel = Kernel(fn, fn.arg_names, listed, key, reset_to_zero, restore_value, *hooks)
-        kernel._name, kernel._buckets, kernel._interpolate = name, rules, interpolate
-        kernel._default, kernel._reference, kernel._tolerance = wanted, reference, tolerance
-        return kernel
-
-    return decorate
-
-
-def _config(config: Any) -> Any:
-    if isinstance(config, Mapping):
-        knobs = {name: value for name, value in config.items() if name not in _OPTIONS}
-        return triton.Config(knobs, **{name: config[name] for name in _OPTIONS if name in config})
-    if not isinstance(config, triton.Config):
-        raise UsageError(f"a config must be a triton.Config or a dict, not {config!r}")
-    return config

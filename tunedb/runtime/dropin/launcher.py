@@ -45,8 +45,7 @@ class Launcher:
         self._kernel, self._direct = kernel, adapter.can_launch_directly(kernel)
         while hasattr(kernel.fn, "fn"):
             kernel = kernel.fn
-        self.interpreted = adapter.is_interpreted(kernel)
-        if self.interpreted:
+        if adapter.is_interpreted(kernel):
             self.device_index = lambda: -1
         elif torch.cuda.is_available():
             torch.cuda.init()

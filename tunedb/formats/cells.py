@@ -1,0 +1,65 @@
+"""The cells of a table, as people and spreadsheets write them."""
+
+import re
+from collections.abc import Callable
+from math import nan
+from typing import Any
+
+from .. import shapes
+from ..records import OpSpec, Value
+from ..store import codec
+
+_NO_VALUE = ("", "nan", "n/a", "na", "#n/a", "-")
+_NO_TIME = (*_NO_VALUE, "none", "null", "oom", "error", "fail", "failed", "timeout")
+
+
+def shape_reader(spec: OpSpec, name: str) -> Callable[[str], Value]:
+    def size(cell: str) -> int:
+        if re.fullmatch(r"\d{1,3}\.000", cell.strip()):
+            raise ValueError(f"{name}={cell} is ambiguous; write it with no separator")
+        return shapes.size_of(name, cell)
+
+    def trait(cell: str) -> Value:
+        text = codec.text(cell.strip())
+        return shapes.trait_of(spec, name, shapes.parse_value(text) if text else spec.trait_defaults.get(name))
+
+    return size if name in spec.sizes else trait
+
+
+def knob_of(cell: str, delimiter: str) -> Any:
+    """`...` if it is absent. A column with gaps comes out of pandas as floats, so 64.0 is 64."""
+    if cell.casefold() in _NO_VALUE:
+        return ...
+    value = shapes.parse_value(
+        cell.replace(",", ".") if delimiter == ";" and re.fullmatch(r"\d+,\d+", cell) else cell.lower()
+    )
+    return cell if type(value) is str else int(value) if type(value) is float and value.is_integer() else value
+
+
+class Numbers:
+    """Reads times, and refuses to guess where a comma or a point could mark thousands."""
+
+    def __init__(self, delimiter: str) -> None:
+        self._delimiter, self._point, self._comma = delimiter, "", ""
+
+    def time(self, cell: str) -> float:
+        if "," not in cell:
+            try:
+                value = float(cell)
+            except ValueError:
+                if cell.strip().casefold() in _NO_TIME:
+                    return nan
+                raise ValueError(f"the time {cell!r:.60} is not a number") from None
+            if "." in cell:
+                self._point = cell
+        elif re.fullmatch(r"-?\d{1,3}(,\d{3})+\.\d+", cell := cell.strip()):
+            value, self._point = float(cell.replace(",", "")), cell
+        elif re.fullmatch(r"-?(\d+|\d{1,3}(\.\d{3})+),\d+([eE][-+]?\d+)?", cell):
+            if self._delimiter != ";" and re.fullmatch(r"[1-9]\d{0,2},\d{3}", cell):
+                raise ValueError(f"the time {cell} is ambiguous; write it with a decimal point and no other separator")
+            value, self._comma = float(cell.replace(".", "").replace(",", ".")), cell
+        else:
+            raise ValueError(f"the time {cell!r:.60} is not a number")
+        if self._point and self._comma:
+            raise ValueError(f"the times {self._point} and {self._comma} mix a decimal point and a decimal comma")
+        return value
