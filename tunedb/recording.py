@@ -17,7 +17,7 @@ from pathlib import Path
 from . import programs, settings
 from .files import drafting, require_writable
 from .records import Problem
-from .workload import MAX_PROBLEMS
+from .workload import MAX_PROBLEMS, counted
 
 
 class _Tally:
@@ -80,7 +80,7 @@ def record(command: Sequence[str], out: Path, patch_triton: bool = False) -> tup
         status = programs.run(command, {settings.RECORD: folder}, patch_triton=patch_triton) or 0
         calls = collected(Path(folder))
     if calls:
-        ordered = sorted(calls, key=lambda line: (-calls[line], line))
+        ordered = counted(sorted(calls.items(), key=lambda call: (-call[1], call[0])))
         with drafting(out) as draft:
-            draft.write_text("".join(json.dumps(json.loads(line) | {"count": calls[line]}) + "\n" for line in ordered))
+            draft.write_text("".join(json.dumps(line) + "\n" for line in ordered))
     return status, calls

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from functools import cached_property, lru_cache
 from itertools import pairwise
 from math import prod
@@ -29,6 +30,11 @@ def to_json(value: Mapping[str, Any]) -> str:
 def to_text(value: Mapping[str, Any]) -> str:
     """A shape or a config as it is typed on the command line."""
     return ",".join(f"{name}={item if isinstance(item, str) else json.dumps(item)}" for name, item in value.items())
+
+
+def now() -> str:
+    """The one spelling of a moment, since runs are ordered by this text."""
+    return datetime.now(UTC).isoformat(timespec="microseconds")
 
 
 def is_buckets(rule: Any) -> bool:

@@ -69,6 +69,11 @@ class Entry:
             yield self.spec.problem(dict(zip(self.values, values, strict=True)))
 
 
+def counted(calls: Iterable[tuple[str, int]]) -> list[dict[str, Any]]:
+    """A workload's objects, from each one's JSON without its count, and that count."""
+    return [json.loads(line) | {"count": count} for line, count in calls]
+
+
 def read(workload: Workload, ops: Collection[str] = ()) -> list[Line]:
     """The lines of a file, or of a list of the same objects. With `ops`, only theirs."""
     return [line for line in _lines(workload) if not ops or line.op in ops]

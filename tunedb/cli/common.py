@@ -16,6 +16,7 @@ Db = Annotated[Path | None, typer.Option("--db", metavar="FILE", help="Use this 
 Gpu = Annotated[str | None, typer.Option("--gpu", metavar="NAME", help="A GPU such as H100. None is needed here.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Ops = Annotated[list[str] | None, typer.Argument(metavar="[OP]...", help="By default, all.", show_default=False)]
+OnlyOps = Annotated[list[str] | None, typer.Option("--op", metavar="OP", help="Only this op; repeat for more.")]
 WorkloadFile = Annotated[Path | None, typer.Option("--workload", metavar="FILE", help="Problems, as JSON Lines.")]
 Device = Annotated[str | None, typer.Option(metavar="cpu|cuda:N", help="By default a GPU, or else the CPU.")]
 Timeout = Annotated[float, typer.Option(metavar="SECONDS", help="When a candidate counts as hung.")]

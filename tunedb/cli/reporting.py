@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from ..errors import TunedbError, UsageError
-from .common import NOTHING, Db, Device, Gpu, Imports, Json, Ops, Timeout, WorkloadFile, import_all, print_json
+from .common import NOTHING, Db, Device, Gpu, Imports, Json, OnlyOps, Ops, Timeout, WorkloadFile, import_all, print_json
 from .tuning import show_progress
 
 Threshold = Annotated[float, typer.Option(metavar="PERCENT", min=0, help="A smaller change of time does not count.")]
@@ -22,7 +22,7 @@ def diff(
         bool, typer.Option("--fail-on-regression", help="Exit with 1 if B is slower on a problem, or lacks one.")
     ] = False,
     threshold: Threshold = 5.0,
-    ops: Annotated[list[str] | None, typer.Option("--op", metavar="OP", help="Only this op; repeat for more.")] = None,
+    ops: OnlyOps = None,
     gpu: Gpu = None,
     as_json: Json = False,
 ) -> None:

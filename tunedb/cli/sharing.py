@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from .common import Db, Gpu, Imports, Json, Ops, import_all, print_json
+from .common import Db, Gpu, Imports, Json, OnlyOps, Ops, import_all, print_json
 
 if TYPE_CHECKING:
     from ..sharing.importing import Imported
@@ -23,7 +23,7 @@ def export(
         bool | None,
         typer.Option("--compact/--all", help="Only what serving needs, or every row. By default a db is compact."),
     ] = None,
-    ops: Annotated[list[str] | None, typer.Option("--op", metavar="OP", help="Only this op; repeat for more.")] = None,
+    ops: OnlyOps = None,
     gpu: Gpu = None,
     db: Db = None,
     as_json: Json = False,

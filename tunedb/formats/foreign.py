@@ -3,13 +3,12 @@
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
 from math import inf
 from typing import Any
 
 from .. import __version__, hardware
 from ..kernel_names import BACKEND, op_name, shape_of
-from ..records import IMPORTED, BackendSpec, Batch, Candidate, Item, Measurement, OpSpec, Run, Target, Value
+from ..records import IMPORTED, BackendSpec, Batch, Candidate, Item, Measurement, OpSpec, Run, Target, Value, now
 from ..store import codec
 from .source import Source
 
@@ -36,7 +35,7 @@ def run_for(source: Source, origin: str, *circumstances: object) -> Run:
     """One file is one run. Its id follows its content and how it was read, so importing it again adds nothing."""
     name = source.name.encode(errors="replace").decode()
     uid = hashlib.sha256(ascii((source.digest, name, origin, circumstances)).encode()).hexdigest()[:32]
-    return Run(uid, datetime.now(UTC).isoformat(timespec="microseconds"), __version__, IMPORTED + origin, label=name)
+    return Run(uid, now(), __version__, IMPORTED + origin, label=name)
 
 
 def timed(candidate: Candidate, run: Run, time: Any, unit_us: float, **columns: Any) -> Measurement:

@@ -94,7 +94,8 @@ class Interpolator:
                 yield [tuning for _, tuning in group]
             else:
                 spans = [max(axis) - min(axis) for axis in zip(*(place for place, _ in group), strict=True)]
-                along = [place[spans.index(max(spans))] for place, _ in group]
+                longest = spans.index(max(spans))
+                along = [place[longest] for place, _ in group]
                 group = [group[number] for number in sorted(range(len(group)), key=along.__getitem__)]
                 groups += group[: len(group) // 2], group[len(group) // 2 :]
 

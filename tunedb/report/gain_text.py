@@ -1,12 +1,11 @@
 """The report's tables and sentences, which the terminal, Markdown and the page all show."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from ..records import to_text
 from .gains import Section, summary, totals
-from .tables import micros, plain, print_table, say, times
+from .tables import import_notes, micros, plain, print_table, say, times
 
 TEXT_COLUMNS = 2
 
@@ -46,8 +45,7 @@ def sentences(section: Section) -> Iterator[str]:
         f"Problems: {len(section.rows)}. Slower than the default or the vendor: {found['losses']}. "
         f"With no winner: {found['without_winner']}. Failed candidates: {failures}."
     )
-    for origin, count in Counter(row.result.origin for row in section.rows if row.result.origin).items():
-        yield f"Imported from {origin}, and unchecked: {count}."
+    yield from import_notes(row.result for row in section.rows)
     if total := found["weighted"]:
         yield _estimate("The workload", total)
     if section.uncovered_calls:

@@ -56,11 +56,15 @@ def print_results(results: Sequence[Result]) -> None:
             notes.append(f"Gain over the default: {geometric_mean(gains):.2f}x (geomean).")
         if failed := sum(row.failed for row in rows):
             notes.append(f"Failed candidates: {failed}; `tunedb explain` gives the reasons.")
-        if origins := Counter(row.origin for row in rows if row.origin):
-            notes += [f"Imported from {origin}, and unchecked: {count}." for origin, count in origins.items()]
+        notes += import_notes(rows)
         if partial := sum(row.backend is not None and row.checked and not row.exhaustive for row in rows):
             notes.append(f"Not every candidate was tried for {partial} of these.")
         say(" ".join(notes))
+
+
+def import_notes(results: Iterable[Result]) -> list[str]:
+    origins = Counter(result.origin for result in results if result.origin)
+    return [f"Imported from {origin}, and unchecked: {count}." for origin, count in origins.items()]
 
 
 def _result_row(result: Result) -> list[str]:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from ..formats.foreign import Hints
 from ..formats.source import Source
 from ..records import Item, OpSpec
 from ..store.reader import Reader
-from ..workload import Line
+from ..workload import Line, counted
 from .contents import Counts, add_to, items_in
 
 log = logging.getLogger("tunedb")
@@ -59,8 +60,8 @@ def import_files(paths: Sequence[Path], db: Path | None, hints: Hints) -> Import
 
     stream = items()
     if (first := next(stream, None)) is not None:  # a workload alone must not create a database
-        add_to(result.db, (item for part in ([first], stream) for item in part))
-    result.workload = [json.loads(line) | {"count": count} for line, count in calls.items()]
+        add_to(result.db, chain([first], stream))
+    result.workload = counted(calls.items())
     return result
 
 

@@ -65,15 +65,13 @@ class BulkWriter(Writer):
                 if isinstance(item, Batch):
                     self._put(item)
                 elif isinstance(item, Override):
-                    row = self._override_row(item)
-                    self._delete_overrides(row, ())
-                    self._db.table("overrides").insert(row)
+                    self._put_override(item, ())
                 elif (stored := self._stored_spec(item)) != item or [*stored.sizes] != [*item.sizes]:
                     self._put_spec(self._joined_spec(stored or item, item))
 
     def rewrite(self, problem: Problem, batches: Iterable[Batch]) -> None:
         """Make these the problem's only rows."""
-        row = self._problem_id(problem)
+        row = self._id("problems", problem.stored)
         for table in ("measurements", "tunings"):
             self._db.conn.execute(f"DELETE FROM {table} WHERE problem_id = ?", (row,))
         for batch in batches:
@@ -88,15 +86,9 @@ class BulkWriter(Writer):
             self._db.execute("PRAGMA cache_spill = ON")
             self._db.vacuum()
 
-    def _problem_id(self, problem: Problem) -> int:
-        key = (*problem.stored.values(),)
-        execute = self._db.conn.execute
-        found = execute("SELECT id FROM problems WHERE op = ? AND traits = ? AND sizes = ?", key).fetchone()
-        return int((found or [execute("INSERT INTO problems VALUES (NULL, ?, ?, ?)", key).lastrowid])[0])
-
     def _put(self, batch: Batch) -> None:
         op, run = batch.problem.op, self._run_ids(batch.run)
-        key = self._problem_id(batch.problem), self._target_ids(batch.target), run
+        key = self._id("problems", batch.problem.stored), self._target_ids(batch.target), run
         candidate_id = self._candidate_ids
         candidates, sources, _, *result = zip(*batch.rows, strict=True)
         # Binding None is slow, so a column that holds nothing else is left out.

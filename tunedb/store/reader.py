@@ -161,12 +161,13 @@ class Reader:
             AND NOT EXISTS (SELECT 1 FROM tunings WHERE problem_id = p.id AND target_id = t.id))"""
         sql = f"""SELECT id, traits, sizes FROM problems p WHERE op = ? AND (traits, sizes) > (?, ?)
             {lacks_a_final * unfinished} ORDER BY traits, sizes LIMIT {_PAGE}"""
-        page = [(0, "", "")]
-        while page := self._read(sql, (spec.name, *page[-1][1:]), lambda *row: row):
-            found = []
-            with self._lock, self._guarded():
-                found = [self._batches(spec, *row) for row in page]
-            yield from filter(None, found)
+
+        def build(row: int, traits: str, sizes: str) -> tuple[str, str, list[Batch]]:
+            return traits, sizes, self._batches(spec, row, traits, sizes)
+
+        page = [("", "", list[Batch]())]
+        while page := self._read(sql, (spec.name, *page[-1][:2]), build):
+            yield from filter(None, (batches for _, _, batches in page))
 
     @contextmanager
     def snapshot(self) -> Iterator[None]:
@@ -187,10 +188,7 @@ class Reader:
         sql = f"SELECT candidate_id, run_id, {_RESULT} {rows}"
         if not screens:
             sql += f" AND (stage = 'final' OR candidate_id IN (SELECT candidate_id {rows} AND failure NOT NULL))"
-        with self._lock, self._guarded():
-            if not self._failed:
-                return self._decoded(self._connection.execute(sql, {"problem": problem, "target": target}).fetchall())
-        return []
+        return self._read_all(sql, {"problem": problem, "target": target}, self._decoded)
 
     def _decoded(self, rows: Sequence[Any]) -> list[Measurement]:
         """Each row is a candidate, a run, and then the result."""
@@ -226,9 +224,14 @@ class Reader:
         return codec.candidate_of(backend, _mapping(config)), codec.text(source)
 
     def _read(self, sql: str, parameters: Sequence[Any] | dict[str, Any], build: Callable[..., T]) -> list[T]:
+        return self._read_all(sql, parameters, lambda rows: [build(*row) for row in rows])
+
+    def _read_all(
+        self, sql: str, parameters: Sequence[Any] | dict[str, Any], build: Callable[[list[Any]], list[T]]
+    ) -> list[T]:
         with self._lock, self._guarded():
             if not self._failed:
-                return [build(*row) for row in self._connection.execute(sql, parameters).fetchall()]
+                return build(self._connection.execute(sql, parameters).fetchall())
         return []
 
     @contextmanager

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -78,9 +79,7 @@ class Writer:
     def set_override(self, override: Override) -> None:
         """A new pin replaces the one for the same problem and GPU."""
         with self.transaction():
-            row = self._override_row(override)
-            self._delete_overrides(row, ("backend", "config") if override.kind == "pin" else ())
-            self._db.table("overrides").insert(row)
+            self._put_override(override, ("backend", "config") if override.kind == "pin" else ())
 
     def remove_overrides(self, overrides: Sequence[Override]) -> None:
         with self.transaction():
@@ -106,6 +105,12 @@ class Writer:
     def _put_spec(self, spec: OpSpec) -> None:
         row = {name: value if name == "name" else json.dumps(value) for name, value in codec.spec_fields(spec).items()}
         self._db.table("ops").upsert(row, pk="name")
+
+    def _put_override(self, override: Override, ignoring: Sequence[str]) -> None:
+        """It replaces those that differ from it only in the ignored columns."""
+        row = self._override_row(override)
+        self._delete_overrides(row, ignoring)
+        self._db.table("overrides").insert(row)
 
     def _override_row(self, override: Override) -> dict[str, Any]:
         return {
@@ -134,7 +139,13 @@ class Writer:
 
     def _id(self, table: str, row: dict[str, Any]) -> int:
         """Find or add a row. `Table.lookup` would inspect the schema each time, and add an index."""
-        values = list(row.values())
-        found = self._db.conn.execute(f"SELECT id FROM {table} WHERE {' AND '.join(f'{c} IS ?' for c in row)}", values)
-        insert = f"INSERT INTO {table} ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})"
-        return int((found.fetchone() or [self._db.conn.execute(insert, values).lastrowid])[0])
+        (select, insert), values, execute = _statements(table, *row), [*row.values()], self._db.conn.execute
+        return int((execute(select, values).fetchone() or [execute(insert, values).lastrowid])[0])
+
+
+@cache
+def _statements(table: str, *columns: str) -> tuple[str, str]:
+    return (
+        f"SELECT id FROM {table} WHERE {' AND '.join(f'{column} IS ?' for column in columns)}",
+        f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})",
+    )

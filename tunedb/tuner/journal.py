@@ -8,6 +8,7 @@ import os
 import pickle
 import signal
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -39,6 +40,7 @@ class Journal:
     def __init__(self, job: Job) -> None:
         self._db, self._folder = Path(job.db), Path(job.folder)
         self._in_hand = self._folder / "in-hand"
+        self._read_up_to: Counter[str] = Counter()
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -79,9 +81,11 @@ class Journal:
         self._append("reached", reached)
 
     def deaths(self) -> list[InHand]:
+        """Those since this object was last asked."""
         return self._entries("deaths")
 
     def reached(self) -> list[Reached]:
+        """Those since this object was last asked."""
         return self._entries("reached")
 
     def _read(self) -> InHand | None:
@@ -96,6 +100,8 @@ class Journal:
     def _entries(self, name: str) -> list[Any]:
         entries = []
         with suppress(FileNotFoundError, EOFError, pickle.UnpicklingError), (self._folder / name).open("rb") as file:
+            file.seek(self._read_up_to[name])
             while True:
                 entries.append(pickle.load(file))
+                self._read_up_to[name] = file.tell()
         return entries

@@ -5,15 +5,10 @@ import subprocess
 import uuid
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from datetime import UTC, datetime
 from pathlib import Path
 
 from .. import __version__, settings
-from ..records import Run
-
-
-def now() -> str:
-    return datetime.now(UTC).isoformat(timespec="microseconds")
+from ..records import Run, now
 
 
 def new_run(functions: Iterable[Callable[..., object]], method: str, label: str | None) -> Run:

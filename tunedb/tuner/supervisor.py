@@ -11,11 +11,12 @@ from pathlib import Path
 from .. import programs, recording, registry, settings
 from ..database import Database
 from ..errors import TunedbError
+from ..records import now
 from ..report.results import JobReport, summarise
 from ..store.writer import Writer
+from ..workload import counted
 from .job import Progress, tune
 from .journal import Journal, Reached
-from .provenance import now
 
 log = logging.getLogger("tunedb")
 
@@ -39,9 +40,8 @@ def tune_program(
         reached, calls = Journal(job).reached(), recording.collected(Path(folder))
 
     report = _report(path, reached)
-    lines = [json.loads(line) | {"count": count} for line, count in calls.items()]
     # Any other op was tuned on the spot, by the program that declares it.
-    if installed := [line for line in lines if line["op"] in registry.announced()]:
+    if installed := [line for line in counted(calls.items()) if line["op"] in registry.announced()]:
         ops = tune(
             workload=installed, db=path, quick=quick, retune=retune, timeout=timeout_s, label=label, progress=progress
         )
@@ -56,14 +56,12 @@ def tune_program(
 
 
 def _run_to_the_end(command: Sequence[str], patch_triton: bool, job: settings.Job, progress: Progress) -> int | None:
-    journal, shown, known = Journal(job), 0, set[object]()
+    journal, known = Journal(job), set[object]()
 
     def watch() -> None:
-        nonlocal shown
         journal.end_if_hung(job.timeout_s)
-        for reached in journal.reached()[shown:]:
+        for reached in journal.reached():
             progress(0.0, str(reached.problem))
-            shown += 1
 
     variables = {settings.JOB: json.dumps(job), settings.RECORD: job.folder}
     while True:
