@@ -1,4 +1,6 @@
-"""Awkward calls of `linear`, shared by the interpreter's test and the GPU's. Run as a script, it is the former."""
+"""Awkward calls of `linear`, and small configs of its back ends."""
+
+import inspect
 
 import torch
 
@@ -44,33 +46,10 @@ def assert_right(y, x, w, bias=None):
     torch.testing.assert_close(y.double(), expected, rtol=limit, atol=limit * 2)
 
 
-def launch(candidate, args):
-    device = args[0].device
+def launch(candidate, args, op=op):
+    """On the CPU, a Triton candidate needs the interpreter."""
+    bound = inspect.signature(op.reference).bind(*args)
+    bound.apply_defaults()
+    device, args = args[0].device, bound.args
     target = Target("interpreter") if device.type == "cpu" else devices.target_of(device)
     return bind(op.plan(candidate, op.problem(args), target, args), device)(*args)
-
-
-def mend_the_interpreter():
-    """It gives a comparison of integer scalars an integer type, and from Triton 3.9 refuses the mask made from one."""
-    from triton.runtime.interpreter import InterpreterBuilder
-
-    load = InterpreterBuilder.create_masked_load
-
-    def load_with_a_boolean_mask(builder, pointers, mask, *rest):
-        mask.data = mask.data.astype(bool)
-        return load(builder, pointers, mask, *rest)
-
-    InterpreterBuilder.create_masked_load = load_with_a_boolean_mask
-
-
-if __name__ == "__main__":
-    mend_the_interpreter()
-    torch.manual_seed(0)
-    checked = 0
-    for dtype in (torch.float16, torch.float32):  # the interpreter cannot multiply bfloat16
-        for name, args in cases(dtype, "cpu").items():
-            for candidate in (TILED, UNSPLIT, SPLIT):
-                print(dtype, name, candidate)
-                assert_right(launch(candidate, args), *args)
-                checked += 1
-    print(checked)

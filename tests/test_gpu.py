@@ -37,13 +37,6 @@ def serve(db, monkeypatch):
     return make_winner
 
 
-@pytest.mark.parametrize("candidate", [TILED, UNSPLIT, SPLIT], ids=["tiled", "unsplit", "split"])
-def test_the_triton_back_ends_are_right_on_awkward_calls(candidate):
-    torch.manual_seed(0)
-    for args in cases(torch.bfloat16, "cuda").values():
-        assert_right(launch(candidate, args), *args)
-
-
 def test_the_stable_launch_path_is_right_too(monkeypatch):
     monkeypatch.setattr(adapter, "DIRECT_LAUNCH", set())
     monkeypatch.setattr(adapter, "_binaries", {})

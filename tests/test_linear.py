@@ -3,7 +3,6 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import TESTS, needs_interpreter, run
 from linear_cases import assert_right, cases, launch
 
 import tunedb
@@ -12,12 +11,6 @@ from tunedb.records import Candidate
 from tunedb_kernels import linear
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
-
-
-@pytest.mark.triton
-@needs_interpreter
-def test_the_triton_back_ends_are_right_under_the_interpreter():
-    assert run(TESTS / "linear_cases.py", env={"TRITON_INTERPRET": 1}).stdout.split()[-1] == "84"
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -1,4 +1,4 @@
-"""The CPU's back ends of `linear`, besides the stock one."""
+"""The CPU's back ends, besides the stock ones."""
 
 import torch
 from torch import Tensor
@@ -6,37 +6,41 @@ from torch import Tensor
 import tunedb
 from tunedb import Config, Plan, Problem, Target
 
+from . import activations
+from .product import Operands, Product
+
 CONFIGS = tunedb.space(BLOCK_N=[256, 1024, 4096], swap=[False, True], upcast=[False, True])
 
 
-def legal(problem: Problem, config: Config, target: Target) -> bool:
-    return problem.work > 0 and not (config["upcast"] and problem["dtype"] == "float32")
+def legal(operands: Operands, problem: Problem, config: Config, target: Target) -> bool:
+    return problem.work > 0 and not (config["upcast"] and operands.x_bytes == 4)
 
 
-def blocked(plan: Plan, config: Config, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
-    y = plan.empty((*x.shape[:-1], w.shape[0]), x.dtype)
-    plan.call(_blocked, x, w, bias, y, config["BLOCK_N"], config["swap"], config["upcast"])
+def build(plan: Plan, config: Config, product: Product) -> Tensor:
+    y = plan.empty(product.shape, product.dtype)
+    plan.call(_blocked, y, config["BLOCK_N"], config["swap"], config["upcast"], *product)
     return y
 
 
-def _blocked(x: Tensor, w: Tensor, bias: Tensor | None, y: Tensor, block: int, swap: bool, upcast: bool) -> None:
+def _blocked(y: Tensor, block: int, swap: bool, upcast: bool, *parts: object) -> None:
     """A block of w at a time. Most CPUs multiply fp32 far faster than 16-bit types, and a block converts in cache."""
-    dtype = torch.float32 if upcast else x.dtype
-    rows, out = x.reshape(-1, x.shape[-1]).to(dtype), y.view(-1, y.shape[-1])
-    for start in range(0, w.shape[0], block):
+    product = Product._make(parts)
+    x, w, n = product.x, product.w, product.w.shape[-2]
+    dtype = torch.float32 if upcast else y.dtype
+    rows = (x if w.ndim == 3 else x.reshape(-1, x.shape[-1])).to(dtype)
+    out = y.view(*rows.shape[:-1], n)
+    if product.x_scale is not None:
+        rows = (rows * product.x_scale.reshape(-1, 1)).to(dtype)
+
+    def times(weights: Tensor, span: slice) -> Tensor:
+        part = weights[..., span, :].to(dtype)
+        if product.w_scale is not None:  # before the product, which might overflow fp16 without it
+            part = (part * product.w_scale[span, None]).to(dtype)
+        return (part @ rows.mT).mT if swap else rows @ part.mT
+
+    for start in range(0, n, block):
         span = slice(start, start + block)
-        part = w[span].to(dtype)
-        product = (part @ rows.t()).t() if swap else rows @ part.t()
-        out[:, span] = product if bias is None else product + bias[span]
-
-
-def by_row(plan: Plan, config: Config, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
-    y = plan.empty((*x.shape[:-1], w.shape[0]), x.dtype)
-    plan.call(_by_row, x, w, bias, y)
-    return y
-
-
-def _by_row(x: Tensor, w: Tensor, bias: Tensor | None, y: Tensor) -> None:
-    """Only for batch-invariant mode. Each row is copied first, since a BLAS sums differently at another alignment."""
-    for row, out in zip(x.reshape(-1, x.shape[-1]), y.view(-1, y.shape[-1]), strict=True):
-        out.copy_(torch.nn.functional.linear(row.clone(memory_format=torch.contiguous_format), w, bias))
+        z = times(w, span) if product.bias is None else times(w, span) + product.bias[span]
+        z = activations.apply(z, product.activation)
+        z = z if product.up is None else z * times(product.up, span)
+        out[..., span] = z if product.residual is None else z + product.residual.reshape(out.shape)[..., span]

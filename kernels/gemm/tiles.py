@@ -1,9 +1,9 @@
-"""What the Triton back ends of `linear` share: the inner loop, the epilogue, and their arguments."""
+"""The kernel that reads through pointers, and so takes any strides on any GPU. Two back ends launch it."""
 
-from itertools import pairwise
 from math import gcd
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -11,118 +11,186 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from tunedb import Config, Plan, Problem, Target
 
-MAX_SIZE = 2**31 - 2**16  # a row or column index, rounded up to a tile, stays in int32; offsets are int64
+from . import epilogue
+from .epilogue import finish
+from .product import Operands, Product, cdiv, copied, indexable, is_sm90, overlapped, row_stride, typed_for
+from .widening import multiply_add, zeros_for
 
 
 @triton.jit
-def product(
-    a: tl.tensor,
-    b: tl.tensor,
-    a_rows: tl.tensor,
-    b_rows: tl.tensor,
-    a_count: tl.tensor,
-    b_count: tl.tensor,
-    a_row: tl.tensor,
-    a_col: tl.tensor,
-    b_row: tl.tensor,
-    b_col: tl.tensor,
-    first: tl.tensor,
-    last: tl.tensor,
+def prefetch(pointers: tl.tensor) -> None:
+    """Start bringing these lines into the L2. That is safe even while an earlier kernel may still write them."""
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, False, 1)
+
+
+@triton.jit
+def locate(tile: tl.tensor, row_tiles: tl.tensor, column_tiles: tl.tensor, group: tl.tensor) -> tuple[tl.tensor, ...]:
+    """A tile's row and column. Bands of `group` rows are swept in turn, so tiles that run together share the L2."""
+    band, place = tile // (group * column_tiles), tile % (group * column_tiles)
+    height = tl.minimum(group, row_tiles - band * group)
+    return band * group + place % height, place // height
+
+
+@triton.jit
+def load_rows(pointers: tl.tensor, live: tl.tensor, left: tl.tensor, EVEN_K: tl.constexpr) -> tl.tensor:
+    inside = live[:, None]
+    if not EVEN_K:
+        inside &= tl.arange(0, pointers.shape[1])[None, :] < left
+    return tl.load(pointers, inside, 0.0)
+
+
+@triton.jit(do_not_specialize=["activation", "M", "group"])
+def multiply_tiles(
+    x: tl.tensor,
+    w: tl.tensor,
+    up: tl.tensor,
+    y: tl.tensor,
+    up_shares: tl.tensor,
+    x_scale: tl.tensor,
+    w_scale: tl.tensor,
+    bias: tl.tensor,
+    biases: tl.tensor,
+    activation: tl.tensor,
+    residual: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
     K: tl.tensor,
+    x_batch: tl.tensor,
+    x_row: tl.tensor,
+    x_col: tl.tensor,
+    w_batch: tl.tensor,
+    w_row: tl.tensor,
+    w_col: tl.tensor,
+    group: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     EVEN_K: tl.constexpr,
     ALIGN: tl.constexpr,
-    PDL: tl.constexpr,
-) -> tl.tensor:
-    """`a[a_rows] @ b[b_rows].T` in fp32, summed over the blocks `first` to `last` of K."""
+    SWAP: tl.constexpr,
+    AHEAD: tl.constexpr,
+    SM90: tl.constexpr,
+    EARLY: tl.constexpr = False,
+    LINE: tl.constexpr = 128,
+) -> None:
+    """A `Product`, into a contiguous y[share, batch, M, N]. A program computes one tile over one share of K.
+
+    `up` has w's strides. With several shares there is no epilogue, and its sums go to `up_shares`. The first AHEAD
+    bytes of each row of w are requested before the kernel that precedes this one has ended.
+    """
     if ALIGN > 1:  # a no-op that tells the compiler how wide its loads may be
-        K, a_row, b_row = K // ALIGN * ALIGN, a_row // ALIGN * ALIGN, b_row // ALIGN * ALIGN
-    ks = tl.arange(0, BLOCK_K)
-    start = (first * BLOCK_K + ks).to(tl.int64)
-    a += a_rows.to(tl.int64)[:, None] * a_row + start[None, :] * a_col
-    b += b_rows.to(tl.int64)[None, :] * b_row + start[:, None] * b_col
-    a_inside, b_inside = a_rows[:, None] < a_count, b_rows[None, :] < b_count
-    total = tl.zeros((a_rows.shape[0], b_rows.shape[0]), tl.float32)
-    if PDL:
+        K, x_row, w_row = K // ALIGN * ALIGN, x_row // ALIGN * ALIGN, w_row // ALIGN * ALIGN
+    tile, row_tiles, column_tiles = tl.program_id(0), tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N)
+    matrix = tl.program_id(1).to(tl.int64)
+    share, shares, blocks = tl.program_id(1), tl.num_programs(1), tl.cdiv(K, BLOCK_K)
+    if x_batch is not None:
+        tiles = row_tiles * column_tiles
+        batch, tile = (tile // tiles).to(tl.int64), tile % tiles
+        x += batch * x_batch
+        w += batch * w_batch
+        matrix = matrix * (tl.num_programs(0) // tiles) + batch
+    row_tile, column_tile = locate(tile, row_tiles, column_tiles, group)
+    rows, columns = row_tile * BLOCK_M + tl.arange(0, BLOCK_M), column_tile * BLOCK_N + tl.arange(0, BLOCK_N)
+    first, last = share * blocks // shares, (share + 1) * blocks // shares
+    tl.assume(first < last)  # allowing for an empty loop makes ptxas wait for each matrix instruction in turn
+
+    if AHEAD:
+        lines = first * BLOCK_K + tl.arange(0, AHEAD // LINE) * (8 * LINE // w.dtype.element_ty.primitive_bitwidth)
+        lines = tl.minimum(columns, N - 1).to(tl.int64)[:, None] * w_row + tl.minimum(lines, K - 1)[None, :]
+        prefetch(w + lines)
+        if up is not None:
+            prefetch(up + lines)
+        if w_scale is not None:
+            prefetch(w_scale + tl.minimum(columns, N - 1))
+    ks = (first * BLOCK_K + tl.arange(0, BLOCK_K)).to(tl.int64)[None, :]
+    x += rows.to(tl.int64)[:, None] * x_row + ks * x_col
+    places = columns.to(tl.int64)[:, None] * w_row + ks * w_col
+    w += places
+    total = zeros_for(x.dtype.element_ty, w.dtype.element_ty, BLOCK_M, BLOCK_N, SWAP)
+    up_total = None if up is None else total
+    if up is not None:
+        up += places
+    if SM90:
         gdc_wait()
+        if EARLY:
+            gdc_launch_dependents()
     for block in range(first, last):
-        if EVEN_K:
-            a_tile, b_tile = tl.load(a, a_inside, 0.0), tl.load(b, b_inside, 0.0)
-        else:
-            inside = ks < K - block * BLOCK_K
-            a_tile, b_tile = tl.load(a, a_inside & inside[None, :], 0.0), tl.load(b, b_inside & inside[:, None], 0.0)
-        total = tl.dot(a_tile, b_tile, total, input_precision="ieee")
-        a += tl.cast(a_col, tl.int64) * BLOCK_K
-        b += tl.cast(b_col, tl.int64) * BLOCK_K
-    if PDL:
+        left = K - block * BLOCK_K
+        x_tile = load_rows(x, rows < M, left, EVEN_K)
+        total = multiply_add(total, x_tile, load_rows(w, columns < N, left, EVEN_K), SWAP, SM90)
+        if up is not None:
+            up_total = multiply_add(up_total, x_tile, load_rows(up, columns < N, left, EVEN_K), SWAP, SM90)
+            up += tl.cast(w_col, tl.int64) * BLOCK_K
+        x += tl.cast(x_col, tl.int64) * BLOCK_K
+        w += tl.cast(w_col, tl.int64) * BLOCK_K
+    if SM90 and not EARLY:
         gdc_launch_dependents()
-    return total
+
+    if SWAP:
+        total, up_total = total.T, None if up is None else up_total.T
+    live, rows = rows < M, matrix * M + rows
+    places, inside = rows[:, None] * N + columns[None, :], live[:, None] & (columns < N)[None, :]
+    if up_shares is None:
+        total = finish(total, up_total, rows, columns, live, N, x_scale, w_scale, bias, biases, activation, residual)
+    else:
+        tl.store(up_shares + places, up_total, inside)
+    tl.store(y + places, total.to(y.dtype.element_ty), inside)
 
 
-@triton.jit
-def load_bias(bias: tl.tensor, has_bias: tl.tensor, columns: tl.tensor, N: tl.tensor) -> tl.tensor:
-    """Zeros where there is no bias. Deciding that at run time halves the number of binaries."""
-    return tl.load(bias + columns, (columns < N) & (has_bias != 0), 0.0).to(tl.float32)
+def fits(operands: Operands, problem: Problem, config: Config, target: Target) -> bool:
+    """Whether the sizes can be indexed, the sums fit in registers, and the pipeline's tiles in shared memory."""
+    m, n = config["BLOCK_M"], config["BLOCK_N"] * operands.weights
+    staged = (m * operands.x_bytes + n * operands.w_bytes) * config["BLOCK_K"] * config["num_stages"]
+    sums = m * n * (2 if operands.x_bytes == operands.w_bytes == 1 else 1)
+    return indexable(problem) and sums <= 128 * 32 * config["num_warps"] and staged <= (target.shared_memory or staged)
 
 
-def row_stride(tensor: Tensor) -> int | None:
-    """The stride between rows once the leading dimensions are merged, or None if no one stride reaches them all."""
-    if tensor.is_contiguous():
-        return tensor.shape[-1]
-    leading = [(size, stride) for size, stride in zip(tensor.shape[:-1], tensor.stride(), strict=False) if size != 1]
-    if any(outer != size * inner for (_, outer), (size, inner) in pairwise(leading)):
-        return None
-    return leading[-1][1] if leading else tensor.shape[-1]
+def launch(plan: Plan, config: Config, product: Product, *, group: int, shares: int, swap: bool, ahead: int) -> Tensor:
+    problem, sm90 = plan.problem, is_sm90(plan.target)
+    (m, n, k), x, w, up = (problem["M"], problem["N"], problem["K"]), product.x, product.w, product.up
+    if up is not None and up.stride() != w.stride():
+        w, up = copied(plan, w), copied(plan, up)
+    if w.ndim == 3:
+        batch, (x_batch, x_row, _), (w_batch, w_row, w_col) = len(w), x.stride(), w.stride()
+    else:
+        x = x if row_stride(x) is not None else copied(plan, x)
+        batch, x_batch, x_row, w_batch, (w_row, w_col) = 1, None, row_stride(x) or 0, None, w.stride()
+    x, w = typed_for(plan.target, x, w)
 
-
-def cdiv(size: int, block: int) -> int:
-    return -(-size // block)
-
-
-def overlaps_launches(target: Target) -> bool:
-    """From Hopper on, a kernel may start while the one before it drains (programmatic dependent launch)."""
-    arch = target.arch or ""
-    return arch.startswith("sm_") and int(arch[3:]) >= 90
-
-
-def _copy(plan: Plan, tensor: Tensor) -> Tensor:
-    dense = plan.empty(tensor.shape, tensor.dtype)
-    plan.call(Tensor.copy_, dense, tensor)
-    return dense
-
-
-def arguments(plan: Plan, config: Config, x: Tensor, w: Tensor, bias: Tensor | None) -> dict[str, Any]:
-    """The arguments and launch options that both kernels take."""
-    if row_stride(x) is None:
-        x = _copy(plan, x)
-    if bias is not None and not bias.is_contiguous():
-        bias = _copy(plan, bias)
-    (n, k), x_row, (w_row, w_col) = w.shape, row_stride(x) or 0, w.stride()
-    align, pdl = gcd(k, x_row, w_row, 16), overlaps_launches(plan.target)
-    return {
-        "x": x,
-        "w": w,
-        "bias": w if bias is None else bias,
-        "has_bias": int(bias is not None),
-        "M": plan.problem["M"],
+    shares = min(shares, cdiv(k, config["BLOCK_K"]))
+    out = y = plan.empty(product.shape, product.dtype)
+    up_shares = None
+    if shares > 1:
+        out = plan.empty((shares, batch * m, n), torch.float32 if y.dtype.is_floating_point else y.dtype)
+        up_shares = None if up is None else plan.empty(out.shape, out.dtype)
+    row_tiles, align = cdiv(m, config["BLOCK_M"]), gcd(k, x_row, w_row, 16)
+    named: dict[str, Any] = {
+        **(epilogue.arguments(plan, product, y) if shares == 1 else epilogue.nothing()),
+        "M": m,
         "N": n,
         "K": k,
+        "x_batch": x_batch,
         "x_row": x_row,
         "x_col": x.stride(-1),
+        "w_batch": w_batch,
         "w_row": w_row,
         "w_col": w_col,
+        "group": min(group, row_tiles),
+        "BLOCK_M": config["BLOCK_M"],
+        "BLOCK_N": config["BLOCK_N"],
+        "BLOCK_K": config["BLOCK_K"],
         "EVEN_K": k % config["BLOCK_K"] == 0,
         "ALIGN": align if align < 16 else 1,  # Triton finds multiples of 16 by itself
-        "PDL": pdl,
-        **{name: config[name] for name in ("BLOCK_M", "BLOCK_N", "BLOCK_K", "num_warps", "num_stages")},
-        **({"launch_pdl": True} if pdl else {}),
+        "SWAP": swap,
+        "AHEAD": config.get("AHEAD", ahead) if sm90 and w_col == 1 else 0,
+        "EARLY": config.get("EARLY", False),
+        "LINE": config.get("LINE", 128),
+        "num_warps": config["num_warps"],
+        "num_stages": config["num_stages"],
+        **overlapped(sm90),
     }
-
-
-def fits(problem: Problem, config: Config, target: Target) -> bool:
-    """Whether the sizes can be indexed, and the pipeline's tiles fit in shared memory."""
-    if not problem.work or max(problem["M"], problem["N"], problem["K"]) > MAX_SIZE:
-        return False
-    width = 4 if problem["dtype"] == "float32" else 2
-    staged = (config["BLOCK_M"] + config["BLOCK_N"]) * config["BLOCK_K"] * width * config["num_stages"]
-    return bool(staged <= (target.shared_memory or staged))
+    grid = (batch * row_tiles * cdiv(n, config["BLOCK_N"]), shares)
+    plan.launch(multiply_tiles, grid, x, w, up, out, up_shares, **named)
+    if shares > 1:
+        epilogue.add_pass(plan, product, y, out, up_shares, shares)
+    return y

@@ -1,13 +1,15 @@
 """Every use of a private name of Triton or torch. When either changes, this is the file to update."""
 
+import copy
 import hashlib
+import inspect
 import json
 import os
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, cached_property, reduce
+from functools import cache, cached_property, lru_cache, reduce
 from operator import or_
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,19 +20,22 @@ from torch.autograd import forward_ad
 from triton import knobs
 from triton._C import libtriton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.driver import CudaLauncher
 from triton.compiler import ASTSource, CompiledKernel, make_backend
 from triton.compiler.errors import CompilationError
 from triton.runtime.cache import triton_key
 from triton.runtime.errors import OutOfResources, PTXASError
 from triton.runtime.jit import JITFunction, create_function_from_signature
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-__all__ = ["OutOfResources"]
+__all__ = ["OutOfResources", "TensorDescriptor"]
 
 UNFIT = (OutOfResources, CompilationError, PTXASError)  # what a config that cannot run raises, before any launch
 
 # The C launcher's arguments change between releases, so it is called only where that has run on a GPU.
 # Everywhere else plans go through `CompiledKernel.run`.
 DIRECT_LAUNCH = {("cuda", "3.6")}
+MAX_ADDRESSES = 256  # remembered for each tensor descriptor of a plan: a weight in every layer of a deep model
 
 # torch: the dispatcher
 
@@ -134,6 +139,13 @@ class Pointer:
 
     def ptr_range(self) -> int:
         return self.tensor.untyped_storage().nbytes()
+
+
+def rebased(descriptor: Any, base: Any) -> Any:
+    """A tensor descriptor like this one, over another tensor or a stand-in for one."""
+    moved = copy.copy(descriptor)
+    moved.base = base
+    return moved
 
 
 def is_interpreted(kernel: Any) -> bool:
@@ -243,6 +255,13 @@ class Binary:
         draft.replace(index)
         return compiled
 
+    def prepare(self) -> None:
+        """Compile it, and the C launcher that Triton 3.6 would otherwise build at its first launch."""
+        compiled = self.compile()
+        if _verified(compiled):
+            with suppress(Exception):  # that takes the driver's library, which a machine with no GPU lacks
+                CudaLauncher(compiled.src, compiled.metadata)
+
     def load(self, index: int) -> "Loaded":
         if index not in self._loaded:
             with torch.accelerator.device_index(index):
@@ -283,6 +302,9 @@ def is_watched(kernel: Any) -> bool:
     return False
 
 
+_closure = cache(inspect.getclosurevars)
+
+
 class Loaded(NamedTuple):
     """A kernel on a GPU. Launch it with `launch(x, y, z, stream, *fixed, *arguments)`."""
 
@@ -290,13 +312,38 @@ class Loaded(NamedTuple):
     fixed: tuple[Any, ...]
     shared_bytes: int
     compiled: Any  # keeps the module loaded
+    direct: bool
+
+    def with_descriptors(self, descriptors: Sequence[Any]) -> tuple[Callable[..., None], list[Callable[[int], Any]]]:
+        """A launcher, and for each tensor descriptor a function from its address to the arguments that stand for it.
+
+        Encoding a descriptor costs about as much as a launch, and a model's tensors keep returning to one address.
+        """
+        if not descriptors:
+            return self.launch, []
+        layouts = self.direct and self.compiled.metadata.tensordesc_meta
+        wrapped = _closure(self.launch) if layouts else None
+
+        def encoder(place: int, descriptor: Any) -> Callable[[int], Any]:
+            def encode(address: int) -> Any:
+                base = descriptor.base
+                moved = rebased(descriptor, Pointer(base.slot, base.offset, base.dtype, address, base.tensor))
+                return wrapped.globals["make_tensordesc_arg"](moved, layouts[place]) if wrapped else [moved]
+
+            return lru_cache(maxsize=MAX_ADDRESSES)(encode)
+
+        launch = wrapped.nonlocals["launcher"] if wrapped else self.launch
+        return launch, [encoder(*pair) for pair in enumerate(descriptors)]
+
+
+def _verified(compiled: Any) -> bool:
+    return (compiled.metadata.target.backend, ".".join(triton.__version__.split(".")[:2])) in DIRECT_LAUNCH
 
 
 def _loaded(compiled: Any) -> Loaded:
     run, meta = compiled.run, compiled.metadata
     described = (compiled.packed_metadata, None, None, None)  # and no launch metadata or hooks
-    verified = (meta.target.backend, ".".join(triton.__version__.split(".")[:2])) in DIRECT_LAUNCH
-    if verified and not (run.global_scratch_size or run.profile_scratch_size):
+    if _verified(compiled) and not (run.global_scratch_size or run.profile_scratch_size):
         fixed = (compiled.function, run.launch_cooperative_grid, run.launch_pdl, None, None, *described)
-        return Loaded(run.launch, fixed, meta.shared, compiled)
-    return Loaded(run, (compiled.function, *described), meta.shared, compiled)
+        return Loaded(run.launch, fixed, meta.shared, compiled, direct=True)
+    return Loaded(run, (compiled.function, *described), meta.shared, compiled, direct=False)

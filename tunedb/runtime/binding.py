@@ -6,13 +6,13 @@ one form share one compiled text, and nothing from a database is ever executed.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
 
 from . import adapter
-from .adapter import Pointer
+from .adapter import Pointer, TensorDescriptor
 from .plan import Allocate, Call, Launch, Plan
 
 Bound = Callable[..., Any]
@@ -49,14 +49,21 @@ def spell(plan: Plan, device: torch.device, empty: Callable[..., torch.Tensor] |
     constants: list[Any] = []
 
     def tensor(value: Any) -> str:
+        if type(value) is TensorDescriptor:
+            constants.append(partial(adapter.rebased, value))
+            return f"{{}}({tensor(value.base)})"
         if type(value) is not Pointer:
             constants.append(value)
             return "{}"
-        if value is plan._slots[value.slot]:
+        if value is (whole := plan._slots[value.slot]):
             return f"t{value.slot}"
         view = value.tensor
         constants.extend((adapter.restrider(), tuple(view.shape), view.stride(), view.storage_offset()))
-        return f"{{}}(t{value.slot}, {{}}, {{}}, {{}})"
+        text = f"{{}}(t{value.slot}, {{}}, {{}}, {{}})"
+        if whole and whole.dtype != value.dtype:
+            constants.append(value.dtype)
+            return text + ".view({})"
+        return text
 
     index = device.index
     if device.type != "cpu" and not all(type(step) is Call for step in plan._steps):
@@ -68,11 +75,15 @@ def spell(plan: Plan, device: torch.device, empty: Callable[..., torch.Tensor] |
             constants += empty or adapter.allocator(device), *step[1:]
         elif isinstance(step, Launch):
             loaded = step.binary.load(index)
-            constants += loaded.launch, *step.grid, *loaded.fixed
+            launch, encoders = loaded.with_descriptors([arg for arg in step.args if type(arg) is TensorDescriptor])
+            constants += launch, *step.grid, *loaded.fixed
             arguments = ["{}"] * len(loaded.fixed)
             for arg in step.args:
                 if type(arg) is Pointer:
                     arguments.append(_address(arg.slot, arg.offset))
+                elif type(arg) is TensorDescriptor:
+                    arguments.append(f"*{{}}({_address(arg.base.slot, arg.base.offset)})")
+                    constants.append(encoders.pop(0))
                 else:
                     arguments.append("{}")
                     constants.append(arg)

@@ -70,7 +70,7 @@ def _parameters(op: "Op") -> list[Parameter]:
         elif "Tensor" in str(hint):
             raise UsageError(f"{op.name}: {name} is a list of tensors; pass each as its own parameter")
         else:
-            parameters.append(Parameter("scalar" if hint in (bool, int, float, str) else "other", default))
+            parameters.append(Parameter("scalar" if hint in (bool, int, float, str, str | None) else "other", default))
     if not any(parameter.kind == "tensor" for parameter in parameters):
         raise UsageError(f"{op.name} has no parameter annotated as torch.Tensor, so it has no device to run on")
     return parameters

@@ -9,10 +9,11 @@ import torch
 from ..errors import UsageError
 from ..records import Problem, Target
 from . import adapter
-from .adapter import Binary, Pointer
+from .adapter import Binary, Pointer, TensorDescriptor
 
 META = torch.device("meta")
 ALIGNMENT = 16  # bytes; Triton specialises pointers on it
+_PLAIN = {int, bool, type(None)}
 
 
 class Allocate(NamedTuple):
@@ -64,14 +65,17 @@ class Plan:
         return tensor
 
     def launch(self, kernel: Any, grid: Sequence[int], /, *args: Any, **keywords: Any) -> None:
-        """`kernel[grid](*args, **keywords)` for a `@triton.jit` kernel. Tensors may be views of the plan's tensors."""
+        """`kernel[grid](*args, **keywords)` for a `@triton.jit` kernel.
+
+        Tensors may be views of the plan's tensors, and so may the base of one of Triton's `TensorDescriptor`s.
+        """
         if adapter.is_interpreted(kernel):
             self._interpreted = True
             self.call(kernel[tuple(grid)], *args, **keywords)
             return
         if self.target.device == "cpu" or self.target.arch is None:
             raise UsageError("a Triton kernel needs a GPU; on the CPU, TRITON_INTERPRET=1 runs it slowly for tests")
-        keywords |= {name: self._refer(v) for name, v in keywords.items() if type(v) not in (int, bool)}
+        keywords |= {name: self._refer(v) for name, v in keywords.items() if type(v) not in _PLAIN}
         binary, bound = adapter.specialise(kernel, self.target.arch, [*map(self._refer, args)], keywords)
         self._steps.append(Launch(binary, (*grid, 1, 1)[:3], [*bound.values()]))
 
@@ -119,14 +123,21 @@ class Plan:
 
     def _refer(self, value: Any, *, whole: bool = False) -> Any:
         """A tensor's place in the plan. With `whole`, it must be rebuilt as a tensor, not only as an address."""
+        if type(value) is TensorDescriptor:
+            base = self._refer(value.base, whole=whole)
+            if base.misalignment:
+                raise UsageError(f"a tensor descriptor needs a tensor that starts at a multiple of {ALIGNMENT} bytes")
+            return adapter.rebased(value, base)
         if not isinstance(value, torch.Tensor):
             return value
         if id(value) in self._by_id:
             return self._by_id[id(value)]
         for base in self._by_id.values():
             if base.tensor.untyped_storage() is value.untyped_storage():
-                if whole and value.dtype != base.dtype:
-                    raise UsageError("only a kernel can take a view of another dtype; make it inside plan.call")
+                if whole and value.dtype.itemsize != base.dtype.itemsize:
+                    raise UsageError(
+                        "only a kernel can take a view with elements of another size; make it inside plan.call"
+                    )
                 offset = int(value.storage_offset()) * value.element_size()
                 return Pointer(base.slot, offset, value.dtype, (base.misalignment + offset) % ALIGNMENT, value)
         raise UsageError(

@@ -31,7 +31,7 @@ class Compiler:
     def compile(self, problem: Problem, candidate: Candidate, target: Target, place: int) -> Outcome | None:
         op = registry.declared[problem.op]
         try:
-            op.plan(candidate, problem, target, op.inputs(problem, META))._binaries()[place].compile()
+            op.plan(candidate, problem, target, op.inputs(problem, META))._binaries()[place].prepare()
         except Exception as error:
             return failed("compile", error)
         return None

@@ -33,7 +33,7 @@ from .worker import Machine, Worker
 log = logging.getLogger("tunedb")
 
 SAVE_EVERY_S = 0.5  # the most work that a kill can cost, besides the candidate in hand
-LOOKAHEAD = 8  # problems whose binaries are compiled ahead of the one being timed
+LOOKAHEAD, GAINED = 8, 3  # problems compiled ahead of the one being timed, at first; and how many more start after each
 COMPILE_S = 0.7  # for estimates: one binary on one core
 
 
@@ -138,7 +138,7 @@ def _tune_all(
             progress(min(1.0, spent / total), str(task.problem))
 
         session.tune(task, compiling.popleft(), advance)
-        compiling += [pool.submit(t.problem, t.missing) for t in tasks[place + LOOKAHEAD :][:1]]
+        compiling += [pool.submit(t.problem, t.missing) for t in tasks[LOOKAHEAD + GAINED * place :][:GAINED]]
 
 
 class Session:

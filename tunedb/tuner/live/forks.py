@@ -71,7 +71,7 @@ def _compile(binary: Binary, pipe: int) -> NoReturn:
         signal.alarm(int(TIMEOUT_S))
         os.dup2(pipe, 1)
         os.dup2(pipe, 2)
-        binary.compile()
+        binary.prepare()
         os._exit(0)
     except Exception as error:
         os.write(2, f"\n{' '.join(f'{type(error).__name__}: {error}'.split())}".encode())

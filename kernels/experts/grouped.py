@@ -1,0 +1,199 @@
+"""The Triton back ends of `moe`: sort the pairs, multiply each expert's rows twice, and add up each token's results.
+
+The knobs have vLLM's names and meanings. As there, one config serves both products, and BLOCK_SIZE_N counts gate and
+up columns together.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+import tunedb
+from tunedb import Config, Plan, Problem, Target
+
+from ..gemm.activations import NAMES, activate
+from ..gemm.product import MAX_SIZE, cdiv, copied, is_sm90, overlapped, row_stride
+from ..gemm.tiles import load_rows, locate
+from ..gemm.widening import multiply_add, zeros_for
+from . import routing
+
+
+@triton.jit(do_not_specialize=["activation", "top_k", "group"])
+def multiply_by_experts(
+    x: tl.tensor,
+    w: tl.tensor,
+    y: tl.tensor,
+    x_tiles: tl.tensor,
+    w_tiles: tl.tensor,
+    order: tl.tensor,
+    bounds: tl.tensor,
+    activation: tl.tensor,
+    top_k: tl.tensor,
+    E: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
+    x_row: tl.tensor,
+    w_expert: tl.tensor,
+    w_row: tl.tensor,
+    w_col: tl.tensor,
+    group: tl.tensor,
+    EXPERTS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    EVEN_K: tl.constexpr,
+    SM90: tl.constexpr,
+) -> None:
+    """One tile of one expert's product, N columns wide. The grid allows for any routing, so some programs are idle.
+
+    With an activation this is the first product: rows of x are gathered by token, w has N gate rows and then N up rows,
+    and y is in sorted order. Without, x is in sorted order, and rows of y are scattered by pair. `x_tiles` and `w_tiles`
+    are descriptors that replace the pointers, or None.
+    """
+    GATED: tl.constexpr = activation is not None
+    WIDTH: tl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
+    SWAP: tl.constexpr = BLOCK_M < 64
+    experts = tl.arange(0, EXPERTS)
+    if SM90:
+        gdc_wait()
+    starts = tl.load(bounds + experts, experts < E, 0).to(tl.int32)
+    stops = tl.load(bounds + experts + 1, experts < E, 0).to(tl.int32)
+    counts = tl.cdiv(stops - starts, BLOCK_M)
+    row_tiles, column_tiles = tl.sum(counts), tl.cdiv(N, WIDTH)
+    if tl.program_id(0) >= row_tiles * column_tiles:
+        return
+    row_tile, column_tile = locate(tl.program_id(0), row_tiles, column_tiles, group)
+    within = row_tile - (tl.cumsum(counts) - counts)
+    own = (within >= 0) & (within < counts)
+    expert, top = tl.sum(tl.where(own, experts, 0)), tl.sum(tl.where(own, starts + within * BLOCK_M, 0))
+    rows, left = top + tl.arange(0, BLOCK_M), column_tile * WIDTH
+    live = rows < tl.sum(tl.where(own, stops, 0))
+    pairs = tl.load(order + rows, live, 0)
+
+    lanes, ks = tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)[None, :]
+    columns = left + lanes % WIDTH if GATED else left + lanes
+    x += (pairs // top_k if GATED else rows).to(tl.int64)[:, None] * x_row + ks
+    w += (
+        expert.to(tl.int64) * w_expert
+        + (lanes // WIDTH * N + columns).to(tl.int64)[:, None] * w_row
+        + ks.to(tl.int64) * w_col
+    )
+    total = zeros_for(x.dtype.element_ty, w.dtype.element_ty, BLOCK_M, BLOCK_N, SWAP)
+    tl.assume(K > 0)
+    for k in range(0, K, BLOCK_K):
+        x_tile = load_rows(x + k, live, K - k, EVEN_K) if x_tiles is None else x_tiles.load([top, k])
+        if w_tiles is None:
+            w_tile = load_rows(w + tl.cast(k, tl.int64) * w_col, columns < N, K - k, EVEN_K)
+        else:
+            w_tile = w_tiles.load([expert, 0, left, k]).reshape(BLOCK_N, BLOCK_K)
+        total = multiply_add(total, x_tile, w_tile, SWAP, SM90)
+    if SM90:
+        gdc_launch_dependents()
+
+    if SWAP:
+        total = total.T
+    if GATED:
+        gate, up = total.reshape(BLOCK_M, 2, WIDTH).permute(0, 2, 1).split()
+        total = activate(gate, activation) * up
+    columns = left + tl.arange(0, WIDTH)[None, :]
+    y += (rows if GATED else pairs).to(tl.int64)[:, None] * N + columns
+    tl.store(y, total.to(y.dtype.element_ty), live[:, None] & (columns < N))
+
+
+def _sensible(config: Config) -> bool:
+    m, n, k, warps = (config[name] for name in ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "num_warps"))
+    if m < 64:
+        return bool(warps == 4 and config["GROUP_SIZE_M"] == 1 and 8192 <= n * k <= 16384)
+    return bool(n >= 128 and k <= 128 and 64 * 32 * warps <= m * n <= 128 * 32 * warps)
+
+
+CONFIGS = tunedb.space(
+    _sensible,
+    BLOCK_SIZE_M=[16, 32, 64, 128],
+    BLOCK_SIZE_N=[128, 64, 256, 32],
+    BLOCK_SIZE_K=[64, 128, 256],
+    GROUP_SIZE_M=[16, 1],
+    num_warps=[4, 8],
+    num_stages=[4, 3, 5],
+)
+
+
+def legal(problem: Problem, config: Config, target: Target) -> bool:
+    m, n, k = config["BLOCK_SIZE_M"], config["BLOCK_SIZE_N"], config["BLOCK_SIZE_K"]
+    pairs, widest = problem["M"] * problem["top_k"], max(2 * problem["N"], problem["K"])
+    if (
+        not problem.work
+        or problem["dtype"] == "float32"
+        or max(pairs, widest, _row_tiles(problem, m) * cdiv(widest, n)) > MAX_SIZE
+    ):
+        return False
+    share = pairs / problem["E"]  # an expert's rows, if the routing were even
+    suits = (m == 16 or m <= 8 * share) and (m == 128 or share <= 2 * m)
+    staged = (m + n) * k * 2 * config["num_stages"]
+    return bool(suits and staged <= (target.shared_memory or staged))
+
+
+def legal_with_tma(problem: Problem, config: Config, target: Target) -> bool:
+    aligned = problem["layout"] == "rows" and problem["N"] % 8 == problem["K"] % 8 == 0
+    return is_sm90(target) and aligned and legal(problem, config, target)
+
+
+def _row_tiles(problem: Problem, block: int) -> int:
+    """The most that any routing needs: each expert in use may end in a tile of one row."""
+    pairs = problem["M"] * problem["top_k"]
+    used = min(pairs, problem["E"])
+    return int(used + (pairs - used) // block)
+
+
+def build(
+    plan: Plan,
+    config: Config,
+    x: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    activation: str,
+    *,
+    tma: bool,
+) -> Tensor:
+    e, top_k = plan.problem["E"], plan.problem["top_k"]
+    block_m, block_n, block_k = config["BLOCK_SIZE_M"], config["BLOCK_SIZE_N"], config["BLOCK_SIZE_K"]
+    x = x if x.stride(-1) == 1 and row_stride(x) is not None else copied(plan, x)
+    routes = routing.route(plan, x, weights, ids)
+
+    def multiply(x: Tensor, w: Tensor, activation: int | None) -> Tensor:
+        parts = 2 if activation else 1
+        n, k = w.shape[1] // parts, w.shape[2]
+        y, x_tiles, w_tiles = plan.empty((ids.numel(), n), x.dtype), None, None
+        if tma:
+            w_tiles = TensorDescriptor(
+                w, [e, parts, n, k], [parts * n * k, n * k, k, 1], [1, parts, block_n // parts, block_k]
+            )
+            x_tiles = None if activation else TensorDescriptor.from_tensor(x, [block_m, block_k])
+        named: dict[str, Any] = {
+            "group": config["GROUP_SIZE_M"],
+            "EXPERTS": 1 << (e - 1).bit_length(),
+            "BLOCK_M": block_m,
+            "BLOCK_N": block_n,
+            "BLOCK_K": block_k,
+            "EVEN_K": k % block_k == 0,
+            "num_warps": config["num_warps"],
+            "num_stages": config["num_stages"],
+            **overlapped(is_sm90(plan.target)),
+        }
+        grid = (_row_tiles(plan.problem, block_m) * cdiv(n * parts, block_n),)
+        tensors = x, w, y, x_tiles, w_tiles, routes.order, routes.bounds
+        plan.launch(
+            multiply_by_experts, grid, *tensors, activation, top_k, e, n, k, row_stride(x), *w.stride(), **named
+        )
+        return y
+
+    results = multiply(multiply(x, w1, NAMES.index(activation)), w2, None)
+    y = plan.empty(x.shape, x.dtype)
+    routing.combine(plan, results, routes, y)
+    return y

@@ -1,0 +1,59 @@
+"""Giving an op the family's back ends."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from math import sqrt
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tunedb import Config, Plan, Problem, Target
+
+from .product import Operands, Product
+
+FP8_SUMS = 2**-8  # what the matrix unit's short sums of fp8 products add to the error
+TILING: dict[str, Any] = {"tiles": {"M": "BLOCK_M", "N": "BLOCK_N"}, "steps": {"K": "BLOCK_K"}}
+
+
+class Family:
+    """`product(plan, *args)` describes a call of `op`, and `operands(problem)` a problem of it, or gives None."""
+
+    def __init__(
+        self, op: Any, product: Callable[..., Product], operands: Callable[[Problem], Operands | None]
+    ) -> None:
+        self._op, self._product, self._operands = op, product, operands
+
+    def add(self, name: str, module: Any, configs: Iterable[Config] | None = None, **options: Any) -> None:
+        """`module` has `CONFIGS`, `legal(operands, problem, config, target)` and `build(plan, config, product)`."""
+        operands_of, legal = self._operands, module.legal
+
+        def constraint(problem: Problem, config: Config, target: Target) -> bool:
+            operands = operands_of(problem)
+            return operands is not None and legal(operands, problem, config, target)
+
+        register = self._op.backend(name, configs=configs or module.CONFIGS, constraint=constraint, **options)
+        register(partial(_build, module.build, self._product))
+
+
+def _build(
+    build: Callable[..., Tensor], product: Callable[..., Product], plan: Plan, config: Config, *args: Any
+) -> Tensor:
+    return build(plan, config, product(plan, *args))
+
+
+def tolerance(dtype: torch.dtype, roundings: int, length: int) -> float:
+    """As the tuner's own bound, for a stock sequence that rounds to `dtype` more than once on its way."""
+    return (1 + roundings) * torch.finfo(dtype).eps + 4 * torch.finfo(torch.float32).eps * sqrt(max(length, 16))
+
+
+def random(shape: Iterable[int], dtype: torch.dtype, device: torch.device, scale: float = 1.0) -> Tensor:
+    """Normal values. 8-bit types ignore `scale`: int8 fills its range, and fp8 reaches from subnormals up."""
+    tensor = torch.empty(tuple(shape), dtype=dtype, device=device)
+    if tensor.is_meta:  # arithmetic on meta takes seconds to import
+        return tensor
+    if not dtype.is_floating_point:
+        return tensor.random_(torch.iinfo(dtype).min, torch.iinfo(dtype).max + 1)
+    if dtype.itemsize == 1:
+        return tensor.copy_(torch.randn(tensor.shape, dtype=torch.float16, device=device))
+    return tensor.normal_(0, scale)

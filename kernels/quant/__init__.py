@@ -1,0 +1,1 @@
+"""Quantised weights, and products with them."""

@@ -1,0 +1,238 @@
+"""`quant_linear`: y = x @ w.T + bias, for a w from `quantize`."""
+
+from math import prod
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import tunedb
+from tunedb import Config, Plan, Problem, Target, UsageError
+
+from .. import adapter
+from ..gemm import cpu, persistent, split_k, tiled, unfused
+from ..gemm.family import FP8_SUMS, TILING, Family, random, tolerance
+from ..gemm.product import DTYPES, M_BUCKETS, Operands, Product, dense, has_fp8, in_rows, indexable
+from . import int4, packing
+from .packing import GROUP_SIZES, SCHEMES, TILE_K
+from .weights import QuantizedWeight
+
+FP8 = torch.float8_e4m3fn
+_SCHEME_OF = {dtype: scheme for scheme, dtype in SCHEMES.items()}
+
+
+def _result_type(x: Tensor, out_dtype: torch.dtype | None) -> torch.dtype:
+    return x.dtype if x.element_size() > 1 else out_dtype or torch.bfloat16
+
+
+def _problem(
+    x: Tensor, data: Tensor, scales: Tensor, bias: Tensor | None, x_scale: Tensor | None, out_dtype: torch.dtype | None
+) -> dict[str, Any]:
+    scheme, dtype = _SCHEME_OF.get(data.dtype), _result_type(x, out_dtype)
+    if not x.ndim or scheme is None or scales.dtype != torch.float32 or not scales.ndim or not scales.numel():
+        raise UsageError("quant_linear needs x of shape [..., K], and the data and the scales of a QuantizedWeight")
+    (*leading, k), n = x.shape, scales.shape[-1]
+    sizes = GROUP_SIZES if scheme == "int4" else [None]
+    matches = [size for size in sizes if packing.shapes(scheme, n, k, size) == (data.shape, scales.shape)]
+    if not matches:
+        raise UsageError(f"quant_linear: x of shape {[*x.shape]} does not fit {scheme} data of shape {[*data.shape]}")
+    if x.dtype == FP8 and scheme != "fp8":
+        raise UsageError(f"quant_linear takes fp8 activations only with fp8 weights; these are {scheme}")
+    if x.dtype not in (*DTYPES, FP8) or dtype not in DTYPES:
+        got = f"{x.dtype} and {dtype}"
+        raise UsageError(
+            f"quant_linear needs bfloat16, float16 or float32 for x and the result, or e4m3 for x; got {got}"
+        )
+    if x.dtype != FP8 and (x_scale is not None or out_dtype not in (None, dtype)):
+        raise UsageError(f"quant_linear takes x_scale and out_dtype only for x in {FP8}; x is in {x.dtype}")
+    if x_scale is not None and (x_scale.dtype != torch.float32 or x_scale.shape not in _scale_shapes(leading)):
+        got = f"{[*x_scale.shape]} in {x_scale.dtype}"
+        raise UsageError(
+            f"quant_linear needs a float32 x_scale of one value, or of shape {leading} for the rows; got {got}"
+        )
+    if bias is not None and (bias.shape != (n,) or bias.dtype != dtype):
+        raise UsageError(f"quant_linear needs a bias of shape [{n}] in {dtype}; got {[*bias.shape]} in {bias.dtype}")
+    return {
+        "M": prod(leading),
+        "N": n,
+        "K": k,
+        "dtype": DTYPES[dtype],
+        "weights": f"int4_g{matches[0]}" if scheme == "int4" else scheme,
+        "fp8_x": x.dtype == FP8,
+        "layout": "rows" if in_rows(x) and data.is_contiguous() else "strided",
+    }
+
+
+def _scale_shapes(leading: list[int]) -> list[tuple[int, ...]]:
+    return [(), (1,), (*leading,), (*leading, 1)]
+
+
+def _inputs(problem: Problem, device: torch.device) -> tuple[Any, ...]:
+    """Always with a bias, and an x_scale where it may have one. They cost next to nothing, so they are not traits."""
+    (m, n, k), dtype, fp8_x = (problem[size] for size in "MNK"), getattr(torch, problem["dtype"]), problem["fp8_x"]
+    scheme, group_size = problem["weights"].partition("_")[0], int4.group_size(problem)
+    skipped = int(problem["layout"] == "strided")
+    x = random((m, skipped + k), FP8 if fp8_x else dtype, device)[:, skipped:]
+    data_shape, scales_shape = packing.shapes(scheme, n, k, group_size)
+
+    def around(shape: tuple[int, ...], middle: float) -> Tensor:
+        tensor = torch.empty(shape, dtype=torch.float32, device=device)
+        return tensor if tensor.is_meta else tensor.uniform_(middle / 2, middle * 1.5)
+
+    scales = around(scales_shape, k**-0.5 / {"int8": 74, "fp8": 1, "int4": 6.5}[scheme])  # for results of the size of 1
+    x_scale, out_dtype = (around((m,), 1), dtype) if fp8_x else (None, None)
+    return x, random(data_shape, SCHEMES[scheme], device), scales, random([n], dtype, device), x_scale, out_dtype
+
+
+def _tolerance(problem: Problem) -> float:
+    """Weights that are scaled before the product are rounded twice on the way, and so may x be."""
+    dtype = getattr(torch, problem["dtype"])
+    return tolerance(dtype, 3, problem["K"]) + FP8_SUMS * problem["fp8_x"]
+
+
+def _fake(
+    x: Tensor, data: Tensor, scales: Tensor, bias: Any = None, x_scale: Any = None, out_dtype: Any = None
+) -> Tensor:
+    return x.new_empty((*x.shape[:-1], scales.shape[-1]), dtype=_result_type(x, out_dtype))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, data, scales, _, x_scale, _ = inputs
+    if any(
+        tensor is not None and tensor.requires_grad for tensor in (data, scales, x_scale, x if x.dtype == FP8 else None)
+    ):
+        raise UsageError("quant_linear has gradients only for a 16- or 32-bit x and for the bias; detach the rest")
+    ctx.k = x.shape[-1]
+    ctx.save_for_backward(data, scales)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    need_x, _, _, need_bias, *_ = ctx.needs_input_grad
+    of_x = grad @ packing.unpack(*ctx.saved_tensors, k=ctx.k, dtype=grad.dtype) if need_x else None
+    return of_x, None, None, grad.sum_to_size(grad.shape[-1:]) if need_bias else None, None, None
+
+
+def _unpack_and_multiply(
+    x: Tensor, data: Tensor, scales: Tensor, bias: Tensor | None, x_scale: Tensor | None, out_dtype: torch.dtype | None
+) -> Tensor:
+    dtype = _result_type(x, out_dtype)
+    if x_scale is not None:
+        x = (x.to(x_scale.dtype).reshape(-1, x.shape[-1]) * x_scale.reshape(-1, 1)).view(x.shape)
+    return F.linear(x.to(dtype), packing.unpack(data, scales, x.shape[-1], dtype), bias).contiguous()
+
+
+@tunedb.op(
+    "quant_linear",
+    sizes={"M": M_BUCKETS, "N": "exact", "K": "exact"},
+    traits={
+        "dtype": [*DTYPES.values()],
+        "weights": ["int8", "fp8", *(f"int4_g{size}" for size in GROUP_SIZES)],
+        "fp8_x": [False, True],
+        "layout": ["rows", "strided"],
+    },
+    trait_defaults={"fp8_x": False, "layout": "rows"},
+    problem=_problem,
+    inputs=_inputs,
+    tolerance=_tolerance,
+    examples=["M=16,N=1536,K=768,dtype=bfloat16,weights=int4_g128"],
+    fake=_fake,
+    backward=_backward,
+    setup_context=_save,
+)
+def op(
+    x: Tensor,
+    data: Tensor,
+    scales: Tensor,
+    bias: Tensor | None = None,
+    x_scale: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    return _unpack_and_multiply(x, data, scales, bias, x_scale, out_dtype)
+
+
+def quant_linear(
+    x: Tensor,
+    w: QuantizedWeight,
+    bias: Tensor | None = None,
+    *,
+    x_scale: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`x @ w.dequantize().T + bias` for x of shape [..., K], in x's dtype, by the tuned candidate.
+
+    With fp8 weights, x may be in float8_e4m3fn too. It is then multiplied by `x_scale`, which is one float32 value or
+    one for each row, and the result is in `out_dtype`, by default bfloat16.
+    """
+    if not isinstance(w, QuantizedWeight):
+        raise UsageError(f"quant_linear needs a w from quantize(); got a {type(w).__name__}")
+    if x.shape[-1:] != w.shape[1:]:
+        raise UsageError(f"quant_linear needs x of shape [..., {w.shape[1]}] for this weight; got {[*x.shape]}")
+    return _overload(x, w.data, w.scales, bias, x_scale, out_dtype)  # type: ignore[no-any-return]
+
+
+_overload = torch.ops.tunedb.quant_linear.default
+
+
+def _product(
+    plan: Plan, x: Tensor, data: Tensor, scales: Tensor, bias: Tensor | None, x_scale: Tensor | None, out_dtype: Any
+) -> Product:
+    if x_scale is not None:
+        m = plan.problem["M"]
+        x_scale = x_scale.as_strided((m,), (0,)) if x_scale.numel() == 1 else dense(plan, x_scale).view(m)
+    shape = (*x.shape[:-1], scales.shape[-1])
+    return Product(shape, _result_type(x, out_dtype), x, data, bias, x_scale=x_scale, w_scale=scales)
+
+
+def _operands(problem: Problem) -> Operands:
+    x_bytes = 1 if problem["fp8_x"] else 4 if problem["dtype"] == "float32" else 2
+    return Operands(x_bytes, 1, "nt" if problem["layout"] == "rows" else "strided")
+
+
+_8_bit = Family(op, _product, lambda problem: None if int4.group_size(problem) else _operands(problem))
+_4_bit = Family(op, _product, lambda problem: _operands(problem) if int4.group_size(problem) else None)
+_8_bit.add("triton_split_k", split_k, split_k.NARROW_CONFIGS, default=True, splits={"K": "SPLIT_K"}, **TILING)
+_4_bit.add("triton_int4", int4, default=True, splits={"K": "SPLIT_K"}, **TILING)
+
+
+def _has_scaled_mm(problem: Problem, config: Config, target: Target) -> bool:
+    aligned = problem["N"] % 16 == problem["K"] % 16 == 0 and problem["layout"] == "rows"
+    return bool(problem.work and problem["fp8_x"] and problem["dtype"] == "bfloat16" and aligned and has_fp8(target))
+
+
+@op.backend("cublaslt", constraint=_has_scaled_mm, default=True, vendor=True)
+def _vendor_fp8(plan: Plan, config: Config, *args: Any) -> Tensor:
+    product = _product(plan, *args)
+    return plan.call(_scaled, product.x, product.w, dense(plan, product.x_scale), product.w_scale, product.bias)
+
+
+def _scaled(x: Tensor, data: Tensor, x_scale: Tensor | None, scales: Tensor, bias: Tensor | None) -> Tensor:
+    def aligned(vector: Tensor) -> Tensor:
+        return vector.clone() if vector.data_ptr() % 16 else vector.contiguous()
+
+    rows = x.reshape(-1, x.shape[-1]).contiguous()
+    left = scales.new_ones(len(rows)) if x_scale is None else aligned(x_scale)
+    bias = None if bias is None else aligned(bias)
+    y = adapter.scaled_mm(rows, data.t(), left.view(-1, 1), aligned(scales).view(1, -1), bias, out_dtype=torch.bfloat16)
+    return y.view(*x.shape[:-1], -1)
+
+
+@op.backend("cublas_triton", constraint=lambda problem, *_: indexable(problem), default=True)
+def _expanded(plan: Plan, config: Config, *args: Any) -> Tensor:
+    product = _product(plan, *args)
+    if int4.group_size(plan.problem):
+        return int4.expand_then_multiply(plan, product)
+    if product.x_scale is not None and product.x.ndim != 2:
+        product = product._replace(x=dense(plan, product.x).view(-1, plan.problem["K"]))
+    return unfused.build(plan, config, product)
+
+
+@op.backend("cublas", default=True, vendor=True)
+@op.backend("torch", devices=["cpu"], default=True, vendor=True)
+def _stock(plan: Plan, config: Config, *args: Any) -> Tensor:
+    return plan.call(_unpack_and_multiply, *args)
+
+
+_8_bit.add("triton", tiled, tiled.FEWER_CONFIGS, **TILING)
+_8_bit.add("triton_tma", persistent, **TILING)
+_8_bit.add("torch_blocked", cpu, devices=["cpu"])
