@@ -174,7 +174,7 @@ def test_a_winner_that_does_not_fit_this_gpu_gives_way_to_the_next_best(serve, d
     load = adapter.Binary.load
 
     def load_unless_tiled(binary, index):
-        if binary._source.fn.__name__ == "linear_tiled":
+        if (binary._source.fn.arg_names.index("SWAP"),) not in [k for k, v in binary._source.constants.items() if v]:
             raise adapter.OutOfResources(232448, 101376, "shared memory")
         return load(binary, index)
 

@@ -7,11 +7,18 @@ from pathlib import Path
 
 from tunedb.runtime import devices
 
-from . import bench_calls, bench_database, bench_dropin, bench_serving, bench_sharing, bench_tuning
+from . import bench_calls, bench_database, bench_dropin, bench_gemm, bench_serving, bench_sharing, bench_tuning
 
 SECTIONS = {
     "tuning": bench_tuning.tuning,
     "device": bench_calls.device,
+    "dense": bench_gemm.dense,
+    "fused": bench_gemm.fused,
+    "compiled": bench_gemm.compiled,
+    "mixed": bench_gemm.mixed,
+    "quantised": bench_gemm.quantised,
+    "gemlite": bench_gemm.gemlite,
+    "moe": bench_gemm.moe,
     "host": bench_calls.host,
     "regret": bench_serving.regret,
     "other-op": bench_serving.other_op,

@@ -2,21 +2,33 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from math import ceil
 from statistics import median
 from typing import Any
 
 import torch
 
-Operands = Sequence[tuple[torch.Tensor, ...]]
+from tunedb import registry
+from tunedb.shapes import problem_of
+
+Operands = Sequence[tuple[Any, ...]]
+LONG_US = 2000  # one launch that takes this long is a sample by itself
+
+
+def arguments(op: str, shape: Mapping[str, Any], most: int = 512) -> Operands:
+    """Random arguments of an op, in enough copies to fill the L2 four times."""
+    declared = registry.load(op)
+    make = partial(declared.inputs, problem_of(declared.spec, shape), torch.device("cuda"))
+    first = tuple(make())
+    size = sum(argument.nbytes for argument in first if isinstance(argument, torch.Tensor))
+    copies = min(most, ceil(4 * torch.cuda.get_device_properties().L2_cache_size / size))
+    return [first, *(tuple(make()) for _ in range(copies - 1))]
 
 
 def operands(shape: Mapping[str, Any]) -> Operands:
-    """Random x and w for `linear`, in enough copies to fill the L2 four times."""
-    m, n, k, dtype = shape["M"], shape["N"], shape["K"], getattr(torch, shape["dtype"])
-    cache = torch.cuda.get_device_properties().L2_cache_size
-    copies = min(512, max(2, ceil(4 * cache / ((m + n) * k * dtype.itemsize))))
-    return [tuple(torch.randn(rows, k, dtype=dtype, device="cuda") for rows in (m, n)) for _ in range(copies)]
+    """The same for `linear`: x and w alone."""
+    return [args[:2] for args in arguments("linear", {name: shape[name] for name in ("M", "N", "K", "dtype")})]
 
 
 class Replay:
@@ -24,7 +36,11 @@ class Replay:
 
     def __init__(self, function: Callable[..., object], sets: Operands) -> None:
         function(*sets[0])
-        self._launches = len(sets) * ceil(4 / len(sets))
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        function(*sets[0])
+        torch.cuda.synchronize()
+        self._launches = len(sets) * (1 if time.perf_counter() - start > LONG_US / 1e6 else ceil(4 / len(sets)))
         self._graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(self._graph):
             for turn in range(self._launches):

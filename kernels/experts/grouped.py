@@ -60,6 +60,7 @@ def multiply_by_experts(
     experts = tl.arange(0, EXPERTS)
     if SM90:
         gdc_wait()
+        gdc_launch_dependents()
     starts = tl.load(bounds + experts, experts < E, 0).to(tl.int32)
     stops = tl.load(bounds + experts + 1, experts < E, 0).to(tl.int32)
     counts = tl.cdiv(stops - starts, BLOCK_M)
@@ -91,8 +92,6 @@ def multiply_by_experts(
         else:
             w_tile = w_tiles.load([expert, 0, left, k]).reshape(BLOCK_N, BLOCK_K)
         total = multiply_add(total, x_tile, w_tile, SWAP, SM90)
-    if SM90:
-        gdc_launch_dependents()
 
     if SWAP:
         total = total.T
@@ -132,7 +131,8 @@ def legal(problem: Problem, config: Config, target: Target) -> bool:
     ):
         return False
     share = pairs / problem["E"]  # an expert's rows, if the routing were even
-    suits = (m == 16 or m <= 8 * share) and (m == 128 or share <= 2 * m)
+    tallest = 128 if (target.shared_memory or 0) >= 96 << 10 else 32
+    suits = (m == 16 or m <= 8 * share) and (m == tallest or share <= 2 * m)
     staged = (m + n) * k * 2 * config["num_stages"]
     return bool(suits and staged <= (target.shared_memory or staged))
 

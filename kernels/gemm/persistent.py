@@ -13,7 +13,7 @@ from tunedb import Config, Plan, Problem, Target
 from . import epilogue, tiles
 from .epilogue import finish
 from .product import Operands, Product, cdiv, copied, is_sm90, overlapped, row_stride, typed_for
-from .tiles import locate
+from .tiles import locate, prefetch
 from .widening import multiply_add, zeros_for
 
 MIN_ROWS = 48
@@ -39,6 +39,25 @@ def _halves(total: tl.tensor, SWAP: tl.constexpr) -> tuple[tl.tensor, ...]:
     if SWAP:
         one, other = one.T, other.T
     return one, other
+
+
+@triton.jit
+def _prefetch_tile(
+    residual: tl.tensor,
+    tile: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    group: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    """All programs reach their epilogues together, and would wait for memory there with the matrix units idle."""
+    row_tiles, column_tiles = tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N)
+    row, column = locate(tl.minimum(tile, row_tiles * column_tiles - 1), row_tiles, column_tiles, group)
+    rows = tl.minimum(row * BLOCK_M + tl.arange(0, BLOCK_M), M - 1).to(tl.int64)
+    prefetch(
+        residual + rows[:, None] * N + tl.minimum(column * BLOCK_N + tl.arange(0, BLOCK_N // 64) * 64, N - 1)[None, :]
+    )
 
 
 @triton.jit(do_not_specialize=["M", "batches", "x_batched", "w_batched", "group"])
@@ -67,7 +86,8 @@ def multiply_persistently(
     W_TRANSPOSED: tl.constexpr,
     SWAP: tl.constexpr,
     SM90: tl.constexpr,
-    FLAT: tl.constexpr = True,
+    FLAT: tl.constexpr,
+    RES: tl.constexpr,
 ) -> None:
     """A `Product`, with x, w, up and y as descriptors of three dimensions.
 
@@ -79,6 +99,9 @@ def multiply_persistently(
     tl.assume(K > 0)
     if SM90:
         gdc_wait()
+        gdc_launch_dependents()
+        if RES:
+            _prefetch_tile(residual, tl.program_id(0), M, N, group, BLOCK_M, BLOCK_N)
     for tile in tl.range(
         tl.program_id(0), tiles if batches is None else batches * tiles, tl.num_programs(0), flatten=FLAT
     ):
@@ -102,8 +125,8 @@ def multiply_persistently(
             live, rows = rows < M, rows.to(tl.int64)
             part = finish(part, up_part, rows, columns, live, N, x_scale, w_scale, bias, biases, activation, residual)
             y.store([batch, top, left], part.to(y.dtype).reshape(y.block_shape))
-    if SM90:
-        gdc_launch_dependents()
+        if RES:
+            _prefetch_tile(residual, tile + tl.num_programs(0), M, N, group, BLOCK_M, BLOCK_N)
 
 
 CONFIGS = [
@@ -184,7 +207,8 @@ def build(plan: Plan, config: Config, product: Product) -> Tensor:
         "X_TRANSPOSED": x_transposed,
         "W_TRANSPOSED": w_transposed,
         "SWAP": swap,
-        "FLAT": config.get("FLAT", up is None),
+        "FLAT": config.get("FLAT", up is None and x.element_size() == w.element_size()),
+        "RES": config.get("RES", False),
         **{name: config[name] for name in ("BLOCK_M", "BLOCK_N", "BLOCK_K", "num_warps", "num_stages")},
         **overlapped(is_sm90(plan.target)),
     }

@@ -70,8 +70,6 @@ def multiply_tiles(
     SWAP: tl.constexpr,
     AHEAD: tl.constexpr,
     SM90: tl.constexpr,
-    EARLY: tl.constexpr = False,
-    LINE: tl.constexpr = 128,
 ) -> None:
     """A `Product`, into a contiguous y[share, batch, M, N]. A program computes one tile over one share of K.
 
@@ -95,36 +93,28 @@ def multiply_tiles(
     tl.assume(first < last)  # allowing for an empty loop makes ptxas wait for each matrix instruction in turn
 
     if AHEAD:
-        lines = first * BLOCK_K + tl.arange(0, AHEAD // LINE) * (8 * LINE // w.dtype.element_ty.primitive_bitwidth)
+        lines = first * BLOCK_K + tl.arange(0, AHEAD // 128) * (1024 // w.dtype.element_ty.primitive_bitwidth)
         lines = tl.minimum(columns, N - 1).to(tl.int64)[:, None] * w_row + tl.minimum(lines, K - 1)[None, :]
         prefetch(w + lines)
         if up is not None:
             prefetch(up + lines)
-        if w_scale is not None:
-            prefetch(w_scale + tl.minimum(columns, N - 1))
-    ks = (first * BLOCK_K + tl.arange(0, BLOCK_K)).to(tl.int64)[None, :]
+    ks = tl.arange(0, BLOCK_K).to(tl.int64)[None, :]
     x += rows.to(tl.int64)[:, None] * x_row + ks * x_col
     places = columns.to(tl.int64)[:, None] * w_row + ks * w_col
-    w += places
     total = zeros_for(x.dtype.element_ty, w.dtype.element_ty, BLOCK_M, BLOCK_N, SWAP)
     up_total = None if up is None else total
-    if up is not None:
-        up += places
     if SM90:
+        if w_scale is not None:
+            prefetch(w_scale + tl.minimum(columns, N - 1))
         gdc_wait()
-        if EARLY:
-            gdc_launch_dependents()
-    for block in range(first, last):
-        left = K - block * BLOCK_K
-        x_tile = load_rows(x, rows < M, left, EVEN_K)
-        total = multiply_add(total, x_tile, load_rows(w, columns < N, left, EVEN_K), SWAP, SM90)
-        if up is not None:
-            up_total = multiply_add(up_total, x_tile, load_rows(up, columns < N, left, EVEN_K), SWAP, SM90)
-            up += tl.cast(w_col, tl.int64) * BLOCK_K
-        x += tl.cast(x_col, tl.int64) * BLOCK_K
-        w += tl.cast(w_col, tl.int64) * BLOCK_K
-    if SM90 and not EARLY:
         gdc_launch_dependents()
+    for block in range(first, last):
+        left, k = K - block * BLOCK_K, tl.cast(block, tl.int64) * BLOCK_K
+        x_tile = load_rows(x + k * x_col, rows < M, left, EVEN_K)
+        total = multiply_add(total, x_tile, load_rows(w + places + k * w_col, columns < N, left, EVEN_K), SWAP, SM90)
+        if up is not None:
+            up_tile = load_rows(up + places + k * w_col, columns < N, left, EVEN_K)
+            up_total = multiply_add(up_total, x_tile, up_tile, SWAP, SM90)
 
     if SWAP:
         total, up_total = total.T, None if up is None else up_total.T
@@ -183,8 +173,6 @@ def launch(plan: Plan, config: Config, product: Product, *, group: int, shares: 
         "ALIGN": align if align < 16 else 1,  # Triton finds multiples of 16 by itself
         "SWAP": swap,
         "AHEAD": config.get("AHEAD", ahead) if sm90 and w_col == 1 else 0,
-        "EARLY": config.get("EARLY", False),
-        "LINE": config.get("LINE", 128),
         "num_warps": config["num_warps"],
         "num_stages": config["num_stages"],
         **overlapped(sm90),

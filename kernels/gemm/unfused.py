@@ -27,7 +27,9 @@ def widen_rows(
     places, inside = row.to(tl.int64) * length + columns, columns < length
     if SM90:
         gdc_wait()
-    values = widen(tl.load(narrow + places, inside, 0.0, eviction_policy="evict_first"), wide.dtype.element_ty, SM90)
+    values = widen(
+        tl.load(narrow + places, inside, 0.0, eviction_policy="evict_first"), wide.dtype.element_ty, SM90, True
+    )
     if scale is not None:
         values = (values.to(tl.float32) * tl.load(scale + row)).to(values.dtype)
     tl.store(wide + places, values, inside)

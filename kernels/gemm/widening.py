@@ -6,19 +6,22 @@ Triton has no e4m3 type before sm_89, so such tiles arrive as uint8 unless the m
 import triton
 import triton.language as tl
 
-# A cast goes through the conversion unit one value at a time, which is slower than memory delivers them. These work on
-# pairs, in the integer and fp16 units. int8: plant the bits in the mantissa of a constant, and subtract the constant.
-# bf16 has room for seven, so there the eighth chooses between subtracting 128 and 256.
-_INT8_TO_BF16 = tl.constexpr("""{
-    .reg .b32 pair, low, high;
-    cvt.u32.u16 pair, $1; prmt.b32 pair, pair, 0x43, 0x4140;
-    and.b32 low, pair, 0xff7fff7f; and.b32 high, pair, 0xff80ff80; sub.bf16x2 $0, low, high;
-}""")
-_INT8_TO_FP16 = tl.constexpr("""{
-    .reg .b32 pair, offset;
-    cvt.u32.u16 pair, $1; prmt.b32 pair, pair, 0x64, 0x4140;
-    xor.b32 pair, pair, 0x00800080; mov.b32 offset, 0x64806480; sub.f16x2 $0, pair, offset;
-}""")
+# A cast goes through the conversion unit one value at a time, which is slower than memory delivers them. This code
+# works on pairs, in the integer and fp16 units. An int8's low seven bits are planted in the mantissa of a constant,
+# from which the same constant is subtracted, plus 128 if the eighth bit is set.
+_INT8_PAIR = """
+    prmt.b32 pair, bytes, 0, {select}; lop3.b32 low, pair, 0x007f007f, {base}, 0xea;
+    lop3.b32 high, pair, 0x00800080, {base}, 0xea; sub.{type}x2 {out}, low, high;"""
+
+
+def _int8_code(base: int, type: str, pairs: int) -> tl.constexpr:
+    read = "cvt.u32.u16 bytes, $1;" if pairs == 1 else "mov.b32 bytes, $2;"
+    steps = [_INT8_PAIR.format(select=0x4140 + 0x202 * i, base=base, type=type, out=f"${i}") for i in range(pairs)]
+    return tl.constexpr(f"{{ .reg .b32 bytes, pair, low, high; {read} {''.join(steps)} }}")
+
+
+_TWO_TO_BF16, _FOUR_TO_BF16 = (_int8_code(0x43004300, "bf16", pairs) for pairs in (1, 2))
+_TWO_TO_FP16, _FOUR_TO_FP16 = (_int8_code(0x64006400, "f16", pairs) for pairs in (1, 2))
 # An fp8 value has so few bits that the upper half of its fp32 is its bf16.
 _FP16_TO_BF16 = tl.constexpr("""{
     .reg .b16 a, b; .reg .f32 low, high;
@@ -40,14 +43,18 @@ def _fp8_to_fp16(tile: tl.tensor, SM90: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def widen(tile: tl.tensor, dtype: tl.constexpr, SM90: tl.constexpr) -> tl.tensor:
+def widen(tile: tl.tensor, dtype: tl.constexpr, SM90: tl.constexpr, FOURS: tl.constexpr) -> tl.tensor:
+    """FOURS says whether a thread holds four neighbouring values in a register, or two. Only the speed depends on it."""
     if tile.dtype == dtype:
         wide = tile
     elif tile.dtype == tl.int8:
+        constraints: tl.constexpr = "=r,=r,r" if FOURS else "=r,h"
         if SM90 and dtype == tl.bfloat16:
-            wide = tl.inline_asm_elementwise(_INT8_TO_BF16, "=r,h", [tile], tl.bfloat16, True, 2)
+            to_bf16: tl.constexpr = _FOUR_TO_BF16 if FOURS else _TWO_TO_BF16
+            wide = tl.inline_asm_elementwise(to_bf16, constraints, [tile], tl.bfloat16, True, 2 + 2 * FOURS)
         elif SM90 and dtype == tl.float16:
-            wide = tl.inline_asm_elementwise(_INT8_TO_FP16, "=r,h", [tile], tl.float16, True, 2)
+            to_fp16: tl.constexpr = _FOUR_TO_FP16 if FOURS else _TWO_TO_FP16
+            wide = tl.inline_asm_elementwise(to_fp16, constraints, [tile], tl.float16, True, 2 + 2 * FOURS)
         else:
             wide = tile.to(tl.float32).to(dtype)
     elif SM90 and dtype == tl.bfloat16:
@@ -67,20 +74,31 @@ def zeros_for(
 
 
 @triton.jit
+def settled(total: tl.tensor) -> tl.tensor:
+    """The same values, for which the compiler must wait.
+
+    Triton lets a matrix instruction run on into the loop's next step, and that step may overwrite an operand which it
+    is still reading from registers. The result is then wrong, now and then. Every such product must pass through here.
+    """
+    return tl.inline_asm_elementwise("", "=f,0", [total], tl.float32, True, 1)
+
+
+@triton.jit
 def multiply_add(total: tl.tensor, x: tl.tensor, w: tl.tensor, SWAP: tl.constexpr, SM90: tl.constexpr) -> tl.tensor:
     """`total + x @ w.T`, or with SWAP `total + w @ x.T`.
 
     Hopper's matrix unit takes at least 64 rows on its left, from registers if need be, and as few as 8 on its right,
     from shared memory. So the left is the place for the larger operand, and for one that had to be widened.
     """
-    if x.dtype.primitive_bitwidth > 8:
-        w = widen(w, x.dtype, SM90)
-    elif w.dtype.primitive_bitwidth > 8:
-        x = widen(x, w.dtype, SM90)
+    left, right = (w, x) if SWAP else (x, w)
+    mixed: tl.constexpr = x.dtype.primitive_bitwidth != w.dtype.primitive_bitwidth
+    if left.dtype.primitive_bitwidth > 8:
+        right = widen(right, left.dtype, SM90, True)
+    elif right.dtype.primitive_bitwidth > 8:  # smaller tiles go to the older instruction, which loads in fours
+        left = widen(left, right.dtype, SM90, left.shape[0] < 64 or right.shape[0] < 16)
     elif x.dtype != tl.int8 and not SM90:
-        x, w = widen(x, tl.float16, SM90), widen(w, tl.float16, SM90)
-    if SWAP:
-        x, w = w, x
+        left, right = widen(left, tl.float16, SM90, True), widen(right, tl.float16, SM90, True)
     # The unit sums fp8 products in about 14 bits, so each tile's sum is added to `total` outside it.
-    imprecise: tl.constexpr = x.shape[1] if x.dtype.is_fp8() else 0
-    return tl.dot(x, w.T, total, "ieee", max_num_imprecise_acc=imprecise, out_dtype=total.dtype)
+    imprecise: tl.constexpr = left.shape[1] if left.dtype.is_fp8() else 0
+    total = tl.dot(left, right.T, total, "ieee", max_num_imprecise_acc=imprecise, out_dtype=total.dtype)
+    return settled(total) if mixed and SM90 else total

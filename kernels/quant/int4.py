@@ -18,15 +18,16 @@ from tunedb import Config, Plan, Problem, Target
 from ..gemm import epilogue, split_k
 from ..gemm.epilogue import finish
 from ..gemm.product import Operands, Product, cdiv, copied, dense, indexable, is_sm90, overlapped, row_stride
-from ..gemm.tiles import prefetch
 from ..gemm.unfused import multiplied
+from ..gemm.widening import settled
 from .packing import TILE_K, TILE_N
 
 # A nibble in the last bits of the mantissa of 128 (bf16) or 1024 (fp16) adds itself to that. So does the zero point.
 _CENTRE = """{{
     .reg .b32 value, zero;
     shr.u32 value, $1, {shift}; lop3.b32 value, value, 0x000f000f, {base}, 0xea;
-    lop3.b32 zero, $2, 0x000f000f, {base}, 0xea; sub.{type}x2 $0, value, zero;
+    prmt.b32 zero, $2, 0, 0x4040; lop3.b32 zero, zero, 0x000f000f, {base}, 0xea;
+    sub.{type}x2 $0, value, zero;
 }}"""
 _BF16 = tl.constexpr(tuple(_CENTRE.format(shift=4 * i, base=0x43004300, type="bf16") for i in range(4)))
 _FP16 = tl.constexpr(tuple(_CENTRE.format(shift=4 * i, base=0x64006400, type="f16") for i in range(4)))
@@ -37,13 +38,12 @@ def _plane(
     words: tl.tensor, scale: tl.tensor, PLANE: tl.constexpr, dtype: tl.constexpr, SM90: tl.constexpr
 ) -> tl.tensor:
     """One nibble of each word, less the zero point in the lowest bits of its row's scale."""
-    zero = scale.to(tl.int32, bitcast=True).to(tl.int16)
     if SM90 and dtype == tl.bfloat16:
-        values = tl.inline_asm_elementwise(_BF16[PLANE], "=r,r,r", [words, zero], tl.bfloat16, True, 2)
+        values = tl.inline_asm_elementwise(_BF16[PLANE], "=r,r,r,r", [words, scale], tl.bfloat16, True, 2)
     elif SM90:
-        values = tl.inline_asm_elementwise(_FP16[PLANE], "=r,r,r", [words, zero], tl.float16, True, 2)
+        values = tl.inline_asm_elementwise(_FP16[PLANE], "=r,r,r,r", [words, scale], tl.float16, True, 2)
     else:
-        values = ((words >> 4 * PLANE & 15) - (zero & 15)).to(tl.float32).to(dtype)
+        values = ((words >> 4 * PLANE & 15) - (scale.to(tl.int32, bitcast=True) & 15)).to(tl.float32).to(dtype)
     return values
 
 
@@ -53,17 +53,16 @@ def _beside(left: tl.tensor, right: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _group(
-    words: tl.tensor, scale: tl.tensor, FIRST: tl.constexpr, SIZE: tl.constexpr, dtype: tl.constexpr, SM90: tl.constexpr
+def _unpack(
+    words: tl.tensor, scales: tl.tuple, SCALED: tl.constexpr, dtype: tl.constexpr, SM90: tl.constexpr
 ) -> tl.tensor:
-    """The unscaled values [rows, SIZE] that start at plane FIRST."""
-    values = _plane(words, scale, FIRST, dtype, SM90)
-    if SIZE > 32:
-        values = _beside(values, _plane(words, scale, FIRST + 1, dtype, SM90))
-    if SIZE > 64:
-        rest = _beside(_plane(words, scale, 2, dtype, SM90), _plane(words, scale, 3, dtype, SM90))
-        values = _beside(values, rest)
-    return values
+    """[rows, 128], given a column of scales for each group."""
+    planes = ()
+    for plane in tl.static_range(4):
+        scale = scales[plane * len(scales) // 4]
+        values = _plane(words, scale, plane, dtype, SM90)
+        planes += (values * scale.to(dtype) if SCALED else values,)
+    return _beside(_beside(planes[0], planes[1]), _beside(planes[2], planes[3]))
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -86,9 +85,6 @@ def multiply_int4(
     STAGES: tl.constexpr,
     SCALE_SUMS: tl.constexpr,
     SM90: tl.constexpr,
-    PIECE: tl.constexpr,
-    AHEAD: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
     """y[share, M, N] = x @ w.T over one share of K, computed transposed so that w goes from registers to the unit.
 
@@ -108,32 +104,25 @@ def multiply_int4(
     scales += tl.minimum(columns, N - 1)[:, None]
     x += rows.to(tl.int64)[:, None] * x_row
     if SM90:
-        if AHEAD:
-            soon = tl.minimum(first * (BLOCK_K // 128) + tl.arange(0, AHEAD), tiles - 1).to(tl.int64)[None, :]
-            prefetch(data + soon * 2048)
-            prefetch(scales + soon * (128 // GROUP) * N)
         gdc_wait()
-        if EARLY:
-            gdc_launch_dependents()
+        gdc_launch_dependents()
     total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     dtype: tl.constexpr = x.dtype.element_ty
     for block in tl.range(first, last, num_stages=STAGES):
         for inner in tl.static_range(BLOCK_K // 128):
             tile = block * (BLOCK_K // 128) + inner
             words = tl.load(data + tl.cast(tile, tl.int64) * 2048 + tl.arange(0, 32)[None, :])
+            columns_of_scales = ()
             for group in tl.static_range(128 // GROUP):
-                scale = tl.load(scales + tl.cast(tile * (128 // GROUP) + group, tl.int64) * N)
-                part = tl.zeros((BLOCK_N, BLOCK_M), tl.float32) if SCALE_SUMS else total
-                for piece in tl.static_range(GROUP // PIECE):
-                    ks = tile * 128 + group * GROUP + piece * PIECE + tl.arange(0, PIECE)[None, :]
-                    inside = (rows < M)[:, None] if EVEN_K else (rows < M)[:, None] & (ks < K)
-                    values = _group(words, scale, (group * GROUP + piece * PIECE) // 32, PIECE, dtype, SM90)
-                    part = tl.dot(
-                        values if SCALE_SUMS else values * scale.to(dtype), tl.load(x + ks, inside, 0.0).T, part
-                    )
-                total = total + part * scale if SCALE_SUMS else part
-    if SM90 and not EARLY:
-        gdc_launch_dependents()
+                columns_of_scales += (tl.load(scales + tl.cast(tile * (128 // GROUP) + group, tl.int64) * N),)
+            ks = tile * 128 + tl.arange(0, 128)[None, :]
+            x_tile = tl.load(x + ks, (rows < M)[:, None] if EVEN_K else (rows < M)[:, None] & (ks < K), 0.0)
+            values = _unpack(words, columns_of_scales, not SCALE_SUMS, dtype, SM90)
+            if SCALE_SUMS:
+                total += tl.dot(values, x_tile.T) * columns_of_scales[0]
+            else:
+                total = tl.dot(values, x_tile.T, total)
+                total = settled(total) if SM90 else total
     live, rows = rows < M, share.to(tl.int64) * M + rows
     total = finish(total.T, None, rows, columns, live, N, None, None, bias, biases, None, None)
     tl.store(
@@ -197,10 +186,7 @@ def build(plan: Plan, config: Config, product: Product) -> Tensor:
         "GROUP": group_size(plan.problem),
         "EVEN_K": k % TILE_K == 0,
         "STAGES": config["num_stages"],
-        "SCALE_SUMS": config.get("POST", True),
-        "PIECE": min(group_size(plan.problem), config.get("PIECE", 128)),
-        "AHEAD": config.get("AHEAD", 8),
-        "EARLY": config.get("EARLY", False),
+        "SCALE_SUMS": config.get("POST", True) and group_size(plan.problem) == 128,
         **{name: config[name] for name in ("BLOCK_M", "BLOCK_N", "BLOCK_K", "num_warps", "num_stages")},
         **overlapped(is_sm90(plan.target)),
     }

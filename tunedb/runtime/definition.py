@@ -59,6 +59,7 @@ class Op:
     reduction: str | None
     tolerance: Callable[[Problem], float] | None
     examples: Sequence[Shape]
+    fake: Callable[..., Any] | None
     backends: dict[str, Backend] = field(default_factory=dict)
     modules: list[str] = field(default_factory=list)  # what a worker imports to declare it again
     overload: Any = None
@@ -217,10 +218,11 @@ def op(
             reduction,
             tolerance,
             examples,
+            fake,
         )
         _validate(declared)
         declared.modules.append(_calling_module())
-        declared.overload = library.register(declared, autocast, fake, backward, setup_context)
+        declared.overload = library.register(declared, autocast, backward, setup_context)
         registry.declared[short] = declared
         return declared
 

@@ -21,7 +21,6 @@ _libraries: list[torch.library.Library] = []  # a registration lasts as long as 
 def register(
     op: "Op",
     autocast: bool,
-    fake: Callable[..., Any] | None,
     backward: Callable[..., Any] | None,
     setup_context: Callable[..., Any] | None,
 ) -> Any:
@@ -54,7 +53,7 @@ def register(
     for device in ("cpu", "cuda"):
         library.impl(op.name, device_path.kernel, device.upper())
         library.impl(op.name, partial(_on_autocast, overload, device, autocast), f"Autocast{device.upper()}")
-    torch.library.register_fake(overload, fake or partial(_fake, op.reference), lib=library)
+    torch.library.register_fake(overload, op.fake or partial(_fake, op.reference), lib=library)
     return overload
 
 

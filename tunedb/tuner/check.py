@@ -49,7 +49,7 @@ def bytes_needed(op: Op, problem: Problem, target: Target, candidates: Sequence[
         with suppress(Exception):  # the worker meets a back end's error again, and records it
             if outputs := op.plan(candidate, problem, target, args)._output_bytes():
                 return 5 * inputs + 12 * outputs
-    return 5 * inputs + 12 * sum(output.nbytes for output in tensors(op.reference(*args)))
+    return 5 * inputs + 12 * sum(output.nbytes for output in tensors((op.fake or op.reference)(*args)))
 
 
 class Expectation:
