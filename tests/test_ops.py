@@ -35,8 +35,10 @@ def by_every_stock_back_end(name, *args):
 
 @pytest.mark.parametrize("activation", truths.ACTIVATIONS)
 def test_linear_with_every_epilogue(random, activation):
-    x, w = random(3, 8, 64).transpose(0, 1), random(296, 64, scale=1 / 8)
-    for x, bias, residual in itertools.product([x, x.contiguous()], [None, random(296)], [None, random(8, 3, 296)]):
+    rows, w = random(3, 8, 64).transpose(0, 1), random(296, 64, scale=1 / 8)
+    for x, bias, residual in itertools.product(
+        [rows, rows.contiguous()], [None, random(296)], [None, random(8, 3, 296)]
+    ):
         args = x, w, bias, activation, residual
         for y in [linear(*args), *by_every_stock_back_end("linear", *args)]:
             assert_close(y, truths.linear(*args), BF16, 4)

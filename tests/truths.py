@@ -40,11 +40,7 @@ def matmul(a, b):
 
 
 def quant_linear(x, w, bias=None, x_scale=None):
-    x = (
-        x.double()
-        if x_scale is None
-        else x.double() * x_scale.reshape(x.shape[:-1] + (1,) if x_scale.numel() > 1 else ())
-    )
+    x = x.double() if x_scale is None else x.double() * x_scale.squeeze(-1)[..., None]
     return linear(x, w.dequantize(torch.float64), bias)
 
 

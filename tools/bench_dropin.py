@@ -15,8 +15,9 @@ import triton.language as tl
 
 import tunedb
 from tunedb.report.tables import print_job, print_table
-from tunedb_kernels.gemm.tiled import linear_tiled
+from tunedb_kernels.gemm.tiles import multiply_tiles
 
+from . import stock
 from .timers import host_us, interleaved
 
 
@@ -31,10 +32,10 @@ def launch(folder: Path) -> None:
     tunedb.configure(db=folder / "launch.db", on_miss="tune")
     x, w, y = (torch.randn(rows, 256, dtype=torch.bfloat16, device="cuda") for rows in (16, 256, 16))
     tiles = [{"BLOCK_M": 16, "BLOCK_N": n, "BLOCK_K": 64} for n in (32, 64)]
-    product = (x, w, w, y, 0, 16, 256, 256, 256, 1, 256, 1, 8), {"EVEN_K": True, "ALIGN": 1, "PDL": False}
+    product = stock.arguments(x, w, y), stock.CONSTANTS | {"SM90": False}
     kernels: dict[str, Any] = {
         "4 parameters": (_double, [{"BLOCK": 256}, {"BLOCK": 512}], ["n"], "BLOCK", (x, y, 256), {}),
-        "19 parameters": (linear_tiled, tiles, ["M", "N", "K"], "BLOCK_N", *product),
+        "29 parameters": (multiply_tiles, tiles, ["M", "N", "K"], "BLOCK_N", *product),
     }
     rows = []
     for name, (kernel, knobs, key, block, args, keywords) in kernels.items():
@@ -48,8 +49,8 @@ def launch(folder: Path) -> None:
             "triton": (triton.autotune(configs, key)(kernel), keywords),
             "tunedb": (tunedb.autotune(configs, key)(kernel), keywords),
         }
-        jit, stock, ours = interleaved({n: partial(host_us, call, *r) for n, r in routes.items()}, rounds=60).values()
-        rows.append([name, *(f"{us:.1f}" for us in (jit, stock, ours)), f"{ours / jit:.2f}x", f"{ours / stock:.2f}x"])
+        jit, theirs, ours = interleaved({n: partial(host_us, call, *r) for n, r in routes.items()}, rounds=60).values()
+        rows.append([name, *(f"{us:.1f}" for us in (jit, theirs, ours)), f"{ours / jit:.2f}x", f"{ours / theirs:.2f}x"])
     print_table(["kernel", "triton.jit µs", "triton.autotune µs", "tunedb µs", "of jit", "of autotune"], rows, 1)
     tunedb.configure(db=None, on_miss=None)
 

@@ -57,7 +57,7 @@ def tune(folder: Path, cases: Sequence[Case]) -> Callable[[str, Shape], str]:
     return lambda op, shape: database.lookup(op, shape).backend
 
 
-def race(ways: Mapping[str, tuple[Callable[..., object], Operands]]) -> dict[str, float]:
+def race(ways: Mapping[str, tuple[Any, Operands]]) -> dict[str, float]:
     return interleaved({name: Replay(*way).time_us for name, way in ways.items()}, rounds=9)
 
 

@@ -60,15 +60,10 @@ def quantised(shape: Mapping[str, Any], copies: int) -> dict[str, tuple[Callable
     fp8 = torch.float8_e4m3fn
     if shape.get("fp8_x"):
         scales = torch.ones(m, 1, device="cuda"), torch.ones(1, n, device="cuda")
-        operands = lambda: (
-            random(m, k, dtype=fp8),
-            random(n, k, dtype=fp8).t(),
-            *scales,
-            random(n),
-            None,
-            torch.bfloat16,
-        )  # noqa: E731
-        return {"_scaled_mm": way(torch._scaled_mm, operands)}
+        rest = *scales, random(n), None, torch.bfloat16
+        return {
+            "_scaled_mm": way(torch._scaled_mm, lambda: (random(m, k, dtype=fp8), random(n, k, dtype=fp8).t(), *rest))
+        }
     dtype = fp8 if shape["weights"] == "fp8" else torch.int8
     ways = {
         "cast": way(

@@ -8,13 +8,22 @@ import triton
 
 from tunedb.runtime import devices
 from tunedb.shapes import problem_of
-from tunedb_kernels.gemm import tiled, tiles
+from tunedb_kernels.gemm import tiles
 from tunedb_kernels.gemm.linear import op
+from tunedb_kernels.gemm.product import is_sm90, overlapped
+
+CONSTANTS = {"EVEN_K": True, "ALIGN": 1, "SWAP": False, "AHEAD": 0}
+
+
+def arguments(x: torch.Tensor, w: torch.Tensor, y: torch.Tensor) -> tuple[Any, ...]:
+    """Of a plain product."""
+    (m, k), n = x.shape, len(w)
+    return x, w, None, y, None, None, None, y, 0, None, None, m, n, k, None, k, 1, None, k, 1, 8
 
 
 def legal_configs(shape: Mapping[str, Any]) -> list[dict[str, Any]]:
     problem, target = problem_of(op.spec, shape), devices.target_of(devices.pick("cuda"))
-    return [config for config in tiled.CONFIGS if tiled.legal(problem, config, target)]
+    return [candidate.config for candidate in op.candidates(problem, target) if candidate.backend == "triton"]
 
 
 def autotuned(configs: Sequence[Mapping[str, Any]]) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
@@ -27,17 +36,17 @@ def autotuned(configs: Sequence[Mapping[str, Any]]) -> Callable[[torch.Tensor, t
         )
         for config in configs
     ]
-    kernel = triton.autotune(listed, key=["M", "N", "K"])(tiled.linear_tiled)
-    pdl = tiles.overlaps_launches(devices.target_of(devices.pick("cuda")))
+    kernel = triton.autotune(listed, key=["M", "N", "K"])(tiles.multiply_tiles)
+    options = overlapped(is_sm90(devices.target_of(devices.pick("cuda"))))
 
     def linear(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
-        (m, k), n = x.shape, len(w)
+        m, n = len(x), len(w)
         y = torch.empty((m, n), dtype=x.dtype, device=x.device)
 
         def grid(meta: Mapping[str, int]) -> tuple[int]:
             return (-(-m // meta["BLOCK_M"]) * -(-n // meta["BLOCK_N"]),)
 
-        kernel[grid](x, w, w, y, 0, m, n, k, k, 1, k, 1, 8, EVEN_K=True, ALIGN=1, PDL=pdl, launch_pdl=pdl)
+        kernel[grid](*arguments(x, w, y), **CONSTANTS, **options)
         return y
 
     return linear

@@ -1,7 +1,6 @@
 """`linear` with its tiled back end alone: the list that `triton.autotune` can be given too."""
 
 import tunedb
-from tunedb_kernels.gemm import tiled
 from tunedb_kernels.gemm.linear import op as linear
 
 op = tunedb.op(
@@ -11,6 +10,7 @@ op = tunedb.op(
     trait_defaults=linear.trait_defaults,
     problem=linear.describe,
     inputs=linear.inputs,
-    reduction="K",
+    tolerance=linear.tolerance,
 )(linear.reference)
-op.backend("triton", configs=tiled.CONFIGS, constraint=tiled.legal, default=True)(tiled.build)
+_tiled = linear.backends["triton"]
+op.backend("triton", configs=_tiled.configs.values(), constraint=_tiled.constraint, default=True)(_tiled.build)

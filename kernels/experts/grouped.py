@@ -50,9 +50,9 @@ def multiply_by_experts(
 ) -> None:
     """One tile of one expert's product, N columns wide. The grid allows for any routing, so some programs are idle.
 
-    With an activation this is the first product: rows of x are gathered by token, w has N gate rows and then N up rows,
-    and y is in sorted order. Without, x is in sorted order, and rows of y are scattered by pair. `x_tiles` and `w_tiles`
-    are descriptors that replace the pointers, or None.
+    With an activation this is the first product: rows of x are gathered by token, w has N gate rows and then N up
+    rows, and y is in sorted order. Without, x is in sorted order, and rows of y are scattered by pair. `x_tiles` and
+    `w_tiles` are descriptors that replace the pointers, or None.
     """
     GATED: tl.constexpr = activation is not None
     WIDTH: tl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N

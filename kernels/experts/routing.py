@@ -84,7 +84,7 @@ def add_pairs(
     BLOCK: tl.constexpr,
     SM90: tl.constexpr,
 ) -> None:
-    """y[token] = the sum over its pairs of scales[pair] * results[pair]. A pair with no expert has no result to read."""
+    """y[token] = the sum over its pairs of scales[pair] * results[pair]. A pair with no expert has no result."""
     blocks = tl.cdiv(K, BLOCK)
     token, columns = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     if SM90:
@@ -105,8 +105,8 @@ def route(plan: Plan, x: Tensor, weights: Tensor, ids: Tensor) -> Routes:
     )
     ids, weights = dense(plan, ids), dense(plan, weights)
     wide_ids, wide_weights = ids.dtype == torch.int64, weights.dtype == torch.float32
-    sources = (ids, routes.order) if wide_ids else (routes.bounds, ids)
-    sources += (weights, x) if wide_weights else (routes.scales, weights)
+    sources = [ids, routes.order] if wide_ids else [routes.bounds, ids]  # the other of each two is never read
+    sources += [weights, x] if wide_weights else [routes.scales, weights]
     block, warps = (FEW_PAIRS, 4) if pairs <= 2 * FEW_PAIRS else (MANY_PAIRS, 16)
     counts, options = (pairs, pairs * wide_ids, pairs * wide_weights), overlapped(is_sm90(plan.target))
     plan.launch(sort_pairs, (experts + 1,), *sources, *routes, *counts, block, num_warps=warps, **options)

@@ -108,7 +108,7 @@ def arguments(plan: Plan, product: Product, y: Tensor) -> dict[str, Any]:
         "x_scale": dense(plan, product.x_scale),
         "w_scale": dense(plan, product.w_scale),
         "bias": dense(plan, bias) if bias is not None else y if y.dtype.is_floating_point else None,
-        "biases": 0 if bias is None else len(bias),
+        "biases": 0 if bias is None else bias.shape[0],
         "activation": NAMES.index(product.activation) or None,
         "residual": dense(plan, product.residual),
     }

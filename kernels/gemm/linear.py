@@ -185,7 +185,7 @@ def _vendor_epilogue(
 
 
 def _product(plan: Plan, x: Tensor, w: Tensor, *rest: Any) -> Product:
-    return Product((*x.shape[:-1], len(w)), x.dtype, x, w, *rest)
+    return Product((*x.shape[:-1], w.shape[0]), x.dtype, x, w, *rest)
 
 
 def operands_of(problem: Problem, weights: int = 1) -> Operands:

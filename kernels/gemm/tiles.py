@@ -117,7 +117,7 @@ def multiply_tiles(
             up_total = multiply_add(up_total, x_tile, up_tile, SWAP, SM90)
 
     if SWAP:
-        total, up_total = total.T, None if up is None else up_total.T
+        total, up_total = total.T, None if up_total is None else up_total.T
     live, rows = rows < M, matrix * M + rows
     places, inside = rows[:, None] * N + columns[None, :], live[:, None] & (columns < N)[None, :]
     if up_shares is None:
@@ -136,6 +136,7 @@ def fits(operands: Operands, problem: Problem, config: Config, target: Target) -
 
 
 def launch(plan: Plan, config: Config, product: Product, *, group: int, shares: int, swap: bool, ahead: int) -> Tensor:
+    """`ahead` counts the values of each row of w that are fetched early."""
     problem, sm90 = plan.problem, is_sm90(plan.target)
     (m, n, k), x, w, up = (problem["M"], problem["N"], problem["K"]), product.x, product.w, product.up
     if up is not None and up.stride() != w.stride():
@@ -172,7 +173,7 @@ def launch(plan: Plan, config: Config, product: Product, *, group: int, shares: 
         "EVEN_K": k % config["BLOCK_K"] == 0,
         "ALIGN": align if align < 16 else 1,  # Triton finds multiples of 16 by itself
         "SWAP": swap,
-        "AHEAD": config.get("AHEAD", ahead) if sm90 and w_col == 1 else 0,
+        "AHEAD": ahead * w.element_size() if sm90 and w_col == 1 else 0,
         "num_warps": config["num_warps"],
         "num_stages": config["num_stages"],
         **overlapped(sm90),

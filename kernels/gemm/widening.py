@@ -44,7 +44,7 @@ def _fp8_to_fp16(tile: tl.tensor, SM90: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def widen(tile: tl.tensor, dtype: tl.constexpr, SM90: tl.constexpr, FOURS: tl.constexpr) -> tl.tensor:
-    """FOURS says whether a thread holds four neighbouring values in a register, or two. Only the speed depends on it."""
+    """FOURS says whether a thread holds four neighbouring values in a register, or two. It only affects the speed."""
     if tile.dtype == dtype:
         wide = tile
     elif tile.dtype == tl.int8:

@@ -12,7 +12,6 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-import tunedb
 from tunedb import Config, Plan, Problem, Target
 
 from ..gemm import epilogue, split_k
@@ -35,7 +34,12 @@ _FP16 = tl.constexpr(tuple(_CENTRE.format(shift=4 * i, base=0x64006400, type="f1
 
 @triton.jit
 def _plane(
-    words: tl.tensor, scale: tl.tensor, PLANE: tl.constexpr, dtype: tl.constexpr, SM90: tl.constexpr
+    words: tl.tensor,
+    scale: tl.tensor,
+    PLANE: tl.constexpr,
+    dtype: tl.constexpr,
+    SCALED: tl.constexpr,
+    SM90: tl.constexpr,
 ) -> tl.tensor:
     """One nibble of each word, less the zero point in the lowest bits of its row's scale."""
     if SM90 and dtype == tl.bfloat16:
@@ -44,7 +48,7 @@ def _plane(
         values = tl.inline_asm_elementwise(_FP16[PLANE], "=r,r,r,r", [words, scale], tl.float16, True, 2)
     else:
         values = ((words >> 4 * PLANE & 15) - (scale.to(tl.int32, bitcast=True) & 15)).to(tl.float32).to(dtype)
-    return values
+    return values * scale.to(dtype) if SCALED else values
 
 
 @triton.jit
@@ -57,11 +61,7 @@ def _unpack(
     words: tl.tensor, scales: tl.tuple, SCALED: tl.constexpr, dtype: tl.constexpr, SM90: tl.constexpr
 ) -> tl.tensor:
     """[rows, 128], given a column of scales for each group."""
-    planes = ()
-    for plane in tl.static_range(4):
-        scale = scales[plane * len(scales) // 4]
-        values = _plane(words, scale, plane, dtype, SM90)
-        planes += (values * scale.to(dtype) if SCALED else values,)
+    planes = [_plane(words, scales[i * len(scales) // 4], i, dtype, SCALED, SM90) for i in (0, 1, 2, 3)]
     return _beside(_beside(planes[0], planes[1]), _beside(planes[2], planes[3]))
 
 
@@ -92,8 +92,7 @@ def multiply_int4(
     """
     row_tiles, tiles = tl.cdiv(M, BLOCK_M), tl.cdiv(K, 128)
     rows = tl.program_id(0) % row_tiles * BLOCK_M + tl.arange(0, BLOCK_M)
-    start = tl.program_id(0) // row_tiles * BLOCK_N
-    columns = start + tl.arange(0, BLOCK_N)
+    columns = tl.program_id(0) // row_tiles * BLOCK_N + tl.arange(0, BLOCK_N)
     share, shares, blocks = tl.program_id(1), tl.num_programs(1), tl.cdiv(K, BLOCK_K)
     first, last = share * blocks // shares, (share + 1) * blocks // shares
     tl.assume(first < last)
@@ -112,22 +111,20 @@ def multiply_int4(
         for inner in tl.static_range(BLOCK_K // 128):
             tile = block * (BLOCK_K // 128) + inner
             words = tl.load(data + tl.cast(tile, tl.int64) * 2048 + tl.arange(0, 32)[None, :])
-            columns_of_scales = ()
-            for group in tl.static_range(128 // GROUP):
-                columns_of_scales += (tl.load(scales + tl.cast(tile * (128 // GROUP) + group, tl.int64) * N),)
+            groups = scales + tl.cast(tile * (128 // GROUP), tl.int64) * N
+            factors = [tl.load(groups + tl.cast(i, tl.int64) * N) for i in (0, 1, 2, 3)[: 128 // GROUP]]
             ks = tile * 128 + tl.arange(0, 128)[None, :]
             x_tile = tl.load(x + ks, (rows < M)[:, None] if EVEN_K else (rows < M)[:, None] & (ks < K), 0.0)
-            values = _unpack(words, columns_of_scales, not SCALE_SUMS, dtype, SM90)
+            values = _unpack(words, factors, not SCALE_SUMS, dtype, SM90)
             if SCALE_SUMS:
-                total += tl.dot(values, x_tile.T) * columns_of_scales[0]
+                total += tl.dot(values, x_tile.T) * factors[0]
             else:
                 total = tl.dot(values, x_tile.T, total)
                 total = settled(total) if SM90 else total
     live, rows = rows < M, share.to(tl.int64) * M + rows
     total = finish(total.T, None, rows, columns, live, N, None, None, bias, biases, None, None)
-    tl.store(
-        y + rows[:, None] * N + columns[None, :], total.to(y.dtype.element_ty), live[:, None] & (columns < N)[None, :]
-    )
+    inside = live[:, None] & (columns < N)[None, :]
+    tl.store(y + rows[:, None] * N + columns[None, :], total.to(y.dtype.element_ty), inside)
 
 
 @triton.jit
@@ -149,19 +146,13 @@ def expand_int4(
     words = tl.load(data + place.to(tl.int64) * 2048 + tl.arange(0, 64)[:, None] * 32 + lanes)
     for plane in tl.static_range(4):
         scale = tl.load(scales + ((tile * 128 + plane * 32) // GROUP).to(tl.int64) * N + rows, rows < N, 0.0)
-        values = _plane(words, scale, plane, tl.float16, SM90).to(tl.float32) * scale
+        values = _plane(words, scale, plane, tl.float16, False, SM90).to(tl.float32) * scale
         ks = tile * 128 + plane * 32 + lanes
         tl.store(w + rows * K + ks, values.to(w.dtype.element_ty), (rows < N) & (ks < K))
 
 
-CONFIGS = tunedb.space(
-    BLOCK_M=[16, 32, 64, 128],
-    BLOCK_N=[64, 128],
-    BLOCK_K=[128],
-    SPLIT_K=[1, 2, 4, 8],
-    num_warps=[4],
-    num_stages=[3, 4],
-)
+CONFIGS = [config for config in split_k.NARROW_CONFIGS if config["BLOCK_K"] == 128 or config["BLOCK_M"] <= 32]
+MAX_ROWS = 1024  # from there on, expanding the weights first is quicker
 
 
 def group_size(problem: Problem) -> int | None:
@@ -170,7 +161,13 @@ def group_size(problem: Problem) -> int | None:
 
 
 def legal(operands: Operands, problem: Problem, config: Config, target: Target) -> bool:
-    return indexable(problem) and split_k.covers(config["BLOCK_M"], problem["M"]) and operands.x_bytes == 2
+    m, k, rows = config["BLOCK_M"], config["BLOCK_K"], problem["M"]
+    staged = (2 * m + config["BLOCK_N"] // 2) * k * config["num_stages"]
+    if not indexable(problem) or operands.x_bytes != 2 or staged > (target.shared_memory or staged):
+        return False
+    covered = split_k.covers(m, rows) or (m == 128 and m < rows <= MAX_ROWS)
+    whole_steps = cdiv(problem["K"], TILE_K) % (k // TILE_K) == 0
+    return bool(covered and whole_steps and split_k.splits_well(operands, problem, config, target))
 
 
 def build(plan: Plan, config: Config, product: Product) -> Tensor:
@@ -186,7 +183,7 @@ def build(plan: Plan, config: Config, product: Product) -> Tensor:
         "GROUP": group_size(plan.problem),
         "EVEN_K": k % TILE_K == 0,
         "STAGES": config["num_stages"],
-        "SCALE_SUMS": config.get("POST", True) and group_size(plan.problem) == 128,
+        "SCALE_SUMS": group_size(plan.problem) == TILE_K and config["BLOCK_M"] <= 64,
         **{name: config[name] for name in ("BLOCK_M", "BLOCK_N", "BLOCK_K", "num_warps", "num_stages")},
         **overlapped(is_sm90(plan.target)),
     }

@@ -15,7 +15,7 @@ from ..gemm import cpu, persistent, split_k, tiled, unfused
 from ..gemm.family import FP8_SUMS, TILING, Family, random, tolerance
 from ..gemm.product import DTYPES, M_BUCKETS, Operands, Product, dense, has_fp8, in_rows, indexable
 from . import int4, packing
-from .packing import GROUP_SIZES, SCHEMES, TILE_K
+from .packing import GROUP_SIZES, SCHEMES
 from .weights import QuantizedWeight
 
 FP8 = torch.float8_e4m3fn
@@ -88,7 +88,7 @@ def _inputs(problem: Problem, device: torch.device) -> tuple[Any, ...]:
 def _tolerance(problem: Problem) -> float:
     """Weights that are scaled before the product are rounded twice on the way, and so may x be."""
     dtype = getattr(torch, problem["dtype"])
-    return tolerance(dtype, 3, problem["K"]) + FP8_SUMS * problem["fp8_x"]
+    return tolerance(dtype, 3, problem["K"]) + (FP8_SUMS if problem["fp8_x"] else 0)
 
 
 def _fake(
@@ -109,7 +109,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     need_x, _, _, need_bias, *_ = ctx.needs_input_grad
-    of_x = grad @ packing.unpack(*ctx.saved_tensors, k=ctx.k, dtype=grad.dtype) if need_x else None
+    data, scales = ctx.saved_tensors
+    of_x = grad @ packing.unpack(data, scales, ctx.k, grad.dtype) if need_x else None
     return of_x, None, None, grad.sum_to_size(grad.shape[-1:]) if need_bias else None, None, None
 
 

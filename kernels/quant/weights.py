@@ -42,7 +42,7 @@ class QuantizedWeight(KeepsDtypes):
         self.register_buffer("header", torch.tensor(numbers, device=data.device))
         self.register_buffer("data", data.contiguous())
         self.register_buffer("scales", scales.contiguous())
-        self.register_load_state_dict_pre_hook(_refuse_another_weight)
+        self.register_load_state_dict_pre_hook(_refuse_another_weight)  # type: ignore[no-untyped-call]
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Tensor], prefix: str = "") -> Self:
@@ -110,9 +110,10 @@ def _checked(state: Mapping[str, Tensor], prefix: str) -> _Header:
 
 def _refuse_another_weight(weight: QuantizedWeight, state: Mapping[str, Tensor], prefix: str, *_: Any) -> None:
     """Loading casts in silence, which would turn one scheme's data into nonsense in another's."""
-    if any(prefix + name in state for name in ("header", "data", "scales")):
-        if (found := str(_checked(state, prefix))) != weight.extra_repr():
-            raise UsageError(
-                f"{prefix}header is of a {found} weight, and cannot be loaded into a {weight.extra_repr()} one. "
-                "Quantize with the same arguments, or use QuantizedWeight.from_state_dict"
-            )
+    if not any(prefix + name in state for name in ("header", "data", "scales")):
+        return
+    if (found := str(_checked(state, prefix))) != weight.extra_repr():
+        raise UsageError(
+            f"{prefix}header is of a {found} weight, and cannot be loaded into a {weight.extra_repr()} one. "
+            "Quantize with the same arguments, or use QuantizedWeight.from_state_dict"
+        )

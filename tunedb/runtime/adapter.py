@@ -1,6 +1,5 @@
 """Every use of a private name of Triton or torch. When either changes, this is the file to update."""
 
-import copy
 import hashlib
 import inspect
 import json
@@ -9,7 +8,7 @@ import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, cached_property, lru_cache, reduce
+from functools import cache, cached_property, reduce
 from operator import or_
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -143,8 +142,8 @@ class Pointer:
 
 def rebased(descriptor: Any, base: Any) -> Any:
     """A tensor descriptor like this one, over another tensor or a stand-in for one."""
-    moved = copy.copy(descriptor)
-    moved.base = base
+    moved = object.__new__(type(descriptor))
+    moved.__dict__.update(descriptor.__dict__, base=base)
     return moved
 
 
@@ -321,19 +320,25 @@ class Loaded(NamedTuple):
         """
         if not descriptors:
             return self.launch, []
-        layouts = self.direct and self.compiled.metadata.tensordesc_meta
+        layouts = self.compiled.metadata.tensordesc_meta if self.direct else ()
         wrapped = _closure(self.launch) if layouts else None
 
-        def encoder(place: int, descriptor: Any) -> Callable[[int], Any]:
-            def encode(address: int) -> Any:
-                base = descriptor.base
-                moved = rebased(descriptor, Pointer(base.slot, base.offset, base.dtype, address, base.tensor))
-                return wrapped.globals["make_tensordesc_arg"](moved, layouts[place]) if wrapped else [moved]
-
-            return lru_cache(maxsize=MAX_ADDRESSES)(encode)
-
         launch = wrapped.nonlocals["launcher"] if wrapped else self.launch
-        return launch, [encoder(*pair) for pair in enumerate(descriptors)]
+        encode = wrapped.globals["make_tensordesc_arg"] if wrapped else None
+        return launch, [_Encodings(d, encode, layouts and layouts[i]).__getitem__ for i, d in enumerate(descriptors)]
+
+
+class _Encodings(dict[int, Any]):
+    def __init__(self, descriptor: Any, encode: Callable[..., Any] | None, layout: Any) -> None:
+        self._descriptor, self._encode, self._layout = descriptor, encode, layout
+
+    def __missing__(self, address: int) -> Any:
+        if len(self) >= MAX_ADDRESSES:
+            self.clear()
+        base = self._descriptor.base
+        moved = rebased(self._descriptor, Pointer(base.slot, base.offset, base.dtype, address, base.tensor))
+        self[address] = arguments = self._encode(moved, self._layout) if self._encode else [moved]
+        return arguments
 
 
 def _verified(compiled: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from math import ceil
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -21,6 +22,7 @@ T = TypeVar("T")
 
 SCREEN_US, SCREEN_LAUNCHES = 200, 24  # one look lasts about this long, with at most this many launches
 FINAL_US = 500  # and one of a finalist's samples
+FAR_BEHIND = 4  # a finalist that is so many times slower than the first candidate gets shorter samples
 REPEATS, MIN_REPEATS, REPEATS_S = 64, 8, 0.25  # a finalist is checked this often; a slow one less
 
 
@@ -90,7 +92,8 @@ class Worker:
             outcome, run = self._checked(candidate, max(MIN_REPEATS, min(REPEATS, int(REPEATS_S * 1e6 / screened_us))))
             if outcome.failure:
                 return outcome
-            self._finalists[candidate] = self._clock.sampler(run, self._launches(run, FINAL_US, MAX_LAUNCHES))
+            most = min(MAX_LAUNCHES, ceil(FAR_BEHIND * FINAL_US / screened_us))
+            self._finalists[candidate] = self._clock.sampler(run, self._launches(run, FINAL_US, most))
             return outcome._replace(launch_us=self._clock.launch_us(run))
 
         return self._contained(stress)

@@ -78,7 +78,7 @@ class Launcher:
             if (found := loaded.get(key)) is None:
                 complete = keywords if elaborate else dict(**keywords, **knobs)
                 found = loaded[key] = adapter.specialise(kernel, _arch(index), args, complete)[0].load(index)
-            launch, fixed, _, compiled = found
+            launch, fixed, _, compiled, _ = found
             if callable(grid):
                 grid = grid(bound)
             axes = len(grid)
