@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: tune test lint
+.PHONY: tune test lint sanitize
 
 tune: $(VENV)/installed
 	$(BIN)/tunedb tune --quick
@@ -14,6 +14,12 @@ lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Needs an NVIDIA GPU. Without PyTorch's cache, each tensor is an allocation whose ends the checker knows.
+sanitize: $(VENV)/installed
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
+		$(foreach name,multiply_ finish_shares widen_rows expand_int4 _pairs,--kernel-name kns=$(name)) \
+		$(BIN)/python -m pytest --quiet --numprocesses 8 tests/test_kernels.py
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

@@ -13,7 +13,7 @@ def checker(shape):
     return Checker(op, problem_of(op.spec, shape), torch.device("cpu"))
 
 
-def split_k(x, w, bias, shares=8, partials=torch.float32):
+def split_k(x, w, bias, *_, shares=8, partials=torch.float32):
     pairs = zip(x.float().chunk(shares, 1), w.float().chunk(shares, 1), strict=True)
     return sum((a @ b.T).to(partials).float() for a, b in pairs).to(x.dtype)
 
@@ -26,7 +26,7 @@ def test_split_k_over_a_long_reduction_is_accepted(partials):
 
 
 def test_the_tolerance_grows_with_the_reduction():
-    def one_at_a_time(x, w, bias):
+    def one_at_a_time(x, w, *_):
         total = torch.zeros(len(x), len(w))
         for k in range(x.shape[1]):
             total += x[:, k, None] * w[:, k]
@@ -34,18 +34,18 @@ def test_the_tolerance_grows_with_the_reduction():
 
     outcome = checker("M=8,N=64,K=32768,dtype=fp32").check(one_at_a_time)
     assert outcome.failure is None
-    nudged = checker("M=8,N=64,K=16,dtype=fp32").check(lambda x, w, _: x @ w.T + outcome.error)
+    nudged = checker("M=8,N=64,K=16,dtype=fp32").check(lambda x, w, *_: x @ w.T + outcome.error)
     assert nudged.failure == "wrong"
 
 
 @pytest.mark.parametrize(
     "mistake",
     [
-        lambda x, w, bias: split_k(x[:, :-1], w[:, :-1], None) + bias,  # one term of 32768
-        lambda x, w, bias: split_k(x, w, None),
-        lambda x, w, bias: (split_k(x, w, None) + bias).float(),
-        lambda x, w, bias: (split_k(x, w, None) + bias).T.contiguous().T,
-        lambda x, w, bias: (split_k(x, w, None) + bias)[:8],
+        lambda x, w, bias, *_: split_k(x[:, :-1], w[:, :-1], None) + bias,  # one term of 32768
+        lambda x, w, bias, *_: split_k(x, w, None),
+        lambda x, w, bias, *_: (split_k(x, w, None) + bias).float(),
+        lambda x, w, bias, *_: (split_k(x, w, None) + bias).T.contiguous().T,
+        lambda x, w, bias, *_: (split_k(x, w, None) + bias)[:8],
     ],
 )
 def test_small_mistakes_are_still_caught_over_a_long_reduction(mistake):
@@ -53,7 +53,7 @@ def test_small_mistakes_are_still_caught_over_a_long_reduction(mistake):
 
 
 def test_reading_past_an_input_poisons_the_result():
-    def overread(x, w, bias):
+    def overread(x, w, *_):
         return x.as_strided(x.shape, x.stride(), x.storage_offset() + 1) @ w.T
 
     assert "NaN" in checker("M=4,N=8,K=8,dtype=fp32").check(overread).reason

@@ -101,7 +101,7 @@ def test_names_from_a_file_are_printed_as_text(filled):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["explain", "gem", "--shape", SHAPE], "unknown op 'gem'; the ops are: gemm, linear"),
+        (["explain", "gem", "--shape", SHAPE], "unknown op 'gem'; the ops are: gated_linear, gemm, linear"),
         (["tune", "linaer"], "unknown op 'linaer'"),
         (["list", "gem"], "unknown op 'gem'"),
         (["explain", "gemm", "--shape", "32x64x64"], "write NAME=VALUE pairs"),

@@ -1,5 +1,6 @@
 """Compiling for GPUs that are not here."""
 
+import re
 import shutil
 
 import gpu_ops
@@ -8,7 +9,7 @@ import torch
 import triton
 from plain_kernels import scale
 
-from tunedb import hardware
+from tunedb import hardware, registry
 from tunedb.records import Candidate
 from tunedb.runtime import adapter
 from tunedb.shapes import problem_of
@@ -53,6 +54,30 @@ def largest(backend, shape, gpu):
 def test_the_largest_legal_config_compiles_and_fits_in_shared_memory(gpu, backend, shape):
     needs = [binary.compile().metadata.shared for binary in binaries(largest(backend, shape, gpu), shape, gpu)]
     assert 0 < max(needs) <= hardware.find(gpu, []).shared_memory
+
+
+OTHERS = [
+    ("gated_linear", "M=256,N=4096,K=4096,dtype=bf16,activation=gelu", "triton_tma"),
+    ("matmul", "batch=2,M=16,N=4096,K=4096,a=bf16,b=float8_e4m3fn,layout=nt", "triton_split_k"),
+    ("matmul", "batch=1,M=256,N=4096,K=4096,a=bf16,b=bf16,layout=tn", "triton_tma"),
+    ("quant_linear", "M=256,N=4096,K=4096,dtype=bf16,weights=int8", "triton_tma"),
+    ("quant_linear", "M=64,N=4096,K=4096,dtype=bf16,weights=int4_g64", "triton_int4"),
+    ("moe", "M=256,E=8,N=512,K=512,top_k=2,dtype=fp16", "triton_tma"),
+]
+
+
+@pytest.mark.parametrize("gpu", ["A100", "H100", "B200", "MI300X"])
+@pytest.mark.parametrize(("name", "shape", "backend"), OTHERS)
+def test_the_other_ops_compile_and_leave_no_product_reading_registers_in_flight(gpu, name, shape, backend):
+    other, target = registry.load(name), hardware.find(gpu, [])
+    problem = problem_of(other.spec, shape)
+    legal = other.candidates(problem, target)
+    candidate = next(c for wanted in (backend, "triton") for c in legal if c.backend == wanted)
+    for binary in other.plan(candidate, problem, target, other.inputs(problem, META))._binaries():
+        compiled = binary.compile()
+        assert compiled.metadata.shared <= target.shared_memory
+        if re.search(r"warp_group_dot .*: tensor<", compiled.asm["ttgir"]):  # the left operand is in registers
+            assert set(re.findall(r"warp_group_dot_wait .*pendings = (\d+)", compiled.asm["ttgir"])) == {"0"}
 
 
 def test_linear_has_hundreds_of_candidates():

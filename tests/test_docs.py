@@ -38,8 +38,13 @@ def test_the_serving_examples_run():
     assert len(workload.to_tune(workload.entry_of(line, registry.spec) for line in lines)) == 41
 
 
+def test_the_built_in_ops_example_runs():
+    [program] = blocks("docs/ops.md", "python")
+    assert run("-c", program + "print(y.shape)").stdout.strip() == "torch.Size([16, 256])"
+
+
 def test_the_example_op_is_tuned_and_served():
-    [words] = commands("docs/ops.md")
+    [words] = commands("docs/declaring.md")
     cli(*words, cwd=ROOT)
     program = """if True:
         import torch, doubling

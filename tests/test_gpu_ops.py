@@ -60,7 +60,7 @@ def test_experts_of_more_than_two_billion_elements(backend):
     many = [w.new_zeros((130, *w.shape[1:])) for w in (w1, w2)]
     many[0][-2:], many[1][-2:] = w1, w2
     assert_close(
-        run("moe", experts(backend, 16), x, *many, weights, ids + 128), truths.moe(x, w1, w2, weights, ids), BF16, 6
+        run("moe", experts(backend, 64), x, *many, weights, ids + 128), truths.moe(x, w1, w2, weights, ids), BF16, 6
     )
 
 

@@ -12,6 +12,7 @@ from truths import E4M3, E5M2, assert_close
 from tunedb import registry
 from tunedb.records import Candidate
 from tunedb_kernels import quantize
+from tunedb_kernels.experts import routing
 
 pytestmark = [pytest.mark.gpu, pytest.mark.interpretable]
 GPU = torch.cuda.is_available()
@@ -158,10 +159,10 @@ def experts(backend, rows):
 
 
 @each("half", HALVES)
-@each("candidate", [experts(backend, rows) for backend in ("triton", "triton_tma") for rows in (16, 64)])
+@each("candidate", [experts("triton", 16), experts("triton", 64), experts("triton_tma", 64)])
 def test_moe_on_any_routing(candidate, half):
     n, k = (72, 136) if candidate.backend == "triton_tma" else (75, 131)
-    x, w1, w2, weights, ids = truths.moe_arguments((2, 25), 5, n, k, 2, dtype=half, device=DEVICE)
+    x, w1, w2, weights, ids = truths.moe_arguments((2, 13), 5, n, k, 2, dtype=half, device=DEVICE)
     stray = ids.clone()
     stray[0, :4], stray[1, :4, 0], stray[1, 5, 1] = -1, 5, 2**32 + 1
     calls = [
@@ -178,7 +179,7 @@ def test_moe_on_any_routing(candidate, half):
         assert_close(run("moe", candidate, *args), truths.moe(*args), half, 6)
 
 
-def test_moe_sorts_more_pairs_than_it_reads_at_once():
-    args = truths.moe_arguments((2100,), 3, 16, 16, 2, dtype=HALF, device=DEVICE)
-    y = run("moe", experts("triton", 128), *args)
-    assert_close(y[-64:], truths.moe(args[0][-64:], *args[1:3], args[3][-64:], args[4][-64:]), HALF, 6)
+def test_moe_sorts_more_pairs_than_it_reads_at_once(monkeypatch):
+    monkeypatch.setattr(routing, "FEW_PAIRS", 64)
+    args = truths.moe_arguments((50,), 3, 16, 16, 2, dtype=HALF, device=DEVICE)
+    assert_close(run("moe", experts("triton", 128), *args), truths.moe(*args), HALF, 6)

@@ -1,18 +1,21 @@
 """The built-in ops as their users call them, on whichever devices there are."""
 
 import itertools
+import json
+from dataclasses import replace
 
 import pytest
 import torch
 import truths
-from helpers import query, served
-from linear_cases import launch
+from helpers import TESTS, cli, cli_json, query, run, served, store
+from linear_cases import TILED, launch
 from truths import E4M3, E5M2, assert_close
 
 import tunedb
 from tunedb import UsageError, hardware, registry
 from tunedb.runtime import devices
 from tunedb.shapes import problem_of
+from tunedb.tuner import session
 from tunedb_kernels import gated_linear, linear, matmul, moe, quant_linear, quantize
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -212,3 +215,48 @@ INT8, FP8 = quantize(ones(4, 8), "int8"), quantize(ones(4, 8), "fp8")
 def test_an_unsupported_call_is_explained(call, message):
     with pytest.raises(UsageError, match=message):
         call()
+
+
+def test_a_shape_that_names_no_op_is_for_the_ops_that_it_fits(db):
+    shape = "M=2,N=8,K=8,dtype=fp32"
+    program = (
+        f"import tunedb; print([r.op for r in tunedb.tune(shapes={shape!r}, db={str(db)!r}, device='cpu').results])"
+    )
+    assert run("-c", program).stdout.strip() == "['linear']"
+    assert "linear lacks K" in cli("tune", "--shape", "M=2,N=8,dtype=fp32", expect=2).stderr
+
+
+def test_a_database_from_before_linear_had_epilogues_still_serves_and_hides_none_of_them(db):
+    op = registry.load("linear")
+    traits = {name: values for name, values in op.traits.items() if name not in ("activation", "residual")}
+    older = replace(op.spec, traits=traits, trait_defaults={"bias": False, "layout": "rows"})
+    store(db, "M=16,N=4096,K=4096,dtype=bf16", {TILED: 1.0}, spec=older, target=hardware.find("H100", []))
+
+    def explained(more):
+        shape = f"M=16,N=4096,K=4096,dtype=bf16{more}"
+        return cli_json("explain", "linear", "--shape", shape, "--gpu", "H100", env={"TUNEDB_DB": db})
+
+    assert explained(",activation=silu")["match"] == "exact"
+    with tunedb.Database(db) as database:
+        assert database.lookup("linear", "M=16,N=4096,K=4096,dtype=bf16", gpu="H100").config == TILED.config
+    cli("merge", db, TESTS.parent / "seeds/h100-sxm.db")
+    assert explained(",residual=true")["match"] == "exact"
+
+
+def test_explain_names_the_default_that_would_really_run():
+    choice = cli_json(
+        "explain", "quant_linear", "--shape", "M=3,N=64,K=256,dtype=fp16,weights=int4_g32", "--gpu", "A100"
+    )
+    assert (choice["match"], choice["backend"], choice["config"]["BLOCK_M"]) == ("default", "triton_int4", 16)
+
+
+def test_a_quick_run_of_moe_first_tries_what_won_in_vllms_files(db, tmp_path):
+    theirs = {"BLOCK_SIZE_M": 64, "BLOCK_SIZE_N": 256, "BLOCK_SIZE_K": 64, "GROUP_SIZE_M": 32}
+    file = tmp_path / "E=8,N=7168,device_name=NVIDIA_H200.json"
+    file.write_text(json.dumps({"256": theirs | {"num_warps": 8, "num_stages": 2}}))
+    cli("import", file, "--db", db)
+    problem = problem_of(registry.spec("moe"), "M=200,E=8,N=14336,K=4096,top_k=2,dtype=bf16")
+    options = session.Options(db, None, True, False, False, 60, None, print)
+    [task] = session._tasks([problem], hardware.find("H100", []), options)
+    ours = theirs | {"GROUP_SIZE_M": 16, "num_warps": 8, "num_stages": 3}  # the nearest in our space
+    assert {c.backend: c.config for c in task.missing[1:3]} == {"triton": ours, "triton_tma": ours}

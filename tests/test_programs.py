@@ -33,6 +33,12 @@ def test_the_drop_in_under_the_interpreter():
     assert int(done.stdout.splitlines()[-1].split()[0]) > 50
 
 
+@needs_interpreter
+def test_the_built_in_kernels_under_the_interpreter():
+    done = run("-m", "pytest", "-q", "-n", 2, TESTS / "test_kernels.py", env=INTERPRET | {"CUDA_VISIBLE_DEVICES": ""})
+    assert "skipped" not in done.stdout
+
+
 def test_the_example_kernel_is_tuned_once_and_shipped_in_a_package(env, db, tmp_path):
     example = TESTS.parent / "examples/row_sums.py"
     report = json.loads(cli("tune", "--db", db, "--json", "--", sys.executable, example, env=env).stdout)

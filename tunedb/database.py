@@ -10,7 +10,7 @@ from . import hardware, registry, settings
 from .errors import DatabaseError, UsageError
 from .lookup.ladder import Ladder, Offer
 from .lookup.staleness import same_gpu
-from .records import Candidate, Choice, Declared, OpSpec, Override, Problem, Target, Tuning
+from .records import BackendSpec, Candidate, Choice, Declared, OpSpec, Override, Problem, Target, Tuning
 from .shapes import Shape, problem_of
 from .store.reader import Reader
 
@@ -77,7 +77,20 @@ class Database:
         return self._specs[op]
 
     def _stored_spec(self, op: str) -> OpSpec | None:
-        return next(filter(None, (reader.spec(op) for reader in self._readers)), None)
+        """The strongest layer's, with the traits and back ends that the op had gained when others were written."""
+        spec = None
+        for other in filter(None, (reader.spec(op) for reader in self._readers)):
+            if spec is None:
+                spec = other
+            elif other.sizes.keys() == spec.sizes.keys():
+                gained = {name: value for name, value in other.trait_defaults.items() if name not in spec.traits}
+                spec = replace(
+                    spec,
+                    traits={**spec.traits, **{name: other.traits[name] for name in gained}},
+                    trait_defaults={**spec.trait_defaults, **gained},
+                    backends={**other.backends, **spec.backends},
+                )
+        return spec
 
     def _unlisted_spec(self, op: str) -> OpSpec:
         """An installed op that has no rows, or a kernel that is named without its suffix."""
@@ -123,10 +136,16 @@ class Database:
             ladder = self._ladders[key] = Ladder(spec, target, tunings, overrides, op.source if op else None)
         return ladder
 
+    def _default_needs_code(self, op: str, default: Candidate) -> bool:
+        """A vendor library takes every problem. Which of its own kernels an op falls back on, only it can say."""
+        return not self._spec(op).backends.get(default.backend, BackendSpec()).vendor and op in registry.announced()
+
     def _offers(self, problem: Problem, target: Target, *, interpolate: bool = True) -> Iterator[Offer]:
         """The ladder, less what the op's own constraints refuse."""
         op = registry.declared.get(problem.op)
         for offer in self._ladder(problem, target).offers(problem, interpolate=interpolate):
+            if op is None and offer.match == "default" and self._default_needs_code(problem.op, offer.candidate):
+                op = registry.load(problem.op)
             if op is None or op.accepts(offer.candidate, problem, target):
                 yield offer
         if op and (default := op.default(problem, target)):

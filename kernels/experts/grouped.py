@@ -138,8 +138,9 @@ def legal(problem: Problem, config: Config, target: Target) -> bool:
 
 
 def legal_with_tma(problem: Problem, config: Config, target: Target) -> bool:
+    """Not for short tiles: w would reach the matrix unit through registers, and need `settled`, for no gain."""
     aligned = problem["layout"] == "rows" and problem["N"] % 8 == problem["K"] % 8 == 0
-    return is_sm90(target) and aligned and legal(problem, config, target)
+    return is_sm90(target) and aligned and config["BLOCK_SIZE_M"] >= 64 and legal(problem, config, target)
 
 
 def _row_tiles(problem: Problem, block: int) -> int:

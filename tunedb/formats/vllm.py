@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 from .. import hardware
 from ..kernel_names import BACKEND
+from ..lookup.ladder import separation
 from ..lookup.ranking import standings
 from ..lookup.staleness import version_number
-from ..records import Batch, Candidate, Item, OpSpec, Problem, Tuning, Value
+from ..records import Batch, Candidate, Config, Item, OpSpec, Problem, Tuning, Value
 from ..shapes import parse_value, size_of
 from ..store import codec
 from ..workload import parse_json
@@ -19,6 +20,7 @@ from .source import Source
 
 NAME = "vLLM or SGLang"
 MOE, BLOCK_FP8 = "vllm_fused_moe", "vllm_block_fp8"
+SUGGESTIONS = 8
 FALLBACK = Candidate("fallback")  # SGLang writes null where another kernel is to serve
 
 _TRAITS: dict[str, Value] = {"dtype": None, "block_shape": None, "per_channel_quant": False, "down": False}
@@ -86,6 +88,19 @@ def read(source: Source, hints: Hints) -> Iterator[Item]:
         problem = codec.problem_of(spec, name.traits, {"M": size_of("M", m), **name.sizes})
         candidate = FALLBACK if config is None else codec.candidate_of(BACKEND, config)
         yield Batch(problem, target, run, [untimed(candidate, run)])
+
+
+def suggestions(problem: Problem, tunings: Iterable[Tuning]) -> list[Config]:
+    """For a problem of `moe`, whose knobs have the same names: the winners of the imported files most like it."""
+    if problem.op != "moe" or not problem.shape.keys() >= {*"MEN"}:
+        return []
+
+    def unlike(tuning: Tuning) -> tuple[float, str]:
+        return separation(tuning.sizes, tuple(problem[size] for size in tuning.origin.spec.sizes)), str(tuning.problem)
+
+    plain = [t for t in tunings if not t.origin.traits and t.origin.spec.sizes.keys() == {*"MEN"}]  # not quantised
+    nearest = sorted(plain, key=unlike)[:SUGGESTIONS]
+    return [m.candidate.config for tuning in nearest for m in standings(tuning, finalists_only=True).ranked[:1]]
 
 
 def files(tunings: Iterable[Tuning], sglang: bool) -> dict[PurePath, dict[str, Any]]:

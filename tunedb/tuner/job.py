@@ -1,7 +1,7 @@
 """`tunedb.tune`. This file imports no torch, so that the workers can start importing it at the same moment."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from .. import registry, settings
@@ -34,7 +34,7 @@ def tune(
 ) -> JobReport:
     """Check and time every legal candidate of `ops` on `shapes`, and store the results. Stored work is not repeated.
 
-    ops: by default, every installed op.
+    ops: by default, every installed op that the shapes fit.
     shapes: mappings, or text such as `"M=16,N=4096,K=4096,dtype=bfloat16"`. By default, each op's examples.
     workload: a file or a list of entries. Its problems are tuned costliest first; `ops` narrows it.
     command: a program and its arguments, in place of the three above. All that it calls is tuned.
@@ -74,14 +74,35 @@ def tune(
         from .session import Options, run_job
 
         problems: list[Problem] = []
-        for op in map(registry.load, (names or registry.names()) if listed or not lines else ()):
-            if not listed and not op.examples:
+        ops_in_hand = [*map(registry.load, (names or registry.names()) if listed or not lines else ())]
+        for op in ops_in_hand if not listed else ():
+            if not op.examples:
                 raise UsageError(f"{op.name} has no example shapes: give a shape")
-            for shape in listed or op.examples:
-                problems += workloads.entry_of(workloads.Line("", op.name, shape), registry.spec).one_per_bucket()
+            problems += [problem for shape in op.examples for problem in _problems(op.name, shape)]
+        for shape in listed if not names else ():
+            problems += _problems_of_any([op.name for op in ops_in_hand], shape)
+        problems += [problem for name in names for shape in listed for problem in _problems(name, shape)]
         problems += workloads.to_tune(workloads.entry_of(line, registry.spec) for line in lines)
         options = Options(path, device, quick, retune, dry_run, timeout, label, progress or (lambda *_: None))
         return run_job(nursery, list(dict.fromkeys(problems)), options)
+
+
+def _problems(op: str, shape: Shape) -> Iterator[Problem]:
+    return workloads.entry_of(workloads.Line("", op, shape), registry.spec).one_per_bucket()
+
+
+def _problems_of_any(ops: Sequence[str], shape: Shape) -> list[Problem]:
+    """A shape that names no op is for each op that can read it."""
+    problems: list[Problem] = []
+    refusals = []
+    for op in ops:
+        try:
+            problems += _problems(op, shape)
+        except UsageError as error:
+            refusals.append(str(error))
+    if not problems:
+        raise UsageError("; ".join(dict.fromkeys(refusals)) or "no op is installed")
+    return problems
 
 
 def require_timeout(timeout: float) -> None:

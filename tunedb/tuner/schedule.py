@@ -4,9 +4,10 @@ import zlib
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import log
 
 from ..lookup.ranking import fastest_first, latest
-from ..records import Candidate, Measurement, Problem, Run, Target, Tunable
+from ..records import Candidate, Config, Measurement, Problem, Run, Target, Tunable
 
 QUICK_CANDIDATES = 24  # for each back end
 
@@ -18,7 +19,9 @@ class Task:
     default: Candidate | None
     legal: int
     missing: list[Candidate]  # to be screened, the default first
-    screened: dict[Candidate, Measurement]  # stored screens that still hold, less the candidates that failed later
+    screened: dict[
+        Candidate, Config, Measurement
+    ]  # stored screens that still hold, less the candidates that failed later
     finalists: list[Candidate]  # those of the stored tuning, fastest first
     exhaustive: bool  # once the missing ones are in
     done: bool
@@ -32,6 +35,7 @@ def task_for(
     tunings: Sequence[tuple[Run, bool]],
     *,
     quick: bool,
+    suggested: Sequence[Config] = (),
 ) -> Task:
     legal, default = op.candidates(problem, target), op.default(problem, target)
     allowed = set(legal)
@@ -39,7 +43,9 @@ def task_for(
     # Running out of memory says more about the moment than about the candidate.
     known = {c: m for c, m in latest(current).items() if m.failure != "memory"}
     screens = latest(m for m in current if m.stage == "screen")
-    wanted = dict.fromkeys([*filter(None, [default]), *(_sample(legal) if quick else legal)])
+    wanted = dict.fromkeys(
+        [*filter(None, [default]), *_closest(legal, suggested), *(_sample(legal) if quick else legal)]
+    )
     missing = [c for c in wanted if c not in known or (c not in screens and not known[c].failure)]
     screened = {c: m for c, m in screens.items() if c in known and not known[c].failure}
     exhaustive = allowed <= {*known, *missing}
@@ -55,6 +61,20 @@ def task_for(
     finalists = [m.candidate for m in fastest_first(finals) if m.candidate in screened]
     done = not missing and (settled or not screened)
     return Task(op, problem, default, len(legal), missing, screened, finalists, exhaustive, done)
+
+
+def _closest(candidates: list[Candidate], suggested: Sequence[Config]) -> list[Candidate]:
+    """For each suggested config, the most similar candidate of each back end whose knobs it has."""
+    found = []
+    for wanted in suggested:
+        knobs = {name: value for name, value in wanted.items() if type(value) is int and value > 0}
+        gaps = [
+            (sum(abs(log(value) - log(knobs[name])) for name, value in config.items()), candidate)
+            for candidate in candidates
+            if (config := candidate.config) and config.keys() <= knobs.keys()
+        ]
+        found += {candidate.backend: candidate for _, candidate in sorted(gaps, reverse=True)}.values()
+    return found
 
 
 def _sample(candidates: list[Candidate]) -> list[Candidate]:

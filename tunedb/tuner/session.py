@@ -12,8 +12,9 @@ from pathlib import Path
 from .. import registry
 from ..database import Database
 from ..errors import UsageError
+from ..formats import vllm
 from ..lookup.ranking import passed, rank_finalists
-from ..records import Candidate, Measurement, Problem, Stage, Target
+from ..records import Candidate, Measurement, Problem, Stage, Target, Tuning
 from ..report.results import JobReport, summarise
 from ..runtime import serving
 from ..runtime.devices import INTERPRETER
@@ -105,17 +106,21 @@ def refuse_if_too_large(task: Task, machine: Machine) -> None:
 def _tasks(problems: Sequence[Problem], target: Target, options: Options) -> list[Task]:
     def task(problem: Problem, reader: Reader | None) -> Task:
         history = reader.history(problem, target) if reader else ([], [])
-        found = task_for(registry.declared[problem.op], problem, target, *history, quick=options.quick)
+        op, suggested = registry.declared[problem.op], vllm.suggestions(problem, imported)
+        found = task_for(op, problem, target, *history, quick=options.quick, suggested=suggested)
         if not found.legal:
             raise UsageError(
                 f"{problem} has no legal candidate on {target.gpu}: no back end takes this device and shape"
             )
         return found
 
-    if options.retune or not os.access(options.path, os.F_OK):
+    imported: list[Tuning] = []
+    if not os.access(options.path, os.F_OK):
         return [task(problem, None) for problem in problems]
     with closing(Reader(options.path)) as reader:
-        return [task(problem, reader) for problem in problems]
+        if options.quick and (spec := reader.spec(vllm.MOE)):
+            imported = reader.tunings(spec)
+        return [task(problem, None if options.retune else reader) for problem in problems]
 
 
 def _cost(task: Task, target: Target, screens: int, *, final: bool) -> float:
