@@ -49,9 +49,11 @@ def title(shape: Mapping[str, Any]) -> str:
 
 
 def tune(folder: Path, cases: Sequence[Case]) -> Callable[[str, Shape], str]:
-    """Tune them, and serve them. Gives a function that names a case's winning back end."""
+    """Tune them, unless the folder was kept, and serve them. Gives a function that names a case's winning back end."""
     db = folder / DATABASE
-    tunedb.tune(workload=[{"op": op, "shape": shape} for op, shape in cases], db=db)
+    kept = tunedb.Database([db] if db.exists() else [])
+    if any((choice := kept.lookup(*case)).match != "exact" or choice.stale for case in cases):
+        tunedb.tune(workload=[{"op": op, "shape": shape} for op, shape in cases], db=db)
     tunedb.configure(db=db)
     database = tunedb.Database(db)
     return lambda op, shape: database.lookup(op, shape).backend
