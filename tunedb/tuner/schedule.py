@@ -65,7 +65,7 @@ def task_for(
 
 def _closest(candidates: list[Candidate], suggested: Sequence[Config]) -> list[Candidate]:
     """For each suggested config, the most similar candidate of each back end whose knobs it has."""
-    found = []
+    found: list[Candidate] = []
     for wanted in suggested:
         knobs = {name: value for name, value in wanted.items() if type(value) is int and value > 0}
         gaps = [
