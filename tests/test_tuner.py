@@ -12,10 +12,15 @@ from pathlib import Path
 import pytest
 import torch
 import toy_ops
-from helpers import cli, cli_json, environment, query, run
+from helpers import cli, cli_json, environment, new_run, query, run
 
 import tunedb
 from tunedb import TunedbError, UsageError
+from tunedb.records import Candidate, Measurement
+from tunedb.tuner import contest
+from tunedb.tuner.handoff import Outcome
+from tunedb.tuner.schedule import Task
+from tunedb.tuner.worker import Worker
 
 
 def tune(op, db, shape="n=1000", **options):
@@ -262,3 +267,21 @@ def test_an_op_can_be_declared_in_the_script_that_tunes_it(db, tmp_path):
 def test_a_missing_device_is_named(db):
     with pytest.raises(TunedbError, match="there is no device 'cuda:99'"):
         tunedb.tune("growing", "n=8", db=db, device="cuda:99")
+
+
+def test_a_final_that_is_too_noisy_to_unseat_a_slower_default_is_held_again():
+    default, faster = Candidate("default"), Candidate("faster")
+    noise = iter([20] * 2 * contest.ROUNDS + [1] * 2 * contest.ROUNDS)
+
+    class Throttled:
+        restarts = 0
+
+        def attempt(self, problem, method, candidate, *_):
+            if method is Worker.admit:
+                return Outcome()
+            middle, swing = 200 if candidate == default else 185, next(noise)
+            return [middle - swing, middle + swing]
+
+    screened = {c: Measurement(c, "", new_run(), "screen", 190.0) for c in (default, faster)}
+    outcomes = contest.final(Throttled(), Task(None, None, default, 2, [], screened, [], True, False), screened)
+    assert [(outcome.time_us, outcome.spread_us) for outcome in outcomes.values()] == [(200, 2), (185, 2)]

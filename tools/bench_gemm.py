@@ -60,7 +60,7 @@ def tune(folder: Path, cases: Sequence[Case]) -> Callable[[str, Shape], str]:
 
 
 def race(ways: Mapping[str, tuple[Any, Operands]]) -> dict[str, float]:
-    return interleaved({name: Replay(*way).time_us for name, way in ways.items()}, rounds=9)
+    return interleaved({name: Replay(*way).time_us for name, way in ways.items()}, rounds=7)
 
 
 def against(op: str, shape: Shape, baselines: stock.Ways) -> tuple[float, dict[str, float]]:
@@ -81,7 +81,7 @@ def dense(folder: Path) -> None:
         tunedb.configure(db=db)
         replays["triton"] = Replay(torch.ops.tunedb.linear, sets)
         overrides.lift("pin", "linear", shape, None, "", None, db)
-        cublas, *ours = interleaved({name: replay.time_us for name, replay in replays.items()}, rounds=9).values()
+        cublas, *ours = interleaved({name: replay.time_us for name, replay in replays.items()}, rounds=7).values()
         rows.append([title(shape), name, f"{cublas:.1f}", *(f"{cublas / time:.3f}x" for time in ours)])
     print_table(["M x N x K", "winner", "cuBLAS µs", "tuned", "Triton alone"], rows, 2)
 

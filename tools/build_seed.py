@@ -14,8 +14,8 @@ SEEDS = Path(__file__).parents[1] / "seeds"
 def trim(full: Path, folder: Path) -> Path:
     """Write a seed named after its GPU."""
     with tunedb.Database(full) as database:
-        [target] = database._stored_targets()
-    return export(folder / f"{target.gpu.lower().replace(' ', '-')}.db", db=full, compact=True).path
+        [gpu] = {target.gpu for target in database._stored_targets()}
+    return export(folder / f"{gpu.lower().replace(' ', '-')}.db", db=full, compact=True).path
 
 
 def main() -> None:

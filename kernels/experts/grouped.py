@@ -119,6 +119,8 @@ CONFIGS = tunedb.space(
     num_warps=[4, 8],
     num_stages=[4, 3, 5],
 )
+# The first legal config is the default: the tallest tile, and for that one the widest.
+CONFIGS.sort(key=lambda c: (-c["BLOCK_SIZE_M"], c["BLOCK_SIZE_M"] * c["BLOCK_SIZE_N"] < 128 * 256))
 
 
 def legal(problem: Problem, config: Config, target: Target) -> bool:

@@ -5,11 +5,21 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import inf
 from statistics import median
+from typing import Protocol
 
 from ..records import Candidate, Measurement, Tuning
 
 TIE = 1.01  # times closer than this ratio are equal, however steady the clock
 CHEAPER_LAUNCH = 1.25  # launch costs closer than this ratio are equal
+
+
+class Timed(Protocol):
+    @property
+    def time_us(self) -> float | None: ...
+    @property
+    def spread_us(self) -> float | None: ...
+    @property
+    def samples(self) -> int | None: ...
 
 
 @dataclass(frozen=True)
@@ -33,7 +43,7 @@ def passed(measurement: Measurement) -> bool:
     return measurement.failure is None and (measurement.samples == 0 if time_us is None else 0 < time_us < inf)
 
 
-def time_of(measurement: Measurement) -> float:
+def time_of(measurement: Timed) -> float:
     return measurement.time_us or inf
 
 
@@ -46,7 +56,7 @@ def latest(measurements: Iterable[Measurement]) -> dict[Candidate, Measurement]:
     return {m.candidate: m for m in sorted(measurements, key=lambda m: (m.run.age, m.stage == "final", m.source))}
 
 
-def within_noise(other: Measurement, best: Measurement) -> bool:
+def within_noise(other: Timed, best: Timed) -> bool:
     """Whether the gap between two medians is under 1%, or under about three standard errors."""
     gap, noise = time_of(other) - time_of(best), (other.spread_us or 0) + (best.spread_us or 0)
     return time_of(other) <= time_of(best) * TIE or gap * gap * (other.samples or 1) <= 4 * noise * noise

@@ -1,10 +1,11 @@
 """Tuning one problem: a short look at every candidate, then a final between the best."""
 
+import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, wait
 from statistics import median, quantiles
 
-from ..lookup.ranking import fastest_first, time_of
+from ..lookup.ranking import fastest_first, time_of, within_noise
 from ..records import Candidate, Measurement, Problem
 from .bench import Attempts
 from .compiler import Pending
@@ -15,6 +16,7 @@ from .worker import Worker
 FINALISTS = 8  # besides the default, and the best of each back end
 CONTENDER = 1.25  # a short look is never so far off that a candidate slower than this could win
 ROUNDS = 8
+DOUBTFUL, REST = 1.02, 3  # see `_too_noisy`; and how many times its own length the GPU then rests after a sample
 
 
 def screen(
@@ -45,7 +47,9 @@ def final(bench: Attempts, task: Task, screened: Mapping[Candidate, Measurement]
             outcome = bench.attempt(task.problem, Worker.admit, candidate, time_of(screened[candidate]))
             (rejected if outcome.failure else admitted)[candidate] = outcome
         else:
-            samples, failure = _rounds(bench, task.problem, finalists)
+            samples, failure = _rounds(bench, task.problem, finalists, rest=0)
+            if not failure and _too_noisy(task.default, {c: _summarised(admitted[c], samples[c]) for c in finalists}):
+                samples, failure = _rounds(bench, task.problem, finalists, rest=REST)
             if not failure:
                 return rejected | {c: _summarised(admitted[c], samples[c]) for c in finalists}
             rejected |= failure
@@ -62,17 +66,27 @@ def _finalists(task: Task, screened: Mapping[Candidate, Measurement]) -> list[Ca
     return [c for c in dict.fromkeys(entrants) if c is not None and c in screened]
 
 
+def _too_noisy(default: Candidate | None, outcomes: Mapping[Candidate, Outcome]) -> bool:
+    """Whether noise alone keeps a default that is clearly behind. At its power cap a GPU's clock swings by a tenth."""
+    if default is None or default not in outcomes:
+        return False
+    best, ours = min(outcomes.values(), key=time_of), outcomes[default]
+    return time_of(ours) > DOUBTFUL * time_of(best) and within_noise(ours, best)
+
+
 def _rounds(
-    bench: Attempts, problem: Problem, finalists: list[Candidate]
+    bench: Attempts, problem: Problem, finalists: list[Candidate], rest: float
 ) -> tuple[dict[Candidate, list[float]], dict[Candidate, Outcome]]:
     """Interleaved, and in alternating order, so that a drifting clock treats all alike."""
     samples: dict[Candidate, list[float]] = {candidate: [] for candidate in finalists}
     for turn in range(ROUNDS):
         for candidate in reversed(finalists) if turn % 2 else finalists:
+            started = time.monotonic()
             result = bench.attempt(problem, Worker.sample, candidate)
             if isinstance(result, Outcome):
                 return samples, {candidate: result}
             samples[candidate] += result
+            time.sleep(rest * (time.monotonic() - started))
     return samples, {}
 
 

@@ -19,9 +19,7 @@ class Task:
     default: Candidate | None
     legal: int
     missing: list[Candidate]  # to be screened, the default first
-    screened: dict[
-        Candidate, Config, Measurement
-    ]  # stored screens that still hold, less the candidates that failed later
+    screened: dict[Candidate, Measurement]  # stored screens that still hold, less the candidates that failed later
     finalists: list[Candidate]  # those of the stored tuning, fastest first
     exhaustive: bool  # once the missing ones are in
     done: bool
