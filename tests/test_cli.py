@@ -5,6 +5,8 @@ from dataclasses import replace
 import pytest
 from helpers import H100, VENDOR, cli, cli_json, query, run, shape, store, tiled
 
+from tunedb import registry
+
 SHAPE = "M=32,N=64,K=64,dtype=bf16"
 
 
@@ -137,8 +139,9 @@ def test_a_file_that_is_not_a_database_exits_with_1(db, command):
 
 def test_doctor_finds_the_seed_and_its_sources_are_fresh():
     findings = cli_json("doctor")
-    [seed] = [finding for finding in findings if "problems on H100 SXM" in finding["detail"]]
-    assert "source" not in seed["detail"], "a kernel changed: rebuild the seed with `python -m tools.build_seed`"
+    seeds = [finding["detail"] for finding in findings if "problems on H100 SXM" in finding["detail"]]
+    assert len(seeds) == len(registry.announced())
+    assert "source" not in str(seeds), "a kernel changed: rebuild the seed with `python -m tools.build_seed`"
 
 
 def test_doctor_reports_rows_whose_kernel_was_edited(db):

@@ -244,8 +244,8 @@ def sweep(name, folder):
     return Database(folder / name)
 
 
-def test_the_seed_predicts_the_shapes_between_its_points(tmp_path):
-    [report] = evaluate(Database(), truth=sweep("h100-between", tmp_path))
+def test_a_grid_of_linear_predicts_the_shapes_between_its_points(tmp_path):
+    [report] = evaluate(sweep("h100-grid", tmp_path), truth=sweep("h100-between", tmp_path))
     assert report["problems"] == 120
     assert report["interpolated"]["geomean"] <= 1.02 < report["nearest_winner"]["geomean"]
     assert report["interpolated"]["p95"] <= 1.10
@@ -256,6 +256,13 @@ def test_other_ops_are_predicted_from_their_rows_alone(tmp_path, name):
     [report] = evaluate(sweep(name, tmp_path))
     assert report["interpolated"]["geomean"] <= 1.02
     assert report["interpolated"]["p95"] <= 1.10
+
+
+def test_interpolation_gives_an_odd_k_no_tile_that_spills_its_registers():
+    database = Database()
+    for m in (128, 200, 512, 2048):
+        config = database.lookup("linear", f"M={m},N=4096,K=1003,dtype=bf16", gpu="H100").config
+        assert not config or config["BLOCK_M"] * config["BLOCK_N"] <= 64 * 32 * config["num_warps"]
 
 
 def test_the_designs_example_is_served_by_the_shipped_seed():

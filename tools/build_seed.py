@@ -1,4 +1,4 @@
-"""Rebuild this GPU's seed database: `python -m tools.build_seed`. It takes about seven minutes on an H100."""
+"""Rebuild this GPU's seed database: `python -m tools.build_seed`. It takes about twenty minutes on an H100."""
 
 import argparse
 import tempfile

@@ -132,7 +132,8 @@ def fits(operands: Operands, problem: Problem, config: Config, target: Target) -
     m, n = config["BLOCK_M"], config["BLOCK_N"] * operands.weights
     staged = (m * operands.x_bytes + n * operands.w_bytes) * config["BLOCK_K"] * config["num_stages"]
     sums = m * n * (2 if operands.x_bytes == operands.w_bytes == 1 else 1)
-    return indexable(problem) and sums <= 128 * 32 * config["num_warps"] and staged <= (target.shared_memory or staged)
+    most = 64 if problem["K"] * operands.x_bytes % 4 else 128  # a thread; rows that are so ragged load via registers
+    return indexable(problem) and sums <= most * 32 * config["num_warps"] and staged <= (target.shared_memory or staged)
 
 
 def launch(plan: Plan, config: Config, product: Product, *, group: int, shares: int, swap: bool, ahead: int) -> Tensor:
