@@ -13,9 +13,11 @@ from truths import E4M3, E5M2, assert_close
 
 import tunedb
 from tunedb import UsageError, hardware, registry
+from tunedb.records import Candidate
 from tunedb.runtime import devices
 from tunedb.shapes import problem_of
 from tunedb.tuner import session
+from tunedb.tuner.warmup import compile_ahead
 from tunedb_kernels import gated_linear, linear, matmul, moe, quant_linear, quantize
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -183,6 +185,25 @@ def test_every_problem_has_a_default_and_inputs_that_make_it(name):
             continue
         assert made == problem
         assert (name, problem.shape.get("dtype")) == ("moe", "float32") or all(op.default(problem, t) for t in targets)
+
+
+@pytest.mark.parametrize("name", ["linear", "matmul"])
+def test_a_recorded_call_on_one_row_of_a_transpose_can_be_tuned(name):
+    op, row = registry.load(name), ones(16, 8).T[:1]
+    problem = op.problem((ones(4, 16), row, None) if name == "linear" else (row, ones(16, 4)))
+    assert op.problem(op.inputs(problem, torch.device("meta"))) == problem
+
+
+def test_compiling_ahead_covers_quant_linear_with_and_without_a_bias(tmp_path, monkeypatch):
+    shape, op = "M=64,N=14336,K=4096,dtype=bf16,weights=int8", registry.load("quant_linear")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    compile_ahead([], [{"op": op.name, "shape": shape}], "H100", None, tmp_path)
+    choice, problem = tunedb.Database().lookup(op.name, shape, gpu="H100"), problem_of(op.spec, shape)
+    x, data, scales, bias, *rest = op.inputs(problem, torch.device("meta"))
+    for given in (bias, None):
+        args = x, data, scales, given, *rest
+        plan = op.plan(Candidate.of(choice.backend, choice.config), problem, hardware.find("H100", []), args)
+        assert [binary.is_compiled() for binary in plan._binaries()] in ([True], [True, True])
 
 
 EXPERTS = ones(3, 4), ones(2, 10, 4), ones(2, 4, 5), ones(3, 1), ones(3, 1).long()

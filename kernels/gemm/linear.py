@@ -47,7 +47,7 @@ def _problem(
 
 def layout_of(x: Tensor, w: Tensor) -> str:
     if in_rows(x):
-        return "rows" if in_rows(w) else "w_transposed" if in_rows(w.t()) else "strided"
+        return "rows" if in_rows(w) else "w_transposed" if min(w.shape) > 1 and in_rows(w.t()) else "strided"
     return "strided"
 
 

@@ -52,7 +52,8 @@ def _shapes(a: Tensor, b: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
 def _order(matrices: Tensor) -> str:
     """`n` for dense rows and `t` for dense columns, if they start as aligned as a contiguous tensor's. Or else `s`."""
     width = matrices.element_size()
-    for order, view in (("n", matrices), ("t", matrices.mT)):
+    views = {"n": matrices, "t": matrices.mT} if min(matrices.shape[-2:]) > 1 else {"n": matrices}
+    for order, view in views.items():
         outer = [stride for size, stride in zip(view.shape[:-1], view.stride(), strict=False) if size > 1]
         if view.is_contiguous() or (view.stride(-1) == 1 and all(stride * width % 16 == 0 for stride in outer)):
             return "s" if matrices.storage_offset() * width % 16 else order

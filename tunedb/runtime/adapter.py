@@ -322,7 +322,6 @@ class Loaded(NamedTuple):
             return self.launch, []
         layouts = self.compiled.metadata.tensordesc_meta if self.direct else ()
         wrapped = _closure(self.launch) if layouts else None
-
         launch = wrapped.nonlocals["launcher"] if wrapped else self.launch
         encode = wrapped.globals["make_tensordesc_arg"] if wrapped else None
         return launch, [_Encodings(d, encode, layouts and layouts[i]).__getitem__ for i, d in enumerate(descriptors)]

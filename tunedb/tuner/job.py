@@ -74,14 +74,13 @@ def tune(
         from .session import Options, run_job
 
         problems: list[Problem] = []
-        ops_in_hand = [*map(registry.load, (names or registry.names()) if listed or not lines else ())]
-        for op in ops_in_hand if not listed else ():
-            if not op.examples:
-                raise UsageError(f"{op.name} has no example shapes: give a shape")
-            problems += [problem for shape in op.examples for problem in _problems(op.name, shape)]
-        for shape in listed if not names else ():
-            problems += _problems_of_any([op.name for op in ops_in_hand], shape)
-        problems += [problem for name in names for shape in listed for problem in _problems(name, shape)]
+        if listed and not names:
+            problems += [problem for shape in listed for problem in _problems_of_any(registry.names(), shape)]
+        elif listed or not lines:
+            for op in map(registry.load, names or registry.names()):
+                if not listed and not op.examples:
+                    raise UsageError(f"{op.name} has no example shapes: give a shape")
+                problems += [problem for shape in listed or op.examples for problem in _problems(op.name, shape)]
         problems += workloads.to_tune(workloads.entry_of(line, registry.spec) for line in lines)
         options = Options(path, device, quick, retune, dry_run, timeout, label, progress or (lambda *_: None))
         return run_job(nursery, list(dict.fromkeys(problems)), options)

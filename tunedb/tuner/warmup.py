@@ -1,8 +1,10 @@
 """Compiling, ahead of the first request, every binary that a workload can reach."""
 
+import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import wait
+from contextlib import suppress
 from functools import partial
 from math import gcd
 from pathlib import Path
@@ -17,8 +19,10 @@ from ..records import Candidate, Problem, Target
 from ..runtime import devices, serving
 from ..runtime.adapter import Binary
 from ..runtime.binding import bind
+from ..runtime.definition import Op
 from ..runtime.plan import META, Plan
 from . import handoff
+from .check import tensors
 from .compiler import CompilePool
 from .processes import Nursery
 
@@ -63,6 +67,17 @@ def _tuned_buckets(database: Database, ops: Iterable[str], target: Target) -> It
             yield workloads.Entry(spec, sizes | {name: [value] for name, value in problem.traits}, 1)
 
 
+def _calls(op: Op, problem: Problem) -> list[list[Any]]:
+    """The problem's arguments, with and without each optional tensor whose absence leaves it the same problem."""
+    calls = [list(op.inputs(problem, META))]
+    for place, parameter in enumerate(inspect.signature(op.reference).parameters.values()):
+        if parameter.default is None and tensors(calls[0][place : place + 1]):
+            for args in [[*args[:place], None, *args[place + 1 :]] for args in calls]:
+                with suppress(UsageError):
+                    calls += [args] if op.problem(args) == problem else []
+    return calls
+
+
 def _prepare(
     entries: Sequence[workloads.Entry], target: Target, source: Callable[[], Database], use: Callable[[Plan], object]
 ) -> dict[str, int]:
@@ -83,9 +98,10 @@ def _prepare(
         found: dict[Binary, tuple[Problem, Candidate]] = {}
         for problem in kinds.values():
             op = registry.declared[problem.op]
-            ladder = serving.offers(op, problem, target, source)
-            offer, binaries = serving.first_usable(op, problem, target, op.inputs(problem, META), ladder, act)
-            found |= dict.fromkeys(binaries, (problem, offer.candidate))
+            for args in _calls(op, problem):
+                ladder = serving.offers(op, problem, target, source)
+                offer, binaries = serving.first_usable(op, problem, target, args, ladder, act)
+                found |= dict.fromkeys(binaries, (problem, offer.candidate))
         return found
 
     missing = [user for binary, user in binaries_after(lambda _: None).items() if not binary.is_compiled()]

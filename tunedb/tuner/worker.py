@@ -23,7 +23,7 @@ T = TypeVar("T")
 SCREEN_US, SCREEN_LAUNCHES = 200, 24  # one look lasts about this long, with at most this many launches
 FINAL_US = 500  # and one of a finalist's samples
 FAR_BEHIND = 4  # a finalist that is so many times slower than the first candidate gets shorter samples
-REPEATS, MIN_REPEATS, REPEATS_S = 64, 8, 0.25  # a finalist is checked this often; a slow one less
+REPEATS, MIN_REPEATS, REPEATS_S = 64, 8, 2.0  # a finalist is checked this often; a slow one less
 
 
 class Machine(NamedTuple):
