@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tunedb import Config, Plan, Problem, Target
 
-from .product import Operands, Product, copied
+from .product import Operands, Product, dense
 
 CONFIGS: list[Config] = [{}]
 _lock = threading.Lock()  # a handle has one stream at a time
@@ -29,8 +29,7 @@ def legal(operands: Operands, problem: Problem, config: Config, target: Target) 
 
 
 def build(plan: Plan, config: Config, product: Product) -> Tensor:
-    given = product.x, product.w, product.bias, product.residual
-    tensors = [t if t is None or t.is_contiguous() else copied(plan, t) for t in given]
+    tensors = [dense(plan, tensor) for tensor in (product.x, product.w, product.bias, product.residual)]
     y = plan.empty(product.shape, product.dtype)
     plan.call(_run, product.activation, *tensors, y)
     return y
