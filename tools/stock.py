@@ -10,7 +10,7 @@ from tunedb.runtime import devices
 from tunedb.shapes import problem_of
 from tunedb_kernels.gemm import tiles
 from tunedb_kernels.gemm.linear import op
-from tunedb_kernels.gemm.product import is_sm90, overlapped
+from tunedb_kernels.targets import is_sm90, overlapped
 
 CONSTANTS = {"EVEN_K": True, "ALIGN": 1, "SWAP": False, "AHEAD": 0}
 

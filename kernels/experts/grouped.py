@@ -16,9 +16,11 @@ import tunedb
 from tunedb import Config, Plan, Problem, Target
 
 from ..gemm.activations import NAMES, activate
-from ..gemm.product import MAX_SIZE, cdiv, copied, is_sm90, overlapped, row_stride
-from ..gemm.tiles import load_rows, locate
+from ..gemm.tiles import load_rows
 from ..gemm.widening import multiply_add, zeros_for
+from ..primitives import locate
+from ..targets import is_sm90, overlapped
+from ..tensors import MAX_SIZE, cdiv, copied, row_stride
 from . import routing
 
 

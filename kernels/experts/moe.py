@@ -11,9 +11,10 @@ from torch import Tensor
 import tunedb
 from tunedb import Config, Plan, Problem, Target, UsageError
 
+from ..checking import random, tolerance
 from ..gemm import activations
-from ..gemm.family import random, tolerance
-from ..gemm.product import DTYPES, M_BUCKETS, in_rows
+from ..gemm.product import M_BUCKETS
+from ..tensors import DTYPES, in_rows
 from . import grouped
 
 MAX_EXPERTS, MAX_TOP_K = 1024, 64

@@ -10,7 +10,8 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from tunedb import Plan
 
-from ..gemm.product import cdiv, dense, is_sm90, overlapped
+from ..targets import is_sm90, overlapped
+from ..tensors import cdiv, dense
 
 FEW_PAIRS, MANY_PAIRS = 256, 4096  # read at once
 COLUMNS = 1024

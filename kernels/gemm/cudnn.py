@@ -11,7 +11,8 @@ from torch import Tensor
 
 from tunedb import Config, Plan, Problem, Target
 
-from .product import Operands, Product, dense
+from ..tensors import dense
+from .product import Operands, Product
 
 CONFIGS: list[Config] = [{}]
 _lock = threading.Lock()  # a handle has one stream at a time

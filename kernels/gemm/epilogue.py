@@ -9,8 +9,10 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from tunedb import Plan
 
+from ..targets import is_sm90, overlapped
+from ..tensors import cdiv, dense
 from .activations import NAMES, activate
-from .product import Product, cdiv, dense, is_sm90, overlapped
+from .product import Product
 
 PASS_COLUMNS = 512
 

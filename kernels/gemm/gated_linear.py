@@ -10,10 +10,12 @@ from torch import Tensor
 import tunedb
 from tunedb import Config, Plan, UsageError
 
+from ..checking import tolerance
+from ..tensors import DTYPES
 from . import activations, cpu, persistent, split_k, tiled, unfused
-from .family import TILING, Family, tolerance
+from .family import TILING, Family
 from .linear import LAYOUTS, layout_of, operands_of, random_operands
-from .product import DTYPES, M_BUCKETS, Product
+from .product import M_BUCKETS, Product
 
 
 def _problem(x: Tensor, w_gate: Tensor, w_up: Tensor, activation: str) -> dict[str, Any]:

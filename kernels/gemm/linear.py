@@ -11,9 +11,11 @@ import tunedb
 from tunedb import Config, Plan, Problem, Target, UsageError
 
 from .. import adapter
+from ..checking import random, tolerance
+from ..tensors import DTYPES, in_rows
 from . import activations, cpu, cudnn, persistent, split_k, tiled, unfused
-from .family import TILING, Family, random, tolerance
-from .product import DTYPES, M_BUCKETS, Operands, Product, in_rows
+from .family import TILING, Family
+from .product import M_BUCKETS, Operands, Product
 
 LAYOUTS = {"rows": "nt", "w_transposed": "nn", "strided": "strided"}
 

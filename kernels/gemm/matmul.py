@@ -10,9 +10,12 @@ import tunedb
 from tunedb import Config, Plan, Problem, Target, UsageError
 
 from .. import adapter
+from ..checking import random, tolerance
+from ..targets import has_fp8
+from ..tensors import DTYPES, copied, row_stride
 from . import cpu, persistent, split_k, tiled, unfused
-from .family import FP8_SUMS, TILING, Family, random, tolerance
-from .product import DTYPES, M_BUCKETS, Operands, Product, copied, has_fp8, row_stride
+from .family import FP8_SUMS, TILING, Family
+from .product import M_BUCKETS, Operands, Product
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in (*DTYPES, torch.int8, *FP8)}

@@ -10,10 +10,12 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tunedb import Config, Plan, Problem, Target
 
+from ..primitives import locate, prefetch
+from ..targets import is_sm90, overlapped
+from ..tensors import cdiv, copied, row_stride
 from . import epilogue, tiles
 from .epilogue import finish
-from .product import Operands, Product, cdiv, copied, is_sm90, overlapped, row_stride, typed_for
-from .tiles import locate, prefetch
+from .product import Operands, Product, typed_for
 from .widening import multiply_add, zeros_for
 
 MIN_ROWS = 48

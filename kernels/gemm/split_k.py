@@ -8,8 +8,9 @@ from torch import Tensor
 import tunedb
 from tunedb import Config, Plan, Problem, Target
 
+from ..tensors import cdiv
 from . import tiles
-from .product import Operands, Product, cdiv
+from .product import Operands, Product
 
 MAX_ROWS = 256
 AHEAD = 256  # about what memory can deliver while the kernel before ends; more only gets in its way

@@ -5,8 +5,9 @@ from torch import Tensor
 import tunedb
 from tunedb import Config, Plan, Problem, Target
 
+from ..tensors import cdiv
 from . import tiles
-from .product import Operands, Product, cdiv
+from .product import Operands, Product
 
 
 def _sensible(config: Config) -> bool:

@@ -11,24 +11,13 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from tunedb import Config, Plan, Problem, Target
 
+from ..primitives import locate, prefetch
+from ..targets import is_sm90, overlapped
+from ..tensors import cdiv, copied, row_stride
 from . import epilogue
 from .epilogue import finish
-from .product import Operands, Product, cdiv, copied, indexable, is_sm90, overlapped, row_stride, typed_for
+from .product import Operands, Product, indexable, typed_for
 from .widening import multiply_add, zeros_for
-
-
-@triton.jit
-def prefetch(pointers: tl.tensor) -> None:
-    """Start bringing these lines into the L2. That is safe even while an earlier kernel may still write them."""
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, False, 1)
-
-
-@triton.jit
-def locate(tile: tl.tensor, row_tiles: tl.tensor, column_tiles: tl.tensor, group: tl.tensor) -> tuple[tl.tensor, ...]:
-    """A tile's row and column. Bands of `group` rows are swept in turn, so tiles that run together share the L2."""
-    band, place = tile // (group * column_tiles), tile % (group * column_tiles)
-    height = tl.minimum(group, row_tiles - band * group)
-    return band * group + place % height, place // height
 
 
 @triton.jit

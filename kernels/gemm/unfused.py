@@ -8,8 +8,10 @@ from triton.language.extra.cuda import gdc_wait
 
 from tunedb import Config, Plan, Problem, Target
 
+from ..targets import is_sm90, overlapped
+from ..tensors import cdiv, copied, dense
 from . import epilogue
-from .product import Operands, Product, as_bytes, cdiv, copied, dense, indexable, is_sm90, overlapped
+from .product import Operands, Product, as_bytes, indexable
 from .widening import widen
 
 CONFIGS: list[Config] = [{}]

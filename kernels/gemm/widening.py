@@ -6,6 +6,8 @@ Triton has no e4m3 type before sm_89, so such tiles arrive as uint8 unless the m
 import triton
 import triton.language as tl
 
+from ..primitives import settled
+
 # A cast goes through the conversion unit one value at a time, which is slower than memory delivers them. This code
 # works on pairs, in the integer and fp16 units. An int8's low seven bits are planted in the mantissa of a constant,
 # from which the same constant is subtracted, plus 128 if the eighth bit is set.
@@ -71,16 +73,6 @@ def zeros_for(
     """An accumulator for `multiply_add`."""
     dtype: tl.constexpr = tl.int32 if x_type == tl.int8 and w_type == tl.int8 else tl.float32
     return tl.zeros((N if SWAP else M, M if SWAP else N), dtype)
-
-
-@triton.jit
-def settled(total: tl.tensor) -> tl.tensor:
-    """The same values, for which the compiler must wait.
-
-    Triton lets a matrix instruction run on into the loop's next step, and that step may overwrite an operand which it
-    is still reading from registers. The result is then wrong, now and then. Every such product must pass through here.
-    """
-    return tl.inline_asm_elementwise("", "=f,0", [total], tl.float32, True, 1)
 
 
 @triton.jit

@@ -16,9 +16,11 @@ from tunedb import Config, Plan, Problem, Target
 
 from ..gemm import epilogue, split_k
 from ..gemm.epilogue import finish
-from ..gemm.product import Operands, Product, cdiv, copied, dense, indexable, is_sm90, overlapped, row_stride
+from ..gemm.product import Operands, Product, indexable
 from ..gemm.unfused import multiplied
-from ..gemm.widening import settled
+from ..primitives import settled
+from ..targets import is_sm90, overlapped
+from ..tensors import cdiv, copied, dense, row_stride
 from .packing import TILE_K, TILE_N
 
 # A nibble in the last bits of the mantissa of 128 (bf16) or 1024 (fp16) adds itself to that. So does the zero point.

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..gemm.product import cdiv
+from ..tensors import cdiv
 
 VERSION = 1
 SCHEMES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn, "int4": torch.int16}  # and the dtype of their data

@@ -11,9 +11,12 @@ import tunedb
 from tunedb import Config, Plan, Problem, Target, UsageError
 
 from .. import adapter
+from ..checking import random, tolerance
 from ..gemm import cpu, persistent, split_k, tiled, unfused
-from ..gemm.family import FP8_SUMS, TILING, Family, random, tolerance
-from ..gemm.product import DTYPES, M_BUCKETS, Operands, Product, dense, has_fp8, in_rows, indexable
+from ..gemm.family import FP8_SUMS, TILING, Family
+from ..gemm.product import M_BUCKETS, Operands, Product, indexable
+from ..targets import has_fp8
+from ..tensors import DTYPES, dense, in_rows
 from . import int4, packing
 from .packing import GROUP_SIZES, SCHEMES
 from .weights import QuantizedWeight

@@ -1,0 +1,25 @@
+"""What a GPU can do."""
+
+from functools import cache
+from typing import Any
+
+from tunedb import Target
+
+
+def is_sm90(target: Target) -> bool:
+    """Hopper or later, where a kernel may start while the one before it drains, and there is bf16 arithmetic."""
+    return _sm(target.arch) >= 90
+
+
+def has_fp8(target: Target) -> bool:
+    return _sm(target.arch) >= 89
+
+
+@cache
+def _sm(arch: str | None) -> int:
+    return int(arch[3:]) if arch and arch.startswith("sm_") else 0
+
+
+def overlapped(sm90: bool) -> dict[str, Any]:
+    """For a kernel that calls `gdc_wait`, under `SM90`, before it touches memory."""
+    return {"SM90": True, "launch_pdl": True} if sm90 else {"SM90": False}
