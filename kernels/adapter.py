@@ -9,6 +9,9 @@ from torch import Tensor
 addmm_activation = torch._addmm_activation
 int_mm = torch._int_mm
 scaled_mm = torch._scaled_mm
+softmax_backward = torch._softmax_backward_data
+cudnn_attention = torch._scaled_dot_product_cudnn_attention
+flash_attention = torch._scaled_dot_product_flash_attention
 
 
 class KeepsDtypes(torch.nn.Module):

@@ -6,6 +6,10 @@ from typing import Any
 from tunedb import Target
 
 
+def is_sm80(target: Target) -> bool:
+    return _sm(target.arch) >= 80
+
+
 def is_sm90(target: Target) -> bool:
     """Hopper or later, where a kernel may start while the one before it drains, and there is bf16 arithmetic."""
     return _sm(target.arch) >= 90

@@ -49,3 +49,8 @@ def copied(plan: Plan, tensor: Tensor, dtype: torch.dtype | None = None) -> Tens
 
 def dense(plan: Plan, tensor: T) -> T:
     return tensor if tensor is None or tensor.is_contiguous() else copied(plan, tensor)
+
+
+def power_of_two(size: int) -> int:
+    """The least that is not below `size`."""
+    return 1 << max(size - 1, 0).bit_length()

@@ -35,7 +35,9 @@ def test_the_drop_in_under_the_interpreter():
 
 @needs_interpreter
 def test_the_built_in_kernels_under_the_interpreter():
-    done = run("-m", "pytest", "-q", "-n", 2, TESTS / "test_kernels.py", env=INTERPRET | {"CUDA_VISIBLE_DEVICES": ""})
+    done = run(
+        "-m", "pytest", "-q", "-n", 2, *TESTS.glob("test_kernels*.py"), env=INTERPRET | {"CUDA_VISIBLE_DEVICES": ""}
+    )
     assert "skipped" not in done.stdout
 
 

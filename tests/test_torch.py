@@ -81,6 +81,36 @@ def test_a_cached_plan_does_not_hide_the_op_from_tracing_or_ignore_a_lazy_negati
     assert_right(torch.func.functionalize(linear)(x, w), x, w)
 
 
+def test_a_cached_plan_hides_the_op_from_no_profiler_mode_subclass_or_transform(tuned, device):
+    x, w = (tensor.float() for tensor in tuned[2](8))
+    for _ in range(3):
+        linear(x, w)
+    seen = []
+
+    class Watcher(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), keywords=None):
+            seen.append(function)
+            return function(*args, **(keywords or {}))
+
+    class Marked(torch.Tensor):
+        pass
+
+    with Watcher():
+        linear(x, w)
+    assert torch.ops.tunedb.linear.default in seen
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        linear(x, w)
+    assert "tunedb::linear" in [event.name for event in profile.events()]
+    for _ in range(3):
+        with torch.autocast(device, torch.bfloat16):
+            assert linear(x, w).dtype == torch.bfloat16
+        assert type(linear(x.as_subclass(Marked), w)) is Marked
+        assert linear(x.detach().requires_grad_(), w).requires_grad
+    assert_right(torch.vmap(lambda rows: linear(rows, w))(torch.stack([x, -x]))[1], -x, w)
+    with pytest.raises(RuntimeError, match="Expected a value of type 'Tensor'"):
+        linear(x, [1.0])
+
+
 def test_calls_that_differ_only_in_strides_alignment_or_aliasing_each_get_a_right_plan(tuned):
     x, w = tuned[2](48)
     shifted = torch.cat([x.flatten()[:1], x.flatten()])[1:].view_as(x)

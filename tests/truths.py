@@ -58,3 +58,45 @@ def moe_arguments(tokens, experts, n, k, top_k, *, dtype, device):
     w2 = random(experts, k, n, dtype=dtype, device=device, scale=n**-0.5)
     logits = torch.randn(*tokens, experts, device=device) + torch.linspace(2, 0, experts, device=device)
     return random(*tokens, k, dtype=dtype, device=device), w1, w2, *logits.softmax(-1).topk(top_k)
+
+
+def attention(q, k, v, mask=None, is_causal=False, scale=None, enable_gqa=True, lower_right=False):
+    k, v = (tensor.double().repeat_interleave(q.shape[1] // k.shape[1], 1) for tensor in (k, v))
+    scores = q.double() @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    length, keys = scores.shape[2:]
+    if is_causal:
+        mask = torch.ones(length, keys, dtype=torch.bool, device=q.device).tril(keys - length if lower_right else 0)
+    if mask is not None:
+        scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
+    return scores.softmax(-1).masked_fill(scores == -torch.inf, 0) @ v
+
+
+def decode_attention(q, k, v, lengths=None, table=None, starts=None, scale=None):
+    """A sequence at a time, from a list of its own keys."""
+    results = []
+    for b, query in enumerate(q):
+        own = [cache[b] if table is None else torch.cat([*cache[table[b].clamp(0, len(k) - 1)]], 1) for cache in (k, v)]
+        span = slice(None if starts is None else max(starts[b], 0), None if lengths is None else max(lengths[b], 0))
+        results.append(attention(query.reshape(1, len(query), 1, -1), *(c[None, :, span] for c in own), scale=scale))
+    return torch.cat(results).reshape(q.shape)
+
+
+def paged(k, v, lengths, page):
+    """The same caches in shuffled pages, whose unused slots hold NaN, and a table whose unused entries are no pages."""
+    batch, heads, keys, size = k.shape
+    table = torch.randperm(batch * keys // page, device=k.device).view(batch, -1)
+    pools = [k.new_empty(table.numel(), page, heads, size) for _ in "kv"]
+    for pool, cache in zip(pools, (k, v), strict=True):
+        pool[table.flatten()] = cache.transpose(1, 2).reshape(pool.shape)
+    unused = torch.arange(0, keys, page, device=k.device) >= lengths[:, None]
+    return *(pool.transpose(1, 2) for pool in pools), lengths, table.masked_fill(unused, 2**30).int()
+
+
+def rms_norm(x, weight=None, eps=1e-5):
+    y = x.double() / (x.double().square().mean(-1, keepdim=True) + eps).sqrt()
+    return y if weight is None else y * weight.double()
+
+
+def softmax_backward(grad, y, dim=-1):
+    products = grad.double() * y.double()
+    return products - y.double() * products.sum(dim, keepdim=True)

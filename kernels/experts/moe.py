@@ -114,7 +114,7 @@ def moe(x: Tensor, w1: Tensor, w2: Tensor, topk_weights: Tensor, topk_ids: Tenso
     x is [..., K]. w1 is [E, 2 N, K]: its first N rows give `gate`, and the rest `up`. w2 is [E, K, N]. `topk_weights`
     and `topk_ids` are [..., top_k], as `torch.topk` gives them. An id outside 0 to E - 1 adds nothing.
     """
-    return _overload(x, w1, w2, topk_weights, topk_ids, activation)  # type: ignore[no-any-return]
+    return op(x, w1, w2, topk_weights, topk_ids, activation)  # type: ignore[no-any-return]
 
 
 _overload = torch.ops.tunedb.moe.default

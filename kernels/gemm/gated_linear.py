@@ -82,10 +82,7 @@ def gated_linear(x: Tensor, w_gate: Tensor, w_up: Tensor, activation: str = "sil
 
     "silu" makes it SwiGLU, "gelu" or "gelu_tanh" GeGLU, and "relu" ReGLU. The weights may be halves of one tensor.
     """
-    return _overload(x, w_gate, w_up, activation)  # type: ignore[no-any-return]
-
-
-_overload = torch.ops.tunedb.gated_linear.default
+    return op(x, w_gate, w_up, activation)  # type: ignore[no-any-return]
 
 
 @op.backend("cublas", default=True, vendor=True)

@@ -126,12 +126,7 @@ def linear(
 
     `activation` is None, "relu", "gelu", "gelu_tanh" or "silu". `bias` has shape [N], and `residual` the result's.
     """
-    if activation is None and residual is None:  # each argument costs the dispatcher time
-        return _overload(x, w) if bias is None else _overload(x, w, bias)  # type: ignore[no-any-return]
-    return _overload(x, w, bias, activation, residual)  # type: ignore[no-any-return]
-
-
-_overload = torch.ops.tunedb.linear.default
+    return op(x, w, bias, activation, residual)  # type: ignore[no-any-return]
 
 
 def _vendor_product(plan: Plan, function: list[Any], x: Tensor, w: Tensor, **options: Any) -> Tensor:

@@ -153,10 +153,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     One operand may be int8, float8_e4m3fn or float8_e5m2 and the other float16 or bfloat16, which the result then has.
     Two fp8 operands give bfloat16, and two int8 operands int32.
     """
-    return _overload(a, b)  # type: ignore[no-any-return]
-
-
-_overload = torch.ops.tunedb.matmul.default
+    return op(a, b)  # type: ignore[no-any-return]
 
 
 @op.backend("cublas", default=True, vendor=True)

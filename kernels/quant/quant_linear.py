@@ -172,10 +172,7 @@ def quant_linear(
         raise UsageError(f"quant_linear needs a w from quantize(); got a {type(w).__name__}")
     if x.shape[-1:] != w.shape[1:]:
         raise UsageError(f"quant_linear needs x of shape [..., {w.shape[1]}] for this weight; got {[*x.shape]}")
-    return _overload(x, w.data, w.scales, bias, x_scale, out_dtype)  # type: ignore[no-any-return]
-
-
-_overload = torch.ops.tunedb.quant_linear.default
+    return op(x, w.data, w.scales, bias, x_scale, out_dtype)  # type: ignore[no-any-return]
 
 
 def _product(

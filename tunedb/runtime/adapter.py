@@ -22,12 +22,16 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.driver import CudaLauncher
 from triton.compiler import ASTSource, CompiledKernel, make_backend
 from triton.compiler.errors import CompilationError
+from triton.experimental.gluon._runtime import GluonASTSource
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor as GluonDescriptor
 from triton.runtime.cache import triton_key
 from triton.runtime.errors import OutOfResources, PTXASError
 from triton.runtime.jit import JITFunction, create_function_from_signature
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-__all__ = ["OutOfResources", "TensorDescriptor"]
+__all__ = ["OutOfResources"]
+
+DESCRIPTORS = (TensorDescriptor, GluonDescriptor)
 
 UNFIT = (OutOfResources, CompilationError, PTXASError)  # what a config that cannot run raises, before any launch
 
@@ -40,10 +44,12 @@ MAX_ADDRESSES = 256  # remembered for each tensor descriptor of a plan: a weight
 
 _Key = torch._C.DispatchKey
 _guards: Any = torch._C._dynamo.guards
-_plain: dict[tuple[int, ...], bool] = {}
+_highest: dict[tuple[int, ...], tuple[Any, Any]] = {}
 
 below_autograd = torch._C._AutoDispatchBelowAutograd
 dispatch_modes = torch._C._len_torch_dispatch_stack
+# Each is true while something that shows in no dispatch key wants to see calls, before they reach autograd.
+ONLOOKERS = (dispatch_modes, torch._C._is_torch_function_mode_enabled, torch._C._autograd._profiler_enabled)
 
 # Forward-mode tangents show in no dispatch key. The hot path reads this expression itself, which saves a call.
 FORWARD_LEVEL, FORWARD_SCOPE = "forward_ad._current_level", {"forward_ad": forward_ad}
@@ -53,16 +59,26 @@ def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
-def only_the_device_is_left(tensors: Sequence[torch.Tensor]) -> bool:
-    """Whether the device's kernel comes right after autograd: no tracing, functionalisation or lazy negation."""
+def _highest_keys(tensors: Sequence[torch.Tensor]) -> tuple[Any, Any]:
+    """Where the dispatcher would go first, and where after autograd."""
     sets = [torch._C._dispatch_tls_local_exclude_set(), torch._C._dispatch_tls_local_include_set()]
     sets += map(torch._C._dispatch_keys, tensors)
     bits = tuple([keys.raw_repr() for keys in sets])
-    if bits not in _plain:
-        keys = (reduce(or_, sets[1:]) - sets[0]) & torch._C._after_autograd_keyset
-        below = keys.remove(_Key.ADInplaceOrView).remove(_Key.BackendSelect).highestPriorityTypeId()
-        _plain[bits] = below in (_Key.CPU, _Key.CUDA)
-    return _plain[bits]
+    if bits not in _highest:
+        keys = (reduce(or_, sets[1:]) - sets[0]).remove(_Key.ADInplaceOrView).remove(_Key.BackendSelect)
+        _highest[bits] = keys.highestPriorityTypeId(), (keys & torch._C._after_autograd_keyset).highestPriorityTypeId()
+    return _highest[bits]
+
+
+def only_the_device_is_left(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether the device's kernel comes right after autograd: no tracing, functionalisation or lazy negation."""
+    return _highest_keys(tensors)[1] in (_Key.CPU, _Key.CUDA)
+
+
+def nothing_precedes_autograd(tensors: Sequence[torch.Tensor]) -> bool:
+    """No subclass, autocast, `vmap` or tracer would see a call on these tensors."""
+    ordinary = all(type(tensor) in (torch.Tensor, torch.nn.Parameter) for tensor in tensors)
+    return ordinary and _highest_keys(tensors)[0] in (_Key.AutogradCPU, _Key.AutogradCUDA, _Key.CPU, _Key.CUDA)
 
 
 def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
@@ -219,7 +235,7 @@ class Binary:
         self._arch, self._options = arch, {"enable_fp_fusion": True, **options}
         # Only the constants among the arguments are kept: the others may be a program's real tensors.
         _, *parts = kernel._pack_args(_backend(arch), self._options, bound, specialisation, None)
-        self._source = ASTSource(kernel, *parts)
+        self._source = (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, *parts)
         self._loaded: dict[int, Loaded] = {}
 
     @cached_property

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from . import adapter
-from .adapter import Pointer, TensorDescriptor
+from .adapter import DESCRIPTORS, Pointer
 from .plan import Allocate, Call, Launch, Plan
 
 Bound = Callable[..., Any]
@@ -49,7 +49,7 @@ def spell(plan: Plan, device: torch.device, empty: Callable[..., torch.Tensor] |
     constants: list[Any] = []
 
     def tensor(value: Any) -> str:
-        if type(value) is TensorDescriptor:
+        if type(value) in DESCRIPTORS:
             constants.append(partial(adapter.rebased, value))
             return f"{{}}({tensor(value.base)})"
         if type(value) is not Pointer:
@@ -75,13 +75,15 @@ def spell(plan: Plan, device: torch.device, empty: Callable[..., torch.Tensor] |
             constants += empty or adapter.allocator(device), *step[1:]
         elif isinstance(step, Launch):
             loaded = step.binary.load(index)
-            launch, encoders = loaded.with_descriptors([arg for arg in step.args if type(arg) is TensorDescriptor])
+            if not all(step.grid):
+                continue
+            launch, encoders = loaded.with_descriptors([arg for arg in step.args if type(arg) in DESCRIPTORS])
             constants += launch, *step.grid, *loaded.fixed
             arguments = ["{}"] * len(loaded.fixed)
             for arg in step.args:
                 if type(arg) is Pointer:
                     arguments.append(_address(arg.slot, arg.offset))
-                elif type(arg) is TensorDescriptor:
+                elif type(arg) in DESCRIPTORS:
                     arguments.append(f"*{{}}({_address(arg.base.slot, arg.base.offset)})")
                     constants.append(encoders.pop(0))
                 else:

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from .. import registry
 from ..errors import UsageError
@@ -63,9 +64,12 @@ class Op:
     backends: dict[str, Backend] = field(default_factory=dict)
     modules: list[str] = field(default_factory=list)  # what a worker imports to declare it again
     overload: Any = None
+    _direct: Any = None
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
-        return self.overload(*args, **keywords)
+        if keywords or is_dynamo_compiling():
+            return self.overload(*args, **keywords)
+        return self._direct(*args)
 
     def backend(
         self,
@@ -200,7 +204,7 @@ def op(
     tolerance: replaces the bound that is derived from the output's dtype and `reduction`.
     examples: the shapes to tune when none is given.
     autocast: cast floating-point arguments under `torch.autocast`, as for a matrix product.
-    fake: gives outputs for fake tensors, where the reference cannot.
+    fake: gives outputs for fake tensors, where the reference cannot. Back ends may follow its strides.
     backward, setup_context: as for `torch.library.register_autograd`. Without them, backward raises.
     """
 
@@ -222,7 +226,7 @@ def op(
         )
         _validate(declared)
         declared.modules.append(_calling_module())
-        declared.overload = library.register(declared, autocast, backward, setup_context)
+        declared.overload, declared._direct = library.register(declared, autocast, backward, setup_context)
         registry.declared[short] = declared
         return declared
 

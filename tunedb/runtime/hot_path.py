@@ -24,8 +24,8 @@ def kernels():
 
     def kernel({parameters}):
         try:
-            plan = None if modes() else cached(({hint}))
-        except TypeError:  # a symbolic size has no hash
+            plan = None if {watched} else cached(({hint}))
+        except (TypeError, AttributeError):  # a symbolic size has no hash, and a wrong argument no size
             plan = None
         return (plan or slow)({arguments})
 
@@ -47,9 +47,16 @@ _HINTS = {
 
 
 class HotPath:
-    """`kernel` takes an op's arguments. It runs a remembered plan, or else `slow`."""
+    """`kernel` takes an op's arguments. It runs a remembered plan, or else `slow`, as it does while any of
+    `onlookers` is true.
+    """
 
-    def __init__(self, parameters: Sequence[Parameter], slow: Callable[..., Any]) -> None:
+    def __init__(
+        self,
+        parameters: Sequence[Parameter],
+        slow: Callable[..., Any],
+        onlookers: Sequence[Callable[[], object]] = (adapter.dispatch_modes,),
+    ) -> None:
         self._slow = slow
         self._chains: dict[Any, Bound] = {}
         self._lengths: dict[Any, int] = {}
@@ -59,6 +66,7 @@ class HotPath:
             parameters=", ".join(
                 f"a{i}" if p.default is ... else f"a{i}=defaults[{i}]" for i, p in enumerate(parameters)
             ),
+            watched=" or ".join(f"onlooker{i}()" for i in range(len(onlookers))),
             hint=", ".join(
                 [
                     *(_HINTS[p.kind].format(f"a{i}") for i, p in enumerate(parameters)),
@@ -71,7 +79,7 @@ class HotPath:
             "cached": self._chains.get,
             "slow": slow,
             **adapter.FORWARD_SCOPE,
-            "modes": adapter.dispatch_modes,
+            **{f"onlooker{i}": onlooker for i, onlooker in enumerate(onlookers)},
             "grad_mode": torch.is_grad_enabled,
             "defaults": [parameter.default for parameter in parameters],
         }

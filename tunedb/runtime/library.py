@@ -23,8 +23,8 @@ def register(
     autocast: bool,
     backward: Callable[..., Any] | None,
     setup_context: Callable[..., Any] | None,
-) -> Any:
-    """Define the op in torch.library, and return its overload."""
+) -> tuple[Any, Callable[..., Any]]:
+    """Define the op in torch.library. Gives its overload, and a function that skips the dispatcher where it can."""
     parameters = _parameters(op)
     try:
         schema = torch.library.infer_schema(op.reference, mutates_args=())
@@ -41,20 +41,33 @@ def register(
 
     def on_autograd(*args: Any) -> Any:
         tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
-        if adapter.in_forward_mode() or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
+        if _needs_gradients(tensors):
             return differentiable(*args)
         if adapter.only_the_device_is_left(tensors):  # which saves a second trip through the dispatcher
             return serving.resolve(op, args, autograd_path)(*args)
         with adapter.below_autograd():
             return overload(*args)
 
+    def on_call(*args: Any) -> Any:
+        tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+        seen = any(onlooker() for onlooker in adapter.ONLOOKERS) or not tensors or _needs_gradients(tensors)
+        plain = not seen and adapter.nothing_precedes_autograd(tensors) and adapter.only_the_device_is_left(tensors)
+        if plain and serving.is_planned(op, args):  # so the dispatcher has checked such arguments once
+            return serving.resolve(op, args, direct_path)(*args)
+        return overload(*args)
+
+    direct_path = HotPath(parameters, on_call, adapter.ONLOOKERS)
     device_path, autograd_path = HotPath(parameters, on_device), HotPath(parameters, on_autograd)
     library.impl(op.name, autograd_path.kernel, "Autograd")
     for device in ("cpu", "cuda"):
         library.impl(op.name, device_path.kernel, device.upper())
         library.impl(op.name, partial(_on_autocast, overload, device, autocast), f"Autocast{device.upper()}")
     torch.library.register_fake(overload, op.fake or partial(_fake, op.reference), lib=library)
-    return overload
+    return overload, direct_path.kernel
+
+
+def _needs_gradients(tensors: list[torch.Tensor]) -> bool:
+    return adapter.in_forward_mode() or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
 
 
 def _parameters(op: "Op") -> list[Parameter]:

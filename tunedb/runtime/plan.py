@@ -9,7 +9,7 @@ import torch
 from ..errors import UsageError
 from ..records import Problem, Target
 from . import adapter
-from .adapter import Binary, Pointer, TensorDescriptor
+from .adapter import DESCRIPTORS, Binary, Pointer
 
 META = torch.device("meta")
 ALIGNMENT = 16  # bytes; Triton specialises pointers on it
@@ -123,7 +123,7 @@ class Plan:
 
     def _refer(self, value: Any, *, whole: bool = False) -> Any:
         """A tensor's place in the plan. With `whole`, it must be rebuilt as a tensor, not only as an address."""
-        if type(value) is TensorDescriptor:
+        if type(value) in DESCRIPTORS:
             base = self._refer(value.base, whole=whole)
             if base.misalignment:
                 raise UsageError(f"a tensor descriptor needs a tensor that starts at a multiple of {ALIGNMENT} bytes")

@@ -100,6 +100,10 @@ def database() -> Database:
         return _database
 
 
+def is_planned(op: "Op", args: Sequence[Any]) -> bool:
+    return tuple(map(_signature, args)) in _plans[op.name]
+
+
 def resolve(op: "Op", args: Sequence[Any], hot_path: HotPath) -> Bound:
     """The plan for these arguments. One that is asked for twice is handed to `hot_path`; many lengths never are."""
     key = tuple(map(_signature, args))

@@ -105,6 +105,7 @@ class Checker:
         self.args = [self._guarded_copy(arg) if isinstance(arg, Tensor) else arg for arg in made]
         self._inputs = [(buffer, buffer.clone()) for buffer in self._allocations]
         self._layouts = [(output.shape, output.dtype) for output in tensors(op.reference(*made))]
+        self._fake = op.fake
         length = problem[op.reduction] if op.reduction else 1
         self._expected = [
             Expectation(expected, op.tolerance(problem) if op.tolerance else tolerance(dtype, length))
@@ -152,7 +153,10 @@ class Checker:
 
     def _compare(self, outputs: list[Tensor]) -> Outcome:
         layouts = [(output.shape, output.dtype) for output in outputs]
-        if layouts != self._layouts or not all(output.is_contiguous() for output in outputs):
+        dense = all(output.is_contiguous() for output in outputs)
+        if not dense and self._fake:
+            dense = [o.stride() for o in outputs] == [o.stride() for o in tensors(self._fake(*self.args))]
+        if layouts != self._layouts or not dense:
             return failed("wrong", f"gave {layouts}, where contiguous tensors of {self._layouts} are expected")
         return worst(map(Expectation.compare, self._expected, outputs))
 

@@ -87,7 +87,9 @@ def _prepare(
         op, ranged = registry.declared[entry.spec.name], [n for n, b in entry.spec.sizes.items() if b != "exact"]
         for problem in entry.every_problem():
             offer = next(serving.offers(op, problem, target, source))
-            sizes = tuple((gcd(v, 16), v.bit_length()) if name in ranged else v for name, v in problem.sizes)
+            sizes = tuple(
+                (gcd(v, 16), v.bit_length(), v.bit_count() == 1) if name in ranged else v for name, v in problem.sizes
+            )
             kinds.setdefault((op.name, problem.traits, sizes, offer.candidate, offer.match), problem)
 
     def binaries_after(action: Callable[[Plan], object]) -> dict[Binary, tuple[Problem, Candidate]]:

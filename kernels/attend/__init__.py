@@ -1,0 +1,1 @@
+"""Attention over many queries, and over one query and a cache."""

@@ -1,0 +1,272 @@
+"""`attention`: the forward pass of `torch.nn.functional.scaled_dot_product_attention`."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import tunedb
+from tunedb import Config, Plan, Problem, Target, UsageError
+
+from .. import adapter
+from ..checking import random, tolerance
+from ..targets import is_sm80
+from ..tensors import DTYPES
+from . import flash, hopper
+from .call import HEAD_SIZES, LENGTHS, Attention, aligned, require_heads, with_positive_scale
+
+MASKS = [None, "causal", "lower_right", "boolean", "additive"]
+
+
+def _problem(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+    lower_right: bool,
+) -> dict[str, Any]:
+    if not q.ndim == k.ndim == 4 or k.shape != v.shape or q.shape[::3] != k.shape[::3]:
+        got = ", ".join(str([*tensor.shape]) for tensor in (q, k, v))
+        raise UsageError(f"attention needs q of shape [B, Hq, L, D], and k and v of shape [B, Hkv, S, D]; got {got}")
+    require_heads("attention", q, k, v)
+    (batch, heads, length, size), (_, kv_heads, keys, _) = q.shape, k.shape
+    if kv_heads not in (1, heads) and not enable_gqa:
+        raise UsageError(f"attention got {heads} query heads and {kv_heads} key heads; pass enable_gqa=True")
+    if lower_right and not is_causal:
+        raise UsageError("attention takes lower_right=True only with is_causal=True")
+    mask = None if not is_causal else "lower_right" if lower_right and length != keys else "causal"
+    if attn_mask is not None:
+        mask = _kind_of(attn_mask, (batch, heads, length, keys), q.dtype, is_causal)
+    return {
+        "B": batch,
+        "Hq": heads,
+        "Hkv": kv_heads,
+        "L": length,
+        "S": keys,
+        "D": size,
+        "dtype": DTYPES[q.dtype],
+        "mask": mask,
+        "layout": "rows" if all(map(aligned, (q, k, v))) else "strided",
+    }
+
+
+def _kind_of(mask: Tensor, scores: tuple[int, ...], dtype: torch.dtype, is_causal: bool) -> str:
+    if is_causal:
+        raise UsageError("attention takes attn_mask or is_causal, not both")
+    if mask.ndim > 4 or any(size not in (1, full) for size, full in zip(mask.shape[::-1], scores[::-1], strict=False)):
+        raise UsageError(f"attention needs an attn_mask that broadcasts to {[*scores]}; got {[*mask.shape]}")
+    if mask.dtype not in (torch.bool, dtype):
+        raise UsageError(f"attention needs an attn_mask in torch.bool or {dtype}; got {mask.dtype}")
+    return "boolean" if mask.dtype == torch.bool else "additive"
+
+
+def _inputs(problem: Problem, device: torch.device) -> tuple[Any, ...]:
+    """A query attends to a few keys, so that the result is as large as v, and a missed block of keys shows in it."""
+    batch, length, keys, kind = problem["B"], problem["L"], problem["S"], problem["mask"]
+    dtype, skipped = getattr(torch, problem["dtype"]), int(problem["layout"] == "strided")
+
+    def heads(count: int, rows: int, scale: float = 1.0) -> Tensor:
+        return random((batch, count, rows, problem["D"] + skipped), dtype, device, scale)[..., skipped:]
+
+    q, k, v = heads(problem["Hq"], length, 3), heads(problem["Hkv"], keys), heads(problem["Hkv"], keys)
+    mask = None
+    if kind in ("boolean", "additive"):
+        mask = torch.empty((batch, 1, length, keys), dtype=torch.bool if kind == "boolean" else dtype, device=device)
+        if not mask.is_meta:
+            mask.bernoulli_(0.8) if kind == "boolean" else mask.normal_()
+            mask[0, 0, 1:2] = False if kind == "boolean" else -torch.inf
+    return q, k, v, mask, kind in ("causal", "lower_right"), None, True, kind == "lower_right"
+
+
+def _by_token(q: Tensor) -> bool:
+    """Whether q is a transpose of [B, L, H, D]. As in PyTorch the result then is too, and its heads merge for free."""
+    return bool(q.shape[1] > 1 and q.shape[2] > 1 and q.stride(1) < q.stride(2))
+
+
+def _result(empty: Callable[..., Tensor], q: Tensor) -> Tensor:
+    batch, heads, length, size = q.shape
+    if _by_token(q):
+        strides = (length * heads * size, size, heads * size, 1)
+        return empty((batch, length, heads, size), dtype=q.dtype).as_strided(q.shape, strides)
+    return empty(q.shape, dtype=q.dtype)
+
+
+def _laid_out(out: Tensor, by_token: bool) -> Tensor:
+    return out.transpose(1, 2).contiguous().transpose(1, 2) if by_token else out.contiguous()
+
+
+@tunedb.op(
+    "attention",
+    sizes={"B": "pow2", "Hq": "exact", "Hkv": "exact", "L": [1, 16, *LENGTHS], "S": LENGTHS},
+    traits={"D": HEAD_SIZES, "dtype": [*DTYPES.values()], "mask": MASKS, "layout": ["rows", "strided"]},
+    trait_defaults={"mask": None, "layout": "rows"},
+    problem=_problem,
+    inputs=_inputs,
+    # The weights are rounded, and the first rows under a causal mask are several times the typical size.
+    tolerance=lambda problem: 3 * tolerance(getattr(torch, problem["dtype"]), 1, max(problem["S"], 1024)),
+    examples=["B=1,Hq=8,Hkv=2,L=256,S=256,D=64,dtype=bfloat16,mask=causal"],
+    autocast=True,
+    fake=lambda q, *_: _result(q.new_empty, q),
+)
+def op(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None = None,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    lower_right: bool = False,
+) -> Tensor:
+    (length, keys), group = (q.shape[2], k.shape[2]), q.shape[1] // k.shape[1]
+    if lower_right and length != keys:
+        attn_mask, is_causal = q.new_ones((length, keys), dtype=torch.bool).tril(keys - length), False
+    if group > 1:  # in fp32, PyTorch's own GQA would hold all the scores at once
+        k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+    return F.scaled_dot_product_attention(
+        q.contiguous(), k.contiguous(), v.contiguous(), attn_mask, 0.0, is_causal, scale=scale
+    )
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None = None,
+    *,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    lower_right: bool = False,
+) -> Tensor:
+    """`F.scaled_dot_product_attention` for q of shape [B, Hq, L, D], and k and v of shape [B, Hkv, S, D].
+
+    With `is_causal`, query i sees keys 0 to i. With `lower_right` too, it sees keys 0 to i + S - L, as the last L tokens
+    of a sequence do. A query that sees no key gives zeros.
+    """
+    return op(q, k, v, attn_mask, is_causal, scale, enable_gqa, lower_right)  # type: ignore[no-any-return]
+
+
+@op.backend("zeros", constraint=lambda problem, *_: not problem.work, devices=["cuda", "cpu"])
+def _zeros(plan: Plan, config: Config, q: Tensor, *_: Any) -> Tensor:
+    plan.call(Tensor.zero_, out := _result(plan.empty, q))
+    return out
+
+
+def _suits_flash(problem: Problem, config: Config, target: Target) -> bool:
+    """Its grid has the batch and the heads on axes of 16 bits, and its causal mask is the lower right one."""
+    same = {None: True, "causal": problem["L"] == problem["S"], "lower_right": problem["L"] < problem["S"]}
+    small = problem.work > 0 and max(problem["B"], problem["Hq"]) < 2**16
+    return (
+        small
+        and is_sm80(target)
+        and problem["dtype"] != "float32"
+        and problem["layout"] == "rows"
+        and same.get(problem["mask"], False)
+    )
+
+
+def _suits_cudnn(problem: Problem, config: Config, target: Target) -> bool:
+    wide_enough = problem["D"] <= (256 if target.arch == "sm_90" else 128) and min(problem["L"], problem["S"]) > 1
+    return _suits_flash(problem, config, target) and wide_enough and problem["mask"] != "lower_right"
+
+
+def _suits_stock(problem: Problem, config: Config, target: Target) -> bool:
+    return (
+        problem.work > 0
+        and (target.device == "cpu" or _suits_flash(problem, config, target))
+        and (target.device == "cpu" or problem["mask"] != "lower_right")
+    )
+
+
+@op.backend("sdpa", constraint=_suits_stock, devices=["cuda", "cpu"], default=True, vendor=True)
+def _stock(
+    plan: Plan,
+    config: Config,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+    *_: bool,
+) -> Tensor:
+    """Whichever kernel PyTorch picks."""
+    if plan.problem["mask"] == "lower_right":
+        mask, is_causal = plan.call(_lower_right, q, k.shape[2]), False
+    elif mask is not None:
+        mask = mask[(None,) * (4 - mask.ndim)]
+    named = {"is_causal": is_causal, "scale": scale, "enable_gqa": q.shape[1] != k.shape[1]}
+    return plan.call(_laid_out, plan.call(F.scaled_dot_product_attention, q, k, v, mask, **named), _by_token(q))
+
+
+def _lower_right(q: Tensor, keys: int) -> Tensor:
+    return q.new_ones((q.shape[2], keys), dtype=torch.bool).tril_(keys - q.shape[2])
+
+
+def _first(results: tuple[Tensor, ...], by_token: bool) -> Tensor:
+    return _laid_out(results[0], by_token)
+
+
+@op.backend("sdpa_flash", constraint=_suits_flash, default=True, vendor=True)
+def _vendor_flash(
+    plan: Plan,
+    config: Config,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: None,
+    is_causal: bool,
+    scale: float | None,
+    *_: bool,
+) -> Tensor:
+    return plan.call(_first, plan.call(adapter.flash_attention, q, k, v, 0.0, is_causal, scale=scale), _by_token(q))
+
+
+@op.backend("sdpa_cudnn", constraint=_suits_cudnn, vendor=True)
+def _vendor_cudnn(
+    plan: Plan,
+    config: Config,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: None,
+    is_causal: bool,
+    scale: float | None,
+    *_: bool,
+) -> Tensor:
+    results = plan.call(adapter.cudnn_attention, q, k, v, None, False, 0.0, is_causal, scale=scale)
+    return plan.call(_first, results, _by_token(q))
+
+
+def _ours(
+    launch: Callable[..., None],
+    plan: Plan,
+    config: Config,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+    lower_right: bool,
+) -> Tensor:
+    length, keys, out = q.shape[2], k.shape[2], _result(plan.empty, q)
+    reach = keys if not is_causal else keys - length if lower_right else 0
+    q, scale = with_positive_scale(plan, q, scale)
+    launch(
+        plan, config, Attention(q, k, v, None if mask is None else mask.expand(*q.shape[:3], keys), reach, scale), out
+    )
+    return out
+
+
+_TILING: dict[str, Any] = {"tiles": {"L": "BLOCK_M"}, "steps": {"S": "BLOCK_N"}}
+op.backend("triton", configs=flash.CONFIGS, constraint=flash.legal, default=True)(partial(_ours, flash.launch))
+op.backend("gluon", configs=hopper.CONFIGS, constraint=hopper.legal)(partial(_ours, hopper.launch))

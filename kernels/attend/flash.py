@@ -1,0 +1,156 @@
+"""Flash attention through pointers, which takes any strides and any mask on any GPU."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from tunedb import Config, Plan, Problem, Target
+
+from ..primitives import locate, settled
+from ..targets import is_sm90, overlapped
+from ..tensors import MAX_SIZE, cdiv
+from .call import Attention, padded, strides_of
+from .online import FLOOR, inverse, weigh
+
+
+@triton.jit
+def _tile(
+    base: tl.tensor, strides: tl.tensor, batch: tl.tensor, head: tl.tensor, rows: tl.tensor, columns: tl.tensor
+) -> tl.tensor:
+    start = base + batch.to(tl.int64) * strides[0] + head.to(tl.int64) * strides[1]
+    return start + (rows.to(tl.int64)[:, None] * strides[2] + columns.to(tl.int64)[None, :] * strides[3])
+
+
+@triton.jit(do_not_specialize=["heads", "all_heads", "group", "L", "S", "reach", "band"])
+def attend_by_tiles(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    mask: tl.tensor,
+    out: tl.tensor,
+    q_strides: tl.tensor,
+    k_strides: tl.tensor,
+    v_strides: tl.tensor,
+    mask_strides: tl.tensor,
+    out_strides: tl.tensor,
+    heads: tl.tensor,
+    all_heads: tl.tensor,
+    group: tl.tensor,
+    L: tl.tensor,
+    S: tl.tensor,
+    reach: tl.tensor,
+    scale: tl.tensor,
+    band: tl.tensor,
+    D: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    SM90: tl.constexpr,
+) -> None:
+    """An `Attention`. A program takes BLOCK_M queries of one head past the keys that they can see.
+
+    The grid sweeps `band` heads at a time, from their last queries, which under a causal mask take longest. A narrow band
+    keeps its keys in the L2; a wide one leaves only short programs for the end.
+    """
+    tiles = tl.cdiv(L, BLOCK_M)
+    head, tile = locate(tl.program_id(0), all_heads, tiles, band)
+    batch, head, top = head // heads, head % heads, (tiles - 1 - tile) * BLOCK_M
+    rows, keys, dims = top + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_D)
+    live = (rows < L)[:, None] & (dims < D)[None, :]
+    k, v = _tile(k, k_strides, batch, head // group, keys, dims), _tile(v, v_strides, batch, head // group, keys, dims)
+    whole = tl.maximum(tl.minimum(S, top + reach + 1), 0) // BLOCK_N  # blocks that every query sees in full
+    blocks = tl.cdiv(tl.minimum(S, top + BLOCK_M + reach), BLOCK_N)
+    if SM90:
+        gdc_wait()
+        gdc_launch_dependents()
+    queries = tl.load(_tile(q, q_strides, batch, head, rows, dims), live, 0.0)
+    peak, total = tl.full((BLOCK_M,), FLOOR, tl.float32), tl.zeros((BLOCK_M,), tl.float32)
+    values = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
+    for edge in tl.static_range(2):
+        for block in range(whole if edge else 0, blocks if edge else whole):
+            left = block * BLOCK_N
+            inside = (dims < D)[None, :]
+            if edge:
+                inside &= (left + keys < S)[:, None]
+            step = tl.cast(left, tl.int64)
+            scores = tl.dot(queries, tl.load(k + step * k_strides[2], inside, 0.0).T, input_precision="ieee")
+            if mask is not None:
+                within = (rows < L)[:, None] & (left + keys < S)[None, :]
+                given = tl.load(_tile(mask, mask_strides, batch, head, rows, left + keys), within, 0)
+                if given.dtype == tl.int1:
+                    scores = tl.where(given, scores, float("-inf"))
+                else:
+                    scores += given.to(tl.float32) * (1.4426950408889634 / scale)
+            if edge:
+                seen = keys[None, :] < (tl.minimum(S, rows + reach + 1) - left)[:, None]
+                scores = tl.where(seen, scores, float("-inf"))
+            weights, shrink, peak, total = weigh(scores, scale, peak, total)
+            v_tile = tl.load(v + step * v_strides[2], inside, 0.0)
+            values = tl.dot(weights.to(v_tile.dtype), v_tile, values * shrink[:, None], "ieee")
+            if SM90:
+                values = settled(values)
+    values *= inverse(total)[:, None]
+    tl.store(_tile(out, out_strides, batch, head, rows, dims), values.to(out.dtype.element_ty), live)
+
+
+BANDS = [1, 8, 1024]
+_TILES = [
+    (64, 64, 4, 3),
+    (64, 64, 4, 2),
+    (64, 32, 4, 2),
+    (32, 32, 4, 2),
+    (16, 16, 4, 2),
+    (16, 64, 4, 3),
+    (64, 128, 4, 2),
+    (64, 128, 4, 3),
+    (128, 32, 4, 3),
+    (128, 32, 8, 3),
+    (128, 64, 4, 3),
+    (128, 64, 8, 2),
+    (128, 64, 8, 3),
+    (128, 128, 8, 2),
+    (128, 128, 8, 3),
+]
+CONFIGS = [
+    {"BLOCK_M": m, "BLOCK_N": n, "BAND": band, "num_warps": warps, "num_stages": stages}
+    for m, n, warps, stages in _TILES
+    for band in BANDS
+]
+
+
+def indexable(problem: Problem) -> bool:
+    tiles = problem["B"] * problem["Hq"] * cdiv(problem["L"], 16)
+    return problem.work > 0 and max(tiles, problem["L"] + problem["S"]) <= MAX_SIZE
+
+
+def legal(problem: Problem, config: Config, target: Target) -> bool:
+    m, n, d, width = config["BLOCK_M"], config["BLOCK_N"], padded(problem["D"]), 2 + 2 * (problem["dtype"] == "float32")
+    masks = m * n * width * config["num_stages"] * (problem["mask"] in ("boolean", "additive"))
+    staged = (m + 2 * n * config["num_stages"]) * d * width + masks
+    sums = m * (d + n) // (32 * config["num_warps"])
+    fits = sums <= (192 if width == 2 else 48) and staged <= (target.shared_memory or staged)
+    return indexable(problem) and fits
+
+
+def launch(plan: Plan, config: Config, call: Attention, out: Tensor) -> None:
+    (batch, heads, length, size), keys = call.q.shape, call.k.shape[2]
+    tensors = call.q, call.k, call.v, call.mask, out
+    plan.launch(
+        attend_by_tiles,
+        (batch * heads * cdiv(length, config["BLOCK_M"]),),
+        *tensors,
+        *(None if tensor is None else strides_of(tensor) for tensor in tensors),
+        heads=heads,
+        all_heads=batch * heads,
+        group=heads // call.k.shape[1],
+        L=length,
+        S=keys,
+        reach=call.reach,
+        scale=call.scale,
+        band=min(config["BAND"], batch * heads),
+        D=size,
+        BLOCK_D=padded(size),
+        **{name: config[name] for name in ("BLOCK_M", "BLOCK_N", "num_warps", "num_stages")},
+        **overlapped(is_sm90(plan.target)),
+    )

@@ -1,0 +1,405 @@
+"""Flash attention for Hopper, in Gluon: persistent programs whose warps have separate jobs.
+
+One warp feeds a ring of K and V tiles through the tensor memory accelerator. Each of two or three groups of four warps
+owns 64 queries. A group starts one block's scores together with the previous block's P @ V, and takes the softmax while
+the matrix unit works: first on its own P @ V, and then for the next group. The overlap carries on from one tile of
+queries into the next, which is what short sequences need.
+"""
+
+from typing import Any
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+import tunedb
+from tunedb import Config, Plan, Problem, Target
+
+from ..primitives import locate
+from ..tensors import cdiv, copied
+from .call import Attention, padded
+from .flash import BANDS, indexable
+from .online import FLOOR
+
+# Triton 3.9 renamed these three.
+_load = getattr(tma, "async_load", tma.async_copy_global_to_shared)
+_store = getattr(tma, "async_store", tma.async_copy_shared_to_global)
+_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+
+ROWS = gl.constexpr(64)  # of one group
+_TO_BF16, _TO_FP16 = (gl.constexpr(f"cvt.rn.{half}x2.f32 $0, $3, $2; mov.b32 $1, 0;") for half in ("bf16", "f16"))
+_TURNS = gl.constexpr(8)  # the first hardware barrier that Triton leaves unused
+
+
+@gluon.constexpr_function
+def _sums(columns: int) -> Any:
+    """The layout of a group's accumulator."""
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+
+
+@gluon.jit
+def _place(step: gl.tensor, run: gl.tensor) -> gl.tensor:
+    """A program's next tile. Programs take `run` tiles each, in an order that reverses in every round."""
+    programs, lap = gl.num_programs(0), step // run
+    return (
+        lap * programs + gl.where(lap % 2 == 0, gl.program_id(0), programs - 1 - gl.program_id(0))
+    ) * run + step % run
+
+
+@gluon.jit
+def _tile(step: gl.tensor, work: gl.tensor, BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr) -> tuple[gl.tensor, ...]:
+    """Its batch, head and first query; how many blocks of keys it sees, and how many of those in full.
+
+    In runs of two, a head's tiles go longest, shortest, second longest and so on, so that all pairs take equally long.
+    """
+    heads, all_heads, _, L, S, reach, band, run = work
+    tiles = gl.cdiv(L, BLOCK_M)
+    head, tile = locate(gl.minimum(_place(step, run), all_heads * tiles - 1), all_heads, tiles, band)
+    top = gl.where(tile % run == 0, tiles - 1 - tile // run, tile // run) * BLOCK_M
+    blocks = gl.maximum(gl.cdiv(gl.minimum(S, top + BLOCK_M + reach), BLOCK_N), 1)
+    return head // heads, head % heads, top, blocks, gl.maximum(gl.minimum(S, top + reach + 1), 0) // BLOCK_N
+
+
+@gluon.jit
+def _next(slot: gl.tensor, phase: gl.tensor, SLOTS: gl.constexpr) -> tuple[gl.tensor, ...]:
+    wraps = slot == SLOTS - 1
+    return gl.where(wraps, 0, slot + 1), phase ^ wraps.to(gl.int32)
+
+
+@gluon.jit
+def _feed(
+    source: gl.tensor, where: gl.tensor, ring: gl.tensor, slot: gl.tensor, phase: gl.tensor
+) -> tuple[gl.tensor, ...]:
+    tiles, full, free = ring
+    mbarrier.wait(free.index(slot), phase)
+    mbarrier.expect(full.index(slot), source.block_type.nbytes)
+    _load(source, [where[0], where[1], where[2], 0], full.index(slot), tiles.index(slot))
+    return _next(slot, phase, tiles.shape[0])
+
+
+@gluon.jit
+def _produce(
+    k: gl.tensor, v: gl.tensor, ring: gl.tensor, work: gl.tensor, steps: gl.tensor, BLOCK_M: gl.constexpr
+) -> None:
+    """Each block of K is followed by the V of the block before it. The very first V and last K are placeholders."""
+    BLOCK_N: gl.constexpr = k.block_shape[2]
+    slot, phase = gl.to_tensor(0), gl.to_tensor(1)
+    before = (slot, slot, gl.to_tensor(-BLOCK_N))
+    for step in range(steps + 1):
+        batch, head, _, blocks, _ = _tile(step, work, BLOCK_M, BLOCK_N)
+        for back in range(gl.where(step < steps, blocks, 1)):
+            where = (batch, head // work[2], gl.where(step < steps, blocks - 1 - back, -1) * BLOCK_N)
+            slot, phase = _feed(k, where, ring, slot, phase)
+            slot, phase = _feed(v, before, ring, slot, phase)
+            before = where
+
+
+@gluon.jit
+def _signal(code: gl.constexpr, group: gl.tensor) -> None:
+    gl.inline_asm_elementwise(code, "=r,r", [gl.to_tensor(_TURNS + group)], gl.int32, False, 1)
+
+
+@gluon.jit
+def _flat(tile: gl.tensor) -> gl.tensor:
+    return tile.reshape([tile.shape[2], tile.shape[3]])
+
+
+@gluon.jit
+def _pack(weights: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    """Round each pair into one word. 16-bit values that a loop carries would be taken apart and rejoined each time."""
+    code: gl.constexpr = _TO_BF16 if dtype == gl.bfloat16 else _TO_FP16
+    return gl.inline_asm_elementwise(code, "=r,=r,f,f", [weights], gl.int32, True, 2)
+
+
+@gluon.jit
+def _unpack(words: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [words], gl.int16, True, 2).to(dtype, bitcast=True)
+
+
+@gluon.jit
+def _multiply(
+    queries: gl.tensor,
+    weights: gl.tensor,
+    values: gl.tensor,
+    ring: gl.tensor,
+    k_slot: gl.tensor,
+    k_phase: gl.tensor,
+    group: gl.tensor,
+    GROUPS: gl.constexpr,
+    TURNS: gl.constexpr,
+) -> tuple[gl.tensor, ...]:
+    """In this group's turn, start on a block's scores, and on adding the values of the block before it."""
+    tiles, full, _ = ring
+    v_slot, v_phase = _next(k_slot, k_phase, tiles.shape[0])
+    mbarrier.wait(full.index(k_slot), k_phase)
+    if TURNS & 4:
+        mbarrier.wait(full.index(v_slot), v_phase)
+    if TURNS & 1:
+        _signal("bar.sync $1, 256;", group)
+    scores = gl.zeros(weights.shape, gl.float32, _sums(weights.shape[1]))
+    scores = warpgroup_mma(queries, _flat(tiles.index(k_slot)).permute((1, 0)), scores, use_acc=False, is_async=True)
+    if not TURNS & 4:
+        mbarrier.wait(full.index(v_slot), v_phase)
+    weights = gl.convert_layout(_unpack(weights, tiles.dtype), gl.DotOperandLayout(0, values.type.layout, 2))
+    values = warpgroup_mma(weights, _flat(tiles.index(v_slot)), values, is_async=True)
+    if TURNS & 1:
+        _signal("bar.arrive $1, 256;", (group + 1) % GROUPS)
+    return scores, values
+
+
+@gluon.jit
+def _weigh(
+    started: gl.tensor,
+    peak: gl.tensor,
+    total: gl.tensor,
+    ring: gl.tensor,
+    k_slot: gl.tensor,
+    k_phase: gl.tensor,
+    limits: gl.tensor,
+    scale: gl.tensor,
+    TURNS: gl.constexpr,
+) -> tuple[gl.tensor, ...]:
+    """Finish what `_multiply` started, as `online.weigh` does. Each row sees the first `limits` keys of the block."""
+    tiles, full, free = ring
+    v_slot, v_phase = _next(k_slot, k_phase, tiles.shape[0])
+    scores = warpgroup_mma_wait(1, [started[0]])
+    mbarrier.arrive(free.index(k_slot))
+    if limits is not None:
+        # A thread's columns differ from its first by constants, so this form holds no column numbers in registers.
+        columns = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))[None, :]
+        scores = gl.where((columns & ~6) < limits[:, None] - (columns & 6), scores, float("-inf"))
+    higher = gl.maximum(peak, gl.max(scores, 1) * scale)
+    scores, shrink = gl.exp2(scores * scale - higher[:, None]), gl.exp2(peak - higher)
+    total = total * shrink + gl.sum(scores, 1)
+    if TURNS & 2:
+        # ptxas would move the wait for P @ V above the softmax. It moves nothing across this one, which ends at once.
+        total = gl.inline_asm_elementwise("", "=f,0", [total], gl.float32, False, 1)
+        mbarrier.wait(full.index(v_slot), v_phase)
+    values, scores = warpgroup_mma_wait(0, [started[1], scores])
+    mbarrier.arrive(free.index(v_slot))
+    slot, phase = _next(v_slot, v_phase, tiles.shape[0])
+    return _pack(scores, tiles.dtype), values, shrink, higher, total, slot, phase
+
+
+@gluon.jit
+def _by_row(factor: gl.tensor, values: gl.tensor) -> gl.tensor:
+    return values * gl.convert_layout(factor, gl.SliceLayout(1, values.type.layout), assert_trivial=True)[:, None]
+
+
+@gluon.jit
+def _consume(
+    q: gl.tensor,
+    out: gl.tensor,
+    own: gl.tensor,
+    ring: gl.tensor,
+    work: gl.tensor,
+    steps: gl.tensor,
+    scale: gl.tensor,
+    group: gl.constexpr,
+    GROUPS: gl.constexpr,
+    TURNS: gl.constexpr,
+) -> None:
+    """Keys go from last to first, so the masked blocks come first. Step `steps` only finishes the tile before it."""
+    BLOCK_M: gl.constexpr = ROWS * GROUPS
+    BLOCK_N: gl.constexpr = ring[0].shape[3]
+    D: gl.constexpr = q.block_shape[3]
+    of_rows: gl.constexpr = gl.SliceLayout(1, _sums(BLOCK_N))
+    q_tiles, q_full, out_tiles = own
+    BUFFERS: gl.constexpr = q_tiles.shape[0] // GROUPS
+    S, reach, staged = work[4], work[5], out_tiles.index(group)
+
+    weights = gl.zeros((ROWS, BLOCK_N), gl.int32, _sums(BLOCK_N))
+    values, total = gl.zeros((ROWS, D), gl.float32, _sums(D)), gl.zeros((ROWS,), gl.float32, of_rows)
+    slot, phase = gl.to_tensor(0), gl.to_tensor(0)
+    tile = _tile(0, work, BLOCK_M, BLOCK_N)
+    before = (tile[0], tile[1], tile[2])
+    mbarrier.expect(q_full.index(group * BUFFERS), q.block_type.nbytes)
+    _load(
+        q, [tile[0], tile[1], tile[2] + group * ROWS, 0], q_full.index(group * BUFFERS), q_tiles.index(group * BUFFERS)
+    )
+    if TURNS & 1 and group == GROUPS - 1:
+        _signal("bar.arrive $1, 256;", 0)
+
+    for step in range(steps + 1):
+        batch, head, top, blocks, whole = tile
+        more, buffer = step < steps, group * BUFFERS + step % BUFFERS
+        mbarrier.wait(q_full.index(buffer), step // BUFFERS % 2, more)
+        queries = _flat(q_tiles.index(buffer))
+        if BUFFERS == 1:
+            queries = queries.load(gl.DotOperandLayout(0, _sums(BLOCK_N), 2))
+            fence_async_shared()
+            _barrier()
+        started = _multiply(queries, weights, values, ring, slot, phase, group, GROUPS, TURNS)
+        tile, buffer = _tile(step + 1, work, BLOCK_M, BLOCK_N), group * BUFFERS + (step + 1) % BUFFERS
+        mbarrier.expect(q_full.index(buffer), q.block_type.nbytes, step + 1 < steps)
+        ahead = [tile[0], tile[1], tile[2] + group * ROWS, 0]
+        _load(q, ahead, q_full.index(buffer), q_tiles.index(buffer), step + 1 < steps)
+
+        ends = gl.minimum(S, top + group * ROWS + reach + 1 + gl.arange(0, ROWS, of_rows))
+        finished, peak, limits = total, gl.full((ROWS,), FLOOR, gl.float32, of_rows), ends - (blocks - 1) * BLOCK_N
+        weights, values, _, peak, total, slot, phase = _weigh(
+            started, peak, gl.zeros_like(peak), ring, slot, phase, limits, scale, TURNS
+        )
+        if step > 0:
+            tma.store_wait(0)
+            _barrier()
+            _flat(staged).store(_by_row(1 / gl.where(finished == 0, 1.0, finished), values).to(q.dtype))
+            fence_async_shared()
+            _barrier()
+            _store(out, [before[0], before[1], before[2] + group * ROWS, 0], staged)
+        values, before = gl.zeros_like(values), (batch, head, top)
+
+        rest = gl.where(more, blocks - 1, 0)
+        masked = gl.maximum(rest - whole, 0)
+        for edge in gl.static_range(1, -1, -1):
+            for back in range(masked if edge else rest - masked):
+                started = _multiply(queries, weights, values, ring, slot, phase, group, GROUPS, TURNS)
+                weights, values, shrink, peak, total, slot, phase = _weigh(
+                    started,
+                    peak,
+                    total,
+                    ring,
+                    slot,
+                    phase,
+                    ends - (rest - 1 - back) * BLOCK_N if edge else None,
+                    scale,
+                    TURNS,
+                )
+                values = _by_row(shrink, values)
+    if TURNS & 1 and group == 0:
+        _signal("bar.sync $1, 256;", 0)
+    tma.store_wait(0)
+
+
+@gluon.jit
+def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.tensor:
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for place in gl.static_range(COUNT):
+        mbarrier.init(barriers.index(place), ARRIVALS)
+    return barriers
+
+
+@gluon.jit
+def _tiles(like: gl.tensor, COUNT: gl.constexpr) -> gl.tensor:
+    return gl.allocate_shared_memory(like.dtype, [COUNT, 1, 1, like.block_shape[2], like.block_shape[3]], like.layout)
+
+
+@gluon.jit(do_not_specialize=["heads", "all_heads", "group", "L", "S", "reach", "band", "run"])
+def attend_in_turns(
+    q: gl.tensor,
+    k: gl.tensor,
+    v: gl.tensor,
+    out: gl.tensor,
+    heads: gl.tensor,
+    all_heads: gl.tensor,
+    group: gl.tensor,
+    L: gl.tensor,
+    S: gl.tensor,
+    reach: gl.tensor,
+    band: gl.tensor,
+    run: gl.tensor,
+    scale: gl.tensor,
+    GROUPS: gl.constexpr,
+    SLOTS: gl.constexpr,
+    Q_BUFFERS: gl.constexpr,
+    TURNS: gl.constexpr,
+) -> None:
+    """An `Attention` without a mask tensor, over descriptors of [batch, head, position, D]."""
+    ring = (_tiles(k, SLOTS), _barriers(SLOTS, 1), _barriers(SLOTS, GROUPS))
+    own = (_tiles(q, GROUPS * Q_BUFFERS), _barriers(GROUPS * Q_BUFFERS, 1), _tiles(out, GROUPS))
+    fence_async_shared()
+    work = (heads, all_heads, group, L, S, reach, band, run)
+    count = all_heads * gl.cdiv(L, ROWS * GROUPS)
+    steps = count // (run * gl.num_programs(0)) * run
+    steps += gl.minimum(gl.maximum(count - _place(steps, run), 0), run)
+    gdc_wait()
+    gdc_launch_dependents()
+    if GROUPS == 2:
+        gl.warp_specialize(
+            [
+                (_consume, (q, out, own, ring, work, steps, scale, 0, GROUPS, TURNS)),
+                (_consume, (q, out, own, ring, work, steps, scale, 1, GROUPS, TURNS)),
+                (_produce, (k, v, ring, work, steps, ROWS * GROUPS)),
+            ],
+            [4, 1],
+            [232, 40],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_consume, (q, out, own, ring, work, steps, scale, 0, GROUPS, TURNS)),
+                (_consume, (q, out, own, ring, work, steps, scale, 1, GROUPS, TURNS)),
+                (_consume, (q, out, own, ring, work, steps, scale, 2, GROUPS, TURNS)),
+                (_produce, (k, v, ring, work, steps, ROWS * GROUPS)),
+            ],
+            [4, 4, 1],
+            [160, 160, 32],
+        )
+
+
+CONFIGS = tunedb.space(
+    lambda c: c["BAND"] == 1 or not c["PAIRED"],
+    BLOCK_M=[128, 192],
+    BLOCK_N=[64, 128],
+    SLOTS=[4, 5, 8],
+    Q_BUFFERS=[1, 2],
+    BAND=BANDS,
+    PAIRED=[False, True],
+)
+
+
+def legal(problem: Problem, config: Config, target: Target) -> bool:
+    d, m, n = max(64, padded(problem["D"])), config["BLOCK_M"], config["BLOCK_N"]
+    if target.arch != "sm_90" or problem["dtype"] == "float32" or problem["layout"] != "rows" or d > 128:
+        return False
+    staged = (m * (1 + config["Q_BUFFERS"]) + n * config["SLOTS"]) * d * 2 + 1024
+    held = d // 2 + 3 * n // 4 + (d // 4 if config["Q_BUFFERS"] == 1 else 0)
+    fits = staged <= (target.shared_memory or 0) and held <= (200 if m == 128 else 128)
+    return indexable(problem) and fits and problem["mask"] not in ("boolean", "additive")
+
+
+def _describe(plan: Plan, tensor: Tensor, rows: int) -> Any:
+    if any(size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)):
+        tensor = copied(plan, tensor)
+    strides = [
+        stride if size > 1 else tensor.shape[3] for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    ]
+    tile = [1, 1, rows, max(64, padded(tensor.shape[3]))]
+    return TensorDescriptor(tensor, [*tensor.shape], strides, tile, gl.NVMMASharedLayout(128, 16, rank=4))
+
+
+def launch(plan: Plan, config: Config, call: Attention, out: Tensor) -> None:
+    (batch, heads, length, _), run = call.q.shape, 1 + config["PAIRED"]
+    runs = cdiv(batch * heads * cdiv(length, config["BLOCK_M"]), run)
+    plan.launch(
+        attend_in_turns,
+        (min(runs, plan.target.sm_count or 1),),
+        _describe(plan, call.q, ROWS.value),
+        _describe(plan, call.k, config["BLOCK_N"]),
+        _describe(plan, call.v, config["BLOCK_N"]),
+        _describe(plan, out, ROWS.value),
+        heads=heads,
+        all_heads=batch * heads,
+        group=heads // call.k.shape[1],
+        L=length,
+        S=call.k.shape[2],
+        reach=call.reach,
+        band=min(config["BAND"], batch * heads),
+        run=run,
+        scale=call.scale,
+        GROUPS=config["BLOCK_M"] // ROWS.value,
+        SLOTS=config["SLOTS"],
+        Q_BUFFERS=config["Q_BUFFERS"],
+        TURNS=config.get("TURNS", 3),
+        num_warps=4,
+        launch_pdl=True,
+    )

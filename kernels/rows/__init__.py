@@ -1,0 +1,1 @@
+"""Ops that scale each row by a statistic of that row."""
