@@ -127,6 +127,8 @@ def op(
     (length, keys), group = (q.shape[2], k.shape[2]), q.shape[1] // k.shape[1]
     if lower_right and length != keys:
         attn_mask, is_causal = q.new_ones((length, keys), dtype=torch.bool).tril(keys - length), False
+    elif attn_mask is not None:
+        attn_mask = attn_mask[(None,) * (4 - attn_mask.ndim)]
     if group > 1:  # in fp32, PyTorch's own GQA would hold all the scores at once
         k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
     return F.scaled_dot_product_attention(

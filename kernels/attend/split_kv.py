@@ -114,10 +114,10 @@ def attend_to_share(
     if SM90:
         if AHEAD:  # the lengths may yet change, which at worst wastes the request
             first, end = _share(lengths, starts, batch, S, BLOCK_S)
-            outer, inner, there = _find(table, batch, first + tl.arange(0, AHEAD), end, pages, PAGE, True)
+            early = _find(table, batch, first + tl.arange(0, AHEAD), end, pages, PAGE, True)
             lines = tl.minimum(tl.arange(0, (BLOCK_D + 63) // 64) * 64, D - 1)
-            prefetch(tl.where(there[:, None], _vectors(k, k_strides, outer, inner, lines), k))
-            prefetch(tl.where(there[:, None], _vectors(v, v_strides, outer, inner, lines), v))
+            prefetch(tl.where(early[2][:, None], _vectors(k, k_strides, early[0], early[1], lines), k))
+            prefetch(tl.where(early[2][:, None], _vectors(v, v_strides, early[0], early[1], lines), v))
         gdc_wait()
         gdc_launch_dependents()
     first, end = _share(lengths, starts, batch, S, BLOCK_S)
