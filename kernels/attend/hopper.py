@@ -57,7 +57,7 @@ def _place(step: gl.tensor, run: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _tile(step: gl.tensor, work: gl.tensor, BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr) -> tuple[gl.tensor, ...]:
-    """Its batch, head and first query; how many blocks of keys it sees, and how many of those in full.
+    """Its batch, head and first query; how many blocks of keys it sees.
 
     In runs of two, a head's tiles go longest, shortest, second longest and so on, so that all pairs take equally long.
     """
@@ -66,7 +66,7 @@ def _tile(step: gl.tensor, work: gl.tensor, BLOCK_M: gl.constexpr, BLOCK_N: gl.c
     head, tile = locate(gl.minimum(_place(step, run), all_heads * tiles - 1), all_heads, tiles, band)
     top = gl.where(tile % run == 0, tiles - 1 - tile // run, tile // run) * BLOCK_M
     blocks = gl.maximum(gl.cdiv(gl.minimum(S, top + BLOCK_M + reach), BLOCK_N), 1)
-    return head // heads, head % heads, top, blocks, gl.maximum(gl.minimum(S, top + reach + 1), 0) // BLOCK_N
+    return head // heads, head % heads, top, blocks
 
 
 @gluon.jit
@@ -95,7 +95,7 @@ def _produce(
     slot, phase = gl.to_tensor(0), gl.to_tensor(1)
     before = (slot, slot, gl.to_tensor(-BLOCK_N))
     for step in range(steps + 1):
-        batch, head, _, blocks, _ = _tile(step, work, BLOCK_M, BLOCK_N)
+        batch, head, _, blocks = _tile(step, work, BLOCK_M, BLOCK_N)
         for back in range(gl.where(step < steps, blocks, 1)):
             where = (batch, head // work[2], gl.where(step < steps, blocks - 1 - back, -1) * BLOCK_N)
             slot, phase = _feed(k, where, ring, slot, phase)
@@ -221,7 +221,7 @@ def _consume(
     values, total = gl.zeros((ROWS, D), gl.float32, _sums(D)), gl.zeros((ROWS,), gl.float32, of_rows)
     slot, phase = gl.to_tensor(0), gl.to_tensor(0)
     tile = _tile(0, work, BLOCK_M, BLOCK_N)
-    before = (tile[0], tile[1], tile[2])
+    before = (slot, slot, slot)  # anything but `tile`, or Triton 3.6 would think that the loop leaves it unchanged
     mbarrier.expect(q_full.index(group * BUFFERS), q.block_type.nbytes)
     _load(
         q, [tile[0], tile[1], tile[2] + group * ROWS, 0], q_full.index(group * BUFFERS), q_tiles.index(group * BUFFERS)
@@ -230,7 +230,7 @@ def _consume(
         _signal("bar.arrive $1, 256;", 0)
 
     for step in range(steps + 1):
-        batch, head, top, blocks, whole = tile
+        batch, head, top, blocks = tile
         more, buffer = step < steps, group * BUFFERS + step % BUFFERS
         mbarrier.wait(q_full.index(buffer), step // BUFFERS % 2, more)
         queries = _flat(q_tiles.index(buffer))
@@ -259,6 +259,8 @@ def _consume(
         values, before = gl.zeros_like(values), (batch, head, top)
 
         rest = gl.where(more, blocks - 1, 0)
+        # Not taken from `tile`: Triton 3.6 drops a loop's variable if only an inner loop's bounds use it.
+        whole = gl.maximum(gl.minimum(S, top + reach + 1), 0) // BLOCK_N
         masked = gl.maximum(rest - whole, 0)
         for edge in gl.static_range(1, -1, -1):
             for back in range(masked if edge else rest - masked):

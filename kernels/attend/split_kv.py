@@ -96,7 +96,6 @@ def attend_to_share(
     STAGES: tl.constexpr,
     SM90: tl.constexpr,
     AHEAD: tl.constexpr,
-    SWAP: tl.constexpr,
 ) -> None:
     """A program takes ROWS query heads that share their keys over one share of those keys.
 
@@ -128,9 +127,6 @@ def attend_to_share(
     SUMS: tl.constexpr = BLOCK_S if ROWS == 1 else ROWS
     peak, total = tl.full((SUMS,), FLOOR, tl.float32), tl.zeros((SUMS,), tl.float32)
     values = tl.zeros((SUMS, BLOCK_D), tl.float32)
-    if SWAP:
-        values = values.T
-        totals = tl.zeros((BLOCK_S, ROWS), tl.float32)
     for left in tl.range(first, end, BLOCK_S, num_stages=STAGES):
         outer, inner, there = _find(table, batch, left + tl.arange(0, BLOCK_S), end, pages, PAGE, False)
         inside = there[:, None] & (dims < D)[None, :]
@@ -144,18 +140,10 @@ def attend_to_share(
             scores = tl.sum(k_tile.to(tl.float32) * queries.to(tl.float32), 1, keep_dims=True)
             weights, shrink, peak, total = weigh(tl.where(there[:, None], scores, float("-inf")), scale, peak, total)
             values = values * shrink[:, None] + weights * v_tile.to(tl.float32)
-        elif SWAP:
-            scores = tl.where(there[:, None], tl.dot(k_tile, queries.T), float("-inf"))
-            higher = tl.maximum(peak, tl.max(scores, 0) * scale)
-            weights, shrink, peak = tl.exp2(scores * scale - higher[None, :]), tl.exp2(peak - higher), higher
-            totals = totals * shrink[None, :] + weights
-            values = tl.dot(v_tile.T, weights.to(v_tile.dtype), values * shrink[None, :])
         else:
             scores = tl.where(there[None, :], tl.dot(queries, k_tile.T, input_precision="ieee"), float("-inf"))
             weights, shrink, peak, total = weigh(scores, scale, peak, total)
             values = tl.dot(weights.to(v_tile.dtype), v_tile, values * shrink[:, None], "ieee")
-    if SWAP:
-        values, total = values.T, tl.sum(totals, 0)
     if ROWS == 1:
         highest = tl.max(peak, 0, keep_dims=True)
         shrink, peak = tl.exp2(peak - highest), highest
@@ -217,12 +205,11 @@ def launch(plan: Plan, config: Config, call: Decode, out: Tensor, rows: int, spl
         scale=call.scale,
         D=size,
         BLOCK_D=padded(size),
-        ROWS=8 if config.get("SWAP") == 2 else rows,
+        ROWS=rows,
         BLOCK_S=config["BLOCK_S"],
         PAGE=0 if table is None else page,
         STAGES=config["num_stages"] + config.get("MORE", 0),
         AHEAD=config.get("AHEAD", 0),
-        SWAP=bool(config.get("SWAP")),
         num_warps=config["num_warps"],
         **overlapped(sm90),
     )

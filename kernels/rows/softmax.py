@@ -115,7 +115,7 @@ def _backward_problem(grad: Tensor, y: Tensor, dim: int) -> dict[str, Any]:
 
 def _backward_inputs(problem: Problem, device: torch.device) -> tuple[Tensor, Tensor, int]:
     grad, dim = _inputs(problem, device)
-    y = random(grad.shape, grad.dtype, device, 2)
+    y = random(grad.shape, grad.dtype, device, 0.25)
     return (grad, y, dim) if y.is_meta else (grad.add_(1), y.softmax(dim), dim)  # so that the row's sum matters
 
 

@@ -163,6 +163,7 @@ def rows_in_pieces(
     FINISH: tl.constexpr,
     BLOCK: tl.constexpr,
     THREADS: tl.constexpr,
+    FIRST: tl.constexpr,
     ALIGN: tl.constexpr,
     SM90: tl.constexpr,
     LOADS: tl.constexpr,
@@ -183,7 +184,7 @@ def rows_in_pieces(
         tl.store(notes + program + tl.zeros((1, 1), tl.int32), _note(peak, total), cache_modifier=".cg")
     else:
         if program < tl.num_programs(0) - lag:
-            _, _, peak0, total0 = _piece(inputs, row, columns, columns < N, MEASURE, "")
+            _, _, peak0, total0 = _piece(inputs, row, columns, columns < N, MEASURE, FIRST)
             tl.store(notes + program + tl.zeros((1, 1), tl.int32), _note(peak0, total0), cache_modifier=".cg")
         program -= lag
         if program < 0:
