@@ -1,6 +1,5 @@
 """The attention kernels on awkward calls: on the GPU, or else, but for Gluon's, under Triton's interpreter."""
 
-import pytest
 import torch
 import truths
 from test_kernels import DEVICE, GPU, HALF, HALVES, each, pytestmark, random, run, seeded  # noqa: F401

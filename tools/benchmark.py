@@ -7,10 +7,21 @@ from pathlib import Path
 
 from tunedb.runtime import devices
 
-from . import bench_calls, bench_database, bench_dropin, bench_gemm, bench_serving, bench_sharing, bench_tuning
+from . import (
+    bench_calls,
+    bench_crew,
+    bench_database,
+    bench_dropin,
+    bench_gemm,
+    bench_search,
+    bench_serving,
+    bench_sharing,
+    bench_tuning,
+)
 
 SECTIONS = {
     "tuning": bench_tuning.tuning,
+    "budget": bench_search.budget,
     "device": bench_calls.device,
     "dense": bench_gemm.dense,
     "fused": bench_gemm.fused,
@@ -27,11 +38,12 @@ SECTIONS = {
     "launch": bench_dropin.launch,
     "fla": bench_dropin.fla,
     "liger": bench_dropin.liger,
+    "crew": bench_crew.crew,
     "database": bench_database.database,
     "sharing": bench_sharing.sharing,
     "sharing-x10": bench_sharing.ten_times,
 }
-ON_ANY_MACHINE = ("database", "sharing", "sharing-x10")
+ON_ANY_MACHINE = ("crew", "database", "sharing", "sharing-x10")
 
 
 def main() -> None:

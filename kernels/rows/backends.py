@@ -114,7 +114,13 @@ def _pieces(plan: Plan, config: Config, named: dict[str, Any]) -> None:
     plan.launch(sweeps.clear_notes, (cdiv(count, 1024),), notes, count, 1024, **overlapped(is_sm90(plan.target)))
     threads = config["num_warps"] * (64 if (plan.target.arch or "").startswith("gfx9") else 32)
     lag = config.get("LAG", 0) // config["BLOCK"] or None
-    named |= {"BLOCK": config["BLOCK"], "THREADS": threads, "lag": lag, "FIRST": config.get("FIRST", ""), "patience": PATIENCE}
+    named |= {
+        "BLOCK": config["BLOCK"],
+        "THREADS": threads,
+        "lag": lag,
+        "FIRST": config.get("FIRST", ""),
+        "patience": PATIENCE,
+    }
     plan.launch(sweeps.rows_in_pieces, (count + (lag or 0),), notes=notes, **named, **_policies(config))
 
 

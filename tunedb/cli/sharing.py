@@ -23,22 +23,27 @@ def export(
         bool | None,
         typer.Option("--compact/--all", help="Only what serving needs, or every row. By default a db is compact."),
     ] = None,
+    max_configs: Annotated[
+        int | None, typer.Option(metavar="N", help="Keep the N configs of each op and traits that lose least.")
+    ] = None,
     ops: OnlyOps = None,
     gpu: Gpu = None,
     db: Db = None,
     as_json: Json = False,
 ) -> None:
     """Write a serving database, JSON Lines, CSV, or the config files of vLLM or SGLang."""
-    from ..report.tables import say
+    from ..report.tables import print_losses, say
     from ..sharing import exporting
 
-    done = exporting.export(out, db=db, kind=kind, ops=ops or (), gpu=gpu, compact=compact)
+    done = exporting.export(out, db=db, kind=kind, ops=ops or (), gpu=gpu, compact=compact, max_configs=max_configs)
     if as_json:
         print_json(asdict(done))
     elif done.files:
         for file in done.files:
             say(str(file))
     else:
+        if done.losses:
+            print_losses(done.losses)
         say(f"Wrote {done.measurements:,} measurements of {done.problems:,} problems to {out}")
         if done.digest:
             say(done.digest)

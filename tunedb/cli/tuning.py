@@ -12,7 +12,7 @@ import typer
 from typer.core import TyperCommand
 
 from ..errors import TunedbError
-from .common import Db, Device, Imports, Json, Ops, PatchTriton, Timeout, WorkloadFile, import_all, print_json
+from .common import Db, Imports, Json, Ops, PatchTriton, Timeout, WorkloadFile, import_all, print_json
 
 
 class WithProgram(TyperCommand):
@@ -43,7 +43,16 @@ def tune(
     quick: Annotated[bool, typer.Option("--quick", help="Try a sample of the candidates.")] = False,
     retune: Annotated[bool, typer.Option("--retune", help="Measure again what is already stored.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only count and estimate.")] = False,
-    device: Device = None,
+    budget: Annotated[str | None, typer.Option(metavar="10m", help="Search for the best within this time.")] = None,
+    ray: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Tune on a Ray cluster; `local` starts one.")
+    ] = None,
+    shard: Annotated[
+        str | None, typer.Option(metavar="I/N", help="Tune one share of the job; I counts from 0.")
+    ] = None,
+    device: Annotated[
+        str | None, typer.Option(metavar="cpu|cuda:N", help="By default every GPU, or else the CPU.")
+    ] = None,
     timeout: Timeout = 60.0,
     label: Annotated[str | None, typer.Option(metavar="TEXT", help="A note to store with the run.")] = None,
     imports: Imports = None,
@@ -75,6 +84,9 @@ def tune(
                 timeout=timeout,
                 label=label,
                 progress=progress,
+                budget=budget,
+                ray=ray,
+                shard=shard,
             )
     except KeyboardInterrupt:
         raise TunedbError("interrupted") from None

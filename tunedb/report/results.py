@@ -45,6 +45,7 @@ class JobReport:
     interrupted: bool = False
     results: list[Result] = field(default_factory=list)
     status: int = 0  # the exit status of the program, where one was run
+    gpu_seconds: float = 0.0  # from when the workers were ready, summed over them
 
 
 def result_of(spec: OpSpec, tuning: Tuning, table: Standings | None = None) -> Result:

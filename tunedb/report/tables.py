@@ -6,6 +6,7 @@ from itertools import groupby
 from statistics import geometric_mean
 from typing import Any
 
+from ..lookup.narrowing import Loss
 from ..records import to_text
 from .results import JobReport, Result
 
@@ -58,7 +59,7 @@ def print_results(results: Sequence[Result]) -> None:
             notes.append(f"Failed candidates: {failed}; `tunedb explain` gives the reasons.")
         notes += import_notes(rows)
         if partial := sum(row.backend is not None and row.checked and not row.exhaustive for row in rows):
-            notes.append(f"Not every candidate was tried for {partial} of these.")
+            notes.append(f"Not every candidate was tried for {partial} of these, marked *.")
         say(" ".join(notes))
 
 
@@ -69,12 +70,23 @@ def import_notes(results: Iterable[Result]) -> list[str]:
 
 def _result_row(result: Result) -> list[str]:
     numbers = *map(micros, (result.time_us, result.default_us, result.vendor_us)), times(result.gain)
-    return [to_text(result.shape), result.backend or "none", *numbers, to_text(result.config or {})]
+    mark = " *" if result.backend and result.checked and not result.exhaustive else ""
+    return [to_text(result.shape) + mark, result.backend or "none", *numbers, to_text(result.config or {})]
 
 
 def print_job(report: JobReport) -> None:
     print_results(report.results)
+    if unreached := report.problems - len(report.results):
+        say(f"The budget did not reach {unreached} of the {report.problems} problems.")
     say(f"Tried {report.timed} of {report.candidates} candidates in {report.seconds:.1f} s. Database: {report.db}")
+
+
+def print_losses(losses: Sequence[Loss]) -> None:
+    def row(loss: Loss) -> list[object]:
+        counts, ratios = (loss.problems, loss.winners, loss.configs), (loss.geomean, loss.worst)
+        return [f"{loss.op} {to_text(loss.traits)}", loss.gpu, *counts, *(f"{r - 1:.1%}" for r in ratios), loss.dropped]
+
+    print_table(["op", "GPU", "problems", "winners", "kept", "loss, geomean", "worst", "dropped"], map(row, losses), 2)
 
 
 def print_estimate(report: JobReport) -> None:

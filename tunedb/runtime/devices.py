@@ -13,13 +13,16 @@ from . import adapter
 INTERPRETER = Target("CPU interpreter")  # candidates are checked on it, and no time is stored
 
 
+def gpus() -> list[str]:
+    return [f"cuda:{index}" for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)]
+
+
 def pick(name: str | None) -> torch.device:
     """The named device, or the current GPU, or else the CPU."""
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if name == "cpu" or (name is None and not gpus):
+    choices = gpus()
+    if name == "cpu" or (name is None and not choices):
         return torch.device("cpu")
-    choices = [f"cuda:{index}" for index in range(gpus)]
-    if name not in (None, "cuda", *choices) or not gpus:
+    if name not in (None, "cuda", *choices) or not choices:
         raise UsageError(f"there is no device {name!r}; this machine has: {', '.join(['cpu', *choices])}")
     return torch.device(name if name in choices else f"cuda:{torch.accelerator.current_device_index()}")
 

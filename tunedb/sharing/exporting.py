@@ -17,6 +17,7 @@ from ..database import Database
 from ..errors import UsageError
 from ..files import drafting, require_writable
 from ..formats import jsonl, spreadsheet, vllm
+from ..lookup.narrowing import Loss, Narrowing
 from ..lookup.thinning import Contenders
 from ..records import Batch, Item, OpSpec, Run
 from ..store.reader import Reader
@@ -35,6 +36,7 @@ class Exported:
     measurements: int
     digest: str | None = None
     files: Sequence[Path] = ()
+    losses: Sequence[Loss] = ()
 
 
 def export(
@@ -45,11 +47,14 @@ def export(
     ops: Sequence[str] = (),
     gpu: str | None = None,
     compact: bool | None = None,
+    max_configs: int | None = None,
 ) -> Exported:
     """`compact` is by default true of a database, and false of text."""
     kind = (kind or _SUFFIXES.get(out.suffix.lower(), "")).lower()
     if kind not in FORMATS:
         raise UsageError(f"cannot tell a format for {out}: give --format, as one of {', '.join(FORMATS)}")
+    if max_configs is not None and (max_configs < 1 or compact is False or kind in ("vllm", "sglang")):
+        raise UsageError("--max-configs takes a number from 1, and goes neither with --all nor with vllm or sglang")
     with Database(db) as database:
         names, model = [database._spec(op).name for op in ops], gpu and database._target(gpu).gpu
         if kind in ("vllm", "sglang"):
@@ -61,13 +66,17 @@ def export(
     if out.with_name(out.name + "-journal").exists():  # SQLite would roll it back into the new file
         raise UsageError(f"{out} is being written, or was when its writer died; run `tunedb doctor --db {out}` first")
 
-    counts, digest = Counts(), _Digest()
+    counts, digest, losses = Counts(), _Digest(), list[Loss]()
     with _as_one(layers) as reader, drafting(out) as draft:
 
         def thinner(spec: OpSpec) -> Thin:
-            return Contenders(spec, [t for t in reader.tunings(spec) if model in (None, t.target.gpu)]).thin
+            tunings = [t for t in reader.tunings(spec) if model in (None, t.target.gpu)]
+            if max_configs is None:
+                return Contenders(spec, tunings).thin
+            losses.extend((narrowing := Narrowing(tunings, max_configs)).losses)
+            return narrowing.thin
 
-        thins = kind == "db" if compact is None else compact
+        thins = (kind == "db" or max_configs) if compact is None else compact
         items = counts.counting(_anonymous(items_of(reader, names, model, thinner if thins else None)))
         if kind == "jsonl":
             with draft.open("w", encoding="ascii") as file:
@@ -78,7 +87,7 @@ def export(
             spreadsheet.write(items, draft)
         if not counts.measurements and (ops or gpu):
             raise UsageError("no rows are of that op and GPU; `tunedb list` shows what there is")
-    return Exported(out, kind, **vars(counts), digest=None if kind == "csv" else digest.name())
+    return Exported(out, kind, **vars(counts), digest=None if kind == "csv" else digest.name(), losses=losses)
 
 
 def digest_of(path: Path) -> str:

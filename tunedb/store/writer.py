@@ -1,7 +1,7 @@
 """Writing one database. Each call is one transaction, so a kill or a full disk loses no earlier call."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import cache
@@ -11,7 +11,7 @@ from typing import Any, Self
 import sqlite_utils
 
 from ..errors import DatabaseError
-from ..records import Candidate, Measurement, OpSpec, Override, Problem, Run, Target
+from ..records import Batch, Candidate, Measurement, OpSpec, Override, Problem, Run, Target
 from . import codec
 from .connection import connect, explained, migrate, transaction
 
@@ -64,17 +64,18 @@ class Writer:
         exhaustive: bool = True,
     ) -> None:
         """Store a run's measurements of one problem. `finished` says that they end with its finalists."""
+        self.add_all([Batch(problem, target, run, measurements, finished, default, exhaustive)])
+
+    def add_all(self, batches: Iterable[Batch]) -> None:
         with self.transaction():
-            key = {
-                "problem_id": self._id("problems", problem.stored),
-                "target_id": self._id("targets", asdict(target)),
-                "run_id": self._run_id(run),
-            }
-            ids = {m.candidate: self._candidate_id(problem.op, m.candidate, m.source) for m in measurements}
-            self._db.conn.executemany(_INSERT, [(*key.values(), ids[m.candidate], *m[3:]) for m in measurements])
-            if finished:
-                tuning = key | {"default_id": default and ids.get(default), "exhaustive": exhaustive}
-                self._db.table("tunings").insert(tuning, replace=True)
+            run_id, candidate_id = cache(self._run_id), cache(self._candidate_id)
+            for problem, target, run, rows, finished, default, exhaustive in batches:
+                key = self._id("problems", problem.stored), self._id("targets", asdict(target)), run_id(run)
+                ids = {m.candidate: candidate_id(problem.op, m.candidate, m.source) for m in rows}
+                self._db.conn.executemany(_INSERT, [(*key, ids[m.candidate], *m[3:]) for m in rows])
+                if finished:
+                    ending = {"default_id": default and ids.get(default), "exhaustive": exhaustive}
+                    self._db.table("tunings").insert(dict(zip(COLUMNS, key, strict=False)) | ending, replace=True)
 
     def set_override(self, override: Override) -> None:
         """A new pin replaces the one for the same problem and GPU."""

@@ -43,9 +43,14 @@ Pending = Future[Outcome | None]
 class CompilePool:
     """Compiles each binary once into Triton's cache, however many candidates and problems share it."""
 
-    def __init__(self, nursery: Nursery, modules: Modules, target: Target, *, dry_run: bool = False) -> None:
+    def __init__(
+        self, nursery: Nursery, modules: Modules, target: Target, *, dry_run: bool = False, sharers: int = 1
+    ) -> None:
+        """`sharers` is how many pools there are on this machine."""
         self._nursery, self._modules, self._target, self._dry_run = nursery, modules, target, dry_run
-        self._threads = ThreadPoolExecutor(cores())
+        self.cores = max(1, cores() // sharers)
+        self._threads, self._lock = ThreadPoolExecutor(self.cores), threading.Lock()
+        self._expected: dict[Problem, dict[Candidate, list[Pending]]] = {}
         self._local = threading.local()
         self._jobs: dict[Binary, Pending | None] = {}
 
@@ -58,19 +63,28 @@ class CompilePool:
     @property
     def needed(self) -> int:
         """How many binaries were not in the cache."""
-        return sum(job is not None for job in self._jobs.values())
+        return sum(job is not None for job in [*self._jobs.values()])
+
+    def expect(self, problem: Problem, candidates: list[Candidate]) -> None:
+        """`submit`, ahead of the call that wants its result."""
+        self._expected[problem] = self.submit(problem, candidates)
 
     def submit(self, problem: Problem, candidates: list[Candidate]) -> dict[Candidate, list[Pending]]:
         """Start on what these candidates need. Each pending result is None, or the failure."""
+        if expected := self._expected.pop(problem, None):
+            return expected
         op = registry.declared[problem.op]
         args = op.inputs(problem, META)
         waits: dict[Candidate, list[Pending]] = {}
         for candidate in candidates:
             try:
-                binaries = op.plan(candidate, problem, self._target, args)._binaries()
-                for place, binary in enumerate(binaries):
-                    if binary not in self._jobs:
-                        self._jobs[binary] = None if binary.is_compiled() else self._start(problem, candidate, place)
+                with self._lock:  # several GPUs' threads share a pool
+                    binaries = op.plan(candidate, problem, self._target, args)._binaries()
+                    for place, binary in enumerate(binaries):
+                        if binary not in self._jobs:
+                            self._jobs[binary] = (
+                                None if binary.is_compiled() else self._start(problem, candidate, place)
+                            )
             except Exception:
                 binaries = []  # whoever binds this plan meets the same error, and reports it
             waits[candidate] = [job for binary in binaries if (job := self._jobs[binary])]

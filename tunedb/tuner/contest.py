@@ -10,12 +10,12 @@ from ..records import Candidate, Measurement, Problem
 from .bench import Attempts
 from .compiler import Pending
 from .handoff import Outcome
-from .schedule import Task
+from .schedule import FINALISTS, Task
 from .worker import Worker
 
-FINALISTS = 8  # besides the default, and the best of each back end
 CONTENDER = 1.25  # a short look is never so far off that a candidate slower than this could win
 ROUNDS = 8
+BRIEF_FINALISTS, BRIEF_CONTENDER, BRIEF_ROUNDS = 2, 1.03, 3  # the same, for a search that ran out of time
 DOUBTFUL, REST = 1.02, 3  # see `_too_noisy`; and how many times its own length the GPU then rests after a sample
 
 
@@ -30,26 +30,35 @@ def screen(
             wait({job for c in waiting for job in compiling[c] if not job.done()}, 1, FIRST_COMPLETED)
         for candidate in ready:
             waiting.remove(candidate)
-            broken = next(filter(None, (job.result() for job in compiling[candidate])), None)
-            yield candidate, broken or bench.attempt(task.problem, Worker.screen, candidate)
+            yield candidate, screen_one(bench, task, candidate, compiling[candidate])
 
 
-def final(bench: Attempts, task: Task, screened: Mapping[Candidate, Measurement]) -> dict[Candidate, Outcome]:
+def screen_one(bench: Attempts, task: Task, candidate: Candidate, compiled: list[Pending]) -> Outcome:
+    broken = next(filter(None, (job.result() for job in compiled)), None)
+    return broken or bench.attempt(task.problem, Worker.screen, candidate)
+
+
+def final(
+    bench: Attempts, task: Task, screened: Mapping[Candidate, Measurement], brief: bool = False
+) -> dict[Candidate, Outcome]:
     """Time the finalists afresh, since the least of many noisy looks flatters itself.
 
-    One that fails gives its place to the next best. If it took the worker with it, the others start again.
+    One that fails gives its place to the next best. If it took the worker with it, the others start again. A `brief`
+    final has fewer entrants and rounds, and checks only once the default, which would serve untuned anyway.
     """
     rejected: dict[Candidate, Outcome] = {}
     admitted: dict[Candidate, Outcome] = {}
-    while finalists := _finalists(task, {c: m for c, m in screened.items() if c not in rejected}):
+    rounds = BRIEF_ROUNDS if brief else ROUNDS
+    while finalists := _finalists(task, {c: m for c, m in screened.items() if c not in rejected}, brief):
         restarts = bench.restarts
         if candidate := next((c for c in finalists if c not in admitted), None):
-            outcome = bench.attempt(task.problem, Worker.admit, candidate, time_of(screened[candidate]))
+            stressed = not (brief and candidate == task.default)
+            outcome = bench.attempt(task.problem, Worker.admit, candidate, time_of(screened[candidate]), stressed)
             (rejected if outcome.failure else admitted)[candidate] = outcome
         else:
-            samples, failure = _rounds(bench, task.problem, finalists, rest=0)
+            samples, failure = _rounds(bench, task.problem, finalists, rounds, rest=0)
             if not failure and _too_noisy(task.default, {c: _summarised(admitted[c], samples[c]) for c in finalists}):
-                samples, failure = _rounds(bench, task.problem, finalists, rest=REST)
+                samples, failure = _rounds(bench, task.problem, finalists, rounds, rest=REST)
             if not failure:
                 return rejected | {c: _summarised(admitted[c], samples[c]) for c in finalists}
             rejected |= failure
@@ -58,11 +67,12 @@ def final(bench: Attempts, task: Task, screened: Mapping[Candidate, Measurement]
     return rejected
 
 
-def _finalists(task: Task, screened: Mapping[Candidate, Measurement]) -> list[Candidate]:
+def _finalists(task: Task, screened: Mapping[Candidate, Measurement], brief: bool) -> list[Candidate]:
+    most, within = (BRIEF_FINALISTS, BRIEF_CONTENDER) if brief else (FINALISTS, CONTENDER)
     ranked = fastest_first(screened.values())
-    leaders = [m.candidate for m in ranked[:FINALISTS] if time_of(m) <= CONTENDER * time_of(ranked[0])]
-    best_of_backend = {m.candidate.backend: m.candidate for m in reversed(ranked)}
-    entrants = [task.default, *task.finalists[:FINALISTS], *leaders, *best_of_backend.values()]
+    leaders = [m.candidate for m in ranked[:most] if time_of(m) <= within * time_of(ranked[0])]
+    best_of_backend = {} if brief else {m.candidate.backend: m.candidate for m in reversed(ranked)}
+    entrants = [task.default, *task.finalists[:most], *leaders, *best_of_backend.values()]
     return [c for c in dict.fromkeys(entrants) if c is not None and c in screened]
 
 
@@ -75,11 +85,11 @@ def _too_noisy(default: Candidate | None, outcomes: Mapping[Candidate, Outcome])
 
 
 def _rounds(
-    bench: Attempts, problem: Problem, finalists: list[Candidate], rest: float
+    bench: Attempts, problem: Problem, finalists: list[Candidate], rounds: int, rest: float
 ) -> tuple[dict[Candidate, list[float]], dict[Candidate, Outcome]]:
     """Interleaved, and in alternating order, so that a drifting clock treats all alike."""
     samples: dict[Candidate, list[float]] = {candidate: [] for candidate in finalists}
-    for turn in range(ROUNDS):
+    for turn in range(rounds):
         for candidate in reversed(finalists) if turn % 2 else finalists:
             started = time.monotonic()
             result = bench.attempt(problem, Worker.sample, candidate)

@@ -1,6 +1,7 @@
 """`tunedb.tune`. This file imports no torch, so that the workers can start importing it at the same moment."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -31,6 +32,9 @@ def tune(
     timeout: float = 60.0,
     label: str | None = None,
     progress: Progress | None = None,
+    budget: float | str | None = None,
+    ray: str | None = None,
+    shard: str | tuple[int, int] | None = None,
 ) -> JobReport:
     """Check and time every legal candidate of `ops` on `shapes`, and store the results. Stored work is not repeated.
 
@@ -40,21 +44,30 @@ def tune(
     command: a program and its arguments, in place of the three above. All that it calls is tuned.
     patch_triton: run `command` as if it began with `tunedb.patch_triton()`.
     db: by default, the first writable database that is not shipped.
-    device: `"cpu"`, `"cuda"` or `"cuda:1"`. By default the current GPU, or else the CPU.
+    device: `"cpu"`, `"cuda"` or `"cuda:1"`. By default every GPU, or else the CPU.
     quick: try a sample of each back end's configs. A later full run adds the rest.
     retune: measure again what is already stored.
     dry_run: only count and estimate.
     timeout: seconds after which a candidate counts as hung.
     progress: called with the fraction done and the problem in hand.
+    budget: seconds, or text such as `"10m"`. Search for the best candidates in that time. A later run adds the rest.
+    ray: the address of a Ray cluster to tune on, `"auto"`, or `"local"` to start one here.
+    shard: `"I/N"` or `(I, N)`, with I from 0. Tune only that share of the problems.
     """
     if IN_CHILD in os.environ:
         raise UsageError("tune() was called inside one of its own workers")
     require_timeout(timeout)
+    budget_s, (part, parts) = None if budget is None else _seconds(budget), _shard(shard)
     names = [ops] if isinstance(ops, str) else list(ops)
     listed = [shapes] if isinstance(shapes, str | Mapping) else list(shapes)
     if command is not None:
         if names or listed or workload is not None or device or dry_run:
             raise UsageError("a command decides what is tuned: give it no op, shape, workload, device or dry run")
+        if budget_s or ray is not None or shard is not None:
+            raise UsageError(
+                "--budget, --ray and --shard need the problems in advance: run `tunedb record -o FILE -- COMMAND`, "
+                "and tune with --workload FILE"
+            )
         from .supervisor import tune_program
 
         return tune_program(command, patch_triton, _database(db), quick, retune, timeout, label, progress)
@@ -81,9 +94,35 @@ def tune(
                 if not listed and not op.examples:
                     raise UsageError(f"{op.name} has no example shapes: give a shape")
                 problems += [problem for shape in listed or op.examples for problem in _problems(op.name, shape)]
+        if budget_s or parts > 1:
+            problems.sort(key=lambda problem: (-problem.work, str(problem)))
         problems += workloads.to_tune(workloads.entry_of(line, registry.spec) for line in lines)
-        options = Options(path, device, quick, retune, dry_run, timeout, label, progress or (lambda *_: None))
-        return run_job(nursery, list(dict.fromkeys(problems)), options)
+        shown = progress or (lambda *_: None)
+        options = Options(path, device, quick, retune, dry_run, timeout, label, shown, budget_s, ray, db is None)
+        return run_job(nursery, _dealt([*dict.fromkeys(problems)], part, parts), options)
+
+
+def _seconds(budget: float | str) -> float:
+    """Read `90`, `45s`, `10m` or `1h30m`."""
+    text, number = str(budget).lower().replace(" ", ""), r"(\d{1,9}(?:\.\d*)?|\.\d+)"
+    found = re.fullmatch(rf"(?:{number}h)?(?:{number}m(?:in)?)?(?:{number}s?)?", text)
+    parts = zip(found.groups(), (3600, 60, 1), strict=True) if found else ()
+    seconds = sum(float(part or 0) * unit for part, unit in parts)
+    if seconds and not re.search(r"[hmn][\d.]+$", text):  # 1h30 could mean minutes or seconds
+        return seconds
+    raise UsageError(f"budget={budget!r} is not a length of time above zero; write it as 45s, 10m or 1h30m")
+
+
+def _shard(shard: str | tuple[int, int] | None) -> tuple[int, int]:
+    text = "0/1" if shard is None else "/".join(map(str, shard)) if isinstance(shard, tuple | list) else str(shard)
+    if (found := re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", text)) and int(found[1]) < int(found[2]):
+        return int(found[1]), int(found[2])
+    raise UsageError(f"shard={shard!r} must be I/N, with I from 0 to N - 1: the first of four is 0/4")
+
+
+def _dealt(problems: Sequence[Problem], part: int, parts: int) -> list[Problem]:
+    """Dealt from the costliest, back and forth, so that the shards take alike times. No database has a say."""
+    return [problem for place, problem in enumerate(problems) if place % (2 * parts) in (part, 2 * parts - 1 - part)]
 
 
 def _problems(op: str, shape: Shape) -> Iterator[Problem]:

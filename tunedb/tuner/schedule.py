@@ -10,6 +10,7 @@ from ..lookup.ranking import fastest_first, latest
 from ..records import Candidate, Config, Measurement, Problem, Run, Target, Tunable
 
 QUICK_CANDIDATES = 24  # for each back end
+FINALISTS = 8  # besides the default, and the best of each back end
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Task:
     finalists: list[Candidate]  # those of the stored tuning, fastest first
     exhaustive: bool  # once the missing ones are in
     done: bool
+    suggested: Sequence[Candidate] = ()  # what imported files of another op speak for
 
 
 def task_for(
@@ -34,16 +36,18 @@ def task_for(
     *,
     quick: bool,
     suggested: Sequence[Config] = (),
+    since: str = "",
 ) -> Task:
+    """Only the runs from `since` on count."""
+    rows, tunings = [m for m in rows if m.run.started_at >= since], [t for t in tunings if t[0].started_at >= since]
     legal, default = op.candidates(problem, target), op.default(problem, target)
     allowed = set(legal)
     current = [m for m in rows if m.candidate in allowed and m.source == op.source(m.candidate.backend)]
     # Running out of memory says more about the moment than about the candidate.
     known = {c: m for c, m in latest(current).items() if m.failure != "memory"}
     screens = latest(m for m in current if m.stage == "screen")
-    wanted = dict.fromkeys(
-        [*filter(None, [default]), *_closest(legal, suggested), *(_sample(legal) if quick else legal)]
-    )
+    hinted = closest(legal, suggested)
+    wanted = dict.fromkeys([*filter(None, [default]), *hinted, *(_sample(legal) if quick else legal)])
     missing = [c for c in wanted if c not in known or (c not in screens and not known[c].failure)]
     screened = {c: m for c, m in screens.items() if c in known and not known[c].failure}
     exhaustive = allowed <= {*known, *missing}
@@ -58,10 +62,16 @@ def task_for(
     )
     finalists = [m.candidate for m in fastest_first(finals) if m.candidate in screened]
     done = not missing and (settled or not screened)
-    return Task(op, problem, default, len(legal), missing, screened, finalists, exhaustive, done)
+    return Task(op, problem, default, len(legal), missing, screened, finalists, exhaustive, done, hinted)
 
 
-def _closest(candidates: list[Candidate], suggested: Sequence[Config]) -> list[Candidate]:
+def cost(task: Task, target: Target, screens: int, *, final: bool) -> float:
+    """Rough seconds, for estimates. A final costs about as much as 150 screens."""
+    launch_s = task.problem.work / (2e10 if target.device == "cpu" else 2e14)
+    return screens * (0.002 + 5 * launch_s) + final * min(task.legal, FINALISTS) * (0.02 + 100 * launch_s)
+
+
+def closest(candidates: list[Candidate], suggested: Sequence[Config]) -> list[Candidate]:
     """For each suggested config, the most similar candidate of each back end whose knobs it has."""
     found: list[Candidate] = []
     for wanted in suggested:
@@ -69,7 +79,9 @@ def _closest(candidates: list[Candidate], suggested: Sequence[Config]) -> list[C
         gaps = [
             (sum(abs(log(value) - log(knobs[name])) for name, value in config.items()), candidate)
             for candidate in candidates
-            if (config := candidate.config) and config.keys() <= knobs.keys()
+            if (config := candidate.config)
+            and config.keys() <= knobs.keys()
+            and all(type(v) is int and v > 0 for v in config.values())
         ]
         found += {candidate.backend: candidate for _, candidate in sorted(gaps, reverse=True)}.values()
     return found

@@ -54,6 +54,9 @@ class Worker:
             return Machine(self._target, self._clock.method, int(available[0]) * 1024, None)
         return Machine(self._target, self._clock.method, torch.cuda.mem_get_info()[0], devices.uuid_of(self._device))
 
+    def other_devices(self) -> list[str]:
+        return [name for name in devices.gpus() if name != str(self._device)]
+
     def reserved_bytes(self) -> int:
         return torch.accelerator.memory_reserved()
 
@@ -85,11 +88,12 @@ class Worker:
 
         return self._contained(look)
 
-    def admit(self, candidate: Candidate, screened_us: float) -> Outcome:
+    def admit(self, candidate: Candidate, screened_us: float, stressed: bool) -> Outcome:
         """Check a finalist many times over, which exposes races, and get it ready to be sampled."""
 
         def stress() -> Outcome:
-            outcome, run = self._checked(candidate, max(MIN_REPEATS, min(REPEATS, int(REPEATS_S * 1e6 / screened_us))))
+            repeats = max(MIN_REPEATS, min(REPEATS, int(REPEATS_S * 1e6 / screened_us)))
+            outcome, run = self._checked(candidate, repeats if stressed else 1)
             if outcome.failure:
                 return outcome
             most = min(MAX_LAUNCHES, ceil(FAR_BEHIND * FINAL_US / screened_us))

@@ -12,16 +12,17 @@ import torch
 from ... import settings
 from ...lookup.buckets import bucket_of
 from ...records import Candidate, Problem
-from ...report.results import JobReport
 from ...runtime import devices
 from ...store.reader import Reader
 from ...store.writer import Writer
+from .. import contest
 from ..compiler import Pending
 from ..journal import Journal, Reached
+from ..ledger import Ledger
 from ..monitor import Monitor
 from ..provenance import new_run
 from ..schedule import Task, task_for
-from ..session import Session
+from ..station import Rounds
 from . import verdict
 from .forks import compile_all
 from .worker import LiveBench, LiveWorker
@@ -39,7 +40,6 @@ def tune_call(call: "Call", job: settings.Job | None) -> int:
             task = _task(call, call.problem, reader, job)
             if task.missing and (settled := _bucket_mate(call, reader, job)):
                 task = settled
-        report = JobReport(path, call.target.gpu, 1, task.legal)
         if journal:
             journal.note(Reached(task.problem, call.target, task.legal))
         if task.done:
@@ -59,18 +59,23 @@ def tune_call(call: "Call", job: settings.Job | None) -> int:
         compiling: dict[Candidate, list[Pending]] = {candidate: [Future()] for candidate in task.missing}
         for candidate, [finished] in compiling.items():
             finished.set_result(broken.get(candidate))
-        Session(bench, writer, monitor, call.target, report).tune(task, compiling, lambda _: None)
+        rounds = Rounds(bench, monitor, call.target, task)
+        with Ledger(writer) as ledger:
+            for batch in rounds.screens(contest.screen(bench, task, compiling)):
+                ledger.add(batch)
+            ledger.save()  # a finalist may take the program with it
+            ledger.add(rounds.final())
         worker.close()
     if journal:
-        journal.note(Reached(task.problem, call.target, task.legal, report.timed, len(compiled)))
-    return report.timed
+        journal.note(Reached(task.problem, call.target, task.legal, ledger.screens, len(compiled)))
+    return ledger.screens
 
 
 def _task(call: "Call", problem: Problem, reader: Reader, job: settings.Job | None) -> Task:
-    rows, tunings = reader.history(problem, call.target)
-    since = (job and job.since) or ""
-    rows, tunings = [m for m in rows if m.run.started_at >= since], [t for t in tunings if t[0].started_at >= since]
-    return task_for(call, problem, call.target, rows, tunings, quick=bool(job and job.quick))
+    history = reader.history(problem, call.target)
+    return task_for(
+        call, problem, call.target, *history, quick=bool(job and job.quick), since=(job and job.since) or ""
+    )
 
 
 def _bucket_mate(call: "Call", reader: Reader, job: settings.Job | None) -> Task | None:
