@@ -15,7 +15,7 @@ from .worker import Worker
 
 CONTENDER = 1.25  # a short look is never so far off that a candidate slower than this could win
 ROUNDS = 8
-BRIEF_FINALISTS, BRIEF_CONTENDER, BRIEF_ROUNDS = 2, 1.03, 3  # the same, for a search that ran out of time
+BRIEF_ROUNDS = 2
 DOUBTFUL, REST = 1.02, 3  # see `_too_noisy`; and how many times its own length the GPU then rests after a sample
 
 
@@ -44,7 +44,8 @@ def final(
     """Time the finalists afresh, since the least of many noisy looks flatters itself.
 
     One that fails gives its place to the next best. If it took the worker with it, the others start again. A `brief`
-    final has fewer entrants and rounds, and checks only once the default, which would serve untuned anyway.
+    final has only the leader, the stored winner and the default. The default, which would serve untuned anyway, is
+    then checked just once.
     """
     rejected: dict[Candidate, Outcome] = {}
     admitted: dict[Candidate, Outcome] = {}
@@ -68,11 +69,12 @@ def final(
 
 
 def _finalists(task: Task, screened: Mapping[Candidate, Measurement], brief: bool) -> list[Candidate]:
-    most, within = (BRIEF_FINALISTS, BRIEF_CONTENDER) if brief else (FINALISTS, CONTENDER)
     ranked = fastest_first(screened.values())
-    leaders = [m.candidate for m in ranked[:most] if time_of(m) <= within * time_of(ranked[0])]
-    best_of_backend = {} if brief else {m.candidate.backend: m.candidate for m in reversed(ranked)}
-    entrants = [task.default, *task.finalists[:most], *leaders, *best_of_backend.values()]
+    leaders = [m.candidate for m in ranked[:FINALISTS] if time_of(m) <= CONTENDER * time_of(ranked[0])]
+    best_of_backend = {m.candidate.backend: m.candidate for m in reversed(ranked)}
+    entrants = [task.default, *task.finalists[:FINALISTS], *leaders, *best_of_backend.values()]
+    if brief:
+        entrants = [task.default, *task.finalists[:1], *leaders[:1]]
     return [c for c in dict.fromkeys(entrants) if c is not None and c in screened]
 
 

@@ -17,8 +17,6 @@ from .search import Search
 from .station import Order
 
 LOOKAHEAD, GAINED = 8, 3  # problems compiled ahead of those being timed, at first; and how many more start after each
-LOOKS = 20  # a budget is shared as if each problem were to have this many screens
-PIONEER = 2.0  # and a problem with no neighbour gets this many shares more, since the rest learn from it
 
 
 class Budget:
@@ -27,44 +25,29 @@ class Budget:
     def __init__(self, seconds: float, atlas: Atlas) -> None:
         self.seconds, self.deadline, self._atlas = seconds, time.time() + seconds, atlas
         self._times: dict[tuple[Problem, Target], dict[Candidate, float]] = {}
-        self._closing = 0.0  # a final's time, as a multiple of its estimate
-        self._last_screen: dict[tuple[Problem, Target], float] = {}
 
     @property
     def left(self) -> float:
         return self.deadline - time.time()
 
-    def search(self, task: Task, target: Target, gpus: int, claims: float) -> Search:
-        """`claims` is the sum of `claim` over all that is not done, this task included."""
-        neighbours, own = self._atlas.neighbours(task.problem, target), claim(task, target)
-        extra = own * PIONEER / (1 + len(neighbours) ** 2)
-        share = self.left * min(1.0, gpus * (own + extra) / (claims + extra))
+    def search(self, task: Task, target: Target, gpus: int, undone: int) -> Search:
+        """`undone` counts the target's problems that are waiting or in hand, this one too."""
         self._times[task.problem, target] = {c: time_of(m) for c, m in task.screened.items()}
-        return Search(share - self._closing * own, self.deadline, neighbours)
+        return Search(self.left * min(1.0, gpus / undone), self.deadline, self._atlas.neighbours(task.problem, target))
 
     def hear(self, news: News) -> None:
         key = news.order.task.problem, news.order.target
         if news.batch:
             self._times[key] |= {m.candidate: time_of(m) for m in news.batch.rows if m.stage == "screen" or m.failure}
-            if not news.batch.finished:
-                self._last_screen[key] = time.monotonic()
-        if news.done:
-            if min((times := self._times.pop(key)).values(), default=inf) < inf:
-                self._atlas.learn(*key, times)
-            if since := self._last_screen.pop(key, None):
-                self._closing += ((time.monotonic() - since) / claim(news.order.task, key[1]) - self._closing) / 4
-
-
-def claim(task: Task, target: Target) -> float:
-    return cost(task, target, min(LOOKS, len(task.missing)), final=False) + cost(task, target, 1, final=True) / 8
+        if news.done and min((times := self._times.pop(key)).values(), default=inf) < inf:
+            self._atlas.learn(*key, times)
 
 
 class _Line:
     """One target's tasks."""
 
-    def __init__(self, tasks: Sequence[Task], target: Target) -> None:
+    def __init__(self, tasks: Sequence[Task]) -> None:
         self.waiting, self.unexpected, self.out = deque(tasks), deque(tasks), 0
-        self.claims = sum(claim(task, target) for task in tasks)
 
 
 def dispatch(
@@ -76,7 +59,7 @@ def dispatch(
     progress: Callable[[float, str], None],
 ) -> None:
     """Returns when all is done, or the budget is spent. A target whose GPUs are all gone is given up."""
-    lines = {target: _Line(tasks, target) for target, tasks in todo.items()}
+    lines = {target: _Line(tasks) for target, tasks in todo.items()}
     spent, total = 0.0, sum(cost(t, target, len(t.missing), final=True) for target in todo for t in todo[target])
 
     def supply(target: Target, line: _Line, ahead: int) -> None:
@@ -86,7 +69,7 @@ def dispatch(
             line.out += 1
             if line.unexpected and line.unexpected[0] is task:
                 line.unexpected.popleft()
-            crew.start(Order(task, target, run, budget.search(task, target, gpus, line.claims) if budget else None))
+            crew.start(Order(task, target, run, budget.search(task, target, gpus, len(line.waiting) + line.out) if budget else None))
         for _ in range(0 if budget else min(ahead, len(line.unexpected))):
             crew.expect(line.unexpected.popleft(), target)
 
@@ -103,7 +86,6 @@ def dispatch(
                 budget.hear(news)
             if news.done:
                 lines[target].out -= 1
-                lines[target].claims -= claim(task, target)
                 supply(target, lines[target], GAINED)
             stages = Counter(m.stage for m in news.batch.rows) if news.batch else Counter()
             spent += cost(task, target, stages["screen"], final=news.done)

@@ -16,11 +16,10 @@ from numpy.typing import NDArray
 
 from ..records import Candidate
 
-SLOW = 0.25  # a log slowdown past this only says "slow"
-USUAL, SPREAD, NOISE = 0.15, 0.13, 0.03  # of the log slowdown of a candidate about which nothing is known
+SLOW = 0.5  # a log slowdown past this only says "slow"
+USUAL, SPREAD, NOISE = 0.15, 0.15, 0.02  # of the log slowdown of a candidate about which nothing is known
 KNOBS, FAMILY = 6.0, 0.3  # doublings of a knob over which likeness falls by e; and the least within one back end
-REACH = 3.0  # the same for the distance between problems
-DARING = 2.0  # how many standard deviations of hope a candidate is credited with
+REACH = 2.0  # the same for the distance between problems
 KEPT = 64  # of a neighbour's candidates: its best half of this, and a spread of the rest
 
 Array = NDArray[np.float64]
@@ -76,9 +75,11 @@ class Forecast:
             self._covariance -= np.outer(gain, column)
 
     def ranked(self) -> list[Candidate]:
-        """The most promising first: those that are likely fast, or of which little is known."""
-        hope = self._mean - DARING * np.sqrt(np.maximum(self._covariance.diagonal(), 0))
-        return [self._candidates[place] for place in np.argsort(hope, kind="stable")]
+        """By what timing each is expected to gain over the best so far: it is likely fast, or little is known of it."""
+        deviation = np.sqrt(np.maximum(self._covariance.diagonal(), 0)) + 1e-6
+        best = self._best if self._best < np.inf else self._mean.min()
+        gains = deviation * np.logaddexp(0, 1.7 * (best - self._mean) / deviation)  # a logistic curve for the normal
+        return [self._candidates[place] for place in np.argsort(-gains, kind="stable").tolist()]
 
     def _rows(self, neighbour: Neighbour) -> list[tuple[int, float]]:
         best = min(neighbour.times.values(), default=np.inf)

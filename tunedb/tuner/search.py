@@ -16,10 +16,11 @@ from .handoff import Outcome
 from .schedule import Task, closest
 
 WINNERS = 2  # of the nearest neighbours, which are tried however short the time
+LOOKS = 6  # a problem gets at least so many, even if a cheaper one then gets none
 
 
 class Search(NamedTuple):
-    seconds: float
+    seconds: float  # its fair share, the final included
     deadline: float  # the job's, by the wall clock: a search that has not begun by then never does
     neighbours: Sequence[Neighbour]
 
@@ -32,7 +33,8 @@ def first_tries(task: Task, neighbours: Sequence[Neighbour]) -> list[Candidate]:
     return [c for c in dict.fromkeys(chain([task.default], task.suggested, *alike)) if c in task.missing]
 
 
-def screen(bench: Attempts, pool: CompilePool, task: Task, search: Search) -> Iterator[tuple[Candidate, Outcome]]:
+def screen(bench: Attempts, pool: CompilePool, task: Task, search: Search, final_s: float) -> Iterator[tuple[Candidate, Outcome]]:
+    """`final_s` is how long the final is likely to take."""
     end, waiting = time.monotonic() + search.seconds, set(task.missing)
     forecast = Forecast(sorted([*waiting, *task.screened]), search.neighbours)
     for candidate, measurement in task.screened.items():
@@ -53,7 +55,11 @@ def screen(bench: Attempts, pool: CompilePool, task: Task, search: Search) -> It
         wait(busy, 1, FIRST_COMPLETED)
         return None
 
-    while waiting and ((in_time := time.monotonic() < end or not any_passed) or waiting.intersection(first)):
+    while waiting:
+        entitled = time.monotonic() + final_s < end or len(task.missing) - len(waiting) < LOOKS
+        in_time = not any_passed or (entitled and time.time() + final_s < search.deadline)
+        if not in_time and waiting.isdisjoint(first):
+            return
         wanted = chain(first, forecast.ranked() if in_time else ())
         if ready := most_promising_that_is_compiled(c for c in wanted if c in waiting):
             waiting.remove(candidate := ready)

@@ -29,6 +29,7 @@ class Station:
     def __init__(self, bench: Attempts, machine: Machine, pool: CompilePool) -> None:
         self._bench, self._machine, self._pool = bench, machine, pool
         self._monitors: dict[str, Monitor] = {}
+        self._final_s = 0.0  # a running mean
 
     def work(self, order: Order) -> Iterator[Batch]:
         task, limits = order.task, order.limits
@@ -39,10 +40,12 @@ class Station:
             self._monitors[order.run.uid] = Monitor(run, self._machine.uuid)
         rounds = Rounds(self._bench, self._monitors[order.run.uid], self._machine.target, task)
         if limits:
-            yield from rounds.screens(search.screen(self._bench, self._pool, task, limits))
+            yield from rounds.screens(search.screen(self._bench, self._pool, task, limits, self._final_s))
         else:
             yield from rounds.screens(contest.screen(self._bench, task, self._pool.submit(task.problem, task.missing)))
-        yield rounds.final()
+        started, final = time.monotonic(), rounds.final()
+        self._final_s += (time.monotonic() - started - self._final_s) / 4
+        yield final
 
 
 class Rounds:
