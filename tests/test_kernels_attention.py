@@ -7,10 +7,9 @@ from test_kernels import DEVICE, GPU, HALF, HALVES, each, pytestmark, random, ru
 from tunedb.records import Candidate
 
 FLASH = Candidate.of("triton", {"BLOCK_M": 64, "BLOCK_N": 32, "BAND": 8, "num_warps": 4, "num_stages": 2})
-_RING = {"BLOCK_M": 128, "BLOCK_N": 128, "SLOTS": 4, "Q_BUFFERS": 2, "BAND": 1, "PAIRED": True}
 GLUON = [
-    Candidate.of("gluon", _RING | c)
-    for c in ({}, {"BLOCK_M": 192, "BLOCK_N": 64, "Q_BUFFERS": 1, "BAND": 8, "PAIRED": False})
+    Candidate.of("gluon", {"BLOCK_M": 128, "BLOCK_N": 128, "TURNS": False, "BAND": 1, "PAIRED": True}),
+    Candidate.of("gluon", {"BLOCK_M": 192, "BLOCK_N": 64, "TURNS": True, "BAND": 4, "PAIRED": False}),
 ]
 HOPPER = GPU and torch.cuda.get_device_capability() == (9, 0)
 each_kernel = each("candidate", [FLASH, *(GLUON if HOPPER else [])])
@@ -45,9 +44,9 @@ def test_unequal_lengths_under_each_causal_mask(candidate, lengths):
 @each("size", [8, 80, 96, 128, 256])
 @each_kernel
 def test_head_sizes_and_groups(candidate, size):
-    for dtype in HALVES if size <= 128 or candidate == FLASH else ():
+    for dtype in HALVES:
         args = *heads(2, 6, 2, 21, 40, size, dtype), None, True, 0.1, True
-        assert_close(run("attention", candidate, *args), truths.attention(*args), dtype)
+        assert_close(run("attention", candidate if size <= 128 else FLASH, *args), truths.attention(*args), dtype)
 
 
 @each_kernel

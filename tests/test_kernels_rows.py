@@ -11,10 +11,8 @@ from tunedb_kernels.rows import backends
 
 ONE_PASS = Candidate.of("triton", {"BLOCK": 2048, "num_warps": 4})
 LOOPED = Candidate.of("triton_looped", {"BLOCK": 256, "num_warps": 2})
-SPLIT = Candidate.of("triton_split", {"BLOCK": 256, "num_warps": 2})
-each_backend = each(
-    "candidate", [ONE_PASS, LOOPED, SPLIT, Candidate.of("triton_split", {"BLOCK": 256, "num_warps": 2, "LAG": 1024})]
-)
+SPLIT, LAGGING = (Candidate.of("triton_split", {"BLOCK": 256, "LAG": lag, "num_warps": 2}) for lag in (0, 1024))
+each_backend = each("candidate", [ONE_PASS, LOOPED, SPLIT, LAGGING])
 
 
 @pytest.fixture(autouse=True)
@@ -67,8 +65,9 @@ def test_rms_norm_with_and_without_a_residual(candidate, dtype):
             assert_close(y, truths.rms_norm(total, weight), dtype)
 
 
-def test_a_program_that_will_not_wait_for_the_rest_of_its_row_gives_the_same_bits(monkeypatch):
-    x = random(5, 2000, dtype=torch.float32, scale=3)
-    patient = run("softmax", SPLIT, x)
+@each("candidate", [SPLIT, LAGGING])
+def test_a_program_that_will_not_wait_for_the_rest_of_its_row_gives_the_same_bits(candidate, monkeypatch):
+    x = random(3, 1000, dtype=torch.float32, scale=3)
+    patient = run("softmax", candidate, x)
     monkeypatch.setattr(backends, "PATIENCE", 0)
-    assert torch.equal(run("softmax", SPLIT, x), patient)
+    assert torch.equal(run("softmax", candidate, x), patient)

@@ -3,6 +3,7 @@
 from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,19 +15,20 @@ from tunedb.report.tables import print_table
 
 from . import stock
 from .bench_tuning import WEIGHTS
-from .timers import Replay, host_us, interleaved, operands
+from .timers import Replay, arguments, host_us, interleaved, operands
 
 TINY = {"M": 16, "N": 256, "K": 256, "dtype": "bfloat16"}
 SHAPES = [{"M": m, "N": n, "K": k, "dtype": "bfloat16"} for n, k in WEIGHTS for m in (1, 16, 64, 256, 1024, 4096)]
 
 
 def host(folder: Path) -> None:
-    """Host time of a 16 x 256 x 256 product, by each route."""
+    """Host time of a 16 x 256 x 256 product and of a small softmax, by each route."""
     db = folder / "host.db"
     cublas_shape = TINY | {"M": 15}  # one problem cannot have two pins
     tunedb.tune("linear", [TINY], db=db)
     overrides.pin("linear", TINY, "triton", db=db)
     overrides.pin("linear", cublas_shape, "cublas", db=db)
+    softmaxes = _softmax_routes(db)
     tunedb.configure(db=db)
     tiny, other = operands(TINY)[0], operands(cublas_shape)[0]
     op = torch.ops.tunedb.linear
@@ -37,12 +39,27 @@ def host(folder: Path) -> None:
         "tunedb_kernels.linear, Triton plan": (tunedb_kernels.linear, *tiny),
         "F.linear, M=15": (F.linear, *other),
         "torch.ops, cuBLAS plan, M=15": (op, *other),
+        "tunedb_kernels.linear, cuBLAS plan, M=15": (tunedb_kernels.linear, *other),
     }
     times = interleaved({name: partial(host_us, *route) for name, route in routes.items()}, rounds=60)
     eager, autotune, *_ = times.values()
     rows = [[name, f"{t:.1f}", f"{t / eager:.2f}x", f"{t / autotune:.2f}x"] for name, t in times.items()]
     print_table(["host time of one call", "µs", "of F.linear", "of triton.autotune"], rows, 1)
     print(f"Overhead when cuBLAS wins: {times['torch.ops, cuBLAS plan, M=15'] - times['F.linear, M=15']:.2f} µs")
+    times = interleaved({name: partial(host_us, *route) for name, route in softmaxes.items()}, rounds=60)
+    rows = [[name, f"{t:.1f}", f"{t / times['torch.softmax']:.2f}x"] for name, t in times.items()]
+    print_table(["a 16 x 1024 softmax", "µs", "of torch.softmax"], rows, 1)
+
+
+def _softmax_routes(db: Path) -> dict[str, tuple[Any, ...]]:
+    shape = {"M": 16, "N": 1024, "dtype": "bfloat16"}
+    tunedb.tune("softmax", [shape], db=db)
+    [args] = arguments("softmax", shape, most=1)
+    return {
+        "torch.softmax": (torch.softmax, *args),
+        "tunedb_kernels.softmax": (tunedb_kernels.softmax, *args),
+        "torch.ops.tunedb.softmax": (torch.ops.tunedb.softmax, *args),
+    }
 
 
 def device(folder: Path) -> None:

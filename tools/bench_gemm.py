@@ -1,7 +1,7 @@
 """Device time of the matrix products: each is tuned, and then timed afresh beside its baselines."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from importlib import import_module
 from itertools import product
 from pathlib import Path
@@ -17,11 +17,8 @@ from tunedb.report.tables import print_table
 from tunedb_kernels.experts.moe import uneven_routing
 
 from . import gemm_baselines as stock
-from .timers import Operands, Replay, arguments, interleaved, operands
-
-Shape = dict[str, Any]
-Case = tuple[str, Shape]
-DATABASE = "gemm.db"
+from .races import DATABASE, Case, Shape, race, tune
+from .timers import Replay, arguments, interleaved, operands
 
 LARGEST = [(14336, 4096), (4096, 14336)]
 LLAMA = [(4096, 4096), (6144, 4096), *LARGEST]
@@ -46,21 +43,6 @@ def sized(m: int, n: int, k: int, **traits: Any) -> Shape:
 
 def title(shape: Mapping[str, Any]) -> str:
     return " x ".join(str(shape[size]) for size in "MNK")
-
-
-def tune(folder: Path, cases: Sequence[Case]) -> Callable[[str, Shape], str]:
-    """Tune them, unless the folder was kept, and serve them. Gives a function that names a case's winning back end."""
-    db = folder / DATABASE
-    kept = tunedb.Database([db] if db.exists() else [])
-    if any((choice := kept.lookup(*case)).match != "exact" or choice.stale for case in cases):
-        tunedb.tune(workload=[{"op": op, "shape": shape} for op, shape in cases], db=db)
-    tunedb.configure(db=db)
-    database = tunedb.Database(db)
-    return lambda op, shape: database.lookup(op, shape).backend
-
-
-def race(ways: Mapping[str, tuple[Any, Operands]]) -> dict[str, float]:
-    return interleaved({name: Replay(*way).time_us for name, way in ways.items()}, rounds=7)
 
 
 def against(op: str, shape: Shape, baselines: stock.Ways) -> tuple[float, dict[str, float]]:
@@ -89,7 +71,7 @@ def dense(folder: Path) -> None:
 def fused(folder: Path) -> None:
     """Each fusion against the eager sequence, and against the best that PyTorch has."""
     sizes = [*((m, n, k) for m in (1, 16, 256, 4096) for n, k in LLAMA), (256,) * 3, (1024,) * 3]
-    pairs = [*product(FUSIONS, sizes), ("bias, GELU", (16384,) * 3)]
+    pairs = [*product(FUSIONS, sizes), ("bias, GELU", (16384,) * 3), ("SwiGLU", (16384,) * 3)]
     cases = [(FUSIONS[name][0], sized(*size, **FUSIONS[name][1])) for name, size in pairs]
     winner, rows, groups = tune(folder, cases), [], defaultdict(list)
     for (name, _), (op, shape) in zip(pairs, cases, strict=True):
@@ -155,7 +137,7 @@ def quantised(folder: Path) -> None:
     """`quant_linear` against cuBLAS on bfloat16, and against the best that PyTorch has for such weights."""
     kinds: list[Shape] = [{"weights": weights} for weights in ("int8", "fp8", "int4_g128")]
     kinds.append({"weights": "fp8", "fp8_x": True})
-    sizes = [(m, n, k) for n, k in LLAMA for m in (1, 16, 64, 256, 4096)] + [(256,) * 3, (1024,) * 3]
+    sizes = [(m, n, k) for n, k in LLAMA for m in (1, 16, 64, 256, 4096)] + [(n,) * 3 for n in (256, 1024, 16384)]
     shapes = [sized(*size, **kind) for kind in kinds for size in sizes]
     shapes += [sized(m, n, k, weights=f"int4_g{size}") for size in (64, 32) for n, k in LARGEST for m in (1, 16, 64)]
     winner, rows = tune(folder, [("quant_linear", shape) for shape in shapes]), []

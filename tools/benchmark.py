@@ -8,11 +8,13 @@ from pathlib import Path
 from tunedb.runtime import devices
 
 from . import (
+    bench_attention,
     bench_calls,
     bench_crew,
     bench_database,
     bench_dropin,
     bench_gemm,
+    bench_rows,
     bench_search,
     bench_serving,
     bench_sharing,
@@ -30,6 +32,9 @@ SECTIONS = {
     "quantised": bench_gemm.quantised,
     "gemlite": bench_gemm.gemlite,
     "moe": bench_gemm.moe,
+    "attention": bench_attention.attention,
+    "decode": bench_attention.decode,
+    "rows": bench_rows.rows,
     "host": bench_calls.host,
     "regret": bench_serving.regret,
     "other-op": bench_serving.other_op,

@@ -148,7 +148,8 @@ def campaign(folder: Path, kills: int, readers: int, seed: int) -> str:
         rows = after
     return (
         f"{kills} kills {dict(killed)}, at least {in_transaction} of them inside a transaction; "
-        f"{reads.value:,} reads by {readers} readers; {len(rows):,} rows. No corrupt file, lost row, reader error or orphan."
+        f"{reads.value:,} reads by {readers} readers; {len(rows):,} rows. "
+        "No corrupt file, lost row, reader error or orphan."
     )
 
 

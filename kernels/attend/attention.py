@@ -16,9 +16,9 @@ from ..checking import random, tolerance
 from ..targets import is_sm80
 from ..tensors import DTYPES
 from . import flash, hopper
-from .call import HEAD_SIZES, LENGTHS, Attention, aligned, require_heads, with_positive_scale
+from .call import HEAD_SIZES, LENGTHS, TENSOR_MASKS, Attention, aligned, require_heads, with_positive_scale
 
-MASKS = [None, "causal", "lower_right", "boolean", "additive"]
+MASKS = [None, "causal", "lower_right", *TENSOR_MASKS]
 
 
 def _problem(
@@ -76,7 +76,7 @@ def _inputs(problem: Problem, device: torch.device) -> tuple[Any, ...]:
 
     q, k, v = heads(problem["Hq"], length, 3), heads(problem["Hkv"], keys), heads(problem["Hkv"], keys)
     mask = None
-    if kind in ("boolean", "additive"):
+    if kind in TENSOR_MASKS:
         mask = torch.empty((batch, 1, length, keys), dtype=torch.bool if kind == "boolean" else dtype, device=device)
         if not mask.is_meta:
             mask.bernoulli_(0.8) if kind == "boolean" else mask.normal_()
@@ -149,8 +149,8 @@ def attention(
 ) -> Tensor:
     """`F.scaled_dot_product_attention` for q of shape [B, Hq, L, D], and k and v of shape [B, Hkv, S, D].
 
-    With `is_causal`, query i sees keys 0 to i. With `lower_right` too, it sees keys 0 to i + S - L, as the last L tokens
-    of a sequence do. A query that sees no key gives zeros.
+    With `is_causal`, query i sees keys 0 to i. With `lower_right` too, it sees keys 0 to i + S - L, as the last L
+    tokens of a sequence do. A query that sees no key gives zeros.
     """
     return op(q, k, v, attn_mask, is_causal, scale, enable_gqa, lower_right)  # type: ignore[no-any-return]
 
@@ -161,17 +161,16 @@ def _zeros(plan: Plan, config: Config, q: Tensor, *_: Any) -> Tensor:
     return out
 
 
-def _suits_flash(problem: Problem, config: Config, target: Target) -> bool:
-    """Its grid has the batch and the heads on axes of 16 bits, and its causal mask is the lower right one."""
-    same = {None: True, "causal": problem["L"] == problem["S"], "lower_right": problem["L"] < problem["S"]}
+def _suits_vendor(problem: Problem, target: Target) -> bool:
+    """PyTorch's kernels have the batch and the heads on grid axes of 16 bits."""
     small = problem.work > 0 and max(problem["B"], problem["Hq"]) < 2**16
-    return (
-        small
-        and is_sm80(target)
-        and problem["dtype"] != "float32"
-        and problem["layout"] == "rows"
-        and same.get(problem["mask"], False)
-    )
+    return bool(small and is_sm80(target) and problem["layout"] == "rows")
+
+
+def _suits_flash(problem: Problem, config: Config, target: Target) -> bool:
+    """Its causal mask is the lower right one."""
+    same = {None: True, "causal": problem["L"] == problem["S"], "lower_right": problem["L"] < problem["S"]}
+    return bool(_suits_vendor(problem, target) and problem["dtype"] != "float32" and same.get(problem["mask"]))
 
 
 def _suits_cudnn(problem: Problem, config: Config, target: Target) -> bool:
@@ -180,13 +179,18 @@ def _suits_cudnn(problem: Problem, config: Config, target: Target) -> bool:
 
 
 def _suits_stock(problem: Problem, config: Config, target: Target) -> bool:
-    return (
-        problem.work > 0
-        and (target.device == "cpu" or _suits_flash(problem, config, target))
-        and (target.device == "cpu" or problem["mask"] != "lower_right")
-    )
+    if target.device == "cpu":
+        return problem.work > 0
+    return _suits_flash(problem, config, target) and problem["mask"] != "lower_right"
 
 
+def _suits_only_slower_kernels(problem: Problem, config: Config, target: Target) -> bool:
+    """Less the calls for which PyTorch would hold all the scores at once."""
+    fused = problem["Hq"] == problem["Hkv"] or (problem["dtype"] != "float32" and target.arch == "sm_90")
+    return fused and _suits_vendor(problem, target) and not _suits_flash(problem, config, target)
+
+
+@op.backend("sdpa_general", constraint=_suits_only_slower_kernels, vendor=True)
 @op.backend("sdpa", constraint=_suits_stock, devices=["cuda", "cpu"], default=True, vendor=True)
 def _stock(
     plan: Plan,
@@ -205,7 +209,15 @@ def _stock(
     elif mask is not None:
         mask = mask[(None,) * (4 - mask.ndim)]
     named = {"is_causal": is_causal, "scale": scale, "enable_gqa": q.shape[1] != k.shape[1]}
-    return plan.call(_laid_out, plan.call(F.scaled_dot_product_attention, q, k, v, mask, **named), _by_token(q))
+    out = plan.call(F.scaled_dot_product_attention, q, k, v, mask, **named)
+    if mask is not None and plan.target.device != "cpu":
+        out = plan.call(_without_blind_rows, out, mask)
+    return plan.call(_laid_out, out, _by_token(q))
+
+
+def _without_blind_rows(out: Tensor, mask: Tensor) -> Tensor:
+    """Not all of PyTorch's kernels give zeros for a query that sees no key."""
+    return out.masked_fill_(~(mask if mask.dtype == torch.bool else mask != -torch.inf).any(-1, keepdim=True), 0)
 
 
 def _lower_right(q: Tensor, keys: int) -> Tensor:
@@ -269,6 +281,10 @@ def _ours(
     return out
 
 
-_TILING: dict[str, Any] = {"tiles": {"L": "BLOCK_M"}, "steps": {"S": "BLOCK_N"}}
-op.backend("triton", configs=flash.CONFIGS, constraint=flash.legal, default=True)(partial(_ours, flash.launch))
-op.backend("gluon", configs=hopper.CONFIGS, constraint=hopper.legal)(partial(_ours, hopper.launch))
+# Not `tiles`: the count of programs has the batch and the heads in it too.
+_STEPS = {"L": "BLOCK_M", "S": "BLOCK_N"}
+for _name, _module in (("triton", flash), ("gluon", hopper)):
+    _register = op.backend(
+        _name, configs=_module.CONFIGS, constraint=_module.legal, default=_module is flash, steps=_STEPS
+    )
+    _register(partial(_ours, _module.launch))

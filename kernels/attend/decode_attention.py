@@ -88,7 +88,7 @@ def _inputs(problem: Problem, device: torch.device) -> tuple[Any, ...]:
         starts.zero_()
         if table is not None:
             table.view(-1).copy_(torch.randperm(len(k), device=device))
-    return vectors(batch, problem["Hq"], scale=3), k, v, lengths, table, None, None
+    return vectors(batch, problem["Hq"], scale=3), k, v, lengths, table, starts, None
 
 
 def _by_sdpa(
@@ -148,7 +148,7 @@ def decode_attention(
     starts: Tensor | None = None,
     scale: float | None = None,
 ) -> Tensor:
-    """Attention of q, [B, Hq, D] or [B, Hq, 1, D], over caches k and v of shape [B, Hkv, S, D]. The result is shaped as q.
+    """Attention of q, [B, Hq, D] or [B, Hq, 1, D], over caches k and v of shape [B, Hkv, S, D]; shaped as q.
 
     Sequence b sees the keys from `starts[b]` up to `lengths[b]`; by default, all. With a `block_table` of shape
     [B, pages a sequence], the caches are [pages, Hkv, page, D]. A sequence that sees no key gives zeros.
@@ -168,29 +168,38 @@ def _stock(plan: Plan, config: Config, *args: Any) -> Tensor:
 
 def _staged(problem: Problem, config: Config) -> int:
     width = 4 if problem["dtype"] == "float32" else 2
-    return (2 * config["BLOCK_S"] * max(1, config["num_stages"] - 1) + 2 * GROUP_ROWS) * padded(problem["D"]) * width  # type: ignore[no-any-return]
+    rows = 2 * config["BLOCK_S"] * max(1, config["num_stages"] - 1) + 2 * GROUP_ROWS
+    return int(rows * padded(problem["D"]) * width)
 
 
 def _programs(rows: int, problem: Problem) -> int:
-    return problem["B"] * problem["Hkv"] * cdiv(problem["Hq"] // problem["Hkv"], rows)  # type: ignore[no-any-return]
+    return int(problem["B"] * problem["Hkv"] * cdiv(problem["Hq"] // problem["Hkv"], rows))
 
 
 def splits_for(rows: int, problem: Problem, config: Config, target: Target) -> int:
-    """The config's split count, or if that is 0, the fewest splits that leave the last wave of programs nearly full."""
+    """The config's split count, or if that is 0, the one that ends soonest by a simple model.
+
+    A partly filled wave of programs takes as long as a full one, and a program as long as its blocks and one more.
+    """
     blocks = cdiv(problem["S"], config["BLOCK_S"])
     if config["SPLITS"]:
-        return min(config["SPLITS"], blocks)  # type: ignore[no-any-return]
+        return int(config["SPLITS"])
     resident = max(1, min((target.shared_memory or 0) // _staged(problem, config), 8 // config["num_warps"]))
     wave, programs = resident * (target.sm_count or 4), _programs(rows, problem)
     counts = range(1, max(1, min(blocks, MAX_SPLITS, cdiv(4 * wave, programs))) + 1)
-    filled = [programs * splits / (cdiv(programs * splits, wave) * wave) for splits in counts]
-    return next(splits for splits, share in zip(counts, filled, strict=True) if share >= 0.9 * max(filled))
+    return min(counts, key=lambda splits: cdiv(programs * splits, wave) * (cdiv(blocks, splits) + 1))
 
 
 def _legal(rows: int, problem: Problem, config: Config, target: Target) -> bool:
-    if not 0 < problem["B"] * problem["Hq"] <= MAX_SIZE or not problem.work or problem["Hq"] % problem["Hkv"]:
+    """A split count must give between a few programs and a few waves; the largest block, work for every SM."""
+    if not problem.work or problem["B"] * problem["Hq"] > MAX_SIZE or problem["Hq"] % problem["Hkv"]:
         return False
-    return _staged(problem, config) <= (target.shared_memory or 2**20)
+    programs, blocks, sms = _programs(rows, problem), cdiv(problem["S"], config["BLOCK_S"]), target.sm_count or 1
+    splits, held = config["SPLITS"], config["BLOCK_S"] * padded(problem["D"]) // (32 * config["num_warps"])
+    sensible = not splits or (splits <= blocks and min(sms // 4, blocks) <= programs * splits <= max(8 * sms, programs))
+    fits = _staged(problem, config) <= (target.shared_memory or 2**20) and held <= (32 if rows == 1 else 128)
+    useful = rows > 1 or problem["Hq"] <= 4 * problem["Hkv"]
+    return sensible and fits and useful and (config["BLOCK_S"] < 128 or programs * blocks >= sms)
 
 
 def _build(
@@ -212,8 +221,15 @@ def _build(
     return out
 
 
-_CONFIGS = tunedb.space(BLOCK_S=[64, 32, 16], num_warps=[4], num_stages=[3], SPLITS=[0])
-op.backend("triton", configs=_CONFIGS, constraint=partial(_legal, GROUP_ROWS), default=True)(
-    partial(_build, GROUP_ROWS)
-)
-op.backend("triton_vector", configs=_CONFIGS, constraint=partial(_legal, 1))(partial(_build, 1))
+def _space(*tiles: tuple[int, int, int]) -> list[dict[str, int]]:
+    return [
+        {"BLOCK_S": block, "SPLITS": splits, "num_warps": warps, "num_stages": stages}
+        for splits in (0, 1, 2, 3, 4, 6, 8, 16, 32, 64, MAX_SPLITS)
+        for block, warps, stages in tiles
+    ]
+
+
+_TILED = _space((128, 4, 3), (64, 4, 3), (64, 4, 4), (128, 4, 2), (32, 2, 3), (16, 2, 2))
+_VECTOR = _space((32, 8, 1), (16, 4, 1))
+op.backend("triton", configs=_TILED, constraint=partial(_legal, GROUP_ROWS), default=True)(partial(_build, GROUP_ROWS))
+op.backend("triton_vector", configs=_VECTOR, constraint=partial(_legal, 1))(partial(_build, 1))

@@ -10,7 +10,7 @@ from tunedb import Config, Plan, Problem, Target
 from ..primitives import locate, settled
 from ..targets import is_sm90, overlapped
 from ..tensors import MAX_SIZE, cdiv
-from .call import Attention, padded, strides_of
+from .call import TENSOR_MASKS, Attention, padded, strides_of
 from .online import FLOOR, inverse, weigh
 
 
@@ -50,8 +50,8 @@ def attend_by_tiles(
 ) -> None:
     """An `Attention`. A program takes BLOCK_M queries of one head past the keys that they can see.
 
-    The grid sweeps `band` heads at a time, from their last queries, which under a causal mask take longest. A narrow band
-    keeps its keys in the L2; a wide one leaves only short programs for the end.
+    The grid sweeps `band` heads at a time, from their last queries, which under a causal mask take longest. A narrow
+    band keeps its keys in the L2; a wide one leaves only short programs for the end.
     """
     tiles = tl.cdiv(L, BLOCK_M)
     head, tile = locate(tl.program_id(0), all_heads, tiles, band)
@@ -94,23 +94,17 @@ def attend_by_tiles(
     tl.store(_tile(out, out_strides, batch, head, rows, dims), values.to(out.dtype.element_ty), live)
 
 
-BANDS = [1, 8, 1024]
+BANDS = [1, 4, 8, 32, 1024]
 _TILES = [
     (64, 64, 4, 3),
-    (64, 64, 4, 2),
-    (64, 32, 4, 2),
+    (64, 32, 4, 3),
+    (128, 64, 8, 3),
+    (128, 32, 8, 3),
+    (128, 128, 8, 3),
+    (16, 64, 4, 3),
     (32, 32, 4, 2),
     (16, 16, 4, 2),
-    (16, 64, 4, 3),
-    (64, 128, 4, 2),
-    (64, 128, 4, 3),
-    (128, 32, 4, 3),
-    (128, 32, 8, 3),
-    (128, 64, 4, 3),
-    (128, 64, 8, 2),
-    (128, 64, 8, 3),
-    (128, 128, 8, 2),
-    (128, 128, 8, 3),
+    (16, 16, 8, 1),
 ]
 CONFIGS = [
     {"BLOCK_M": m, "BLOCK_N": n, "BAND": band, "num_warps": warps, "num_stages": stages}
@@ -119,18 +113,24 @@ CONFIGS = [
 ]
 
 
-def indexable(problem: Problem) -> bool:
+def is_causal(problem: Problem) -> bool:
+    return problem["mask"] in ("causal", "lower_right")
+
+
+def suits(problem: Problem, config: Config) -> bool:
+    """Whether the sizes can be indexed, and the grid's order can matter: only a causal mask makes tiles unequal."""
     tiles = problem["B"] * problem["Hq"] * cdiv(problem["L"], 16)
-    return problem.work > 0 and max(tiles, problem["L"] + problem["S"]) <= MAX_SIZE
+    indexable = problem.work > 0 and max(tiles, problem["L"] + problem["S"]) <= MAX_SIZE
+    return indexable and (is_causal(problem) or config["BAND"] == 1)
 
 
 def legal(problem: Problem, config: Config, target: Target) -> bool:
     m, n, d, width = config["BLOCK_M"], config["BLOCK_N"], padded(problem["D"]), 2 + 2 * (problem["dtype"] == "float32")
-    masks = m * n * width * config["num_stages"] * (problem["mask"] in ("boolean", "additive"))
+    masks = m * n * width * config["num_stages"] * (problem["mask"] in TENSOR_MASKS)
     staged = (m + 2 * n * config["num_stages"]) * d * width + masks
     sums = m * (d + n) // (32 * config["num_warps"])
     fits = sums <= (192 if width == 2 else 48) and staged <= (target.shared_memory or staged)
-    return indexable(problem) and fits
+    return fits and suits(problem, config) and (m > 32 or width == 4 or problem["L"] <= 64 or d > 128)
 
 
 def launch(plan: Plan, config: Config, call: Attention, out: Tensor) -> None:

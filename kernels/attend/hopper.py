@@ -1,9 +1,9 @@
 """Flash attention for Hopper, in Gluon: persistent programs whose warps have separate jobs.
 
 One warp feeds a ring of K and V tiles through the tensor memory accelerator. Each of two or three groups of four warps
-owns 64 queries. A group starts one block's scores together with the previous block's P @ V, and takes the softmax while
-the matrix unit works: first on its own P @ V, and then for the next group. The overlap carries on from one tile of
-queries into the next, which is what short sequences need.
+owns 64 queries. A group starts one block's scores together with the previous block's P @ V, and takes its softmax while
+the matrix unit works for the next group; with TURNS, barriers hold them to that order. The overlap carries on from one
+tile of queries into the next, which is what short sequences need.
 """
 
 from typing import Any
@@ -26,8 +26,8 @@ from tunedb import Config, Plan, Problem, Target
 
 from ..primitives import locate
 from ..tensors import cdiv, copied
-from .call import Attention, padded
-from .flash import BANDS, indexable
+from .call import TENSOR_MASKS, Attention, padded
+from .flash import BANDS, is_causal, suits
 from .online import FLOOR
 
 # Triton 3.9 renamed these three.
@@ -83,7 +83,7 @@ def _feed(
     mbarrier.wait(free.index(slot), phase)
     mbarrier.expect(full.index(slot), source.block_type.nbytes)
     _load(source, [where[0], where[1], where[2], 0], full.index(slot), tiles.index(slot))
-    return _next(slot, phase, tiles.shape[0])
+    return _next(slot, phase, tiles.shape[0])  # type: ignore[no-any-return]
 
 
 @gluon.jit
@@ -141,17 +141,14 @@ def _multiply(
     tiles, full, _ = ring
     v_slot, v_phase = _next(k_slot, k_phase, tiles.shape[0])
     mbarrier.wait(full.index(k_slot), k_phase)
-    if TURNS & 4:
-        mbarrier.wait(full.index(v_slot), v_phase)
-    if TURNS & 1:
+    if TURNS:
         _signal("bar.sync $1, 256;", group)
     scores = gl.zeros(weights.shape, gl.float32, _sums(weights.shape[1]))
     scores = warpgroup_mma(queries, _flat(tiles.index(k_slot)).permute((1, 0)), scores, use_acc=False, is_async=True)
-    if not TURNS & 4:
-        mbarrier.wait(full.index(v_slot), v_phase)
+    mbarrier.wait(full.index(v_slot), v_phase)
     weights = gl.convert_layout(_unpack(weights, tiles.dtype), gl.DotOperandLayout(0, values.type.layout, 2))
     values = warpgroup_mma(weights, _flat(tiles.index(v_slot)), values, is_async=True)
-    if TURNS & 1:
+    if TURNS:
         _signal("bar.arrive $1, 256;", (group + 1) % GROUPS)
     return scores, values
 
@@ -166,10 +163,9 @@ def _weigh(
     k_phase: gl.tensor,
     limits: gl.tensor,
     scale: gl.tensor,
-    TURNS: gl.constexpr,
 ) -> tuple[gl.tensor, ...]:
     """Finish what `_multiply` started, as `online.weigh` does. Each row sees the first `limits` keys of the block."""
-    tiles, full, free = ring
+    tiles, _, free = ring
     v_slot, v_phase = _next(k_slot, k_phase, tiles.shape[0])
     scores = warpgroup_mma_wait(1, [started[0]])
     mbarrier.arrive(free.index(k_slot))
@@ -180,10 +176,6 @@ def _weigh(
     higher = gl.maximum(peak, gl.max(scores, 1) * scale)
     scores, shrink = gl.exp2(scores * scale - higher[:, None]), gl.exp2(peak - higher)
     total = total * shrink + gl.sum(scores, 1)
-    if TURNS & 2:
-        # ptxas would move the wait for P @ V above the softmax. It moves nothing across this one, which ends at once.
-        total = gl.inline_asm_elementwise("", "=f,0", [total], gl.float32, False, 1)
-        mbarrier.wait(full.index(v_slot), v_phase)
     values, scores = warpgroup_mma_wait(0, [started[1], scores])
     mbarrier.arrive(free.index(v_slot))
     slot, phase = _next(v_slot, v_phase, tiles.shape[0])
@@ -193,6 +185,16 @@ def _weigh(
 @gluon.jit
 def _by_row(factor: gl.tensor, values: gl.tensor) -> gl.tensor:
     return values * gl.convert_layout(factor, gl.SliceLayout(1, values.type.layout), assert_trivial=True)[:, None]
+
+
+@gluon.jit
+def _request(
+    q: gl.tensor, own: gl.tensor, tile: gl.tensor, group: gl.constexpr, step: gl.tensor, wanted: gl.tensor
+) -> None:
+    """A group fetches its own queries, a tile ahead, into one of its two buffers."""
+    buffer, arrived = own[0].index(2 * group + step % 2), own[1].index(2 * group + step % 2)
+    mbarrier.expect(arrived, q.block_type.nbytes, wanted)
+    _load(q, [tile[0], tile[1], tile[2] + group * ROWS, 0], arrived, buffer, wanted)
 
 
 @gluon.jit
@@ -214,7 +216,6 @@ def _consume(
     D: gl.constexpr = q.block_shape[3]
     of_rows: gl.constexpr = gl.SliceLayout(1, _sums(BLOCK_N))
     q_tiles, q_full, out_tiles = own
-    BUFFERS: gl.constexpr = q_tiles.shape[0] // GROUPS
     S, reach, staged = work[4], work[5], out_tiles.index(group)
 
     weights = gl.zeros((ROWS, BLOCK_N), gl.int32, _sums(BLOCK_N))
@@ -222,32 +223,23 @@ def _consume(
     slot, phase = gl.to_tensor(0), gl.to_tensor(0)
     tile = _tile(0, work, BLOCK_M, BLOCK_N)
     before = (slot, slot, slot)  # anything but `tile`, or Triton 3.6 would think that the loop leaves it unchanged
-    mbarrier.expect(q_full.index(group * BUFFERS), q.block_type.nbytes)
-    _load(
-        q, [tile[0], tile[1], tile[2] + group * ROWS, 0], q_full.index(group * BUFFERS), q_tiles.index(group * BUFFERS)
-    )
-    if TURNS & 1 and group == GROUPS - 1:
+    _request(q, own, tile, group, 0, True)
+    if TURNS and group == GROUPS - 1:
         _signal("bar.arrive $1, 256;", 0)
 
     for step in range(steps + 1):
         batch, head, top, blocks = tile
-        more, buffer = step < steps, group * BUFFERS + step % BUFFERS
-        mbarrier.wait(q_full.index(buffer), step // BUFFERS % 2, more)
+        more, buffer = step < steps, 2 * group + step % 2
+        mbarrier.wait(q_full.index(buffer), step // 2 % 2, more)
         queries = _flat(q_tiles.index(buffer))
-        if BUFFERS == 1:
-            queries = queries.load(gl.DotOperandLayout(0, _sums(BLOCK_N), 2))
-            fence_async_shared()
-            _barrier()
         started = _multiply(queries, weights, values, ring, slot, phase, group, GROUPS, TURNS)
-        tile, buffer = _tile(step + 1, work, BLOCK_M, BLOCK_N), group * BUFFERS + (step + 1) % BUFFERS
-        mbarrier.expect(q_full.index(buffer), q.block_type.nbytes, step + 1 < steps)
-        ahead = [tile[0], tile[1], tile[2] + group * ROWS, 0]
-        _load(q, ahead, q_full.index(buffer), q_tiles.index(buffer), step + 1 < steps)
+        tile = _tile(step + 1, work, BLOCK_M, BLOCK_N)
+        _request(q, own, tile, group, step + 1, step + 1 < steps)
 
         ends = gl.minimum(S, top + group * ROWS + reach + 1 + gl.arange(0, ROWS, of_rows))
         finished, peak, limits = total, gl.full((ROWS,), FLOOR, gl.float32, of_rows), ends - (blocks - 1) * BLOCK_N
         weights, values, _, peak, total, slot, phase = _weigh(
-            started, peak, gl.zeros_like(peak), ring, slot, phase, limits, scale, TURNS
+            started, peak, gl.zeros_like(peak), ring, slot, phase, limits, scale
         )
         if step > 0:
             tma.store_wait(0)
@@ -265,19 +257,12 @@ def _consume(
         for edge in gl.static_range(1, -1, -1):
             for back in range(masked if edge else rest - masked):
                 started = _multiply(queries, weights, values, ring, slot, phase, group, GROUPS, TURNS)
+                left = ends - (rest - 1 - back) * BLOCK_N if edge else None
                 weights, values, shrink, peak, total, slot, phase = _weigh(
-                    started,
-                    peak,
-                    total,
-                    ring,
-                    slot,
-                    phase,
-                    ends - (rest - 1 - back) * BLOCK_N if edge else None,
-                    scale,
-                    TURNS,
+                    started, peak, total, ring, slot, phase, left, scale
                 )
                 values = _by_row(shrink, values)
-    if TURNS & 1 and group == 0:
+    if TURNS and group == 0:
         _signal("bar.sync $1, 256;", 0)
     tma.store_wait(0)
 
@@ -312,12 +297,11 @@ def attend_in_turns(
     scale: gl.tensor,
     GROUPS: gl.constexpr,
     SLOTS: gl.constexpr,
-    Q_BUFFERS: gl.constexpr,
     TURNS: gl.constexpr,
 ) -> None:
     """An `Attention` without a mask tensor, over descriptors of [batch, head, position, D]."""
     ring = (_tiles(k, SLOTS), _barriers(SLOTS, 1), _barriers(SLOTS, GROUPS))
-    own = (_tiles(q, GROUPS * Q_BUFFERS), _barriers(GROUPS * Q_BUFFERS, 1), _tiles(out, GROUPS))
+    own = (_tiles(q, 2 * GROUPS), _barriers(2 * GROUPS, 1), _tiles(out, GROUPS))
     fence_async_shared()
     work = (heads, all_heads, group, L, S, reach, band, run)
     count = all_heads * gl.cdiv(L, ROWS * GROUPS)
@@ -351,22 +335,35 @@ def attend_in_turns(
 CONFIGS = tunedb.space(
     lambda c: c["BAND"] == 1 or not c["PAIRED"],
     BLOCK_M=[128, 192],
-    BLOCK_N=[64, 128],
-    SLOTS=[4, 5, 8],
-    Q_BUFFERS=[1, 2],
+    BLOCK_N=[128, 64],
+    TURNS=[True, False],
     BAND=BANDS,
     PAIRED=[False, True],
 )
 
 
+def _width(head_size: int) -> int:
+    """At least one 128-byte line of shared memory. The accelerator fills what is past a head with zeros."""
+    return max(64, padded(head_size))
+
+
+def _slots(problem: Problem, config: Config, target: Target) -> int:
+    """As many as fit beside two tiles of queries and one of results, up to 8."""
+    rows = ((target.shared_memory or 0) - 1024) // (2 * _width(problem["D"]))
+    return int(min(8, (rows - 3 * config["BLOCK_M"]) // config["BLOCK_N"]))
+
+
 def legal(problem: Problem, config: Config, target: Target) -> bool:
-    d, m, n = max(64, padded(problem["D"])), config["BLOCK_M"], config["BLOCK_N"]
-    if target.arch != "sm_90" or problem["dtype"] == "float32" or problem["layout"] != "rows" or d > 128:
+    if target.arch != "sm_90" or problem["dtype"] == "float32" or problem["layout"] != "rows":
         return False
-    staged = (m * (1 + config["Q_BUFFERS"]) + n * config["SLOTS"]) * d * 2 + 1024
-    held = d // 2 + 3 * n // 4 + (d // 4 if config["Q_BUFFERS"] == 1 else 0)
-    fits = staged <= (target.shared_memory or 0) and held <= (200 if m == 128 else 128)
-    return indexable(problem) and fits and problem["mask"] not in ("boolean", "additive")
+    held = _width(problem["D"]) // 2 + 3 * config["BLOCK_N"] // 4  # registers: the sums, the scores and the weights
+    fits = _slots(problem, config, target) >= 4 and held <= (200 if config["BLOCK_M"] == 128 else 128)
+    return (
+        fits
+        and suits(problem, config)
+        and problem["mask"] not in TENSOR_MASKS
+        and (is_causal(problem) or not config["PAIRED"])
+    )
 
 
 def _describe(plan: Plan, tensor: Tensor, rows: int) -> Any:
@@ -375,7 +372,7 @@ def _describe(plan: Plan, tensor: Tensor, rows: int) -> Any:
     strides = [
         stride if size > 1 else tensor.shape[3] for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
     ]
-    tile = [1, 1, rows, max(64, padded(tensor.shape[3]))]
+    tile = [1, 1, rows, _width(tensor.shape[3])]
     return TensorDescriptor(tensor, [*tensor.shape], strides, tile, gl.NVMMASharedLayout(128, 16, rank=4))
 
 
@@ -399,9 +396,8 @@ def launch(plan: Plan, config: Config, call: Attention, out: Tensor) -> None:
         run=run,
         scale=call.scale,
         GROUPS=config["BLOCK_M"] // ROWS.value,
-        SLOTS=config["SLOTS"],
-        Q_BUFFERS=config["Q_BUFFERS"],
-        TURNS=config.get("TURNS", 3),
+        SLOTS=_slots(plan.problem, config, plan.target),
+        TURNS=config["TURNS"],
         num_warps=4,
         launch_pdl=True,
     )

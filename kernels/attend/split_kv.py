@@ -1,4 +1,4 @@
-"""Attention of one query a sequence over a cache. The keys are split among programs, and a second kernel merges them."""
+"""Attention of one query a sequence over a cache. Programs share the keys, and a second kernel merges their results."""
 
 from typing import NamedTuple
 
@@ -16,9 +16,11 @@ from ..tensors import cdiv, dense, power_of_two
 from .call import padded, strides_of
 from .online import FLOOR, inverse, weigh
 
+_AHEAD = tl.constexpr(64)  # keys that are requested before the kernel that precedes this one has ended
+
 
 class Decode(NamedTuple):
-    """q is [B, Hq, D]. k and v are [B, Hkv, S, D], or with a `table` [pages, Hkv, page, D]. `scale` is as in `Attention`."""
+    """q is [B, Hq, D]. k and v are [B, Hkv, S, D], or with a `table` [pages, Hkv, page, D]."""
 
     q: Tensor
     k: Tensor
@@ -26,7 +28,7 @@ class Decode(NamedTuple):
     lengths: Tensor | None
     table: Tensor | None
     starts: Tensor | None
-    scale: float
+    scale: float  # as in `Attention`
 
 
 @triton.jit
@@ -95,12 +97,11 @@ def attend_to_share(
     PAGE: tl.constexpr,
     STAGES: tl.constexpr,
     SM90: tl.constexpr,
-    AHEAD: tl.constexpr,
 ) -> None:
     """A program takes ROWS query heads that share their keys over one share of those keys.
 
-    With one row it uses no matrix unit, and keeps a softmax for each of the BLOCK_S places, so that its threads need not
-    talk until the end. With several shares it leaves its result in `shares`, and the log of its total in `logs`.
+    With one row it uses no matrix unit, and keeps a softmax for each of the BLOCK_S places, so that its threads need
+    not talk until the end. With several shares it leaves its result in `shares`, and the log of its total in `logs`.
     """
     tiles = tl.cdiv(group, ROWS)
     head, members = tl.program_id(0) // tiles, tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)
@@ -111,12 +112,11 @@ def attend_to_share(
         table += batch * table_row
     dims = tl.arange(0, BLOCK_D).to(tl.int64)
     if SM90:
-        if AHEAD:  # the lengths may yet change, which at worst wastes the request
-            first, end = _share(lengths, starts, batch, S, BLOCK_S)
-            early = _find(table, batch, first + tl.arange(0, AHEAD), end, pages, PAGE, True)
-            lines = tl.minimum(tl.arange(0, (BLOCK_D + 63) // 64) * 64, D - 1)
-            prefetch(tl.where(early[2][:, None], _vectors(k, k_strides, early[0], early[1], lines), k))
-            prefetch(tl.where(early[2][:, None], _vectors(v, v_strides, early[0], early[1], lines), v))
+        first, end = _share(lengths, starts, batch, S, BLOCK_S)  # they may yet change, which only wastes the request
+        early = _find(table, batch, first + tl.arange(0, _AHEAD), end, pages, PAGE, True)
+        lines = tl.minimum(tl.arange(0, (BLOCK_D + 63) // 64) * 64, D - 1)
+        prefetch(tl.where(early[2][:, None], _vectors(k, k_strides, early[0], early[1], lines), k))
+        prefetch(tl.where(early[2][:, None], _vectors(v, v_strides, early[0], early[1], lines), v))
         gdc_wait()
         gdc_launch_dependents()
     first, end = _share(lengths, starts, batch, S, BLOCK_S)
@@ -189,9 +189,9 @@ def merge_shares(
 def launch(plan: Plan, config: Config, call: Decode, out: Tensor, rows: int, splits: int) -> None:
     (batch, heads, size), (pages, kv_heads, page, _) = call.q.shape, call.k.shape
     group, table, sm90 = heads // kv_heads, dense(plan, call.table), is_sm90(plan.target)
-    count = batch * heads * splits * (splits > 1)
-    work = plan.empty((max(count, 1) * (size + 1),), torch.float32)
-    shares, logs = work, work[max(count, 1) * size :]
+    count = batch * heads * splits if splits > 1 else 1
+    work = plan.empty((count * size + count,), torch.float32)  # one allocation is quicker than two
+    shares, logs = work, work[-count:]
     plan.launch(
         attend_to_share,
         (batch * kv_heads * cdiv(group, rows), splits),
@@ -208,14 +208,12 @@ def launch(plan: Plan, config: Config, call: Decode, out: Tensor, rows: int, spl
         ROWS=rows,
         BLOCK_S=config["BLOCK_S"],
         PAGE=0 if table is None else page,
-        STAGES=config["num_stages"] + config.get("MORE", 0),
-        AHEAD=config.get("AHEAD", 0),
+        STAGES=config["num_stages"],
         num_warps=config["num_warps"],
         **overlapped(sm90),
     )
-    at_once, width, warps = config.get("MERGE") or (
-        (64, 32, 4) if power_of_two(batch) * heads <= 256 else (8, padded(size), 1)
-    )
+    # One warp a program needs no barrier. Few heads are cut finely, so that all of their shares arrive at once.
+    at_once, width = (64, 8) if power_of_two(batch) * heads <= 128 else (8, padded(size))
     grid = (batch * heads * (splits > 1), cdiv(size, width))
     plan.launch(
         merge_shares,
@@ -227,7 +225,7 @@ def launch(plan: Plan, config: Config, call: Decode, out: Tensor, rows: int, spl
         size,
         width,
         at_once,
-        num_warps=warps,
+        num_warps=1,
         num_stages=1,
         **overlapped(sm90),
     )

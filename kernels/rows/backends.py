@@ -17,6 +17,7 @@ from . import sweeps
 
 SIZES: dict[str, Any] = {"M": "pow2", "N": [size for power in range(6, 21) for size in (1 << power, 3 << power - 1)]}
 PATIENCE = 256  # looks for the other pieces of a row, of about a microsecond each
+_LAGS = [0, 1 << 19, 1 << 20, 1 << 21]  # in values, of which a few million stay in the L2
 
 
 class Rows(NamedTuple):
@@ -86,17 +87,13 @@ def _build(launch: Callable[..., None], describe: Callable[..., Rows], plan: Pla
 
 def _fits_one_pass(m: int, n: int, config: Config) -> bool:
     width, tile = power_of_two(n), config["BLOCK"]
-    return width <= tile <= max(width, 4096)
-
-
-def _policies(config):
-    return {"LOADS": config.get("LOADS", ""), "STORES": config.get("STORES", "")}
+    return bool(width <= tile <= max(width, 4096))
 
 
 def _one_pass(plan: Plan, config: Config, named: dict[str, Any]) -> None:
     m, width = plan.problem["M"], power_of_two(plan.problem["N"])
     rows = config["BLOCK"] // width
-    plan.launch(sweeps.rows_in_one_pass, (cdiv(m, rows),), M=m, ROWS=rows, BLOCK=width, **named, **_policies(config))
+    plan.launch(sweeps.rows_in_one_pass, (cdiv(m, rows),), M=m, ROWS=rows, BLOCK=width, **named)
 
 
 def _two_passes(plan: Plan, config: Config, named: dict[str, Any]) -> None:
@@ -105,7 +102,9 @@ def _two_passes(plan: Plan, config: Config, named: dict[str, Any]) -> None:
 
 def _fits_pieces(m: int, n: int, config: Config) -> bool:
     pieces = cdiv(n, config["BLOCK"])
-    return 1 < pieces <= min(128, 32 * config["num_warps"]) and m * pieces <= MAX_SIZE
+    return (
+        1 < pieces <= min(128, 32 * config["num_warps"]) and m * pieces <= MAX_SIZE // 2 and 4 * config["LAG"] <= m * n
+    )
 
 
 def _pieces(plan: Plan, config: Config, named: dict[str, Any]) -> None:
@@ -113,26 +112,28 @@ def _pieces(plan: Plan, config: Config, named: dict[str, Any]) -> None:
     notes = plan.empty((count,), torch.int64)
     plan.launch(sweeps.clear_notes, (cdiv(count, 1024),), notes, count, 1024, **overlapped(is_sm90(plan.target)))
     threads = config["num_warps"] * (64 if (plan.target.arch or "").startswith("gfx9") else 32)
-    lag = config.get("LAG", 0) // config["BLOCK"] or None
+    lag = config["LAG"] // config["BLOCK"] or None
     named |= {
         "BLOCK": config["BLOCK"],
         "THREADS": threads,
         "lag": lag,
-        "FIRST": config.get("FIRST", ""),
         "patience": PATIENCE,
     }
-    plan.launch(sweeps.rows_in_pieces, (count + (lag or 0),), notes=notes, **named, **_policies(config))
+    plan.launch(sweeps.rows_in_pieces, (count + (lag or 0),), notes=notes, **named)
 
 
-def _space(blocks: list[int], fewest: int, most: int) -> list[dict[str, Any]]:
+def _space(blocks: list[int], fewest: int, most: int, **more: list[int]) -> list[dict[str, Any]]:
     """Those in which a thread holds from `fewest` to `most` values."""
     return tunedb.space(
-        lambda c: fewest <= c["BLOCK"] // (32 * c["num_warps"]) <= most, BLOCK=blocks, num_warps=[1, 2, 4, 8, 16, 32]
+        lambda c: fewest <= c["BLOCK"] // (32 * c["num_warps"]) <= most,
+        BLOCK=blocks,
+        num_warps=[1, 2, 4, 8, 16, 32],
+        **more,
     )
 
 
 _BACKENDS: dict[str, tuple[list[dict[str, Any]], Callable[..., bool], Callable[..., None]]] = {
     "triton": (_space([1 << power for power in range(8, 16)], 8, 64), _fits_one_pass, _one_pass),
     "triton_looped": (_space([4096, 8192, 16384], 16, 32), lambda m, n, config: n > config["BLOCK"], _two_passes),
-    "triton_split": (_space([2048, 4096, 8192, 16384], 16, 64), _fits_pieces, _pieces),
+    "triton_split": (_space([2048, 4096, 8192], 16, 64, LAG=_LAGS), _fits_pieces, _pieces),
 }

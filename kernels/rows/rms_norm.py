@@ -138,7 +138,7 @@ def _squares(x: tl.tensor, residual: tl.tensor, inside: tl.tensor, dtype: tl.con
 @triton.jit
 def _squares_of_sum(x: tl.tensor, residual: tl.tensor, inside: tl.tensor, dtype: tl.constexpr) -> tuple[tl.tensor, ...]:
     """The sum is rounded first, so that y is the norm of the very tensor that is returned."""
-    return _squares((x + residual).to(dtype).to(tl.float32), residual, inside, dtype)
+    return _squares((x + residual).to(dtype).to(tl.float32), residual, inside, dtype)  # type: ignore[no-any-return]
 
 
 @triton.jit

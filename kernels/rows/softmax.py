@@ -61,12 +61,16 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(output)
 
 
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    return backward_op(grad, *ctx.saved_tensors, ctx.dim), None
+
+
 @tunedb.op(
     "softmax",
     problem=_problem,
     inputs=_inputs,
     tolerance=_tolerance,
-    backward=lambda ctx, grad: (backward_op(grad, *ctx.saved_tensors, ctx.dim), None),
+    backward=_backward,
     setup_context=_save,
     **_DECLARED,
 )

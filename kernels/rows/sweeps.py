@@ -5,8 +5,8 @@ An op supplies two Triton functions, over fp32 tiles of [rows, columns]:
     MEASURE(a, b, inside, dtype) -> kept, peak, total
     FINISH(kept, b, rescale, total, N, eps) -> y
 
-`a` and `b` are its inputs, with zeros outside the row. A piece of a row adds `total * exp(peak)` to the row's sum; an op
-that cannot overflow gives a peak of zero. FINISH gets the whole row's `total`, and `exp(the piece's peak - the row's)`.
+`a` and `b` are its inputs, with zeros outside the row. A piece of a row adds `total * exp(peak)` to the row's sum; an
+op that cannot overflow gives a peak of zero. FINISH gets the row's `total`, and `exp(the piece's peak - the row's)`.
 The result is multiplied by `weight`, and `kept` is stored too, where those pointers are given.
 """
 
@@ -80,8 +80,6 @@ def rows_in_one_pass(
     BLOCK: tl.constexpr,
     ALIGN: tl.constexpr,
     SM90: tl.constexpr,
-    LOADS: tl.constexpr,
-    STORES: tl.constexpr,
 ) -> None:
     """A program holds ROWS whole rows in its registers."""
     N, inputs = _aligned(N, ALIGN), (a, b, _aligned(a_row, ALIGN), _aligned(b_row, ALIGN))
@@ -89,9 +87,9 @@ def rows_in_one_pass(
     inside = (rows < M) & (columns < N)
     _begin(SM90)
     weights = _weights(weight, columns, N)
-    kept, b_tile, _, total = _piece(inputs, rows, columns, inside, MEASURE, LOADS)
-    _write(kept_out, rows * N + columns, inside, kept, STORES)
-    _write(y, rows * N + columns, inside, FINISH(kept, b_tile, 1.0, total, N, eps) * weights, STORES)
+    kept, b_tile, _, total = _piece(inputs, rows, columns, inside, MEASURE, "")
+    _write(kept_out, rows * N + columns, inside, kept, "")
+    _write(y, rows * N + columns, inside, FINISH(kept, b_tile, 1.0, total, N, eps) * weights, "")
 
 
 @triton.jit
@@ -163,35 +161,35 @@ def rows_in_pieces(
     FINISH: tl.constexpr,
     BLOCK: tl.constexpr,
     THREADS: tl.constexpr,
-    FIRST: tl.constexpr,
     ALIGN: tl.constexpr,
     SM90: tl.constexpr,
-    LOADS: tl.constexpr,
-    STORES: tl.constexpr,
 ) -> None:
-    """Each program holds a piece of a row in its registers, leaves a note of its sum, and waits for the others' notes.
+    """Each program measures a piece of a row and leaves a note of it. Once a row's notes are in, a piece is written.
 
-    So a row of any length is read once. Nothing promises that the others are running, so after `patience` looks a
-    program measures their pieces itself, to the same bits.
+    So a row of any length comes from memory once. With no `lag` a program holds its piece while it waits, which is
+    quickest for a few rows. With one, it writes the piece that was measured so many programs earlier: that is still in
+    the L2, and its row's notes have mostly come. Nothing promises that other programs are running, so after `patience`
+    looks a program measures the whole row itself, to the same bits.
     """
     N, inputs = _aligned(N, ALIGN), (a, b, _aligned(a_row, ALIGN), _aligned(b_row, ALIGN))
     pieces, program = tl.cdiv(N, BLOCK), tl.program_id(0)
     span, others = tl.arange(0, BLOCK)[None, :], tl.arange(0, THREADS)[None, :]
     row, columns = (program // pieces).to(tl.int64), program % pieces * BLOCK + span
+    LAST: tl.constexpr = "" if lag is None else "evict_first"  # which leaves the L2 to what will be read again
     _begin(SM90)
     if lag is None:
-        kept, b_tile, peak, total = _piece(inputs, row, columns, columns < N, MEASURE, LOADS)
+        kept, b_tile, peak, total = _piece(inputs, row, columns, columns < N, MEASURE, LAST)
         tl.store(notes + program + tl.zeros((1, 1), tl.int32), _note(peak, total), cache_modifier=".cg")
     else:
         if program < tl.num_programs(0) - lag:
-            _, _, peak0, total0 = _piece(inputs, row, columns, columns < N, MEASURE, FIRST)
-            tl.store(notes + program + tl.zeros((1, 1), tl.int32), _note(peak0, total0), cache_modifier=".cg")
+            _, _, its_own, its_sum = _piece(inputs, row, columns, columns < N, MEASURE, "")
+            tl.store(notes + program + tl.zeros((1, 1), tl.int32), _note(its_own, its_sum), cache_modifier=".cg")
         program -= lag
         if program < 0:
             return
         row, columns = (program // pieces).to(tl.int64), program % pieces * BLOCK + span
-        kept, b_tile, peak, total = _piece(inputs, row, columns, columns < N, MEASURE, LOADS)
-    _write(kept_out, row * N + columns, columns < N, kept, STORES)
+        kept, b_tile, peak, total = _piece(inputs, row, columns, columns < N, MEASURE, LAST)
+    _write(kept_out, row * N + columns, columns < N, kept, LAST)
 
     # One note a thread: were a note read by two, they might disagree on whether it had come.
     notes += row * pieces + others
@@ -214,4 +212,4 @@ def rows_in_pieces(
     )
     row_peak = tl.max(peaks)
     result = FINISH(kept, b_tile, tl.exp(peak - row_peak), tl.sum(totals * tl.exp(peaks - row_peak)), N, eps)
-    _write(y, row * N + columns, columns < N, result * weights, STORES)
+    _write(y, row * N + columns, columns < N, result * weights, LAST)

@@ -69,7 +69,14 @@ def dispatch(
             line.out += 1
             if line.unexpected and line.unexpected[0] is task:
                 line.unexpected.popleft()
-            crew.start(Order(task, target, run, budget.search(task, target, gpus, len(line.waiting) + line.out) if budget else None))
+            crew.start(
+                Order(
+                    task,
+                    target,
+                    run,
+                    budget.search(task, target, gpus, len(line.waiting) + line.out) if budget else None,
+                )
+            )
         for _ in range(0 if budget else min(ahead, len(line.unexpected))):
             crew.expect(line.unexpected.popleft(), target)
 

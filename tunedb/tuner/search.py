@@ -33,7 +33,9 @@ def first_tries(task: Task, neighbours: Sequence[Neighbour]) -> list[Candidate]:
     return [c for c in dict.fromkeys(chain([task.default], task.suggested, *alike)) if c in task.missing]
 
 
-def screen(bench: Attempts, pool: CompilePool, task: Task, search: Search, final_s: float) -> Iterator[tuple[Candidate, Outcome]]:
+def screen(
+    bench: Attempts, pool: CompilePool, task: Task, search: Search, final_s: float
+) -> Iterator[tuple[Candidate, Outcome]]:
     """`final_s` is how long the final is likely to take."""
     end, waiting = time.monotonic() + search.seconds, set(task.missing)
     forecast = Forecast(sorted([*waiting, *task.screened]), search.neighbours)
