@@ -134,13 +134,16 @@ def mixed(folder: Path) -> None:
 
 
 def quantised(folder: Path) -> None:
-    """`quant_linear` against cuBLAS on bfloat16, and against the best that PyTorch has for such weights."""
+    """`quant_linear` against cuBLAS on bfloat16, and against the best that PyTorch has for such weights.
+
+    The largest square is not tuned, but interpolated.
+    """
     kinds: list[Shape] = [{"weights": weights} for weights in ("int8", "fp8", "int4_g128")]
     kinds.append({"weights": "fp8", "fp8_x": True})
     sizes = [(m, n, k) for n, k in LLAMA for m in (1, 16, 64, 256, 4096)] + [(n,) * 3 for n in (256, 1024, 16384)]
     shapes = [sized(*size, **kind) for kind in kinds for size in sizes]
     shapes += [sized(m, n, k, weights=f"int4_g{size}") for size in (64, 32) for n, k in LARGEST for m in (1, 16, 64)]
-    winner, rows = tune(folder, [("quant_linear", shape) for shape in shapes]), []
+    winner, rows = tune(folder, [("quant_linear", shape) for shape in shapes if shape["M"] < 16384]), []
     for shape in shapes:
         sets = arguments("quant_linear", shape)
         ways = {"ours": (torch.ops.tunedb.quant_linear, sets), "bf16": (F.linear, operands(shape))}
