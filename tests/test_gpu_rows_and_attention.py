@@ -18,7 +18,7 @@ from tunedb_kernels import decode_attention, softmax
 pytestmark = pytest.mark.gpu
 BF16 = torch.bfloat16
 random = partial(truths.random, dtype=BF16, device="cuda")
-WIDE = [Candidate.of("triton_split", {"BLOCK": 4096, "LAG": lag, "num_warps": 4}) for lag in (0, 1 << 20)]
+WIDE = [Candidate.of("triton_split", {"BLOCK": 4096, "LAG": lag, "num_warps": 4}) for lag in (1 << 30, 1 << 20)]
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from .bench_attention import PEAK
 from .races import Case, race, tune
 from .timers import arguments
 
-WIDTHS = [1024, 2048, 4096, 5120, 8192, 16384, 32768, 50257, 65536, 131072, 151936, 262144]
+WIDTHS = [1024, 1501, 2048, 4096, 5120, 8192, 16384, 32768, 50257, 65536, 131072, 151936, 262144]
 OTHERS = [(4096, 1024), (4096, 4096), (1024, 131072), (8, 131072)]
 LIGER_NORM_LIMIT = 65536
 # Each op's stock form, and how many tensors of the input's size it reads and writes.

@@ -17,7 +17,7 @@ from . import sweeps
 
 SIZES: dict[str, Any] = {"M": "pow2", "N": [size for power in range(6, 21) for size in (1 << power, 3 << power - 1)]}
 PATIENCE = 256  # looks for the other pieces of a row, of about a microsecond each
-_LAGS = [0, 1 << 19, 1 << 20, 1 << 21]  # in values, of which a few million stay in the L2
+MAX_THREADS = 1024
 
 
 class Rows(NamedTuple):
@@ -38,8 +38,7 @@ def add_backends(op: Any, describe: Callable[..., Rows], takes: Callable[[Proble
 
         def constraint(problem: Problem, config: Config, target: Target, legal: Callable[..., bool] = legal) -> bool:
             indexable = problem.work > 0 and max(problem["M"], problem["N"]) <= MAX_SIZE
-            too_many = config["num_warps"] > 16 and (target.arch or "").startswith("gfx")
-            return indexable and not too_many and takes(problem) and legal(problem["M"], problem["N"], config)
+            return indexable and takes(problem) and legal(problem["M"], problem["N"], config, target)
 
         op.backend(name, configs=configs, constraint=constraint)(partial(_build, launch, describe))
 
@@ -48,13 +47,9 @@ def _in_rows(plan: Plan, tensor: Tensor | None) -> tuple[Tensor | None, int]:
     if tensor is None:
         return None, 0
     n = plan.problem["N"]
-    stride = (
-        n
-        if tensor.is_contiguous()
-        else row_stride(tensor)
-        if tensor.stride(-1) == 1 and tensor.shape[-1] == n
-        else None
-    )
+    if tensor.is_contiguous():
+        return tensor, n
+    stride = row_stride(tensor) if tensor.stride(-1) == 1 and tensor.shape[-1] == n else None
     return (copied(plan, tensor), n) if stride is None else (tensor, stride)
 
 
@@ -77,7 +72,6 @@ def _build(launch: Callable[..., None], describe: Callable[..., Rows], plan: Pla
         "MEASURE": rows.measure,
         "FINISH": rows.finish,
         "ALIGN": align if align < 16 else 1,  # Triton finds multiples of 16 by itself
-        "num_warps": config["num_warps"],
         "num_stages": 1,
         **overlapped(is_sm90(plan.target)),
     }
@@ -85,55 +79,73 @@ def _build(launch: Callable[..., None], describe: Callable[..., Rows], plan: Pla
     return y if kept is None else (y, kept)
 
 
-def _fits_one_pass(m: int, n: int, config: Config) -> bool:
-    width, tile = power_of_two(n), config["BLOCK"]
-    return bool(width <= tile <= max(width, 4096))
+def _lanes(target: Target) -> int:
+    return 64 if (target.arch or "").startswith("gfx9") else 32
+
+
+def _ragged(plan: Plan, named: dict[str, Any]) -> dict[str, Any]:
+    """It pays where rows would start at odd addresses, and works where they do so alike in every tensor."""
+    n, weight, strides = named["N"], named["weight"], [named[f"{name}_row"] for name in "ab" if named[name] is not None]
+    ragged = bool(n > 16 and n % 4 and all((stride - n) % 8 == 0 for stride in strides))
+    return {"RAGGED": ragged, "weight": _shifted(plan, weight) if ragged and weight is not None else weight}
+
+
+def _shifted(plan: Plan, weight: Tensor) -> Tensor:
+    copies = plan.empty((8, cdiv(len(weight), 8) * 8), weight.dtype)
+    padded = plan.call(torch.constant_pad_nd, weight, (0, 16))
+    plan.call(Tensor.copy_, copies, plan.call(torch.as_strided, padded, copies.shape, (1, 1)))
+    return copies
+
+
+def _fits_one_pass(m: int, n: int, config: Config, target: Target) -> bool:
+    return bool(n <= MAX_THREADS * config["VALUES"] and n <= 32768)
 
 
 def _one_pass(plan: Plan, config: Config, named: dict[str, Any]) -> None:
-    m, width = plan.problem["M"], power_of_two(plan.problem["N"])
-    rows = config["BLOCK"] // width
-    plan.launch(sweeps.rows_in_one_pass, (cdiv(m, rows),), M=m, ROWS=rows, BLOCK=width, **named)
+    """So that a config suits any width, a program has more warps than it says if a row needs them."""
+    m, width, warp = plan.problem["M"], power_of_two(plan.problem["N"]), config["VALUES"] * _lanes(plan.target)
+    warps = max(config["num_warps"], width // warp)
+    rows = warps * warp // width
+    named |= {"M": m, "ROWS": rows, "BLOCK": width, "num_warps": warps} | _ragged(plan, named)
+    plan.launch(sweeps.rows_in_one_pass, (cdiv(m, rows),), **named)
+
+
+def _fits_two_passes(m: int, n: int, config: Config, target: Target) -> bool:
+    return bool(n > config["BLOCK"] and config["num_warps"] * _lanes(target) <= MAX_THREADS)
 
 
 def _two_passes(plan: Plan, config: Config, named: dict[str, Any]) -> None:
-    plan.launch(sweeps.rows_in_two_passes, (plan.problem["M"],), BLOCK=config["BLOCK"], **named)
+    plan.launch(sweeps.rows_in_two_passes, (plan.problem["M"],), **config, **named)
 
 
-def _fits_pieces(m: int, n: int, config: Config) -> bool:
+def _fits_pieces(m: int, n: int, config: Config, target: Target) -> bool:
     pieces = cdiv(n, config["BLOCK"])
-    return (
-        1 < pieces <= min(128, 32 * config["num_warps"]) and m * pieces <= MAX_SIZE // 2 and 4 * config["LAG"] <= m * n
-    )
+    return bool(1 < pieces <= config["num_warps"] * _lanes(target) and m * pieces <= MAX_SIZE // 2)
 
 
 def _pieces(plan: Plan, config: Config, named: dict[str, Any]) -> None:
-    count = plan.problem["M"] * cdiv(plan.problem["N"], config["BLOCK"])
+    """LAG counts values, of which a few million stay in the L2. A tensor of not many more needs no lag."""
+    m, n, block, warps = plan.problem["M"], plan.problem["N"], config["BLOCK"], config["num_warps"]
+    count, lag = (
+        m * cdiv(n, block),
+        config["LAG"] // block if power_of_two(m) * power_of_two(n) > 4 * config["LAG"] else 0,
+    )
     notes = plan.empty((count,), torch.int64)
     plan.launch(sweeps.clear_notes, (cdiv(count, 1024),), notes, count, 1024, **overlapped(is_sm90(plan.target)))
-    threads = config["num_warps"] * (64 if (plan.target.arch or "").startswith("gfx9") else 32)
-    lag = config["LAG"] // config["BLOCK"] or None
-    named |= {
-        "BLOCK": config["BLOCK"],
-        "THREADS": threads,
-        "lag": lag,
-        "patience": PATIENCE,
-    }
-    plan.launch(sweeps.rows_in_pieces, (count + (lag or 0),), notes=notes, **named)
+    named |= {"BLOCK": block, "THREADS": warps * _lanes(plan.target), "num_warps": warps} | _ragged(plan, named)
+    plan.launch(sweeps.rows_in_pieces, (count + lag,), notes=notes, lag=lag or None, patience=PATIENCE, **named)
 
 
-def _space(blocks: list[int], fewest: int, most: int, **more: list[int]) -> list[dict[str, Any]]:
+def _pieces_of(fewest: int, most: int, **knobs: list[int]) -> list[dict[str, Any]]:
     """Those in which a thread holds from `fewest` to `most` values."""
-    return tunedb.space(
-        lambda c: fewest <= c["BLOCK"] // (32 * c["num_warps"]) <= most,
-        BLOCK=blocks,
-        num_warps=[1, 2, 4, 8, 16, 32],
-        **more,
-    )
+    return tunedb.space(lambda config: fewest <= config["BLOCK"] // (32 * config["num_warps"]) <= most, **knobs)
 
 
+_ONE_PASS = tunedb.space(VALUES=[8, 16, 32, 64], num_warps=[1, 4, 8])
+_LOOPED = _pieces_of(16, 32, BLOCK=[4096, 8192, 16384], num_warps=[4, 8, 16, 32])
+_SPLIT = _pieces_of(16, 64, BLOCK=[2048, 4096, 8192], num_warps=[2, 4, 8], LAG=[1 << 19, 1 << 20, 1 << 21])
 _BACKENDS: dict[str, tuple[list[dict[str, Any]], Callable[..., bool], Callable[..., None]]] = {
-    "triton": (_space([1 << power for power in range(8, 16)], 8, 64), _fits_one_pass, _one_pass),
-    "triton_looped": (_space([4096, 8192, 16384], 16, 32), lambda m, n, config: n > config["BLOCK"], _two_passes),
-    "triton_split": (_space([2048, 4096, 8192], 16, 64, LAG=_LAGS), _fits_pieces, _pieces),
+    "triton": (_ONE_PASS, _fits_one_pass, _one_pass),
+    "triton_looped": (_LOOPED, _fits_two_passes, _two_passes),
+    "triton_split": (_SPLIT, _fits_pieces, _pieces),
 }

@@ -8,6 +8,10 @@ An op supplies two Triton functions, over fp32 tiles of [rows, columns]:
 `a` and `b` are its inputs, with zeros outside the row. A piece of a row adds `total * exp(peak)` to the row's sum; an
 op that cannot overflow gives a peak of zero. FINISH gets the row's `total`, and `exp(the piece's peak - the row's)`.
 The result is multiplied by `weight`, and `kept` is stored too, where those pointers are given.
+
+Rows of an odd length start at odd addresses, which would allow only narrow loads. With RAGGED, a row is cut into a body
+that starts and ends at multiples of 8 values, and a fringe of the few values on either side. `weight` then has
+8 rows, each shifted by one more place.
 """
 
 import triton
@@ -32,34 +36,85 @@ def _aligned(size: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _read(values: tl.tensor, places: tl.tensor, inside: tl.tensor, POLICY: tl.constexpr) -> tl.tensor:
-    return 0.0 if values is None else tl.load(values + places, inside, 0.0, eviction_policy=POLICY).to(tl.float32)
+def _body(rows: tl.tensor, N: tl.tensor, RAGGED: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The first column of each row's body, and its length."""
+    head = -(rows * N).to(tl.int32) & 7 if RAGGED else 0
+    return head, _aligned(N - head, 8 if RAGGED else 1)
 
 
 @triton.jit
-def _write(values: tl.tensor, places: tl.tensor, inside: tl.tensor, tile: tl.tensor, POLICY: tl.constexpr) -> None:
+def _fringe(head: tl.tensor, length: tl.tensor, N: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Its columns, and which of them exist."""
+    places = tl.arange(0, 16)[None, :]
+    columns = tl.where(places < head, places, places + length)
+    return columns, columns < N
+
+
+@triton.jit
+def _places(where: tl.tensor, stride: tl.tensor, RAGGED: tl.constexpr) -> tl.tensor:
+    """`where` holds the rows, the column from which the others count, the others, and which of them exist."""
+    return _aligned(where[0] * stride + where[1], 8 if RAGGED else 1) + where[2]
+
+
+@triton.jit
+def _read(
+    values: tl.tensor, stride: tl.tensor, where: tl.tensor, RAGGED: tl.constexpr, POLICY: tl.constexpr
+) -> tl.tensor:
+    if values is None:
+        tile = 0.0
+    else:
+        tile = tl.load(values + _places(where, stride, RAGGED), where[3], 0.0, eviction_policy=POLICY).to(tl.float32)
+    return tile
+
+
+@triton.jit
+def _write(
+    values: tl.tensor, N: tl.tensor, where: tl.tensor, tile: tl.tensor, RAGGED: tl.constexpr, POLICY: tl.constexpr
+) -> None:
     if values is not None:
-        tl.store(values + places, tile.to(values.dtype.element_ty), inside, eviction_policy=POLICY)
+        tl.store(values + _places(where, N, RAGGED), tile.to(values.dtype.element_ty), where[3], eviction_policy=POLICY)
 
 
 @triton.jit
-def _weights(weight: tl.tensor, columns: tl.tensor, N: tl.tensor) -> tl.tensor:
-    return 1.0 if weight is None else tl.load(weight + columns, columns < N)
+def _weights(weight: tl.tensor, N: tl.tensor, where: tl.tensor) -> tl.tensor:
+    return 1.0 if weight is None else tl.load(weight + (where[1] * tl.cdiv(N, 8) * 8 + where[2]), where[3])
 
 
 @triton.jit
 def _piece(
-    inputs: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    inside: tl.tensor,
-    MEASURE: tl.constexpr,
-    POLICY: tl.constexpr,
+    inputs: tl.tensor, where: tl.tensor, MEASURE: tl.constexpr, RAGGED: tl.constexpr, POLICY: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     a, b, a_row, b_row = inputs
-    a_tile, b_tile = _read(a, rows * a_row + columns, inside, POLICY), _read(b, rows * b_row + columns, inside, POLICY)
-    kept, peak, total = MEASURE(a_tile, b_tile, inside, a.dtype.element_ty)
+    a_tile, b_tile = _read(a, a_row, where, RAGGED, POLICY), _read(b, b_row, where, RAGGED, POLICY)
+    kept, peak, total = MEASURE(a_tile, b_tile, where[3], a.dtype.element_ty)
     return kept, b_tile, peak, total
+
+
+@triton.jit
+def _merged(peak: tl.tensor, total: tl.tensor, other_peak: tl.tensor, other_total: tl.tensor) -> tuple[tl.tensor, ...]:
+    higher = tl.maximum(peak, other_peak)
+    return higher, total * tl.exp(peak - higher) + other_total * tl.exp(other_peak - higher)
+
+
+@triton.jit
+def _with_fringe(
+    inputs: tl.tensor,
+    outputs: tl.tensor,
+    where: tl.tensor,
+    writes: tl.tensor,
+    body: tl.tensor,
+    MEASURE: tl.constexpr,
+    FINISH: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """The whole row's peak and total, from the `body`'s. If it `writes`, the fringe is finished too."""
+    weight, y, kept_out, N, eps = outputs
+    kept, b_tile, peak, total = _piece(inputs, where, MEASURE, False, "")
+    row_peak, row_total = _merged(body[0], body[1], peak, total)
+    written = (where[0], where[1], where[2], where[3] & writes)
+    _write(kept_out, N, written, kept, False, "")
+    result = FINISH(kept, b_tile, tl.exp(peak - row_peak), row_total, N, eps) * _weights(weight, N, where)
+    _write(y, N, written, result, False, "")
+    return row_peak, row_total
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -78,18 +133,26 @@ def rows_in_one_pass(
     FINISH: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
+    RAGGED: tl.constexpr,
     ALIGN: tl.constexpr,
     SM90: tl.constexpr,
 ) -> None:
     """A program holds ROWS whole rows in its registers."""
     N, inputs = _aligned(N, ALIGN), (a, b, _aligned(a_row, ALIGN), _aligned(b_row, ALIGN))
     rows, columns = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
-    inside = (rows < M) & (columns < N)
+    head, length = _body(rows, N, RAGGED)
+    where = (rows, head, columns, (rows < M) & (columns < length))
     _begin(SM90)
-    weights = _weights(weight, columns, N)
-    kept, b_tile, _, total = _piece(inputs, rows, columns, inside, MEASURE, "")
-    _write(kept_out, rows * N + columns, inside, kept, "")
-    _write(y, rows * N + columns, inside, FINISH(kept, b_tile, 1.0, total, N, eps) * weights, "")
+    weights = _weights(weight, N, (rows, head, columns, columns < length))
+    kept, b_tile, peak, total = _piece(inputs, where, MEASURE, RAGGED, "")
+    _write(kept_out, N, where, kept, RAGGED, "")
+    rescale = 1.0
+    if RAGGED:
+        edges, exist = _fringe(head, length, N)
+        fringe, outputs = (rows, 0, edges, exist & (rows < M)), (weight, y, kept_out, N, eps)
+        row_peak, total = _with_fringe(inputs, outputs, fringe, True, (peak, total), MEASURE, FINISH)
+        rescale = tl.exp(peak - row_peak)
+    _write(y, N, where, FINISH(kept, b_tile, rescale, total, N, eps) * weights, RAGGED, "")
 
 
 @triton.jit
@@ -116,16 +179,16 @@ def rows_in_two_passes(
     _begin(SM90)
     for piece in range(pieces):
         columns = piece * BLOCK + tl.arange(0, BLOCK)[None, :]
-        _, _, peak, total = _piece(inputs, row, columns, columns < N, MEASURE, "")
-        higher = tl.maximum(row_peak, peak)
-        row_peak, row_total = higher, row_total * tl.exp(row_peak - higher) + total * tl.exp(peak - higher)
+        _, _, peak, total = _piece(inputs, (row, 0, columns, columns < N), MEASURE, False, "")
+        row_peak, row_total = _merged(row_peak, row_total, peak, total)
     for piece in range(pieces):
         columns = (pieces - 1 - piece) * BLOCK + tl.arange(0, BLOCK)[None, :]
-        weights = _weights(weight, columns, N)
-        kept, b_tile, peak, _ = _piece(inputs, row, columns, columns < N, MEASURE, "evict_first")
-        _write(kept_out, row * N + columns, columns < N, kept, "evict_first")
+        where = (row, 0, columns, columns < N)
+        weights = _weights(weight, N, where)
+        kept, b_tile, peak, _ = _piece(inputs, where, MEASURE, False, "evict_first")
+        _write(kept_out, N, where, kept, False, "evict_first")
         result = FINISH(kept, b_tile, tl.exp(peak - row_peak), row_total, N, eps) * weights
-        _write(y, row * N + columns, columns < N, result, "evict_first")
+        _write(y, N, where, result, False, "evict_first")
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -140,7 +203,16 @@ def clear_notes(notes: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr, SM90: t
 @triton.jit
 def _note(peak: tl.tensor, total: tl.tensor) -> tl.tensor:
     """Both in one word, which another program sees whole or not at all."""
+    peak, total = tl.max(peak), tl.sum(total)  # as scalars, which unlike tiles of one value have no layout to convert
     return peak.to(tl.int32, bitcast=True).to(tl.int64) << 32 | total.to(tl.uint32, bitcast=True).to(tl.int64)
+
+
+@triton.jit
+def _where(program: tl.tensor, N: tl.tensor, BLOCK: tl.constexpr, RAGGED: tl.constexpr) -> tuple[tl.tensor, ...]:
+    pieces = tl.cdiv(N, BLOCK)
+    row, columns = (program // pieces).to(tl.int64), program % pieces * BLOCK + tl.arange(0, BLOCK)[None, :]
+    head, length = _body(row, N, RAGGED)
+    return row, head, columns, columns < length
 
 
 @triton.jit(do_not_specialize=["lag", "patience"])
@@ -161,6 +233,7 @@ def rows_in_pieces(
     FINISH: tl.constexpr,
     BLOCK: tl.constexpr,
     THREADS: tl.constexpr,
+    RAGGED: tl.constexpr,
     ALIGN: tl.constexpr,
     SM90: tl.constexpr,
 ) -> None:
@@ -172,44 +245,45 @@ def rows_in_pieces(
     looks a program measures the whole row itself, to the same bits.
     """
     N, inputs = _aligned(N, ALIGN), (a, b, _aligned(a_row, ALIGN), _aligned(b_row, ALIGN))
-    pieces, program = tl.cdiv(N, BLOCK), tl.program_id(0)
-    span, others = tl.arange(0, BLOCK)[None, :], tl.arange(0, THREADS)[None, :]
-    row, columns = (program // pieces).to(tl.int64), program % pieces * BLOCK + span
+    pieces, program, others = tl.cdiv(N, BLOCK), tl.program_id(0), tl.arange(0, THREADS)
+    own_note = notes + program
     LAST: tl.constexpr = "" if lag is None else "evict_first"  # which leaves the L2 to what will be read again
     _begin(SM90)
-    if lag is None:
-        kept, b_tile, peak, total = _piece(inputs, row, columns, columns < N, MEASURE, LAST)
-        tl.store(notes + program + tl.zeros((1, 1), tl.int32), _note(peak, total), cache_modifier=".cg")
-    else:
+    if lag is not None:
         if program < tl.num_programs(0) - lag:
-            _, _, its_own, its_sum = _piece(inputs, row, columns, columns < N, MEASURE, "")
-            tl.store(notes + program + tl.zeros((1, 1), tl.int32), _note(its_own, its_sum), cache_modifier=".cg")
+            ahead = _piece(inputs, _where(program, N, BLOCK, RAGGED), MEASURE, RAGGED, "")
+            tl.store(own_note, _note(ahead[2], ahead[3]), cache_modifier=".cg")
         program -= lag
         if program < 0:
             return
-        row, columns = (program // pieces).to(tl.int64), program % pieces * BLOCK + span
-        kept, b_tile, peak, total = _piece(inputs, row, columns, columns < N, MEASURE, LAST)
-    _write(kept_out, row * N + columns, columns < N, kept, LAST)
+    where, first = _where(program, N, BLOCK, RAGGED), program // pieces * pieces
+    kept, b_tile, peak, total = _piece(inputs, where, MEASURE, RAGGED, LAST)
+    if lag is None:
+        tl.store(own_note, _note(peak, total), cache_modifier=".cg")
+    _write(kept_out, N, where, kept, RAGGED, LAST)
 
     # One note a thread: were a note read by two, they might disagree on whether it had come.
-    notes += row * pieces + others
     nothing = _note(tl.full((1, 1), LOWEST, tl.float32), tl.zeros((1, 1), tl.float32))
-    seen, waiting, looks = nothing.broadcast_to(1, THREADS), True, 0
+    seen, waiting, looks = tl.zeros((THREADS,), tl.int64) + nothing, True, 0
     while waiting & (looks < patience):
-        seen = tl.load(notes, others < pieces, nothing, volatile=True)
+        seen = tl.load(notes + first + others, others < pieces, nothing, volatile=True)
         waiting, looks = tl.max((seen == _EMPTY).to(tl.int32)) > 0, looks + 1
     if waiting:
         for other in range(pieces):
-            theirs = other * BLOCK + span
-            _, _, its_peak, its_total = _piece(inputs, row, theirs, theirs < N, MEASURE, "")
-            seen = tl.where(others == other, _note(its_peak, its_total), seen)
-        kept, b_tile, peak, total = _piece(inputs, row, columns, columns < N, MEASURE, "")
+            theirs = _piece(inputs, _where(first + other, N, BLOCK, RAGGED), MEASURE, RAGGED, "")
+            seen = tl.where(others == other, _note(theirs[2], theirs[3]), seen)
+        kept, b_tile, peak, total = _piece(inputs, where, MEASURE, RAGGED, "")
 
-    weights = _weights(weight, columns, N)
-    peaks, totals = (
-        (seen >> 32).to(tl.int32).to(tl.float32, bitcast=True),
-        seen.to(tl.int32).to(tl.float32, bitcast=True),
-    )
+    weights = _weights(weight, N, where)
+    peaks = (seen >> 32).to(tl.int32).to(tl.float32, bitcast=True)
     row_peak = tl.max(peaks)
-    result = FINISH(kept, b_tile, tl.exp(peak - row_peak), tl.sum(totals * tl.exp(peaks - row_peak)), N, eps)
-    _write(y, row * N + columns, columns < N, result * weights, LAST)
+    row_total = tl.sum(seen.to(tl.int32).to(tl.float32, bitcast=True) * tl.exp(peaks - row_peak))
+    if RAGGED:
+        edges, exist = _fringe(where[1], _body(where[0], N, True)[1], N)
+        fringe, outputs = (where[0], 0, edges, exist), (weight, y, kept_out, N, eps)
+        row_peak, row_total = _with_fringe(
+            inputs, outputs, fringe, program == first, (row_peak, row_total), MEASURE, FINISH
+        )
+        row_peak, row_total = tl.max(row_peak), tl.sum(row_total)
+    result = FINISH(kept, b_tile, tl.exp(peak - row_peak), row_total, N, eps)
+    _write(y, N, where, result * weights, RAGGED, LAST)
