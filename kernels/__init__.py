@@ -6,6 +6,7 @@ from .experts.moe import moe
 from .gemm.gated_linear import gated_linear
 from .gemm.linear import linear
 from .gemm.matmul import matmul
+from .models.accelerate import accelerate
 from .quant.quant_linear import quant_linear
 from .quant.weights import QuantizedWeight, quantize
 from .rows.rms_norm import rms_norm
@@ -13,6 +14,7 @@ from .rows.softmax import softmax
 
 __all__ = [
     "QuantizedWeight",
+    "accelerate",
     "attention",
     "decode_attention",
     "gated_linear",

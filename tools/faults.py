@@ -26,7 +26,8 @@ from tunedb.formats.foreign import Hints
 from tunedb.sharing.importing import import_files
 
 TABLE = Hints("H100", "table", ("M",), (), None, ())
-PROBLEMS, CONFIGS = 100, 50  # in each table
+PROBLEMS, CONFIGS = 20, 100  # in each table
+PAUSE_S = 1.0  # the longest between a reader's reads
 
 
 def write_table(path: Path, number: int) -> Path:
@@ -73,7 +74,7 @@ def read_forever(db: Path, most_seen: Any, reads: Any, errors: Any) -> None:
                 most_seen.value, reads.value = max(most_seen.value, count), reads.value + 1
         except Exception as error:
             errors.put(repr(error))
-        time.sleep(0.05)
+        time.sleep(random.uniform(0, PAUSE_S))
 
 
 def rows_of(db: Path) -> tuple[set[int], int]:

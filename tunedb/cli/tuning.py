@@ -38,6 +38,14 @@ def tune(
         ),
     ] = None,
     workload: WorkloadFile = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="CONFIG", help="A model's config.json, its folder, or a Hugging Face id.")
+    ] = None,
+    tensor_parallel: Annotated[int | None, typer.Option(metavar="N", help="The GPUs that share the model.")] = None,
+    quantize: Annotated[str | None, typer.Option(metavar="int8|fp8|int4", help="As given to accelerate.")] = None,
+    dtype: Annotated[str | None, typer.Option(metavar="bf16|fp16|fp32", help="By default, the config's.")] = None,
+    max_batch: Annotated[int | None, typer.Option(metavar="N", help="The model's largest batch; 8.")] = None,
+    max_context: Annotated[int | None, typer.Option(metavar="N", help="Its longest sequence; 4096.")] = None,
     patch_triton: PatchTriton = False,
     db: Db = None,
     quick: Annotated[bool, typer.Option("--quick", help="Try a sample of the candidates.")] = False,
@@ -87,6 +95,12 @@ def tune(
                 budget=budget,
                 ray=ray,
                 shard=shard,
+                model=model,
+                tensor_parallel=tensor_parallel,
+                quantize=quantize,
+                dtype=dtype,
+                max_batch=max_batch,
+                max_context=max_context,
             )
     except KeyboardInterrupt:
         raise TunedbError("interrupted") from None

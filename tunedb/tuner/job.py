@@ -3,9 +3,10 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from .. import registry, settings
+from .. import models, registry, settings
 from .. import workload as workloads
 from ..errors import UsageError
 from ..records import Problem
@@ -35,6 +36,12 @@ def tune(
     budget: float | str | None = None,
     ray: str | None = None,
     shard: str | tuple[int, int] | None = None,
+    model: settings.PathLike | None = None,
+    tensor_parallel: int | None = None,
+    quantize: str | None = None,
+    dtype: str | None = None,
+    max_batch: int | None = None,
+    max_context: int | None = None,
 ) -> JobReport:
     """Check and time every legal candidate of `ops` on `shapes`, and store the results. Stored work is not repeated.
 
@@ -53,6 +60,8 @@ def tune(
     budget: seconds, or text such as `"10m"`. Search for the best candidates in that time. A later run adds the rest.
     ray: the address of a Ray cluster to tune on, `"auto"`, or `"local"` to start one here.
     shard: `"I/N"` or `(I, N)`, with I from 0. Tune only that share of the problems.
+    model: a `config.json`, its folder, or a Hugging Face id. What that model calls is added to the workload.
+    tensor_parallel, quantize, dtype, max_batch, max_context: how the model will be run.
     """
     if IN_CHILD in os.environ:
         raise UsageError("tune() was called inside one of its own workers")
@@ -60,9 +69,14 @@ def tune(
     budget_s, (part, parts) = None if budget is None else _seconds(budget), _shard(shard)
     names = [ops] if isinstance(ops, str) else list(ops)
     listed = [shapes] if isinstance(shapes, str | Mapping) else list(shapes)
+    how = models.Serving(tensor_parallel, quantize, dtype, max_batch, max_context)
+    if model is None and how != models.Serving():
+        raise UsageError("--tensor-parallel, --quantize, --dtype, --max-batch and --max-context go only with --model")
     if command is not None:
-        if names or listed or workload is not None or device or dry_run:
-            raise UsageError("a command decides what is tuned: give it no op, shape, workload, device or dry run")
+        if names or listed or workload is not None or model is not None or device or dry_run:
+            raise UsageError(
+                "a command decides what is tuned: give it no op, shape, workload, model, device or dry run"
+            )
         if budget_s or ray is not None or shard is not None:
             raise UsageError(
                 "--budget, --ray and --shard need the problems in advance: run `tunedb record -o FILE -- COMMAND`, "
@@ -74,7 +88,10 @@ def tune(
     if patch_triton:
         raise UsageError("--patch-triton is for a program: tunedb tune --patch-triton -- python train.py")
     lines = [] if workload is None else workloads.of_ops(workload, names)
-    if workload is not None and not lines:
+    if model is not None:
+        derived = workloads.read(models.workload_of(models.read_config(model), how, registry.spec), names)
+        lines += [replace(line, place=f"the model's {line.op}") for line in derived]
+    if (workload is not None or model is not None) and not lines:
         raise UsageError(f"the workload has no problem{' of ' + ', '.join(names) if names else ''} to tune")
     for name in names:
         registry.require(name)

@@ -1,0 +1,1 @@
+"""Switching a whole model to the tuned ops."""

@@ -1,0 +1,182 @@
+"""Whole models: `accelerate`, and the workload that `tune --model` derives for them."""
+
+import copy
+import json
+
+import pytest
+import torch
+from helpers import cli, cli_json
+from torch import nn
+
+import tunedb
+from tunedb import UsageError, models, registry, workload
+from tunedb.lookup.buckets import bucket_of
+from tunedb.runtime import serving
+from tunedb_kernels import accelerate
+
+transformers = pytest.importorskip("transformers")
+
+SMALL = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": 200, "pad_token_id": 0}
+SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.2, "eos_token_id": None}
+EXTRAS = {
+    "llama": {"attention_bias": True, "mlp_bias": True},
+    "mistral": {"sliding_window": 6},
+    "qwen2": {"tie_word_embeddings": True},
+    "qwen3": {"head_dim": 32},
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "mlp_only_layers": [0]},
+}
+
+
+def build(family, device="cpu", dtype=torch.float32):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **SMALL, **EXTRAS[family])
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).to(device).eval()
+
+
+def prompts(device="cpu", side="left"):
+    ids = torch.randint(1, 200, (3, 9), generator=torch.Generator().manual_seed(0))
+    ids[1, :4], ids[2, :1] = 0, 0
+    ids = ids if side == "left" else ids.flip(1)
+    return [{"input_ids": x.to(device), "attention_mask": (x != 0).long().to(device)} for x in (ids[:1], ids)]
+
+
+def generated(model, prompt, **options):
+    options |= {"max_new_tokens": 5, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    return torch.stack(model.generate(**prompt, **options).logits)
+
+
+@pytest.mark.parametrize("family", EXTRAS)
+def test_generate_gives_the_stock_models_logits_padded_or_not_with_either_cache(family, device):
+    stock = build(family, device)
+    report = accelerate(ours := copy.deepcopy(stock))
+    assert report.replaced["model.layers.1.self_attn"] == "attention, decode_attention"
+    assert ours.state_dict().keys() == stock.state_dict().keys()
+    for prompt in [*prompts(device), prompts(device, "right")[1]]:
+        for cache in ("dynamic", "static"):
+            options = {"cache_implementation": cache, "disable_compile": True}
+            expected = generated(stock, prompt, **options)
+            torch.testing.assert_close(generated(ours, prompt, **options), expected, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["qwen2", "mixtral"])
+def test_in_bf16_the_logits_are_as_close_to_the_truth_as_the_stock_models(family):
+    stock, ids = build(family, "cuda", torch.bfloat16), torch.randint(200, (2, 150), device="cuda")
+    accelerate(ours := copy.deepcopy(stock))
+    with torch.no_grad():
+        truth = copy.deepcopy(stock).float()(ids).logits
+        assert (ours(ids).logits - truth).abs().median() < 1.2 * (stock(ids).logits - truth).abs().median()
+
+
+def test_generate_under_torch_compile(device):
+    stock, prompt = build("qwen3", device), prompts(device)[1]
+    accelerate(ours := copy.deepcopy(stock))
+    torch.compiler.reset()
+    backend = {"mode": "reduce-overhead"} if device == "cuda" else {"backend": "aot_eager"}
+    ours.forward = torch.compile(ours.forward, fullgraph=True, **backend)
+    result = generated(ours, prompt, cache_implementation="static", disable_compile=True)
+    torch.testing.assert_close(result, generated(stock, prompt), rtol=1e-3, atol=1e-3)
+    assert "decode_attention" in tunedb.stats()
+
+
+def test_gradients_still_flow():
+    stock, ids = build("qwen2"), prompts()[0]["input_ids"]
+    accelerate(ours := copy.deepcopy(stock))
+    gradients = (torch.autograd.grad(m(ids, labels=ids).loss, [*m.parameters()]) for m in (ours, stock))
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(("family", "quantize"), [*((family, None) for family in EXTRAS), ("qwen2", "int4")])
+def test_the_derived_workload_is_what_the_accelerated_model_calls(family, quantize, tmp_path, monkeypatch):
+    model, called = build(family), set()
+    model.config.save_pretrained(tmp_path)
+    monkeypatch.setattr(serving, "announce", lambda problem, _: called.add(problem))
+    accelerate(model, quantize)
+    for prompt in prompts():
+        for cache in ("dynamic", "static"):
+            generated(model, prompt, cache_implementation=cache, disable_compile=True)
+    how = models.Serving(quantize=quantize, max_batch=3, max_context=16)
+    lines = workload.read(models.workload_of(models.read_config(tmp_path), how, registry.spec))
+    derived = workload.to_tune(workload.entry_of(line, registry.spec) for line in lines)
+
+    def buckets(problems):
+        return {(p.op, p.traits, bucket_of(registry.spec(p.op), p)) for p in problems}
+
+    def layers(problems):
+        return {(p.op, *(p.shape.get(name) for name in ("N", "K", "Hq"))) for p in problems}
+
+    assert buckets(called) <= buckets(derived)
+    assert layers(called) == layers(derived)
+
+
+LLAMA_70B = {"model_type": "llama", "hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
+LLAMA_70B |= {"num_attention_heads": 64, "num_key_value_heads": 8, "vocab_size": 128256, "torch_dtype": "bfloat16"}
+
+
+@pytest.mark.parametrize(("ranks", "kv_heads"), [(4, 2), (16, 1)])
+def test_tensor_parallel_sizes(ranks, kv_heads):
+    lines = models.workload_of(LLAMA_70B, models.Serving(tensor_parallel=ranks), registry.spec)
+    sizes = {(line["shape"]["N"], line["shape"]["K"]) for line in lines if line["op"] == "linear"}
+    columns = [8192 // ranks, 128 * kv_heads, 128256 // ranks]
+    assert sizes == {*((n, 8192) for n in columns), (8192, 8192 // ranks), (8192, 28672 // ranks)}
+
+
+def test_tune_takes_a_models_folder(db, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen2", **SMALL}), encoding="utf-16")
+    words = ["--model", tmp_path, "--max-batch", 1, "--max-context", 2, "--dtype", "fp32", "--device", "cpu"]
+    results = cli_json("tune", "rms_norm", "decode_attention", *words, "--db", db)["results"]
+    assert sorted(result["op"] for result in results) == ["decode_attention", "rms_norm", "rms_norm"]
+    assert "only with --model" in cli("tune", "--max-batch", 4, expect=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        ('{"model_type": "gpt2"}', {}, "type is 'gpt2'.*tunedb record"),
+        ('{"model_type": "llama"}', {}, "has no hidden_size"),
+        ("[]", {}, "not a JSON object"),
+        ('{"model_type": ', {}, "is not a model's config.json"),
+        (json.dumps(LLAMA_70B), {"tensor_parallel": 3}, "num_attention_heads, 64, cannot be divided among 3"),
+        (json.dumps(LLAMA_70B), {"max_batch": 0}, "max_batch=0 is not a size"),
+        (json.dumps(LLAMA_70B), {"quantize": "int3"}, "does not take weights=int3"),
+    ],
+)
+def test_a_config_that_cannot_be_derived_is_explained(tmp_path, text, options, message):
+    (config := tmp_path / "config.json").write_text(text)
+    with pytest.raises(UsageError, match=message):
+        tunedb.tune(model=config, dry_run=True, **options)
+
+
+def test_any_modules_linears_are_switched_and_the_rest_is_named():
+    layers = nn.Linear(32, 32), nn.LayerNorm(32), nn.Linear(32, 32), nn.Linear(32, 32), nn.Linear(32, 8).double()
+    layers[3].weight, model, x = layers[2].weight, nn.Sequential(*layers), torch.randn(5, 32)
+    expected, report = model[:4](x), accelerate(model, quantize="int8")
+    assert report.replaced == {"0": "quant_linear, int8", "2": "linear (not quantised)", "3": "linear (not quantised)"}
+    assert "no tuned op for this LayerNorm" in str(report)
+    assert "torch.float64" in report.left["4"]
+    torch.testing.assert_close(model[:4](x), expected, rtol=0.02, atol=0.02)
+    assert accelerate(model, quantize="int8") == report
+
+
+def test_a_failed_quantisation_leaves_the_model_as_it_was():
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+    nn.init.constant_(model[1].weight, torch.nan)
+    with pytest.raises(UsageError, match="NaN"):
+        accelerate(model, "int4")
+    assert [type(layer) for layer in model] == [nn.Linear] * 2
+
+
+def test_a_real_model_gives_the_same_greedy_tokens():
+    name = "HuggingFaceTB/SmolLM2-135M"
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left", pad_token="<|endoftext|>")
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    except OSError:
+        pytest.skip(f"cannot download {name}")
+    batch = tokenizer(
+        ["The capital of France is", "def fibonacci(n):\n    if n < 2:\n"], padding=True, return_tensors="pt"
+    )
+    expected = model.generate(**batch, max_new_tokens=16, do_sample=False)
+    assert set(accelerate(model).left) == {"model.embed_tokens"}
+    assert torch.equal(model.generate(**batch, max_new_tokens=16, do_sample=False), expected)
