@@ -5,7 +5,7 @@ import json
 
 import pytest
 import torch
-from helpers import cli, cli_json
+from helpers import TESTS, cli, cli_json, run
 from torch import nn
 
 import tunedb
@@ -165,6 +165,10 @@ def test_a_failed_quantisation_leaves_the_model_as_it_was():
     with pytest.raises(UsageError, match="NaN"):
         accelerate(model, "int4")
     assert [type(layer) for layer in model] == [nn.Linear] * 2
+
+
+def test_in_a_checkout_the_folder_kernels_is_harmless_under_that_name():
+    run("-c", "import kernels, sys; assert 'tunedb' not in sys.modules", cwd=TESTS.parent)
 
 
 def test_a_real_model_gives_the_same_greedy_tokens():

@@ -43,11 +43,12 @@ def _body(rows: tl.tensor, N: tl.tensor, RAGGED: tl.constexpr) -> tuple[tl.tenso
 
 
 @triton.jit
-def _fringe(head: tl.tensor, length: tl.tensor, N: tl.tensor) -> tuple[tl.tensor, ...]:
-    """Its columns, and which of them exist."""
+def _fringe(rows: tl.tensor, N: tl.tensor, live: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Where it is, as `_places` takes that."""
+    head, length = _body(rows, N, True)
     places = tl.arange(0, 16)[None, :]
     columns = tl.where(places < head, places, places + length)
-    return columns, columns < N
+    return rows, tl.zeros_like(head), columns, (columns < N) & live
 
 
 @triton.jit
@@ -97,24 +98,19 @@ def _merged(peak: tl.tensor, total: tl.tensor, other_peak: tl.tensor, other_tota
 
 
 @triton.jit
-def _with_fringe(
-    inputs: tl.tensor,
+def _finish_fringe(
+    piece: tl.tensor,
     outputs: tl.tensor,
     where: tl.tensor,
-    writes: tl.tensor,
-    body: tl.tensor,
-    MEASURE: tl.constexpr,
+    row_peak: tl.tensor,
+    row_total: tl.tensor,
     FINISH: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
-    """The whole row's peak and total, from the `body`'s. If it `writes`, the fringe is finished too."""
+) -> None:
     weight, y, kept_out, N, eps = outputs
-    kept, b_tile, peak, total = _piece(inputs, where, MEASURE, False, "")
-    row_peak, row_total = _merged(body[0], body[1], peak, total)
-    written = (where[0], where[1], where[2], where[3] & writes)
-    _write(kept_out, N, written, kept, False, "")
+    kept, b_tile, peak, _ = piece
+    _write(kept_out, N, where, kept, False, "")
     result = FINISH(kept, b_tile, tl.exp(peak - row_peak), row_total, N, eps) * _weights(weight, N, where)
-    _write(y, N, written, result, False, "")
-    return row_peak, row_total
+    _write(y, N, where, result, False, "")
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -148,9 +144,10 @@ def rows_in_one_pass(
     _write(kept_out, N, where, kept, RAGGED, "")
     rescale = 1.0
     if RAGGED:
-        edges, exist = _fringe(head, length, N)
-        fringe, outputs = (rows, 0, edges, exist & (rows < M)), (weight, y, kept_out, N, eps)
-        row_peak, total = _with_fringe(inputs, outputs, fringe, True, (peak, total), MEASURE, FINISH)
+        fringe = _fringe(rows, N, rows < M)
+        edges = _piece(inputs, fringe, MEASURE, False, "")
+        row_peak, total = _merged(peak, total, edges[2], edges[3])
+        _finish_fringe(edges, (weight, y, kept_out, N, eps), fringe, row_peak, total, FINISH)
         rescale = tl.exp(peak - row_peak)
     _write(y, N, where, FINISH(kept, b_tile, rescale, total, N, eps) * weights, RAGGED, "")
 
@@ -201,10 +198,28 @@ def clear_notes(notes: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr, SM90: t
 
 
 @triton.jit
-def _note(peak: tl.tensor, total: tl.tensor) -> tl.tensor:
+def _packed(peak: tl.tensor, total: tl.tensor) -> tl.tensor:
     """Both in one word, which another program sees whole or not at all."""
-    peak, total = tl.max(peak), tl.sum(total)  # as scalars, which unlike tiles of one value have no layout to convert
     return peak.to(tl.int32, bitcast=True).to(tl.int64) << 32 | total.to(tl.uint32, bitcast=True).to(tl.int64)
+
+
+@triton.jit
+def _note(
+    inputs: tl.tensor,
+    piece: tl.tensor,
+    program: tl.tensor,
+    pieces: tl.tensor,
+    N: tl.tensor,
+    MEASURE: tl.constexpr,
+    RAGGED: tl.constexpr,
+) -> tl.tensor:
+    """A row's first note covers its fringe too."""
+    peak, total = tl.max(piece[2]), tl.sum(piece[3])  # as scalars, which unlike tiles have no layout to convert
+    if RAGGED:  # noqa: SIM102 (the first test is made when compiling)
+        if program % pieces == 0:
+            edges = _piece(inputs, _fringe((program // pieces).to(tl.int64), N, True), MEASURE, False, "")
+            peak, total = _merged(peak, total, tl.max(edges[2]), tl.sum(edges[3]))
+    return _packed(peak, total)
 
 
 @triton.jit
@@ -252,18 +267,22 @@ def rows_in_pieces(
     if lag is not None:
         if program < tl.num_programs(0) - lag:
             ahead = _piece(inputs, _where(program, N, BLOCK, RAGGED), MEASURE, RAGGED, "")
-            tl.store(own_note, _note(ahead[2], ahead[3]), cache_modifier=".cg")
+            tl.store(own_note, _note(inputs, ahead, program, pieces, N, MEASURE, RAGGED), cache_modifier=".cg")
         program -= lag
         if program < 0:
             return
     where, first = _where(program, N, BLOCK, RAGGED), program // pieces * pieces
     kept, b_tile, peak, total = _piece(inputs, where, MEASURE, RAGGED, LAST)
     if lag is None:
-        tl.store(own_note, _note(peak, total), cache_modifier=".cg")
+        tl.store(
+            own_note,
+            _note(inputs, (kept, b_tile, peak, total), program, pieces, N, MEASURE, RAGGED),
+            cache_modifier=".cg",
+        )
     _write(kept_out, N, where, kept, RAGGED, LAST)
 
     # One note a thread: were a note read by two, they might disagree on whether it had come.
-    nothing = _note(tl.full((1, 1), LOWEST, tl.float32), tl.zeros((1, 1), tl.float32))
+    nothing = _packed(tl.full((), LOWEST, tl.float32), tl.zeros((), tl.float32))
     seen, waiting, looks = tl.zeros((THREADS,), tl.int64) + nothing, True, 0
     while waiting & (looks < patience):
         seen = tl.load(notes + first + others, others < pieces, nothing, volatile=True)
@@ -271,19 +290,17 @@ def rows_in_pieces(
     if waiting:
         for other in range(pieces):
             theirs = _piece(inputs, _where(first + other, N, BLOCK, RAGGED), MEASURE, RAGGED, "")
-            seen = tl.where(others == other, _note(theirs[2], theirs[3]), seen)
+            seen = tl.where(others == other, _note(inputs, theirs, first + other, pieces, N, MEASURE, RAGGED), seen)
         kept, b_tile, peak, total = _piece(inputs, where, MEASURE, RAGGED, "")
 
     weights = _weights(weight, N, where)
     peaks = (seen >> 32).to(tl.int32).to(tl.float32, bitcast=True)
     row_peak = tl.max(peaks)
     row_total = tl.sum(seen.to(tl.int32).to(tl.float32, bitcast=True) * tl.exp(peaks - row_peak))
-    if RAGGED:
-        edges, exist = _fringe(where[1], _body(where[0], N, True)[1], N)
-        fringe, outputs = (where[0], 0, edges, exist), (weight, y, kept_out, N, eps)
-        row_peak, row_total = _with_fringe(
-            inputs, outputs, fringe, program == first, (row_peak, row_total), MEASURE, FINISH
-        )
-        row_peak, row_total = tl.max(row_peak), tl.sum(row_total)
     result = FINISH(kept, b_tile, tl.exp(peak - row_peak), row_total, N, eps)
     _write(y, N, where, result * weights, RAGGED, LAST)
+    if RAGGED:  # noqa: SIM102
+        if program == first:
+            fringe = _fringe(where[0], N, True)
+            edges = _piece(inputs, fringe, MEASURE, False, "")
+            _finish_fringe(edges, (weight, y, kept_out, N, eps), fringe, row_peak, row_total, FINISH)
