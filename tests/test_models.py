@@ -73,9 +73,9 @@ def test_generate_under_torch_compile(device):
     stock, prompt = build("qwen3", device), prompts(device)[1]
     accelerate(ours := copy.deepcopy(stock))
     torch.compiler.reset()
-    backend = {"mode": "reduce-overhead"} if device == "cuda" else {"backend": "aot_eager"}
-    ours.forward = torch.compile(ours.forward, fullgraph=True, **backend)
-    result = generated(ours, prompt, cache_implementation="static", disable_compile=True)
+    if device == "cpu":  # on a GPU, `generate` itself compiles the decoding steps of a static cache
+        ours.forward = torch.compile(ours.forward, fullgraph=True, backend="aot_eager")
+    result = generated(ours, prompt, cache_implementation="static")
     torch.testing.assert_close(result, generated(stock, prompt), rtol=1e-3, atol=1e-3)
     assert "decode_attention" in tunedb.stats()
 
