@@ -1,6 +1,7 @@
 """softmax, rms_norm and the attention ops as their users call them, on whichever devices there are."""
 
 import itertools
+from math import gcd
 
 import pytest
 import torch
@@ -11,9 +12,12 @@ from linear_cases import launch
 from truths import assert_close
 
 import tunedb
-from tunedb import TunedbError, UsageError, hardware, registry
+from tunedb import TunedbError, UsageError, hardware, registry, workload
+from tunedb.lookup.buckets import top
 from tunedb.runtime import devices
+from tunedb.runtime.adapter import Binary
 from tunedb.shapes import problem_of
+from tunedb.tuner.warmup import compile_ahead
 from tunedb_kernels import attention, decode_attention, rms_norm, softmax
 from tunedb_kernels.attend.decode_attention import splits_for
 
@@ -150,6 +154,25 @@ def test_the_default_split_count_fills_the_last_wave(batch, keys, splits):
     problem = problem_of(registry.spec("decode_attention"), f"B={batch},Hq=32,Hkv=8,S={keys},D=128,dtype=bf16")
     config = {"BLOCK_S": 128, "SPLITS": 0, "num_warps": 4, "num_stages": 3}
     assert splits_for(16, problem, config, hardware.find("H100", [])) == splits
+
+
+def test_a_range_is_stood_for_by_few_sizes_that_meet_every_kind_of_call():
+    spec = registry.spec("softmax")
+    entry = workload.entry_of(workload.Line("", "softmax", "M=1..100000,N=700..5000,dtype=bf16"), registry.spec)
+    picked = [*entry.representatives([problem_of(spec, "M=40,N=2500,dtype=bf16")])]
+
+    def kinds(sizes):
+        return {(top(spec.sizes["N"], n), n.bit_length(), gcd(n, 16), (n > 2500) - (n < 2500)) for n in sizes}
+
+    assert len(picked) < 20000
+    assert kinds(problem["N"] for problem in picked) == kinds(range(700, 5001))
+
+
+def test_compiling_ahead_can_plan_every_bucket_that_the_seed_has_of_these_ops(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(Binary, "is_compiled", lambda _: True)
+    monkeypatch.setattr(Binary, "compile", lambda _: None)
+    assert compile_ahead(["softmax", "attention", "decode_attention"], None, "H100", None, tmp_path)["binaries"] > 20
 
 
 Q, K = ones(2, 4, 3, 16), ones(2, 2, 5, 16)

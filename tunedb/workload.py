@@ -12,7 +12,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from math import prod
+from math import gcd, prod
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +53,24 @@ class Entry:
     def every_problem(self) -> Iterator[Problem]:
         return self._combine(lambda name, span: span)
 
+    def representatives(self, known: Iterable[Problem]) -> Iterator[Problem]:
+        """Between them they meet every choice and every binary, where the `known` problems are tuned or pinned.
+
+        Those change only at such a problem, a bucket's edge or a power of two, and with a size's factors of two. So
+        on each side of each such place, the nearest size of each divisibility is enough. Exact sizes are all kept.
+        """
+        shapes = [problem.shape for problem in known]
+
+        def pick(name: str, span: range) -> Iterable[int]:
+            if self.spec.sizes[name] == "exact":
+                return span
+            places = {span[0], *cover(self.spec.sizes[name], span[0], span[-1], MAX_PROBLEMS)}
+            places |= {1 << power for power in range(span[-1].bit_length())} | {s[name] for s in shapes if name in s}
+            near = {size for place in filter(span.__contains__, places) for size in _around(place)}
+            return sorted(filter(span.__contains__, near))
+
+        return self._combine(pick)
+
     def one_per_bucket(self) -> Iterator[Problem]:
         return self._combine(lambda name, span: cover(self.spec.sizes[name], span[0], span[-1], MAX_PROBLEMS))
 
@@ -67,6 +85,12 @@ class Entry:
             )
         for values in itertools.product(*map(itertools.chain.from_iterable, axes)):
             yield self.spec.problem(dict(zip(self.values, values, strict=True)))
+
+
+def _around(size: int) -> Iterator[int]:
+    yield size
+    for side in (1, -1):
+        yield from {gcd(other, 16): other for other in range(size + 16 * side, size, -side)}.values()
 
 
 def counted(calls: Iterable[tuple[str, int]]) -> list[dict[str, Any]]:

@@ -68,6 +68,8 @@ def _problem(
 def _inputs(problem: Problem, device: torch.device) -> tuple[Any, ...]:
     """Every sequence is all but full. Pages are in a random order, and hold each token's heads side by side."""
     batch, heads, keys, page, size = (problem[name] for name in ("B", "Hkv", "S", "page", "D"))
+    if device.type == "meta" and type(page) is int and page > 0:  # a warm-up asks for any size in a range
+        keys = cdiv(keys, page) * page
     if type(page) is not int or page < 0 or (page and keys % page):
         raise UsageError(f"decode_attention needs a page of 0, for none, or one that divides S={keys}; got page={page}")
     dtype, skipped = getattr(torch, problem["dtype"]), int(problem["layout"] == "strided")

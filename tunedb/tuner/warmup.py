@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import wait
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from math import gcd
 from pathlib import Path
 from typing import Any
@@ -78,14 +78,25 @@ def _calls(op: Op, problem: Problem) -> list[list[Any]]:
     return calls
 
 
+def _alike(problems: Iterable[Problem], entry: workloads.Entry) -> Iterator[Problem]:
+    """Those that may share a bucket with one of the entry's."""
+    exact = [name for name, buckets in entry.spec.sizes.items() if buckets == "exact"]
+    return (
+        p for p in problems if all(any(p.shape.get(name, 0) in span for span in entry.values[name]) for name in exact)
+    )
+
+
 def _prepare(
     entries: Sequence[workloads.Entry], target: Target, source: Callable[[], Database], use: Callable[[Plan], object]
 ) -> dict[str, int]:
-    # Every size is looked up, but plans are made only for those that Triton could specialise differently.
+    # Plans are made only for the sizes that Triton, or a back end, could specialise differently.
     kinds: dict[object, Problem] = {}
+    known = cache(
+        lambda op: {item.problem for item in (*source()._tunings(op), *source()._overrides(op)) if item.problem}
+    )
     for entry in entries:
         op, ranged = registry.declared[entry.spec.name], [n for n, b in entry.spec.sizes.items() if b != "exact"]
-        for problem in entry.every_problem():
+        for problem in entry.representatives(_alike(known(op.name), entry)):
             offer = next(serving.offers(op, problem, target, source))
             sizes = tuple(
                 (gcd(v, 16), v.bit_length(), v.bit_count() == 1) if name in ranged else v for name, v in problem.sizes
