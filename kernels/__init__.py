@@ -1,7 +1,16 @@
 """tunedb's built-in ops. Importing this registers each one under `torch.ops.tunedb`."""
 
-# In a checkout this folder can also be imported as `kernels`, which `transformers` tries, for another project's sake.
-if __name__ != "kernels":
+if __name__ == "kernels":
+    # In a checkout this folder hides another project of that name, which `transformers` imports. It steps aside.
+    import sys
+    from importlib import machinery, util
+    from pathlib import Path
+
+    _others = [folder for folder in sys.path if Path(folder).resolve() != Path(__file__).resolve().parents[1]]
+    if (_spec := machinery.PathFinder.find_spec(__name__, _others)) and _spec.loader:
+        sys.modules[__name__] = util.module_from_spec(_spec)
+        _spec.loader.exec_module(sys.modules[__name__])
+else:
     from .attend.attention import attention
     from .attend.decode_attention import decode_attention
     from .experts.moe import moe

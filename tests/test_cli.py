@@ -103,7 +103,10 @@ def test_names_from_a_file_are_printed_as_text(filled):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["explain", "gem", "--shape", SHAPE], "unknown op 'gem'; the ops are: gated_linear, gemm, linear"),
+        (
+            ["explain", "gem", "--shape", SHAPE],
+            "unknown op 'gem'; the ops are: add_rms_norm, attention, decode_attention",
+        ),
         (["tune", "linaer"], "unknown op 'linaer'"),
         (["list", "gem"], "unknown op 'gem'"),
         (["explain", "gemm", "--shape", "32x64x64"], "write NAME=VALUE pairs"),

@@ -135,6 +135,7 @@ def test_tune_takes_a_models_folder(db, tmp_path):
     [
         ('{"model_type": "gpt2"}', {}, "type is 'gpt2'.*tunedb record"),
         ('{"model_type": "llama"}', {}, "has no hidden_size"),
+        (json.dumps(LLAMA_70B | {"hidden_act": "SiLU"}), {}, "hidden_act is 'SiLU'"),
         ("[]", {}, "not a JSON object"),
         ('{"model_type": ', {}, "is not a model's config.json"),
         (json.dumps(LLAMA_70B), {"tensor_parallel": 3}, "num_attention_heads, 64, cannot be divided among 3"),
@@ -167,8 +168,9 @@ def test_a_failed_quantisation_leaves_the_model_as_it_was():
     assert [type(layer) for layer in model] == [nn.Linear] * 2
 
 
-def test_in_a_checkout_the_folder_kernels_is_harmless_under_that_name():
-    run("-c", "import kernels, sys; assert 'tunedb' not in sys.modules", cwd=TESTS.parent)
+def test_in_a_checkout_the_folder_kernels_gives_way_to_the_other_project_of_that_name(tmp_path):
+    (tmp_path / "kernels.py").write_text("THEIRS = True")
+    run("-c", "from kernels import THEIRS", cwd=TESTS.parent, env={"PYTHONPATH": tmp_path})
 
 
 def test_a_real_model_gives_the_same_greedy_tokens():

@@ -244,7 +244,7 @@ def test_a_shape_that_names_no_op_is_for_the_ops_that_it_fits(db):
         f"import tunedb; print([r.op for r in tunedb.tune(shapes={shape!r}, db={str(db)!r}, device='cpu').results])"
     )
     assert run("-c", program).stdout.strip() == "['linear']"
-    assert "linear lacks K" in cli("tune", "--shape", "M=2,N=8,dtype=fp32", expect=2).stderr
+    assert "linear lacks N" in cli("tune", "--shape", "M=2,K=8,dtype=fp32", expect=2).stderr
 
 
 def test_a_database_from_before_linear_had_epilogues_still_serves_and_hides_none_of_them(db):

@@ -19,6 +19,7 @@ ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu": "gelu", "gelu_pytorch_ta
 MAX_BYTES = 1 << 20
 MAX_BATCH, MAX_CONTEXT = 8, 4096  # by default
 STEPS = 256  # of decoding for each prompt, which is how their counts are weighed
+_RECORD = "For any other, run `tunedb record -o FILE -- COMMAND`, and tune with --workload FILE"
 
 Line = dict[str, Any]
 
@@ -71,8 +72,7 @@ def _download(name: str) -> Path:
 def workload_of(config: Mapping[str, Any], serving: Serving, spec_of: Callable[[str], OpSpec]) -> list[Line]:
     if (family := config.get("model_type")) not in FAMILIES:
         raise UsageError(
-            f"the model's type is {family!r}, and only these can be derived: {', '.join(FAMILIES)}. For any other, run "
-            "`tunedb record -o FILE -- COMMAND`, and tune with --workload FILE"
+            f"the model's type is {family!r}, and only these can be derived: {', '.join(FAMILIES)}. {_RECORD}"
         )
     return [*_Model(config, serving).lines(spec_of("attention"))]
 
@@ -90,7 +90,9 @@ class _Model:
         self._dtype = serving.dtype or config.get("dtype") or config.get("torch_dtype") or "bfloat16"
         self._weights = "int4_g128" if serving.quantize == "int4" else serving.quantize
         self._hidden, self._layers = self._size("hidden_size"), self._size("num_hidden_layers")
-        self._activation = ACTIVATIONS.get(str(config.get("hidden_act", "silu")))
+        if (activation := ACTIVATIONS.get(str(name := config.get("hidden_act", "silu")))) is None:
+            raise UsageError(f"the model's hidden_act is {name!r}, and not one of {', '.join(ACTIVATIONS)}. {_RECORD}")
+        self._activation = activation
 
     def lines(self, attention: OpSpec) -> Iterator[Line]:
         yield from self._attention(attention)
@@ -123,7 +125,7 @@ class _Model:
         if self._family == "qwen3_moe":
             step, dense = self._size("decoder_sparse_step", 1), self._config.get("mlp_only_layers")
             sparse = self._layers // step - sum(type(n) is int and (n + 1) % step == 0 for n in dense or ())
-        if sparse and self._activation:
+        if sparse:
             experts = self._size("num_experts" if self._config.get("num_experts") else "num_local_experts")
             width = self._share("intermediate_size" if self._family == "mixtral" else "moe_intermediate_size")
             shape = {"E": experts, "N": width, "K": self._hidden, "top_k": self._size("num_experts_per_tok")}
@@ -133,7 +135,7 @@ class _Model:
                 self._share("intermediate_size"),
                 self._family == "llama" and bool(self._config.get("mlp_bias")),
             )
-            if self._weights or bias or not self._activation:
+            if self._weights or bias:
                 yield from self._projection(2 * layers, width, self._hidden, bias)
             else:
                 yield from self._per_token("gated_linear", layers, N=width, K=self._hidden, activation=self._activation)

@@ -25,15 +25,21 @@ class Budget:
     def __init__(self, seconds: float, atlas: Atlas) -> None:
         self.seconds, self.deadline, self._atlas = seconds, time.time() + seconds, atlas
         self._times: dict[tuple[Problem, Target], dict[Candidate, float]] = {}
+        self._begun: set[Target] = set()
 
     @property
     def left(self) -> float:
         return self.deadline - time.time()
 
+    def is_spent(self, target: Target) -> bool:
+        return target in self._begun and self.left <= 0
+
     def search(self, task: Task, target: Target, gpus: int, undone: int) -> Search:
         """`undone` counts the target's problems that are waiting or in hand, this one too."""
         self._times[task.problem, target] = {c: time_of(m) for c, m in task.screened.items()}
-        return Search(self.left * min(1.0, gpus / undone), self.deadline, self._atlas.neighbours(task.problem, target))
+        neighbours, is_first = self._atlas.neighbours(task.problem, target), target not in self._begun
+        self._begun.add(target)
+        return Search(self.left * min(1.0, gpus / undone), self.deadline, neighbours, is_first)
 
     def hear(self, news: News) -> None:
         key = news.order.task.problem, news.order.target
@@ -64,7 +70,7 @@ def dispatch(
 
     def supply(target: Target, line: _Line, ahead: int) -> None:
         gpus = len(crew.machines[target])
-        while line.waiting and line.out < gpus * crew.depth and not (budget and budget.left <= 0):
+        while line.waiting and line.out < gpus * crew.depth and not (budget and budget.is_spent(target)):
             task = line.waiting.popleft()
             line.out += 1
             if line.unexpected and line.unexpected[0] is task:

@@ -23,6 +23,7 @@ class Search(NamedTuple):
     seconds: float  # its fair share, the final included
     deadline: float  # the job's, by the wall clock: a search that has not begun by then never does
     neighbours: Sequence[Neighbour]
+    is_first: bool  # unless it is its target's first, so that no budget is too short to tune anything
 
 
 def first_tries(task: Task, neighbours: Sequence[Neighbour]) -> list[Candidate]:

@@ -33,7 +33,7 @@ class Station:
 
     def work(self, order: Order) -> Iterator[Batch]:
         task, limits = order.task, order.limits
-        if limits and time.time() > limits.deadline:
+        if limits and not limits.is_first and time.time() > limits.deadline:
             return
         if order.run.uid not in self._monitors:  # each GPU has its own clocks, and so a run of its own
             run = replace(order.run, uid=uuid.uuid4().hex, method=self._machine.method)
