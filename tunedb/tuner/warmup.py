@@ -91,9 +91,12 @@ def _prepare(
 ) -> dict[str, int]:
     # Plans are made only for the sizes that Triton, or a back end, could specialise differently.
     kinds: dict[object, Problem] = {}
-    known = cache(
-        lambda op: {item.problem for item in (*source()._tunings(op), *source()._overrides(op)) if item.problem}
-    )
+
+    @cache
+    def known(op: str) -> set[Problem]:
+        pinned = (override.problem for override in source()._overrides(op))
+        return {*(tuning.problem for tuning in source()._tunings(op)), *filter(None, pinned)}
+
     for entry in entries:
         op, ranged = registry.declared[entry.spec.name], [n for n, b in entry.spec.sizes.items() if b != "exact"]
         for problem in entry.representatives(_alike(known(op.name), entry)):
