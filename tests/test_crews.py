@@ -124,7 +124,16 @@ def test_a_mixed_cluster_gives_one_machines_measurements_through_a_lost_node_and
 def test_ray_local_starts_a_cluster_of_its_own_and_takes_a_budget(db, tmp_path):
     pytest.importorskip("ray")
     report = cli_json(
-        *JOB, "--db", db, "--ray", "local", "--device", "cpu", "--budget", "1h", env=on_loopback(tmp_path)
+        *JOB,
+        "--db",
+        db,
+        "--ray",
+        "local",
+        "--device",
+        "cpu",
+        "--budget",
+        "1h",
+        env=on_loopback(tmp_path) | {"OMP_NUM_THREADS": 1},
     )
     assert (screens(db), len(report["results"])) == (EVERYTHING, len(SIZES))
 
