@@ -139,3 +139,10 @@ def test_the_kept_configs_are_all_but_the_best_set():
             for kept in itertools.combinations(tables[0], 3)
         }
         assert losses[frozenset(choose(tables, 3))] <= min(losses.values()) + 0.01
+
+
+def test_tuning_with_no_budget_does_not_open_the_other_layers(tmp_path, monkeypatch):
+    (damaged := tmp_path / "damaged.db").write_bytes(b"not a database" * 100)
+    monkeypatch.setattr("tunedb.settings.shipped_databases", lambda: [damaged])
+    report = tunedb.tune("bowl", ["n=8"], device="cpu", quick=True)
+    assert [bool(result.backend) for result in report.results] == [True]

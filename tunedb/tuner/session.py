@@ -119,11 +119,12 @@ def _estimate(nursery: Nursery, crew: Crew, todo: Todo, options: Options, report
 def _tune(crew: Crew, todo: Todo, writer: Writer, options: Options, since: str, report: JobReport) -> None:
     """With a budget, each round is a run of its own, and takes up the problems where the last one left them."""
     ops = {task.problem.op: registry.declared[task.problem.op] for tasks in todo.values() for task in tasks}
-    layers = [path for path in settings.layers() if options.layered and path != options.path and path.exists()]
+    sources = settings.layers() if options.layered and options.budget_s else []  # only a search learns from them
+    layers = [path for path in sources if path != options.path and path.exists()]
     with Database([options.path, *layers]) as known, Ledger(writer) as ledger:
-        atlas = options.budget_s and Atlas(known, {name: op.spec for name, op in ops.items()})
+        specs = {name: op.spec for name, op in ops.items()}
+        budget = Budget(options.budget_s, Atlas(known, specs)) if options.budget_s else None
         started, gpus = time.monotonic(), sum(map(len, crew.machines.values()))
-        budget = Budget(options.budget_s, atlas) if options.budget_s and atlas else None
         try:
             while any(todo.values()):
                 run, before = new_run([op.reference for op in ops.values()], "", options.label), ledger.screens
