@@ -17,7 +17,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from ..records import BackendSpec, Candidate, OpSpec, Problem, Tuning
-from .ranking import Standings
+from .ranking import Standings, slowdowns
 
 NEIGHBOURS = 6
 SHORTLIST = 8  # the candidates that each neighbour puts forward
@@ -161,11 +161,7 @@ class Interpolator:
     def _neighbour_of(self, tuning: Tuning) -> _Neighbour:
         table, sizes = self._standings(tuning), tuning.sizes
         waste = cache(lambda tiling: self._waste(tiling, sizes))
-        best = next((table.times[m.candidate] for m in table.ranked if m.time_us), 1.0)
-        slowdowns = {c: max(log(time / best), 1e-9) for c, time in table.times.items()}
-        # The winner counts as fastest even where it only tied on time, so that a default keeps its place.
-        slowdowns |= {m.candidate: 0.0 for m in table.ranked[:1]}
-        rows = {c: (slowdown, waste(self._tiling(c))) for c, slowdown in slowdowns.items()}
+        rows = {c: (slowdown, waste(self._tiling(c))) for c, slowdown in slowdowns(table).items()}
         shortlist = {m.candidate: self._tiling(m.candidate) for m in table.ranked[:SHORTLIST]}
         leaders = [*filter(None, shortlist.values())]
         return _Neighbour(rows, shortlist, leaders, sum(map(waste, leaders)), [m.candidate for m in table.failed])

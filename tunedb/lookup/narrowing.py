@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from ..records import Batch, Candidate, Problem, Target, Tuning
-from .ranking import standings
+from .ranking import slowdowns, standings
 
 UNCOVERED = log(2)  # a problem on which no kept config was measured counts as at least this much slower
 
@@ -39,8 +39,8 @@ class Narrowing:
         self._kept: dict[object, set[Candidate]] = {}
         groups: dict[tuple[str, str, Any], dict[Problem, Slowdowns]] = defaultdict(dict)
         for tuning in sorted(self._newest.values(), key=lambda t: (t.run.age, repr(t.target))):
-            if slowdowns := _slowdowns(tuning):
-                groups[tuning.problem.op, tuning.target.gpu, tuning.origin.traits][tuning.problem] = slowdowns
+            if table := _slowdowns(tuning):
+                groups[tuning.problem.op, tuning.target.gpu, tuning.origin.traits][tuning.problem] = table
         for (op, gpu, traits), problems in sorted(groups.items(), key=lambda item: str(item[0])):
             tables = [problems[problem] for problem in sorted(problems, key=str)]
             kept = self._kept[gpu, traits] = choose(tables, most)
@@ -68,13 +68,9 @@ class Narrowing:
 
 
 def _slowdowns(tuning: Tuning) -> Slowdowns:
-    """The winner comes first. Some imported files name one and give no time."""
+    """The winner comes first."""
     table = standings(tuning)
-    best = next((table.times[m.candidate] for m in table.ranked if m.time_us), 1.0)
-    timed = {c: max(log(time / best), 1e-9) for c, time in table.times.items()}
-    return {m.candidate: 0.0 for m in table.ranked[:1]} | {
-        c: s for c, s in timed.items() if c != table.ranked[0].candidate
-    }
+    return {m.candidate: 0.0 for m in table.ranked[:1]} | slowdowns(table)
 
 
 def choose(tables: Sequence[Slowdowns], most: int) -> set[Candidate]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from math import inf
+from math import inf, log
 from statistics import median
 from typing import Protocol
 
@@ -94,3 +94,11 @@ def standings(tuning: Tuning, *, finalists_only: bool = False) -> Standings:
     floor = min(times.values(), default=0.0)
     times |= {m.candidate: max(m.time_us * drift, floor) for m in rest if m.time_us}
     return Standings(ranked + rest, times, [failed[c] for c in sorted(failed)])
+
+
+def slowdowns(table: Standings) -> dict[Candidate, float]:
+    """The logarithm of each time over the best. Some imported files name a winner and give no time."""
+    best = next((table.times[m.candidate] for m in table.ranked if m.time_us), 1.0)
+    timed = {c: max(log(time / best), 1e-9) for c, time in table.times.items()}
+    # The winner counts as fastest even where it only tied on time, so that a default keeps its place.
+    return timed | {m.candidate: 0.0 for m in table.ranked[:1]}
