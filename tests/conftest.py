@@ -6,6 +6,10 @@ import torch
 
 from tunedb import settings
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # PyTorch's threads spin while they wait, on cores that other tests need
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
 
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():

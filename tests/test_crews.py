@@ -62,9 +62,13 @@ def test_a_program_cannot_be_split_before_it_is_recorded():
 
 
 def on_loopback(folder):
-    """Ray asks cloud metadata services where it runs, unless the home folder holds a cluster's config."""
+    """Ray asks cloud metadata services where it runs, unless the home folder holds a cluster's config.
+
+    It also lowers its workers' priority, so far that the tests beside these would starve them.
+    """
     (folder / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
-    return {"HOME": folder, "RAY_USAGE_STATS_ENABLED": 0, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0}
+    quiet = {"HOME": folder, "RAY_USAGE_STATS_ENABLED": 0, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0}
+    return quiet | {"RAY_worker_niceness": 0}
 
 
 CLUSTER = """
@@ -124,16 +128,7 @@ def test_a_mixed_cluster_gives_one_machines_measurements_through_a_lost_node_and
 def test_ray_local_starts_a_cluster_of_its_own_and_takes_a_budget(db, tmp_path):
     pytest.importorskip("ray")
     report = cli_json(
-        *JOB,
-        "--db",
-        db,
-        "--ray",
-        "local",
-        "--device",
-        "cpu",
-        "--budget",
-        "1h",
-        env=on_loopback(tmp_path) | {"OMP_NUM_THREADS": 1},
+        *JOB, "--db", db, "--ray", "local", "--device", "cpu", "--budget", "1h", env=on_loopback(tmp_path)
     )
     assert (screens(db), len(report["results"])) == (EVERYTHING, len(SIZES))
 

@@ -167,11 +167,12 @@ def marked_processes(marker):
 
 
 def wait_until(condition):
-    for _ in range(1200):
+    """The limit is there to end a hang, and says nothing of speed."""
+    for _ in range(3600):
         if condition():
             return
         time.sleep(0.05)
-    pytest.fail("waited a minute")
+    pytest.fail("waited three minutes")
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM])
