@@ -251,6 +251,20 @@ def test_a_grid_of_linear_predicts_the_shapes_between_its_points(tmp_path):
     assert report["interpolated"]["p95"] <= 1.10
 
 
+def test_the_seed_predicts_random_shapes_of_linear(tmp_path):
+    [report] = evaluate(Database(TESTS.parent / "seeds/h100-sxm.db"), truth=sweep("h100-random", tmp_path))
+    assert report["problems"] == 50
+    assert report["interpolated"]["geomean"] <= 1.02
+    assert report["interpolated"]["p95"] <= 1.10
+
+
+def test_a_far_neighbours_winner_that_no_near_one_timed_does_not_win(db):
+    store(db, shape(16), {tiled(16): 10.0, tiled(8): 11.0, VENDOR: 20.0})
+    store(db, shape(64), {tiled(16): 10.5, tiled(8): 10.0, VENDOR: 20.0})
+    store(db, shape(128), {tiled(4): 10.0, tiled(16): 10.5, VENDOR: 20.0})
+    assert ask(db, shape(32))[0] == tiled(16)
+
+
 @pytest.mark.parametrize("name", ["h100-column-sum", "h100-logsumexp", "h200-transpose"])
 def test_other_ops_are_predicted_from_their_rows_alone(tmp_path, name):
     [report] = evaluate(sweep(name, tmp_path))

@@ -28,7 +28,7 @@ FIRST = {"M": 16, "N": 4096, "K": 4096, "dtype": "bfloat16"}
 
 def regret(folder: Path) -> None:
     """50 random problems that no seed holds, against tuning each one exhaustively."""
-    shapes = random_shapes.linear(50, seed=2)
+    shapes = random_shapes.linear(50, seed=4)
     truth = tunedb.tune("linear", shapes, db=folder / "truth.db").db
     ratios = []
     for shape in shapes:
@@ -45,8 +45,8 @@ def regret(folder: Path) -> None:
 
 
 def other_op(folder: Path) -> None:
-    """Leave-one-out regret on random shapes of an op that had no part in fitting the interpolation."""
-    report = tunedb.tune(sample_ops.column_sum.name, random_shapes.matrices(60, seed=3), db=folder / "other.db")
+    """Leave-one-out regret on random shapes of a column sum."""
+    report = tunedb.tune(sample_ops.column_sum.name, random_shapes.matrices(60, seed=4), db=folder / "other.db")
     print_evaluations(evaluate(tunedb.Database(report.db)))
 
 

@@ -22,9 +22,9 @@ from .ranking import Standings, slowdowns
 NEIGHBOURS = 6
 SHORTLIST = 8  # the candidates that each neighbour puts forward
 SLOW = 0.15  # a log slowdown past this only says "slow": one bad neighbour must not outvote several good ones
-DOUBT = 0.005  # the weight of "slow" for a candidate that some neighbours did not measure
+UNMEASURED = 0.1  # a neighbour that lacks a candidate says "slow" too, with this share of its weight
 PADDING, LAST_WAVE, IDLE = 0.15, 0.05, 0.1  # how much of each kind of waste shows in the time, at least
-MAX_STRENGTH = 16.0  # and how many times that, where the neighbours prove it
+MAX_STRENGTH = 5.0  # and how many times that, where the neighbours prove it
 OUTPUT_AXIS = 1.2  # the size of the whole output is an axis too, since it sets the number of programs
 MISALIGNED = {8: 0.0, 4: 3.0, 2: 4.0, 1: 5.0}  # so is each fixed size's divisibility, which sets the width of loads
 
@@ -108,25 +108,26 @@ class Interpolator:
         waste = {tiling: self._waste(tiling, sizes) for tiling in set(entrants.values())}
 
         strength = self._strength([tuning for _, tuning in found])
-        votes, doubt, slow = [], 0.0, SLOW * strength
+        votes, slow = [], SLOW * strength
         for (distance, _), neighbour in zip(found, neighbours, strict=True):
             # Waste that all the leaders share is taken to hit the untiled back ends, such as the vendor's, equally.
             common = sum(map(waste.__getitem__, neighbour.leaders)) - neighbour.leaders_waste
-            weight = (distance + 0.05) ** -3
+            weight = (distance + 0.2) ** -3
             votes.append((neighbour.rows.get, weight, common / max(len(neighbour.leaders), 1)))
-            doubt += DOUBT * weight
             for candidate in neighbour.failed:
                 entrants.pop(candidate, None)
 
         scores = []
         for candidate, tiling in entrants.items():
-            total, weights, here = doubt * slow, doubt, waste[tiling]
+            total, weights, here = 0.0, 0.0, waste[tiling]
             for row_of, weight, common in votes:
                 if row := row_of(candidate):
                     slowdown, there = row
                     extra = strength * (here - there - common) if tiling else 0.0
                     total += weight * (slowdown + extra if slowdown <= slow else slow + extra if extra > 0 else slow)
                     weights += weight
+                else:
+                    total, weights = total + UNMEASURED * weight * slow, weights + UNMEASURED * weight
             scores.append((total / weights, candidate))
         scores.sort()
         return Prediction([candidate for _, candidate in scores], [tuning for _, tuning in found])
@@ -138,7 +139,7 @@ class Interpolator:
         """
         contrasts = [self._contrast(neighbours[0], other) for other in neighbours[1:]]
         xx, xy, yy = map(sum, zip((1e-3, 1e-3, 1e-3), *contrasts, strict=True))
-        return float(1 + (min(max(xy / xx, 1), MAX_STRENGTH) - 1) * (xy * xy / (xx * yy)) ** 3)
+        return float(min(MAX_STRENGTH, 1 + max(xy / xx - 1, 0) * (xy * xy / (xx * yy)) ** 3))
 
     def _contrast_of(self, one: Tuning, other: Tuning) -> tuple[float, float, float]:
         """Sums of squares and products of the differences in waste (x) and in slowdown (y) of their best candidates."""
