@@ -3,11 +3,12 @@
 from dataclasses import replace
 
 import pytest
-from helpers import H100, VENDOR, cli, cli_json, query, run, shape, store, tiled
+from helpers import H100, TESTS, VENDOR, cli, cli_json, query, run, shape, store, tiled
 
 from tunedb import registry
 
 SHAPE = "M=32,N=64,K=64,dtype=bf16"
+UNSEEDED = {"rotary"}  # as the manual says
 
 
 @pytest.fixture
@@ -140,11 +141,14 @@ def test_a_file_that_is_not_a_database_exits_with_1(db, command):
     assert db.read_text() == "my notes"
 
 
-def test_doctor_finds_the_seed_and_its_sources_are_fresh():
-    findings = cli_json("doctor")
-    seeds = [finding["detail"] for finding in findings if "problems on H100 SXM" in finding["detail"]]
-    assert len(seeds) == len(registry.announced())
-    assert "source" not in str(seeds), "a kernel changed: rebuild the seed with `python -m tools.build_seed`"
+def test_doctor_finds_each_seed_small_fresh_and_with_every_op():
+    seeds = sorted((TESTS.parent / "seeds").glob("*.db"))
+    assert len(seeds) == cli("doctor").stdout.count(", format version") > 0
+    for seed in seeds:
+        findings = [finding for finding in cli_json("doctor", "--db", seed) if "problems on" in finding["detail"]]
+        assert "source" not in str(findings), "a kernel changed: rebuild the seed with `python -m tools.build_seed`"
+        assert {*registry.announced()} - {finding["subject"] for finding in findings} <= UNSEEDED
+        assert seed.stat().st_size < 5_000_000
 
 
 def test_doctor_reports_rows_whose_kernel_was_edited(db):

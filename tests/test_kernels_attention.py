@@ -106,3 +106,19 @@ def test_decoding_with_starts_views_and_lengths_out_of_range(candidate):
 def test_more_shares_than_are_merged_at_once():
     q, k, v = heads(1, 2, 1, 1, 32 * 70, 16)
     assert_close(run("decode_attention", decoder("triton", 70), q, k, v), truths.decode_attention(q, k, v))
+
+
+@each("dtype", [HALF, torch.float32])
+@each("config", [{"PAIRS": 4, "num_warps": 1}, {"PAIRS": 16, "num_warps": 4}])
+def test_rotary_with_shared_angles_or_each_sequences_own(config, dtype):
+    for (batch, length, q_heads, k_heads, size), tables in [
+        ((1, 1, 4, 1, 128), 1),
+        ((3, 5, 7, 2, 80), 1),
+        ((3, 5, 2, 2, 8), 3),
+        ((2, 3, 3, 1, 256), 2),
+    ]:
+        q, k = random(batch, length, q_heads + k_heads, size, dtype=dtype).split([q_heads, k_heads], 2)
+        angles = random(tables, length, size // 2, dtype=torch.float32, scale=3).repeat(1, 1, 2)
+        cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+        for y, x in zip(run("rotary", Candidate.of("triton", config), q, k, cos, sin), (q, k), strict=True):
+            assert_close(y, truths.rotary(x, cos, sin), dtype)

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import pickle
 
 import pytest
 import torch
@@ -26,6 +27,7 @@ EXTRAS = {
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "mlp_only_layers": [0]},
 }
+CLOSE = {"rtol": 1e-3, "atol": 1e-3}
 
 
 def build(family, device="cpu", dtype=torch.float32):
@@ -50,13 +52,14 @@ def generated(model, prompt, **options):
 def test_generate_gives_the_stock_models_logits_padded_or_not_with_either_cache(family, device):
     stock = build(family, device)
     report = accelerate(ours := copy.deepcopy(stock))
-    assert report.replaced["model.layers.1.self_attn"] == "attention, decode_attention"
+    assert report.replaced["model.layers.1.self_attn"] == "rotary, attention, decode_attention"
+    assert report.replaced["model.layers.1.post_attention_layernorm"] == "add_rms_norm"
     assert ours.state_dict().keys() == stock.state_dict().keys()
     for prompt in [*prompts(device), prompts(device, "right")[1]]:
         for cache in ("dynamic", "static"):
             options = {"cache_implementation": cache, "disable_compile": True}
             expected = generated(stock, prompt, **options)
-            torch.testing.assert_close(generated(ours, prompt, **options), expected, rtol=1e-3, atol=1e-3)
+            torch.testing.assert_close(generated(ours, prompt, **options), expected, **CLOSE)
 
 
 @pytest.mark.gpu
@@ -76,8 +79,50 @@ def test_generate_under_torch_compile(device):
     if device == "cpu":  # on a GPU, `generate` itself compiles the decoding steps of a static cache
         ours.forward = torch.compile(ours.forward, fullgraph=True, backend="aot_eager")
     result = generated(ours, prompt, cache_implementation="static")
-    torch.testing.assert_close(result, generated(stock, prompt), rtol=1e-3, atol=1e-3)
+    torch.testing.assert_close(result, generated(stock, prompt), **CLOSE)
     assert "decode_attention" in tunedb.stats()
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_an_accelerated_model_can_be_accelerated_again_copied_and_pickled(quantize):
+    model, prompt = build("mixtral"), prompts()[1]
+    report, expected = accelerate(model, quantize), generated(model, prompt)
+    for again in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert accelerate(again, quantize) == report
+        assert torch.equal(generated(again, prompt), expected)
+
+
+@torch.no_grad()
+def test_hidden_states_and_with_eager_attention_its_weights_are_still_given():
+    stock, ids = build("llama"), prompts()[0]["input_ids"]
+    accelerate(ours := copy.deepcopy(stock))
+    torch.testing.assert_close(*(m(ids, output_hidden_states=True).hidden_states for m in (ours, stock)), **CLOSE)
+    for model in (ours, stock):
+        model.set_attn_implementation("eager")
+    weights = [model(ids, output_attentions=True).attentions for model in (ours, stock)]
+    assert len(weights[0]) == 2
+    torch.testing.assert_close(*weights, **CLOSE)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+@torch.no_grad()
+def test_under_autocast_the_logits_are_as_close_to_the_truth_as_the_stock_models(family, device):
+    stock, ids = build(family, device), torch.randint(200, (2, 50), device=device)
+    accelerate(ours := copy.deepcopy(stock))
+    truth = stock(ids).logits
+    with torch.autocast(device, torch.bfloat16):
+        assert (ours(ids).logits - truth).abs().median() < 1.2 * (stock(ids).logits - truth).abs().median()
+
+
+def test_a_layer_whose_forward_was_replaced_keeps_it():
+    model, calls = build("llama"), []
+    for module in (model.model.layers[0], model.model.layers[1].self_attn):
+        module.forward = lambda *args, forward=module.forward, **named: calls.append(1) or forward(*args, **named)
+    report = accelerate(model)
+    model(prompts()[0]["input_ids"])
+    assert len(calls) == 2
+    assert report.replaced["model.layers.0.post_attention_layernorm"] == "rms_norm"
+    assert report.replaced["model.layers.1.self_attn"] == "attention, decode_attention"
 
 
 def test_gradients_still_flow():

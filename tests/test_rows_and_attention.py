@@ -21,7 +21,7 @@ from tunedb.tuner.warmup import compile_ahead
 from tunedb_kernels import attention, decode_attention, rms_norm, softmax
 from tunedb_kernels.attend.decode_attention import splits_for
 
-OPS = ["softmax", "softmax_backward", "rms_norm", "add_rms_norm", "attention", "decode_attention"]
+OPS = ["softmax", "softmax_backward", "rms_norm", "add_rms_norm", "attention", "decode_attention", "rotary"]
 BF16, FP32 = torch.bfloat16, torch.float32
 ones = torch.ones
 
@@ -111,7 +111,7 @@ def test_opcheck(device, name):
     args = [*op.inputs(problem_of(op.spec, op.examples[0]), torch.device(device))]
     if name == "attention":
         args[0] = args[0].transpose(1, 2).contiguous().transpose(1, 2)
-    args[0].requires_grad_("attention" not in name)
+    args[0].requires_grad_("softmax" in name or "norm" in name)
     assert set(torch.library.opcheck(op.overload, args).values()) == {"SUCCESS"}
 
 
@@ -198,6 +198,9 @@ Q, K = ones(2, 4, 3, 16), ones(2, 2, 5, 16)
         (lambda: decode_attention(Q, K, K), r"q of shape \[B, Hq, D\] or \[B, Hq, 1, D\]"),
         (lambda: decode_attention(Q[:, :, 0], K, K, ones(3).int()), r"lengths of shape \[2\]"),
         (lambda: decode_attention(Q[:, :, 0], K, K, None, ones(2, 1)), r"block_table of shape \[2, pages\], in int32"),
+        (lambda: torch.ops.tunedb.rotary(Q, Q, *[ones(3, 4, 16)] * 2), r"cos and sin of \[B or 1, L, D\]"),
+        (lambda: torch.ops.tunedb.rotary(Q, Q.half(), *[ones(1, 4, 16)] * 2), "rotary needs its tensors in one dtype"),
+        (lambda: torch.ops.tunedb.rotary(*[Q[..., :6]] * 2, *[ones(1, 4, 6)] * 2), "up to 256; got 6"),
     ],
 )
 def test_an_unsupported_call_is_explained(call, message):

@@ -92,6 +92,13 @@ def paged(k, v, lengths, page):
     return *(pool.transpose(1, 2) for pool in pools), lengths, table.masked_fill(unused, 2**30).int()
 
 
+def rotary(x, cos, sin):
+    """Each pair of values, half a head apart, is a complex number."""
+    (low, high), (cos, _), (sin, _) = (tensor.double().chunk(2, -1) for tensor in (x, cos, sin))
+    turned = torch.complex(low, high) * torch.complex(cos, sin)[:, :, None]
+    return torch.cat([turned.real, turned.imag], -1)
+
+
 def rms_norm(x, weight=None, eps=1e-5):
     y = x.double() / (x.double().square().mean(-1, keepdim=True) + eps).sqrt()
     return y if weight is None else y * weight.double()

@@ -97,7 +97,8 @@ class _Model:
     def lines(self, attention: OpSpec) -> Iterator[Line]:
         yield from self._attention(attention)
         yield from self._feed_forward()
-        yield from self._per_token("rms_norm", 2 * self._layers + 1, N=self._hidden)
+        yield from self._per_token("rms_norm", self._layers + 1, N=self._hidden)
+        yield from self._per_token("add_rms_norm", self._layers, N=self._hidden)
         vocabulary = -(-self._size("vocab_size") // self._ranks)
         yield self._line("linear", STEPS, M=f"1..{self._batch}", N=vocabulary, K=self._hidden)
 
@@ -114,6 +115,7 @@ class _Model:
             if qwen3:
                 yield from self._per_token("rms_norm", self._layers, count, N=size)
         yield from self._projection(self._layers, self._hidden, heads * size, bias)
+        yield from self._per_token("rotary", self._layers, Hq=heads, Hkv=kv_heads, D=size)
 
         shape = {"B": f"1..{self._batch}", "Hq": heads, "Hkv": kv_heads, "D": size}
         yield self._line("decode_attention", STEPS * self._layers, **shape, S=f"1..{self._context}")

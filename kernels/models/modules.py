@@ -53,4 +53,6 @@ class TunedExperts(nn.Module):
     activation: str
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        if top_k_weights.dtype != hidden_states.dtype:  # as under autocast
+            top_k_weights = top_k_weights.float()
         return moe(hidden_states, self.gate_up_proj, self.down_proj, top_k_weights, top_k_index, self.activation)
