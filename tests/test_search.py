@@ -43,6 +43,11 @@ def test_a_budget_too_small_for_all_goes_to_the_costliest_and_a_full_run_complet
     assert (full["timed"], [result["exhaustive"] for result in full["results"]]) == (62 - already, [True, True])
 
 
+def test_another_short_run_starts_with_what_the_last_did_not_reach(db):
+    reached = [[result.shape["n"] for result in search(db, [8, 64], 0.01).results] for _ in range(2)]
+    assert reached == [[64], [64, 8]]
+
+
 def test_a_budget_with_time_to_spare_tunes_exhaustively(db):
     report = search(db, [8], "1h")
     assert (report.timed, report.results[0].exhaustive) == (31, True)
@@ -141,8 +146,9 @@ def test_the_kept_configs_are_all_but_the_best_set():
         assert losses[frozenset(choose(tables, 3))] <= min(losses.values()) + 0.01
 
 
-def test_tuning_with_no_budget_does_not_open_the_other_layers(tmp_path, monkeypatch):
+@pytest.mark.parametrize("budget", [None, "1h"])
+def test_a_damaged_layer_does_not_stop_tuning(tmp_path, monkeypatch, budget):
     (damaged := tmp_path / "damaged.db").write_bytes(b"not a database" * 100)
     monkeypatch.setattr("tunedb.settings.shipped_databases", lambda: [damaged])
-    report = tunedb.tune("bowl", ["n=8"], device="cpu", quick=True)
+    report = tunedb.tune("bowl", ["n=8"], device="cpu", quick=True, budget=budget)
     assert [bool(result.backend) for result in report.results] == [True]

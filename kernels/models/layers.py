@@ -14,21 +14,21 @@ from .modules import TunedRMSNorm
 
 
 class _Fused(nn.Module):
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self: Any) -> tuple[Any, ...]:
         """The class is made at run time, so a pickle names its two bases."""
         return _blank, type(self).__bases__, self.__getstate__()
 
 
 @cache
-def _subclass(fused: type[_Fused], stock: type[nn.Module]) -> type[nn.Module]:
+def _subclass(fused: type, stock: type) -> Any:
     return type(stock.__name__, (fused, stock), {})
 
 
-def fuse(module: nn.Module, fused: type[_Fused]) -> None:
-    module.__class__ = _subclass(fused, type(module))
+def fuse(module: Any, fused: type) -> None:
+    module.__class__ = _subclass(fused, module.__class__)
 
 
-def _blank(fused: type[_Fused], stock: type[nn.Module]) -> nn.Module:
+def _blank(fused: type, stock: type) -> object:
     return object.__new__(_subclass(fused, stock))
 
 

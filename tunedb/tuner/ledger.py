@@ -32,10 +32,9 @@ class Ledger:
             if m.failure in ("crash", "timeout", "unstable") or (m.failure and m.candidate == batch.default):
                 log.warning("%s: %s failed (%s): %s", batch.problem, m.candidate, m.failure, m.reason)
                 self._saved_at = 0  # so that no rerun has to suffer it again
-        key, batch = (
-            (batch.problem, batch.target, batch.run.uid),
-            _untimed(batch) if batch.target == INTERPRETER else batch,
-        )
+        if batch.target == INTERPRETER:
+            batch = _untimed(batch)
+        key = batch.problem, batch.target, batch.run.uid
         self._unsaved[key] = joined(self._unsaved[key], batch) if key in self._unsaved else batch
         self.save_if_due()
 

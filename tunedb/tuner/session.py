@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from queue import Empty
 
-from .. import registry, settings
+from .. import registry
 from ..database import Database
 from ..errors import TunedbError, UsageError
 from ..formats import vllm
@@ -119,9 +119,9 @@ def _estimate(nursery: Nursery, crew: Crew, todo: Todo, options: Options, report
 def _tune(crew: Crew, todo: Todo, writer: Writer, options: Options, since: str, report: JobReport) -> None:
     """With a budget, each round is a run of its own, and takes up the problems where the last one left them."""
     ops = {task.problem.op: registry.declared[task.problem.op] for tasks in todo.values() for task in tasks}
-    sources = settings.layers() if options.layered and options.budget_s else []  # only a search learns from them
-    layers = [path for path in sources if path != options.path and path.exists()]
-    with Database([options.path, *layers]) as known, Ledger(writer) as ledger:
+    if options.budget_s:  # or else a run after one that was too short would not get any further
+        todo = {target: sorted(tasks, key=lambda task: bool(task.finalists)) for target, tasks in todo.items()}
+    with Database(None if options.layered and options.budget_s else options.path) as known, Ledger(writer) as ledger:
         specs = {name: op.spec for name, op in ops.items()}
         budget = Budget(options.budget_s, Atlas(known, specs)) if options.budget_s else None
         started, gpus = time.monotonic(), sum(map(len, crew.machines.values()))
