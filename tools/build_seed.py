@@ -1,33 +1,85 @@
-"""Rebuild this GPU's seed database: `python -m tools.build_seed`. It takes about twenty minutes on an H100."""
+"""Rebuild this GPU's seed database: `python -m tools.build_seed`."""
 
 import argparse
 import tempfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import tunedb
+from tunedb import models, registry, workload
 from tunedb.cli.tuning import show_progress
+from tunedb.records import Problem
+from tunedb.runtime import devices
 from tunedb.sharing.exporting import export
+from tunedb.sharing.importing import merge
+
+from .models import CONFIGS, SHARDED
 
 SEEDS = Path(__file__).parents[1] / "seeds"
+MAX_BATCH, MAX_CONTEXT = 16, 16384
+MAX_TOKENS = 8192  # of one call. Larger ones are slow to tune, and are won by the same candidates
+QUANTISED_ROWS = (1, 4, 16, 32, 64, 256)
+PADDED_BATCH = 4
 
 
-def trim(full: Path, folder: Path) -> Path:
-    """Write a seed named after its GPU."""
+def problems() -> list[Problem]:
+    """The grids in `seeds/`, and the models' calls."""
+    lines = [line for path in sorted(SEEDS.glob("*.jsonl")) for line in workload.read(path)]
+    return [*dict.fromkeys([*_to_tune(lines), *filter(_is_worth_its_rows, _to_tune([*_calls_of_models()]))])]
+
+
+def _to_tune(lines: Sequence[workload.Line]) -> list[Problem]:
+    return workload.to_tune(workload.entry_of(line, registry.spec) for line in lines)
+
+
+def _calls_of_models() -> Iterator[workload.Line]:
+    for name, ranks in [*dict.fromkeys(CONFIGS, 1).items(), *SHARDED.items()]:
+        for quantize in (None, "int4"):
+            how = models.Serving(ranks, quantize, "bfloat16", MAX_BATCH, MAX_CONTEXT)
+            yield from workload.read(models.workload_of(CONFIGS[name], how, registry.spec))
+
+
+def _is_worth_its_rows(problem: Problem) -> bool:
+    """A seed must stay under 5 MB. What is left out is interpolated."""
+    if problem.op == "attention":
+        batch = 1 if problem["mask"] == "causal" else PADDED_BATCH
+        return bool(problem["B"] == batch and batch * problem["L"] <= MAX_TOKENS)
+    if problem.op == "quant_linear":
+        return problem["M"] in QUANTISED_ROWS
+    return bool(problem.shape.get("M", 0) <= MAX_TOKENS)
+
+
+def untuned(wanted: Sequence[Problem], full: Path, gpu: str) -> list[Problem]:
+    """Those that have no fresh winner of their own."""
     with tunedb.Database(full) as database:
-        [gpu] = {target.gpu for target in database._stored_targets()}
-    return export(folder / f"{gpu.lower().replace(' ', '-')}.db", db=full, compact=True).path
+        choices = [database.lookup(problem.op, problem.shape, gpu) for problem in wanted]
+    return [p for p, choice in zip(wanted, choices, strict=True) if choice.match != "exact" or choice.stale]
+
+
+def build(wanted: Sequence[Problem], device: str, full: Path, folder: Path, budget: str | None) -> list[Problem]:
+    """Tune into `full`, and write a seed named after its GPU. Gives the problems that the seed lacks."""
+    gpu = devices.target_of(devices.pick(device)).gpu
+    seed = folder / f"{gpu.lower().replace(' ', '-')}.db"
+    merge(full, sorted({*folder.glob("*.db")} - {seed}))  # a search starts from what won on other GPUs
+    if todo := untuned(wanted, full, gpu) if budget else wanted:
+        lines = [{"op": problem.op, "shape": problem.shape} for problem in todo]
+        with show_progress() as progress:
+            report = tunedb.tune(workload=lines, db=full, device=device, budget=budget, label="seed", progress=progress)
+        if report.interrupted:
+            raise SystemExit("interrupted; the seed is unchanged")
+    export(seed, db=full, gpu=gpu, compact=True)
+    return untuned(wanted, seed, gpu)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--full", type=Path, metavar="FILE", help="keep every measurement here, and resume from it")
+    parser.add_argument("--budget", metavar="TIME", help="search for this long, among the problems with no winner yet")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch, show_progress() as progress:
-        full = options.full or Path(scratch, "full.db")
-        for workload in sorted(SEEDS.glob("*.jsonl")):
-            if tunedb.tune(workload=workload, db=full, device="cuda", label="seed", progress=progress).interrupted:
-                raise SystemExit("interrupted; the seed is unchanged")
-        print(trim(full, SEEDS))
+    with tempfile.TemporaryDirectory() as scratch:
+        lacking = build(wanted := problems(), "cuda", options.full or Path(scratch, "full.db"), SEEDS, options.budget)
+    print(f"The seed has {len(wanted) - len(lacking)} of {len(wanted)} problems")
+    raise SystemExit(bool(lacking))
 
 
 if __name__ == "__main__":
