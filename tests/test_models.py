@@ -205,6 +205,13 @@ def test_any_modules_linears_are_switched_and_the_rest_is_named():
     assert accelerate(model, quantize="int8") == report
 
 
+def test_int4_spends_all_its_levels_on_a_groups_own_range():
+    model = nn.Linear(128, 4, bias=False)
+    expected = nn.init.uniform_(model.weight, 0, 1).detach().clone()
+    accelerate(model, "int4")
+    assert (model(torch.eye(128)).T - expected).abs().max() < 1.001 / 30
+
+
 def test_a_failed_quantisation_leaves_the_model_as_it_was():
     model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
     nn.init.constant_(model[1].weight, torch.nan)

@@ -59,7 +59,7 @@ def accelerate(model: nn.Module, quantize: str | None = None) -> Acceleration:
     linears = {name: m for name, m in modules.items() if type(m) in (nn.Linear, TunedLinear) and not _obstacle(m)}
     # Everything that can fail comes first, so that an error leaves the model as it was.
     packed = {
-        name: weights.quantize(module.get_parameter("weight"), *SCHEMES[quantize])
+        name: weights.quantize(module.get_parameter("weight"), *SCHEMES[quantize], zero_points="int4" in quantize)
         for name, module in linears.items()
         if quantize and module not in exact
     }
