@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tunedb.records import Candidate
-from tunedb.report.tables import print_table
 
 from .races import Shape, forced, race, ranking, tune
+from .results import print_table
 from .timers import arguments
 
 PEAK = 3.0e6  # bytes a microsecond

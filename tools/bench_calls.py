@@ -11,10 +11,10 @@ import torch.nn.functional as F
 import tunedb
 import tunedb_kernels
 from tunedb import overrides
-from tunedb.report.tables import print_table
 
 from . import stock
 from .bench_tuning import WEIGHTS
+from .results import print_table
 from .timers import Replay, arguments, host_us, interleaved, operands
 
 TINY = {"M": 16, "N": 256, "K": 256, "dtype": "bfloat16"}

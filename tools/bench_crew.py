@@ -13,11 +13,12 @@ from unittest.mock import patch
 import tunedb
 from tunedb import hardware
 from tunedb.records import Batch, Measurement
-from tunedb.report.tables import print_table
 from tunedb.tuner import session
 from tunedb.tuner.crew import Crew, News
 from tunedb.tuner.station import Order
 from tunedb.tuner.worker import Machine
+
+from .results import print_table
 
 CANDIDATES_A_SECOND = 250  # on one H100, finals included
 PROBLEMS_A_GPU = 16

@@ -10,7 +10,8 @@ from pathlib import Path
 from statistics import median
 
 from tunedb.records import to_json
-from tunedb.report.tables import print_table
+
+from .results import print_table
 
 SEED = Path(__file__).parents[1] / "seeds" / "h100-sxm.db"
 PROBLEMS, CANDIDATES = 4000, 250

@@ -14,10 +14,11 @@ import triton
 import triton.language as tl
 
 import tunedb
-from tunedb.report.tables import print_job, print_table
+from tunedb.report.tables import print_job
 from tunedb_kernels.gemm.tiles import multiply_tiles
 
 from . import stock
+from .results import print_table
 from .timers import host_us, interleaved
 
 

@@ -13,11 +13,11 @@ import torch.nn.functional as F
 
 import tunedb
 from tunedb import overrides, registry
-from tunedb.report.tables import print_table
 from tunedb_kernels.experts.moe import uneven_routing
 
 from . import gemm_baselines as stock
 from .races import DATABASE, Case, Shape, race, tune
+from .results import print_table
 from .timers import Replay, arguments, interleaved, operands
 
 LARGEST = [(14336, 4096), (4096, 14336)]

@@ -12,28 +12,24 @@ from unittest.mock import patch
 import torch
 
 import tunedb
-from tunedb.report.tables import print_table
 from tunedb_kernels import accelerate
 
+from .models import CONFIGS
+from .results import print_table
 from .timers import interleaved
 
-NAMES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
-MODELS = {
-    "Llama-3-8B": ("llama", (4096, 14336, 32, 32, 8), 128256),
-    "Qwen2.5-1.5B": ("qwen2", (1536, 8960, 28, 12, 2), 151936),
-}
+MODELS = ("Llama-3-8B", "Qwen2.5-1.5B")
 REPLAYS = 4
 Timer = Callable[[], float]
 
 
 def build(name: str) -> Any:
-    transformers, (family, sizes, vocabulary) = import_module("transformers"), MODELS[name]
-    named = dict(zip(NAMES, sizes, strict=True)) | {"vocab_size": vocabulary, "max_position_embeddings": 32768}
+    transformers = import_module("transformers")
     # Given a mask, `transformers` copies the cache for each query head. Without one it is as fast as PyTorch can be,
     # and right only for a cache that is full.
     transformers.AttentionInterface.register("unmasked", transformers.AttentionInterface()["sdpa"])
     with torch.device("cuda"):
-        config = transformers.AutoConfig.for_model(family, **named, eos_token_id=None)
+        config = transformers.AutoConfig.for_model(**CONFIGS[name], max_position_embeddings=32768, eos_token_id=None)
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
@@ -57,18 +53,21 @@ def graphed(step: Callable[[], object], reset: Callable[[], object]) -> Timer:
     return milliseconds
 
 
-def decoding(model: Any, batch: int, context: int) -> Callable[[], Timer]:
+def decoding(model: Any, batch: int, context: int) -> Callable[..., Timer]:
     """Gives a function that captures a step of the model as it then is. All share one cache, which is nearly full."""
     cache = import_module("transformers").StaticCache(model.config, max_cache_len=context)
     ids = torch.ones((batch, 1), dtype=torch.int64, device="cuda")
-    step = partial(model, ids, position_ids=ids * (context - 1), past_key_values=cache)
-    step()
+    named = {"input_ids": ids, "position_ids": ids * (context - 1), "past_key_values": cache}
+    model(**named)
     for layer in cache.layers:
         layer.keys.normal_()
         layer.values.normal_()
-    return partial(
-        graphed, step, lambda: [layer.cumulative_length.fill_(context - 2 * REPLAYS) for layer in cache.layers]
-    )
+
+    def reset() -> None:
+        for layer in cache.layers:
+            layer.cumulative_length.fill_(context - 2 * REPLAYS)
+
+    return lambda forward=model: graphed(partial(forward, **named), reset)
 
 
 def prefilling(model: Any, tokens: int) -> Callable[[], Timer]:
@@ -127,3 +126,22 @@ def model(folder: Path) -> None:
     tunedb.configure(db=[])
     rows = [row for name in MODELS for row in _rows(name)]
     print_table(["model", "case", "ms", "against stock", "unmasked", "our defaults"], rows, 2)
+
+
+@torch.no_grad()
+def _compiled_row(name: str) -> list[str]:
+    model = build(name)
+    capture, compiled_model = decoding(model, 1, 16384), torch.compile(model.forward, fullgraph=True, dynamic=False)
+    model.config._attn_implementation = "unmasked"
+    timers = {"theirs": capture(compiled_model)}
+    accelerate(model)
+    timers |= {"ours": capture(), "both": capture(compiled_model)}
+    theirs, *ours = interleaved(timers, rounds=5).values()
+    return [name, f"{theirs:.2f}", *(f"{theirs / time:.2f}x" for time in ours)]
+
+
+def compiled(folder: Path) -> None:
+    """Decoding at batch 1 and 16k, against the whole unmasked model under `torch.compile`; all in CUDA graphs."""
+    tunedb.configure(db=[])
+    rows = [*map(_compiled_row, MODELS)]
+    print_table(["model", "torch.compile, ms", "accelerate", "accelerate and torch.compile"], rows, 1)

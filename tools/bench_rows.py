@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tunedb import registry
-from tunedb.report.tables import print_table
 
 from .bench_attention import PEAK
 from .races import Case, race, tune
+from .results import print_table
 from .timers import arguments
 
 WIDTHS = [1024, 1501, 2048, 4096, 5120, 8192, 16384, 32768, 50257, 65536, 131072, 151936, 262144]

@@ -11,13 +11,13 @@ import tunedb
 from tunedb import settings
 from tunedb.lookup.regret import summarise
 from tunedb.records import Candidate
-from tunedb.report.tables import print_table
 from tunedb.runtime import devices
 from tunedb.sharing.exporting import export
 from tunedb.tuner import search
 from tunedb_kernels import linear
 
 from .bench_gemm import LLAMA
+from .results import print_table
 from .timers import Replay, interleaved, operands
 
 WORKLOAD = [{"op": "linear", "shape": {"M": "1..4096", "N": n, "K": k, "dtype": "bfloat16"}} for n, k in LLAMA]

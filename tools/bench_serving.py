@@ -16,11 +16,12 @@ from triton import knobs
 import tunedb
 from tunedb.lookup.regret import summarise
 from tunedb.report.evaluation import evaluate
-from tunedb.report.tables import print_evaluations, print_table
+from tunedb.report.tables import print_evaluations
 from tunedb_kernels import linear
 
 from . import random_shapes, sample_ops, stock
 from .bench_tuning import timed_process
+from .results import print_table
 from .timers import Replay, interleaved, operands
 
 FIRST = {"M": 16, "N": 4096, "K": 4096, "dtype": "bfloat16"}

@@ -7,7 +7,7 @@ import sys
 import time
 from pathlib import Path
 
-from tunedb.report.tables import print_table
+from .results import print_table
 
 CANDIDATES = 250  # for each problem
 

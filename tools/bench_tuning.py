@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from tunedb.report.tables import print_table
+from .results import print_table
 
 WEIGHTS = [(4096, 4096), (6144, 4096), (14336, 4096), (4096, 14336), (1024, 1024)]
 SHAPES: list[dict[str, Any]] = [{"M": m, "N": n, "K": k, "dtype": "bfloat16"} for m in (64, 16) for n, k in WEIGHTS]

@@ -1,6 +1,7 @@
-"""Reproduce the figures in docs/benchmarks.md: `python -m tools.benchmark [SECTION...]`. Needs an NVIDIA GPU."""
+"""Reproduce the figures in docs/benchmarks.md: `python -m tools.benchmark [SECTION...]`. Most need an NVIDIA GPU."""
 
 import argparse
+import inspect
 import os
 import tempfile
 from pathlib import Path
@@ -15,12 +16,15 @@ from . import (
     bench_dropin,
     bench_gemm,
     bench_model,
+    bench_quality,
     bench_rows,
     bench_search,
     bench_serving,
     bench_sharing,
+    bench_sweeps,
     bench_tuning,
 )
+from .results import Page
 
 SECTIONS = {
     "tuning": bench_tuning.tuning,
@@ -37,7 +41,10 @@ SECTIONS = {
     "decode": bench_attention.decode,
     "rows": bench_rows.rows,
     "model": bench_model.model,
+    "model-compiled": bench_model.compiled,
+    "perplexity": bench_quality.perplexity,
     "host": bench_calls.host,
+    "sweeps": bench_sweeps.sweeps,
     "regret": bench_serving.regret,
     "other-op": bench_serving.other_op,
     "first-call": bench_serving.first_call,
@@ -49,27 +56,36 @@ SECTIONS = {
     "database": bench_database.database,
     "sharing": bench_sharing.sharing,
     "sharing-x10": bench_sharing.ten_times,
+    "verify": bench_sweeps.verify,
 }
-ON_ANY_MACHINE = ("crew", "database", "sharing", "sharing-x10")
+ON_ANY_MACHINE = ("perplexity", "sweeps", "crew", "database", "sharing", "sharing-x10")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"{', '.join(SECTIONS)}; by default, all")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="leave the databases here")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="also write the results here, with plots")
     options = parser.parse_args()
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"no section is called {', '.join(sorted(unknown))}")
     target = devices.target_of(devices.pick(None))
     if target.device == "cpu" and not set(options.sections or SECTIONS) <= set(ON_ANY_MACHINE):
         parser.error(f"there is no GPU, and only these sections run without one: {', '.join(ON_ANY_MACHINE)}")
-    print(f"{target.gpu}, driver {target.driver}, {target.runtime}, torch {target.torch}, Triton {target.triton}")
+    stack = f"driver {target.driver}, {target.runtime}, Triton {target.triton}, " * (target.device != "cpu")
+    page, skipped = Page(options.html, f"{target.gpu}, {stack}torch {target.torch}"), []
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["XDG_DATA_HOME"] = scratch  # so that only the shipped databases serve
         os.environ.pop("TUNEDB_DB", None)
         for name in options.sections or SECTIONS:
-            print(f"\n== {name}: {SECTIONS[name].__doc__}", flush=True)
-            SECTIONS[name](options.keep or Path(scratch))
+            with page.section(name, inspect.getdoc(SECTIONS[name]) or ""):
+                try:
+                    SECTIONS[name](options.keep or Path(scratch))
+                except ModuleNotFoundError as error:  # a rival library, or transformers
+                    print(f"Skipped: {error}")
+                    skipped.append(name)
+    if skipped:
+        raise SystemExit(f"Skipped for want of a package: {', '.join(skipped)}")
 
 
 if __name__ == "__main__":

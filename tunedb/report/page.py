@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
+from typing import Any
 
 from plotly.offline import get_plotlyjs
 
@@ -17,7 +18,6 @@ _HEAD = """<!doctype html>
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy"
   content="default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:">
-<title>tunedb report</title>
 <style>
   body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; max-width: 72rem; margin: 2rem auto; padding: 0 1rem }
   h1 { margin-bottom: 0 } h2 { border-bottom: 1px solid #d5dae1; margin-top: 2rem; overflow-wrap: anywhere }
@@ -31,11 +31,21 @@ _HEAD = """<!doctype html>
 
 
 def page(found: Sequence[Section]) -> str:
-    parts = [_HEAD, f"<script>{get_plotlyjs()}</script>", "<h1>What tuning bought</h1>"]
-    parts += [_tag("p", line) for line in gain_text.closing(found)]
+    parts = ["<h1>What tuning bought</h1>", *(_tag("p", line) for line in gain_text.closing(found))]
     for section in found:
         parts += _section(section)
-    return "\n".join([*parts, "</html>\n"])
+    return document("tunedb report", parts)
+
+
+def document(title: str, parts: Iterable[str]) -> str:
+    return "\n".join([_HEAD, _tag("title", title), f"<script>{get_plotlyjs()}</script>", *parts, "</html>\n"])
+
+
+def drawn(figure: Any) -> str:
+    config = {"displayModeBar": False, "responsive": True}
+    return str(
+        figure.to_html(full_html=False, include_plotlyjs=False, config=config, default_height=figure.layout.height)
+    )
 
 
 def _tag(name: str, text: object, attributes: str = "") -> str:
@@ -47,10 +57,7 @@ def _section(section: Section) -> Iterator[str]:
     yield f"<ul>{''.join(_tag('li', line) for line in gain_text.sentences(section))}</ul>"
     for heading, caption, figure in charts(section):
         yield _tag("h3", heading) + _tag("p", caption, ' class="caption"')
-        config = {"displayModeBar": False, "responsive": True}
-        yield figure.to_html(
-            full_html=False, include_plotlyjs=False, config=config, default_height=figure.layout.height
-        )
+        yield drawn(figure)
     columns, rows = gain_text.table(section)
     bad = [row.is_loss or row.result.backend is None for row in section.rows]
     yield "<h3>Problems</h3>" + _tag("p", "Losses, and problems with no winner, come first.", ' class="caption"')

@@ -1,0 +1,63 @@
+"""The seed builder and the benchmark command, as far as they go without a GPU."""
+
+import json
+
+from helpers import TESTS, query, run, store_for
+
+from tunedb import registry
+from tunedb.records import Candidate
+
+
+def in_the_checkout(program):
+    return json.loads(run("-c", program, cwd=TESTS.parent).stdout)
+
+
+def test_a_seed_holds_one_gpus_rows_and_a_second_short_budget_adds_what_the_first_left(tmp_path):
+    other = {"M": 1, "N": 64, "dtype": "float32"}
+    store_for(registry.load("softmax"), tmp_path / "other.db", other, {Candidate("torch"): 1.0}, gpu="CPU of old")
+    (full := tmp_path / "kept").mkdir()
+    lacking = in_the_checkout(f"""if True:
+        from pathlib import Path
+        from tools.build_seed import build, registry
+        wanted = [registry.load("softmax").spec.problem({other} | {{"M": m}}) for m in (1, 8)]
+        arguments = wanted, "cpu", Path({str(full / "full.db")!r}), Path({str(tmp_path)!r}), "0.000001s"
+        print([[problem["M"] for problem in build(*arguments)] for _ in range(2)])
+    """)
+    assert lacking == [[1], []]
+    [seed] = tmp_path.glob("cpu-*.db")
+    assert [row["gpu"] != "CPU of old" for row in query(seed, "SELECT gpu FROM winners")] == [True, True]
+
+
+def test_the_seeds_problems_cover_every_op_and_each_has_a_candidate_on_an_h100():
+    ops = in_the_checkout("""if True:
+        import json
+        from tools.build_seed import problems, registry
+        from tunedb.hardware import find
+        wanted, target = problems(), find("H100", [])
+        assert all(registry.load(problem.op).default(problem, target) for problem in wanted)
+        print(json.dumps(sorted({problem.op for problem in wanted})))
+    """)
+    assert ops == sorted(registry.announced())
+
+
+def test_a_plot_has_a_dot_for_each_ratio_and_none_for_other_cells():
+    figure = in_the_checkout("""if True:
+        from tools.results import plot
+        assert plot(["shape", "µs"], [["4 x 4", "1.5"]], 1) is None
+        rows = [["<b>", 16, "9.5", "1.25x", ""], ["gelu", 64, "3.0", "0.80x", "2.00x"]]
+        print(plot(["fusion", "M", "µs", "eager", "compiled"], rows, 1).to_json())
+    """)
+    dots = {trace["name"]: (trace["x"], trace["y"]) for trace in figure["data"]}
+    assert dots == {"eager": ([1.25, 0.8], [0, 1]), "compiled": ([2.0], [1])}
+    assert figure["layout"]["yaxis"]["ticktext"] == ["&lt;b&gt;, 16", "gelu, 64"]
+
+
+def test_the_manuals_regrets_are_those_that_the_benchmark_gives(tmp_path):
+    printed = run("-m", "tools.benchmark", "sweeps", "--html", page := tmp_path / "page.html", cwd=TESTS.parent).stdout
+    regrets = [line.split("  ") for line in printed.splitlines() if " from " in line]
+    manual = (TESTS.parent / "docs/benchmarks.md").read_text()
+    assert len(regrets) == 6
+    for cells in regrets:
+        interpolated = [cell.strip() for cell in cells if cell][2]
+        assert f"| {interpolated} |" in manual
+        assert interpolated in page.read_text()
