@@ -11,7 +11,6 @@ if __name__ == "kernels":
         sys.modules[__name__] = util.module_from_spec(_spec)
         _spec.loader.exec_module(sys.modules[__name__])
 else:
-    from .attend import rotary  # noqa: F401 (an op of `accelerate`, with no function of its own)
     from .attend.attention import attention
     from .attend.decode_attention import decode_attention
     from .experts.moe import moe

@@ -53,7 +53,6 @@ def test_generate_gives_the_stock_models_logits_padded_or_not_with_either_cache(
     stock = build(family, device)
     report = accelerate(ours := copy.deepcopy(stock))
     assert report.replaced["model.layers.1.self_attn"] == "rotary, attention, decode_attention"
-    assert report.replaced["model.layers.1.post_attention_layernorm"] == "add_rms_norm"
     assert ours.state_dict().keys() == stock.state_dict().keys()
     for prompt in [*prompts(device), prompts(device, "right")[1]]:
         for cache in ("dynamic", "static"):
@@ -114,15 +113,25 @@ def test_under_autocast_the_logits_are_as_close_to_the_truth_as_the_stock_models
         assert (ours(ids).logits - truth).abs().median() < 1.2 * (stock(ids).logits - truth).abs().median()
 
 
-def test_a_layer_whose_forward_was_replaced_keeps_it():
+@torch.no_grad()
+def test_only_the_accelerated_model_calls_the_tuned_rotary_embedding(monkeypatch):
+    stock, ids, called = build("llama"), prompts()[0]["input_ids"], []
+    expected = stock(ids).logits
+    accelerate(ours := copy.deepcopy(stock))
+    monkeypatch.setattr(serving, "announce", lambda problem, _: called.append(problem.op))
+    ours(ids)
+    assert "rotary" in called
+    monkeypatch.setattr("tunedb_kernels.models.angles.rotary", None)
+    assert torch.equal(stock(ids).logits, expected)
+
+
+def test_an_attention_whose_forward_was_replaced_keeps_it():
     model, calls = build("llama"), []
-    for module in (model.model.layers[0], model.model.layers[1].self_attn):
-        module.forward = lambda *args, forward=module.forward, **named: calls.append(1) or forward(*args, **named)
-    report = accelerate(model)
+    attention = model.model.layers[1].self_attn
+    attention.forward = lambda *args, forward=attention.forward, **named: calls.append(1) or forward(*args, **named)
+    assert accelerate(model).replaced["model.layers.1.self_attn"] == "attention, decode_attention"
     model(prompts()[0]["input_ids"])
-    assert len(calls) == 2
-    assert report.replaced["model.layers.0.post_attention_layernorm"] == "rms_norm"
-    assert report.replaced["model.layers.1.self_attn"] == "attention, decode_attention"
+    assert calls == [1]
 
 
 def test_gradients_still_flow():

@@ -97,8 +97,7 @@ class _Model:
     def lines(self, attention: OpSpec) -> Iterator[Line]:
         yield from self._attention(attention)
         yield from self._feed_forward()
-        yield from self._per_token("rms_norm", self._layers + 1, N=self._hidden)
-        yield from self._per_token("add_rms_norm", self._layers, N=self._hidden)
+        yield from self._per_token("rms_norm", 2 * self._layers + 1, N=self._hidden)
         vocabulary = -(-self._size("vocab_size") // self._ranks)
         yield self._line("linear", STEPS, M=f"1..{self._batch}", N=vocabulary, K=self._hidden)
 

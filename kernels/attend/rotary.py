@@ -52,7 +52,6 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     inputs=_inputs,
     tolerance=lambda problem: tolerance(getattr(torch, problem["dtype"]), 4, 2),  # the two products may cancel
     examples=["M=64,Hq=8,Hkv=2,D=64,dtype=bfloat16"],
-    autocast=True,
 )
 def op(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     return _rotated(q, cos, sin), _rotated(k, cos, sin)

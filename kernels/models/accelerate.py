@@ -14,6 +14,7 @@ from ..attend.call import HEAD_SIZES
 from ..quant import weights
 from ..quant.packing import GROUP_SIZES
 from ..tensors import DTYPES
+from . import angles
 from .modules import QuantizedLinear, TunedExperts, TunedLinear, TunedMLP, TunedRMSNorm
 
 FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
@@ -45,7 +46,7 @@ def accelerate(model: nn.Module, quantize: str | None = None) -> Acceleration:
     """Switch the model to the tuned ops, in place, and say what was replaced and what was left.
 
     In any module that is each `nn.Linear`. In a Llama, Mistral, Mixtral, Qwen2, Qwen3 or Qwen3-MoE of `transformers`
-    it is also the attention with its rotary embedding, the norms, the feed-forwards and the experts.
+    it is also the attention, the rotary embedding, the norms, the feed-forwards and the experts.
 
     quantize: "int8", "fp8", "int4" (groups of 128), "int4_g64" or "int4_g32". It replaces the weights of the linear
     layers, but for the LM head and any weight that is shared.
@@ -76,12 +77,7 @@ def accelerate(model: nn.Module, quantize: str | None = None) -> Acceleration:
             report.replaced[name] = op + " (not quantised)" * bool(quantize and op in ("linear", "moe"))
         elif next(module.parameters(recurse=False), None) is not None:
             report.left[name] = _obstacle(module) or f"no tuned op for this {type(module).__name__}"
-    if any(map(_is_known, modules.values())):
-        _switch_layers(modules, report)
-    for name, module in modules.items():
-        if type(module).__name__.endswith("Attention") and name not in report.replaced:
-            report.left.setdefault(name, f"no tuned op for this {type(module).__name__}")
-    report.left = {name: report.left[name] for name in modules if name in report.left}
+    _switch_attention(modules, report)
     return report
 
 
@@ -131,24 +127,20 @@ def _op_of(module: nn.Module) -> str | None:
     return {TunedLinear: "linear", TunedRMSNorm: "rms_norm", TunedExperts: "moe"}.get(type(module))
 
 
-def _switch_layers(modules: dict[str, Any], report: Acceleration) -> None:
-    from . import interface  # these import transformers
-    from .layers import FusedAttention, FusedLayer, fuse
+def _switch_attention(modules: dict[str, Any], report: Acceleration) -> None:
+    layers = {name: module for name, module in modules.items() if type(module).__name__.endswith("Attention")}
+    for module in modules.values():
+        if _is_known(module) and hasattr(module, "set_attn_implementation"):
+            own = [name for name, layer in layers.items() if getattr(layer, "config", None) is module.config]
+            if all(layers[name].head_dim in HEAD_SIZES for name in own) and module.dtype in DTYPES:
+                from . import interface  # which imports transformers
 
-    attentions = {name: module for name, module in modules.items() if type(module).__name__.endswith("Attention")}
-    for model in filter(_is_known, modules.values()):
-        if hasattr(model, "set_attn_implementation") and model.dtype in DTYPES:
-            own = {name: m for name, m in attentions.items() if getattr(m, "config", None) is model.config}
-            if all(module.head_dim in HEAD_SIZES for module in own.values()):
-                model.set_attn_implementation(interface.NAME)
-                for name, module in own.items():
-                    if _is_known(module) and not _obstacle(module):
-                        fuse(module, FusedAttention)
-                    report.replaced[name] = (
-                        "rotary, " * isinstance(module, FusedAttention) + "attention, decode_attention"
-                    )
-    for name, layer in modules.items():
-        if _is_known(layer) and not _obstacle(layer) and isinstance(getattr(layer, "self_attn", None), FusedAttention):
-            fuse(layer, FusedLayer)
-        if isinstance(layer, FusedLayer) and type(layer.post_attention_layernorm) is TunedRMSNorm:
-            report.replaced[f"{name}.post_attention_layernorm"] = "add_rms_norm"
+                module.set_attn_implementation(interface.NAME)
+                for name in own:
+                    if _is_known(layers[name]) and not _obstacle(layers[name]):
+                        angles.switch(layers[name])
+                    rotates = isinstance(layers[name], angles.TunedRotation)
+                    report.replaced[name] = "rotary, " * rotates + "attention, decode_attention"
+    for name in layers.keys() - report.replaced.keys() - report.left.keys():
+        report.left[name] = f"no tuned op for this {type(layers[name]).__name__}"
+    report.left = {name: report.left[name] for name in modules if name in report.left}
