@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import re
 
 import pytest
 import torch
@@ -84,7 +85,7 @@ def test_generate_under_torch_compile(device):
 
 @pytest.mark.parametrize("quantize", [None, "int8"])
 def test_an_accelerated_model_can_be_accelerated_again_copied_and_pickled(quantize):
-    model, prompt = build("mixtral"), prompts()[1]
+    model, prompt = build("qwen3_moe"), prompts()[1]
     report, expected = accelerate(model, quantize), generated(model, prompt)
     for again in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert accelerate(again, quantize) == report
@@ -134,8 +135,9 @@ def test_an_attention_whose_forward_was_replaced_keeps_it():
     assert calls == [1]
 
 
-def test_gradients_still_flow():
-    stock, ids = build("qwen2"), prompts()[0]["input_ids"]
+@pytest.mark.parametrize("family", ["qwen2", "mixtral"])
+def test_gradients_still_flow(family):
+    stock, ids = build(family), prompts()[0]["input_ids"]
     accelerate(ours := copy.deepcopy(stock))
     gradients = (torch.autograd.grad(m(ids, labels=ids).loss, [*m.parameters()]) for m in (ours, stock))
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-4)
@@ -146,7 +148,7 @@ def test_the_derived_workload_is_what_the_accelerated_model_calls(family, quanti
     model, called = build(family), set()
     model.config.save_pretrained(tmp_path)
     monkeypatch.setattr(serving, "announce", lambda problem, _: called.add(problem))
-    accelerate(model, quantize)
+    report = accelerate(model, quantize)
     for prompt in prompts():
         for cache in ("dynamic", "static"):
             generated(model, prompt, cache_implementation=cache, disable_compile=True)
@@ -162,6 +164,7 @@ def test_the_derived_workload_is_what_the_accelerated_model_calls(family, quanti
 
     assert buckets(called) <= buckets(derived)
     assert layers(called) == layers(derived)
+    assert {problem.op for problem in called} == {*re.findall(r"\w+", str(report.replaced))} & {*registry.names()}
 
 
 LLAMA_70B = {"model_type": "llama", "hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
@@ -212,6 +215,36 @@ def test_any_modules_linears_are_switched_and_the_rest_is_named():
     assert "torch.float64" in report.left["4"]
     torch.testing.assert_close(model[:4](x), expected, rtol=0.02, atol=0.02)
     assert accelerate(model, quantize="int8") == report
+
+
+class Adapted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.base, self.halves = nn.Linear(32, 32), nn.Linear(32, 64)
+        self.adapter = nn.ModuleDict({"default": nn.Linear(32, 32)})
+        nn.init.orthogonal_(self.base.weight)
+
+    def first_half(self, x):
+        return x @ self.halves.weight[:32].T
+
+    @torch.no_grad()
+    def forward(self, x):
+        adapter = self.adapter["default"]
+        return self.base(x) + adapter(x.to(adapter.weight.dtype)) + self.first_half(x)
+
+
+@torch.no_grad()
+def test_a_weight_that_another_module_reads_is_not_quantised():
+    encoder = nn.TransformerEncoderLayer(32, 4, 64, batch_first=True)
+    model, x = nn.Sequential(Adapted(), encoder).eval(), torch.randn(2, 5, 32)
+    expected, report = model(x), accelerate(model, "int8")
+    assert [name for name, op in report.replaced.items() if op.startswith("quant_linear")] == ["0.base"]
+    torch.testing.assert_close(model(x), expected, rtol=0.05, atol=0.05)
+
+
+def test_a_model_can_be_quantised_after_it_was_accelerated():
+    accelerate(model := build("qwen2"))
+    assert accelerate(model, "int8") == accelerate(build("qwen2"), "int8")
 
 
 def test_int4_spends_all_its_levels_on_a_groups_own_range():

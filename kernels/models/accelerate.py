@@ -14,8 +14,9 @@ from ..attend.call import HEAD_SIZES
 from ..quant import weights
 from ..quant.packing import GROUP_SIZES
 from ..tensors import DTYPES
-from . import angles
+from .angles import TunedRotation
 from .modules import QuantizedLinear, TunedExperts, TunedLinear, TunedMLP, TunedRMSNorm
+from .sparing import spared
 
 FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
 ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh", "relu": "relu"}
@@ -49,14 +50,14 @@ def accelerate(model: nn.Module, quantize: str | None = None) -> Acceleration:
     it is also the attention, the rotary embedding, the norms, the feed-forwards and the experts.
 
     quantize: "int8", "fp8", "int4" (groups of 128), "int4_g64" or "int4_g32". It replaces the weights of the linear
-    layers, but for the LM head and any weight that is shared.
+    layers, but for the LM head and any weight that is shared, or that another module reads.
     """
     if not isinstance(model, nn.Module):
         raise UsageError(f"accelerate needs a torch.nn.Module; got a {type(model).__name__}")
     if quantize not in (None, *SCHEMES):
         raise UsageError(f"accelerate cannot quantize to {quantize!r}; it takes {', '.join(map(repr, SCHEMES))}")
     report, modules = Acceleration(), dict(model.named_modules())
-    exact = _needing_their_weights(model)
+    exact = spared(model)
     linears = {name: m for name, m in modules.items() if type(m) in (nn.Linear, TunedLinear) and not _obstacle(m)}
     # Everything that can fail comes first, so that an error leaves the model as it was.
     packed = {
@@ -73,24 +74,13 @@ def accelerate(model: nn.Module, quantize: str | None = None) -> Acceleration:
             module.__class__ = TunedLinear
         elif _is_known(module) and not _obstacle(module):
             _convert(module, ACTIVATIONS.get(getattr(getattr(module, "config", config), "hidden_act", "")))
+    for name, module in modules.items():  # what a feed-forward calls depends on what became of its layers
         if op := _op_of(module):
             report.replaced[name] = op + " (not quantised)" * bool(quantize and op in ("linear", "moe"))
         elif next(module.parameters(recurse=False), None) is not None:
             report.left[name] = _obstacle(module) or f"no tuned op for this {type(module).__name__}"
     _switch_attention(modules, report)
     return report
-
-
-def _needing_their_weights(model: nn.Module) -> set[nn.Module]:
-    """LM heads, modules that share a weight, and those whose parent reads their weights itself."""
-    uses = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
-    exact = {module for module in model.modules() if any(uses[id(p)] > 1 for p in module.parameters(recurse=False))}
-    for module in model.modules():
-        if isinstance(module, nn.TransformerEncoderLayer):
-            exact.update(module.children())
-        elif hasattr(module, "get_output_embeddings"):
-            exact.add(module.get_output_embeddings())  # type: ignore[operator]
-    return exact
 
 
 def _obstacle(module: nn.Module) -> str | None:
@@ -116,7 +106,8 @@ def _convert(module: Any, activation: str | None) -> None:
     elif kind.endswith("MLP") and activation and module.gate_proj.bias is None:
         module.__class__, module.activation = TunedMLP, activation
     elif kind.endswith("Experts") and activation and (module.down_proj.is_cpu or module.down_proj.element_size() == 2):
-        module.__class__, module.activation = TunedExperts, activation
+        TunedExperts.cover(module)
+        module.activation = activation
 
 
 def _op_of(module: nn.Module) -> str | None:
@@ -124,7 +115,9 @@ def _op_of(module: nn.Module) -> str | None:
         return "gated_linear" if type(module.gate_proj) is TunedLinear else None
     if isinstance(module, QuantizedLinear):
         return f"quant_linear, {module.weight.scheme}"
-    return {TunedLinear: "linear", TunedRMSNorm: "rms_norm", TunedExperts: "moe"}.get(type(module))
+    if isinstance(module, TunedExperts):
+        return "moe"
+    return {TunedLinear: "linear", TunedRMSNorm: "rms_norm"}.get(type(module))
 
 
 def _switch_attention(modules: dict[str, Any], report: Acceleration) -> None:
@@ -138,8 +131,8 @@ def _switch_attention(modules: dict[str, Any], report: Acceleration) -> None:
                 module.set_attn_implementation(interface.NAME)
                 for name in own:
                     if _is_known(layers[name]) and not _obstacle(layers[name]):
-                        angles.switch(layers[name])
-                    rotates = isinstance(layers[name], angles.TunedRotation)
+                        TunedRotation.cover(layers[name])
+                    rotates = isinstance(layers[name], TunedRotation)
                     report.replaced[name] = "rotary, " * rotates + "attention, decode_attention"
     for name in layers.keys() - report.replaced.keys() - report.left.keys():
         report.left[name] = f"no tuned op for this {type(layers[name]).__name__}"

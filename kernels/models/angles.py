@@ -10,38 +10,21 @@ from functools import cache, partial
 from types import CellType, FunctionType
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.compiler import is_compiling
 
 from ..attend.rotary import op as rotary
+from .modules import Overlay
 
 NAME = "apply_rotary_pos_emb"
 
 
-class TunedRotation(nn.Module):
+class TunedRotation(Overlay):
     def forward(self, *args: Any, **named: Any) -> Any:
         stock: Any = super().forward
         if is_compiling():  # the compiler can fuse the stock code with the cache's update
             return stock(*args, **named)
         return _rebound(stock.__func__)(self, *args, **named)
-
-    def __reduce__(self: Any) -> tuple[Any, ...]:
-        """The class is made at run time, so a pickle names the stock one."""
-        return _blank, type(self).__bases__[1:], self.__getstate__()
-
-
-def switch(attention: Any) -> None:
-    attention.__class__ = _subclass(attention.__class__)
-
-
-@cache
-def _subclass(stock: Any) -> Any:
-    """`transformers` finds a model's layers by their class, and by its name."""
-    return type(stock.__name__, (TunedRotation, stock), {})
-
-
-def _blank(stock: Any) -> object:
-    return object.__new__(_subclass(stock))
 
 
 @cache

@@ -54,7 +54,7 @@ def attend(
     **others: Any,
 ) -> tuple[Tensor, None]:
     mask, starts, ends, (batch, _, length, _) = attention_mask, None, None, query.shape
-    if mask is not None and mask.dtype == torch.int32:
+    if mask is not None and mask.dtype == torch.int32 and mask.shape[:3] == (2, 1, 1):
         starts, ends = mask[:, 0, 0, :batch]
         mask = None
     causal = mask is None and length > 1 and (getattr(module, "is_causal", True) if is_causal is None else is_causal)

@@ -1,5 +1,9 @@
 """The classes that a model's modules are turned into. Each keeps the attributes, and so the state, that it had."""
 
+from functools import cache
+from typing import Any
+
+import torch
 from torch import Tensor, nn
 
 from ..experts.moe import moe
@@ -8,6 +12,28 @@ from ..gemm.linear import linear
 from ..quant.quant_linear import quant_linear
 from ..quant.weights import QuantizedWeight
 from ..rows.rms_norm import rms_norm
+
+
+class Overlay(nn.Module):
+    """A class that goes on top of a module's stock one, whose `forward` stays within reach of `super()`."""
+
+    @classmethod
+    def cover(cls: Any, module: Any) -> None:
+        module.__class__ = _subclass(cls, module.__class__)
+
+    def __reduce__(self: Any) -> tuple[Any, ...]:
+        """The class is made at run time, so a pickle names its two bases."""
+        return _blank, type(self).__bases__, self.__getstate__()
+
+
+@cache
+def _subclass(overlay: Any, stock: Any) -> Any:
+    """`transformers` finds a model's layers by their class, and by its name."""
+    return type(stock.__name__, (overlay, stock), {})
+
+
+def _blank(overlay: Any, stock: Any) -> object:
+    return object.__new__(_subclass(overlay, stock))
 
 
 class TunedLinear(nn.Linear):
@@ -47,12 +73,15 @@ class TunedMLP(nn.Module):
         return self.down_proj(hidden)  # type: ignore[no-any-return]
 
 
-class TunedExperts(nn.Module):
+class TunedExperts(Overlay):
     gate_up_proj: Tensor
     down_proj: Tensor
     activation: str
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        inputs = hidden_states, top_k_weights, self.gate_up_proj, self.down_proj
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):  # `moe` has no backward
+            return super().forward(hidden_states, top_k_index, top_k_weights)  # type: ignore[no-any-return]
         if top_k_weights.dtype != hidden_states.dtype:  # as under autocast
             top_k_weights = top_k_weights.float()
         return moe(hidden_states, self.gate_up_proj, self.down_proj, top_k_weights, top_k_index, self.activation)
