@@ -41,3 +41,14 @@ def db(tmp_path):
 def device(request):
     torch.manual_seed(0)
     return request.param
+
+
+@pytest.fixture
+def smol():
+    """The name of a small real model."""
+    name = "HuggingFaceTB/SmolLM2-135M"
+    try:
+        pytest.importorskip("transformers").AutoConfig.from_pretrained(name)
+    except OSError:
+        pytest.skip(f"cannot download {name}")
+    return name

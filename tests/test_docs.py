@@ -5,6 +5,7 @@ import re
 import shlex
 
 import pytest
+import torch
 import typer
 from helpers import TESTS, cli, query, run
 
@@ -38,9 +39,30 @@ def test_the_serving_examples_run():
     assert len(workload.to_tune(workload.entry_of(line, registry.spec) for line in lines)) == 41
 
 
-def test_the_built_in_ops_example_runs():
-    [program] = blocks("docs/ops.md", "python")
-    assert run("-c", program + "print(y.shape)").stdout.strip() == "torch.Size([16, 256])"
+def names_after(page, **given):
+    try:
+        exec("\n".join(blocks(page, "python")), given)
+    finally:
+        torch.set_default_device(None)  # which an example may have set
+    return given
+
+
+@pytest.mark.parametrize(("page", "shape"), [("ops", (16, 256)), ("attention", (2, 8, 64)), ("rows", (16, 4096))])
+def test_the_built_in_ops_examples_run(page, shape):
+    assert names_after(f"docs/{page}.md")["y"].shape == shape
+
+
+def test_the_readmes_calls_run():
+    x, w = torch.ones(2, 128), torch.ones(16, 128)
+    y = names_after("README.md", x=x, w=w, bias=torch.zeros(16))["y"]
+    torch.testing.assert_close(y, x @ w.T, rtol=1.01 / 15, atol=0)  # half of one of int4's steps
+
+
+def test_the_models_examples_run(smol, capsys):
+    assert names_after("docs/models.md")["model"].name_or_path == smol
+    assert "30 x model.layers.*.mlp: gated_linear" in capsys.readouterr().out
+    [words] = commands("docs/models.md")
+    assert "to time" in cli(*words, "--max-batch", 1, "--dry-run").stdout
 
 
 def test_the_example_op_is_tuned_and_served():

@@ -267,16 +267,6 @@ def test_in_a_checkout_the_folder_kernels_gives_way_to_the_other_project_of_that
     run("-c", "from kernels import THEIRS", cwd=TESTS.parent, env={"PYTHONPATH": tmp_path})
 
 
-@pytest.fixture
-def smol():
-    name = "HuggingFaceTB/SmolLM2-135M"
-    try:
-        transformers.AutoConfig.from_pretrained(name)
-    except OSError:
-        pytest.skip(f"cannot download {name}")
-    return name
-
-
 def test_tune_takes_a_hugging_face_id(db, smol):
     [result] = tunedb.tune("rotary", model=smol, max_batch=1, max_context=1, db=db, device="cpu").results
     assert result.shape == {"M": 1, "Hq": 9, "Hkv": 3, "D": 64, "dtype": "bfloat16"}
