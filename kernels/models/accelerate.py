@@ -57,7 +57,7 @@ def accelerate(model: nn.Module, quantize: str | None = None) -> Acceleration:
     if quantize not in (None, *SCHEMES):
         raise UsageError(f"accelerate cannot quantize to {quantize!r}; it takes {', '.join(map(repr, SCHEMES))}")
     report, modules = Acceleration(), dict(model.named_modules())
-    exact = spared(model)
+    exact = spared(model) if quantize else set()
     linears = {name: m for name, m in modules.items() if type(m) in (nn.Linear, TunedLinear) and not _obstacle(m)}
     # Everything that can fail comes first, so that an error leaves the model as it was.
     packed = {
