@@ -4,6 +4,8 @@ import copy
 import json
 import pickle
 import re
+import runpy
+from itertools import pairwise
 
 import pytest
 import torch
@@ -11,7 +13,7 @@ from helpers import TESTS, cli, cli_json, run
 from torch import nn
 
 import tunedb
-from tunedb import UsageError, models, registry, workload
+from tunedb import UsageError, hardware, models, registry, workload
 from tunedb.lookup.buckets import bucket_of
 from tunedb.runtime import serving
 from tunedb_kernels import accelerate
@@ -70,6 +72,33 @@ def test_in_bf16_the_logits_are_as_close_to_the_truth_as_the_stock_models(family
     with torch.no_grad():
         truth = copy.deepcopy(stock).float()(ids).logits
         assert (ours(ids).logits - truth).abs().median() < 1.2 * (stock(ids).logits - truth).abs().median()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["Llama-3-8B", "Qwen2.5-1.5B", "Qwen3-30B-A3B"])
+def test_at_real_widths_the_seed_serves_every_call_and_the_logits_are_as_close_as_the_stock_models(name):
+    if not any(row["gpu"] == hardware.local_target().gpu for row in cli_json("list", "rotary")):
+        pytest.skip("this GPU has no seed")
+    sizes = runpy.run_path(TESTS.parent / "tools/models.py")["CONFIGS"][name] | {"num_hidden_layers": 2}
+    with torch.device("cuda"):
+        config = transformers.AutoConfig.for_model(**sizes, eos_token_id=None)
+        stock = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    accelerate(ours := copy.deepcopy(stock))
+    tunedb.configure(on_miss="error")
+
+    @torch.no_grad()
+    def logits(model, ids, mask):
+        """Of the prompt, and of three tokens that are then decoded."""
+        cache, steps = transformers.DynamicCache(config=config), []
+        for start, end in pairwise([0, 297, 298, 299, 300]):
+            steps.append(model(ids[:, start:end], mask[:, :end], past_key_values=cache, logits_to_keep=1).logits)
+        return torch.cat(steps, 1)
+
+    wide, ids = copy.deepcopy(stock).float(), torch.randint(1000, (4, 300), device="cuda")
+    mask = torch.arange(300, device="cuda") >= torch.tensor([[0], [5], [100], [290]], device="cuda")
+    for batch in (1, 4):
+        truth, theirs, result = (logits(model, ids[:batch], mask[:batch]) for model in (wide, stock, ours))
+        assert (result - truth).abs().median() < 1.2 * (theirs - truth).abs().median()
 
 
 def test_generate_under_torch_compile(device):

@@ -2,7 +2,8 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -31,6 +32,14 @@ def build(name: str) -> Any:
     with torch.device("cuda"):
         config = transformers.AutoConfig.for_model(**CONFIGS[name], max_position_embeddings=32768, eos_token_id=None)
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+@contextmanager
+def on_defaults() -> Iterator[None]:
+    with patch.dict(os.environ, TUNEDB_DISABLE="1"):
+        tunedb.configure()
+        yield
+    tunedb.configure()
 
 
 def graphed(step: Callable[[], object], reset: Callable[[], object]) -> Timer:
@@ -98,10 +107,8 @@ def _rows(name: str) -> list[list[str]]:
             timers[case][way] = make()
 
     def capture_ours(which: dict[str, Callable[[], Timer]]) -> None:
-        with patch.dict(os.environ, TUNEDB_DISABLE="1"):
-            tunedb.configure()
+        with on_defaults():
             capture("defaults", which)
-        tunedb.configure()
         capture("tuned", which)
 
     stock_ms = generating_ms(model)
@@ -110,6 +117,8 @@ def _rows(name: str) -> list[list[str]]:
     capture("unmasked", cases | narrow)
     accelerate(model)
     capture_ours(cases)
+    with on_defaults():
+        defaults_ms = generating_ms(model)
     tuned_ms, weights = generating_ms(model), [*model.parameters()]  # the graphs still read them
     accelerate(model, "int4")
     capture_ours(narrow)
@@ -118,7 +127,8 @@ def _rows(name: str) -> list[list[str]]:
         *others, tuned = interleaved(ways, rounds=3).values()
         rows.append([name, case, f"{tuned:.2f}", *(f"{other / tuned:.2f}x" for other in others)])
     del weights
-    return [*rows, [name, "eager generate, a token", f"{tuned_ms:.2f}", f"{stock_ms / tuned_ms:.2f}x", "", ""]]
+    eager = [f"{tuned_ms:.2f}", f"{stock_ms / tuned_ms:.2f}x", "", f"{defaults_ms / tuned_ms:.2f}x"]
+    return [*rows, [name, "eager generate, a token", *eager]]
 
 
 def model(folder: Path) -> None:
@@ -126,22 +136,32 @@ def model(folder: Path) -> None:
     tunedb.configure(db=[])
     rows = [row for name in MODELS for row in _rows(name)]
     print_table(["model", "case", "ms", "against stock", "unmasked", "our defaults"], rows, 2)
+    print("Signatures that were interpolated:", sum(counts["nearest"] for counts in tunedb.stats().values()))
+
+
+def compiled_forward(model: Any, *, descent: bool = False) -> Any:
+    """With coordinate descent, Inductor tunes its own kernels, and writes the products of one row itself."""
+    return torch.compile(model.forward, fullgraph=True, dynamic=False, options={"coordinate_descent_tuning": descent})
 
 
 @torch.no_grad()
-def _compiled_row(name: str) -> list[str]:
+def _compiled_rows(name: str) -> list[list[str]]:
+    torch.compiler.reset()
     model = build(name)
-    capture, compiled_model = decoding(model, 1, 16384), torch.compile(model.forward, fullgraph=True, dynamic=False)
+    capture = decoding(model, 1, 16384)
     model.config._attn_implementation = "unmasked"
-    timers = {"theirs": capture(compiled_model)}
+    timers = {"plain": capture(compiled_forward(model)), "descent": capture(compiled_forward(model, descent=True))}
     accelerate(model)
-    timers |= {"ours": capture(), "both": capture(compiled_model)}
-    theirs, *ours = interleaved(timers, rounds=5).values()
-    return [name, f"{theirs:.2f}", *(f"{theirs / time:.2f}x" for time in ours)]
+    with on_defaults():
+        timers["accelerate, on its defaults"] = capture()
+    timers |= {"accelerate": capture(), "accelerate, then torch.compile": capture(compiled_forward(model))}
+    times = interleaved(timers, rounds=5)
+    theirs = times.pop("plain"), times.pop("descent")
+    return [[name, way, f"{ms:.2f}", *(f"{other / ms:.2f}x" for other in theirs)] for way, ms in times.items()]
 
 
 def compiled(folder: Path) -> None:
     """Decoding at batch 1 and 16k, against the whole unmasked model under `torch.compile`; all in CUDA graphs."""
     tunedb.configure(db=[])
-    rows = [*map(_compiled_row, MODELS)]
-    print_table(["model", "torch.compile, ms", "accelerate", "accelerate and torch.compile"], rows, 1)
+    for name in MODELS:
+        print_table(["model", "way", "ms", "against torch.compile", "with coordinate descent"], _compiled_rows(name), 2)

@@ -50,10 +50,10 @@ def _is_worth_its_rows(problem: Problem) -> bool:
 
 
 def untuned(wanted: Sequence[Problem], full: Path, gpu: str) -> list[Problem]:
-    """Those that have no fresh winner of their own."""
+    """Those that have no fresh winner of their own. Another driver's counts: users' drivers differ anyway."""
     with tunedb.Database(full) as database:
         choices = [database.lookup(problem.op, problem.shape, gpu) for problem in wanted]
-    return [p for p, choice in zip(wanted, choices, strict=True) if choice.match != "exact" or choice.stale]
+    return [p for p, c in zip(wanted, choices, strict=True) if c.match != "exact" or {*c.stale} - {"driver"}]
 
 
 def build(wanted: Sequence[Problem], device: str, full: Path, folder: Path, budget: str | None) -> list[Problem]:
