@@ -7,6 +7,7 @@ import gpu_ops
 import pytest
 import torch
 import triton
+from helpers import run
 from plain_kernels import scale
 
 from tunedb import hardware, registry
@@ -115,3 +116,21 @@ def test_a_compiler_abort_costs_one_binary_and_the_cache_can_be_moved(tmp_path, 
     monkeypatch.setattr(triton, "compile", None)
     [binary] = toy.plan(works, problem, target, toy.inputs(problem, META))._binaries()
     assert binary.compile().name == "double_kernel"
+
+
+def test_a_cache_serves_a_process_that_meets_the_kernels_in_another_order():
+    program = """if True:
+        from tunedb import hardware, registry
+        from tunedb.runtime.plan import META
+        from tunedb.shapes import problem_of
+        target, entries = hardware.find("H100", []), set()
+        for op in map(registry.load, sorted(registry.names())[::STEP]):
+            problem = problem_of(op.spec, op.examples[0])
+            for candidate in [*{c.backend: c for c in op.candidates(problem, target)}.values()][::STEP]:
+                plan = op.plan(candidate, problem, target, op.inputs(problem, META))
+                entries |= {binary._index().name for binary in plan._binaries()}
+        print(*sorted(entries))
+    """
+    forwards, backwards = (run("-c", program.replace("STEP", step)).stdout.split() for step in ("1", "-1"))
+    assert len(forwards) > 20
+    assert forwards == backwards

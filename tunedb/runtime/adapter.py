@@ -4,6 +4,7 @@ import hashlib
 import inspect
 import json
 import os
+import threading
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -26,7 +27,7 @@ from triton.experimental.gluon._runtime import GluonASTSource
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor as GluonDescriptor
 from triton.runtime.cache import triton_key
 from triton.runtime.errors import OutOfResources, PTXASError
-from triton.runtime.jit import JITFunction, create_function_from_signature
+from triton.runtime.jit import DependenciesFinder, JITCallable, JITFunction, create_function_from_signature
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 __all__ = ["OutOfResources"]
@@ -198,6 +199,27 @@ def _backend(arch: str) -> Any:
     return make_backend(GPUTarget("cuda", int(arch.removeprefix("sm_")), 32))
 
 
+_hashing = threading.Lock()
+
+
+def _settle_hash(function: Any) -> None:
+    """Give it the same hash in every process, or one process could not find what another has compiled.
+
+    Before 3.8, Triton counts a helper's global constants only if something else had the helper hashed first.
+    """
+
+    def helper_first(finder: Any, helper: Any) -> None:
+        hash(helper)
+        merge(finder, helper)
+
+    with _hashing:
+        merge, DependenciesFinder._update_hash = DependenciesFinder._update_hash, helper_first
+        try:
+            hash(function)
+        finally:
+            DependenciesFinder._update_hash = merge
+
+
 _binders: dict[tuple[int, str], tuple[Any, Callable[..., Any]]] = {}
 _binaries: dict[object, "Binary"] = {}
 
@@ -214,6 +236,9 @@ def specialise(
     kernel: Any, arch: str, args: Sequence[Any], keywords: Mapping[str, Any]
 ) -> tuple["Binary", dict[str, Any]]:
     """The binary that Triton would pick for these arguments, and all the arguments in the kernel's order."""
+    for value in (kernel, *args, *keywords.values()):
+        if isinstance(value, JITCallable) and value.hash is None:
+            _settle_hash(value)
     bound, specialisation, options = binder(kernel, arch)(*args, **keywords)
     key = (id(kernel), arch, *specialisation, *options.items())
     binary = _binaries.get(key) or _binaries.setdefault(key, Binary(kernel, arch, bound, specialisation, options))
