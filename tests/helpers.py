@@ -50,7 +50,7 @@ def new_run():
     return Run(f"{os.getpid()}-{number}", f"2026-01-01T00:00:00.{number:06}+00:00", "0", "made up")
 
 
-def store(path, where, times, *, spec=GEMM, target=H100, sources=None, run=None):
+def store(path, where, times, *, spec=GEMM, target=H100, sources=None, run=None, **flags):
     """One finished tuning. Each value of `times` is a time, or a dict of a measurement's columns."""
     run = run or new_run()
     rows = [
@@ -64,7 +64,8 @@ def store(path, where, times, *, spec=GEMM, target=H100, sources=None, run=None)
     ]
     with Writer(path) as writer:
         writer.declare(spec)
-        writer.add(problem_of(spec, where), target, run, rows, finished=True, default=spec.defaults.get(target.device))
+        default = spec.defaults.get(target.device)
+        writer.add(problem_of(spec, where), target, run, rows, finished=True, default=default, **flags)
 
 
 def query(path, sql, *parameters):

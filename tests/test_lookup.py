@@ -265,6 +265,15 @@ def test_a_far_neighbours_winner_that_no_near_one_timed_does_not_win(db):
     assert ask(db, shape(32))[0] == tiled(16)
 
 
+@pytest.mark.parametrize(("exhaustive", "winner"), [(True, tiled(8)), (False, tiled(16))])
+def test_short_searches_do_not_crowd_out_a_full_one(db, exhaustive, winner):
+    for k in range(1024, 1072, 8):
+        store(db, shape(16, k=k), {tiled(8): 10.0, VENDOR: 20.0}, exhaustive=exhaustive)
+    store(db, shape(16, k=896), {tiled(16): 10.0, tiled(8): {"failure": "wrong"}, VENDOR: 20.0})
+    offered = Database(db).lookup("gemm", shape(16, k=1000), gpu="H100")
+    assert Candidate.of(offered.backend, offered.config) == winner
+
+
 @pytest.mark.parametrize("name", ["h100-column-sum", "h100-logsumexp", "h200-transpose"])
 def test_other_ops_are_predicted_from_their_rows_alone(tmp_path, name):
     [report] = evaluate(sweep(name, tmp_path))

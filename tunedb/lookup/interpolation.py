@@ -21,6 +21,7 @@ from .ranking import Standings, slowdowns
 
 NEIGHBOURS = 6
 SHORTLIST = 8  # the candidates that each neighbour puts forward
+THOROUGH, MAX_NEIGHBOURS = 16, 18  # a search that timed fewer candidates counts as that share of a neighbour
 SLOW = 0.15  # a log slowdown past this only says "slow": one bad neighbour must not outvote several good ones
 UNMEASURED = 0.1  # a neighbour that lacks a candidate says "slow" too, with this share of its weight
 PADDING, LAST_WAVE, IDLE = 0.15, 0.05, 0.1  # how much of each kind of waste shows in the time, at least
@@ -100,7 +101,7 @@ class Interpolator:
                 groups += group[: len(group) // 2], group[len(group) // 2 :]
 
     def predict(self, sizes: Sizes, without: Sizes | None = None) -> Prediction:
-        found = self.nearest(sizes, NEIGHBOURS, without)
+        found = [*self._enough(self.nearest(sizes, MAX_NEIGHBOURS, without))]
         neighbours = [self._neighbour(tuning) for _, tuning in found]
         entrants: dict[Candidate, int] = {}
         for neighbour in neighbours:
@@ -131,6 +132,15 @@ class Interpolator:
             scores.append((total / weights, candidate))
         scores.sort()
         return Prediction([candidate for _, candidate in scores], [tuning for _, tuning in found])
+
+    def _enough(self, nearest: Sequence[tuple[float, Tuning]]) -> Iterator[tuple[float, Tuning]]:
+        """A short search tries only what suits its own sizes, so several of them must not crowd out a full one."""
+        counted = 0
+        for distance, tuning in nearest:
+            yield distance, tuning
+            counted += THOROUGH if tuning.exhaustive else min(THOROUGH, len(self._standings(tuning).ranked))
+            if counted >= NEIGHBOURS * THOROUGH:
+                return
 
     def _strength(self, neighbours: Sequence[Tuning]) -> float:
         """How strongly waste shows in this op's times around here: little if memory limits it, more if not.
