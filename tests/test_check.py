@@ -1,8 +1,11 @@
 """The check that stands between a candidate and its time."""
 
+from copy import copy
+
 import pytest
 import torch
 
+from tunedb import registry
 from tunedb.shapes import problem_of
 from tunedb.tuner.check import Checker
 from tunedb_kernels.gemm.linear import op
@@ -57,3 +60,13 @@ def test_reading_past_an_input_poisons_the_result():
         return x.as_strided(x.shape, x.stride(), x.storage_offset() + 1) @ w.T
 
     assert "NaN" in checker("M=4,N=8,K=8,dtype=fp32").check(overread).reason
+
+
+def test_an_op_with_a_fake_runs_its_reference_only_in_high_precision_and_still_checks_dtypes():
+    dtypes = []
+    counted = copy(attention := registry.load("decode_attention"))
+    vars(counted)["reference"] = lambda q, *rest: dtypes.append(q.dtype) or attention.reference(q, *rest)
+    check = Checker(counted, problem_of(attention.spec, attention.examples[0]), torch.device("cpu")).check
+    assert dtypes == [torch.float32]
+    assert check(attention.reference).failure is None
+    assert check(lambda *args: attention.reference(*args).float()).failure == "wrong"
