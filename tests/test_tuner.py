@@ -270,9 +270,10 @@ def test_a_missing_device_is_named(db):
         tunedb.tune("growing", "n=8", db=db, device="cuda:99")
 
 
-def test_a_final_that_is_too_noisy_to_unseat_a_slower_default_is_held_again():
+@pytest.mark.parametrize(("brief", "rounds"), [(False, contest.ROUNDS), (True, contest.BRIEF_ROUNDS)])
+def test_a_final_that_is_too_noisy_to_unseat_a_slower_default_is_held_again_in_full(brief, rounds):
     default, faster = Candidate("default"), Candidate("faster")
-    noise = iter([20] * 2 * contest.ROUNDS + [1] * 2 * contest.ROUNDS)
+    noise = iter([20] * 2 * rounds + [1] * 2 * contest.ROUNDS)
 
     class Throttled:
         restarts = 0
@@ -283,6 +284,6 @@ def test_a_final_that_is_too_noisy_to_unseat_a_slower_default_is_held_again():
             middle, swing = 200 if candidate == default else 185, next(noise)
             return [middle - swing, middle + swing]
 
-    screened = {c: Measurement(c, "", new_run(), "screen", 190.0) for c in (default, faster)}
-    outcomes = contest.final(Throttled(), Task(None, None, default, 2, [], screened, [], True, False), screened)
-    assert [(outcome.time_us, outcome.spread_us) for outcome in outcomes.values()] == [(200, 2), (185, 2)]
+    screened = {c: Measurement(c, "", new_run(), "screen", us) for c, us in ((default, 195.0), (faster, 190.0))}
+    outcomes = contest.final(Throttled(), Task(None, None, default, 2, [], screened, [], True, False), screened, brief)
+    assert [outcome[:3] for outcome in outcomes.values()] == [(200, 2, 16), (185, 2, 16)]

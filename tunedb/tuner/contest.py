@@ -49,7 +49,6 @@ def final(
     """
     rejected: dict[Candidate, Outcome] = {}
     admitted: dict[Candidate, Outcome] = {}
-    rounds = BRIEF_ROUNDS if brief else ROUNDS
     while finalists := _finalists(task, {c: m for c, m in screened.items() if c not in rejected}, brief):
         restarts = bench.restarts
         if candidate := next((c for c in finalists if c not in admitted), None):
@@ -57,9 +56,9 @@ def final(
             outcome = bench.attempt(task.problem, Worker.admit, candidate, time_of(screened[candidate]), stressed)
             (rejected if outcome.failure else admitted)[candidate] = outcome
         else:
-            samples, failure = _rounds(bench, task.problem, finalists, rounds, rest=0)
+            samples, failure = _rounds(bench, task.problem, finalists, BRIEF_ROUNDS if brief else ROUNDS, rest=0)
             if not failure and _too_noisy(task.default, {c: _summarised(admitted[c], samples[c]) for c in finalists}):
-                samples, failure = _rounds(bench, task.problem, finalists, rounds, rest=REST)
+                samples, failure = _rounds(bench, task.problem, finalists, ROUNDS, rest=REST)
             if not failure:
                 return rejected | {c: _summarised(admitted[c], samples[c]) for c in finalists}
             rejected |= failure
