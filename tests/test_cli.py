@@ -8,7 +8,6 @@ from helpers import H100, TESTS, VENDOR, cli, cli_json, query, run, shape, store
 from tunedb import registry
 
 SHAPE = "M=32,N=64,K=64,dtype=bf16"
-UNSEEDED = {"rotary"}  # as the manual says
 
 
 @pytest.fixture
@@ -147,7 +146,7 @@ def test_doctor_finds_each_seed_small_fresh_and_with_every_op():
     for seed in seeds:
         findings = [finding for finding in cli_json("doctor", "--db", seed) if "problems on" in finding["detail"]]
         assert "source" not in str(findings), "a kernel changed: rebuild the seed with `python -m tools.build_seed`"
-        assert {*registry.announced()} - {finding["subject"] for finding in findings} <= UNSEEDED
+        assert {finding["subject"] for finding in findings} == {*registry.announced()}
         assert seed.stat().st_size < 5_000_000
 
 

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from helpers import TESTS, query, run, store_for
 
 from tunedb import registry
@@ -38,6 +39,16 @@ def test_the_seeds_problems_cover_every_op_and_each_has_a_candidate_on_an_h100()
         print(json.dumps(sorted({problem.op for problem in wanted})))
     """)
     assert ops == sorted(registry.announced())
+
+
+@pytest.mark.parametrize(("seed", "gpu"), [("h100-sxm.db", "H100 SXM"), ("h200.db", "H200")])
+def test_a_seed_lacks_only_the_problems_that_the_manual_names(seed, gpu):
+    lacking = in_the_checkout(f"""if True:
+        import json
+        from tools.build_seed import SEEDS, problems, untuned
+        print(json.dumps([[p.op, p["M"], p["N"]] for p in untuned(problems(), SEEDS / {seed!r}, {gpu!r})]))
+    """)
+    assert sorted(lacking) == [["rms_norm", 1 << power, 128] for power in range(14, 19)]
 
 
 def test_a_plot_has_a_dot_for_each_ratio_and_none_for_other_cells():

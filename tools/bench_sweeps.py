@@ -12,21 +12,21 @@ from tunedb.sharing.exporting import export
 
 from .results import print_table
 
-SWEEPS, SEED = Path(__file__).with_name("sweeps"), Path(__file__).parents[1] / "seeds/h100-sxm.db"
+SWEEPS, SEEDS = Path(__file__).with_name("sweeps"), Path(__file__).parents[1] / "seeds"
 
 
 def sweeps(folder: Path) -> None:
     """Regret on the exhaustive sweeps in `tools/sweeps/`, and what it grows by in a serving database."""
-    files = {"seed": SEED}
+    files = {seed.stem: seed for seed in SEEDS.glob("*.db")}
     for packed in SWEEPS.glob("*.db.xz"):
         (path := folder / packed.stem).write_bytes(lzma.decompress(packed.read_bytes()))
         files[path.stem] = path
-    pairs = [("seed", "h100-random"), ("h100-grid", "h100-between"), ("seed", "seed")]
+    pairs = [("h200", "h200-random"), ("h100-sxm", "h100-random"), ("h100-grid", "h100-between")]
     pairs += [(name, name) for name in ("h100-column-sum", "h100-logsumexp", "h200-transpose")]
     rows = []
     for known, truth in pairs:
-        ops, thinned = ["linear"] * (known == "seed"), export(folder / "thinned.db", db=files[known]).path
-        [whole], [thin] = (evaluate(Database(db), ops, truth=Database(files[truth])) for db in (files[known], thinned))
+        thinned = export(folder / "thinned.db", db=files[known]).path
+        [whole], [thin] = (evaluate(Database(db), truth=Database(files[truth])) for db in (files[known], thinned))
         regrets = ["{geomean:.3f}, {p95:.2f}, {worst:.2f}".format(**whole[way]) for way in WAYS]
         loss = thin["interpolated"]["geomean"] / whole["interpolated"]["geomean"] - 1
         rows.append([f"{truth} from {known}", whole["problems"], *regrets, f"{loss:.2%}"])
@@ -36,6 +36,6 @@ def sweeps(folder: Path) -> None:
 def verify(folder: Path) -> None:
     """`tunedb verify` on the H100 seed's winners of `linear`."""
     start = time.perf_counter()
-    command = [sys.executable, "-m", "tunedb", "verify", "linear", "--db", str(SEED)]
+    command = [sys.executable, "-m", "tunedb", "verify", "linear", "--db", str(SEEDS / "h100-sxm.db")]
     print(subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False).stdout)
     print(f"In {time.perf_counter() - start:.0f} s")

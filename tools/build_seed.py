@@ -12,6 +12,7 @@ from tunedb.records import Problem
 from tunedb.runtime import devices
 from tunedb.sharing.exporting import export
 from tunedb.sharing.importing import merge
+from tunedb_kernels.attend.call import HEAD_SIZES
 
 from .models import CONFIGS, SHARDED
 
@@ -20,6 +21,7 @@ MAX_BATCH, MAX_CONTEXT = 16, 16384
 MAX_TOKENS = 8192  # of one call. Larger ones are slow to tune, and are won by the same candidates
 QUANTISED_ROWS = (1, 4, 16, 32, 64, 256)
 PADDED_BATCH = 4
+HEADS = 32  # a norm of a head has so many rows for each token
 
 
 def problems() -> list[Problem]:
@@ -46,7 +48,8 @@ def _is_worth_its_rows(problem: Problem) -> bool:
         return bool(problem["B"] == batch and batch * problem["L"] <= MAX_TOKENS)
     if problem.op == "quant_linear":
         return problem["M"] in QUANTISED_ROWS
-    return bool(problem.shape.get("M", 0) <= MAX_TOKENS)
+    of_a_head = problem.op == "rms_norm" and problem["N"] in HEAD_SIZES
+    return bool(problem.shape.get("M", 0) <= MAX_TOKENS * (HEADS if of_a_head else 1))
 
 
 def untuned(wanted: Sequence[Problem], full: Path, gpu: str) -> list[Problem]:
