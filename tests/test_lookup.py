@@ -270,8 +270,7 @@ def test_short_searches_do_not_crowd_out_a_full_one(db, exhaustive, winner):
     for k in range(1024, 1072, 8):
         store(db, shape(16, k=k), {tiled(8): 10.0, VENDOR: 20.0}, exhaustive=exhaustive)
     store(db, shape(16, k=896), {tiled(16): 10.0, tiled(8): {"failure": "wrong"}, VENDOR: 20.0})
-    offered = Database(db).lookup("gemm", shape(16, k=1000), gpu="H100")
-    assert Candidate.of(offered.backend, offered.config) == winner
+    assert ask(db, shape(16, k=1000))[0] == winner
 
 
 @pytest.mark.parametrize("name", ["h100-column-sum", "h100-logsumexp", "h200-transpose"])

@@ -10,9 +10,10 @@ from tunedb import Database
 from tunedb.report.evaluation import WAYS, evaluate
 from tunedb.sharing.exporting import export
 
+from .build_seed import SEEDS
 from .results import print_table
 
-SWEEPS, SEEDS = Path(__file__).with_name("sweeps"), Path(__file__).parents[1] / "seeds"
+SWEEPS = Path(__file__).with_name("sweeps")
 
 
 def sweeps(folder: Path) -> None:

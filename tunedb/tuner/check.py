@@ -105,9 +105,7 @@ class Checker:
         self.args = [self._guarded_copy(arg) if isinstance(arg, Tensor) else arg for arg in made]
         self._inputs = [(buffer, buffer.clone()) for buffer in self._allocations]
         # A vendor library may take longer to plan the reference for a new shape than all the rest of a short search.
-        outputs = op.fake(*op.inputs(problem, META)) if op.fake else op.reference(*made)
-        self._layouts = [(output.shape, output.dtype) for output in tensors(outputs)]
-        del outputs
+        self._layouts = [(output.shape, output.dtype) for output in tensors((op.fake or op.reference)(*made))]
         self._fake = op.fake
         length = problem[op.reduction] if op.reduction else 1
         self._expected = [
