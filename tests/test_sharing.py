@@ -158,6 +158,14 @@ def test_a_serving_database_is_small_and_interpolates_as_well(tmp_path, db):
     assert db.stat().st_size < len(before) / 2
 
 
+def test_a_problem_that_several_short_searches_tuned_is_thinned_like_any_other(tmp_path, db):
+    for first in (1, 11, 21):
+        screens = {tiled(block): {"stage": "screen", "time_us": block} for block in range(first, first + 10)}
+        store(db, shape(16), screens | {VENDOR: 100})
+    kept = query(export(tmp_path / "serving.db", db=db).path, "SELECT time_us FROM measurements ORDER BY 1")
+    assert [row["time_us"] for row in kept] == [*range(1, 8), 100]
+
+
 def test_prune_drops_replaced_rows_and_on_request_stale_ones(db):
     op, candidate = toy_ops.limited, Candidate.of("tuned", {"ms": 0.02})
     for n, changes in ((8, {}), (8, {}), (16, {"torch": "1.0"}), (32, {"gpu": "CPU elsewhere", "torch": "1.0"})):

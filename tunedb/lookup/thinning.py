@@ -1,16 +1,16 @@
 """Which of a problem's rows can go without changing what is served, or hardly."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from itertools import chain
 
-from ..records import Batch, Candidate, Measurement, OpSpec, Tuning
+from ..records import Batch, Candidate, Measurement, OpSpec, Target, Tuning
 from .interpolation import SHORTLIST, Interpolator, Sizes, sizes_of
 from .ranking import passed, standings
 
 RIVALS = 16  # a runner-up stays if it is on the shortlist of one of this many nearest problems
-FEW = 2 * SHORTLIST  # rows that are not worth thinning
+FEW = 2 * SHORTLIST  # so few rows of a problem, over all its runs, are not worth thinning
 REGION = 512  # they are sought among at most this many, so that the time grows in step with the database
 
 
@@ -63,10 +63,13 @@ class Contenders:
 
     def thin(self, batches: Sequence[Batch]) -> list[Batch]:
         """The finalists, the failures and the contenders of the finished tunings."""
-        problem, kept = batches[0].problem, []
-        for batch in current(batches):
+        problem, kept, batches = batches[0].problem, [], current(batches)
+        rows = Counter[Target]()
+        for batch in batches:
+            rows[batch.target] += len(batch.rows)
+        for batch in batches:
             if place := self._places.get(((batch.target, problem.traits), sizes_of(problem))):
-                kept += [batch] if len(batch.rows) <= FEW else self._thinned(batch, *place)
+                kept += [batch] if rows[batch.target] <= FEW else self._thinned(batch, *place)
         return kept
 
     def _thinned(self, batch: Batch, tuning: Tuning, around: Interpolator) -> list[Batch]:
