@@ -29,7 +29,7 @@ FIRST = {"M": 16, "N": 4096, "K": 4096, "dtype": "bfloat16"}
 
 def regret(folder: Path) -> None:
     """50 random problems that no seed holds, against tuning each one exhaustively."""
-    shapes = random_shapes.linear(50, seed=4)
+    shapes = random_shapes.linear(50, seed=5)
     truth = tunedb.tune("linear", shapes, db=folder / "truth.db").db
     ratios = []
     for shape in shapes:

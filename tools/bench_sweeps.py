@@ -1,10 +1,13 @@
 """What stored measurements show: of interpolation, of thinning, and of how well they hold up."""
 
+import json
 import lzma
 import subprocess
 import sys
 import time
+from collections import Counter
 from pathlib import Path
+from statistics import geometric_mean
 
 from tunedb import Database
 from tunedb.report.evaluation import WAYS, evaluate
@@ -37,6 +40,12 @@ def sweeps(folder: Path) -> None:
 def verify(folder: Path) -> None:
     """`tunedb verify` on the H100 seed's winners of `linear`."""
     start = time.perf_counter()
-    command = [sys.executable, "-m", "tunedb", "verify", "linear", "--db", str(SEEDS / "h100-sxm.db")]
-    print(subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False).stdout)
-    print(f"In {time.perf_counter() - start:.0f} s")
+    command = [sys.executable, "-m", "tunedb", "verify", "linear", "--db", str(SEEDS / "h100-sxm.db"), "--json"]
+    printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False).stdout  # 1 means a bad winner
+    results, seconds = json.loads(printed), time.perf_counter() - start
+    (folder / "verified.json").write_text(printed)
+    drifts = [result["drift"] for result in results if result["drift"]]
+    print(f"In {seconds:.0f} s:", ", ".join(f"{n} {name}" for name, n in Counter(r["status"] for r in results).items()))
+    close = sum(abs(drift - 1) <= 0.02 for drift in drifts) / len(drifts)
+    print(f"Today's time over the stored one: geomean {geometric_mean(drifts):.3f}, {close:.0%} within 2%,", end=" ")
+    print(f"from {min(drifts):.2f} to {max(drifts):.2f}")
