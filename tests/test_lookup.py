@@ -258,6 +258,13 @@ def test_the_seed_predicts_random_shapes_of_linear(tmp_path):
     assert report["interpolated"]["p95"] <= 1.10
 
 
+@pytest.mark.parametrize(("k", "winner"), [(4104, VENDOR), (4992, tiled(16))])
+def test_a_size_that_is_a_multiple_of_8_but_not_of_16_follows_its_like(db, k, winner):
+    store(db, shape(16, k=4096), {tiled(16): 10.0, VENDOR: 13.0})
+    store(db, shape(16, k=5000), {tiled(16): 13.0, VENDOR: 10.0})
+    assert ask(db, shape(16, k=k))[0] == winner
+
+
 def test_a_far_neighbours_winner_that_no_near_one_timed_does_not_win(db):
     store(db, shape(16), {tiled(16): 10.0, tiled(8): 11.0, VENDOR: 20.0})
     store(db, shape(64), {tiled(16): 10.5, tiled(8): 10.0, VENDOR: 20.0})
@@ -267,10 +274,10 @@ def test_a_far_neighbours_winner_that_no_near_one_timed_does_not_win(db):
 
 @pytest.mark.parametrize(("exhaustive", "winner"), [(True, tiled(8)), (False, tiled(16))])
 def test_short_searches_do_not_crowd_out_a_full_one(db, exhaustive, winner):
-    for k in range(1024, 1072, 8):
+    for k in range(1024, 1120, 16):
         store(db, shape(16, k=k), {tiled(8): 10.0, VENDOR: 20.0}, exhaustive=exhaustive)
     store(db, shape(16, k=896), {tiled(16): 10.0, tiled(8): {"failure": "wrong"}, VENDOR: 20.0})
-    assert ask(db, shape(16, k=1000))[0] == winner
+    assert ask(db, shape(16, k=1008))[0] == winner
 
 
 @pytest.mark.parametrize("name", ["h100-column-sum", "h100-logsumexp", "h200-transpose"])

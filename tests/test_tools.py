@@ -42,13 +42,13 @@ def test_the_seeds_problems_cover_every_op_and_each_has_a_candidate_on_an_h100()
 
 
 @pytest.mark.parametrize(("seed", "gpu"), [("h100-sxm.db", "H100 SXM"), ("h200.db", "H200")])
-def test_a_seed_lacks_only_the_problems_that_the_manual_names(seed, gpu):
+def test_a_seed_has_a_fresh_winner_for_every_problem(seed, gpu):
     lacking = in_the_checkout(f"""if True:
         import json
         from tools.build_seed import SEEDS, problems, untuned
-        print(json.dumps([[p.op, p["M"], p["N"]] for p in untuned(problems(), SEEDS / {seed!r}, {gpu!r})]))
+        print(json.dumps([str(p) for p in untuned(problems(), SEEDS / {seed!r}, {gpu!r})]))
     """)
-    assert sorted(lacking) == [["rms_norm", 1 << power, 128] for power in range(14, 19)]
+    assert lacking == []
 
 
 def test_a_plot_has_a_dot_for_each_ratio_and_none_for_other_cells():

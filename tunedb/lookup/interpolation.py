@@ -27,7 +27,7 @@ UNMEASURED = 0.1  # a neighbour that lacks a candidate says "slow" too, with thi
 PADDING, LAST_WAVE, IDLE = 0.15, 0.05, 0.1  # how much of each kind of waste shows in the time, at least
 MAX_STRENGTH = 5.0  # and how many times that, where the neighbours prove it
 OUTPUT_AXIS = 1.2  # the size of the whole output is an axis too, since it sets the number of programs
-MISALIGNED = {8: 0.0, 4: 3.0, 2: 4.0, 1: 5.0}  # so is each fixed size's divisibility, which sets the width of loads
+MISALIGNED = {16: 0, 8: 2, 4: 3, 2: 4, 1: 5}  # so is each fixed size's divisibility, which sets the width of loads
 
 Sizes = tuple[int, ...]
 
@@ -166,7 +166,7 @@ class Interpolator:
         sizes = list(zip(*problems, strict=True)) or [()] * len(self._floors)
         logs = [[log(size + floor) for size in axis] for axis, floor in zip(sizes, self._floors, strict=True)]
         output = [OUTPUT_AXIS * sum(parts) for parts in zip(*compress(logs, self._in_output), strict=True)]
-        alignments = [[MISALIGNED[gcd(size, 8)] for size in sizes[place]] for place in self._fixed]
+        alignments = [[MISALIGNED[gcd(size, 16)] for size in sizes[place]] for place in self._fixed]
         return list(zip(*logs, output or [0.0] * len(problems), *alignments, strict=True))
 
     def _neighbour_of(self, tuning: Tuning) -> _Neighbour:
