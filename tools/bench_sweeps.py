@@ -25,7 +25,8 @@ def sweeps(folder: Path) -> None:
     for packed in SWEEPS.glob("*.db.xz"):
         (path := folder / packed.stem).write_bytes(lzma.decompress(packed.read_bytes()))
         files[path.stem] = path
-    pairs = [("h200", "h200-random"), ("h100-sxm", "h100-random"), ("h100-grid", "h100-between")]
+    pairs = [(seed, f"{seed[:4]}-{kind}") for kind in ("fresh", "random") for seed in ("h100-sxm", "h200")]
+    pairs += [("h100-grid", "h100-between")]
     pairs += [(name, name) for name in ("h100-column-sum", "h100-logsumexp", "h200-transpose")]
     rows = []
     for known, truth in pairs:
