@@ -28,10 +28,11 @@ def sweeps(folder: Path) -> None:
     pairs = [(seed, f"{seed[:4]}-{kind}") for kind in ("fresh", "random") for seed in ("h100-sxm", "h200")]
     pairs += [("h100-grid", "h100-between")]
     pairs += [(name, name) for name in ("h100-column-sum", "h100-logsumexp", "h200-transpose")]
+    thinned = {known: export(folder / f"{known}-thinned.db", db=files[known]).path for known in dict(pairs)}
     rows = []
     for known, truth in pairs:
-        thinned = export(folder / "thinned.db", db=files[known]).path
-        [whole], [thin] = (evaluate(Database(db), truth=Database(files[truth])) for db in (files[known], thinned))
+        measured = Database(files[truth])
+        [whole], [thin] = (evaluate(Database(db), truth=measured) for db in (files[known], thinned[known]))
         regrets = ["{geomean:.3f}, {p95:.2f}, {worst:.2f}".format(**whole[way]) for way in WAYS]
         loss = thin["interpolated"]["geomean"] / whole["interpolated"]["geomean"] - 1
         rows.append([f"{truth} from {known}", whole["problems"], *regrets, f"{loss:.2%}"])

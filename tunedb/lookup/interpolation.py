@@ -76,16 +76,16 @@ class Interpolator:
         self._contrast = lru_cache(maxsize=16384)(self._contrast_of)
         self._tiling, self._neighbour = cache(self._tiling_of), cache(self._neighbour_of)
 
-    def nearest(self, sizes: Sizes, count: int, without: Sizes | None = None) -> list[tuple[float, Tuning]]:
+    def nearest(self, sizes: Sizes, count: int, without: Sizes | None = None) -> Iterator[tuple[float, Tuning]]:
         distances = list(map(dist, self._places, repeat(self._places_of([sizes])[0])))
-        heap, found, index, last = distances.copy(), list[tuple[float, Tuning]](), -1, -1.0
+        heap, index, last = distances.copy(), -1, -1.0
         heapify(heap)  # of bare floats, which is several times quicker than `nsmallest` with a key
-        while heap and len(found) < count:
+        while heap and count:
             distance = heappop(heap)
             index, last = distances.index(distance, index + 1 if distance == last else 0), distance
             if self._points[index].sizes != without:
-                found.append((distance, self._points[index]))
-        return found
+                count -= 1
+                yield distance, self._points[index]
 
     def regions(self, most: int) -> Iterator[list[Tuning]]:
         """The points in groups of at most so many, each the result of halving along the longest axis."""
@@ -133,7 +133,7 @@ class Interpolator:
         scores.sort()
         return Prediction([candidate for _, candidate in scores], [tuning for _, tuning in found])
 
-    def _enough(self, nearest: Sequence[tuple[float, Tuning]]) -> Iterator[tuple[float, Tuning]]:
+    def _enough(self, nearest: Iterator[tuple[float, Tuning]]) -> Iterator[tuple[float, Tuning]]:
         """A short search tries only what suits its own sizes, so several of them must not crowd out a full one."""
         counted = 0
         for distance, tuning in nearest:
