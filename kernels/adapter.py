@@ -1,17 +1,85 @@
-"""Every use of a private name of torch by the built-in ops."""
+"""Every use of a private name of torch by the built-in ops, each with the public way that serves where it is gone."""
 
+import logging
 from collections.abc import Callable
-from typing import Any
+from importlib import import_module
+from types import ModuleType
+from typing import Any, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-addmm_activation = torch._addmm_activation
-int_mm = torch._int_mm
-scaled_mm = torch._scaled_mm
-softmax_backward = torch._softmax_backward_data
-cudnn_attention = torch._scaled_dot_product_cudnn_attention
-flash_attention = torch._scaled_dot_product_flash_attention
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_missing: list[str] = []
+
+
+def _report(name: str) -> None:
+    if not _missing:
+        logging.getLogger("tunedb").warning("%s is gone, so the built-in ops take a slower way. Upgrade tunedb", name)
+    _missing.append(name)
+
+
+def _private(public: Function) -> Function:
+    """torch's function of this one's name, or else this one."""
+    if not hasattr(torch, public.__name__):
+        _report(f"torch.{public.__name__}")
+    return getattr(torch, public.__name__, public)
+
+
+def experimental(module: str, package: str | None) -> ModuleType | None:
+    """A module of ours that is written against an interface which Triton may change at any time."""
+    try:
+        return import_module(module, package)
+    except (ImportError, AttributeError) as error:
+        _report(f"a part of Triton ({error})")
+        return None
+
+
+def _addmm_activation(bias: Tensor, a: Tensor, b: Tensor, use_gelu: bool, out: Tensor | None = None) -> Tensor:
+    y = torch.addmm(bias, a, b, out=out)
+    return y.copy_(F.gelu(y, approximate="tanh")) if use_gelu else y.relu_()
+
+
+def _int_mm(a: Tensor, b: Tensor) -> Tensor:
+    return (a.double() @ b.double()).int()
+
+
+def _scaled_mm(
+    a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, bias: Tensor | None = None, *, out_dtype: torch.dtype
+) -> Tensor:
+    y = a.float() @ b.float() * a_scale * b_scale
+    return (y if bias is None else y + bias).to(out_dtype)
+
+
+def _softmax_backward_data(grad: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+    wide = y.float()
+    return (wide * (grad - (wide * grad).sum(dim, keepdim=True))).to(dtype).contiguous()
+
+
+def _scaled_dot_product_flash_attention(
+    q: Tensor, k: Tensor, v: Tensor, dropout: float, is_causal: bool, scale: float | None
+) -> tuple[Tensor]:
+    """Its causal mask is the lower right one."""
+    length, keys, mask = q.shape[2], k.shape[2], None
+    if is_causal and length != keys:
+        mask, is_causal = q.new_ones((length, keys), dtype=torch.bool).tril_(keys - length), False
+    return (F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal, scale=scale, enable_gqa=True),)
+
+
+def _scaled_dot_product_cudnn_attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: None, with_sums: bool, dropout: float, is_causal: bool, scale: float | None
+) -> tuple[Tensor]:
+    return _scaled_dot_product_flash_attention(q, k, v, dropout, is_causal, scale)
+
+
+addmm_activation = _private(_addmm_activation)
+int_mm = _private(_int_mm)
+scaled_mm = _private(_scaled_mm)
+softmax_backward = _private(_softmax_backward_data)
+cudnn_attention = _private(_scaled_dot_product_cudnn_attention)
+flash_attention = _private(_scaled_dot_product_flash_attention)
 
 
 class KeepsDtypes(torch.nn.Module):

@@ -3,6 +3,8 @@
 from functools import cache
 from typing import Any
 
+import triton
+
 from tunedb import Target
 
 
@@ -13,6 +15,11 @@ def is_sm80(target: Target) -> bool:
 def is_sm90(target: Target) -> bool:
     """Hopper or later, where a kernel may start while the one before it drains, and there is bf16 arithmetic."""
     return _sm(target.arch) >= 90
+
+
+def has_tma(target: Target) -> bool:
+    """After Hopper, drivers up to CUDA 13.1 encode small tensors' descriptors wrongly. Triton 3.7 mends that."""
+    return _sm(target.arch) == 90 or (is_sm90(target) and not (target.triton or triton.__version__).startswith("3.6."))
 
 
 def has_fp8(target: Target) -> bool:

@@ -75,8 +75,10 @@ def query(path, sql, *parameters):
 
 
 def environment(**extra):
-    paths = [str(TESTS), *filter(None, [os.environ.get("PYTHONPATH")])]
-    return os.environ | {"PYTHONPATH": os.pathsep.join(paths)} | {name: str(value) for name, value in extra.items()}
+    """A PYTHONPATH among the extras goes before the tests' folder and this process's own, which may hold tunedb."""
+    paths = filter(None, [extra.pop("PYTHONPATH", None), TESTS, os.environ.get("PYTHONPATH")])
+    extra["PYTHONPATH"] = os.pathsep.join(map(str, paths))
+    return os.environ | {name: str(value) for name, value in extra.items()}
 
 
 def run(*words, expect=0, env=None, **options):

@@ -75,3 +75,25 @@ def self_described(x, y, n, BLOCK: tl.constexpr):
 def in_gluon(x, y, n, BLOCK: gl.constexpr):
     places = gl.program_id(0) * BLOCK + gl.arange(0, BLOCK, gl.BlockedLayout([1], [32], [4], [0]))
     gl.store(y + places, 2 * gl.load(x + places))
+
+
+@triton.jit
+def keyword_only(x, y, n, *, BLOCK: tl.constexpr, factor=2.0):
+    places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(y + places, factor * tl.load(x + places, places < n), places < n)
+
+
+@triton.jit
+def variadic(y, n, *xs, BLOCK: tl.constexpr):
+    places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for place in tl.static_range(len(xs)):
+        total += tl.load(xs[place] + places, places < n)
+    tl.store(y + places, total, places < n)
+
+
+@triton.jit
+def awkward(key, _device, _options, n, num_warps: tl.constexpr, BLOCK: tl.constexpr):
+    """Its parameters have names that a wrapper might use, and one is also a launch option."""
+    places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(_device + places, _options * tl.load(key + places, places < n), places < n)

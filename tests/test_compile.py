@@ -12,7 +12,7 @@ from plain_kernels import scale
 
 from tunedb import hardware, registry
 from tunedb.records import Candidate
-from tunedb.runtime import adapter
+from tunedb.runtime import triton_adapter
 from tunedb.shapes import problem_of
 from tunedb.tuner.compiler import CompilePool
 from tunedb.tuner.live.forks import compile_all
@@ -25,7 +25,7 @@ META = torch.device("meta")
 
 def test_forks_of_a_program_compile_its_kernels_and_report_those_that_fail(tmp_path, monkeypatch):
     def binary(block):
-        return adapter.specialise(scale, "sm_90", (torch.ones(8), torch.ones(8), 8), {"BLOCK": block})[0]
+        return triton_adapter.specialise(scale, "sm_90", (torch.ones(8), torch.ones(8), 8), {"BLOCK": block})[0]
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     binary(16).compile()

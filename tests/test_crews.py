@@ -21,7 +21,8 @@ EVERYTHING = sorted((n, ms) for n in SIZES for ms in (0, 0.4, 0.6, 0.8))
 
 
 def screens(db, gpu="%"):
-    sql = "SELECT sizes ->> 'n' AS n, config ->> 'ms' AS ms FROM timings WHERE stage = 'screen' AND gpu LIKE ?"
+    sql = """SELECT json_extract(sizes, '$.n') AS n, json_extract(config, '$.ms') AS ms
+        FROM timings WHERE stage = 'screen' AND gpu LIKE ?"""
     return sorted((row["n"], row["ms"]) for row in query(db, sql, gpu))
 
 

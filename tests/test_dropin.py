@@ -5,6 +5,8 @@ import json
 import sys
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -13,14 +15,17 @@ from helpers import TESTS, cli, cli_json, query
 from plain_kernels import (
     DEVICE,
     accumulate,
+    awkward,
     blocks,
     configs,
     described,
     in_gluon,
+    keyword_only,
     marked,
     paired,
     scale,
     self_described,
+    variadic,
     vectors,
 )
 from triton.runtime.autotuner import Autotuner
@@ -121,6 +126,57 @@ def test_each_option_does_what_it_does_in_triton(tuning, option, by_keyword):
             yield x.tolist(), y.tolist(), str(tuned.best_config)
 
     assert [*history(tunedb.autotune)] == [*history(triton.autotune)]
+
+
+SIGNATURES = {
+    "keyword-only": (keyword_only, lambda x, y: ((x, y, 50), {})),
+    "keyword-only, given": (keyword_only, lambda x, y: ((x, y), {"n": 50, "factor": 2.0})),
+    "variadic": (variadic, lambda x, y: ((y, 50, x / 2, x / 2, x.half()), {})),
+    "variadic, as a tuple": (variadic, lambda x, y: ((y, 50, (x, x)), {})),
+    "awkward names": (awkward, lambda x, y: ((x, y, 2.0, 50), {})),
+    "a dict among the options": (scale, lambda x, y: ((x, y, 50), {"extern_libs": {}})),
+}
+
+
+@pytest.mark.parametrize("signature", SIGNATURES)
+def test_a_signature_works_wherever_it_works_in_triton(tuning, db, signature):
+    kernel, arguments = SIGNATURES[signature]
+    args, keywords = arguments(*vectors(50))
+    try:
+        kernel[blocks(50)](*args, **keywords, BLOCK=16, num_warps=2)
+    except Exception as error:
+        pytest.skip(f"this Triton does not take it: {error!r:.80}")
+    tuned = tunedb.autotune(configs(16, 32, num_warps=2), ["n"])(kernel)
+    for _ in range(3):
+        args, keywords = arguments(*(pair := vectors(50)))
+        compiled = tuned[blocks(50)](*args, **keywords)
+        assert torch.equal(pair[1], 2 * pair[0])
+        assert DEVICE == "cpu" or compiled.metadata.num_warps == 2
+    assert (counts(), failures(db)) == ({"exact": 1, "benchmarks": 2}, {})
+
+
+@on_a_gpu
+def test_a_launch_is_compiled_as_triton_would_and_its_hooks_hear_of_it():
+    kernel, heard = tunedb.autotune(configs(16, 32), ["n"])(triton.jit(scale.fn)), []
+    with triton.knobs.language.scope(), triton.knobs.runtime.scope():
+        triton.knobs.language.default_fp_fusion = False
+        assert not kernel[blocks(50)](*vectors(50), 50).metadata.enable_fp_fusion
+        triton.knobs.runtime.jit_post_compile_hook = lambda **named: heard.append(named["fn"].name)
+        kernel[blocks(50)](*vectors(50), 50, FAULT="half")
+        assert heard == ["scale"]
+        triton.knobs.runtime.debug = True
+        assert kernel[blocks(50)](*vectors(50), 50).metadata.debug
+
+
+@on_a_gpu
+def test_a_descriptor_may_be_a_new_threads_first_work():
+    kernel, (x, y) = tunedb.autotune(configs(32), ["n"])(described), vectors(128)
+    launch = partial(kernel[blocks(128)], TensorDescriptor.from_tensor(x, [32]), y, 128)
+    launch()
+    y.zero_()
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(launch).result()
+    assert torch.equal(y, 2 * x)
 
 
 def test_a_heuristic_below_sees_the_chosen_config():

@@ -13,7 +13,7 @@ from triton import knobs
 
 import tunedb
 from tunedb import settings
-from tunedb.runtime import adapter
+from tunedb.runtime import triton_adapter
 from tunedb.shapes import problem_of
 from tunedb.tuner.bench import Bench
 from tunedb.tuner.processes import Nursery
@@ -38,8 +38,8 @@ def serve(db, monkeypatch):
 
 
 def test_the_stable_launch_path_is_right_too(monkeypatch):
-    monkeypatch.setattr(adapter, "DIRECT_LAUNCH", set())
-    monkeypatch.setattr(adapter, "_binaries", {})
+    monkeypatch.setattr(triton_adapter, "DIRECT_LAUNCH", set())
+    monkeypatch.setattr(triton_adapter, "_binaries", {})
     args = cases(torch.bfloat16, "cuda")["bias"]
     assert_right(launch(SPLIT, args), *args)
 
@@ -64,7 +64,9 @@ def test_more_than_two_billion_elements():
 
 def test_broken_kernels_are_each_recorded_and_the_rest_are_tuned(db):
     [result] = tunedb.tune("gpu_faulty", "n=1000", db=db, timeout=3).results
-    rows = query(db, "SELECT config ->> 'fault' AS fault, failure, reason FROM timings WHERE failure NOT NULL")
+    rows = query(
+        db, "SELECT json_extract(config, '$.fault') AS fault, failure, reason FROM timings WHERE failure NOT NULL"
+    )
     assert {row["fault"]: row["failure"] for row in rows} == {
         "half": "wrong",
         "past the end": "overrun",
@@ -115,7 +117,7 @@ def test_a_plan_runs_on_the_current_stream(serve):
 
 
 def test_a_miss_during_graph_capture_works(serve, monkeypatch):
-    monkeypatch.setattr(adapter, "_binaries", {})  # so the binary is loaded during the capture too
+    monkeypatch.setattr(triton_adapter, "_binaries", {})  # so the binary is loaded during the capture too
     serve(SPLIT)
     x, w, graph = random(13, 320), random(48, 320) / 16, torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -127,7 +129,7 @@ def test_a_miss_during_graph_capture_works(serve, monkeypatch):
 
 
 def test_a_miss_with_64_mib_free_works(serve, monkeypatch):
-    monkeypatch.setattr(adapter, "_binaries", {})
+    monkeypatch.setattr(triton_adapter, "_binaries", {})
     serve(SPLIT)
     x, w = random(24, 320), random(48, 320) / 16
     torch.cuda.empty_cache()
@@ -155,7 +157,7 @@ def test_tensors_on_different_devices_are_named():
 
 
 def test_no_length_compiles_or_loads_after_warm_up(monkeypatch):
-    monkeypatch.setattr(adapter, "_binaries", {})
+    monkeypatch.setattr(triton_adapter, "_binaries", {})
     report = tunedb.warmup([{"op": "linear", "shape": "M=1..300,N=1280,K=2048,dtype=bf16"}])
     events = []
     monkeypatch.setattr(knobs.compilation, "listener", lambda **_: events.append("compile"))
@@ -171,14 +173,14 @@ def test_no_length_compiles_or_loads_after_warm_up(monkeypatch):
 def test_a_winner_that_does_not_fit_this_gpu_gives_way_to_the_next_best(serve, db, monkeypatch, caplog):
     serve(TILED)
     store_for(op, db, "M=16,N=48,K=320,dtype=bf16", {TILED: 1.0, UNSPLIT: 2.0}, "cuda")
-    load = adapter.Binary.load
+    load = triton_adapter.Binary.load
 
     def load_unless_tiled(binary, index):
         if (binary._source.fn.arg_names.index("SWAP"),) not in [k for k, v in binary._source.constants.items() if v]:
-            raise adapter.OutOfResources(232448, 101376, "shared memory")
+            raise triton_adapter.OutOfResources(232448, 101376, "shared memory")
         return load(binary, index)
 
-    monkeypatch.setattr(adapter.Binary, "load", load_unless_tiled)
+    monkeypatch.setattr(triton_adapter.Binary, "load", load_unless_tiled)
     x, w = random(16, 320), random(48, 320) / 16
     assert_right(linear(x, w), x, w)
     assert tunedb.stats()["linear"]["exact"] == 1

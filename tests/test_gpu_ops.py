@@ -1,5 +1,6 @@
 """What only a GPU can show of the built-in ops."""
 
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -11,8 +12,11 @@ from test_kernels import INT4, TMA, UNFUSED, WIDE_SPLIT, experts, run
 from truths import assert_close
 
 import tunedb
+from tunedb import registry
 from tunedb.records import Candidate
-from tunedb.runtime import adapter
+from tunedb.runtime import devices, triton_adapter
+from tunedb.runtime.binding import bind
+from tunedb.shapes import problem_of
 from tunedb_kernels import moe, quantize
 
 pytestmark = pytest.mark.gpu
@@ -72,9 +76,9 @@ def test_a_batch_of_65600_and_151936_columns(candidate):
 
 
 def test_descriptors_follow_their_tensors_on_the_stable_launch_path_too(monkeypatch):
-    for direct in (adapter.DIRECT_LAUNCH, set()):
-        monkeypatch.setattr(adapter, "DIRECT_LAUNCH", direct)
-        monkeypatch.setattr(adapter, "_binaries", {})
+    for direct in (triton_adapter.DIRECT_LAUNCH, set()):
+        monkeypatch.setattr(triton_adapter, "DIRECT_LAUNCH", direct)
+        monkeypatch.setattr(triton_adapter, "_binaries", {})
         calls = [(random(64, 128), random(80, 128)[8:]) for _ in range(3)]
         for args in calls:
             assert_close(launch(TMA, args), truths.linear(*args), BF16)
@@ -96,3 +100,32 @@ def test_the_cudnn_back_end(activation):
     pytest.importorskip("cudnn")
     args = random(2, 9, 128), random(72, 128, scale=0.1), random(73)[1:], activation, random(2, 9, 72)
     assert_close(launch(Candidate("cudnn"), args), truths.linear(*args), BF16, 4)
+
+
+@pytest.mark.parametrize("direct", [True, False])
+def test_any_back_end_may_be_a_new_threads_first_work(monkeypatch, direct):
+    if not direct:
+        monkeypatch.setattr(triton_adapter, "DIRECT_LAUNCH", set())
+        monkeypatch.setattr(triton_adapter, "_binaries", {})
+    device = torch.device("cuda", 0)
+    target, shapes = devices.target_of(device), {"attention": "B=1,Hq=4,Hkv=4,L=512,S=512,D=64,dtype=bf16"}
+    for op in map(registry.load, registry.announced()):
+        problem = problem_of(op.spec, shapes.get(op.name, op.examples[0]))
+        for candidate in {c.backend: c for c in op.candidates(problem, target)}.values():
+            args = op.inputs(problem, device)
+            expected = (bound := bind(op.plan(candidate, problem, target, args), device))(*args)
+            bound(*args)  # which leaves its memory in the allocator, so that the thread has none to ask CUDA for
+            with ThreadPoolExecutor(1) as thread:
+                fresh = bind(op.plan(candidate, problem, target, args), device)  # with no descriptor encoded yet
+                torch.testing.assert_close(thread.submit(fresh, *args).result(), expected, msg=str(candidate))
+
+
+def test_padding_tokens_that_hold_nan_give_zeros_on_every_back_end():
+    op, target = registry.load("moe"), devices.target_of(torch.device("cuda", 0))
+    args = x, _, _, weights, ids = truths.moe_arguments((300,), 4, 64, 128, 2, dtype=BF16, device="cuda")
+    expected = truths.moe(*args)
+    x[::3], weights[::3], ids[::3], expected[::3] = torch.nan, torch.nan, -1, 0
+    backends = {c.backend: c for c in op.candidates(op.problem([*args, "silu"]), target)}
+    for candidate in backends.values():
+        assert_close(y := run("moe", candidate, *args), expected, BF16, 8)
+        assert not y[::3].any()

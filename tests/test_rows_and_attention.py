@@ -15,7 +15,7 @@ import tunedb
 from tunedb import TunedbError, UsageError, hardware, registry, workload
 from tunedb.lookup.buckets import top
 from tunedb.runtime import devices
-from tunedb.runtime.adapter import Binary
+from tunedb.runtime.triton_adapter import Binary
 from tunedb.shapes import problem_of
 from tunedb.tuner.warmup import compile_ahead
 from tunedb_kernels import attention, decode_attention, rms_norm, softmax

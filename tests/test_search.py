@@ -24,7 +24,7 @@ BEST = {"A": 16, "B": 4}
 
 
 def tried(db, n):
-    sql = "SELECT config FROM timings WHERE stage = 'screen' AND sizes ->> 'n' = ? AND label = 'search'"
+    sql = "SELECT config FROM timings WHERE stage = 'screen' AND json_extract(sizes, '$.n') = ? AND label = 'search'"
     return {row["config"] for row in query(db, sql, n)}
 
 

@@ -173,7 +173,7 @@ def test_prune_drops_replaced_rows_and_on_request_stale_ones(db):
     store(db, {"n": 64}, {candidate: 1}, spec=op.spec, sources={"tuned": "edited since"})
     assert prune(db, (), stale=False, losing=False, dry_run=False)["replaced"] == 1
     assert prune(db, (), stale=True, losing=False, dry_run=False)["stale"] == 2
-    assert query(db, "SELECT sizes ->> 'n' AS n FROM problems ORDER BY n") == [{"n": 8}, {"n": 32}]
+    assert query(db, "SELECT json_extract(sizes, '$.n') AS n FROM problems ORDER BY n") == [{"n": 8}, {"n": 32}]
     assert len(query(db, "SELECT * FROM runs")) == 2
 
 

@@ -22,7 +22,9 @@ def test_a_finished_database_is_one_labelled_file(db):
     assert db.read_bytes()[68:72] == b"TUNE"
     assert query(db, "PRAGMA user_version") == [{"user_version": 1}]
     assert query(db, "PRAGMA foreign_key_check") == []
-    assert query(db, "SELECT op, gpu, sizes ->> 'M' AS m, backend, config, time_us, gain FROM winners") == [
+    assert query(
+        db, "SELECT op, gpu, json_extract(sizes, '$.M') AS m, backend, config, time_us, gain FROM winners"
+    ) == [
         {
             "op": "gemm",
             "gpu": "H100 SXM",
@@ -182,6 +184,8 @@ def test_the_winners_view_agrees_with_lookup(db):
         }
         store(db, shape(m), times)
     with closing(sqlite3.connect(db)) as connection, Database(db) as database:
-        winners = connection.execute("SELECT sizes ->> 'M', backend, config ->> 'BLOCK' FROM winners").fetchall()
+        winners = connection.execute(
+            "SELECT json_extract(sizes, '$.M'), backend, json_extract(config, '$.BLOCK') FROM winners"
+        ).fetchall()
         choices = {m: database.lookup("gemm", shape(m), H100.gpu) for m in range(1, 61)}
     assert sorted(winners) == [(m, choice.backend, choice.config.get("BLOCK")) for m, choice in choices.items()]

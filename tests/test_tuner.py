@@ -32,7 +32,10 @@ def words(op, db):
 
 
 def failures(db):
-    rows = query(db, "SELECT config ->> 'fault' AS fault, failure, reason, stage FROM timings WHERE failure NOT NULL")
+    rows = query(
+        db,
+        "SELECT json_extract(config, '$.fault') AS fault, failure, reason, stage FROM timings WHERE failure NOT NULL",
+    )
     return {row.pop("fault"): row for row in rows}
 
 
@@ -125,7 +128,9 @@ def test_one_added_candidate_is_the_only_one_screened_and_meets_the_stored_final
     assert report["timed"] == 1
     assert report["results"][0]["config"] == {"ms": 1}
     second = query(
-        db, "SELECT stage, config ->> 'ms' AS ms FROM timings WHERE started_at > (SELECT min(started_at) FROM runs)"
+        db,
+        "SELECT stage, json_extract(config, '$.ms') AS ms FROM timings "
+        "WHERE started_at > (SELECT min(started_at) FROM runs)",
     )
     assert sorted((row["stage"], row["ms"]) for row in second) == [
         ("final", 1),

@@ -16,7 +16,7 @@ from .lookup import staleness
 from .lookup.ranking import standings
 from .records import Target
 from .report.results import newest
-from .runtime import adapter, devices
+from .runtime import devices, triton_adapter
 from .store.reader import Reader
 
 
@@ -51,7 +51,7 @@ def _machine(target: Target) -> Iterator[Finding]:
     yield Finding("ok", "device", f"{target.gpu}, {target.arch}, driver {target.driver}, {target.runtime}")
     if not any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))):
         yield Finding("warning", "compiler", "no C compiler found; Triton needs one to build its launchers")
-    if adapter.interpreting():
+    if triton_adapter.interpreting():
         yield Finding("warning", "triton", "TRITON_INTERPRET is set, so kernels run very slowly")
 
 

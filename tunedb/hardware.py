@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
@@ -112,22 +113,42 @@ def local_target() -> Target:
 
 
 def local_gpu() -> Target | None:
-    """This machine's first visible NVIDIA GPU."""
+    """The NVIDIA GPU that CUDA calls device 0."""
     import pynvml
 
-    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
-    if driver_version():
-        with suppress(pynvml.NVMLError):
-            gpu = (
-                pynvml.nvmlDeviceGetHandleByIndex(int(first))
-                if first.isdigit()
-                else pynvml.nvmlDeviceGetHandleByUUID(first)
-            )
-            return Target(
-                canonical(pynvml.nvmlDeviceGetName(gpu)),
-                "sm_{}{}".format(*pynvml.nvmlDeviceGetCudaComputeCapability(gpu)),
-                driver=driver_version(),
-                triton=installed("triton"),
-                torch=installed("torch"),
-            )
-    return None
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    first = ("0" if visible is None else visible).split(",")[0].strip()
+    if not first or not driver_version():
+        return None
+    models: list[tuple[str, int, int]] = []
+    with suppress(pynvml.NVMLError):
+        gpus = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+        models = [(pynvml.nvmlDeviceGetName(gpu), *pynvml.nvmlDeviceGetCudaComputeCapability(gpu)) for gpu in gpus]
+    # CUDA numbers GPUs in another order than NVML, and also takes parts of UUIDs. Where that matters, it is asked.
+    evident = len(set(models)) == 1 and first.isdigit() and int(first) < len(models)
+    if (model := models[0] if evident else _ask_cuda(visible, os.environ.get("CUDA_DEVICE_ORDER"))) is None:
+        return None
+    name, major, minor = model
+    stack = {"driver": driver_version(), "triton": installed("triton"), "torch": installed("torch")}
+    return Target(canonical(name), f"sm_{major}{minor}", **stack)  # type: ignore[arg-type]
+
+
+_FIRST_CUDA_DEVICE = """
+from ctypes import CDLL, byref, c_int, create_string_buffer
+cuda, device, major, minor, name = CDLL("libcuda.so.1"), c_int(), c_int(), c_int(), create_string_buffer(256)
+assert not (cuda.cuInit(0) or cuda.cuDeviceGet(byref(device), 0) or cuda.cuDeviceGetName(name, 256, device))
+assert not cuda.cuDeviceComputeCapability(byref(major), byref(minor), device)
+print(major.value, minor.value, name.value.decode())
+"""
+
+
+@cache
+def _ask_cuda(*settings: str | None) -> tuple[str, int, int] | None:
+    """Device 0's name and capability. A child asks, since a process that has started CUDA cannot fork and use it."""
+    import subprocess
+
+    done = subprocess.run([sys.executable, "-I", "-S", "-c", _FIRST_CUDA_DEVICE], capture_output=True, text=True)
+    if done.returncode:
+        return None
+    major, minor, name = done.stdout.strip().split(maxsplit=2)
+    return name, int(major), int(minor)

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -42,7 +43,8 @@ def run(
             program.send_signal(number)
         stopped.append(number)
 
-    previous = {number: signal.signal(number, relay) for number in (signal.SIGINT, signal.SIGTERM)}
+    caught = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, relay) for number in caught}
     try:
         while program.returncode is None:
             watch()

@@ -15,7 +15,7 @@ from .. import adapter
 from ..checking import random, tolerance
 from ..targets import is_sm80
 from ..tensors import DTYPES
-from . import flash, hopper
+from . import flash
 from .call import HEAD_SIZES, LENGTHS, TENSOR_MASKS, Attention, aligned, require_heads, with_positive_scale
 
 MASKS = [None, "causal", "lower_right", *TENSOR_MASKS]
@@ -283,8 +283,9 @@ def _ours(
 
 # Not `tiles`: the count of programs has the batch and the heads in it too.
 _STEPS = {"L": "BLOCK_M", "S": "BLOCK_N"}
-for _name, _module in (("triton", flash), ("gluon", hopper)):
-    _register = op.backend(
-        _name, configs=_module.CONFIGS, constraint=_module.legal, default=_module is flash, steps=_STEPS
-    )
-    _register(partial(_ours, _module.launch))
+for _name, _module in (("triton", flash), ("gluon", adapter.experimental(".hopper", __package__))):
+    if _module:
+        _register = op.backend(
+            _name, configs=_module.CONFIGS, constraint=_module.legal, default=_module is flash, steps=_STEPS
+        )
+        _register(partial(_ours, _module.launch))

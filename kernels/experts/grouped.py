@@ -19,7 +19,7 @@ from ..gemm.activations import NAMES, activate
 from ..gemm.tiles import load_rows
 from ..gemm.widening import multiply_add, zeros_for
 from ..primitives import locate
-from ..targets import is_sm90, overlapped
+from ..targets import has_tma, is_sm90, overlapped
 from ..tensors import MAX_SIZE, cdiv, copied, row_stride
 from . import routing
 
@@ -144,7 +144,7 @@ def legal(problem: Problem, config: Config, target: Target) -> bool:
 def legal_with_tma(problem: Problem, config: Config, target: Target) -> bool:
     """Not for short tiles: w would reach the matrix unit through registers, and need `settled`, for no gain."""
     aligned = problem["layout"] == "rows" and problem["N"] % 8 == problem["K"] % 8 == 0
-    return is_sm90(target) and aligned and config["BLOCK_SIZE_M"] >= 64 and legal(problem, config, target)
+    return has_tma(target) and aligned and config["BLOCK_SIZE_M"] >= 64 and legal(problem, config, target)
 
 
 def _row_tiles(problem: Problem, block: int) -> int:

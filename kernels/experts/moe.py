@@ -142,7 +142,9 @@ def _grouped(x: Tensor, w1: Tensor, w2: Tensor, weights: Tensor, ids: Tensor, ac
     hidden = _gate(F.grouped_mm(x.reshape(-1, k)[order // top_k], w1.mT, offs=ends), activation)
     results = F.grouped_mm(hidden, w2.mT, offs=ends)
     by_token = torch.empty_like(results).index_copy_(0, order, results).view(-1, top_k, k)
-    return torch.bmm((weights * (valid == ids)).to(x.dtype).reshape(-1, 1, top_k), by_token).view(x.shape)
+    # A padding token's input and weights may be NaN, which a product with zero would keep.
+    by_token.masked_fill_((unnamed := valid != ids).reshape(-1, top_k, 1), 0)
+    return torch.bmm(weights.masked_fill(unnamed, 0).to(x.dtype).reshape(-1, 1, top_k), by_token).view(x.shape)
 
 
 @op.backend("zeros", constraint=lambda problem, *_: not problem.work, default=True)

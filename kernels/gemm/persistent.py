@@ -11,7 +11,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from tunedb import Config, Plan, Problem, Target
 
 from ..primitives import locate, prefetch
-from ..targets import is_sm90, overlapped
+from ..targets import has_tma, is_sm90, overlapped
 from ..tensors import cdiv, copied, row_stride
 from . import epilogue, tiles
 from .epilogue import finish
@@ -149,7 +149,7 @@ CONFIGS = [
 
 def legal(operands: Operands, problem: Problem, config: Config, target: Target) -> bool:
     (m, n, k), layout = (problem[size] for size in "MNK"), operands.layout
-    if not is_sm90(target) or layout == "strided" or operands.x_bytes == 4:
+    if not has_tma(target) or layout == "strided" or operands.x_bytes == 4:
         return False
     if m < MIN_ROWS or m <= config["BLOCK_M"] // 2:
         return False

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import adapter
-from .adapter import DESCRIPTORS, Pointer
+from . import torch_adapter, triton_adapter
 from .plan import Allocate, Call, Launch, Plan
+from .triton_adapter import DESCRIPTORS, Pointer
 
 Bound = Callable[..., Any]
 
@@ -50,7 +50,7 @@ def spell(plan: Plan, device: torch.device, empty: Callable[..., torch.Tensor] |
 
     def tensor(value: Any) -> str:
         if type(value) in DESCRIPTORS:
-            constants.append(partial(adapter.rebased, value))
+            constants.append(partial(triton_adapter.rebased, value))
             return f"{{}}({tensor(value.base)})"
         if type(value) is not Pointer:
             constants.append(value)
@@ -58,7 +58,7 @@ def spell(plan: Plan, device: torch.device, empty: Callable[..., torch.Tensor] |
         if value is (whole := plan._slots[value.slot]):
             return f"t{value.slot}"
         view = value.tensor
-        constants.extend((adapter.restrider(), tuple(view.shape), view.stride(), view.storage_offset()))
+        constants.extend((torch_adapter.restrider(), tuple(view.shape), view.stride(), view.storage_offset()))
         text = f"{{}}(t{value.slot}, {{}}, {{}}, {{}})"
         if whole and whole.dtype != value.dtype:
             constants.append(value.dtype)
@@ -68,11 +68,18 @@ def spell(plan: Plan, device: torch.device, empty: Callable[..., torch.Tensor] |
     index = device.index
     if device.type != "cpu" and not all(type(step) is Call for step in plan._steps):
         lines += ["if {}() != {}:", "    with {}({}): return run(ARGUMENTS)", "stream = {}({})"]
-        constants += adapter.current_gpu(), index, torch.accelerator.device_index, index, adapter.raw_stream(), index
+        constants += (
+            torch_adapter.current_gpu(),
+            index,
+            torch.accelerator.device_index,
+            index,
+            torch_adapter.raw_stream(),
+            index,
+        )
     for step in plan._steps:
         if isinstance(step, Allocate):
             lines.append(f"t{step.slot} = {{}}({{}}, {{}}, {{}})")
-            constants += empty or adapter.allocator(device), *step[1:]
+            constants += empty or torch_adapter.allocator(device), *step[1:]
         elif isinstance(step, Launch):
             loaded = step.binary.load(index)
             if not all(step.grid):

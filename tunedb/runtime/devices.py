@@ -8,7 +8,7 @@ import triton
 from .. import hardware
 from ..errors import UsageError
 from ..records import Target
-from . import adapter
+from . import torch_adapter
 
 INTERPRETER = Target("CPU interpreter")  # candidates are checked on it, and no time is stored
 
@@ -31,7 +31,7 @@ def pick(name: str | None) -> torch.device:
 def target_of(device: torch.device) -> Target:
     if device.type == "cpu":
         return hardware.cpu_target()
-    gpu = adapter.gpu_properties(device.index)
+    gpu = torch_adapter.gpu_properties(device.index)
     return Target(
         hardware.canonical(gpu.pop("gpu")),
         **gpu,

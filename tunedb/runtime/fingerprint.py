@@ -14,7 +14,7 @@ from functools import cache, partial
 from types import FunctionType, ModuleType
 from typing import Any
 
-from . import adapter
+from . import triton_adapter
 
 # Their versions are part of the target instead.
 _LIBRARIES = {"torch", "triton", "numpy", "tunedb", *sys.stdlib_module_names}
@@ -32,7 +32,7 @@ def own_text(function: FunctionType) -> str:
 
 
 def _describe(value: Any, seen: set[Any], root: bool = False) -> Iterator[str]:
-    value = adapter.python_function(value)
+    value = triton_adapter.python_function(value)
     if isinstance(value, _CONSTANTS):
         yield repr(value)
     elif isinstance(value, partial):

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from . import adapter
+from . import torch_adapter
 from .binding import Bound, Code, define
 from .plan import ALIGNMENT
 
@@ -48,14 +48,14 @@ _HINTS = {
 
 class HotPath:
     """`kernel` takes an op's arguments. It runs a remembered plan, or else `slow`, as it does while any of
-    `onlookers` is true.
+    `interceptors` is true.
     """
 
     def __init__(
         self,
         parameters: Sequence[Parameter],
         slow: Callable[..., Any],
-        onlookers: Sequence[Callable[[], object]] = (adapter.dispatch_modes,),
+        interceptors: Sequence[Callable[[], object]] = (torch_adapter.dispatch_modes,),
     ) -> None:
         self._slow = slow
         self._chains: dict[Any, Bound] = {}
@@ -66,20 +66,20 @@ class HotPath:
             parameters=", ".join(
                 f"a{i}" if p.default is ... else f"a{i}=defaults[{i}]" for i, p in enumerate(parameters)
             ),
-            watched=" or ".join(f"onlooker{i}()" for i in range(len(onlookers))),
+            watched=" or ".join(f"interceptor{i}()" for i in range(len(interceptors))),
             hint=", ".join(
                 [
                     *(_HINTS[p.kind].format(f"a{i}") for i, p in enumerate(parameters)),
                     "grad_mode()",
-                    adapter.FORWARD_LEVEL,
+                    torch_adapter.FORWARD_LEVEL,
                 ]
             ),
         )
         scope = {
             "cached": self._chains.get,
             "slow": slow,
-            **adapter.FORWARD_SCOPE,
-            **{f"onlooker{i}": onlooker for i, onlooker in enumerate(onlookers)},
+            **torch_adapter.FORWARD_SCOPE,
+            **{f"interceptor{i}": interceptor for i, interceptor in enumerate(interceptors)},
             "grad_mode": torch.is_grad_enabled,
             "defaults": [parameter.default for parameter in parameters],
         }
@@ -87,11 +87,13 @@ class HotPath:
 
     def remember(self, args: Sequence[Any], plan: Code) -> None:
         """Run `plan` at once for later calls that look exactly like this one."""
+        if not torch_adapter.SEES_DISPATCHER:
+            return
         hint = self._hint(*args)
         if len(self._chains) >= MAX_HINTS and hint not in self._chains:
             self.clear()
         tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
-        check = adapter.tensor_guard(tensors)
+        check = torch_adapter.tensor_guard(tensors)
         # The guard never passes one tensor that is given twice.
         if check(*tensors) and (length := self._lengths.get(hint, 0)) < MAX_CHAIN:
             # The guard goes into the plan's own function, which saves a Python call.

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..errors import TunedbError, UsageError
-from . import adapter, serving
+from . import serving, torch_adapter
 from .hot_path import HotPath, Parameter
 
 if TYPE_CHECKING:
@@ -32,9 +32,6 @@ def register(
         raise UsageError(f"cannot derive a schema for {op.name} from its annotations: {error}") from error
     library = torch.library.Library(op.namespace, "FRAGMENT")
     _libraries.append(library)
-    library.define(op.name + schema, tags=(torch.Tag.pt2_compliant_tag,))
-    overload = getattr(getattr(torch.ops, op.namespace), op.name).default
-    differentiable = _differentiable(overload, backward, setup_context)
 
     def on_device(*args: Any) -> Any:
         return serving.resolve(op, args, device_path)(*args)
@@ -43,31 +40,56 @@ def register(
         tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
         if _needs_gradients(tensors):
             return differentiable(*args)
-        if adapter.only_the_device_is_left(tensors):  # which saves a second trip through the dispatcher
+        if torch_adapter.only_the_device_is_left(tensors):  # which saves a second trip through the dispatcher
             return serving.resolve(op, args, autograd_path)(*args)
-        with adapter.below_autograd():
-            return overload(*args)
+        return below_autograd(*args)
 
     def on_call(*args: Any) -> Any:
         tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
-        seen = any(onlooker() for onlooker in adapter.ONLOOKERS) or not tensors or _needs_gradients(tensors)
-        plain = not seen and adapter.nothing_precedes_autograd(tensors) and adapter.only_the_device_is_left(tensors)
+        seen = (
+            any(interceptor() for interceptor in torch_adapter.INTERCEPTORS) or not tensors or _needs_gradients(tensors)
+        )
+        plain = (
+            not seen
+            and torch_adapter.nothing_precedes_autograd(tensors)
+            and torch_adapter.only_the_device_is_left(tensors)
+        )
         if plain and serving.is_planned(op, args):  # so the dispatcher has checked such arguments once
             return serving.resolve(op, args, direct_path)(*args)
         return overload(*args)
 
-    direct_path = HotPath(parameters, on_call, adapter.ONLOOKERS)
+    direct_path = HotPath(parameters, on_call, torch_adapter.INTERCEPTORS)
     device_path, autograd_path = HotPath(parameters, on_device), HotPath(parameters, on_autograd)
+
+    def define(name: str) -> Any:
+        library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+        defined = getattr(getattr(torch.ops, op.namespace), name).default
+        for key in ("CPU", "CUDA"):
+            library.impl(name, device_path.kernel, key)
+        torch.library.register_fake(defined, op.fake or partial(_fake, op.reference), lib=library)
+        return defined
+
+    overload = define(op.name)
+    # The public way past an op's autograd kernel is a twin of the op that has none.
+    below_autograd = (
+        partial(_below_autograd, overload) if torch_adapter.below_autograd else define(f"_{op.name}_forward")
+    )
+    differentiable = _differentiable(overload.name(), below_autograd, backward, setup_context)
     library.impl(op.name, autograd_path.kernel, "Autograd")
     for device in ("cpu", "cuda"):
-        library.impl(op.name, device_path.kernel, device.upper())
         library.impl(op.name, partial(_on_autocast, overload, device, autocast), f"Autocast{device.upper()}")
-    torch.library.register_fake(overload, op.fake or partial(_fake, op.reference), lib=library)
     return overload, direct_path.kernel
 
 
+def _below_autograd(overload: Any, *args: Any) -> Any:
+    with torch_adapter.below_autograd():
+        return overload(*args)
+
+
 def _needs_gradients(tensors: list[torch.Tensor]) -> bool:
-    return adapter.in_forward_mode() or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
+    return torch_adapter.may_have_tangents(tensors) or (
+        torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    )
 
 
 def _parameters(op: "Op") -> list[Parameter]:
@@ -89,13 +111,12 @@ def _parameters(op: "Op") -> list[Parameter]:
 
 
 def _differentiable(
-    overload: Any, formula: Callable[..., Any] | None, setup: Callable[..., Any] | None
+    name: str, compute: Callable[..., Any], formula: Callable[..., Any] | None, setup: Callable[..., Any] | None
 ) -> Callable[..., Any]:
     class Tuned(torch.autograd.Function):
         @staticmethod
         def forward(ctx: Any, *args: Any) -> Any:
-            with adapter.below_autograd():
-                output = overload(*args)
+            output = compute(*args)
             if setup:
                 setup(ctx, args, output)
             return output
@@ -103,9 +124,7 @@ def _differentiable(
         @staticmethod
         def backward(ctx: Any, *grads: Any) -> Any:
             if formula is None:
-                raise TunedbError(
-                    f"{overload.name()} has no backward formula. Give `backward` to tunedb.op, or detach its inputs"
-                )
+                raise TunedbError(f"{name} has no backward formula. Give `backward` to tunedb.op, or detach its inputs")
             return formula(ctx, *grads)
 
     return Tuned.apply

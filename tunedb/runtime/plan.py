@@ -8,8 +8,8 @@ import torch
 
 from ..errors import UsageError
 from ..records import Problem, Target
-from . import adapter
-from .adapter import DESCRIPTORS, Binary, Pointer
+from . import triton_adapter
+from .triton_adapter import DESCRIPTORS, Binary, Pointer
 
 META = torch.device("meta")
 ALIGNMENT = 16  # bytes; Triton specialises pointers on it
@@ -69,14 +69,18 @@ class Plan:
 
         Tensors may be views of the plan's tensors, and so may the base of one of Triton's `TensorDescriptor`s.
         """
-        if adapter.is_interpreted(kernel):
+        if triton_adapter.is_interpreted(kernel):
             self._interpreted = True
             self.call(kernel[tuple(grid)], *args, **keywords)
             return
         if self.target.device == "cpu" or self.target.arch is None:
             raise UsageError("a Triton kernel needs a GPU; on the CPU, TRITON_INTERPRET=1 runs it slowly for tests")
+        keywords.setdefault("enable_fp_fusion", triton_adapter.fp_fusion())
+        if not triton_adapter.COMPILES_AHEAD:
+            self.call(triton_adapter.launch_through_triton, kernel, tuple(grid), *args, **keywords)
+            return
         keywords |= {name: self._refer(v) for name, v in keywords.items() if type(v) not in _PLAIN}
-        binary, bound = adapter.specialise(kernel, self.target.arch, [*map(self._refer, args)], keywords)
+        binary, bound = triton_adapter.specialise(kernel, self.target.arch, [*map(self._refer, args)], keywords)
         self._steps.append(Launch(binary, (*grid, 1, 1)[:3], [*bound.values()]))
 
     def call(self, function: Callable[..., Any], /, *args: Any, **keywords: Any) -> torch.Tensor:
@@ -127,7 +131,7 @@ class Plan:
             base = self._refer(value.base, whole=whole)
             if base.misalignment:
                 raise UsageError(f"a tensor descriptor needs a tensor that starts at a multiple of {ALIGNMENT} bytes")
-            return adapter.rebased(value, base)
+            return triton_adapter.rebased(value, base)
         if not isinstance(value, torch.Tensor):
             return value
         if id(value) in self._by_id:

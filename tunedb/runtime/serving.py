@@ -18,10 +18,10 @@ from ..kernel_names import is_kernel
 from ..lookup.ladder import Offer
 from ..records import Problem, Target, to_text
 from . import devices
-from .adapter import Binary
 from .binding import Bound, Code, spell
 from .hot_path import HotPath
 from .plan import ALIGNMENT, Plan
+from .triton_adapter import Binary
 
 if TYPE_CHECKING:
     from .definition import Op

@@ -32,12 +32,13 @@ def _insert(given: tuple[str, ...]) -> str:
     """A failure outranks a pass: it replaces one when a candidate crashes after its screen."""
     columns = (*COLUMNS[:4], *given)
     return f"""INSERT INTO measurements AS m ({", ".join(columns)}) VALUES ({", ".join("?" * len(columns))})
-        ON CONFLICT DO UPDATE SET {", ".join(f"{column} = excluded.{column}" for column in _RESULT)}
+        ON CONFLICT (problem_id, target_id, run_id, stage, candidate_id)
+        DO UPDATE SET {", ".join(f"{column} = excluded.{column}" for column in _RESULT)}
         WHERE ({", ".join(f"m.{column}" for column in _RESULT)}) IS NOT ({", ".join(f"excluded.{c}" for c in _RESULT)})
             AND {_standing("excluded")} > {_standing("m")}"""
 
 
-_TUNING = """INSERT INTO tunings VALUES (?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET
+_TUNING = """INSERT INTO tunings VALUES (?, ?, ?, ?, ?) ON CONFLICT (problem_id, target_id, run_id) DO UPDATE SET
     exhaustive = max(exhaustive, excluded.exhaustive),
     default_id = (SELECT id FROM candidates WHERE id IN (default_id, excluded.default_id) ORDER BY backend, config)"""
 _ORPHANS = """

@@ -13,6 +13,7 @@ from ..errors import DatabaseError
 from . import schema
 
 LOCK_WAIT_S = 60.0
+OLDEST_SQLITE = (3, 31)
 
 _NOT_OURS = "is not a tunedb database; it was left untouched. Name another file"
 _EXPLANATIONS = {
@@ -39,6 +40,11 @@ def explained(path: Path) -> Iterator[None]:
 
 
 def connect(path: Path, *, create: bool, wait_s: float = LOCK_WAIT_S) -> sqlite3.Connection:
+    if sqlite3.sqlite_version_info < OLDEST_SQLITE:
+        raise DatabaseError(
+            f"{path} cannot be opened: this Python has SQLite {sqlite3.sqlite_version}, "
+            f"and tunedb needs {'.'.join(map(str, OLDEST_SQLITE))} or later. Use a newer build of Python"
+        )
     # Readers ask for "rw" too, which SQLite lowers to read-only where it must. A connection opened as "ro"
     # could not roll back the journal of a writer that was killed in the middle of a commit.
     uri = f"{path.absolute().as_uri()}?mode={'rwc' if create else 'rw'}"

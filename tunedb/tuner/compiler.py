@@ -8,8 +8,8 @@ from typing import Self
 
 from .. import registry
 from ..records import Candidate, Problem, Target
-from ..runtime.adapter import Binary
 from ..runtime.plan import META
+from ..runtime.triton_adapter import Binary
 from . import handoff
 from .handoff import Modules, Outcome, failed
 from .processes import Child, Lost, Nursery

@@ -121,7 +121,7 @@ class Child(Generic[Server]):
 
 def nurse(fd: int) -> NoReturn:
     """The nursery's main loop."""
-    from ..runtime import adapter
+    from ..runtime import triton_adapter
     from . import compiler, worker  # noqa: F401 (imported here so that no child has to)
 
     control = socket.socket(fileno=fd)
@@ -130,7 +130,7 @@ def nurse(fd: int) -> NoReturn:
             request, fds, *_ = socket.recv_fds(control, 64, 2)
             if fds:
                 if int(request):
-                    adapter.prepare_to_compile(binary_only=True)
+                    triton_adapter.prepare_to_compile(binary_only=True)
                 if (reply := os.fork()) == 0:
                     control.close()
                     _serve(*fds)

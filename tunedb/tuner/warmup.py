@@ -17,10 +17,10 @@ from ..errors import UsageError
 from ..lookup.buckets import span
 from ..records import Candidate, Problem, Target
 from ..runtime import devices, serving
-from ..runtime.adapter import Binary
 from ..runtime.binding import bind
 from ..runtime.definition import Op
 from ..runtime.plan import META, Plan
+from ..runtime.triton_adapter import Binary
 from . import handoff
 from .check import tensors
 from .compiler import CompilePool

@@ -11,7 +11,7 @@ import torch
 from .. import registry
 from ..errors import TunedbError, UsageError
 from ..records import Candidate, Problem, Target
-from ..runtime import adapter, devices
+from ..runtime import devices, triton_adapter
 from ..runtime.binding import Bound, bind
 from . import handoff
 from .check import Checker
@@ -42,7 +42,7 @@ class Worker:
         self._clock: Clock = CpuClock()
         torch.set_grad_enabled(False)
         if self._device.type != "cpu":
-            if adapter.interpreting():
+            if triton_adapter.interpreting():
                 raise UsageError("TRITON_INTERPRET is set, and the interpreter's times mean nothing: unset it to tune")
             torch.accelerator.set_device_index(self._device.index)
             torch.accelerator.set_stream(torch.Stream(self._device))  # the default stream cannot be captured
@@ -128,7 +128,7 @@ class Worker:
             result: T | Outcome = work()
         except BrokenCapture:
             raise
-        except adapter.OutOfResources as error:
+        except triton_adapter.OutOfResources as error:
             result = failed("resources", error)
         except (torch.OutOfMemoryError, MemoryError) as error:
             result = failed("memory", error)

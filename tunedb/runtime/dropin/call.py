@@ -12,7 +12,7 @@ from ...errors import UsageError
 from ...lookup.ladder import Offer
 from ...records import Candidate, OpSpec, Problem, Target
 from .. import devices, serving
-from .identity import candidates_of
+from .identity import argument_names, candidates_of
 
 if TYPE_CHECKING:
     from .kernel import Kernel
@@ -30,6 +30,10 @@ class Call:
         self._defaults = sorted(self.configs, key=lambda candidate: not kernel._is_default(self.configs[candidate]))
         self._op, self.problem = kernel._identity.problem(key, self._defaults[0])
         self.target = devices.INTERPRETER if self.index < 0 else devices.target_of(torch.device("cuda", self.index))
+
+    @property
+    def names(self) -> list[str]:
+        return argument_names(self.kernel.base_fn, len(self.args))
 
     @property
     def spec(self) -> OpSpec:

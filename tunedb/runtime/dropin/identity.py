@@ -10,7 +10,7 @@ from typing import Any
 
 from ...kernel_names import BACKEND, op_name, shape_of
 from ...records import BackendSpec, Buckets, Candidate, OpSpec, Problem, Value
-from .. import adapter
+from .. import triton_adapter
 from ..binding import define
 from ..fingerprint import fingerprint, own_text
 
@@ -40,14 +40,7 @@ class Identity:
         parameters = inspect.signature(function).parameters
         self._keys = [key for key in dict.fromkeys(keys) if key in parameters]
         self._ops: dict[tuple[str, ...], KernelOp] = {}
-        # Generated, since it runs in every launch. A descriptor's dtype is that of its `base`.
-        values = [f"_get({key}, 'dtype', {key}), " for key in self._keys]
-        varying = [n for n, p in parameters.items() if "constexpr" not in str(p.annotation)]
-        dtypes = [f"_get(_get({n}, 'base', {n}), 'dtype', None), " for n in varying]
-        signature = "".join(f"{n}=_defaults[{n!r}], " for n in parameters)
-        text = f"def key({signature}**_options):\n    return (_device(), {''.join(values + dtypes)})"
-        defaults = {n: None if p.default is p.empty else p.default for n, p in parameters.items()}
-        self.key = define(text, "key", {"_get": getattr, "_defaults": defaults, "_device": device_index})
+        self.key = _key_function(parameters, self._keys, device_index)
 
     def problem(self, key: Sequence[Any], default: Candidate) -> tuple[KernelOp, Problem]:
         """From what `key` gave for a call."""
@@ -63,6 +56,33 @@ class Identity:
             )
             self._ops[sizes] = KernelOp(spec, fingerprint(self._function))
         return self._ops[sizes], self._ops[sizes].spec.problem(shape)
+
+
+def _key_function(
+    parameters: Mapping[str, inspect.Parameter], keys: Sequence[str], device_index: Callable[[], int]
+) -> Callable[..., tuple[Any, ...]]:
+    """From a launch's arguments to the device, the keys' values, and each argument's dtype or None.
+
+    It is generated, since it runs in every launch. A descriptor's dtype is that of its `base`.
+    """
+    starred = {name for name, p in parameters.items() if p.kind is p.VAR_POSITIONAL}
+    value, dtype = "__get({0}, 'dtype', {0})", "__get(__get({0}, 'base', {0}), 'dtype', None)"
+    parts = [f"(*[{value.format('__x')} for __x in {n}],)" if n in starred else value.format(n) for n in keys]
+    varying = [name for name, p in parameters.items() if "constexpr" not in str(p.annotation)]
+    parts += [f"*[{dtype.format('__x')} for __x in {n}]" if n in starred else dtype.format(n) for n in varying]
+    signature = [f"*{name}" if name in starred else f"{name}=__defaults[{name!r}]" for name in parameters]
+    text = f"def key({', '.join([*signature, '**__options'])}):\n    return (__device(), {', '.join(parts)})"
+    defaults = {name: None if p.default is p.empty else p.default for name, p in parameters.items()}
+    return define(text, "key", {"__get": getattr, "__defaults": defaults, "__device": device_index})
+
+
+def argument_names(function: Any, count: int) -> list[str]:
+    """Those of so many positional arguments. What `*xs` takes is `xs[0]`, `xs[1]` and so on."""
+    names: list[str] = []
+    for name, parameter in inspect.signature(function).parameters.items():
+        starred = parameter.kind is parameter.VAR_POSITIONAL
+        names += [f"{name}[{place}]" for place in range(count)] if starred else [name]
+    return names[:count]
 
 
 def candidates_of(configs: Iterable[Any]) -> dict[Candidate, Any]:
@@ -84,7 +104,7 @@ def _candidate(knobs: tuple[tuple[str, Any], ...]) -> Candidate:
 
 def _plain(value: Any) -> Value:
     """A JSON value that is the same in every process."""
-    value = adapter.python_function(value)
+    value = triton_adapter.python_function(value)
     if value is None or type(value) in (bool, int, str) or (type(value) is float and isfinite(value)):
         return value  # type: ignore[no-any-return]
     if isinstance(value, tuple):

@@ -11,7 +11,7 @@ from triton.runtime.autotuner import Autotuner
 from ... import recording, settings
 from ...errors import UsageError
 from ...records import Buckets
-from .. import adapter, serving
+from .. import serving, torch_adapter, triton_adapter
 from .call import Call
 from .identity import Identity
 from .launcher import Launch, Launcher
@@ -44,7 +44,7 @@ class Kernel(Autotuner):  # type: ignore[misc]
 
     @property
     def configs(self) -> Any:
-        if adapter.is_compiling():
+        if torch_adapter.is_compiling():
             self._say_once(
                 "is traced by torch.compile, which benchmarks its configs and reads no database. "
                 "Launch it inside a torch.library.custom_op to have it looked up at run time"
@@ -61,16 +61,18 @@ class Kernel(Autotuner):  # type: ignore[misc]
             return partial(self.run, grid=grid, warmup=False)
         return partial(self._run, grid, False)
 
+    @torch_adapter.hidden_from_dynamo
     def run(self, *args: Any, grid: Any, warmup: bool, **keywords: Any) -> Any:
         return self._run(grid, warmup, *args, **keywords)
 
+    @torch_adapter.hidden_from_dynamo
     def _run(self, grid: Any, warmup: bool, /, *args: Any, **keywords: Any) -> Any:
         key = self._identity.key(*args, **keywords)
         if chosen := self._chosen.get(key):
             self.best_config, launch, tally = chosen
             try:
                 compiled = launch(args, keywords, grid, warmup)
-            except adapter.UNFIT:  # with another value of a constexpr that is not in the key
+            except triton_adapter.UNFIT:  # with another value of a constexpr that is not in the key
                 pass
             else:
                 if tally:
@@ -124,15 +126,15 @@ class Kernel(Autotuner):  # type: ignore[misc]
             self.best_config = config = call.configs[offer.candidate]
             if tuned:
                 self._reset(self._named(args, call.keywords | config.all_kwargs()))
-            launch, compiles = self._launcher.prepare(call.index, config), adapter.Binary.compiles
+            launch, compiles = self._launcher.prepare(call.index, config), triton_adapter.Binary.compiles
             try:
                 compiled = launch(args, keywords, grid, warmup)
-            except adapter.UNFIT as error:
+            except triton_adapter.UNFIT as error:
                 log.info("%s: cannot use %s, trying the next: %s", call.problem, offer.candidate, error)
                 errors.append(error)
                 continue
             finally:
-                serving.count(call.problem.op, "compiles", adapter.Binary.compiles - compiles)
+                serving.count(call.problem.op, "compiles", triton_adapter.Binary.compiles - compiles)
             if not warmup:
                 serving.announce(call.problem, offer)
                 if tally := recording.counter(call.problem):
@@ -174,7 +176,3 @@ class Kernel(Autotuner):  # type: ignore[misc]
         if message not in self._said:
             self._said.add(message)
             log.warning("the kernel %s %s", self.base_fn.__name__, message)
-
-
-adapter.hide_from_dynamo(Kernel.run)
-adapter.hide_from_dynamo(Kernel._run)

@@ -9,8 +9,8 @@ import torch
 from triton.runtime.autotuner import Heuristics
 
 from ...errors import UsageError
-from .. import adapter, devices
-from ..adapter import Binary, Loaded
+from .. import devices, torch_adapter, triton_adapter
+from ..triton_adapter import Binary, Loaded
 
 Keywords = dict[str, Any]
 Launch = Callable[[Sequence[Any], Keywords, Any, bool], Any]  # of the arguments, `grid` and `warmup`; gives the kernel
@@ -28,7 +28,9 @@ def _with_defaults(function: Any, values: Keywords) -> Any:
     """
     code, own = function.__code__, function.__defaults__ or ()
     defaults = (...,) * (code.co_argcount - len(own)) + own
-    return FunctionType(code, function.__globals__, None, tuple(map(values.get, code.co_varnames, defaults)))
+    copy = FunctionType(code, function.__globals__, None, tuple(map(values.get, code.co_varnames, defaults)))
+    copy.__kwdefaults__ = (function.__kwdefaults__ or {}) | values
+    return copy
 
 
 class Launcher:
@@ -42,14 +44,14 @@ class Launcher:
         while type(kernel) is Heuristics:
             self._heuristics += kernel.values.items()
             kernel = kernel.fn
-        self._kernel, self._direct = kernel, adapter.can_launch_directly(kernel)
+        self._kernel, self._direct = kernel, triton_adapter.can_launch_directly(kernel)
         while hasattr(kernel.fn, "fn"):
             kernel = kernel.fn
-        if adapter.is_interpreted(kernel):
+        if triton_adapter.is_interpreted(kernel):
             self.device_index = lambda: -1
         elif torch.cuda.is_available():
             torch.cuda.init()
-            self.device_index, self._stream = adapter.current_gpu(), adapter.raw_stream()
+            self.device_index, self._stream = torch_adapter.current_gpu(), torch_adapter.raw_stream()
         else:
             raise UsageError("a Triton kernel needs a GPU; on the CPU, TRITON_INTERPRET=1 runs it slowly for tests")
 
@@ -64,8 +66,8 @@ class Launcher:
 
         if not self._direct or "ir_override" in knobs:
             return through_triton
-        bind = _with_defaults(adapter.binder(kernel, _arch(index)), knobs)
-        stream, is_watched = self._stream, adapter.is_watched
+        bind = _with_defaults(triton_adapter.binder(kernel, _arch(index)), knobs)
+        stream, is_watched = self._stream, triton_adapter.is_watched
         loaded: dict[object, Loaded] = {}
 
         def directly(args: Sequence[Any], keywords: Keywords, grid: Any, warmup: bool) -> Any:
@@ -75,9 +77,15 @@ class Launcher:
                 keywords = self._completed(args, dict(**keywords, **knobs), grid, warmup, hook)
             bound, specialisation, options = bind(*args, **keywords)
             key = (*specialisation, *options.items()) if options else tuple(specialisation)
-            if (found := loaded.get(key)) is None:
+            try:
+                found = loaded.get(key)
+            except TypeError:  # an option such as `extern_libs` is a dict
+                found = loaded.get(key := (*specialisation, repr(options)))
+            if found is None:
                 complete = keywords if elaborate else dict(**keywords, **knobs)
-                found = loaded[key] = adapter.specialise(kernel, _arch(index), args, complete)[0].load(index)
+                if not triton_adapter.can_launch_directly(kernel):  # a hook on compiling has been set since
+                    return kernel.run(*args, grid=grid, warmup=False, **complete)
+                found = loaded[key] = triton_adapter.specialise(kernel, _arch(index), args, complete)[0].load(index)
             launch, fixed, _, compiled, _ = found
             if callable(grid):
                 grid = grid(bound)
@@ -96,7 +104,7 @@ class Launcher:
             return None
         # The hook runs too, since it may set a descriptor's block shape.
         self._completed(args, keywords, keywords.pop("grid"), keywords.pop("warmup"), config.pre_hook)
-        return adapter.specialise(self._kernel, _arch(index), args, keywords)[0]
+        return triton_adapter.specialise(self._kernel, _arch(index), args, keywords)[0]
 
     def _completed(self, args: Sequence[Any], keywords: Keywords, grid: Any, warmup: bool, hook: Any) -> Keywords:
         """Run the config's `pre_hook`, then add what the heuristics give."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ...runtime import adapter
+from ...runtime import torch_adapter
 from ...runtime.binding import Bound
 from ..clock import CACHE_MULTIPLE, Clock, Sampler
 from .arena import Arena
@@ -37,7 +37,7 @@ class QueueClock(Clock):
             while True:
                 self._arena.restore(len(sets))
                 self._filler.sum()
-                adapter.spin(hold_us * CYCLES_PER_US)
+                torch_adapter.spin(hold_us * CYCLES_PER_US)
                 self._start.record()
                 for arguments in sets:
                     run(*arguments)

@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from multiprocessing.connection import wait
 from typing import NoReturn
 
-from ...runtime import adapter
-from ...runtime.adapter import Binary
+from ...runtime import triton_adapter
+from ...runtime.triton_adapter import Binary
 from ..compiler import TIMEOUT_S, cores
 from ..handoff import Outcome, failed
 from ..processes import ending
@@ -24,7 +24,7 @@ def compile_all(binaries: Iterable[Binary]) -> dict[Binary, Outcome | None]:
     """
     waiting = [binary for binary in dict.fromkeys(binaries) if not binary.is_compiled()]
     if waiting:
-        adapter.prepare_to_compile(binary_only=False)
+        triton_adapter.prepare_to_compile(binary_only=False)
     running: dict[int, tuple[int, Binary]] = {}  # by the pipe that carries its output
     output: dict[Binary, bytes] = defaultdict(bytes)
     outcomes: dict[Binary, Outcome | None] = {}

@@ -98,7 +98,7 @@ def _verdict(call: "Call", worker: LiveWorker, bench: LiveBench, voters: list[Ca
     if not kernel._reference:
         return verdict.by_majority(arena, voters, trial, kernel._tolerance, call.problem)
     arena.restore()
-    given = kernel._reference(kernel._named(*arena.sets[0]))
+    given = kernel._reference(dict(zip(call.names, arena.sets[0][0], strict=False)) | arena.sets[0][1])
     return verdict.by_reference(arena, given, kernel._tolerance, call.problem)
 
 

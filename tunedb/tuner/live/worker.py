@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 from ...errors import TunedbError
 from ...records import Candidate, Measurement, Problem, Run
-from ...runtime import adapter
-from ...runtime.adapter import Binary
+from ...runtime import triton_adapter
 from ...runtime.binding import Bound
+from ...runtime.triton_adapter import Binary
 from ...store.writer import Writer
 from ..clock import Clock
 from ..handoff import Outcome, failed
@@ -39,11 +39,11 @@ class LiveWorker(Worker):
 
     def __init__(self, call: "Call") -> None:
         self._call, self._kernel = call, call.kernel
-        self.arena = arena = Arena(call.kernel.arg_names, call.args, call.keywords, call.index)
+        self.arena = arena = Arena(call.names, call.args, call.keywords, call.index)
         self._device, self._finalists, self._typical_us = arena.device, {}, None
         launcher = call.kernel._launcher
         self._launches_of = {c: launcher.prepare(call.index, _without_hook(cfg)) for c, cfg in call.configs.items()}
-        do_bench = adapter.own_benchmark(call.kernel)
+        do_bench = triton_adapter.own_benchmark(call.kernel)
         self._clock: Clock = (
             OwnClock(arena, do_bench) if do_bench else NoClock() if call.index < 0 else QueueClock(arena)
         )

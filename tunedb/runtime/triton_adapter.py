@@ -1,4 +1,4 @@
-"""Every use of a private name of Triton or torch. When either changes, this is the file to update."""
+"""Every use of a private name of Triton. Where one is gone, kernels are compiled and launched by `kernel[grid]`."""
 
 import hashlib
 import inspect
@@ -6,138 +6,53 @@ import json
 import os
 import threading
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, cached_property, reduce
-from operator import or_
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import triton
-from torch.autograd import forward_ad
-from triton import knobs
-from triton._C import libtriton
-from triton.backends.compiler import GPUTarget
-from triton.backends.nvidia.driver import CudaLauncher
-from triton.compiler import ASTSource, CompiledKernel, make_backend
-from triton.compiler.errors import CompilationError
-from triton.experimental.gluon._runtime import GluonASTSource
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor as GluonDescriptor
-from triton.runtime.cache import triton_key
-from triton.runtime.errors import OutOfResources, PTXASError
-from triton.runtime.jit import DependenciesFinder, JITCallable, JITFunction, create_function_from_signature
+from triton import CompilationError, JITFunction, OutOfResources, knobs
 from triton.tools.tensor_descriptor import TensorDescriptor
+
+from .private import private
+from .torch_adapter import with_context
 
 __all__ = ["OutOfResources"]
 
-DESCRIPTORS = (TensorDescriptor, GluonDescriptor)
+_COMPILER = (
+    _libtriton := private("triton._C.libtriton:__file__"),
+    _settings := private("triton._C.libtriton:get_cache_invalidating_env_vars"),
+    _GPUTarget := private("triton.backends.compiler:GPUTarget"),
+    _ASTSource := private("triton.compiler:ASTSource"),
+    _CompiledKernel := private("triton.compiler:CompiledKernel"),
+    _make_backend := private("triton.compiler:make_backend"),
+    _GluonASTSource := private("triton.experimental.gluon._runtime:GluonASTSource"),
+    _triton_key := private("triton.runtime.cache:triton_key"),
+    _Finder := private("triton.runtime.jit:DependenciesFinder"),
+    _JITCallable := private("triton.runtime.jit:JITCallable"),
+    _make_binder := private("triton.runtime.jit:create_function_from_signature"),
+    private("triton.runtime.jit:DependenciesFinder._update_hash"),
+    private("triton.runtime.jit:JITFunction._pack_args"),
+)
+COMPILES_AHEAD = all(found is not None for found in _COMPILER)
 
-UNFIT = (OutOfResources, CompilationError, PTXASError)  # what a config that cannot run raises, before any launch
+DESCRIPTORS = TensorDescriptor, private("triton.experimental.gluon.nvidia.hopper:TensorDescriptor", TensorDescriptor)
+
+# What a config that cannot run raises, before any launch.
+UNFIT = OutOfResources, CompilationError, private("triton.runtime.errors:PTXASError", CompilationError)
 
 # The C launcher's arguments change between releases, so it is called only where that has run on a GPU.
 # Everywhere else plans go through `CompiledKernel.run`.
 DIRECT_LAUNCH = {("cuda", "3.6")}
 MAX_ADDRESSES = 256  # remembered for each tensor descriptor of a plan: a weight in every layer of a deep model
 
-# torch: the dispatcher
+_runtime, _compilation = knobs.runtime, knobs.compilation
 
-_Key = torch._C.DispatchKey
-_guards: Any = torch._C._dynamo.guards
-_highest: dict[tuple[int, ...], tuple[Any, Any]] = {}
-
-below_autograd = torch._C._AutoDispatchBelowAutograd
-dispatch_modes = torch._C._len_torch_dispatch_stack
-# Each is true while something that shows in no dispatch key wants to see calls, before they reach autograd.
-ONLOOKERS = (dispatch_modes, torch._C._is_torch_function_mode_enabled, torch._C._autograd._profiler_enabled)
-
-# Forward-mode tangents show in no dispatch key. The hot path reads this expression itself, which saves a call.
-FORWARD_LEVEL, FORWARD_SCOPE = "forward_ad._current_level", {"forward_ad": forward_ad}
-
-
-def in_forward_mode() -> bool:
-    return forward_ad._current_level >= 0
-
-
-def _highest_keys(tensors: Sequence[torch.Tensor]) -> tuple[Any, Any]:
-    """Where the dispatcher would go first, and where after autograd."""
-    sets = [torch._C._dispatch_tls_local_exclude_set(), torch._C._dispatch_tls_local_include_set()]
-    sets += map(torch._C._dispatch_keys, tensors)
-    bits = tuple([keys.raw_repr() for keys in sets])
-    if bits not in _highest:
-        keys = (reduce(or_, sets[1:]) - sets[0]).remove(_Key.ADInplaceOrView).remove(_Key.BackendSelect)
-        _highest[bits] = keys.highestPriorityTypeId(), (keys & torch._C._after_autograd_keyset).highestPriorityTypeId()
-    return _highest[bits]
-
-
-def only_the_device_is_left(tensors: Sequence[torch.Tensor]) -> bool:
-    """Whether the device's kernel comes right after autograd: no tracing, functionalisation or lazy negation."""
-    return _highest_keys(tensors)[1] in (_Key.CPU, _Key.CUDA)
-
-
-def nothing_precedes_autograd(tensors: Sequence[torch.Tensor]) -> bool:
-    """No subclass, autocast, `vmap` or tracer would see a call on these tensors."""
-    ordinary = all(type(tensor) in (torch.Tensor, torch.nn.Parameter) for tensor in tensors)
-    return ordinary and _highest_keys(tensors)[0] in (_Key.AutogradCPU, _Key.AutogradCUDA, _Key.CPU, _Key.CUDA)
-
-
-def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    """A test that tensors have these ones' type, dtype, device, shape, strides, `requires_grad` and dispatch keys."""
-    return _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
-
-
-# torch: the compiler
-
-
-def is_compiling() -> bool:
-    return torch._guards.CompileContext.try_get() is not None
-
-
-def hide_from_dynamo(function: Callable[..., Any]) -> None:
-    """What `torch.compiler.disable` does after a graph break, with no wrapper and without importing the compiler."""
-    frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-
-
-# torch: the device
-
-
-def allocator(device: torch.device) -> Callable[..., torch.Tensor]:
-    """`empty(shape, strides, dtype)` on the current device, without the dispatcher."""
-    return getattr(_guards, f"_empty_strided_{device.type}")  # type: ignore[no-any-return]
-
-
-def restrider() -> Callable[..., torch.Tensor]:
-    """`view(tensor, shape, strides, offset)`, without the dispatcher. The offset adds to the tensor's own."""
-    return _guards._reinterpret_tensor  # type: ignore[no-any-return]
-
-
-def current_gpu() -> Callable[[], int]:
-    return torch._C._cuda_getDevice
-
-
-def raw_stream() -> Callable[[int], int]:
-    return torch._C._cuda_getCurrentRawStream
-
-
-def spin(cycles: int) -> None:
-    """Keep the current stream busy."""
-    torch.cuda._sleep(cycles)
-
-
-def gpu_properties(index: int) -> dict[str, Any]:
-    found = torch.cuda.get_device_properties(index)
-    return {
-        "gpu": found.name,
-        "arch": found.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{found.major}{found.minor}",
-        "sm_count": found.multi_processor_count,
-        "shared_memory": getattr(found, "shared_memory_per_block_optin", None) or found.shared_memory_per_block,
-    }
-
-
-# Triton: compiling
+# Compiling
 
 
 @dataclass(slots=True)
@@ -187,7 +102,8 @@ def own_benchmark(autotuner: Any) -> Any:
 
 def prepare_to_compile(*, binary_only: bool) -> None:
     """Do once, before forking, what each compiling process would do again: hash Triton's own installation."""
-    triton_key()
+    if COMPILES_AHEAD:
+        _triton_key()
     if binary_only:
         knobs.compilation.store_binary_only = True
 
@@ -195,8 +111,8 @@ def prepare_to_compile(*, binary_only: bool) -> None:
 @cache
 def _backend(arch: str) -> Any:
     if arch.startswith("gfx"):
-        return make_backend(GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32))
-    return make_backend(GPUTarget("cuda", int(arch.removeprefix("sm_")), 32))
+        return _make_backend(_GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32))
+    return _make_backend(_GPUTarget("cuda", int(arch.removeprefix("sm_")), 32))
 
 
 _hashing = threading.Lock()
@@ -213,11 +129,11 @@ def _settle_hash(function: Any) -> None:
         merge(finder, helper)
 
     with _hashing:
-        merge, DependenciesFinder._update_hash = DependenciesFinder._update_hash, helper_first
+        merge, _Finder._update_hash = _Finder._update_hash, helper_first
         try:
             hash(function)
         finally:
-            DependenciesFinder._update_hash = merge
+            _Finder._update_hash = merge
 
 
 _binders: dict[tuple[int, str], tuple[Any, Callable[..., Any]]] = {}
@@ -227,7 +143,7 @@ _binaries: dict[object, "Binary"] = {}
 def binder(kernel: Any, arch: str) -> Callable[..., tuple[dict[str, Any], list[Any], dict[str, Any]]]:
     """From a launch's arguments to: all of them in the kernel's order, what Triton specialises on, and the options."""
     if (id(kernel), arch) not in _binders:
-        bind = create_function_from_signature(kernel.signature, kernel.params, _backend(arch))
+        bind = _make_binder(kernel.signature, kernel.params, _backend(arch))
         _binders[id(kernel), arch] = kernel, bind  # holding the kernel keeps its id its own
     return _binders[id(kernel), arch][1]
 
@@ -237,12 +153,33 @@ def specialise(
 ) -> tuple["Binary", dict[str, Any]]:
     """The binary that Triton would pick for these arguments, and all the arguments in the kernel's order."""
     for value in (kernel, *args, *keywords.values()):
-        if isinstance(value, JITCallable) and value.hash is None:
+        if isinstance(value, _JITCallable) and value.hash is None:
             _settle_hash(value)
     bound, specialisation, options = binder(kernel, arch)(*args, **keywords)
-    key = (id(kernel), arch, *specialisation, *options.items())
+    # A parameter that is called `num_warps`, say, sets that option too.
+    options |= {name: keywords[name] for name in _option_names(arch) if name in keywords}
+    options["debug"] = options.get("debug", kernel.debug) or _runtime.debug
+    if _compilation.instrumentation_mode:
+        options |= {name: getattr(_compilation, name) for name in _option_names(arch) if hasattr(_compilation, name)}
+    key = (id(kernel), arch, *specialisation, repr(options))  # some options are dicts
     binary = _binaries.get(key) or _binaries.setdefault(key, Binary(kernel, arch, bound, specialisation, options))
     return binary, bound
+
+
+@cache
+def _option_names(arch: str) -> Collection[str]:
+    return [*vars(_backend(arch).parse_options({"enable_fp_fusion": True}))]
+
+
+def fp_fusion() -> bool:
+    """For an op's kernels. Triton is to turn it off by default; here it stays on, unless the user has set it."""
+    return bool(knobs.language.default_fp_fusion) if "TRITON_DEFAULT_FP_FUSION" in os.environ else True
+
+
+def _wants_every_compile() -> bool:
+    """Whether Triton is set to watch, change or repeat what it compiles, which our index would keep from it."""
+    forced = _compilation.always_compile or _compilation.dump_ir or _compilation.override
+    return bool(forced or _compilation.listener or _runtime.add_stages_inspection_hook)
 
 
 class Binary:
@@ -257,15 +194,18 @@ class Binary:
     def __init__(
         self, kernel: Any, arch: str, bound: dict[str, Any], specialisation: list[Any], options: dict[str, Any]
     ) -> None:
-        self._arch, self._options = arch, {"enable_fp_fusion": True, **options}
         # Only the constants among the arguments are kept: the others may be a program's real tensors.
-        _, *parts = kernel._pack_args(_backend(arch), self._options, bound, specialisation, None)
-        self._source = (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, *parts)
+        self._options, *parts = kernel._pack_args(_backend(arch), options, bound, specialisation, None)
+        self._arch, self._source = arch, (_GluonASTSource if kernel.is_gluon() else _ASTSource)(kernel, *parts)
         self._loaded: dict[int, Loaded] = {}
 
     @cached_property
     def _key(self) -> str:
-        identity = (_compiler_identity(), self._arch, self._source.hash(), sorted(self._options.items()))
+        """Triton's own key, with quicker stand-ins for its installation and for the assembler that comes with it."""
+        other_ptxas = any(os.environ.get(name) for name in ("TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH"))
+        # The library's size tells apart builds of Triton that carry one version number.
+        compiler = triton.__version__, Path(_libtriton).stat().st_size, other_ptxas and _backend(self._arch).hash()
+        identity = compiler, self._arch, self._source.hash(), self._options.hash(), sorted(_settings().items())
         return hashlib.sha256(repr(identity).encode()).hexdigest()
 
     def _index(self) -> Path:
@@ -274,7 +214,7 @@ class Binary:
     def _cached_files(self) -> dict[str, str] | None:
         with suppress(OSError, ValueError):
             files = [Path(knobs.cache.dir, name) for name in json.loads(self._index().read_text())]
-            if all(file.exists() for file in files):
+            if all(file.exists() for file in files) and not _wants_every_compile():
                 return {file.name: str(file) for file in files}
         return None
 
@@ -284,15 +224,15 @@ class Binary:
     def compile(self) -> Any:
         source, index = self._source, self._index()
         if files := self._cached_files():
-            return CompiledKernel(source, files, index.name)
+            return _CompiledKernel(source, files, index.name)
         Binary.compiles += 1
-        compiled = triton.compile(source, target=_backend(self._arch).target, options=self._options)
-        index.parent.mkdir(exist_ok=True)
-        draft = index.with_name(uuid.uuid4().hex)
-        draft.write_text(
-            json.dumps([os.path.relpath(path, knobs.cache.dir) for path in compiled.metadata_group.values()])
-        )
-        draft.replace(index)
+        compiled = triton.compile(source, target=_backend(self._arch).target, options=vars(self._options))
+        if not _wants_every_compile():
+            files = {name: os.path.relpath(path, knobs.cache.dir) for name, path in compiled.metadata_group.items()}
+            with suppress(OSError):  # a cache that is read-only still serves, through Triton's own key
+                index.parent.mkdir(parents=True, exist_ok=True)
+                (draft := index.with_name(uuid.uuid4().hex)).write_text(json.dumps([*files.values()]))
+                draft.replace(index)
         return compiled
 
     def prepare(self) -> None:
@@ -300,7 +240,7 @@ class Binary:
         compiled = self.compile()
         if _verified(compiled):
             with suppress(Exception):  # that takes the driver's library, which a machine with no GPU lacks
-                CudaLauncher(compiled.src, compiled.metadata)
+                private("triton.backends.nvidia.driver:CudaLauncher")(compiled.src, compiled.metadata)
 
     def load(self, index: int) -> "Loaded":
         if index not in self._loaded:
@@ -309,37 +249,32 @@ class Binary:
         return self._loaded[index]
 
 
-@cache
-def _compiler_identity() -> tuple[object, ...]:
-    # The library's size tells apart builds of Triton that carry one version number.
-    environment = sorted(libtriton.get_cache_invalidating_env_vars().items())
-    return triton.__version__, Path(libtriton.__file__).stat().st_size, environment
-
-
-# Triton: launching
-
-
-_runtime = knobs.runtime
+# Launching
 
 
 def can_launch_directly(kernel: Any) -> bool:
-    """Not a Gluon or an interpreted kernel, and not while Triton is set to debug, dump or override what it compiles."""
-    build = knobs.compilation
-    special = (
-        knobs.runtime.debug or build.instrumentation_mode or build.always_compile or build.dump_ir or build.override
-    )
-    return type(kernel) is JITFunction and not special and not kernel.debug
+    """Not a Gluon or an interpreted kernel, and not while a hook waits to hear of Triton's compiles."""
+    hooked = _runtime.jit_cache_hook or _runtime.jit_post_compile_hook or _runtime.add_stages_inspection_hook
+    return COMPILES_AHEAD and type(kernel) is JITFunction and not hooked
 
 
 def is_watched(kernel: Any) -> bool:
-    """Whether a launch must go through Triton itself: for a hook, or to report a global that has changed."""
+    """Whether a launch must go through Triton itself: to debug, for a hook, or to report a global that has changed."""
     enter, leave = _runtime.launch_enter_hook, _runtime.launch_exit_hook
     if getattr(enter, "calls", enter) or getattr(leave, "calls", leave) or kernel.pre_run_hooks:
+        return True
+    if _runtime.debug or _compilation.instrumentation_mode:
         return True
     for (name, _), (value, scope) in kernel.used_global_vals.items():
         if scope.get(name, ...) is not value and scope.get(name, ...) != value:
             return True
     return False
+
+
+def launch_through_triton(kernel: Any, grid: Sequence[int], /, *args: Any, **keywords: Any) -> None:
+    tensors = (getattr(arg, "base", arg) for arg in (*args, *keywords.values()))
+    with torch.cuda.device(next((tensor.device for tensor in tensors if isinstance(tensor, torch.Tensor)), None)):
+        with_context(lambda: kernel[grid](*args, **keywords))()
 
 
 _closure = cache(inspect.getclosurevars)
@@ -362,9 +297,9 @@ class Loaded(NamedTuple):
         if not descriptors:
             return self.launch, []
         layouts = self.compiled.metadata.tensordesc_meta if self.direct else ()
-        wrapped = _closure(self.launch) if layouts else None
+        wrapped = _closure(self.compiled.run.launch) if layouts else None
         launch = wrapped.nonlocals["launcher"] if wrapped else self.launch
-        encode = wrapped.globals["make_tensordesc_arg"] if wrapped else None
+        encode = with_context(wrapped.globals["make_tensordesc_arg"]) if wrapped else None
         return launch, [_Encodings(d, encode, layouts and layouts[i]).__getitem__ for i, d in enumerate(descriptors)]
 
 
@@ -387,8 +322,10 @@ def _verified(compiled: Any) -> bool:
 
 def _loaded(compiled: Any) -> Loaded:
     run, meta = compiled.run, compiled.metadata
-    described = (compiled.packed_metadata, None, None, None)  # and no launch metadata or hooks
-    if _verified(compiled) and not (run.global_scratch_size or run.profile_scratch_size):
-        fixed = (compiled.function, run.launch_cooperative_grid, run.launch_pdl, None, None, *described)
-        return Loaded(run.launch, fixed, meta.shared, compiled, direct=True)
-    return Loaded(run, (compiled.function, *described), meta.shared, compiled, direct=False)
+    launch, fixed = run, (compiled.packed_metadata, None, None, None)  # and no launch metadata or hooks
+    if direct := _verified(compiled) and not (run.global_scratch_size or run.profile_scratch_size):
+        launch, fixed = run.launch, (run.launch_cooperative_grid, run.launch_pdl, None, None, *fixed)  # type: ignore[assignment]
+    # Triton makes sure of a context before it launches, but not before it encodes descriptors.
+    if getattr(meta, "tensordesc_meta", None):
+        launch = with_context(launch)
+    return Loaded(launch, (compiled.function, *fixed), meta.shared, compiled, direct)

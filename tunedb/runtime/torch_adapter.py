@@ -1,0 +1,165 @@
+"""Every use of a private name of torch, each with the public way that serves where the name is gone."""
+
+import threading
+from collections.abc import Callable, Sequence
+from functools import cache, reduce
+from operator import or_
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from .private import private
+
+# The dispatcher
+
+below_autograd = private("torch._C:_AutoDispatchBelowAutograd")
+
+# Skipping the dispatcher is safe only if all of its state can be read, so these serve together or not at all.
+_STATE = (
+    _Key := private("torch._C:DispatchKey"),
+    _keys_of := private("torch._C:_dispatch_keys"),
+    _excluded := private("torch._C:_dispatch_tls_local_exclude_set"),
+    _included := private("torch._C:_dispatch_tls_local_include_set"),
+    _after_autograd := private("torch._C:_after_autograd_keyset"),
+    _TensorGuards := private("torch._C:_dynamo.guards.TensorGuards"),
+    _dispatch_modes := private("torch._C:_len_torch_dispatch_stack"),
+    _function_modes := private("torch._C:_is_torch_function_mode_enabled"),
+    _profiling := private("torch._C:_autograd._profiler_enabled"),
+    private("torch._C:DispatchKeySet.raw_repr"),
+    private("torch.autograd.forward_ad:_current_level"),
+)
+SEES_DISPATCHER = all(found is not None for found in _STATE)
+
+dispatch_modes: Callable[[], object] = _dispatch_modes if SEES_DISPATCHER else lambda: True
+# Each is true while something that shows in no dispatch key wants to see calls, before they reach autograd.
+INTERCEPTORS = (dispatch_modes, _function_modes, _profiling) if SEES_DISPATCHER else (dispatch_modes,)
+
+# Forward-mode tangents show in no dispatch key. The hot path reads this expression itself, which saves a call.
+FORWARD_LEVEL, FORWARD_SCOPE = "forward_ad._current_level", {"forward_ad": forward_ad}
+
+_highest: dict[tuple[int, ...], tuple[Any, Any]] = {}
+
+
+def may_have_tangents(tensors: Sequence[torch.Tensor]) -> bool:
+    if SEES_DISPATCHER:
+        return forward_ad._current_level >= 0
+    return any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors)
+
+
+def _highest_keys(tensors: Sequence[torch.Tensor]) -> tuple[Any, Any]:
+    """Where the dispatcher would go first, and where after autograd."""
+    sets = [_excluded(), _included(), *map(_keys_of, tensors)]
+    bits = tuple([keys.raw_repr() for keys in sets])
+    if bits not in _highest:
+        keys = (reduce(or_, sets[1:]) - sets[0]).remove(_Key.ADInplaceOrView).remove(_Key.BackendSelect)
+        _highest[bits] = keys.highestPriorityTypeId(), (keys & _after_autograd).highestPriorityTypeId()
+    return _highest[bits]
+
+
+def only_the_device_is_left(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether the device's kernel comes right after autograd: no tracing, functionalisation or lazy negation."""
+    return SEES_DISPATCHER and _highest_keys(tensors)[1] in (_Key.CPU, _Key.CUDA)
+
+
+def nothing_precedes_autograd(tensors: Sequence[torch.Tensor]) -> bool:
+    """No subclass, autocast, `vmap` or tracer would see a call on these tensors."""
+    ordinary = SEES_DISPATCHER and all(type(tensor) in (torch.Tensor, torch.nn.Parameter) for tensor in tensors)
+    return ordinary and _highest_keys(tensors)[0] in (_Key.AutogradCPU, _Key.AutogradCUDA, _Key.CPU, _Key.CUDA)
+
+
+def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A test that tensors have these ones' type, dtype, device, shape, strides, `requires_grad` and dispatch keys."""
+    return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
+
+
+# The compiler
+
+_compile_context = private("torch._guards:CompileContext.try_get", torch.compiler.is_compiling)
+
+
+def is_compiling() -> bool:
+    return bool(_compile_context())
+
+
+def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    """What `torch.compiler.disable` does after a graph break, with no wrapper and without importing the compiler."""
+    names = "set_code_exec_strategy", "_FrameExecStrategy", "_FrameAction.SKIP"
+    set_strategy, strategy, skip = found = [private(f"torch._C:_dynamo.eval_frame.{name}") for name in names]
+    if any(part is None for part in found):
+        return torch.compiler.disable(function)  # type: ignore[no-any-return]
+    set_strategy(function.__code__, strategy(skip, skip))
+    return function
+
+
+# The device. A build without CUDA lacks some of these names, so each is sought when it is first needed.
+
+
+@cache
+def allocator(device: torch.device) -> Callable[..., torch.Tensor]:
+    """`empty(shape, strides, dtype)` on the current device, without the dispatcher."""
+
+    def empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    return private(f"torch._C:_dynamo.guards._empty_strided_{device.type}", empty)  # type: ignore[no-any-return]
+
+
+@cache
+def restrider() -> Callable[..., torch.Tensor]:
+    """`view(tensor, shape, strides, offset)`, without the dispatcher. The offset adds to the tensor's own."""
+
+    def view(tensor: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> torch.Tensor:
+        return tensor.detach().as_strided(shape, strides, tensor.storage_offset() + offset)
+
+    return private("torch._C:_dynamo.guards._reinterpret_tensor", view)  # type: ignore[no-any-return]
+
+
+@cache
+def current_gpu() -> Callable[[], int]:
+    return private("torch._C:_cuda_getDevice", torch.cuda.current_device)  # type: ignore[no-any-return]
+
+
+@cache
+def raw_stream() -> Callable[[int], int]:
+    return private("torch._C:_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)  # type: ignore[no-any-return]
+
+
+def spin(cycles: int) -> None:
+    """Keep the current stream busy."""
+
+    def by_writing(cycles: int) -> None:
+        block = torch.empty(64 << 20, dtype=torch.uint8, device="cuda")
+        for _ in range(cycles // 20_000 + 1):  # no GPU fills it in fewer cycles
+            block.zero_()
+
+    private("torch.cuda:_sleep", by_writing)(cycles)
+
+
+class _Thread(threading.local):
+    has_context = False
+
+
+_thread = _Thread()
+
+
+def with_context(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a function that calls CUDA's driver. A new thread has no context there until it has called CUDA's runtime."""
+
+    def call(*args: Any) -> Any:
+        if not _thread.has_context:
+            torch.cuda.set_device(torch.cuda.current_device())
+            _thread.has_context = True
+        return function(*args)
+
+    return call
+
+
+def gpu_properties(index: int) -> dict[str, Any]:
+    found = torch.cuda.get_device_properties(index)
+    return {
+        "gpu": found.name,
+        "arch": found.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{found.major}{found.minor}",
+        "sm_count": found.multi_processor_count,
+        "shared_memory": getattr(found, "shared_memory_per_block_optin", None) or found.shared_memory_per_block,
+    }
