@@ -1,6 +1,7 @@
 """`tunedb.autotune` in one process. With no GPU, test_programs.py runs these under Triton's interpreter."""
 
 import importlib.util
+import itertools
 import json
 import sys
 import time
@@ -32,6 +33,8 @@ from triton.runtime.autotuner import Autotuner
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import tunedb
+from tunedb.formats.foreign import Hints
+from tunedb.sharing.importing import import_files
 
 pytestmark = [pytest.mark.gpu, pytest.mark.interpretable]
 on_a_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="the interpreter compiles nothing")
@@ -325,17 +328,54 @@ def test_the_commands_know_a_kernel_by_its_plain_name(db):
     assert "tunedb tune -- " in cli("tune", row["op"], expect=2).stderr
 
 
-def test_rows_imported_from_tritons_cache_serve_a_named_kernel(db, tmp_path):
-    timings = [[vars(config), [1 / config.kwargs["BLOCK"]] * 3] for config in configs(16, 32)]
-    (file := tmp_path / "mine.autotune.json").write_text(
-        json.dumps({"key": [40, "torch.float32", "torch.float32"], "configs_timings": timings})
-    )
-    gpu = torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU interpreter"
-    cli("import", file, "--keys", "n", "--gpu", gpu, "--db", db)
+GPU_NAME = torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU interpreter"
+CALLS = {
+    "by position": (scale, lambda x, y: ((x, y, 64), {})),
+    "by keyword, in another order": (scale, lambda x, y: ((), {"y": y.half(), "x": x, "n": 64})),
+    "with a descriptor": (described, lambda x, y: ((TensorDescriptor.from_tensor(x, [32]), y.half(), 64), {})),
+}
+
+
+@pytest.mark.parametrize(("keys", "name"), [([], None), (["n"], None), (["n"], "mine")])
+@pytest.mark.parametrize("call", CALLS)
+def test_rows_imported_from_tritons_cache_serve_the_kernel(db, tmp_path, monkeypatch, call, keys, name):
+    (kernel, arguments), times = CALLS[call], itertools.count(9, -1)
+    args, keywords = arguments(*vectors(64))
+    listed = [triton.Config({"BLOCK": 32}, num_warps=warps) for warps in (1, 2, 4)]
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
+    stock = triton.autotune(listed, ["n"], do_bench=lambda *_, **__: [next(times)] * 3, cache_results=True)(kernel)
+    stock[blocks(64)](*args, **keywords)
+    if DEVICE == "cpu":  # the interpreter writes no file, so Triton's own key and timings are put in one
+        body = {
+            "key": next(iter(stock.cache)),
+            "configs_timings": [[vars(c), t] for c, t in stock.configs_timings.items()],
+        }
+        (tmp_path / "cache").mkdir(exist_ok=True)
+        (tmp_path / f"cache/{kernel.fn.__name__}.autotune.json").write_text(json.dumps(body))
+    import_files([tmp_path / "cache"], db, Hints(GPU_NAME, name, keys=keys))
     tunedb.configure(db=db, on_miss="error")
-    kernel = tunedb.autotune(configs(16, 32), ["n"], name="mine")(scale)
-    kernel[blocks(40)](*vectors(40), 40)
-    assert kernel.best_config.kwargs == {"BLOCK": 32}
+    (ours := tunedb.autotune(listed, ["n"], name=name)(kernel))[blocks(64)](*args, **keywords)
+    assert ours.best_config is stock.best_config is listed[-1]
+
+
+def test_rows_imported_from_dejavu_serve_a_patched_kernel_until_banned(db, tmp_path):
+    config = "BLOCK: 32, num_warps: 4, num_ctas: 1, num_stages: 3, num_buffers_warp_spec: 0, maxnreg: None"
+    body = {"signature": "JITFunction(library:scale)", "keys": ["n"]}
+    body["cache"] = {"('64', 'torch.float32', 'torch.float16')": config}
+    (tmp_path / "cache.json").write_text(json.dumps(body))
+    import_files([tmp_path / "cache.json"], db, Hints(GPU_NAME))
+
+    def block(n, on_miss):
+        tunedb.configure(db=db, on_miss=on_miss)
+        with tunedb.patch_triton():
+            kernel = triton.autotune(configs(16, 32), ["n"])(scale)
+        x, y = vectors(n)
+        kernel[blocks(n)](y=y.half(), x=x, n=n)
+        return kernel.best_config.kwargs["BLOCK"]
+
+    assert (block(64, "error"), block(100, "nearest"), block(100, "default")) == (32, 32, 16)
+    cli("ban", "scale", "--backend", "triton", "--config", "BLOCK=32", "--db", db)
+    assert block(64, "nearest") == 16
 
 
 def test_the_default_is_not_a_config_that_failed_nearby(tuning, db):

@@ -6,7 +6,7 @@ import json
 import pytest
 from helpers import TESTS, cli, cli_json, query
 
-from tunedb import Database, UsageError
+from tunedb import Database, UsageError, hardware
 from tunedb.formats import source
 from tunedb.formats.foreign import Hints
 from tunedb.report.results import listing
@@ -121,7 +121,7 @@ def test_a_table_for_a_built_in_op_takes_its_traits_and_yields_to_checked_rows(l
         ("t.csv", TABLE.encode("utf-16"), "save it as UTF-8"),
         ("t.csv", "", "it is empty"),
         ("t.csv.gz", gzip.compress(TABLE.encode(), mtime=0)[:-20], "gzip data is cut short"),
-        ("t.csv.gz", gzip.compress(TABLE.encode() + b"," * (40 << 20), mtime=0), "line 6: the line is over 1 MiB"),
+        ("t.csv.gz", gzip.compress(TABLE.encode() + b"," * (2 << 20), mtime=0), "line 6: the line is over 1 MiB"),
         ("E=8,N=8,device_name=X.json.gz", gzip.compress(b" " * (40 << 20), mtime=0), "expands to over 200 times"),
         ("E=8,N=8,device_name=X.json", '{\n"1": {"a": ', "json, line 2, column 12: .* cut short"),
         ("E=8,N=8,device_name=X.json", '{"1": {}, "1": {}}', "'1' is given twice"),
@@ -288,3 +288,152 @@ def test_a_folder_is_read_whole_or_not_at_all(tmp_path, db):
     broken.unlink()
     assert "skipped 1 files" in cli("import", folder.parent, "--db", db).stderr
     assert len(cli_json("list", "--db", db)) == 1
+
+
+def test_a_gzip_past_the_ratio_is_refused_before_a_row_is_parsed(load, monkeypatch):
+    monkeypatch.setattr("tunedb.formats.table._collect", None)
+    with pytest.raises(UsageError, match="expands to over 200 times"):
+        load("t.csv.gz", gzip.compress(b"M,K,us\n" + b"1,1,1\n" * 5_000_000, 6), **GEMM)
+
+
+REPEATS = [(16, 9), (16, 30), (16, 31), (32, 20), (32, 21), (32, 22)]  # 16 has one lucky time, and 32 is faster
+
+
+def repeated(header, cell):
+    rows = (f"8,8,{block},{time},{cell(row, time)}\n" for row, (block, time) in enumerate(REPEATS))
+    return f"M,K,BLOCK_M,us,{header}\n" + "".join(rows)
+
+
+@pytest.mark.parametrize(
+    ("header", "cell"),
+    [
+        ("tflops", lambda row, time: 1000 / time),
+        ("Perf (GB/s)", lambda row, time: 9000 // time),
+        ("Remarks", lambda row, time: "" if row else "rerun"),
+        ("Unnamed: 0", lambda row, time: row),
+    ],
+)
+def test_a_column_that_is_plainly_no_knob_is_left_out_and_said_to_be(tmp_path, db, header, cell):
+    (file := tmp_path / "t.csv").write_text(repeated(header, cell))
+    said = cli("import", file, "--op", "gemm", "--sizes", "M,K", "--gpu", "H100", "--db", db).stdout
+    assert f"sizes: M, K; time: us; knobs: BLOCK_M; ignored: {header.replace(' ', '_')}" in said
+    assert brief(listing(Database(db))) == [({"M": 8, "K": 8}, "kernel", {"BLOCK_M": 32}, 21)]
+
+
+@pytest.mark.parametrize(
+    ("header", "cell"),
+    [
+        ("score", lambda row, time: 1000 / time),
+        ("rate", lambda row, time: 90000 // time),
+        ("line", lambda row, time: row + 2),
+        ("trial", lambda row, time: row % 3),
+        ("who", lambda row, time: "" if row else "me"),
+        ("when", lambda row, time: f"2026-01-0{row + 1}"),
+        ("input", lambda row, time: ["bf16", "fp16", "fp32"][row % 3]),
+    ],
+)
+def test_a_doubtful_column_that_changes_a_winner_is_asked_about(load, db, header, cell):
+    with pytest.raises(UsageError, match=f"the column {header} looks like .* --ignore {header} .* --knobs {header}"):
+        load("t.csv", repeated(header, cell), **GEMM)
+    assert not db.exists()
+    assert [row.config for row in load("t.csv", repeated(header, cell), **GEMM, ignore=[header])] == [{"BLOCK_M": 32}]
+    [row] = load("t.csv", repeated(header, cell), **GEMM, knobs=[header])
+    assert (row.config["BLOCK_M"], row.time_us) == (16, 9)
+
+
+def test_a_doubtful_column_that_changes_no_winner_is_left_out_with_a_warning(load, caplog):
+    [row] = load("t.csv", "M,K,BLOCK_M,score,us\n8,8,16,0.25,4\n8,8,32,0.5,2\n", **GEMM)
+    assert row.config == {"BLOCK_M": 32}
+    assert "the column score looks like a result, and is left out" in caplog.text
+
+
+def test_knobs_with_any_name_stay_knobs(load):
+    configs = [(unroll, order) for unroll in (1, 2, 4) for order in ("row", "column")]
+    rows = "".join(f"8,8,{unroll},{order},{8 / unroll + len(order)}\n" for unroll, order in configs)
+    assert load("t.csv", "M,K,unroll,order,us\n" + rows, **GEMM)[0].config == {"unroll": 4, "order": "row"}
+
+
+@pytest.mark.parametrize("traits", [[], ["dtype"]])
+def test_a_dtype_in_any_spelling_is_one_trait(load, db, traits):
+    rows = "8,8,bf16,16,3\n8,8,BF16,32,1\n8,8,torch.bfloat16,64,2\n8,8,half,64,0.5\n"
+    found = load("t.csv", "M,K,DType,BLOCK_M,us\n" + rows, **GEMM, traits=traits)
+    assert {r.shape["dtype"]: r.config for r in found} == {"bfloat16": {"BLOCK_M": 32}, "float16": {"BLOCK_M": 64}}
+    assert Database(db).lookup("gemm", "M=8,K=8,dtype=bf16", "H100").time_us == 1
+
+
+def test_a_knob_is_spelt_as_the_ops_other_rows_or_its_neighbours_spell_it(load):
+    first = load("a.csv", "M,K,block_m,SPLIT_K,UNROLL,Stages,us\n1,8,16,2,4,3,1\n", **GEMM)[0].config
+    assert first == {"BLOCK_M": 16, "SPLIT_K": 2, "UNROLL": 4, "stages": 3}
+    assert load("b.csv", "M,K,block_m,split_k,unroll,STAGES,us\n2,8,16,2,4,3,1\n", **GEMM)[1].config == first
+
+
+def test_spaces_and_accents_that_look_the_same_are_the_same(load):
+    rows = "1,1,caf\xe9 noir,1\n1,1,cafe\u0301\xa0noir,3\n\xa01,1,caf\xe9 noir\u202f,5\n"
+    assert brief(load("t.csv", "M,K,backend,us\n" + rows, **GEMM)) == [({"M": 1, "K": 1}, "caf\xe9 noir", {}, 3)]
+
+
+def test_a_table_serves_a_built_in_op_whatever_its_capitals(load, db):
+    import torch
+
+    import tunedb
+    from tunedb_kernels import linear
+
+    text = "M,N,K,dtype,Backend,block_n,SWAP,Upcast,us\n8,48,64,BF16,Torch_Blocked,256,FALSE,TRUE,1\n"
+    load("t.csv", text, op="linear", sizes=["M", "N", "K"], gpu=hardware.cpu_target().gpu)
+    tunedb.configure(db=db, on_miss="error")
+    assert linear(torch.ones(8, 64).bfloat16(), torch.ones(48, 64).bfloat16()).eq(64).all()
+
+
+def test_dejavus_older_form_and_options_that_triton_has_dropped(load):
+    key, config = (
+        "(64, 'torch.float16')",
+        "B: 8, num_warps: 2, num_ctas: 1, num_buffers_warp_spec: 0, reg_dec_producer: 0",
+    )
+    body = {"signature": "<triton.runtime.autotuner.Heuristics object at 0x7f>", "total_bench_time_s": 1}
+    body |= {"cache": {key: config}, "timings": {key: {"values": [0.005, 0.004, 0.006], "lables": ["ms"]}}}
+    [row] = load("dejavu_0.5/cuda_12.1/torch_2.3.0/triton_2.3.0/gpu_NVIDIA_L4/scan-3fa9/default/cache.json", body)
+    assert (row.op[:5], row.gpu, row.config, row.time_us) == ("scan.", "L4", {"B": 8, "num_warps": 2, "num_ctas": 1}, 5)
+
+
+DRIVERS = """NVIDIA GeForce RTX 5090, NVIDIA GeForce RTX 4070 Ti SUPER, NVIDIA RTX 5880 Ada Generation,
+    NVIDIA RTX A6000, NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition, NVIDIA A800-SXM4-80GB, NVIDIA H20-3e,
+    NVIDIA A100-PCIE-40GB, NVIDIA A100 80GB PCIe, NVIDIA H100 PCIe, NVIDIA H200 NVL, NVIDIA GH200 480GB,
+    NVIDIA B300 SXM6 AC, Tesla T4, Tesla V100-SXM2-32GB, AMD Instinct MI355 OAM, AMD Radeon R9700"""
+
+
+@pytest.mark.parametrize("gpu", [name.strip() for name in DRIVERS.split(",")])
+def test_an_export_has_the_name_that_the_engine_opens(load, db, tmp_path, gpu):
+    rows = "M,E,N,dtype,block_shape,block_size_m,us\n1,8,64,bf16,,16,1\n1,8,32,fp8_w8a8,128x128,16,1\n"
+    load("t.csv", rows, op="vllm_fused_moe", sizes=["M", "E", "N"], traits=["dtype", "block_shape"], gpu=gpu)
+    device = gpu.replace(" ", "_")
+    for kind, name, comma in (("vllm", device.replace("H200_NVL", "H200"), ","), ("sglang", device, ", ")):
+        files = export(tmp_path / kind, db=db, kind=kind).files
+        assert [file.name for file in files] == [
+            f"E=8,N=32,device_name={name},dtype=fp8_w8a8,block_shape=[128{comma}128].json",
+            f"E=8,N=64,device_name={name}.json",
+        ]
+        assert json.loads(files[0].read_text()) == {"1": {"BLOCK_SIZE_M": 16}}
+
+
+def test_tunableops_blas_log_untimed_defaults_and_repeats(tmp_path, db):
+    log = ",BLAS_PARAMS: - { function: matmul, M: 30, N: 2, K: 10, transA: t }"
+    row = "GemmTunableOp_BFloat16_TN,tn_30_{}_10_ld_10_10_30"
+    (tmp_path / "untuned.csv").write_text(row.format(2) + log + "\n")
+    assert json.loads(cli("import", tmp_path / "untuned.csv", "--db", db).stdout)["shape"]["N"] == 30
+    results = [row.format(2) + ",Default,0" + log, row.format(3) + ",Gemm_Hipblaslt_7,0.5"] * 2
+    (tmp_path / "results.csv").write_text("\n".join(["Validator,PT_VERSION,2.11.0", *results]))
+    [file] = cli_json("import", tmp_path / "results.csv", "--gpu", "H100", "--db", db)["files"]
+    assert (file["problems"], file["measurements"]) == (2, len(query(db, "SELECT * FROM measurements"))) == (2, 2)
+    choice = Database(db).lookup("tunableop_gemm", "M=2,N=30,K=10,dtype=bfloat16,layout=tn", "H100")
+    assert (choice.config, choice.match, choice.time_us) == ({"solution": "Default"}, "exact", None)
+
+
+def test_an_engines_files_for_other_kernels_and_other_programs_databases_do_not_stop_a_folder(tmp_path, db):
+    (folder := tmp_path / "configs").mkdir()
+    (folder / "E=8,N=64,device_name=NVIDIA_H200.json").write_text(json.dumps(CONFIGS))
+    other = folder / "headdim=64,dstate=128,device_name=NVIDIA_H200,cache_dtype=float16.json"
+    other.write_text(json.dumps({"triton_version": "3.6.0"} | CONFIGS))
+    query(folder / "notes.db", "CREATE TABLE notes (text)")
+    assert "skipped 2 files" in cli("import", folder, "--db", db).stderr
+    assert len(listing(Database(db))) == 2
+    assert "only those of fused MoE and block fp8" in cli("import", other, "--db", db, expect=2).stderr

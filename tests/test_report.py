@@ -63,7 +63,7 @@ def test_names_stay_text_in_the_terminal_and_in_markdown(hostile):
 
 
 def test_the_page_never_replaces_the_database(tuned):
-    assert "is the database itself" in cli("report", "--db", tuned, "--html", tuned, expect=2).stderr
+    assert "one of this command's own inputs" in cli("report", "--db", tuned, "--html", tuned, expect=2).stderr
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")

@@ -188,7 +188,7 @@ def test_filters_and_refusals_of_export(tmp_path, db):
     before = out.read_bytes()
     for words, message in [
         ([out, "--op", "other", "--gpu", "H200"], "no rows are of that op and GPU"),
-        ([db], "is the database that is being exported"),
+        ([db], "one of this command's own inputs"),
         ([tmp_path / "out.txt"], "give --format"),
         ([tmp_path / "no/out.db"], "folder that exists"),
         ([tmp_path / "folder", "--format", "vllm"], "there are none"),
@@ -202,12 +202,20 @@ def test_filters_and_refusals_of_export(tmp_path, db):
 def test_an_export_names_no_host_user_or_home(tmp_path, db, monkeypatch, suffix):
     monkeypatch.setattr(socket, "gethostname", lambda: "node17.example")
     monkeypatch.setattr(getpass, "getuser", lambda: "someone")
-    secrets = ["node17", "someone", str(Path.home() / "runs"), "/home/another"]
+    secrets = ["node17", "someone@node17", "/scratch/someone/x", str(Path.home() / "runs"), "/home/another"]
     times = {VENDOR: 1, tiled(1): {"failure": "error", "reason": " ".join(secrets)}}
     store(db, shape(16), times, run=replace(new_run(), label="nightly " + " ".join(secrets)))
     content = export(tmp_path / f"out.{suffix}", db=db).path.read_bytes()
-    assert b"nightly HOST USER ~/runs ~" in content
+    assert b"nightly HOST USER@HOST /scratch/USER/x ~/runs ~" in content
     assert not any(secret.encode() in content for secret in secrets)
+
+
+def test_a_user_or_host_whose_name_is_a_word_leaves_that_word_in_labels(tmp_path, db, monkeypatch):
+    monkeypatch.setattr(socket, "gethostname", lambda: "gpu")
+    monkeypatch.setattr(getpass, "getuser", lambda: "root")
+    monkeypatch.setenv("HOME", "/root")
+    store(db, shape(16), {VENDOR: 1}, run=replace(new_run(), label="root cause, gpu square/root; root@gpu:/root/x"))
+    assert "root cause, gpu square/root; USER@HOST:~/x" in export(tmp_path / "out.jsonl", db=db).path.read_text()
 
 
 def test_csv_cells_are_never_formulas(tmp_path, db):

@@ -146,3 +146,12 @@ def test_compile_builds_with_no_gpu_every_binary_that_the_ranges_reach(tmp_path)
         print(len(reached), all(binary.is_compiled() for binary in reached))
     """
     assert run("-c", program, env={"TRITON_CACHE_DIR": tmp_path / "image"}).stdout == f"{built['binaries']} True\n"
+
+
+def test_a_workload_saved_as_one_json_array_is_read(tmp_path):
+    lines = [{"op": "linear", "shape": "M=1,N=8,K=8,dtype=bf16", "count": count} for count in (1, 2)]
+    (file := tmp_path / "w.json").write_text(json.dumps(lines, indent=2))
+    assert [(line.op, line.count) for line in workload.read(file)] == [("linear", 1), ("linear", 2)]
+    file.write_text(json.dumps(lines, indent=2)[:-9])
+    with pytest.raises(UsageError, match="begins as a JSON array, but is not one"):
+        workload.read(file)

@@ -70,7 +70,7 @@ def build(wanted: Sequence[Problem], device: str, full: Path, folder: Path, budg
             report = tunedb.tune(workload=lines, db=full, device=device, budget=budget, label="seed", progress=progress)
         if report.interrupted:
             raise SystemExit("interrupted; the seed is unchanged")
-    export(seed, db=full, gpu=gpu, compact=True)
+    export(seed, db=full, gpu=gpu, compact=True, force=True)
     return untuned(wanted, seed, gpu)
 
 

@@ -1,7 +1,6 @@
 """Layered databases, and the questions asked of them."""
 
 import logging
-import os
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Self
@@ -11,7 +10,7 @@ from .errors import DatabaseError, UsageError
 from .lookup.ladder import Ladder, Offer
 from .lookup.staleness import same_gpu
 from .records import BackendSpec, Candidate, Choice, Declared, OpSpec, Override, Problem, Target, Tuning
-from .shapes import Shape, problem_of
+from .shapes import Shape, dtype_of, problem_of
 from .store.reader import Reader
 
 log = logging.getLogger("tunedb")
@@ -29,14 +28,13 @@ class Database:
         self._readers: list[Reader] = []
         self._ladders: dict[object, Ladder] = {}
         self._specs: dict[str, OpSpec] = {}
+        self._names: set[str] | None = None
         self._targets: dict[str | None, Target] = {}
         if path is not None:
             self._readers = [Reader(file, layer=layer) for layer, file in enumerate(settings.as_paths(path))]
             return
         # Nobody asked for one of these files in particular, so a bad one must not stop the others.
         for layer, file in enumerate(settings.layers()):
-            if settings.policy().tunes and not os.access(file, os.F_OK):
-                continue  # the first miss creates it
             try:
                 self._readers.append(Reader(file, layer=layer, wait_s=SERVING_LOCK_WAIT_S, on_error=self._drop))
             except DatabaseError as error:
@@ -131,10 +129,22 @@ class Database:
         key = (problem.op, problem.traits, target, op)
         if (ladder := self._ladders.get(key)) is None:
             spec = op.spec if op else self._spec(problem.op)
-            tunings = [tuning for reader in self._readers for tuning in reader.tunings(spec, problem.traits)]
+            # A table's dtypes are stored in full, and may be asked for as the table spelt them.
+            spellings = dict.fromkeys([problem.traits, tuple((n, dtype_of(v) or v) for n, v in problem.traits)])
+            tunings = [t for reader in self._readers for traits in spellings for t in reader.tunings(spec, traits)]
             overrides = [override for reader in self._readers for override in reader.overrides(spec)]
             ladder = self._ladders[key] = Ladder(spec, target, tunings, overrides, op.source if op else None)
         return ladder
+
+    def _imported_ladder(self, problem: Problem, target: Target) -> Ladder | None:
+        """Of imported rows alone, if its op has any."""
+        if self._names is None:
+            self._names = {*self._op_names()}
+        if problem.op in self._names and (key := (problem.op, problem.traits, target)) not in self._ladders:
+            spec = replace(self._spec(problem.op), sizes={name: "exact" for name, _ in problem.sizes})
+            tunings = [t for reader in self._readers for t in reader.tunings(spec, problem.traits) if t.run.origin]
+            self._ladders[key] = Ladder(spec, target, tunings, self._overrides(problem.op))
+        return self._ladders.get((problem.op, problem.traits, target))
 
     def _default_needs_code(self, op: str, default: Candidate) -> bool:
         """A vendor library takes every problem. Which of its own kernels an op falls back on, only it can say."""
@@ -143,7 +153,8 @@ class Database:
     def _offers(self, problem: Problem, target: Target, *, interpolate: bool = True) -> Iterator[Offer]:
         """The ladder, less what the op's own constraints refuse."""
         op = registry.declared.get(problem.op)
-        for offer in self._ladder(problem, target).offers(problem, interpolate=interpolate):
+        ladder = self._ladder(problem, target)
+        for offer in ladder.offers(problem, interpolate=interpolate, among=op._every_candidate() if op else ()):
             if op is None and offer.match == "default" and self._default_needs_code(problem.op, offer.candidate):
                 op = registry.load(problem.op)
             if op is None or op.accepts(offer.candidate, problem, target):

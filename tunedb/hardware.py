@@ -23,6 +23,20 @@ _ALIASES = {
     r"MI300X( OAM| VF)?": "MI300X",
 }
 
+# From a model's one name back to what its driver reports. The first that matches counts.
+_DRIVER_NAMES = {
+    r"H100 SXM": "NVIDIA H100 80GB HBM3",
+    r"A100 PCIe 80GB": "NVIDIA A100 80GB PCIe",
+    r"A100 PCIe (\w+)": r"NVIDIA A100-PCIE-\1",
+    r"(A[18]00) SXM4? (\w+)": r"NVIDIA \1-SXM4-\2",
+    r"([PV]100S?) (SXM\d|PCIE) (\w+)": r"Tesla \1-\2-\3",
+    r"(T4|P40?)": r"Tesla \1",
+    r"H20 3e": "NVIDIA H20-3e",
+    r"([RG]TX \d\d[5-9]0(?! Ada).*)": r"NVIDIA GeForce \1",
+    r"(.* Max) (Q .*)": r"NVIDIA \1-\2",
+    r"(MI\d.*)": r"AMD Instinct \1",
+}
+
 # GPUs that can be named before any database holds them. The most common of a family comes first.
 KNOWN = (
     Target("H100 SXM", "sm_90", 132, 232448),
@@ -44,11 +58,23 @@ def _words(name: str) -> list[str]:
 
 def canonical(name: str) -> str:
     """The model's one name: `NVIDIA H100 80GB HBM3` and `NVIDIA_H100-SXM5-80GB` are both `H100 SXM`."""
+    if name.startswith("CPU "):
+        return name
     plain = " ".join(w for w in _words(name) if w.upper() not in ("NVIDIA", "TESLA", "GEFORCE", "AMD", "INSTINCT"))
     for pattern, model in _ALIASES.items():
         if found := re.fullmatch(pattern, plain.upper()):
             return found.expand(model)
     return plain
+
+
+def driver_name(model: str, typed: str | None = None) -> str:
+    """What the driver calls this model, which other tools put in their files' names. `typed` may be that already."""
+    for pattern, name in _DRIVER_NAMES.items():
+        if found := re.fullmatch(pattern, model):
+            return found.expand(name)
+    if typed and re.match(r"NVIDIA|AMD|Tesla|Intel|Radeon", typed) and " ".join(_words(typed)).endswith(model):
+        return typed
+    return f"{'AMD' if model.startswith('Radeon') else 'NVIDIA'} {model}"
 
 
 def described(name: str, **stack: str | None) -> Target:

@@ -7,7 +7,6 @@ clean exit, so the counts are right even for a worker that is killed.
 import json
 import mmap
 import os
-import tempfile
 import threading
 import uuid
 from collections import Counter
@@ -15,9 +14,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from . import programs, settings
-from .files import drafting, require_writable
+from .files import scratch
+from .outputs import WORKLOAD, Output
 from .records import Problem
-from .workload import MAX_PROBLEMS, counted
+from .workload import MAX_PROBLEMS, as_text, counted
 
 
 class _Tally:
@@ -73,14 +73,14 @@ def collected(folder: Path) -> Counter[str]:
     return calls
 
 
-def record(command: Sequence[str], out: Path, patch_triton: bool = False) -> tuple[int, Counter[str]]:
+def record(
+    command: Sequence[str], out: Path, patch_triton: bool = False, force: bool = False
+) -> tuple[int, Counter[str]]:
     """Run `command`, and write its workload to `out` unless it called nothing. Gives its exit status and the counts."""
-    require_writable(out, "the workload")
-    with tempfile.TemporaryDirectory(prefix="tunedb-") as folder:
-        status = programs.run(command, {settings.RECORD: folder}, patch_triton=patch_triton) or 0
-        calls = collected(Path(folder))
+    output = Output(out, WORKLOAD, [*map(Path, command), *settings.layers()], force).checked()
+    with scratch() as folder:
+        status = programs.run(command, {settings.RECORD: str(folder)}, patch_triton=patch_triton) or 0
+        calls = collected(folder)
     if calls:
-        ordered = counted(sorted(calls.items(), key=lambda call: (-call[1], call[0])))
-        with drafting(out) as draft:
-            draft.write_text("".join(json.dumps(line) + "\n" for line in ordered))
+        output.write(as_text(counted(sorted(calls.items(), key=lambda call: (-call[1], call[0])))))
     return status, calls

@@ -113,7 +113,8 @@ def layers() -> list[Path]:
     """The databases to read, strongest first."""
     user = [user_database()] if os.path.isfile(user_database()) else []  # noqa: PTH113 (Path.is_file can raise)
     tuning = [Path(job.db)] if (job := policy().job) else []
-    return list(dict.fromkeys([*tuning, *named_databases(), *user, *shipped_databases()]))
+    found = dict.fromkeys([*tuning, *named_databases(), *user, *shipped_databases()])
+    return [path for path in found if not policy().tunes or os.access(path, os.F_OK)]  # the first miss creates it
 
 
 def writable_database() -> Path:

@@ -13,6 +13,7 @@ Shape = str | Mapping[str, Any]
 
 MAX_SIZE = 2**62
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
+_DTYPES |= {"fp64": "float64", "double": "float64", "f16": "float16", "f32": "float32", "f64": "float64"}
 _WORDS: dict[str, Value] = {"true": True, "false": False, "none": None, "null": None}
 
 
@@ -35,6 +36,12 @@ def parse_value(text: str) -> Value:
     if re.fullmatch(r"[-+]?\d{1,30}(\.\d+)?(e[-+]?\d{1,2})?", text):
         return float(text)
     return _WORDS.get(text.lower(), text)
+
+
+def dtype_of(value: Value) -> str | None:
+    """PyTorch's name for a dtype that is spelt, say, `BF16` or `torch.bfloat16`. None for anything else."""
+    word = value.lower().removeprefix("torch.") if isinstance(value, str) else ""
+    return _DTYPES.get(word) or (word if re.fullmatch(r"(b?float|u?int|complex)\d+\w*", word) else None)
 
 
 def named(spec: OpSpec, shape: Shape) -> dict[str, Any]:

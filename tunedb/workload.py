@@ -98,6 +98,10 @@ def counted(calls: Iterable[tuple[str, int]]) -> list[dict[str, Any]]:
     return [json.loads(line) | {"count": count} for line, count in calls]
 
 
+def as_text(lines: Iterable[Mapping[str, Any]]) -> str:
+    return "".join(json.dumps(line) + "\n" for line in lines)
+
+
 def read(workload: Workload, ops: Collection[str] = ()) -> list[Line]:
     """The lines of a file, or of a list of the same objects. With `ops`, only theirs."""
     return [line for line in _lines(workload) if not ops or line.op in ops]
@@ -125,6 +129,13 @@ def _lines(workload: Workload) -> list[Line]:
         raise UsageError(f"the workload {path} is not UTF-8 text; save it as UTF-8") from error
     if len(text) > MAX_BYTES:
         raise UsageError(f'the workload {path} is over {MAX_BYTES >> 20} MiB; write sizes as ranges, as in "1..4096"')
+    if text.lstrip().startswith("["):
+        try:
+            return [_line(f"{path}, entry {number}", value) for number, value in enumerate(parse_json(text), 1)]
+        except UsageError:
+            raise
+        except (ValueError, RecursionError) as error:
+            raise UsageError(f"{path} begins as a JSON array, but is not one: {error}") from error
     lines = []
     for number, row in enumerate(map(str.strip, text.split("\n")), 1):
         if row and not row.startswith("#"):

@@ -1,6 +1,8 @@
 """The command line: thin commands over the Python API. Each imports what it needs, so that all start quickly."""
 
+import errno
 import logging
+import os
 import sys
 from typing import Annotated
 
@@ -49,7 +51,17 @@ def main() -> None:
     log.addHandler(StderrHandler())
     log.propagate = False
     try:
-        app(prog_name="tunedb")
-    except (TunedbError, OSError) as error:
+        try:
+            app(prog_name="tunedb")
+        finally:
+            sys.stdout.flush()
+    except TunedbError as error:
         log.error("%s", error)
         sys.exit(2 if isinstance(error, UsageError) else 1)
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would flush it again as it exits, and fail again
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            log.error("cannot write %s: %s", error.filename or "the output", error.strerror)
+        elif error.errno != errno.EPIPE:  # which only says that its reader has had enough
+            log.error("%s", error)
+        sys.exit(1)

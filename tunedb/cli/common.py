@@ -3,12 +3,14 @@
 import json
 import logging
 import sys
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from .. import registry
+from ..files import descriptor_of
 
 NOTHING = "Nothing is tuned yet; `tunedb tune --quick` makes a start."
 
@@ -21,6 +23,7 @@ WorkloadFile = Annotated[Path | None, typer.Option("--workload", metavar="FILE",
 Device = Annotated[str | None, typer.Option(metavar="cpu|cuda:N", help="By default a GPU, or else the CPU.")]
 Timeout = Annotated[float, typer.Option(metavar="SECONDS", help="When a candidate counts as hung.")]
 PatchTriton = Annotated[bool, typer.Option("--patch-triton", help="Take over the program's triton.autotune kernels.")]
+Force = Annotated[bool, typer.Option("--force", help="Write over an input, a database or other results.")]
 Imports = Annotated[
     list[str] | None, typer.Option("--import", metavar="FILE", help="A .py file or a module that declares ops.")
 ]
@@ -29,6 +32,11 @@ Imports = Annotated[
 def import_all(modules: list[str] | None) -> None:
     for module in modules or ():
         registry.import_ops(module)
+
+
+def beside(out: Path | None) -> AbstractContextManager[object]:
+    """While `out` is the standard output, what a command says of its work goes to stderr."""
+    return redirect_stdout(sys.stderr) if out and descriptor_of(out) == 1 else nullcontext()
 
 
 def print_json(value: object) -> None:

@@ -7,18 +7,20 @@ from typing import Annotated
 import typer
 
 from ..errors import TunedbError, UsageError
-from .common import Db, Gpu, Imports, Json, Ops, PatchTriton, WorkloadFile, import_all, print_json
+from .common import Db, Force, Gpu, Imports, Json, Ops, PatchTriton, WorkloadFile, beside, import_all, print_json
 
 
 def record(
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")],
     out: Annotated[Path, typer.Option("--out", "-o", metavar="FILE", help="The workload to write.")],
     patch_triton: PatchTriton = False,
+    force: Force = False,
 ) -> None:
     """Run a program, and write the problems that it and its child processes call."""
     from .. import recording
 
-    status, calls = recording.record(command, out, patch_triton)
+    with beside(out):
+        status, calls = recording.record(command, out, patch_triton, force)
     if not calls:
         raise TunedbError(
             f"{command[0]} ended with status {status} and called no tunedb op or kernel; {out} was not written"

@@ -9,7 +9,22 @@ from typing import Annotated
 import typer
 
 from ..errors import TunedbError, UsageError
-from .common import NOTHING, Db, Device, Gpu, Imports, Json, OnlyOps, Ops, Timeout, WorkloadFile, import_all, print_json
+from .common import (
+    NOTHING,
+    Db,
+    Device,
+    Force,
+    Gpu,
+    Imports,
+    Json,
+    OnlyOps,
+    Ops,
+    Timeout,
+    WorkloadFile,
+    beside,
+    import_all,
+    print_json,
+)
 from .tuning import show_progress
 
 Threshold = Annotated[float, typer.Option(metavar="PERCENT", min=0, help="A smaller change of time does not count.")]
@@ -96,32 +111,31 @@ def report(
     workload: WorkloadFile = None,
     markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown.")] = False,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write one page, with charts.")] = None,
+    force: Force = False,
     as_json: Json = False,
 ) -> None:
     """Show what tuning bought. With a workload, weigh each problem by its calls."""
     from ..database import Database
-    from ..files import drafting, require_writable
+    from ..outputs import PAGE, Output
     from ..report import gain_text, gains
 
     if markdown and as_json:
         raise UsageError("give --markdown or --json, not both")
     with Database(db) as database:
-        if html:
-            require_writable(html, "the page")
-            if html.exists() and any(html.samefile(reader.path) for reader in database._readers):
-                raise UsageError(f"{html} is the database itself; name another file for the page")
+        inputs = [*filter(None, [workload]), *(reader.path for reader in database._readers)]
+        output = html and Output(html, PAGE, inputs, force).checked()
         found = gains.sections(database, ops or (), gpu, workload)
-        if html:
+        if output:
             from ..report.page import page
 
-            with drafting(html) as draft:
-                draft.write_text(page(found), encoding="utf-8")
+            output.write(page(found))
             print(f"Wrote {html}", file=sys.stderr)
-    if as_json:
-        print_json({"sections": [section.as_json() for section in found], "workload": gains.totals(found)})
-    elif not found:
-        print(NOTHING, file=sys.stderr)
-    elif markdown:
-        print(gain_text.markdown(found))
-    elif not html:
-        gain_text.print_terminal(found)
+    with beside(html):
+        if as_json:
+            print_json({"sections": [section.as_json() for section in found], "workload": gains.totals(found)})
+        elif not found:
+            print(NOTHING, file=sys.stderr)
+        elif markdown:
+            print(gain_text.markdown(found))
+        elif not html:
+            gain_text.print_terminal(found)

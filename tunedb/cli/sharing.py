@@ -1,6 +1,5 @@
 """Commands that move rows between files."""
 
-import json
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -8,9 +7,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from .common import Db, Gpu, Imports, Json, OnlyOps, Ops, import_all, print_json
+from .common import Db, Force, Gpu, Imports, Json, OnlyOps, Ops, beside, import_all, print_json
 
 if TYPE_CHECKING:
+    from ..sharing.exporting import Exported
     from ..sharing.importing import Imported
 
 
@@ -29,13 +29,22 @@ def export(
     ops: OnlyOps = None,
     gpu: Gpu = None,
     db: Db = None,
+    force: Force = False,
     as_json: Json = False,
 ) -> None:
     """Write a serving database, JSON Lines, CSV, or the config files of vLLM or SGLang."""
-    from ..report.tables import print_losses, say
     from ..sharing import exporting
 
-    done = exporting.export(out, db=db, kind=kind, ops=ops or (), gpu=gpu, compact=compact, max_configs=max_configs)
+    done = exporting.export(
+        out, db=db, kind=kind, ops=ops or (), gpu=gpu, compact=compact, max_configs=max_configs, force=force
+    )
+    with beside(out):
+        _print_exported(done, as_json)
+
+
+def _print_exported(done: "Exported", as_json: bool) -> None:
+    from ..report.tables import print_losses, say
+
     if as_json:
         print_json(asdict(done))
     elif done.files:
@@ -44,7 +53,7 @@ def export(
     else:
         if done.losses:
             print_losses(done.losses)
-        say(f"Wrote {done.measurements:,} measurements of {done.problems:,} problems to {out}")
+        say(f"Wrote {done.measurements:,} measurements of {done.problems:,} problems to {done.path}")
         if done.digest:
             say(done.digest)
 
@@ -57,31 +66,38 @@ def import_files(
     ] = None,
     sizes: Annotated[str, typer.Option(metavar="M,N,K", help="A table's columns that are sizes.")] = "",
     traits: Annotated[str, typer.Option(metavar="dtype,...", help="Those that must match exactly.")] = "",
+    knobs: Annotated[
+        str, typer.Option(metavar="A,B,...", help="Columns that are knobs, though they may not look it.")
+    ] = "",
+    ignore: Annotated[str, typer.Option(metavar="A,B,...", help="Columns to leave out, such as a throughput.")] = "",
     time: Annotated[str | None, typer.Option(metavar="COLUMN[:UNIT]", help="By default, `us` or `ms`.")] = None,
     keys: Annotated[str, typer.Option(metavar="A,B,...", help="The key arguments of a Triton kernel.")] = "",
     out: Annotated[
         Path | None, typer.Option("--out", "-o", metavar="FILE", help="For the workload of an untuned TunableOp file.")
     ] = None,
     db: Db = None,
+    force: Force = False,
     as_json: Json = False,
 ) -> None:
     """Add other tools' tuning files, tables of timings, or exports. The format is recognised."""
-    from ..files import drafting, require_writable
+    from .. import settings
     from ..formats.foreign import Hints
+    from ..outputs import WORKLOAD, Output
     from ..sharing import importing
+    from ..workload import as_text
 
-    if out:
-        require_writable(out, "the workload")
-    done = importing.import_files(paths, db, Hints(gpu, op, _names(sizes), _names(traits), time, _names(keys)))
-    workload = "".join(json.dumps(line) + "\n" for line in done.workload)
-    if workload and out:
-        with drafting(out) as draft:
-            draft.write_text(workload)
+    db = db or settings.writable_database()
+    output = out and Output(out, WORKLOAD, [db, *importing.files_under(paths)], force).checked()
+    hints = Hints(gpu, op, _names(sizes), _names(traits), time, _names(keys), _names(knobs), _names(ignore))
+    done = importing.import_files(paths, db, hints)
+    if done.workload and output:
+        output.write(as_text(done.workload))
         print(f"Wrote a workload of {len(done.workload)} problems to {out}", file=sys.stderr)
-    if workload and not out and not as_json:
-        print(workload, end="")
+    if done.workload and not out and not as_json:
+        print(as_text(done.workload), end="")
     else:
-        _print_imported(done, as_json)
+        with beside(out):
+            _print_imported(done, as_json)
 
 
 def merge(
@@ -143,4 +159,7 @@ def _print_imported(done: "Imported", as_json: bool) -> None:
     elif files := [file for file in done.files if file["measurements"]]:
         rows = [[file["file"].name, file["format"], file["problems"], file["measurements"]] for file in files]
         print_table(["file", "format", "problems", "measurements"], rows, 2)
+        for file in files:
+            if roles := [f"{role}: {', '.join(names)}" for role, names in file.get("columns", {}).items() if names]:
+                say(f"Columns of {file['file'].name}. {'; '.join(roles)}")
         say(f"Database: {done.db}")

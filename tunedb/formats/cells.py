@@ -1,6 +1,7 @@
 """The cells of a table, as people and spreadsheets write them."""
 
 import re
+import unicodedata
 from collections.abc import Callable
 from math import nan
 from typing import Any
@@ -13,6 +14,11 @@ _NO_VALUE = ("", "nan", "n/a", "na", "#n/a", "-")
 _NO_TIME = (*_NO_VALUE, "none", "null", "oom", "error", "fail", "failed", "timeout")
 
 
+def plain(line: str) -> str:
+    """With ordinary spaces and composed accents, so that cells which look the same are the same."""
+    return line if line.isascii() else unicodedata.normalize("NFC", re.sub("[\xa0\u2007\u202f]", " ", line))
+
+
 def shape_reader(spec: OpSpec, name: str) -> Callable[[str], Value]:
     def size(cell: str) -> int:
         if re.fullmatch(r"\d{1,3}\.000", cell.strip()):
@@ -21,7 +27,8 @@ def shape_reader(spec: OpSpec, name: str) -> Callable[[str], Value]:
 
     def trait(cell: str) -> Value:
         text = codec.text(cell.strip())
-        return shapes.trait_of(spec, name, shapes.parse_value(text) if text else spec.trait_defaults.get(name))
+        value = shapes.trait_of(spec, name, shapes.parse_value(text) if text else spec.trait_defaults.get(name))
+        return value if spec.traits[name] else shapes.dtype_of(value) or value
 
     return size if name in spec.sizes else trait
 

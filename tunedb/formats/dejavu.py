@@ -26,20 +26,23 @@ def recognises(source: Source) -> bool:
 
 def read(source: Source, hints: Hints) -> Iterator[Item]:
     body = parse_json(source.text())
-    folders = re.search(r"/triton_([\w.+]+)/[^/]+/gpu_([^/]+)/", str(source.path.absolute()))
+    folders = re.search(r"/triton_(\d[\w.+]*)/(?:[^/]+/)?gpu_([^/]+)/(\w*)", str(source.path.absolute()))
     target = hardware.described(codec.text(folders[2]), triton=folders[1]) if folders else hints.target()
-    name = hints.op or body["signature"].rstrip(")").rpartition(":")[2]
+    # Beneath `triton.heuristics`, the signature names no kernel.
+    signed = re.fullmatch(r"\w+\(.*?(\w+)\)", body.get("signature") or "")
+    if not (name := hints.op or (signed and signed[1]) or (folders and folders[3])):
+        raise ValueError("it does not name its kernel; add --op NAME")
     run = run_for(source, NAME, target, hints.op, hints.keys)
     for number, (key, config) in enumerate(body["cache"].items(), 1):
         source.place = f"entry {number} of the cache"
         pairs = [pair.partition(": ") for pair in re.split(r", (?=\w+: )", config)]
         if not all(separator for _, separator, _ in pairs):
             raise ValueError(f"{config!r:.80} is not a config")
-        candidate = triton_config({knob: parse_value(value) for knob, _, value in pairs})
+        candidate = triton_config({knob: _value(value) for knob, _, value in pairs})
         time = (body.get("timings") or {}).get(key)
-        row = (
-            timed(candidate, run, time[0] if isinstance(time, list) else time, 1e3) if time else untimed(candidate, run)
-        )
+        time = time["values"] if isinstance(time, dict) else time  # the older form
+        median = time[0] if time and isinstance(time, list) else time
+        row = timed(candidate, run, median, 1e3) if median else untimed(candidate, run)
         yield from triton_kernel(name, _values(key), body.get("keys") or hints.keys, target, run, [row])
 
 
@@ -51,4 +54,8 @@ def _values(key: str) -> list[Any]:
         values = None
     if type(values) is not tuple:
         raise ValueError(f"the key {key!r:.80} is not a tuple of plain values")
-    return [parse_value(value) if isinstance(value, str) else value for value in values]
+    return [_value(value) if isinstance(value, str) else value for value in values]
+
+
+def _value(text: str) -> Any:
+    return [*map(_value, re.findall(r"[^\s,'()]+", text))] if text.startswith("(") else parse_value(text)

@@ -1,13 +1,13 @@
 """What the readers of other tools' files share."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import inf
 from typing import Any
 
 from .. import __version__, hardware
-from ..kernel_names import BACKEND, op_name, shape_of
+from ..kernel_names import BACKEND, imported_shape, op_name, stored_knobs
 from ..records import IMPORTED, BackendSpec, Batch, Candidate, Item, Measurement, OpSpec, Run, Target, Value, now
 from ..store import codec
 from .source import Source
@@ -23,6 +23,9 @@ class Hints:
     traits: Sequence[str] = ()
     time: str | None = None
     keys: Sequence[str] = ()
+    knobs: Sequence[str] = field(default=(), repr=False)
+    ignore: Sequence[str] = field(default=(), repr=False)
+    knobs_of: Callable[[str], Collection[str]] = field(default=lambda _: (), repr=False)  # as an op's rows spell them
     known: Callable[[str], OpSpec | None] = field(default=lambda _: None, repr=False)  # an op that exists already
 
     def target(self, **stack: str | None) -> Target:
@@ -71,29 +74,14 @@ def spec_for(
 
 
 def triton_config(knobs: Mapping[str, Any]) -> Candidate:
-    """In the form that `tunedb.autotune` stores."""
-    kept = {name: v for name, v in knobs.items() if v is not None or name not in ("maxnreg", "pre_hook", "ir_override")}
-    if override := kept.get("ir_override"):
-        kept["ir_override"] = override.rpartition("/")[2]
-    return codec.candidate_of(BACKEND, kept)
+    return codec.candidate_of(BACKEND, stored_knobs(knobs))
 
 
 def triton_kernel(
     name: str, key: Sequence[Any], names: Sequence[str], target: Target, run: Run, rows: Sequence[Measurement]
 ) -> Iterator[Item]:
     """`key` is Triton's: the values of the key arguments, then each tensor's dtype."""
-    count = len(names) or next((n + 1 for n in reversed(range(len(key))) if not _is_dtype(key[n])), 0)
-    if len(key) < count or not all(map(_is_dtype, key[count:])):
-        raise ValueError(
-            f"the key {key!r:.200} does not hold one value for each of {', '.join(names)}, and then dtypes"
-        )
-    plain = [value.removeprefix("torch.") if isinstance(value, str) else value for value in key]
-    keys = dict(zip(names or [f"key{n}" for n in range(count)], plain, strict=False))
-    shape, sizes = shape_of(keys, plain[count:])
+    shape, sizes = imported_shape(key, names)
     traits = {trait: value for trait, value in shape.items() if trait not in sizes}
     yield (spec := spec_for(op_name(name, sizes), sizes, traits, [BACKEND]))
     yield Batch(codec.problem_of(spec, traits, {size: shape[size] for size in sizes}), target, run, rows)
-
-
-def _is_dtype(value: Any) -> bool:
-    return isinstance(value, str) and value.startswith(("torch.", "fp8", "uint", "int", "bf16", "fp16", "fp32"))

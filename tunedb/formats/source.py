@@ -21,10 +21,11 @@ MAX_EXPANSION, FREE_EXPANSION = 200, 8 << 20  # gzip may give so many bytes for 
 
 
 class Source:
-    """`place` is where the reader is, for messages."""
+    """`place` is where the reader is, for messages. `columns` is what a table's columns were taken for."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.name, self.place = path, path.name.removesuffix(".gz"), ""
+        self.columns: dict[str, list[str]] = {}
 
     @contextmanager
     def located(self) -> Iterator[None]:
@@ -62,16 +63,25 @@ class Source:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
     def text(self) -> str:
+        self._require_within(MAX_DOCUMENT)
         with self._text(MAX_DOCUMENT) as file:
             return file.read()
 
     def lines(self) -> Iterator[str]:
+        self._require_within(MAX_TEXT)
         with self._text(MAX_TEXT) as file:
             for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
                 self.place = f"line {number}"
                 if len(line) > MAX_LINE:
                     raise ValueError(f"the line is over {MAX_LINE >> 20} MiB long")
                 yield line
+
+    def _require_within(self, limit: int) -> None:
+        """Unpacking is a hundred times quicker than parsing, so a gzip's limits are checked in a pass of their own."""
+        with self.path.open("rb") as file:
+            unpacked = _Limited(file, limit)
+            while unpacked.is_gzip and unpacked.read(1 << 20):
+                pass
 
     @contextmanager
     def _text(self, limit: int) -> Iterator[IO[str]]:
@@ -88,7 +98,8 @@ class Source:
 class _Limited(io.RawIOBase):
     def __init__(self, file: io.BufferedReader, limit: int) -> None:
         self._file, self._limit, self._given = file, limit, 0
-        self._plain = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+        self.is_gzip = file.peek(2).startswith(b"\x1f\x8b")
+        self._plain = gzip.GzipFile(fileobj=file) if self.is_gzip else file
         self._refuse_over(Path(file.name).stat().st_size)
 
     def readable(self) -> bool:

@@ -1,4 +1,4 @@
-"""Any table of timings: a row for each problem and candidate. Columns with no other role are the config."""
+"""Any table of timings: a row for each problem and candidate. `columns.py` says which column is what."""
 
 import csv
 import logging
@@ -9,37 +9,23 @@ from dataclasses import replace
 from functools import cache
 from itertools import chain, islice
 from math import inf
+from shlex import quote
 from statistics import median
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..records import BackendSpec, Batch, Candidate, Item, Measurement, OpSpec, Problem, Run, Value
 from ..store import codec
-from . import spreadsheet
-from .cells import Numbers, knob_of, shape_reader
+from . import doubts, spreadsheet
+from .cells import Numbers, knob_of, plain, shape_reader
+from .columns import Columns, columns_of, dtype_column, folded
 from .foreign import Hints, rejected, run_for, spec_for, timed
 from .source import Source
 
 log = logging.getLogger("tunedb")
 
 NAME = "a table"
-MAX_PREAMBLE, MAX_COLUMNS = 50, 256
-MAX_FRACTIONS = 8  # more values than this that are not whole, and a column is hardly a knob
-
-_UNITS = {"ns": 1e-3, "us": 1.0, "μs": 1.0, "ms": 1e3, "s": 1e6}  # the micro sign folds to this mu
-_TIMES = ("us", "μs", "ms", "time_us", "time_ms")
-_LAUNCH_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
+MAX_PREAMBLE = 50
 _VENDORS = ("cublas", "cublaslt", "cudnn", "hipblaslt", "rocblas", "torch", "vendor")
-
-
-class _Columns(NamedTuple):
-    """Places in a row."""
-
-    shape: dict[str, int]
-    knobs: dict[str, int]
-    backend: int | None
-    time: int
-    unit_us: float
-    blank: list[int]
 
 
 def recognises(source: Source) -> bool:
@@ -58,14 +44,23 @@ def read(source: Source, hints: Hints) -> Iterator[Item]:
     spec = replace(spec, traits={trait: [] for trait in hints.traits} | dict(spec.traits))
     try:
         header, delimiter, rows = _open(source, hints.sizes)
-        columns = _columns(header, spec, hints.time)
+        if not (known and known.traits):
+            spec = replace(spec, traits={**spec.traits, **{name: [] for name in dtype_column(header, spec, hints)}})
+        columns = columns_of(header, spec, hints)
         problems = _collect(rows, header, columns, spec, delimiter)
     except csv.Error as error:
         raise ValueError(f"it is not valid CSV ({error})") from None
+    dropped = _drop_doubtful(source, columns.unsure, problems)
+    source.columns = {
+        "sizes": [*spec.sizes],
+        "traits": [name for name in columns.shape if name not in spec.sizes],
+        "time": [header[columns.time]],
+        "knobs": [name for name in columns.knobs if name not in dropped],
+        "ignored": [*columns.ignored, *dropped],
+    }
     candidates = {candidate for found in problems.values() for candidate in found[::2]}
-    _warn_of_results(source, candidates)
     yield replace(spec, backends=_backends(spec, candidates) | dict(spec.backends))
-    run = run_for(source, NAME, target, hints)
+    run = run_for(source, NAME, target, hints, source.columns)
     for values, found in problems.items():
         problem: Problem = spec.problem(dict(zip(columns.shape, values, strict=True)))
         yield Batch(
@@ -75,14 +70,14 @@ def read(source: Source, hints: Hints) -> Iterator[Item]:
 
 def _open(source: Source, sizes: Sequence[str]) -> tuple[list[str], str, Iterator[list[str]]]:
     """The header is the first line that has all the sizes, which also tells the delimiter."""
-    lines, wanted = source.lines(), {size.casefold() for size in sizes}
+    lines, wanted = map(plain, source.lines()), {*map(folded, sizes)}
     for line in islice(lines, MAX_PREAMBLE):
         for delimiter in ",;\t|":
             header = [
                 cell.strip()
                 for cell in next(csv.reader([line.lstrip("# ")], delimiter=delimiter, skipinitialspace=True), [])
             ]
-            if len(header) > 1 and wanted <= {cell.casefold() for cell in header}:
+            if len(header) > 1 and wanted <= {*map(folded, header)}:
                 return header, delimiter, csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     source.place = ""
     first = source.head.partition("\n")[0]
@@ -91,43 +86,8 @@ def _open(source: Source, sizes: Sequence[str]) -> tuple[list[str], str, Iterato
     )
 
 
-def _columns(header: Sequence[str], spec: OpSpec, time: str | None) -> _Columns:
-    header = ["_".join(name.split()) for name in header]
-    names = [name.casefold() for name in header]
-    if len(names) > MAX_COLUMNS:
-        raise ValueError(f"it has over {MAX_COLUMNS} columns")
-    if twice := [header[place] for place, name in enumerate(names) if name and name in names[:place]]:
-        raise ValueError(f"two columns are called {twice[0]}")
-    free = {name: place for place, name in enumerate(names) if name}
-    shape = {name: free.pop(name.casefold()) for name in (*spec.sizes, *spec.traits) if name.casefold() in free}
-    if missing := [name for name in spec.traits if name not in shape and name not in spec.trait_defaults]:
-        raise ValueError(f"it has no column {missing[0]}, which is a trait of {spec.name}")
-
-    named = "_".join((time or "").casefold().split())
-    column, _, unit = named.rpartition(":") if named.rpartition(":")[2] in _UNITS and ":" in named else (named, "", "")
-    times = [name for name in ([column] if time else _TIMES) if name in free]
-    if len(times) != 1:
-        raise ValueError(f"say which column is the time, as in --time latency:ms; the columns are {', '.join(header)}")
-    if not (unit := unit or next((word for word in re.split(r"[\W_]+", times[0])[::-1] if word in _UNITS), "")):
-        log.warning("the column %s names no unit, so it is read as µs; otherwise write --time %s:ms", time, time)
-    place, backend = free[times[0]], free.pop("backend", None)
-    recased = any(header[shape[size]] != size for size in spec.sizes)
-    knobs = {_knob_name(header[p], recased): p for name, p in free.items() if p != place and name not in _TIMES}
-    # An unnamed first column is a row number, as pandas writes.
-    blank = [place for place, name in enumerate(names) if place and not name]
-    return _Columns(shape, knobs, backend, place, _UNITS[unit or "us"], blank)
-
-
-def _knob_name(typed: str, recased: bool) -> str:
-    """A knob's case matters to its kernel. Where a spreadsheet has changed it, Triton's customs restore it."""
-    if typed.lower() in _LAUNCH_OPTIONS:
-        return typed.lower()
-    customary = re.match(r"(block|group|split)_", typed, re.IGNORECASE)
-    return typed.upper() if customary and (recased or not typed.islower()) else typed
-
-
 def _collect(
-    rows: Iterable[list[str]], header: list[str], columns: _Columns, spec: OpSpec, delimiter: str
+    rows: Iterable[list[str]], header: list[str], columns: Columns, spec: OpSpec, delimiter: str
 ) -> dict[tuple[Value, ...], list[Any]]:
     """For each shape, its candidates and their times in turn. A million rows must be quick, and small in memory."""
     number = Numbers(delimiter)
@@ -180,15 +140,21 @@ def _measurements(found: Sequence[Any], run: Run, unit_us: float) -> list[Measur
     return rows
 
 
-def _warn_of_results(source: Source, candidates: Iterable[Candidate]) -> None:
-    """A column such as TFLOP/s makes every row a config of its own, which leaves nothing to interpolate with."""
-    fractions = defaultdict(set)
-    for candidate in candidates:
-        for knob, value in candidate.config.items():
-            if type(value) is float:
-                fractions[knob].add(value)
-    for knob in (knob for knob, values in fractions.items() if len(values) > MAX_FRACTIONS):
-        log.warning("%s: the column %s is read as a knob, but looks like a result; if so, remove it", source.path, knob)
+def _drop_doubtful(source: Source, unsure: Sequence[str], problems: dict[tuple[Value, ...], list[Any]]) -> list[str]:
+    """Leave out the columns that do not look like knobs, unless that would decide a winner."""
+    if not (found := doubts.doubts(unsure, problems.values())):
+        return []
+    names, source.place = quote(",".join(found)), ""
+    looks = ", and ".join(f"the column {name} looks like {reason}" for name, reason in found.items())
+    reduced = dict(zip(problems, doubts.without(found, problems.values()), strict=True))
+    if any(doubts.changes_a_winner(rows, reduced[shape]) for shape, rows in problems.items()):
+        raise ValueError(
+            f"{looks}, and a winner depends on whether that is so. "
+            f"Add --ignore {names} to leave it out, or --knobs {names} or --traits {names} to keep it"
+        )
+    log.warning("%s: %s, and is left out; to keep it, add --knobs %s", source.path, looks, names)
+    problems |= reduced
+    return [*found]
 
 
 def _backends(spec: OpSpec, candidates: Iterable[Candidate]) -> dict[str, BackendSpec]:

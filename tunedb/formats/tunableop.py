@@ -18,6 +18,7 @@ log = logging.getLogger("tunedb")
 
 NAME, BACKEND = "TunableOp", "blas"
 
+_READING = 2  # rows of a file that an earlier version read differently must be outranked, and not joined
 _ROW = re.compile(r'^\s*"?(Validator"?\s*[,;\t]|\w*Gemm\w*TunableOp_)', re.MULTILINE)
 _KIND = re.compile(r"(Gemm|GemmAndBias|GemmStridedBatched|ScaledGemm)TunableOp_(.+)_[NT]{2}")
 _SIZES = re.compile(r"([nt]{2})_(\d+)_(\d+)_(\d+)(?:_B_(\d+))?(?:_ld_(\d+_\d+_\d+))?(?:_rw_([01]))?(?:_bias_(.+))?")
@@ -38,6 +39,7 @@ def read(source: Source, hints: Hints) -> Iterator[Item | Line]:
     target = run = None
     skipped = 0
     for line in dropwhile(lambda line: not _ROW.match(line), source.lines()):  # a spreadsheet may add a title
+        line = re.split(r'[,;\t]\s*"?BLAS_PARAMS:', line)[0]  # which PYTORCH_TUNABLEOP_BLAS_LOG adds
         cells = [cell.strip().strip('"') for cell in line.split(";" if ";" in line else "\t" if "\t" in line else ",")]
         kind, sizes, solution, time = (*cells, "", "", "")[:4]
         if kind == "Validator":
@@ -47,12 +49,13 @@ def read(source: Source, hints: Hints) -> Iterator[Item | Line]:
         elif solution:
             if not (target and run):
                 target = _target(validators, hints)
-                run = run_for(source, NAME, target)
+                run = run_for(source, NAME, target, _READING)
                 yield from (_GEMM, _BMM)
             if cells[4:] and cells[4].isdigit():
                 raise ValueError("the time has a comma in it; write it with a point")
             candidate = codec.candidate_of(BACKEND, {"solution": solution})
-            row = timed(candidate, run, float(time.replace(",", ".")), 1e3) if time else untimed(candidate, run)
+            ms = float(time.replace(",", ".") or 0)  # 0 where it had nothing to compare, and so timed nothing
+            row = timed(candidate, run, ms, 1e3) if ms else untimed(candidate, run)
             yield Batch(_problem(kind, sizes), target, run, [row])
         elif validators:
             raise ValueError("the row is cut short: it has no solution")

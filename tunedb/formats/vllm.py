@@ -1,5 +1,6 @@
 """The config files of vLLM and SGLang: fused MoE, and block fp8. A name holds all the sizes but M."""
 
+import logging
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -12,27 +13,29 @@ from ..lookup.ladder import separation
 from ..lookup.ranking import standings
 from ..lookup.staleness import version_number
 from ..records import Batch, Candidate, Config, Item, OpSpec, Problem, Tuning, Value
-from ..shapes import parse_value, size_of
+from ..shapes import dtype_of, parse_value, size_of
 from ..store import codec
 from ..workload import parse_json
 from .foreign import Hints, run_for, spec_for, untimed
 from .source import Source
 
+log = logging.getLogger("tunedb")
+
 NAME = "vLLM or SGLang"
 MOE, BLOCK_FP8 = "vllm_fused_moe", "vllm_block_fp8"
+KNOBS = (
+    "BLOCK_SIZE_M",
+    "BLOCK_SIZE_N",
+    "BLOCK_SIZE_K",
+    "GROUP_SIZE_M",
+    "SPLIT_K",
+    "USE_TMA",
+)  # as the engines spell them
 SUGGESTIONS = 8
 FALLBACK = Candidate("fallback")  # SGLang writes null where another kernel is to serve
 
 _TRAITS: dict[str, Value] = {"dtype": None, "block_shape": None, "per_channel_quant": False, "down": False}
 _FILE = re.compile(r"(E=\d+,N=\d+|N=\d+,K=\d+),device_name=([^,]*?)((?:,\w+=(?:\[[\d, ]*\]|[^,]+?))*?)(_down)?\.json")
-# What drivers report, where that is not just the maker and the model.
-_DEVICES = {
-    "H100 SXM": "NVIDIA H100 80GB HBM3",
-    "A100 SXM 80GB": "NVIDIA A100-SXM4-80GB",
-    "A100 SXM 40GB": "NVIDIA A100-SXM4-40GB",
-    "A100 PCIe 80GB": "NVIDIA A100 80GB PCIe",
-    "RTX 4090": "NVIDIA GeForce RTX 4090",
-}
 
 
 class _Name(NamedTuple):
@@ -62,16 +65,17 @@ def _spec(name: _Name) -> OpSpec:
 
 
 def recognises(source: Source) -> bool:
-    named = bool(re.match(r"(E=\d+,N|N=\d+,K)=\d+,device_name=", source.name))
-    return named or bool(re.match(r'\{\s*("triton_version"|"\d+"\s*:\s*\{\s*"BLOCK_SIZE)', source.head))
+    return _parse_name(source.name) is not None
+
+
+def looks_alike(source: Source) -> bool:
+    """Whether it holds configs by size, as these engines' files for any kernel do."""
+    return bool(re.match(r'\{\s*("triton_version"|"\d+"\s*:\s*\{\s*"BLOCK_SIZE)', source.head))
 
 
 def read(source: Source, hints: Hints) -> Iterator[Item]:
-    if (name := _parse_name(source.name)) is None:
-        raise ValueError(
-            "a vLLM or SGLang file has its sizes and its GPU in its name. "
-            "Give it its name back, as in E=8,N=7168,device_name=NVIDIA_H200.json"
-        )
+    name = _parse_name(source.name)
+    assert name is not None
     body = parse_json(source.text())
     if type(body) is not dict:
         raise ValueError("it must hold an object with a config for each M")
@@ -103,15 +107,26 @@ def suggestions(problem: Problem, tunings: Iterable[Tuning]) -> list[Config]:
     return [m.candidate.config for tuning in nearest for m in standings(tuning, finalists_only=True).ranked[:1]]
 
 
-def files(tunings: Iterable[Tuning], sglang: bool) -> dict[PurePath, dict[str, Any]]:
+class File(NamedTuple):
+    body: dict[str, Any]
+    stored: set[tuple[str, str]]  # each M, with the JSON of each config that was ever measured for it
+
+
+def files(tunings: Iterable[Tuning], sglang: bool, typed_gpu: str | None = None) -> dict[PurePath, File]:
     """Each file's path and content, as vLLM or SGLang loads it. A file that was imported is written back whole."""
     groups: dict[PurePath, list[Tuning]] = defaultdict(list)
+    skipped = 0
     for tuning in tunings:
-        path = PurePath(_file_name(tuning, sglang))
+        if not sglang and tuning.problem.shape.get("per_channel_quant"):
+            skipped += 1
+            continue
+        path = PurePath(_file_name(tuning, sglang, typed_gpu))
         if sglang and tuning.problem.op == MOE:
             version = re.findall(r"\d+", tuning.target.triton or hardware.installed("triton") or "")
             path = "configs" / PurePath("_".join(["triton", *version[:3]])) / path
         groups[path].append(tuning)
+    if skipped:
+        log.warning("%d winners with per_channel_quant are left out, since only SGLang opens such files", skipped)
 
     def standing(tuning: Tuning) -> tuple[object, ...]:
         other = tuning.run.origin == ("vLLM" if sglang else "SGLang")
@@ -131,27 +146,26 @@ def files(tunings: Iterable[Tuning], sglang: bool) -> dict[PurePath, dict[str, A
         versioned = not sglang and last.run.origin == "vLLM" and last.target.triton and last.problem.op == MOE
         body: dict[str, Any] = {"triton_version": last.target.triton} if versioned else {}
         if winners:
-            bodies[path] = body | {str(m): winners[m] for m in sorted(winners)}
+            stored = {(str(t.problem["M"]), m.candidate.config_json) for t in group for m in t.origin.load(t.row, True)}
+            bodies[path] = File(body | {str(m): winners[m] for m in sorted(winners)}, stored)
     return bodies
 
 
-def _file_name(tuning: Tuning, sglang: bool) -> str:
+def _file_name(tuning: Tuning, sglang: bool, typed_gpu: str | None) -> str:
     problem, imported = tuning.problem, _parse_name(tuning.run.label or "")
     traits = dict(problem.traits)
     if imported and hardware.described(imported.gpu).gpu == tuning.target.gpu:
         device = imported.device
     else:
-        device = _device(tuning.target.gpu, problem, sglang)
+        device = re.sub(" " if sglang else r"[\s/]+", "_", hardware.driver_name(tuning.target.gpu, typed_gpu))
+        if dtype_of(traits.get("dtype")) in ("bfloat16", "float16"):  # which have no part in a name
+            del traits["dtype"]
+        traits = {name: value for name, value in traits.items() if value not in (None, False)}
+    if not sglang and problem.op == MOE and "H200" in device.split("_"):
+        device = "NVIDIA_H200"
     fields = [f"{size}={problem[size]}" for size in ("EN" if problem.op == MOE else "NK")] + [f"device_name={device}"]
     down = "_down" if traits.pop("down", False) else ""
     if block := traits.get("block_shape"):
-        traits["block_shape"] = f"[{(', ' if sglang else ',').join(str(block).split('x'))}]"
+        traits["block_shape"] = f"[{(', ' if sglang else ',').join(re.findall(r'[0-9]+', str(block)))}]"
     fields += [f"{trait}={traits[trait]}" for trait in dict.fromkeys([*_TRAITS, *traits]) if trait in traits]
     return re.sub(r"[^\w=,\[\]() .+-]", "_", ",".join(fields), flags=re.ASCII) + f"{down}.json"
-
-
-def _device(gpu: str, problem: Problem, sglang: bool) -> str:
-    if not sglang and problem.op == MOE and "H200" in gpu.split():
-        return "NVIDIA_H200"
-    maker = "AMD Instinct" if re.match(r"MI\d", gpu) else "NVIDIA"
-    return _DEVICES.get(gpu, f"{maker} {gpu}").replace(" ", "_")

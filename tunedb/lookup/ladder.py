@@ -11,6 +11,7 @@ from typing import NamedTuple
 from ..records import BackendSpec, Candidate, Choice, Match, Measurement, OpSpec, Override, Problem, Target, Tuning
 from . import staleness
 from .buckets import top
+from .imported import speller
 from .interpolation import NEIGHBOURS, Interpolator, Sizes, sizes_of
 from .ranking import passed, standings
 
@@ -63,7 +64,9 @@ class Ladder:
         self._predict = lru_cache(maxsize=4096)(self._prediction)
         own: list[Tuning] = []
         lent: list[Tuning] = []
-        for group in _by_closeness(tunings, target):
+        groups = _by_closeness(tunings, target)
+        self._has_imports = any(group[0].run.origin for group in groups)
+        for group in groups:
             if staleness.same_gpu(group[0].target, target):
                 own += group
             elif staleness.can_lend(group[0].target, target):
@@ -78,10 +81,12 @@ class Ladder:
     def interpolator(self) -> Interpolator:
         return Interpolator(self._spec, self._target.sm_count, self.points, self.standings)
 
-    def offers(self, problem: Problem, *, interpolate: bool = True, hold_out: bool = False) -> Iterator[Offer]:
+    def offers(
+        self, problem: Problem, *, interpolate: bool = True, hold_out: bool = False, among: Iterable[Candidate] = ()
+    ) -> Iterator[Offer]:
         """The caller takes the first offer that it can launch. The last is the op's default, which no ban removes.
 
-        `hold_out` pretends that this problem was never tuned.
+        `hold_out` pretends that this problem was never tuned. An imported candidate is spelt as it is `among` these.
         """
         overrides = self._overrides and [o for o in self._overrides if o.applies(problem, self._target)]
         rungs: list[Iterable[Offer]] = []
@@ -95,21 +100,26 @@ class Ladder:
             if interpolate:
                 rungs.append(self._nearest(bucket, without))
         seen: set[Candidate] = set()
+        spelt = speller(among) if self._has_imports else None
         for offer in chain(*rungs):
+            stored = offer.candidate
+            if spelt and (offer.match == "pinned" or any(tuning.run.origin for tuning in offer.basis)):
+                offer = offer._replace(candidate=spelt(stored))
             if offer.candidate not in seen:
                 seen.add(offer.candidate)
-                if not overrides or not any(o.bans(offer.candidate, problem, self._target) for o in overrides):
+                if not overrides or not self.is_banned({stored, offer.candidate}, problem):
                     yield offer
         if default := self._spec.defaults.get(self._target.device):
             yield Offer(default, "default")
+
+    def is_banned(self, spellings: Iterable[Candidate], problem: Problem) -> bool:
+        return any(o.bans(candidate, problem, self._target) for candidate in spellings for o in self._overrides)
 
     def least_suspect(self, candidates: Iterable[Candidate], problem: Problem) -> list[Candidate]:
         """These in their order, except that any which is banned, or failed on or near this problem, goes last."""
         near = self.interpolator.nearest(sizes_of(problem), NEIGHBOURS)
         failed = {m.candidate for _, tuning in near for m in self.standings(tuning).failed}
-        return sorted(
-            candidates, key=lambda c: c in failed or any(o.bans(c, problem, self._target) for o in self._overrides)
-        )
+        return sorted(candidates, key=lambda c: c in failed or self.is_banned([c], problem))
 
     def _in_bucket(self, sizes: Sizes, bucket: Sizes, without: Sizes | None) -> Iterator[Offer]:
         tunings = self._by_bucket[bucket]

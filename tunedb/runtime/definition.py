@@ -4,7 +4,7 @@ import inspect
 import itertools
 import re
 import traceback
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
@@ -152,8 +152,11 @@ class Op:
             return False
         return backend.constraint is None or backend.constraint(problem, backend.configs[candidate], target)
 
+    def _every_candidate(self) -> Iterator[Candidate]:
+        return (candidate for backend in self.backends.values() for candidate in backend.configs)
+
     def candidates(self, problem: Problem, target: Target) -> list[Candidate]:
-        return [c for backend in self.backends.values() for c in backend.configs if self.accepts(c, problem, target)]
+        return [candidate for candidate in self._every_candidate() if self.accepts(candidate, problem, target)]
 
     def default(self, problem: Problem, target: Target) -> Candidate | None:
         """The first legal config of a default back end; failing that, of any."""

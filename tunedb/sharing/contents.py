@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..files import drafting
-from ..records import Batch, Item, OpSpec
+from ..records import Batch, Candidate, Item, OpSpec
 from ..store.bulk import BulkWriter
 from ..store.reader import Reader
 
@@ -15,15 +15,26 @@ Thin = Callable[[Sequence[Batch]], Sequence[Batch]]
 
 @dataclass
 class Counts:
-    problems: int = 0  # one for each problem and target; in a stream that is not in order, one for each batch
+    problems: int = 0  # one for each problem and target
     measurements: int = 0
 
     def counting(self, items: Iterable[Item]) -> Iterator[Item]:
+        """For rows in the order of an export."""
         last = None
         for item in items:
             if isinstance(item, Batch):
                 self.problems += last != (last := (item.problem, item.target))
                 self.measurements += len(item.rows)
+            yield item
+
+    def counting_distinct(self, items: Iterable[Item]) -> Iterator[Item]:
+        """For another tool's file, which may give a problem or a result twice. Each is stored once."""
+        seen: dict[object, tuple[Candidate, ...]] = {}
+        for item in items:
+            if isinstance(item, Batch):
+                before = seen.get(key := (item.problem, item.target), ())
+                seen[key] = (*{*before, *(m.candidate for m in item.rows)},)
+                self.problems, self.measurements = len(seen), self.measurements + len(seen[key]) - len(before)
             yield item
 
 

@@ -2,7 +2,7 @@
 
 import json
 import logging
-import tempfile
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -15,10 +15,12 @@ from typing import Any
 from .. import registry, settings
 from ..database import Database
 from ..errors import UsageError
-from ..formats import READERS, jsonl, table
+from ..files import scratch
+from ..formats import READERS, jsonl, table, vllm
 from ..formats.foreign import Hints
 from ..formats.source import Source
 from ..records import Item, OpSpec
+from ..store.connection import is_foreign
 from ..store.reader import Reader
 from ..workload import Line, counted
 from .contents import Counts, add_to, items_in
@@ -48,21 +50,37 @@ def import_files(paths: Sequence[Path], db: Path | None, hints: Hints) -> Import
         with Database(settings.shipped_databases()) as shipped:  # which spares importing the op
             return shipped._spec(op)
 
+    def knobs_of(op: str) -> set[str]:
+        with Database([*filter(Path.exists, [result.db]), *settings.shipped_databases()]) as database:
+            candidates = [candidate for reader in database._readers for candidate in reader.candidates(op)]
+        engines = vllm.KNOBS if op in (vllm.MOE, vllm.BLOCK_FP8) else ()
+        return {*engines, *(knob for candidate in candidates for knob in candidate.config)}
+
     calls: Counter[str] = Counter()
 
     def items() -> Iterator[Item]:
         for source, reader in _recognised(paths, hints, result.db):
             counts, before = Counts(), calls.total()
-            yield from counts.counting(_read(source, reader, replace(hints, known=known), calls))
+            counting = counts.counting if reader in (None, jsonl) else counts.counting_distinct
+            yield from counting(_read(source, reader, replace(hints, known=known, knobs_of=knobs_of), calls))
             if not counts.measurements and calls.total() == before:
                 log.warning("%s holds no results", source.path)
             result.files.append({"file": source.path, "format": reader.NAME if reader else "tunedb", **vars(counts)})
+            if source.columns:
+                result.files[-1]["columns"] = source.columns
 
     stream = items()
     if (first := next(stream, None)) is not None:  # a workload alone must not create a database
         add_to(result.db, chain([first], stream))
     result.workload = counted(calls.items())
     return result
+
+
+def files_under(paths: Sequence[Path]) -> list[Path]:
+    """Those that an import of these files and folders may read."""
+    return [
+        file for path in paths for file in (sorted(filter(_worth_a_look, path.rglob("*"))) if path.is_dir() else [path])
+    ]
 
 
 def merge(out: Path, inputs: Sequence[Path]) -> Imported:
@@ -85,9 +103,9 @@ def merge(out: Path, inputs: Sequence[Path]) -> Imported:
 @contextmanager
 def opened(path: Path) -> Iterator[Database]:
     """A database, or a JSON Lines export as one."""
-    with tempfile.TemporaryDirectory(prefix="tunedb-") as folder:
+    with scratch() as folder:
         if not _require_ours(path):
-            merge(copy := Path(folder, "copy.db"), [path])
+            merge(copy := folder / "copy.db", [path])
             path = copy
         with Database(path) as database:
             yield database
@@ -115,12 +133,13 @@ def _recognised(paths: Sequence[Path], hints: Hints, db: Path) -> Iterator[tuple
     """Each file with its reader; a database has none."""
     for given in paths:
         in_folder, skipped, found = given.is_dir(), [], 0
-        for path in sorted(filter(_worth_a_look, given.rglob("*"))) if in_folder else [given]:
+        for path in files_under([given]):
             source = Source(path)
             with source.located():
                 database = _is_database(path)
                 reader = None if database else next((r for r in READERS if r.recognises(source)), None)
-                if in_folder and not database and (reader is None or (reader is table and not hints.op)):
+                unknown = is_foreign(path) if database else reader is None or (reader is table and not hints.op)
+                if in_folder and unknown:
                     skipped.append(path.name)
                     continue
                 if not database and reader is None:
@@ -141,7 +160,12 @@ def _worth_a_look(path: Path) -> bool:
 def _explain(source: Source) -> None:
     if not source.head:
         raise ValueError("it is empty")
-    if source.head.startswith('{"op"'):
+    if vllm.looks_alike(source):
+        raise ValueError(
+            "of vLLM's and SGLang's files, only those of fused MoE and block fp8 are read, and by their names. "
+            "Was it renamed? Give it its name back, as in E=8,N=7168,device_name=NVIDIA_H200.json"
+        )
+    if re.match(r'[\[\s]*\{\s*"op"', source.head):
         raise ValueError("this is a workload, which holds no results; give it to `tunedb tune --workload`")
     if source.is_json:
         json.loads(source.text())  # says where, if it is cut short

@@ -53,6 +53,12 @@ def connect(path: Path, *, create: bool, wait_s: float = LOCK_WAIT_S) -> sqlite3
     return connection
 
 
+def is_foreign(path: Path) -> bool:
+    """Of an SQLite file: whether another program made it."""
+    with path.open("rb") as file:
+        return int.from_bytes(file.read(72)[68:]) != schema.APPLICATION_ID
+
+
 def version_of(connection: sqlite3.Connection, path: Path) -> int:
     """The file's format version; 0 for an empty file. Refuses any file that is not ours to read."""
     application, version, objects = connection.execute(

@@ -177,7 +177,8 @@ class Reader:
         try:
             yield
         finally:
-            self._connection.rollback()
+            if self._finalizer.alive:  # a stream of rows that was given up may outlive its reader
+                self._connection.rollback()
 
     def damage(self) -> list[str]:
         """What SQLite's own check finds; this reads the whole file."""

@@ -126,3 +126,8 @@ FROM ranked w JOIN problems p ON p.id = w.problem_id JOIN targets t ON t.id = w.
 WHERE w.place = 1""",
     ),
 )
+
+
+def names() -> list[str]:
+    """Those of the tables and views."""
+    return [statement.split()[2] for migration in MIGRATIONS for statement in migration]

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import tempfile
 import time
 from collections.abc import Sequence
 from itertools import groupby
@@ -11,6 +10,7 @@ from pathlib import Path
 from .. import programs, recording, registry, settings
 from ..database import Database
 from ..errors import TunedbError
+from ..files import scratch
 from ..records import now
 from ..report.results import JobReport, summarise
 from ..store.writer import Writer
@@ -34,10 +34,10 @@ def tune_program(
     started = time.monotonic()
     with Writer(path):
         pass  # the program reads it from its first call on
-    with tempfile.TemporaryDirectory(prefix="tunedb-") as folder:
-        job = settings.Job(folder, str(path), quick, now() if retune else None, timeout_s, label)
+    with scratch() as folder:
+        job = settings.Job(str(folder), str(path), quick, now() if retune else None, timeout_s, label)
         status = _run_to_the_end(command, patch_triton, job, progress or (lambda *_: None))
-        reached, calls = Journal(job).reached(), recording.collected(Path(folder))
+        reached, calls = Journal(job).reached(), recording.collected(folder)
 
     report = _report(path, reached)
     # Any other op was tuned on the spot, by the program that declares it.

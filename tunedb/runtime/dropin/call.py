@@ -1,6 +1,7 @@
 """The first call of a kernel with some key: which configs it may use, and in what order to try them."""
 
 from collections.abc import Iterator, Sequence
+from heapq import merge
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,8 @@ from .identity import argument_names, candidates_of
 
 if TYPE_CHECKING:
     from .kernel import Kernel
+
+_RUNGS = {"pinned": 0, "exact": 1, "bucket": 1, "nearest": 2, "default": 3}  # on each, the kernel's own rows come first
 
 
 class Call:
@@ -56,8 +59,17 @@ class Call:
                 f"{self.problem.op} cannot promise batch-invariant results: its config follows its key. "
                 "Give it a single config, or turn the mode off"
             )
-        ladder = (Database([]) if policy.disabled else serving.database())._ladder(self.problem, self.target, self._op)
-        self.has_rows = bool(ladder.points)
-        offers = ladder.offers(self.problem, interpolate=policy.on_miss in ("nearest", "tune"))
-        yield from (o for o in takewhile(lambda o: o.match != "default", offers) if o.candidate in self.configs)
-        yield from (Offer(candidate, "default") for candidate in ladder.least_suspect(self._defaults, self.problem))
+        database = Database([]) if policy.disabled else serving.database()
+        own = database._ladder(self.problem, self.target, self._op)
+        ladders = [(own, self.problem)]
+        for problem in self.kernel._identity.as_imported(self.args, self.keywords):
+            if ladder := database._imported_ladder(problem, self.target):
+                ladders.append((ladder, problem))
+        self.has_rows = any(ladder.points for ladder, _ in ladders)
+        interpolate = policy.on_miss in ("nearest", "tune")
+        each = (ladder.offers(problem, interpolate=interpolate, among=self.configs) for ladder, problem in ladders)
+        offers = merge(*each, key=lambda offer: _RUNGS[offer.match])
+        for offer in takewhile(lambda offer: offer.match != "default", offers):
+            if offer.candidate in self.configs and not own.is_banned([offer.candidate], self.problem):
+                yield offer
+        yield from (Offer(candidate, "default") for candidate in own.least_suspect(self._defaults, self.problem))

@@ -2,13 +2,16 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from math import isfinite
 from pathlib import PurePath
 from typing import Any
 
-from ...kernel_names import BACKEND, op_name, shape_of
+import torch
+
+from ...kernel_names import BACKEND, imported_shape, op_name, shape_of
 from ...records import BackendSpec, Buckets, Candidate, OpSpec, Problem, Value
 from .. import triton_adapter
 from ..binding import define
@@ -37,7 +40,7 @@ class Identity:
         device_index: Callable[[], int],
     ) -> None:
         self._function, self._name, self._buckets, self._interpolate = function, name, buckets, interpolate
-        parameters = inspect.signature(function).parameters
+        self._parameters = parameters = inspect.signature(function).parameters
         self._keys = [key for key in dict.fromkeys(keys) if key in parameters]
         self._ops: dict[tuple[str, ...], KernelOp] = {}
         self.key = _key_function(parameters, self._keys, device_index)
@@ -56,6 +59,27 @@ class Identity:
             )
             self._ops[sizes] = KernelOp(spec, fingerprint(self._function))
         return self._ops[sizes], self._ops[sizes].spec.problem(shape)
+
+    def as_imported(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> list[Problem]:
+        """The problems that this call would be, had another tool tuned it and its file been imported.
+
+        Those tools key on what the call gives, and skip descriptors. Triton lists dtypes in the order of the call, and
+        triton-dejavu in that of the parameters. A file may or may not have been given its keys' names.
+        """
+        parameters, problems = self._parameters, []
+        given = {
+            n: v for n, v in (dict(zip(parameters, args, strict=False)) | dict(keywords)).items() if n in parameters
+        }
+        keys = [key for key in self._keys if key in given]
+        values = [str(v) if isinstance(v, torch.dtype) else _plain(v) for v in map(given.get, keys)]
+        for order in (given, [name for name in parameters if name in given]):
+            key = [*values, *(str(given[name].dtype) for name in order if hasattr(given[name], "dtype"))]
+            for names in (keys, ()):
+                with suppress(ValueError):
+                    shape, sizes = imported_shape(key, names)
+                    ops = [op_name(name, sizes) for name in filter(None, (self._name, self._function.__name__))]
+                    problems += [OpSpec(op, dict.fromkeys(sizes, "exact"), {}).problem(shape) for op in ops]
+        return [*dict.fromkeys(problems)]
 
 
 def _key_function(

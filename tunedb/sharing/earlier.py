@@ -1,0 +1,77 @@
+"""Whether a file may give way to a new export: it is an unchanged export itself, or its rows are all still at hand."""
+
+import hashlib
+import json
+import os
+import sqlite3
+from collections.abc import Collection, Sequence
+from contextlib import closing, suppress
+from pathlib import Path
+
+from ..errors import DatabaseError
+from ..records import Batch, Candidate, Measurement, OpSpec, Override
+from ..store import schema
+from ..store.connection import connect, explained
+from ..store.reader import Reader
+from .contents import items_in
+
+_ATTRIBUTE = "user.tunedb.sha256"
+
+
+def mark_database(path: Path) -> None:
+    """SQLite counts a file's commits in its header, so any later change by any program shows. This is one commit."""
+    commits = _commits(path) + 1
+    with explained(path), closing(connect(path, create=False)) as connection:
+        connection.execute(f"CREATE VIEW export AS SELECT {commits} AS commits")
+
+
+def _commits(path: Path) -> int:
+    with path.open("rb") as file:
+        return int.from_bytes(file.read(28)[24:])
+
+
+def database_is_expendable(sources: Sequence[Reader], path: Path) -> bool:
+    with suppress(DatabaseError, sqlite3.Error):
+        with closing(connect(path, create=False)) as connection:
+            names = {name for (name,) in connection.execute("SELECT name FROM sqlite_master WHERE sql NOT NULL")}
+            if "export" in names and connection.execute("SELECT * FROM export").fetchall() == [(_commits(path),)]:
+                return True
+        return names <= {*schema.names(), "export"} and _rows_are_in(sources, path)
+    return False
+
+
+def _rows_are_in(sources: Sequence[Reader], path: Path) -> bool:
+    def identity(m: Measurement) -> tuple[str, Candidate]:
+        return m.run.uid.rpartition(":")[2], m.candidate  # `--max-configs` puts a prefix on a run's id
+
+    overrides: list[Override] = []
+    for item in items_in(path):
+        if isinstance(item, OpSpec):
+            overrides = [override for source in sources for override in source.overrides(item)]
+        elif isinstance(item, Batch):
+            kept = {identity(m) for source in sources for m in source.history(item.problem, item.target)[0]}
+            if not kept.issuperset(map(identity, item.rows)):
+                return False
+        elif item not in overrides:
+            return False
+    return True
+
+
+def mark_config_file(path: Path) -> None:
+    """An engine would trip over any mark inside the file. Not every file system has such attributes."""
+    with suppress(OSError):
+        os.setxattr(path, _ATTRIBUTE, hashlib.sha256(path.read_bytes()).digest())
+
+
+def config_file_is_expendable(stored: Collection[tuple[str, str]], path: Path) -> bool:
+    """`stored` has each M, with the JSON of each config that the database holds for it under this file's name."""
+    content = path.read_bytes()
+    with suppress(OSError):
+        if os.getxattr(path, _ATTRIBUTE) == hashlib.sha256(content).digest():
+            return True
+    with suppress(ValueError, AttributeError, TypeError):
+        configs = json.loads(content).items()
+        return all(
+            (m, Candidate.of("", config or {}).config_json) in stored for m, config in configs if m != "triton_version"
+        )
+    return False
