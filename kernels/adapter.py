@@ -3,12 +3,14 @@
 import logging
 from collections.abc import Callable
 from importlib import import_module
+from pkgutil import resolve_name
 from types import ModuleType
 from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -21,11 +23,17 @@ def _report(name: str) -> None:
     _missing.append(name)
 
 
+def _found(name: str, public: Any) -> Any:
+    try:
+        return resolve_name(name)
+    except (ImportError, AttributeError):
+        _report(name.replace(":", "."))
+        return public
+
+
 def _private(public: Function) -> Function:
     """torch's function of this one's name, or else this one."""
-    if not hasattr(torch, public.__name__):
-        _report(f"torch.{public.__name__}")
-    return getattr(torch, public.__name__, public)
+    return _found(f"torch:{public.__name__}", public)  # type: ignore[no-any-return]
 
 
 def experimental(module: str, package: str | None) -> ModuleType | None:
@@ -80,6 +88,45 @@ scaled_mm = _private(_scaled_mm)
 softmax_backward = _private(_softmax_backward_data)
 cudnn_attention = _private(_scaled_dot_product_cudnn_attention)
 flash_attention = _private(_scaled_dot_product_flash_attention)
+
+
+# The last two stand for ordinary tensors while `torch.export` traces.
+PLAIN_TENSORS = (
+    Tensor,
+    nn.Parameter,
+    _found("torch._subclasses.fake_tensor:FakeTensor", Tensor),
+    _found("torch._subclasses.functional_tensor:FunctionalTensor", Tensor),
+)
+_in_torch_func = _found("torch._C:_are_functorch_transforms_active", None)
+_sees_transforms = None not in (_in_torch_func, _found("torch.autograd.forward_ad:_current_level", None))
+
+
+def is_transformed() -> bool:
+    """Under `torch.func`, or forward-mode differentiation. Where that cannot be told, it may be so."""
+    return not _sees_transforms or _in_torch_func() or forward_ad._current_level >= 0
+
+
+def version_of(tensor: Tensor) -> object:
+    """What changes with each write to it."""
+    return tensor._version if hasattr(Tensor, "_version") else object()
+
+
+def parameters_of(module: nn.Module) -> Any:
+    """By name. Reading one as an attribute takes ten times as long."""
+    return module._parameters
+
+
+def children_of(module: nn.Module) -> Any:
+    return module._modules
+
+
+def is_watched(module: nn.Module) -> bool:
+    """Whether calling it does more than its class's `forward`."""
+    own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return bool(own or "forward" in module.__dict__ or _has_global_hooks())
+
+
+_has_global_hooks = _found("torch.nn.modules.module:_has_any_global_hook", lambda: True)
 
 
 class KeepsDtypes(torch.nn.Module):

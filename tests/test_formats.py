@@ -4,7 +4,7 @@ import gzip
 import json
 
 import pytest
-from helpers import TESTS, cli, cli_json, query
+from helpers import TESTS, cli, cli_json, query, run
 
 from tunedb import Database, UsageError, hardware
 from tunedb.formats import source
@@ -112,6 +112,8 @@ def test_a_table_for_a_built_in_op_takes_its_traits_and_yields_to_checked_rows(l
         ("t.csv", TABLE + "1,1,a,1,1,1,fast\n", "line 6: the time 'fast' is not a number"),
         ("t.csv", TABLE + '1,1,a,1,1,1,"1,234"\n', "line 6: the time 1,234 is ambiguous"),
         ("t.csv", TABLE + "1,1,a,1,1,1,2,5\n", "line 6: the row has a cell under no heading"),
+        ("t.csv", TABLE + "1,1,Triton,1,1,1,2\n", "line 6: the column backend has both 'triton' and 'Triton'"),
+        ("t.csv", TABLE + "1,1,a,32 rows,1,1,2\n", "line 6: BLOCK_M=32 rows has a unit"),
         ("t.csv", TABLE + "0,1,a,1,1,1,2\n", "line 6: M=0 is not a size"),
         ("t.csv", TABLE + '1,1,"a,1,1,1,2\n', "line 6: it is not valid CSV"),
         ("t.csv", "M;K;us\n1;1;1,5\n1;2;1.200\n", "mix a decimal point and a decimal comma"),
@@ -437,3 +439,14 @@ def test_an_engines_files_for_other_kernels_and_other_programs_databases_do_not_
     assert "skipped 2 files" in cli("import", folder, "--db", db).stderr
     assert len(listing(Database(db))) == 2
     assert "only those of fused MoE and block fp8" in cli("import", other, "--db", db, expect=2).stderr
+
+
+@pytest.mark.gpu
+def test_the_files_that_tunableop_itself_writes(tmp_path, db):
+    program = "import torch; torch.nn.functional.linear(*(torch.ones(n, 64).bfloat16().cuda() for n in (8, 32)))"
+    on = {"PYTORCH_TUNABLEOP_ENABLED": 1, "PYTORCH_TUNABLEOP_BLAS_LOG": 1}
+    for more in ({"PYTORCH_TUNABLEOP_TUNING": 0, "PYTORCH_TUNABLEOP_RECORD_UNTUNED": 1}, {}):
+        run("-c", program, env=on | more, cwd=tmp_path)
+    done = cli_json("import", tmp_path, "--gpu", "H100", "--db", db)
+    assert [[line["shape"][size] for size in "MNK"] for line in done["workload"]] == [[8, 32, 64]]
+    assert Database(db).lookup("tunableop_gemm", "M=8,N=32,K=64,dtype=bfloat16,layout=tn", "H100").match == "exact"

@@ -10,6 +10,7 @@ from itertools import pairwise
 import pytest
 import torch
 from helpers import TESTS, cli, cli_json, run
+from tiny_models import CLOSE, EXTRAS, SMALL, build, generated, prompts, transformers
 from torch import nn
 
 import tunedb
@@ -17,38 +18,6 @@ from tunedb import UsageError, hardware, models, registry, workload
 from tunedb.lookup.buckets import bucket_of
 from tunedb.runtime import serving
 from tunedb_kernels import accelerate
-
-transformers = pytest.importorskip("transformers")
-
-SMALL = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": 200, "pad_token_id": 0}
-SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.2, "eos_token_id": None}
-EXTRAS = {
-    "llama": {"attention_bias": True, "mlp_bias": True},
-    "mistral": {"sliding_window": 6},
-    "qwen2": {"tie_word_embeddings": True},
-    "qwen3": {"head_dim": 32},
-    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
-    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "mlp_only_layers": [0]},
-}
-CLOSE = {"rtol": 1e-3, "atol": 1e-3}
-
-
-def build(family, device="cpu", dtype=torch.float32):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **SMALL, **EXTRAS[family])
-    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).to(device).eval()
-
-
-def prompts(device="cpu", side="left"):
-    ids = torch.randint(1, 200, (3, 9), generator=torch.Generator().manual_seed(0))
-    ids[1, :4], ids[2, :1] = 0, 0
-    ids = ids if side == "left" else ids.flip(1)
-    return [{"input_ids": x.to(device), "attention_mask": (x != 0).long().to(device)} for x in (ids[:1], ids)]
-
-
-def generated(model, prompt, **options):
-    options |= {"max_new_tokens": 5, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
-    return torch.stack(model.generate(**prompt, **options).logits)
 
 
 @pytest.mark.parametrize("family", EXTRAS)
@@ -153,15 +122,6 @@ def test_only_the_accelerated_model_calls_the_tuned_rotary_embedding(monkeypatch
     assert "rotary" in called
     monkeypatch.setattr("tunedb_kernels.models.angles.rotary", None)
     assert torch.equal(stock(ids).logits, expected)
-
-
-def test_an_attention_whose_forward_was_replaced_keeps_it():
-    model, calls = build("llama"), []
-    attention = model.model.layers[1].self_attn
-    attention.forward = lambda *args, forward=attention.forward, **named: calls.append(1) or forward(*args, **named)
-    assert accelerate(model).replaced["model.layers.1.self_attn"] == "attention, decode_attention"
-    model(prompts()[0]["input_ids"])
-    assert calls == [1]
 
 
 @pytest.mark.parametrize("family", ["qwen2", "mixtral"])

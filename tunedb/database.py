@@ -92,7 +92,7 @@ class Database:
 
     def _unlisted_spec(self, op: str) -> OpSpec:
         """An installed op that has no rows, or a kernel that is named without its suffix."""
-        kernels = [name for name in self._op_names() if name.rpartition(".")[0] == op]
+        kernels = [name for name in self._op_names() if op and name.rpartition(".")[0] == op]
         if len(kernels) > 1:
             raise UsageError(f"several kernels are called {op}; name one of: {', '.join(kernels)}")
         if kernels:

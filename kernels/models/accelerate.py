@@ -10,16 +10,19 @@ from torch import nn
 
 from tunedb import UsageError
 
-from ..attend.call import HEAD_SIZES
 from ..quant import weights
 from ..quant.packing import GROUP_SIZES
 from ..tensors import DTYPES
-from .angles import TunedRotation
-from .modules import QuantizedLinear, TunedExperts, TunedLinear, TunedMLP, TunedRMSNorm
+from .modules import Overlay, QuantizedLinear, TunedExperts, TunedLinear, TunedMLP, TunedRMSNorm, stock_class
+from .proof import Unproven, is_stock, require_stock
 from .sparing import spared
 
 FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
-ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh", "relu": "relu"}
+OVERLAYS: dict[str, tuple[type[Overlay], str]] = {  # by the end of a class's name
+    "RMSNorm": (TunedRMSNorm, "rms_norm"),
+    "MLP": (TunedMLP, "gated_linear"),
+    "Experts": (TunedExperts, "moe"),
+}
 SCHEMES = {"int8": ("int8", None), "fp8": ("fp8", None), "int4": ("int4", 128)} | {
     f"int4_g{size}": ("int4", size) for size in GROUP_SIZES
 }
@@ -47,7 +50,8 @@ def accelerate(model: nn.Module, quantize: str | None = None) -> Acceleration:
     """Switch the model to the tuned ops, in place, and say what was replaced and what was left.
 
     In any module that is each `nn.Linear`. In a Llama, Mistral, Mixtral, Qwen2, Qwen3 or Qwen3-MoE of `transformers`
-    it is also the attention, the rotary embedding, the norms, the feed-forwards and the experts.
+    it is also the attention, the rotary embedding, the norms, the feed-forwards and the experts. A module is
+    replaced only if it runs its library's own code, and that gives the op's result on a small probe.
 
     quantize: "int8", "fp8", "int4" (groups of 128), "int4_g64" or "int4_g32". It replaces the weights of the linear
     layers, but for the LM head and any weight that is shared, or that another module reads.
@@ -58,34 +62,61 @@ def accelerate(model: nn.Module, quantize: str | None = None) -> Acceleration:
         raise UsageError(f"accelerate cannot quantize to {quantize!r}; it takes {', '.join(map(repr, SCHEMES))}")
     report, modules = Acceleration(), dict(model.named_modules())
     exact = spared(model) if quantize else set()
-    linears = {name: m for name, m in modules.items() if type(m) in (nn.Linear, TunedLinear) and not _obstacle(m)}
+    obstacles = {name: _obstacle(m) for name, m in modules.items() if isinstance(m, nn.Linear)}
     # Everything that can fail comes first, so that an error leaves the model as it was.
     packed = {
-        name: weights.quantize(module.get_parameter("weight"), *SCHEMES[quantize], zero_points="int4" in quantize)
-        for name, module in linears.items()
-        if quantize and module not in exact
+        name: weights.quantize(
+            modules[name].get_parameter("weight"), *SCHEMES[quantize], zero_points="int4" in quantize
+        )
+        for name, obstacle in obstacles.items()
+        if quantize and not obstacle and modules[name] not in exact
     }
-    config = getattr(model, "config", None)
+    for module in modules.values():  # an earlier call's work is proved afresh
+        module.__class__ = stock_class(module)
     for name, module in modules.items():
         if name in packed:
             del module.weight
             module.__class__, module.weight = QuantizedLinear, packed[name]
-        elif name in linears:
-            module.__class__ = TunedLinear
-        elif _is_known(module) and not _obstacle(module):
-            _convert(module, ACTIVATIONS.get(getattr(getattr(module, "config", config), "hidden_act", "")))
-    for name, module in modules.items():  # what a feed-forward calls depends on what became of its layers
-        if op := _op_of(module):
-            report.replaced[name] = op + " (not quantised)" * bool(quantize and op in ("linear", "moe"))
-        elif next(module.parameters(recurse=False), None) is not None:
-            report.left[name] = _obstacle(module) or f"no tuned op for this {type(module).__name__}"
+        if isinstance(module, QuantizedLinear):
+            report.replaced[name] = f"quant_linear, {module.weight.scheme}"
+        elif obstacle := obstacles.get(name):
+            report.left[name] = obstacle
+        elif name in obstacles:
+            module.__class__, report.replaced[name] = TunedLinear, "linear" + " (not quantised)" * bool(quantize)
     _switch_attention(modules, report)
+    for name, module in modules.items():
+        for overlay, op in (found for ending, found in OVERLAYS.items() if _is_a(module, ending)):
+            if _has_parts_to_fuse(module) and _cover(overlay, name, module, report):
+                report.replaced[name] = op + " (not quantised)" * bool(quantize and op == "moe")
+        is_notable = next(module.parameters(recurse=False), None) is not None or type(module).__name__.endswith(
+            "Attention"
+        )
+        if is_notable and name not in report.replaced:
+            report.left.setdefault(name, f"no tuned op for this {type(module).__name__}")
+    report.replaced, report.left = (
+        {n: found[n] for n in modules if n in found} for found in (report.replaced, report.left)
+    )
     return report
 
 
-def _obstacle(module: nn.Module) -> str | None:
-    if "forward" in vars(module):
+def _is_a(module: nn.Module, ending: str) -> bool:
+    """Of a known family's class, or a subclass. Another family's class of a like name may compute something else."""
+    homes = [f"transformers.models.{family}.modeling_{family}" for family in FAMILIES]
+    return any(kind.__module__ in homes and kind.__name__.endswith(ending) for kind in type(module).__mro__)
+
+
+def _obstacle(layer: nn.Linear) -> str | None:
+    """What keeps a linear layer as it is."""
+    if stock_class(layer) is not nn.Linear:
+        return f"no tuned op for this {type(layer).__name__}"
+    if "forward" in vars(layer) or not is_stock(nn.Linear.forward):
         return "something else has replaced its forward"
+    if "weight" not in dict(layer.named_parameters(recurse=False)):
+        return "its weight is computed, as after pruning"
+    return _odd_parameters(layer)
+
+
+def _odd_parameters(module: nn.Module) -> str | None:
     for parameter in module.parameters(recurse=False):
         if type(parameter) is not nn.Parameter or type(parameter.data) is not torch.Tensor:
             return f"its parameters are of the class {type(parameter).__name__}"
@@ -94,46 +125,55 @@ def _obstacle(module: nn.Module) -> str | None:
     return None
 
 
-def _is_known(module: nn.Module) -> bool:
-    """Another family's class of a like name may compute something else."""
-    return type(module).__module__ in [f"transformers.models.{family}.modeling_{family}" for family in FAMILIES]
+def _has_parts_to_fuse(module: nn.Module) -> bool:
+    """Not a feed-forward whose layers are quantised or have a bias. They are in the report themselves."""
+    layers = [getattr(module, name, None) for name in ("gate_proj", "up_proj")]
+    return not any(isinstance(layer, QuantizedLinear) or getattr(layer, "bias", None) is not None for layer in layers)
 
 
-def _convert(module: Any, activation: str | None) -> None:
-    kind = type(module).__name__
-    if kind.endswith("RMSNorm"):
-        module.__class__ = TunedRMSNorm
-    elif kind.endswith("MLP") and activation and module.gate_proj.bias is None:
-        module.__class__, module.activation = TunedMLP, activation
-    elif kind.endswith("Experts") and activation and (module.down_proj.is_cpu or module.down_proj.element_size() == 2):
-        TunedExperts.cover(module)
-        module.activation = activation
-
-
-def _op_of(module: nn.Module) -> str | None:
-    if isinstance(module, TunedMLP):
-        return "gated_linear" if type(module.gate_proj) is TunedLinear else None
-    if isinstance(module, QuantizedLinear):
-        return f"quant_linear, {module.weight.scheme}"
-    if isinstance(module, TunedExperts):
-        return "moe"
-    return {TunedLinear: "linear", TunedRMSNorm: "rms_norm"}.get(type(module))
+def _cover(overlay: type[Overlay], name: str, module: nn.Module, report: Acceleration) -> bool:
+    try:
+        require_stock(module)
+        if odd := _odd_parameters(module):
+            raise Unproven(odd)
+        overlay.cover(module)
+    except Unproven as reason:
+        report.left[name] = "; ".join(dict.fromkeys(filter(None, [report.left.get(name), str(reason)])))
+        return False
+    return True
 
 
 def _switch_attention(modules: dict[str, Any], report: Acceleration) -> None:
-    layers = {name: module for name, module in modules.items() if type(module).__name__.endswith("Attention")}
-    for module in modules.values():
-        if _is_known(module) and hasattr(module, "set_attn_implementation"):
-            own = [name for name, layer in layers.items() if getattr(layer, "config", None) is module.config]
-            if all(layers[name].head_dim in HEAD_SIZES for name in own) and module.dtype in DTYPES:
-                from . import interface  # which imports transformers
+    """The implementation is a setting of the config, so the layers that share one are switched together."""
+    models = {name: module for name, module in modules.items() if _is_a(module, "Model") and hasattr(module, "layers")}
+    for prefix, model in models.items():
+        from . import angles, interface  # which import transformers
 
-                module.set_attn_implementation(interface.NAME)
-                for name in own:
-                    if _is_known(layers[name]) and not _obstacle(layers[name]):
-                        TunedRotation.cover(layers[name])
-                    rotates = isinstance(layers[name], TunedRotation)
-                    report.replaced[name] = "rotary, " * rotates + "attention, decode_attention"
-    for name in layers.keys() - report.replaced.keys() - report.left.keys():
-        report.left[name] = f"no tuned op for this {type(layers[name]).__name__}"
-    report.left = {name: report.left[name] for name in modules if name in report.left}
+        inside = dict(model.named_modules(prefix=prefix))
+        layers = {name: module for name, module in inside.items() if name.endswith(".self_attn")}
+        try:
+            # Each of these is handed the mask, and other code than the library's may go by the implementation's name.
+            for name in (prefix, *(name.rpartition(".")[0] for name in layers), *layers):
+                _require_stock_around_attention(name, inside[name])
+            for layer in layers.values():
+                interface.prove(layer)
+        except Unproven as reason:
+            report.left |= dict.fromkeys(layers, str(reason))
+            wanted = "sdpa" if model.config._attn_implementation == interface.NAME else None
+        else:
+            report.replaced |= dict.fromkeys(layers, "attention, decode_attention")
+            wanted = interface.NAME
+        if wanted:
+            model.set_attn_implementation(wanted)
+        for name, layer in layers.items():
+            if _is_a(layer, "Attention") and _cover(angles.TunedRotation, name, layer, report):
+                report.replaced[name] = ", ".join(filter(None, ["rotary", report.replaced.get(name)]))
+
+
+def _require_stock_around_attention(name: str, module: nn.Module) -> None:
+    try:
+        require_stock(module)
+        if not _is_a(module, ""):
+            raise Unproven(f"it is a {type(module).__name__}")
+    except Unproven as reason:
+        raise Unproven(f"{name or 'the model'} takes part in the attention, and {reason}") from None

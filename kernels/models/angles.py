@@ -5,26 +5,49 @@ changes, and patching their module would touch every model in the process. So th
 global names bound anew. If it stops using that name, it runs as it would have.
 """
 
-from collections.abc import Callable
-from functools import cache, partial
+import inspect
+from functools import cache, lru_cache, partial
 from types import CellType, FunctionType
 from typing import Any
 
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from ..attend.call import HEAD_SIZES
 from ..attend.rotary import op as rotary
+from . import interface  # noqa: F401 (a model that is unpickled needs it registered)
+from .calls import goes_with, is_plain
 from .modules import Overlay
+from .proof import Unproven, is_stock, random, require_alike
 
 NAME = "apply_rotary_pos_emb"
 
 
 class TunedRotation(Overlay):
+    @classmethod
+    def prove(cls, module: Any) -> None:
+        function = inspect.unwrap(type(module).forward)
+        if NAME not in function.__code__.co_names:
+            raise Unproven(f"it does not call {NAME}")
+        if reason := _objection(function.__globals__, module.head_dim):
+            raise Unproven(reason)
+
     def forward(self, *args: Any, **named: Any) -> Any:
-        stock: Any = super().forward
-        if is_compiling():  # the compiler can fuse the stock code with the cache's update
-            return stock(*args, **named)
-        return _rebound(stock.__func__)(self, *args, **named)
+        # The compiler can fuse the stock code with the cache's update.
+        if is_compiling() or self._stock.forward is not self._proven[0]:
+            return super().forward(*args, **named)
+        return _rebound(self._proven[0])(self, *args, **named)
+
+
+class _Globals(dict[str, Any]):
+    """One name of ours, in front of a module's. The others are read as they are now, so a later patch is seen."""
+
+    def __init__(self, module: dict[str, Any]) -> None:
+        super().__init__({NAME: partial(_rotate, module), "__name__": module["__name__"]})
+        self._module = module
+
+    def __missing__(self, name: str) -> Any:
+        return self._module[name]
 
 
 @cache
@@ -34,14 +57,40 @@ def _rebound(function: Any) -> Any:
     if inner := getattr(function, "__wrapped__", None):
         cells = tuple(CellType(_rebound(inner)) if cell.cell_contents is inner else cell for cell in cells)
     elif NAME in scope:
-        scope = scope | {NAME: partial(_rotate, scope[NAME])}
+        scope = _Globals(scope)
     copy = FunctionType(function.__code__, scope, None, function.__defaults__, cells)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
 
 
-def _rotate(stock: Callable[..., Any], q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *more: Any, **named: Any) -> Any:
-    if more or named or q.requires_grad or k.requires_grad or not q.dtype == k.dtype == cos.dtype:
-        return stock(q, k, cos, sin, *more, **named)
-    q, k = rotary(q.transpose(1, 2), k.transpose(1, 2), cos, sin)
-    return q.transpose(1, 2), k.transpose(1, 2)
+def _rotate(scope: dict[str, Any], q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *more: Any, **named: Any) -> Any:
+    alike = not (more or named) and is_plain(q) and goes_with(q, k) and goes_with(q, cos) and goes_with(q, sin)
+    if alike and not (q.requires_grad or k.requires_grad or cos.requires_grad or sin.requires_grad):
+        (batch, _, length, size), table = q.shape, cos.shape
+        if table == sin.shape and table in ((1, length, size), (batch, length, size)) and not _objection(scope, size):
+            q, k = rotary(q.transpose(1, 2), k.transpose(1, 2), cos, sin)
+            return q.transpose(1, 2), k.transpose(1, 2)
+    return scope[NAME](q, k, cos, sin, *more, **named)
+
+
+def _objection(scope: dict[str, Any], size: int) -> str | None:
+    return _probe(size, scope[NAME], scope.get("rotate_half"))
+
+
+@lru_cache(maxsize=64)
+def _probe(size: int, *functions: Any) -> str | None:
+    """Of the embedding and its helper. A program that replaces either of them has it probed again."""
+    if size not in HEAD_SIZES:
+        return f"rotary takes no head of {size}"
+    if not all(map(is_stock, filter(None, functions))):
+        return f"something else has replaced {NAME} or its helper"
+    q, k, cos, sin = (random(*shape, 3, size, seed=seed) for seed, shape in enumerate([(2, 4), (2, 2), (2,), (2,)]))
+
+    def ours() -> tuple[Tensor, ...]:
+        return tuple(x.transpose(1, 2) for x in rotary.reference(q.transpose(1, 2), k.transpose(1, 2), cos, sin))
+
+    try:
+        require_alike("rotary", partial(functions[0], q, k, cos, sin), ours)
+    except Unproven as reason:
+        return str(reason)
+    return None

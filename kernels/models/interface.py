@@ -1,40 +1,72 @@
-"""The tuned attention ops behind `transformers`' attention interface. Importing this registers them."""
+"""The tuned attention ops behind `transformers`' attention interface. Importing this registers them.
 
+They stand for its "sdpa". The masks are SDPA's too, so a hook or a layer that reads one sees what it always did.
+"""
+
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from transformers import AttentionInterface
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import AttentionMaskInterface, causal_mask_function, sdpa_mask
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, AttentionMaskInterface, causal_mask_function
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from ..attend.attention import attention
-from ..attend.decode_attention import decode_attention
+from ..adapter import PLAIN_TENSORS, version_of
+from ..attend import attention, decode_attention
+from ..attend.call import HEAD_SIZES
+from .calls import autocast_dtype, goes_with, is_plain
+from .proof import Unproven, is_stock, random, require_alike, stand_in
 
 NAME = "tunedb"
 
+# What layers pass on that says nothing to SDPA. A call with anything else that is set goes to the stock code.
+_IDLE = {"position_ids", "cache_position", "use_cache", "sliding_window", "num_items_in_batch", "return_dict"}
+_IDLE |= {"output_hidden_states", "output_router_logits"}
+
+
+def prove(layer: Any) -> None:
+    if (way := layer.config._attn_implementation) not in ("sdpa", NAME):
+        raise Unproven(f"its implementation is {way!r}, and the tuned ops stand only for 'sdpa'")
+    if layer.head_dim not in HEAD_SIZES:
+        raise Unproven(f"attention takes no head of {layer.head_dim}")
+    if not is_stock(stock := ALL_ATTENTION_FUNCTIONS["sdpa"]) or not is_stock(ALL_MASK_ATTENTION_FUNCTIONS["sdpa"]):
+        raise Unproven("something else is registered as 'sdpa'")
+    q, k, v = (random(2, heads, 5, 8, seed=seed) for seed, heads in enumerate((4, 2, 2)))
+    theirs = partial(stock, stand_in(layer, num_key_value_groups=2), q, k, v, None, scaling=0.3, is_causal=True)
+    ours = partial(attention.op.reference, q, k, v, None, True, 0.3)
+    require_alike("attention", lambda: theirs()[0], lambda: ours().transpose(1, 2))
+
 
 def make_mask(**named: Any) -> Tensor | None:
-    """SDPA's mask, less what the tuned ops need not read. It is made once for all the layers.
+    """SDPA's mask, which carries what the tuned ops can read in its place. It is made once for all the layers.
 
-    A prompt's mask ends at its last key, and not at a static cache's end. For one query it becomes each sequence's
-    start and length, in an int32 tensor of [2, 1, 1, B], padded so that both halves are aligned.
+    `tunedb_span` is for one query: each sequence's start and end, padded so that both rows are aligned.
+    `tunedb_prompt` is the mask up to a prompt's last key, where a static cache has more.
     """
     unbroken = named.get("attention_mask") is None and named.get("mask_function") is causal_mask_function
     if unbroken and named.get("allow_is_causal_skip") and named["q_length"] == named["kv_length"]:
-        return None  # which `sdpa_mask` does not dare to say while it is traced or captured
-    if (mask := sdpa_mask(**named)) is None:
-        return None
-    batch, _, length, keys = mask.shape
-    may_wait = not torch.compiler.is_compiling() and not (mask.is_cuda and torch.cuda.is_current_stream_capturing())
-    if length > 1:
-        return mask[..., :length].contiguous() if keys > length and may_wait and not mask[..., length:].any() else mask  # type: ignore[no-any-return]
-    seen = mask[:, 0, 0]
-    starts = seen.byte().argmax(1)
-    ends = starts + seen.sum(1)
-    if not unbroken and not (may_wait and torch.equal(_between(starts, ends, keys), seen)):
+        return None  # which the stock function does not dare to say while it is traced or captured
+    mask: Any = ALL_MASK_ATTENTION_FUNCTIONS["sdpa"](**named)
+    if mask is None or mask.dtype != torch.bool or not (mask.is_cuda or mask.is_cpu) or mask.shape[1] != 1:
         return mask  # type: ignore[no-any-return]
-    return torch.nn.functional.pad(torch.stack([starts, ends]).int(), (0, -batch % 4))[:, None, None]
+    if not is_compiling():
+        if mask.is_inference():  # which would not count the writes to it
+            with torch.inference_mode(False):
+                mask = mask.clone()
+        mask.tunedb_version = version_of(mask)
+    batch, _, length, keys = mask.shape
+    may_wait = not is_compiling() and not (mask.is_cuda and torch.cuda.is_current_stream_capturing())
+    if length == 1:
+        seen = mask[:, 0, 0]
+        starts = seen.byte().argmax(1)
+        ends = starts + seen.sum(1)
+        if unbroken or (may_wait and torch.equal(_between(starts, ends, keys), seen)):
+            mask.tunedb_span = torch.nn.functional.pad(torch.stack([starts, ends]).int(), (0, -batch % 4))
+    elif keys > length and may_wait and not mask[..., length:].any():
+        mask.tunedb_prompt = mask[..., :length].contiguous()
+    return mask  # type: ignore[no-any-return]
 
 
 def _between(starts: Tensor, ends: Tensor, keys: int) -> Tensor:
@@ -53,23 +85,49 @@ def attend(
     is_causal: bool | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    mask, starts, ends, (batch, _, length, _) = attention_mask, None, None, query.shape
-    if mask is not None and mask.dtype == torch.int32 and mask.shape[:3] == (2, 1, 1):
-        starts, ends = mask[:, 0, 0, :batch]
-        mask = None
-    causal = mask is None and length > 1 and (getattr(module, "is_causal", True) if is_causal is None else is_causal)
-    if (keys := length if causal else key.shape[2] if mask is None else mask.shape[3]) < key.shape[2]:
-        key, value = key[:, :, :keys], value[:, :, :keys]
+    q, k, v, mask = query, key, value, attention_mask
+    if (plain := is_plain(q)) and (dtype := autocast_dtype(q)) and is_plain(k) and is_plain(v):
+        q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+    special = dropout or any(x is not None and x is not False for name, x in others.items() if name not in _IDLE)
+    if special or not plain or not _takes(q, k, v, mask):
+        stock = ALL_ATTENTION_FUNCTIONS["sdpa"]
+        return stock(module, query, key, value, mask, dropout, scaling, is_causal, **others)  # type: ignore[no-any-return]
 
-    if dropout or query.requires_grad or key.requires_grad or value.requires_grad:  # ours have no backward
-        if starts is not None and ends is not None:
-            mask = _between(starts, ends, keys)[:, None, None]
-        return sdpa_attention_forward(module, query, key, value, mask, dropout, scaling, is_causal, **others)  # type: ignore[no-any-return]
-    if length == 1 and mask is None:
-        out = decode_attention(query, key, value, ends, starts=starts, scale=scaling)
-    else:
-        out = attention(query, key, value, mask, is_causal=causal, scale=scaling, enable_gqa=True)
-    return out.transpose(1, 2), None
+    batch, _, length, _ = q.shape
+    span, prompt = _carried_by(mask, (batch, 1, length, k.shape[2]))
+    if length == 1 and (mask is None or span is not None):
+        starts, ends = (None, None) if span is None else span[:, :batch]
+        return decode_attention.op(q, k, v, ends, None, starts, scaling).transpose(1, 2), None
+    causal = bool(mask is None and (getattr(module, "is_causal", True) if is_causal is None else is_causal))
+    if (causal or prompt is not None) and k.shape[2] > length:
+        k, v, mask = k[:, :, :length], v[:, :, :length], prompt
+    return attention.op(q, k, v, mask, causal, scaling, True, False).transpose(1, 2), None
+
+
+def _takes(q: Tensor, k: Tensor, v: Tensor, mask: Any) -> bool:
+    """Not with gradients, for which the ops have no formula. Nor with an additive mask: where that holds a dtype's
+    least value all along a row, SDPA gives the mean of v, and our kernels zeros.
+    """
+    if not (goes_with(q, k) and goes_with(q, v)) or q.requires_grad or k.requires_grad or v.requires_grad:
+        return False
+    (batch, heads, length, size), (kv_batch, kv_heads, keys, kv_size) = q.shape, k.shape
+    if (batch, size) != (kv_batch, kv_size) or k.shape != v.shape or size not in HEAD_SIZES or heads % kv_heads:
+        return False
+    if mask is None:
+        return True
+    scores = keys, length, heads, batch
+    boolean = type(mask) in PLAIN_TENSORS and mask.dtype is torch.bool and mask.ndim <= 4
+    return boolean and all(n == 1 or n == full for n, full in zip(mask.shape[::-1], scores, strict=False))
+
+
+def _carried_by(mask: Tensor | None, shape: tuple[int, ...]) -> tuple[Tensor | None, Tensor | None]:
+    """Nothing, if the mask has been written to since it was made."""
+    if mask is None or mask.shape != shape:
+        return None, None
+    span, prompt = getattr(mask, "tunedb_span", None), getattr(mask, "tunedb_prompt", None)
+    if (span is None and prompt is None) or is_compiling() or getattr(mask, "tunedb_version", None) == version_of(mask):
+        return span, prompt
+    return None, None
 
 
 AttentionInterface.register(NAME, attend)

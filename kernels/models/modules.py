@@ -1,25 +1,47 @@
-"""The classes that a model's modules are turned into. Each keeps the attributes, and so the state, that it had."""
+"""The classes that a model's modules are turned into. Each keeps the attributes, and so the state, that it had.
 
-from functools import cache
-from typing import Any
+`prove` holds a module to the rule of `proof.py`. `forward` confirms that what was proved still stands, since a program
+may change a model at any time, and that the op takes the call.
+"""
+
+from functools import cache, partial
+from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..experts.moe import moe
-from ..gemm.gated_linear import gated_linear
-from ..gemm.linear import linear
+from ..adapter import children_of, is_watched, parameters_of
+from ..experts import moe
+from ..gemm import gated_linear, linear
 from ..quant.quant_linear import quant_linear
 from ..quant.weights import QuantizedWeight
-from ..rows.rms_norm import rms_norm
+from ..rows import rms_norm
+from ..tensors import DTYPES
+from .calls import autocast_dtype, goes_with, is_plain, multiplies
+from .proof import Unproven, activation_of, at_every_scale, random, require_alike, stand_in
+
+WIDTH = 16  # of a probe's weights
+EXPERTS = (None, "auto", "eager", "batched_mm", "grouped_mm")  # the ways of `transformers` that `moe` stands for
+
+_linear_forward = nn.Linear.forward
 
 
 class Overlay(nn.Module):
     """A class that goes on top of a module's stock one, whose `forward` stays within reach of `super()`."""
 
+    _stock: ClassVar[Any]
+    _proven: ClassVar[tuple[Any]]  # the stock `forward` as it was; in a tuple, it is not bound
+
+    @classmethod
+    def prove(cls, module: Any) -> None:
+        """Raises `Unproven` unless the op stands for the module."""
+        raise NotImplementedError
+
     @classmethod
     def cover(cls: Any, module: Any) -> None:
-        module.__class__ = _subclass(cls, module.__class__)
+        cls.prove(module)
+        module.__class__ = _subclass(cls, module.__class__, module.__class__.forward)
 
     def __reduce__(self: Any) -> tuple[Any, ...]:
         """The class is made at run time, so a pickle names its two bases."""
@@ -27,18 +49,27 @@ class Overlay(nn.Module):
 
 
 @cache
-def _subclass(overlay: Any, stock: Any) -> Any:
+def _subclass(overlay: Any, stock: Any, forward: Any) -> Any:
     """`transformers` finds a model's layers by their class, and by its name."""
-    return type(stock.__name__, (overlay, stock), {})
+    return type(stock.__name__, (overlay, stock), {"_stock": stock, "_proven": (forward,)})
 
 
 def _blank(overlay: Any, stock: Any) -> object:
-    return object.__new__(_subclass(overlay, stock))
+    return object.__new__(_subclass(overlay, stock, stock.forward))
+
+
+def stock_class(module: nn.Module) -> Any:
+    return module._stock if isinstance(module, Overlay) else nn.Linear if type(module) is TunedLinear else type(module)
 
 
 class TunedLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight, self.bias)
+        own = parameters_of(self)
+        weight, bias = own.get("weight"), own.get("bias", ...)
+        takes = is_plain(input) and multiplies(input, weight) and nn.Linear.forward is _linear_forward
+        if takes and (bias is None or (bias is not ... and multiplies(input, bias) and bias.shape == weight.shape[:1])):
+            return linear.op(input, weight, bias, None, None)  # type: ignore[no-any-return]
+        return super().forward(input)
 
 
 class QuantizedLinear(nn.Module):
@@ -46,42 +77,114 @@ class QuantizedLinear(nn.Module):
     bias: Tensor | None
 
     def forward(self, input: Tensor) -> Tensor:
-        return quant_linear(input, self.weight, self.bias)
+        weight, bias = self.weight, self.bias
+        if is_plain(input):
+            if dtype := autocast_dtype(input):
+                input, bias = input.to(dtype), None if bias is None else bias.to(dtype)
+            if bias is None or goes_with(input, bias):
+                return quant_linear(input, weight, bias)
+        elif input.dtype is torch.float8_e4m3fn:
+            return quant_linear(input, weight, bias)
+        return F.linear(input, weight.dequantize(input.dtype), bias)
 
 
-class TunedRMSNorm(nn.Module):
-    weight: Tensor
+class TunedRMSNorm(Overlay):
     variance_epsilon: float
 
+    @classmethod
+    def prove(cls, module: Any) -> None:
+        x, weight = at_every_scale(2, 7, module.weight.numel()), random(module.weight.numel(), seed=1)
+        theirs = partial(stand_in(module, weight=weight).forward, x)
+        require_alike("rms_norm", theirs, lambda: rms_norm.op.reference(x, weight, module.variance_epsilon))
+
     def forward(self, hidden_states: Tensor) -> Tensor:
-        return rms_norm(hidden_states, self.weight, self.variance_epsilon)
+        x, weight = hidden_states, parameters_of(self).get("weight")
+        if (
+            is_plain(x)
+            and goes_with(x, weight)
+            and x.shape[-1:] == weight.shape
+            and self._stock.forward is self._proven[0]
+        ):
+            return rms_norm.op(x, weight, self.variance_epsilon)  # type: ignore[no-any-return]
+        return super().forward(x)  # type: ignore[no-any-return]
 
 
-class TunedMLP(nn.Module):
-    gate_proj: nn.Module
-    up_proj: nn.Module
-    down_proj: nn.Module
-    act_fn: nn.Module
-    activation: str
+class _Gated(Overlay):
+    """What fuses its module's `act_fn`. The probe's finding is kept on that, so another in its place has none."""
+
+    @staticmethod
+    def _probe_activation(module: Any) -> str:
+        module.act_fn.tunedb_activation = name = activation_of(module.act_fn)
+        return name
+
+    def _activation(self) -> str | None:
+        """None if the module is no longer as it was proved."""
+        function = children_of(self).get("act_fn")
+        if function is None or is_watched(function) or self._stock.forward is not self._proven[0]:
+            return None
+        return function.__dict__.get("tunedb_activation")  # type: ignore[no-any-return]
+
+
+class TunedMLP(_Gated):
+    @classmethod
+    def prove(cls, module: Any) -> None:
+        name, x = cls._probe_activation(module), at_every_scale(2, 7, WIDTH)
+        gate, up, down = (random(WIDTH, WIDTH, seed=seed) for seed in (1, 2, 3))
+        layers = {
+            f"{role}_proj": partial(F.linear, weight=w) for role, w in {"gate": gate, "up": up, "down": down}.items()
+        }
+        theirs = partial(stand_in(module, **layers, act_fn=module.act_fn.forward).forward, x)
+        require_alike("gated_linear", theirs, lambda: F.linear(gated_linear.op.reference(x, gate, up, name), down))
 
     def forward(self, x: Tensor) -> Tensor:
-        gate, up = self.gate_proj, self.up_proj
-        if type(gate) is TunedLinear and type(up) is TunedLinear:  # an adapter may have wrapped them since
-            hidden = gated_linear(x, gate.weight, up.weight, self.activation)
-        else:
-            hidden = self.act_fn(gate(x)) * up(x)
-        return self.down_proj(hidden)  # type: ignore[no-any-return]
+        own = children_of(self)
+        if is_plain(x) and (activation := self._activation()):
+            gate, up = fusable_weight(own.get("gate_proj")), fusable_weight(own.get("up_proj"))
+            if multiplies(x, gate) and multiplies(x, up) and gate.shape == up.shape:
+                return self.down_proj(gated_linear.op(x, gate, up, activation))  # type: ignore[no-any-return, operator]
+        return super().forward(x)  # type: ignore[no-any-return]
 
 
-class TunedExperts(Overlay):
-    gate_up_proj: Tensor
-    down_proj: Tensor
-    activation: str
+def fusable_weight(layer: Any) -> Any:
+    """None if the layer has a bias, or must be called itself: an adapter or a hook may have been added since."""
+    if type(layer) is not TunedLinear or is_watched(layer) or nn.Linear.forward is not _linear_forward:
+        return None
+    own = parameters_of(layer)
+    return own.get("weight") if own.get("bias", ...) is None else None
+
+
+class TunedExperts(_Gated):
+    config: Any
+
+    @classmethod
+    def prove(cls, module: Any) -> None:
+        if (way := module.config._experts_implementation) not in EXPERTS:
+            raise Unproven(f"its implementation is {way!r}")
+        if not module.down_proj.is_cpu and module.down_proj.element_size() != 2:
+            raise Unproven("on a GPU, moe takes only 16-bit weights")
+        name, count = cls._probe_activation(module), len(module.down_proj)
+        x, first, second = (
+            at_every_scale(7, WIDTH),
+            random(count, 2 * WIDTH, WIDTH),
+            random(count, WIDTH, WIDTH, seed=1),
+        )
+        weights, ids = random(7, count).softmax(1).topk(min(2, count))
+        theirs = stand_in(module, gate_up_proj=first, down_proj=second, act_fn=module.act_fn.forward).forward
+        require_alike(
+            "moe", partial(theirs, x, ids, weights), partial(moe.op.reference, x, first, second, weights, ids, name)
+        )
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        inputs = hidden_states, top_k_weights, self.gate_up_proj, self.down_proj
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):  # `moe` has no backward
-            return super().forward(hidden_states, top_k_index, top_k_weights)  # type: ignore[no-any-return]
-        if top_k_weights.dtype != hidden_states.dtype:  # as under autocast
-            top_k_weights = top_k_weights.float()
-        return moe(hidden_states, self.gate_up_proj, self.down_proj, top_k_weights, top_k_index, self.activation)
+        x, own = hidden_states, parameters_of(self)
+        first, second = own.get("gate_up_proj"), own.get("down_proj")
+        takes = is_plain(x) and goes_with(x, first) and goes_with(x, second) and (x.is_cpu or x.element_size() == 2)
+        if takes and self._takes_routing(len(first), top_k_index, top_k_weights) and (activation := self._activation()):
+            inputs = x, top_k_weights, first, second
+            if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)):  # it has no backward
+                weights = top_k_weights if top_k_weights.dtype is x.dtype else top_k_weights.float()
+                return moe.op(x, first, second, weights, top_k_index, activation)  # type: ignore[no-any-return]
+        return super().forward(x, top_k_index, top_k_weights)  # type: ignore[no-any-return]
+
+    def _takes_routing(self, experts: int, ids: Tensor, weights: Tensor) -> bool:
+        within = experts <= moe.MAX_EXPERTS and ids.shape[-1] <= moe.MAX_TOP_K and weights.dtype in DTYPES
+        return within and self.config._experts_implementation in EXPERTS

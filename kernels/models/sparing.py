@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from .modules import TunedMLP
+from .modules import stock_class
 
 
 def spared(model: nn.Module) -> set[nn.Module]:
@@ -19,8 +19,7 @@ def spared(model: nn.Module) -> set[nn.Module]:
     for module in model.modules():
         if hasattr(module, "get_output_embeddings"):
             found.add(module.get_output_embeddings())  # type: ignore[operator]
-        kind: Any = type(module)
-        if kind is not TunedMLP and (names := _read_by(kind)):  # ours reads only weights that are not quantised
+        if names := _read_by(stock_class(module)):
             found.update(inner for path, inner in module.named_modules() if names & {*path.split(".")})
     return found
 

@@ -43,6 +43,20 @@ def knob_of(cell: str, delimiter: str) -> Any:
     return cell if type(value) is str else int(value) if type(value) is float and value.is_integer() else value
 
 
+class Spellings:
+    """Refuses a word that one column spells in two ways, which would part a config's repeats in silence."""
+
+    def __init__(self) -> None:
+        self._seen: dict[tuple[str, str], str] = {}
+
+    def check(self, column: str, value: Any) -> Any:
+        if type(value) is str:
+            meaning = unicodedata.normalize("NFKC", value).casefold().rstrip(".")
+            if (first := self._seen.setdefault((column, meaning), value)) != value:
+                raise ValueError(f"the column {column} has both {first!r} and {value!r}; write them the same way")
+        return value
+
+
 class Numbers:
     """Reads times, and refuses to guess where a comma or a point could mark thousands."""
 

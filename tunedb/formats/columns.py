@@ -67,10 +67,15 @@ def columns_of(header: Sequence[str], spec: OpSpec, hints: Hints) -> Columns:
     typed = {header[p]: p for name, p in free.items() if name not in unwanted}
 
     known = {name: name for name in _OPTIONS} | _unambiguous(hints.knobs_of(spec.name)) | asked
-    shouting = any(header[shape[size]] != size for size in spec.sizes)
-    shouting |= any(_CUSTOMARY.match(name) and name.isupper() for name in typed)
-    knobs = {known.get(folded(name)) or _by_custom(name, shouting): p for name, p in typed.items()}
+    recased = any(header[shape[size]] != size for size in spec.sizes)
+    recased |= any(name != name.lower() for name in header if folded(name) in (*_OPTIONS, *_TIMES))
+    capitals = recased or any(_CUSTOMARY.match(name) and name.isupper() for name in typed)
+    knobs = {known.get(folded(name)) or _by_custom(name, capitals): p for name, p in typed.items()}
     unsure = [name for name in knobs if folded(name) not in asked.keys() | _OPTIONS and not _CUSTOMARY.match(name)]
+    if recased and (guessed := [name for name in unsure if folded(name) not in known]):
+        log.warning(
+            "the header's capitals were changed; if %s is spelt otherwise, name it in --knobs", ", ".join(guessed)
+        )
     # An unnamed first column is a row number, as pandas writes.
     blank = [place for place, name in enumerate(names) if place and not name]
     ignored = [header[p] for name, p in free.items() if name in unwanted]
@@ -93,8 +98,8 @@ def _unambiguous(knobs: Iterable[str]) -> dict[str, str]:
     return {folded(name): name for name in sorted(knobs, reverse=True)}
 
 
-def _by_custom(typed: str, shouting: bool) -> str:
+def _by_custom(typed: str, capitals: bool) -> str:
     """A knob's case matters to its kernel. Where a spreadsheet has changed it, Triton's customs restore it."""
-    if _CUSTOMARY.match(typed) and (shouting or not typed.islower()):
+    if _CUSTOMARY.match(typed) and (capitals or not typed.islower()):
         return typed.upper()
     return typed.lower() if typed.istitle() and len(typed) > 2 else typed

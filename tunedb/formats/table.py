@@ -4,7 +4,7 @@ import csv
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import chain, islice
@@ -16,7 +16,7 @@ from typing import Any
 from ..records import BackendSpec, Batch, Candidate, Item, Measurement, OpSpec, Problem, Run, Value
 from ..store import codec
 from . import doubts, spreadsheet
-from .cells import Numbers, knob_of, plain, shape_reader
+from .cells import Numbers, Spellings, knob_of, plain, shape_reader
 from .columns import Columns, columns_of, dtype_column, folded
 from .foreign import Hints, rejected, run_for, spec_for, timed
 from .source import Source
@@ -90,14 +90,22 @@ def _collect(
     rows: Iterable[list[str]], header: list[str], columns: Columns, spec: OpSpec, delimiter: str
 ) -> dict[tuple[Value, ...], list[Any]]:
     """For each shape, its candidates and their times in turn. A million rows must be quick, and small in memory."""
-    number = Numbers(delimiter)
-    cell_readers = [(place, cache(shape_reader(spec, name))) for name, place in columns.shape.items()]
+    number, spellings = Numbers(delimiter), Spellings()
+
+    def cell_reader(name: str) -> Callable[[str], Value]:
+        read = shape_reader(spec, name)
+        return cache(lambda cell: spellings.check(name, read(cell)))
+
+    cell_readers = [(place, cell_reader(name)) for name, place in columns.shape.items()]
     places = [*columns.knobs.values(), *([] if columns.backend is None else [columns.backend])]
 
     @cache
     def candidate_of(cells: tuple[str, ...]) -> Candidate:
         config = {name: knob_of(cell.strip(), delimiter) for name, cell in zip(columns.knobs, cells, strict=False)}
         backend = "" if columns.backend is None else cells[-1].strip()
+        for name, value in (("backend", backend), *config.items()):
+            if re.fullmatch(r"\d+ \D+", str(spellings.check(name, value))) and name not in columns.unsure:
+                raise ValueError(f"{name}={value} has a unit; write the number alone")
         return codec.candidate_of(backend or "kernel", {name: v for name, v in config.items() if v is not ...})
 
     problems: dict[tuple[Value, ...], list[Any]] = defaultdict(list)
@@ -107,7 +115,8 @@ def _collect(
             if len(row) != width or columns.blank:
                 _require_width(row, needed, chain(columns.blank, range(width, len(row))))
             shape = tuple([read(row[place]) for place, read in cell_readers])
-            entry = candidate_of(tuple([row[place] for place in places])), number.time(row[columns.time])
+            time = number.time(row[columns.time])
+            entry = candidate_of(tuple([row[place] for place in places])), time
         except ValueError:
             cells = [cell.strip() for cell in row]
             if not any(cells) or cells[0].startswith("#") or cells == header:
