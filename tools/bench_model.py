@@ -115,6 +115,7 @@ def _rows(name: str) -> list[list[str]]:
     capture("stock", cases | narrow)
     model.config._attn_implementation = "unmasked"
     capture("unmasked", cases | narrow)
+    model.set_attn_implementation("sdpa")
     accelerate(model)
     capture_ours(cases)
     with on_defaults():
@@ -151,6 +152,7 @@ def _compiled_rows(name: str) -> list[list[str]]:
     capture = decoding(model, 1, 16384)
     model.config._attn_implementation = "unmasked"
     timers = {"plain": capture(compiled_forward(model)), "descent": capture(compiled_forward(model, descent=True))}
+    model.set_attn_implementation("sdpa")
     accelerate(model)
     with on_defaults():
         timers["accelerate, on its defaults"] = capture()
