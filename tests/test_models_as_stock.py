@@ -220,14 +220,15 @@ def test_a_random_model_takes_a_random_call_as_the_stock_one_does(seed, device):
         torch.randint(200, (batch, length), device=device),
         random_mask(rng, batch, length, heads, dtype, device),
     )
+    whole = mask if mask is None else mask.expand(*mask.shape[:-1], length).contiguous()  # or SDPA faults on a GPU
     narrow = rng.choice([None, None, BF16, torch.float16])
     with torch.autocast(device, narrow) if narrow else nullcontext():
         try:
-            theirs = stock(ids, mask).logits
+            theirs = stock(ids, whole).logits
         except RuntimeError as error:
             pytest.skip(f"the stock model refuses it: {error!s:.80}")
         result = ours(ids, mask).logits
-    wide = mask.double().clamp(min=-1e30) if mask is not None and mask.is_floating_point() else mask
+    wide = whole.double().clamp(min=-1e30) if mask is not None and mask.is_floating_point() else whole
     assert_as_close_to_the_truth(result, theirs, truth(ids, wide).logits)
 
 
@@ -238,8 +239,7 @@ def test_a_mask_broadcasts_over_keys_and_one_that_is_too_short_is_refused(device
     for dtype in (torch.bool, torch.float32):
         mask = torch.ones(3, 1, 9, 1, dtype=dtype, device=device)
         expected = stock(ids, mask.expand(3, 1, 9, 9).contiguous()).logits
-        if device == "cpu" or dtype == torch.bool:  # one of SDPA's kernels refuses the other
-            torch.testing.assert_close(ours(ids, mask).logits, expected, **CLOSE)
+        torch.testing.assert_close(ours(ids, mask).logits, expected, **CLOSE)
         with pytest.raises(RuntimeError):
             ours(ids, mask.expand(3, 1, 9, 5))
 

@@ -19,7 +19,7 @@ WITHOUT = """
 import json, pkgutil, sys, torch, triton
 
 def hiding(name, resolve=pkgutil.resolve_name):
-    if ":" in name and any(part in name for part in sys.argv[1:]):
+    if ":" in name and "hopper" not in name and any(part in name for part in sys.argv[1:]):
         raise AttributeError(name)
     return resolve(name)
 

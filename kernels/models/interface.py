@@ -42,7 +42,7 @@ def prove(layer: Any) -> None:
 def make_mask(**named: Any) -> Tensor | None:
     """SDPA's mask, which carries what the tuned ops can read in its place. It is made once for all the layers.
 
-    `tunedb_span` is for one query: each sequence's start and end, padded so that both rows are aligned.
+    `tunedb_starts` and `tunedb_ends` are for one query: where the keys that each sequence sees begin and end.
     `tunedb_prompt` is the mask up to a prompt's last key, where a static cache has more.
     """
     unbroken = named.get("attention_mask") is None and named.get("mask_function") is causal_mask_function
@@ -56,14 +56,14 @@ def make_mask(**named: Any) -> Tensor | None:
             with torch.inference_mode(False):
                 mask = mask.clone()
         mask.tunedb_version = version_of(mask)
-    batch, _, length, keys = mask.shape
+    length, keys = mask.shape[2:]
     may_wait = not is_compiling() and not (mask.is_cuda and torch.cuda.is_current_stream_capturing())
     if length == 1:
         seen = mask[:, 0, 0]
         starts = seen.byte().argmax(1)
         ends = starts + seen.sum(1)
         if unbroken or (may_wait and torch.equal(_between(starts, ends, keys), seen)):
-            mask.tunedb_span = torch.nn.functional.pad(torch.stack([starts, ends]).int(), (0, -batch % 4))
+            mask.tunedb_starts, mask.tunedb_ends = starts.int(), ends.int()
     elif keys > length and may_wait and not mask[..., length:].any():
         mask.tunedb_prompt = mask[..., :length].contiguous()
     return mask  # type: ignore[no-any-return]
@@ -86,17 +86,20 @@ def attend(
     **others: Any,
 ) -> tuple[Tensor, None]:
     q, k, v, mask = query, key, value, attention_mask
+    if mask is not None and mask.shape[-1] == 1 and k.shape[2] > 1:  # on which one of SDPA's kernels faults
+        mask = mask.expand(*mask.shape[:-1], k.shape[2]).contiguous()
     if (plain := is_plain(q)) and (dtype := autocast_dtype(q)) and is_plain(k) and is_plain(v):
         q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
-    special = dropout or any(x is not None and x is not False for name, x in others.items() if name not in _IDLE)
-    if special or not plain or not _takes(q, k, v, mask):
+    idle = others.keys() <= _IDLE or all(x is None or x is False for name, x in others.items() if name not in _IDLE)
+    if dropout or not (idle and plain and _takes(q, k, v, mask)):
         stock = ALL_ATTENTION_FUNCTIONS["sdpa"]
         return stock(module, query, key, value, mask, dropout, scaling, is_causal, **others)  # type: ignore[no-any-return]
 
-    batch, _, length, _ = q.shape
-    span, prompt = _carried_by(mask, (batch, 1, length, k.shape[2]))
-    if length == 1 and (mask is None or span is not None):
-        starts, ends = (None, None) if span is None else span[:, :batch]
+    length, starts, ends, prompt = q.shape[2], None, None, None
+    if mask is not None and _is_as_made(mask) and mask.shape == (q.shape[0], 1, length, k.shape[2]):
+        starts, ends = getattr(mask, "tunedb_starts", None), getattr(mask, "tunedb_ends", None)
+        prompt = getattr(mask, "tunedb_prompt", None)
+    if length == 1 and (mask is None or ends is not None):
         return decode_attention.op(q, k, v, ends, None, starts, scaling).transpose(1, 2), None
     causal = bool(mask is None and (getattr(module, "is_causal", True) if is_causal is None else is_causal))
     if (causal or prompt is not None) and k.shape[2] > length:
@@ -110,24 +113,22 @@ def _takes(q: Tensor, k: Tensor, v: Tensor, mask: Any) -> bool:
     """
     if not (goes_with(q, k) and goes_with(q, v)) or q.requires_grad or k.requires_grad or v.requires_grad:
         return False
-    (batch, heads, length, size), (kv_batch, kv_heads, keys, kv_size) = q.shape, k.shape
-    if (batch, size) != (kv_batch, kv_size) or k.shape != v.shape or size not in HEAD_SIZES or heads % kv_heads:
+    (batch, heads, length, size), (_, kv_heads, keys, _) = q.shape, (shape := k.shape)
+    if not (batch, kv_heads, keys, size) == shape == v.shape or size not in HEAD_SIZES or heads % kv_heads:
         return False
     if mask is None:
         return True
     scores = keys, length, heads, batch
     boolean = type(mask) in PLAIN_TENSORS and mask.dtype is torch.bool and mask.ndim <= 4
-    return boolean and all(n == 1 or n == full for n, full in zip(mask.shape[::-1], scores, strict=False))
+    return boolean and (
+        mask.shape == (batch, 1, length, keys)
+        or all(n == 1 or n == full for n, full in zip(mask.shape[::-1], scores, strict=False))
+    )
 
 
-def _carried_by(mask: Tensor | None, shape: tuple[int, ...]) -> tuple[Tensor | None, Tensor | None]:
-    """Nothing, if the mask has been written to since it was made."""
-    if mask is None or mask.shape != shape:
-        return None, None
-    span, prompt = getattr(mask, "tunedb_span", None), getattr(mask, "tunedb_prompt", None)
-    if (span is None and prompt is None) or is_compiling() or getattr(mask, "tunedb_version", None) == version_of(mask):
-        return span, prompt
-    return None, None
+def _is_as_made(mask: Tensor) -> bool:
+    """What a mask carries counts only until something writes to it. A compiled graph cannot tell."""
+    return is_compiling() or (hasattr(mask, "tunedb_version") and mask.tunedb_version == version_of(mask))
 
 
 AttentionInterface.register(NAME, attend)

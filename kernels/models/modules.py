@@ -141,7 +141,10 @@ class TunedMLP(_Gated):
         if is_plain(x) and (activation := self._activation()):
             gate, up = fusable_weight(own.get("gate_proj")), fusable_weight(own.get("up_proj"))
             if multiplies(x, gate) and multiplies(x, up) and gate.shape == up.shape:
-                return self.down_proj(gated_linear.op(x, gate, up, activation))  # type: ignore[no-any-return, operator]
+                hidden, down = gated_linear.op(x, gate, up, activation), fusable_weight(own["down_proj"])
+                return (
+                    linear.op(hidden, down, None, None, None) if goes_with(hidden, down) else own["down_proj"](hidden)
+                )  # type: ignore[no-any-return]
         return super().forward(x)  # type: ignore[no-any-return]
 
 
