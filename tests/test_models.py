@@ -120,7 +120,7 @@ def test_only_the_accelerated_model_calls_the_tuned_rotary_embedding(monkeypatch
     monkeypatch.setattr(serving, "announce", lambda problem, _: called.append(problem.op))
     ours(ids)
     assert "rotary" in called
-    monkeypatch.setattr("tunedb_kernels.models.angles.rotary", None)
+    monkeypatch.setattr("tunedb_kernels.models.calls.rotary", None)
     assert torch.equal(stock(ids).logits, expected)
 
 

@@ -215,3 +215,13 @@ def test_an_op_that_cannot_promise_batch_invariance_says_so():
     tunedb.configure(batch_invariant=True)
     with pytest.raises(UsageError, match="limited cannot promise batch-invariant results"):
         toy_ops.limited(torch.ones(4))
+
+
+def test_where_asks_of_each_new_kind_of_call_and_gives_none_for_those_refused(tuned):
+    (x, w), asked = tuned[2](8), []
+    narrow = op.where(lambda x, *_: asked.append(x.dtype) or (x.dtype == torch.bfloat16 and not x.requires_grad))
+    for _ in range(5):
+        assert_right(narrow(x, w, None, None, None), x, w)
+    assert len(asked) == 2
+    assert narrow(x.float(), w.float(), None, None, None) is None
+    assert narrow(x.clone().requires_grad_(), w, None, None, None) is None

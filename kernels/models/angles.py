@@ -15,8 +15,10 @@ from torch.compiler import is_compiling
 
 from ..attend.call import HEAD_SIZES
 from ..attend.rotary import op as rotary
-from . import interface  # noqa: F401 (a model that is unpickled needs it registered)
-from .calls import goes_with, is_plain
+from . import (
+    calls,
+    interface,  # noqa: F401 (a model that is unpickled needs it registered)
+)
 from .modules import Overlay
 from .proof import Unproven, is_stock, random, require_alike
 
@@ -64,12 +66,10 @@ def _rebound(function: Any) -> Any:
 
 
 def _rotate(scope: dict[str, Any], q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *more: Any, **named: Any) -> Any:
-    alike = not (more or named) and is_plain(q) and goes_with(q, k) and goes_with(q, cos) and goes_with(q, sin)
-    if alike and not (q.requires_grad or k.requires_grad or cos.requires_grad or sin.requires_grad):
-        (batch, _, length, size), table = q.shape, cos.shape
-        if table == sin.shape and table in ((1, length, size), (batch, length, size)) and not _objection(scope, size):
-            q, k = rotary(q.transpose(1, 2), k.transpose(1, 2), cos, sin)
-            return q.transpose(1, 2), k.transpose(1, 2)
+    if not (more or named or _objection(scope, q.shape[-1])):
+        rotated = calls.rotary(q.transpose(1, 2), k.transpose(1, 2), cos, sin)
+        if rotated is not None:
+            return rotated[0].transpose(1, 2), rotated[1].transpose(1, 2)
     return scope[NAME](q, k, cos, sin, *more, **named)
 
 

@@ -1,31 +1,103 @@
-"""Which calls the tuned ops take. Every other goes to the stock code. These run in each call, so they are brief."""
+"""The ops as a model's modules call them. Each gives None for a call that it does not take, and the stock code runs."""
 
 from typing import Any
 
 import torch
-from torch import Tensor, strided
+from torch import Tensor
 
 from ..adapter import PLAIN_TENSORS, is_transformed
+from ..attend import attention as _attention
+from ..attend import decode_attention as _decode_attention
+from ..attend import rotary as _rotary
+from ..attend.call import HEAD_SIZES
+from ..experts import moe as _moe
+from ..gemm import gated_linear as _gated_linear
+from ..gemm import linear as _linear
+from ..quant import quant_linear as _quant_linear
+from ..rows import rms_norm as _rms_norm
 from ..tensors import DTYPES
 
 
-def is_plain(x: Tensor) -> bool:
+def is_plain(x: Any) -> bool:
     """A dense tensor of no subclass, in a dtype and on a device that the ops have, outside `torch.func`."""
-    ordinary = type(x) in PLAIN_TENSORS and x.dtype in DTYPES and x.layout is strided and not x.is_nested
+    ordinary = type(x) in PLAIN_TENSORS and x.dtype in DTYPES and x.layout is torch.strided and not x.is_nested
     return ordinary and (x.is_cuda or x.is_cpu) and not is_transformed()
-
-
-def goes_with(x: Tensor, other: Any) -> bool:
-    """Whether `other` is an ordinary tensor in the dtype of x, which is plain."""
-    return type(other) in PLAIN_TENSORS and other.dtype is x.dtype and other.layout is strided
-
-
-def multiplies(x: Tensor, other: Any) -> bool:
-    """The same for a product, whose operands autocast brings to one dtype."""
-    ordinary = type(other) in PLAIN_TENSORS and other.layout is strided
-    return ordinary and (other.dtype is x.dtype or (other.dtype in DTYPES and autocast_dtype(x) is not None))
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
     device = "cuda" if x.is_cuda else "cpu"
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
+def _are_alike(x: Any, *others: Any) -> bool:
+    return is_plain(x) and all(is_plain(other) and other.dtype is x.dtype for other in others)
+
+
+def _are_factors(x: Any, *others: Any) -> bool:
+    """Autocast brings a product's operands to one dtype."""
+    return _are_alike(x, *others) or (all(is_plain(t) for t in (x, *others)) and autocast_dtype(x) is not None)
+
+
+def _need_gradients(*tensors: Tensor) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+@_linear.op.where
+def linear(x: Any, w: Any, bias: Any, *_: None) -> bool:
+    if bias is None:
+        return _are_factors(x, w) and w.ndim == 2
+    return _are_factors(x, w, bias) and w.ndim == 2 and bias.shape == w.shape[:1]
+
+
+@_gated_linear.op.where
+def gated_linear(x: Any, gate: Any, up: Any, activation: str) -> bool:
+    return _are_factors(x, gate, up) and gate.shape == up.shape
+
+
+@_quant_linear.op.where
+def quant_linear(x: Any, data: Tensor, scales: Tensor, bias: Any, *_: None) -> bool:
+    return (is_plain(x) if bias is None else _are_alike(x, bias)) and autocast_dtype(x) in (None, x.dtype)
+
+
+@_rms_norm.op.where
+def rms_norm(x: Any, weight: Any, eps: float) -> bool:
+    """With a wider weight, the stock module's result is wider too."""
+    return _are_alike(x, weight) and x.shape[-1:] == weight.shape
+
+
+@_moe.op.where
+def moe(x: Any, first: Any, second: Any, weights: Tensor, ids: Tensor, activation: str) -> bool:
+    if not (_are_alike(x, first, second) and is_plain(weights)) or _need_gradients(x, first, second, weights):
+        return False
+    within = len(first) <= _moe.MAX_EXPERTS and ids.shape[-1] <= _moe.MAX_TOP_K
+    return within and (x.is_cpu or x.element_size() == 2)
+
+
+@_rotary.op.where
+def rotary(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> bool:
+    if not _are_alike(q, k, cos, sin) or _need_gradients(q, k, cos, sin):
+        return False
+    batch, length, _, size = q.shape
+    return cos.shape == sin.shape and cos.shape in ((1, length, size), (batch, length, size))
+
+
+def _are_heads(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    if not _are_alike(q, k, v) or _need_gradients(q, k, v) or autocast_dtype(q) not in (None, q.dtype):
+        return False
+    (batch, heads, _, size), (_, kv_heads, keys, _) = q.shape, k.shape
+    return (batch, kv_heads, keys, size) == k.shape == v.shape and size in HEAD_SIZES and heads % kv_heads == 0
+
+
+@_decode_attention.op.where
+def decode_attention(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> bool:
+    return _are_heads(q, k, v)
+
+
+@_attention.op.where
+def attention(q: Tensor, k: Tensor, v: Tensor, mask: Any, *_: Any) -> bool:
+    """No additive mask: for a row that holds only the dtype's least value, SDPA gives the mean of v, and we zeros."""
+    if mask is None or not _are_heads(q, k, v):
+        return _are_heads(q, k, v)
+    scores = k.shape[2], q.shape[2], q.shape[1], q.shape[0]
+    boolean = type(mask) in PLAIN_TENSORS and mask.dtype is torch.bool and mask.ndim <= 4
+    return boolean and all(n == 1 or n == full for n, full in zip(mask.shape[::-1], scores, strict=False))

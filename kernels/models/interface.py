@@ -13,10 +13,10 @@ from transformers import AttentionInterface
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, AttentionMaskInterface, causal_mask_function
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from ..adapter import PLAIN_TENSORS, version_of
-from ..attend import attention, decode_attention
+from ..adapter import version_of
+from ..attend import attention
 from ..attend.call import HEAD_SIZES
-from .calls import autocast_dtype, goes_with, is_plain
+from . import calls
 from .proof import Unproven, is_stock, random, require_alike, stand_in
 
 NAME = "tunedb"
@@ -85,45 +85,36 @@ def attend(
     is_causal: bool | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    q, k, v, mask = query, key, value, attention_mask
-    if mask is not None and mask.shape[-1] == 1 and k.shape[2] > 1:  # on which one of SDPA's kernels faults
-        mask = mask.expand(*mask.shape[:-1], k.shape[2]).contiguous()
-    if (plain := is_plain(q)) and (dtype := autocast_dtype(q)) and is_plain(k) and is_plain(v):
-        q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+    mask, out = attention_mask, None
+    if mask is not None and mask.shape[-1] == 1 and key.shape[2] > 1:  # on which one of SDPA's kernels faults
+        mask = mask.expand(*mask.shape[:-1], key.shape[2]).contiguous()
     idle = others.keys() <= _IDLE or all(x is None or x is False for name, x in others.items() if name not in _IDLE)
-    if dropout or not (idle and plain and _takes(q, k, v, mask)):
+    if idle and not dropout:
+        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        out = _tuned(query, key, value, mask, causal, scaling)
+        if (
+            out is None
+            and all(calls.is_plain(x) for x in (query, key, value))
+            and (dtype := calls.autocast_dtype(query))
+        ):
+            out = _tuned(query.to(dtype), key.to(dtype), value.to(dtype), mask, causal, scaling)
+    if out is None:
         stock = ALL_ATTENTION_FUNCTIONS["sdpa"]
         return stock(module, query, key, value, mask, dropout, scaling, is_causal, **others)  # type: ignore[no-any-return]
+    return out.transpose(1, 2), None
 
+
+def _tuned(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None) -> Any:
     length, starts, ends, prompt = q.shape[2], None, None, None
     if mask is not None and _is_as_made(mask) and mask.shape == (q.shape[0], 1, length, k.shape[2]):
         starts, ends = getattr(mask, "tunedb_starts", None), getattr(mask, "tunedb_ends", None)
         prompt = getattr(mask, "tunedb_prompt", None)
     if length == 1 and (mask is None or ends is not None):
-        return decode_attention.op(q, k, v, ends, None, starts, scaling).transpose(1, 2), None
-    causal = bool(mask is None and (getattr(module, "is_causal", True) if is_causal is None else is_causal))
+        return calls.decode_attention(q, k, v, ends, None, starts, scale)
+    causal = bool(causal) and mask is None
     if (causal or prompt is not None) and k.shape[2] > length:
         k, v, mask = k[:, :, :length], v[:, :, :length], prompt
-    return attention.op(q, k, v, mask, causal, scaling, True, False).transpose(1, 2), None
-
-
-def _takes(q: Tensor, k: Tensor, v: Tensor, mask: Any) -> bool:
-    """Not with gradients, for which the ops have no formula. Nor with an additive mask: where that holds a dtype's
-    least value all along a row, SDPA gives the mean of v, and our kernels zeros.
-    """
-    if not (goes_with(q, k) and goes_with(q, v)) or q.requires_grad or k.requires_grad or v.requires_grad:
-        return False
-    (batch, heads, length, size), (_, kv_heads, keys, _) = q.shape, (shape := k.shape)
-    if not (batch, kv_heads, keys, size) == shape == v.shape or size not in HEAD_SIZES or heads % kv_heads:
-        return False
-    if mask is None:
-        return True
-    scores = keys, length, heads, batch
-    boolean = type(mask) in PLAIN_TENSORS and mask.dtype is torch.bool and mask.ndim <= 4
-    return boolean and (
-        mask.shape == (batch, 1, length, keys)
-        or all(n == 1 or n == full for n, full in zip(mask.shape[::-1], scores, strict=False))
-    )
+    return calls.attention(q, k, v, mask, causal, scale, True, False)
 
 
 def _is_as_made(mask: Tensor) -> bool:

@@ -13,12 +13,11 @@ from torch import Tensor, nn
 
 from ..adapter import children_of, is_watched, parameters_of
 from ..experts import moe
-from ..gemm import gated_linear, linear
+from ..gemm import gated_linear
 from ..quant.quant_linear import quant_linear
 from ..quant.weights import QuantizedWeight
 from ..rows import rms_norm
-from ..tensors import DTYPES
-from .calls import autocast_dtype, goes_with, is_plain, multiplies
+from . import calls
 from .proof import Unproven, activation_of, at_every_scale, random, require_alike, stand_in
 
 WIDTH = 16  # of a probe's weights
@@ -65,10 +64,10 @@ def stock_class(module: nn.Module) -> Any:
 class TunedLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         own = parameters_of(self)
-        weight, bias = own.get("weight"), own.get("bias", ...)
-        takes = is_plain(input) and multiplies(input, weight) and nn.Linear.forward is _linear_forward
-        if takes and (bias is None or (bias is not ... and multiplies(input, bias) and bias.shape == weight.shape[:1])):
-            return linear.op(input, weight, bias, None, None)  # type: ignore[no-any-return]
+        if "bias" in own and nn.Linear.forward is _linear_forward:
+            y = calls.linear(input, own.get("weight"), own["bias"], None, None)
+            if y is not None:
+                return y  # type: ignore[no-any-return]
         return super().forward(input)
 
 
@@ -78,12 +77,13 @@ class QuantizedLinear(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias
-        if is_plain(input):
-            if dtype := autocast_dtype(input):
-                input, bias = input.to(dtype), None if bias is None else bias.to(dtype)
-            if bias is None or goes_with(input, bias):
-                return quant_linear(input, weight, bias)
-        elif input.dtype is torch.float8_e4m3fn:
+        if input.size(-1) == weight.shape[1]:
+            y = calls.quant_linear(input, weight.data, weight.scales, bias, None, None)
+            if y is not None:
+                return y  # type: ignore[no-any-return]
+        if calls.is_plain(input) and (dtype := calls.autocast_dtype(input)):
+            return quant_linear(input.to(dtype), weight, None if bias is None else bias.to(dtype))
+        if input.dtype is torch.float8_e4m3fn:
             return quant_linear(input, weight, bias)
         return F.linear(input, weight.dequantize(input.dtype), bias)
 
@@ -98,15 +98,11 @@ class TunedRMSNorm(Overlay):
         require_alike("rms_norm", theirs, lambda: rms_norm.op.reference(x, weight, module.variance_epsilon))
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        x, weight = hidden_states, parameters_of(self).get("weight")
-        if (
-            is_plain(x)
-            and goes_with(x, weight)
-            and x.shape[-1:] == weight.shape
-            and self._stock.forward is self._proven[0]
-        ):
-            return rms_norm.op(x, weight, self.variance_epsilon)  # type: ignore[no-any-return]
-        return super().forward(x)  # type: ignore[no-any-return]
+        if self._stock.forward is self._proven[0]:
+            y = calls.rms_norm(hidden_states, parameters_of(self).get("weight"), self.variance_epsilon)
+            if y is not None:
+                return y  # type: ignore[no-any-return]
+        return super().forward(hidden_states)  # type: ignore[no-any-return]
 
 
 class _Gated(Overlay):
@@ -137,18 +133,17 @@ class TunedMLP(_Gated):
         require_alike("gated_linear", theirs, lambda: F.linear(gated_linear.op.reference(x, gate, up, name), down))
 
     def forward(self, x: Tensor) -> Tensor:
-        own = children_of(self)
-        if is_plain(x) and (activation := self._activation()):
-            gate, up = fusable_weight(own.get("gate_proj")), fusable_weight(own.get("up_proj"))
-            if multiplies(x, gate) and multiplies(x, up) and gate.shape == up.shape:
-                hidden, down = gated_linear.op(x, gate, up, activation), fusable_weight(own["down_proj"])
-                return (
-                    linear.op(hidden, down, None, None, None) if goes_with(hidden, down) else own["down_proj"](hidden)
-                )  # type: ignore[no-any-return]
-        return super().forward(x)  # type: ignore[no-any-return]
+        own, hidden = children_of(self), None
+        if activation := self._activation():
+            hidden = calls.gated_linear(
+                x, _bare_weight(own.get("gate_proj")), _bare_weight(own.get("up_proj")), activation
+            )
+        if hidden is None:
+            return super().forward(x)  # type: ignore[no-any-return]
+        return own["down_proj"](hidden)  # type: ignore[no-any-return]
 
 
-def fusable_weight(layer: Any) -> Any:
+def _bare_weight(layer: Any) -> Any:
     """None if the layer has a bias, or must be called itself: an adapter or a hook may have been added since."""
     if type(layer) is not TunedLinear or is_watched(layer) or nn.Linear.forward is not _linear_forward:
         return None
@@ -179,15 +174,9 @@ class TunedExperts(_Gated):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         x, own = hidden_states, parameters_of(self)
-        first, second = own.get("gate_up_proj"), own.get("down_proj")
-        takes = is_plain(x) and goes_with(x, first) and goes_with(x, second) and (x.is_cpu or x.element_size() == 2)
-        if takes and self._takes_routing(len(first), top_k_index, top_k_weights) and (activation := self._activation()):
-            inputs = x, top_k_weights, first, second
-            if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)):  # it has no backward
-                weights = top_k_weights if top_k_weights.dtype is x.dtype else top_k_weights.float()
-                return moe.op(x, first, second, weights, top_k_index, activation)  # type: ignore[no-any-return]
+        if (activation := self._activation()) and self.config._experts_implementation in EXPERTS:
+            weights = top_k_weights if top_k_weights.dtype is x.dtype else top_k_weights.float()  # as under autocast
+            y = calls.moe(x, own.get("gate_up_proj"), own.get("down_proj"), weights, top_k_index, activation)
+            if y is not None:
+                return y  # type: ignore[no-any-return]
         return super().forward(x, top_k_index, top_k_weights)  # type: ignore[no-any-return]
-
-    def _takes_routing(self, experts: int, ids: Tensor, weights: Tensor) -> bool:
-        within = experts <= moe.MAX_EXPERTS and ids.shape[-1] <= moe.MAX_TOP_K and weights.dtype in DTYPES
-        return within and self.config._experts_implementation in EXPERTS

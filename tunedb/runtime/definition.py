@@ -64,12 +64,29 @@ class Op:
     backends: dict[str, Backend] = field(default_factory=dict)
     modules: list[str] = field(default_factory=list)  # what a worker imports to declare it again
     overload: Any = None
+    _make_direct: Any = None
     _direct: Any = None
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         if keywords or is_dynamo_compiling():
             return self.overload(*args, **keywords)
         return self._direct(*args)
+
+    def where(self, accepts: Callable[..., bool]) -> Callable[..., Any]:
+        """The op as a function that gives None unless `accepts(*args)`, for a caller that has another way.
+
+        It is not asked again of a call like one that it accepted, so it costs a warm call nothing. It may look at the
+        tensors' classes, dtypes, devices, shapes, strides and need of gradients, and at PyTorch's modes; not at data.
+        Pass every argument, by position.
+        """
+        direct, overload = self._make_direct(accepts), self.overload
+
+        def call(*args: Any) -> Any:
+            if is_dynamo_compiling():
+                return overload(*args) if accepts(*args) else None
+            return direct(*args)
+
+        return call
 
     def backend(
         self,
@@ -229,7 +246,8 @@ def op(
         )
         _validate(declared)
         declared.modules.append(_calling_module())
-        declared.overload, declared._direct = library.register(declared, autocast, backward, setup_context)
+        declared.overload, declared._make_direct = library.register(declared, autocast, backward, setup_context)
+        declared._direct = declared._make_direct(None)
         registry.declared[short] = declared
         return declared
 

@@ -2,7 +2,7 @@
 
 import inspect
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -23,8 +23,8 @@ def register(
     autocast: bool,
     backward: Callable[..., Any] | None,
     setup_context: Callable[..., Any] | None,
-) -> tuple[Any, Callable[..., Any]]:
-    """Define the op in torch.library. Gives its overload, and a function that skips the dispatcher where it can."""
+) -> tuple[Any, Callable[[Callable[..., bool] | None], Callable[..., Any]]]:
+    """Define the op in torch.library. Gives its overload, and a maker of functions that skip the dispatcher."""
     parameters = _parameters(op)
     try:
         schema = torch.library.infer_schema(op.reference, mutates_args=())
@@ -44,21 +44,17 @@ def register(
             return serving.resolve(op, args, autograd_path)(*args)
         return below_autograd(*args)
 
-    def on_call(*args: Any) -> Any:
-        tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
-        seen = (
-            any(interceptor() for interceptor in torch_adapter.INTERCEPTORS) or not tensors or _needs_gradients(tensors)
-        )
-        plain = (
-            not seen
-            and torch_adapter.nothing_precedes_autograd(tensors)
-            and torch_adapter.only_the_device_is_left(tensors)
-        )
-        if plain and serving.is_planned(op, args):  # so the dispatcher has checked such arguments once
-            return serving.resolve(op, args, direct_path)(*args)
-        return overload(*args)
+    def direct(accepts: Callable[..., bool] | None) -> Callable[..., Any]:
+        def on_call(*args: Any) -> Any:
+            if accepts and not accepts(*args):
+                return None
+            if _is_ordinary(args) and serving.is_planned(op, args):  # so the dispatcher has checked such arguments once
+                return serving.resolve(op, args, path)(*args)
+            return overload(*args)
 
-    direct_path = HotPath(parameters, on_call, torch_adapter.INTERCEPTORS)
+        path = HotPath(parameters, on_call, torch_adapter.INTERCEPTORS)
+        return path.kernel  # type: ignore[no-any-return]
+
     device_path, autograd_path = HotPath(parameters, on_device), HotPath(parameters, on_autograd)
 
     def define(name: str) -> Any:
@@ -78,7 +74,15 @@ def register(
     library.impl(op.name, autograd_path.kernel, "Autograd")
     for device in ("cpu", "cuda"):
         library.impl(op.name, partial(_on_autocast, overload, device, autocast), f"Autocast{device.upper()}")
-    return overload, direct_path.kernel
+    return overload, direct
+
+
+def _is_ordinary(args: Sequence[Any]) -> bool:
+    """Whether the dispatcher would do nothing but call the device's kernel."""
+    tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+    if not tensors or any(intercepts() for intercepts in torch_adapter.INTERCEPTORS) or _needs_gradients(tensors):
+        return False
+    return torch_adapter.nothing_precedes_autograd(tensors) and torch_adapter.only_the_device_is_left(tensors)
 
 
 def _below_autograd(overload: Any, *args: Any) -> Any:
