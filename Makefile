@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: tune test lint sanitize
+.PHONY: tune test lint release-check sanitize
 
 tune: $(VENV)/installed
 	$(BIN)/tunedb tune --quick
@@ -14,6 +14,9 @@ lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+release-check: $(VENV)/installed
+	tools/release_check.sh $(BIN)/python
 
 # Needs an NVIDIA GPU. Without PyTorch's cache, each tensor is an allocation whose ends the checker knows.
 sanitize: $(VENV)/installed

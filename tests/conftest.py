@@ -11,7 +11,10 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # PyTorch's threads spin while they wai
     torch.set_num_threads(1)
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if config.option.markexpr != "release":
+        for item in (item for item in items if "release" in item.keywords):
+            item.add_marker(pytest.mark.skip(reason="is for `make release-check`"))
     if not torch.cuda.is_available():
         for item in items:
             if "gpu" in item.keywords and not ("interpretable" in item.keywords and os.environ.get("TRITON_INTERPRET")):

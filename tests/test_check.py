@@ -10,6 +10,8 @@ from tunedb.shapes import problem_of
 from tunedb.tuner.check import Checker
 from tunedb_kernels.gemm.linear import op
 
+pytestmark = pytest.mark.torch
+
 
 def checker(shape):
     torch.manual_seed(0)

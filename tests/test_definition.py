@@ -18,6 +18,8 @@ MODULE = '''
 import triton
 import triton.language as tl
 
+pytestmark = pytest.mark.torch
+
 SCALE = tl.constexpr(2)
 
 @triton.jit

@@ -13,6 +13,8 @@ from tunedb.report.results import listing
 from tunedb.sharing.exporting import digest_of, export
 from tunedb.sharing.importing import import_files
 
+pytestmark = pytest.mark.sqlite
+
 TABLE = """M,K,backend,BLOCK_M,SPLIT_K,num_warps,us
 16,4096,cublas,,,,15.5
 16,4096,triton,16,4,4,13.25

@@ -10,6 +10,8 @@ from tunedb import UsageError
 from tunedb.records import Candidate
 from tunedb_kernels import linear
 
+pytestmark = pytest.mark.torch
+
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
 

@@ -16,6 +16,8 @@ from tunedb.report.evaluation import evaluate
 from tunedb.shapes import problem_of
 from tunedb_kernels.gemm.linear import op as linear
 
+pytestmark = pytest.mark.sqlite
+
 PCIE = replace(H100, gpu="H100 PCIe", sm_count=114)
 
 

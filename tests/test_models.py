@@ -19,6 +19,8 @@ from tunedb.lookup.buckets import bucket_of
 from tunedb.runtime import serving
 from tunedb_kernels import accelerate
 
+pytestmark = pytest.mark.torch
+
 
 @pytest.mark.parametrize("family", EXTRAS)
 def test_generate_gives_the_stock_models_logits_padded_or_not_with_either_cache(family, device):

@@ -16,6 +16,8 @@ from torch.nn.utils import prune
 import tunedb
 from tunedb_kernels import accelerate
 
+pytestmark = pytest.mark.torch
+
 llama = transformers.models.llama.modeling_llama
 BF16 = torch.bfloat16
 

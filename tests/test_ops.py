@@ -20,6 +20,8 @@ from tunedb.tuner import session
 from tunedb.tuner.warmup import compile_ahead
 from tunedb_kernels import gated_linear, linear, matmul, moe, quant_linear, quantize
 
+pytestmark = pytest.mark.torch
+
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 ones = torch.ones
 

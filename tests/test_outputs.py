@@ -20,6 +20,8 @@ from tunedb.sharing.exporting import digest_of, export
 from tunedb.sharing.importing import import_files, merge
 from tunedb.store.reader import Reader
 
+pytestmark = pytest.mark.sqlite
+
 RECORDED = "from tunedb import Problem, recording; recording.counter(Problem('op', (('n', 1),), ()))(); print('noise')"
 UNTUNED = "GemmTunableOp_BFloat16_TN,tn_30_2_10_ld_10_10_30\n"
 

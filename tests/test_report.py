@@ -14,6 +14,8 @@ from tunedb.records import BackendSpec, Candidate, Measurement
 from tunedb.shapes import problem_of
 from tunedb.store.writer import Writer
 
+pytestmark = pytest.mark.sqlite
+
 HOSTILE = "</script><img src=x onerror=\"document.title='ran'\"><a href='//a'>|[b]*\x1b[2J"
 
 

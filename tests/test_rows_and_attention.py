@@ -21,6 +21,8 @@ from tunedb.tuner.warmup import compile_ahead
 from tunedb_kernels import attention, decode_attention, rms_norm, softmax
 from tunedb_kernels.attend.decode_attention import splits_for
 
+pytestmark = pytest.mark.torch
+
 OPS = ["softmax", "softmax_backward", "rms_norm", "add_rms_norm", "attention", "decode_attention", "rotary"]
 BF16, FP32 = torch.bfloat16, torch.float32
 ones = torch.ones

@@ -19,6 +19,8 @@ from tunedb.runtime import hot_path, serving
 from tunedb_kernels import linear
 from tunedb_kernels.gemm.linear import op as linear_op
 
+pytestmark = pytest.mark.torch
+
 op = toy_ops.limited
 FIRST, SECOND = Candidate.of("tuned", {"ms": 0.01}), Candidate.of("tuned", {"ms": 0.02})
 

@@ -24,6 +24,8 @@ from tunedb.sharing.pruning import prune
 from tunedb.store.writer import Writer
 from tunedb_kernels.gemm.linear import op as linear
 
+pytestmark = pytest.mark.sqlite
+
 TARGETS = [H100, replace(H100, triton="3.7.0"), replace(H100, gpu="H200")]
 ODD_TEXT = ['},{"stage"', "it's; DROP TABLE runs", "é\n\x1b[31m", None]
 

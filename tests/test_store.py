@@ -15,6 +15,8 @@ from tunedb.records import OpSpec
 from tunedb.store import schema
 from tunedb.store.writer import Writer
 
+pytestmark = pytest.mark.sqlite
+
 
 def test_a_finished_database_is_one_labelled_file(db):
     store(db, shape(16), {VENDOR: 4, tiled(16): 2})

@@ -41,6 +41,7 @@ def test_the_seeds_problems_cover_every_op_and_each_has_a_candidate_on_an_h100()
     assert ops == sorted(registry.announced())
 
 
+@pytest.mark.release
 @pytest.mark.parametrize(("seed", "gpu"), [("h100-sxm.db", "H100 SXM"), ("h200.db", "H200")])
 def test_a_seed_has_a_fresh_winner_for_every_problem(seed, gpu):
     lacking = in_the_checkout(f"""if True:
@@ -48,7 +49,7 @@ def test_a_seed_has_a_fresh_winner_for_every_problem(seed, gpu):
         from tools.build_seed import SEEDS, problems, untuned
         print(json.dumps([str(p) for p in untuned(problems(), SEEDS / {seed!r}, {gpu!r})]))
     """)
-    assert lacking == []
+    assert lacking == [], "a kernel changed: rebuild the seed with `python -m tools.build_seed`"
 
 
 def test_a_plot_has_a_dot_for_each_ratio_and_none_for_other_cells():

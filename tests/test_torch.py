@@ -21,6 +21,8 @@ from tunedb.records import Candidate
 from tunedb_kernels import linear
 from tunedb_kernels.gemm.linear import op
 
+pytestmark = pytest.mark.torch
+
 
 def blocked(block):
     return Candidate.of("torch_blocked", {"BLOCK_N": block, "swap": False, "upcast": True})

@@ -10,6 +10,8 @@ from tunedb import UsageError
 from tunedb_kernels import QuantizedWeight, quant_linear, quantize
 from tunedb_kernels.quant import weights
 
+pytestmark = pytest.mark.torch
+
 SCHEMES = [("int8",), ("fp8",), ("int4", 32), ("int4", 64), ("int4",)]
 
 

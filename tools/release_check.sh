@@ -1,0 +1,38 @@
+#!/usr/bin/env bash
+# What a release needs beyond CI: fresh seeds, the newest torch (a download of gigabytes), and the oldest SQLite.
+# It runs every part, and fails if any did. `make release-check` calls it.
+set -uo pipefail
+cd "$(dirname "$0")/.."
+python=${1:-.venv/bin/python}
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+failed=()
+
+check() {
+    echo "== $1"
+    "$2" || failed+=("$1")
+}
+
+seeds() {
+    "$python" -m pytest --quiet -m release
+}
+
+newest_torch() {
+    "$python" -m venv "$scratch/env" && "$scratch/env/bin/pip" install --quiet --editable ".[models]" pytest pytest-xdist &&
+        "$scratch/env/bin/python" -c "import torch; print('torch', torch.__version__)" &&
+        "$scratch/env/bin/python" -m pytest --quiet --numprocesses auto --maxprocesses 4 -m "torch and not release"
+}
+
+# conda-forge has no 3.31, so this takes the release before it. tunedb needs 3.31 for `trusted_schema` alone.
+oldest_sqlite() {
+    micromamba create --quiet --yes --no-deps --prefix "$scratch/sqlite" --channel conda-forge sqlite=3.30.1 || return
+    echo "import sqlite3; assert sqlite3.sqlite_version == '3.30.1'; sqlite3.sqlite_version_info = (3, 31, 0)" \
+        >"$scratch/sqlite/sitecustomize.py"
+    LD_PRELOAD=$scratch/sqlite/lib/libsqlite3.so.0 PYTHONPATH=$scratch/sqlite${PYTHONPATH:+:$PYTHONPATH} \
+        "$python" -m pytest --quiet --numprocesses auto --maxprocesses 4 -m sqlite
+}
+
+check "Fresh seeds" seeds
+check "The newest torch" newest_torch
+check "The oldest SQLite" oldest_sqlite
+[ ${#failed[@]} -eq 0 ] || { printf 'Failed: %s\n' "${failed[@]}"; exit 1; }
