@@ -145,7 +145,7 @@ def test_doctor_finds_each_seed_small_and_with_every_op():
     assert len(seeds) == cli("doctor").stdout.count(", format version") > 0
     for seed in seeds:
         findings = [finding for finding in cli_json("doctor", "--db", seed) if "problems on" in finding["detail"]]
-            assert {finding["subject"] for finding in findings} == {*registry.announced()}
+        assert {finding["subject"] for finding in findings} == {*registry.announced()}
         assert seed.stat().st_size < 5_000_000
 
 

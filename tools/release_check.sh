@@ -28,7 +28,9 @@ oldest_sqlite() {
     micromamba create --quiet --yes --no-deps --prefix "$scratch/sqlite" --channel conda-forge sqlite=3.30.1 || return
     echo "import sqlite3; assert sqlite3.sqlite_version == '3.30.1'; sqlite3.sqlite_version_info = (3, 31, 0)" \
         >"$scratch/sqlite/sitecustomize.py"
-    LD_PRELOAD=$scratch/sqlite/lib/libsqlite3.so.0 PYTHONPATH=$scratch/sqlite${PYTHONPATH:+:$PYTHONPATH} \
+    # Python links to two later functions, which tunedb never calls.
+    echo "void sqlite3_serialize() {} void sqlite3_deserialize() {}" | cc -shared -x c - -o "$scratch/later.so" || return
+    LD_PRELOAD=$scratch/sqlite/lib/libsqlite3.so.0:$scratch/later.so PYTHONPATH=$scratch/sqlite${PYTHONPATH:+:$PYTHONPATH} \
         "$python" -m pytest --quiet --numprocesses auto --maxprocesses 4 -m sqlite
 }
 
