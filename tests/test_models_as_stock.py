@@ -318,3 +318,12 @@ def test_a_global_hook_sees_every_layer_and_an_export_keeps_the_ops():
         counts = [model(ids) and sum(isinstance(m, nn.Linear) for m in seen) for model in (stock, ours)]
     assert counts == [15, 30]
     assert "tunedb.gated_linear" in torch.export.export(layer(ours).mlp, (torch.ones(2, 64),)).graph_module.code
+
+
+@torch.no_grad()
+def test_a_compiled_model_can_be_accelerated_and_a_wrapped_layer_is_not_reported_as_fused():
+    stock, ids = plain_llama(), prompts()[0]["input_ids"]
+    layer(stock).mlp.up_proj = nn.Sequential(layer(stock).mlp.up_proj, nn.Tanh())
+    report = accelerate(ours := torch.compile(copy.deepcopy(stock), backend="eager"))
+    assert [name for name, op in report.replaced.items() if op == "gated_linear"] == ["_orig_mod.model.layers.0.mlp"]
+    torch.testing.assert_close(ours(ids).logits, stock(ids).logits, **CLOSE)

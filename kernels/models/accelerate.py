@@ -72,7 +72,8 @@ def accelerate(model: nn.Module, quantize: str | None = None) -> Acceleration:
         if quantize and not obstacle and modules[name] not in exact
     }
     for module in modules.values():  # an earlier call's work is proved afresh
-        module.__class__ = stock_class(module)
+        if stock_class(module) is not type(module):
+            module.__class__ = stock_class(module)
     for name, module in modules.items():
         if name in packed:
             del module.weight
@@ -126,9 +127,9 @@ def _odd_parameters(module: nn.Module) -> str | None:
 
 
 def _has_parts_to_fuse(module: nn.Module) -> bool:
-    """Not a feed-forward whose layers are quantised or have a bias. They are in the report themselves."""
-    layers = [getattr(module, name, None) for name in ("gate_proj", "up_proj")]
-    return not any(isinstance(layer, QuantizedLinear) or getattr(layer, "bias", None) is not None for layer in layers)
+    """Not a feed-forward whose layers are quantised, wrapped or have a bias. They are in the report themselves."""
+    layers = [layer for name, layer in module.named_children() if name in ("gate_proj", "up_proj")]
+    return all(type(layer) is TunedLinear and layer.bias is None for layer in layers)
 
 
 def _cover(overlay: type[Overlay], name: str, module: nn.Module, report: Acceleration) -> bool:
