@@ -15,6 +15,8 @@ from tunedb import Database, DatabaseError, hardware, registry
 from tunedb.shapes import problem_of
 from tunedb_kernels import adapter
 
+pytestmark = pytest.mark.torch
+
 WITHOUT = """
 import json, pkgutil, sys, torch, triton
 
@@ -27,8 +29,6 @@ pkgutil.resolve_name = hiding
 import tunedb, tunedb_kernels as ours, torch.nn.functional as F
 from torch.autograd import forward_ad
 from plain_kernels import DEVICE, blocks, configs, scale, vectors
-
-pytestmark = pytest.mark.torch
 
 x, w = (torch.randn(size, device=DEVICE, requires_grad=True) for size in [(2, 3, 16), (8, 16)])
 for linear in (ours.linear, torch.compile(ours.linear, fullgraph=True, backend="aot_eager")):
