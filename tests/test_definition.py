@@ -12,13 +12,13 @@ import tunedb
 from tunedb import UsageError
 from tunedb.runtime.fingerprint import fingerprint
 
+pytestmark = pytest.mark.torch
+
 numbers = itertools.count()
 
 MODULE = '''
 import triton
 import triton.language as tl
-
-pytestmark = pytest.mark.torch
 
 SCALE = tl.constexpr(2)
 
