@@ -13,6 +13,7 @@ test: $(VENV)/installed
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 release-check: $(VENV)/installed
@@ -22,7 +23,7 @@ release-check: $(VENV)/installed
 sanitize: $(VENV)/installed
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --target-processes application-only \
 		$(foreach name,multiply_ finish_shares widen_rows expand_int4 _pairs rows_in_ clear_notes attend_ merge_shares rotate_heads,--kernel-name kns=$(name)) \
-		$(BIN)/python -m pytest --quiet tests/test_kernels*.py
+		$(BIN)/python -m pytest --quiet tests/kernels/test_kernels*.py
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

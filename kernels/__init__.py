@@ -11,13 +11,13 @@ if __name__ == "kernels":
         sys.modules[__name__] = util.module_from_spec(_spec)
         _spec.loader.exec_module(sys.modules[__name__])
 else:
-    from .attend.attention import attention
-    from .attend.decode_attention import decode_attention
-    from .experts.moe import moe
+    from .attention.attention import attention
+    from .attention.decode_attention import decode_attention
     from .gemm.gated_linear import gated_linear
     from .gemm.linear import linear
     from .gemm.matmul import matmul
     from .models.accelerate import accelerate
+    from .moe.moe import moe
     from .quant.quant_linear import quant_linear
     from .quant.weights import QuantizedWeight, quantize
     from .rows.rms_norm import rms_norm

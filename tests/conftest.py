@@ -3,8 +3,9 @@ import sys
 
 import pytest
 import torch
+import warm
 
-from tunedb import settings
+from tunedb.core import settings
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # PyTorch's threads spin while they wait, on cores that other tests need
     os.environ["OMP_NUM_THREADS"] = "1"
@@ -19,6 +20,12 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             if "gpu" in item.keywords and not ("interpretable" in item.keywords and os.environ.get("TRITON_INTERPRET")):
                 item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def warm_python():
+    with warm.serving():
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -66,3 +66,7 @@ SLOW_BUT_ENDS = {"spins": 40_000_000}  # several seconds
 gpu_faulty = with_candidates("gpu_faulty", [*({"fault": fault} for fault in FAULTS), SLOW_BUT_ENDS, {"spins": 0}])
 gpu_delayed = with_candidates("gpu_delayed", [{"spins": 0, "delay_us": 200}, {"spins": 16}])
 gpu_failing = with_candidates("gpu_failing", [{"fault": "half", "attempt": attempt} for attempt in range(300)])
+
+
+def reserved_bytes(worker):
+    return torch.accelerator.memory_reserved()

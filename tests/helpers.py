@@ -11,12 +11,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import warm
 from packaging.version import Version
 
 import tunedb
-from tunedb.hardware import installed
-from tunedb.records import BackendSpec, Candidate, Measurement, OpSpec, Run, Target
-from tunedb.shapes import problem_of
+from tunedb.core.hardware import installed
+from tunedb.core.records import BackendSpec, Candidate, Measurement, OpSpec, Run, Target
+from tunedb.core.shapes import problem_of
 from tunedb.store.writer import Writer
 
 TESTS = Path(__file__).parent
@@ -81,10 +82,13 @@ def environment(**extra):
     return os.environ | {name: str(value) for name, value in extra.items()}
 
 
-def run(*words, expect=0, env=None, **options):
-    done = subprocess.run(
-        [sys.executable, *map(str, words)], capture_output=True, text=True, env=environment(**env or {}), **options
-    )
+def run(*words, expect=0, env=None, cwd=None, cold=False, **options):
+    """A `cold` process starts from nothing, for the tests of which that is the point."""
+    words, env = [*map(str, words)], environment(**dict(env or {}))
+    if cold or options:
+        done = subprocess.run([sys.executable, *words], capture_output=True, text=True, env=env, cwd=cwd, **options)
+    else:
+        done = warm.run(words, env, cwd)
     assert done.returncode == expect, done.stdout + done.stderr
     return done
 

@@ -4,9 +4,9 @@ import inspect
 
 import torch
 
-from tunedb.records import Candidate, Target
+from tunedb.core.records import Candidate, Target
 from tunedb.runtime import devices
-from tunedb.runtime.binding import bind
+from tunedb.runtime.codegen import bind
 from tunedb_kernels.gemm.linear import op
 
 TILE = {"BLOCK_M": 16, "BLOCK_N": 32, "BLOCK_K": 64, "num_warps": 4, "num_stages": 3}

@@ -9,8 +9,9 @@ import torch
 import typer
 from helpers import TESTS, cli, query, run
 
-from tunedb import registry, workload
 from tunedb.cli import app
+from tunedb.core import registry
+from tunedb.workloads import workload
 
 ROOT = TESTS.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

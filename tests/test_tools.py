@@ -5,8 +5,8 @@ import json
 import pytest
 from helpers import TESTS, query, run, store_for
 
-from tunedb import registry
-from tunedb.records import Candidate
+from tunedb.core import registry
+from tunedb.core.records import Candidate
 
 
 def in_the_checkout(program):
@@ -33,7 +33,7 @@ def test_the_seeds_problems_cover_every_op_and_each_has_a_candidate_on_an_h100()
     ops = in_the_checkout("""if True:
         import json
         from tools.build_seed import problems, registry
-        from tunedb.hardware import find
+        from tunedb.core.hardware import find
         wanted, target = problems(), find("H100", [])
         assert all(registry.load(problem.op).default(problem, target) for problem in wanted)
         print(json.dumps(sorted({problem.op for problem in wanted})))
@@ -54,7 +54,7 @@ def test_a_seed_has_a_fresh_winner_for_every_problem(seed, gpu):
 
 def test_a_plot_has_a_dot_for_each_ratio_and_none_for_other_cells():
     figure = in_the_checkout("""if True:
-        from tools.results import plot
+        from tools.benchmarks.results import plot
         assert plot(["shape", "µs"], [["4 x 4", "1.5"]], 1) is None
         rows = [["<b>", 16, "9.5", "1.25x", ""], ["gelu", 64, "3.0", "0.80x", "2.00x"]]
         print(plot(["fusion", "M", "µs", "eager", "compiled"], rows, 1).to_json())

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from tunedb import op, space
-from tunedb.records import Target
+from tunedb.core.records import Target
 from tunedb.runtime import devices
 
 if models := [*filter(None, os.environ.get("TOY_GPUS", "").split(","))]:

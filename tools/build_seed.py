@@ -6,13 +6,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import tunedb
-from tunedb import models, registry, workload
 from tunedb.cli.tuning import show_progress
-from tunedb.records import Problem
+from tunedb.core import registry
+from tunedb.core.records import Problem
 from tunedb.runtime import devices
 from tunedb.sharing.exporting import export
 from tunedb.sharing.importing import merge
-from tunedb_kernels.attend.call import HEAD_SIZES
+from tunedb.workloads import models, workload
+from tunedb_kernels.attention.call import HEAD_SIZES
 
 from .models import CONFIGS, SHARDED
 
@@ -38,7 +39,7 @@ def _calls_of_models() -> Iterator[workload.Line]:
     for name, ranks in [*dict.fromkeys(CONFIGS, 1).items(), *SHARDED.items()]:
         for quantize in (None, "int4"):
             how = models.Serving(ranks, quantize, "bfloat16", MAX_BATCH, MAX_CONTEXT)
-            yield from workload.read(models.workload_of(CONFIGS[name], how, registry.spec))
+            yield from workload.read(models.workload_of(CONFIGS[name], how))
 
 
 def _is_worth_its_rows(problem: Problem) -> bool:

@@ -6,15 +6,17 @@ The names in `__all__` are the public interface. Each loads on first use, so `im
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+from .core import callbacks as _callbacks
+from .core.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from .database import Database
-    from .errors import DatabaseError, MissError, TunedbError, UsageError
-    from .records import Choice, Config, Problem, Target
-    from .runtime.definition import op, space
+    from .core.errors import DatabaseError, MissError, TunedbError, UsageError
+    from .core.records import Choice, Config, Problem, Target
+    from .lookup.database import Database
+    from .runtime.definition import op
     from .runtime.dropin.decorator import autotune
     from .runtime.dropin.patch import patch_triton
+    from .runtime.op import space
     from .runtime.plan import Plan
     from .runtime.serving import configure, stats
     from .tuner.job import tune
@@ -42,12 +44,13 @@ __all__ = [
 ]
 
 _HOMES = {
-    "database": ["Database"],
-    "errors": ["DatabaseError", "MissError", "TunedbError", "UsageError"],
-    "records": ["Choice", "Config", "Problem", "Target"],
-    "runtime.definition": ["op", "space"],
+    "lookup.database": ["Database"],
+    "core.errors": ["DatabaseError", "MissError", "TunedbError", "UsageError"],
+    "core.records": ["Choice", "Config", "Problem", "Target"],
+    "runtime.definition": ["op"],
     "runtime.dropin.decorator": ["autotune"],
     "runtime.dropin.patch": ["patch_triton"],
+    "runtime.op": ["space"],
     "runtime.plan": ["Plan"],
     "runtime.serving": ["configure", "stats"],
     "tuner.job": ["tune"],
@@ -62,6 +65,15 @@ if not TYPE_CHECKING:
                 globals()[name] = getattr(import_module(f".{home}", __name__), name)
                 return globals()[name]
         raise AttributeError(f"module 'tunedb' has no attribute {name!r}")
+
+
+def _tune_now(*what: Any) -> int:
+    from .tuner.on_demand import tune_now
+
+    return tune_now(*what)
+
+
+_callbacks.tune_now = _tune_now
 
 
 def __dir__() -> list[str]:

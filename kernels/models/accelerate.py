@@ -15,7 +15,7 @@ from ..quant.packing import GROUP_SIZES
 from ..tensors import DTYPES
 from .modules import Overlay, QuantizedLinear, TunedExperts, TunedLinear, TunedMLP, TunedRMSNorm, stock_class
 from .proof import Unproven, is_stock, require_stock
-from .sparing import spared
+from .quant_skip import spared
 
 FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
 OVERLAYS: dict[str, tuple[type[Overlay], str]] = {  # by the end of a class's name
@@ -148,7 +148,7 @@ def _switch_attention(modules: dict[str, Any], report: Acceleration) -> None:
     """The implementation is a setting of the config, so the layers that share one are switched together."""
     models = {name: module for name, module in modules.items() if _is_a(module, "Model") and hasattr(module, "layers")}
     for prefix, model in models.items():
-        from . import angles, interface  # which import transformers
+        from . import interface, rope_patch  # which import transformers
 
         inside = dict(model.named_modules(prefix=prefix))
         layers = {name: module for name, module in inside.items() if name.endswith(".self_attn")}
@@ -167,7 +167,7 @@ def _switch_attention(modules: dict[str, Any], report: Acceleration) -> None:
         if wanted:
             model.set_attn_implementation(wanted)
         for name, layer in layers.items():
-            if _is_a(layer, "Attention") and _cover(angles.TunedRotation, name, layer, report):
+            if _is_a(layer, "Attention") and _cover(rope_patch.TunedRotation, name, layer, report):
                 report.replaced[name] = ", ".join(filter(None, ["rotary", report.replaced.get(name)]))
 
 

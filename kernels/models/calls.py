@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from ..adapter import PLAIN_TENSORS, is_transformed
-from ..attend import attention as _attention
-from ..attend import decode_attention as _decode_attention
-from ..attend import rotary as _rotary
-from ..attend.call import HEAD_SIZES
-from ..experts import moe as _moe
+from ..attention import attention as _attention
+from ..attention import decode_attention as _decode_attention
+from ..attention import rotary as _rotary
+from ..attention.call import HEAD_SIZES
 from ..gemm import gated_linear as _gated_linear
 from ..gemm import linear as _linear
+from ..moe import moe as _moe
 from ..quant import quant_linear as _quant_linear
 from ..rows import rms_norm as _rms_norm
 from ..tensors import DTYPES

@@ -14,8 +14,8 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, AttentionMa
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ..adapter import version_of
-from ..attend import attention
-from ..attend.call import HEAD_SIZES
+from ..attention import attention
+from ..attention.call import HEAD_SIZES
 from . import calls
 from .proof import Unproven, is_stock, random, require_alike, stand_in
 

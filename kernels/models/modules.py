@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..adapter import children_of, is_watched, parameters_of
-from ..experts import moe
 from ..gemm import gated_linear
+from ..moe import moe
 from ..quant.quant_linear import quant_linear
 from ..quant.weights import QuantizedWeight
 from ..rows import rms_norm

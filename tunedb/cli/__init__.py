@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
-from .. import __version__
-from ..errors import TunedbError, UsageError
+from ..core.errors import TunedbError, UsageError
+from ..core.version import __version__
 from . import deploying, reading, reporting, sharing, tuning
 from .common import StderrHandler
 

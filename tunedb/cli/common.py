@@ -9,8 +9,8 @@ from typing import Annotated
 
 import typer
 
-from .. import registry
-from ..files import descriptor_of
+from ..core import registry
+from ..core.files import descriptor_of
 
 NOTHING = "Nothing is tuned yet; `tunedb tune --quick` makes a start."
 
@@ -20,6 +20,10 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Ops = Annotated[list[str] | None, typer.Argument(metavar="[OP]...", help="By default, all.", show_default=False)]
 OnlyOps = Annotated[list[str] | None, typer.Option("--op", metavar="OP", help="Only this op; repeat for more.")]
 WorkloadFile = Annotated[Path | None, typer.Option("--workload", metavar="FILE", help="Problems, as JSON Lines.")]
+Replay = Annotated[
+    Path | None,
+    typer.Option("--replay", metavar="DIR", help="A folder from `record --replay`. It names code to import: trust it."),
+]
 Device = Annotated[str | None, typer.Option(metavar="cpu|cuda:N", help="By default a GPU, or else the CPU.")]
 Timeout = Annotated[float, typer.Option(metavar="SECONDS", help="When a candidate counts as hung.")]
 PatchTriton = Annotated[bool, typer.Option("--patch-triton", help="Take over the program's triton.autotune kernels.")]

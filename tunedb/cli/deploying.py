@@ -6,26 +6,49 @@ from typing import Annotated
 
 import typer
 
-from ..errors import TunedbError, UsageError
-from .common import Db, Force, Gpu, Imports, Json, Ops, PatchTriton, WorkloadFile, beside, import_all, print_json
+from ..core.errors import TunedbError, UsageError
+from .common import (
+    Db,
+    Force,
+    Gpu,
+    Imports,
+    Json,
+    Ops,
+    PatchTriton,
+    Replay,
+    WorkloadFile,
+    beside,
+    import_all,
+    print_json,
+)
 
 
 def record(
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")],
-    out: Annotated[Path, typer.Option("--out", "-o", metavar="FILE", help="The workload to write.")],
+    out: Annotated[Path | None, typer.Option("--out", "-o", metavar="FILE", help="The workload to write.")] = None,
+    replay: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Also save kernels' arguments, to tune them without the program.")
+    ] = None,
     patch_triton: PatchTriton = False,
     force: Force = False,
 ) -> None:
     """Run a program, and write the problems that it and its child processes call."""
-    from .. import recording
+    from ..workloads import call_counts, replay_folder
 
+    if not (outputs := " and ".join(map(str, filter(None, (out, replay))))):
+        raise UsageError("say where to record: -o FILE for a workload, or --replay DIR for kernels' calls too")
     with beside(out):
-        status, calls = recording.record(command, out, patch_triton, force)
+        status, calls = call_counts.record(command, out, replay, patch_triton, force)
     if not calls:
+        hint = "" if patch_triton else ". For kernels under @triton.autotune, add --patch-triton"
         raise TunedbError(
-            f"{command[0]} ended with status {status} and called no tunedb op or kernel; {out} was not written"
+            f"{command[0]} ended with status {status} and called no tunedb op or kernel; "
+            f"{outputs} was not written{hint}"
         )
-    print(f"Recorded {calls.total()} calls of {len(calls)} problems in {out}", file=sys.stderr)
+    print(f"Recorded {calls.total()} calls of {len(calls)} problems in {outputs}", file=sys.stderr)
+    if replay:
+        count = len([*replay_folder.replayable(replay)])
+        print(f"{count} calls of kernels can be replayed. Run: tunedb tune --replay {replay}", file=sys.stderr)
     if status:
         raise TunedbError(f"{command[0]} ended with status {status}, so the workload may be incomplete")
 
@@ -35,6 +58,7 @@ def compile_ahead(
     ops: Ops = None,
     gpu: Gpu = None,
     workload: WorkloadFile = None,
+    replay: Replay = None,
     db: Db = None,
     imports: Imports = None,
     as_json: Json = False,
@@ -43,7 +67,7 @@ def compile_ahead(
     from ..tuner import warmup
 
     import_all(imports)
-    built = warmup.compile_ahead(ops or (), workload, gpu, db, out)
+    built = warmup.compile_ahead(ops or (), workload, replay, gpu, db, out)
     if as_json:
         print_json(built)
     else:
@@ -63,7 +87,7 @@ def override(
     as_json: Json = False,
 ) -> None:
     """Both `pin` and `ban`."""
-    from .. import overrides
+    from ..lookup import overrides
     from ..report.tables import say
 
     import_all(imports)

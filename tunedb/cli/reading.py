@@ -12,11 +12,11 @@ from .common import NOTHING, Db, Gpu, Imports, Json, Ops, import_all, print_json
 
 def list_problems(ops: Ops = None, db: Db = None, gpu: Gpu = None, as_json: Json = False) -> None:
     """List the tuned problems and their winners."""
-    from ..database import Database
+    from ..lookup.catalog import Catalog
     from ..report.results import listing
 
-    with Database(db) as database:
-        results = listing(database, ops or (), gpu)
+    with Catalog(db) as catalog:
+        results = listing(catalog, ops or (), gpu)
     if as_json:
         print_json([asdict(result) for result in results])
     elif results:
@@ -39,16 +39,16 @@ def explain(
     as_json: Json = False,
 ) -> None:
     """Show what would be launched for a shape, and why."""
-    from .. import registry
-    from ..database import Database
+    from ..core import registry
+    from ..lookup.catalog import Catalog
     from ..report import explanation
 
     import_all(imports)
     if live:
         registry.load(op)
-    with Database(db) as database:
-        found = explanation.explain(database, op, shape, gpu)
-        others = sorted({target.gpu for target in database._stored_targets()} - {found["gpu"]})
+    with Catalog(db) as catalog:
+        found = explanation.explain(catalog, op, shape, gpu)
+        others = sorted({target.gpu for target in catalog.stored_targets()} - {found["gpu"]})
     if as_json:
         print_json(found)
         return
@@ -61,8 +61,8 @@ def explain(
 
 def doctor(db: Db = None, imports: Imports = None, as_json: Json = False) -> None:
     """Check the installation, the ops and the databases."""
-    from ..doctor import examine
     from ..report.tables import say
+    from .doctor import examine
 
     import_all(imports)
     findings = examine([db] if db else None)
@@ -82,11 +82,11 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Measure interpolation: leave each tuned problem out, and predict it from the rest."""
-    from ..database import Database
+    from ..lookup.catalog import Catalog
     from ..report import evaluation, tables
 
-    with Database(db) as database, Database(on or []) as other:
-        reports = evaluation.evaluate(database, ops or (), gpu, other if on else None)
+    with Catalog(db) as catalog, Catalog(on or []) as other:
+        reports = evaluation.evaluate(catalog, ops or (), gpu, other if on else None)
     if as_json:
         print_json(reports)
     elif not reports:

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from ..errors import TunedbError, UsageError
+from ..core.errors import TunedbError, UsageError
 from .common import (
     NOTHING,
     Db,
@@ -19,6 +19,7 @@ from .common import (
     Json,
     OnlyOps,
     Ops,
+    Replay,
     Timeout,
     WorkloadFile,
     beside,
@@ -42,7 +43,7 @@ def diff(
     as_json: Json = False,
 ) -> None:
     """Show the winners and the times that changed from A to B."""
-    from ..records import to_text
+    from ..core.records import to_text
     from ..report.changes import between
     from ..report.tables import candidate, micros, print_table, say, times
     from ..sharing.importing import opened
@@ -72,6 +73,7 @@ def diff(
 def verify(
     ops: Ops = None,
     db: Db = None,
+    replay: Replay = None,
     threshold: Threshold = 10.0,
     device: Device = None,
     timeout: Timeout = 60.0,
@@ -79,13 +81,14 @@ def verify(
     as_json: Json = False,
 ) -> None:
     """Check and time each winner again on this machine, beside the default. Nothing is written."""
-    from ..records import to_text
+    from ..core.records import to_text
     from ..report.tables import micros, print_table, say, times
+    from ..tuner.options import Options
     from ..tuner.verify import verify
 
     import_all(imports)
     with show_progress() as progress:
-        results = verify(db, ops or (), device, threshold / 100, timeout, progress)
+        results = verify(ops or (), replay, threshold / 100, Options(db, device, timeout_s=timeout, progress=progress))
     if as_json:
         print_json([asdict(result) for result in results])
     else:
@@ -115,16 +118,16 @@ def report(
     as_json: Json = False,
 ) -> None:
     """Show what tuning bought. With a workload, weigh each problem by its calls."""
-    from ..database import Database
-    from ..outputs import PAGE, Output
+    from ..lookup.catalog import Catalog
     from ..report import gain_text, gains
+    from ..store.outputs import PAGE, Output
 
     if markdown and as_json:
         raise UsageError("give --markdown or --json, not both")
-    with Database(db) as database:
-        inputs = [*filter(None, [workload]), *(reader.path for reader in database._readers)]
+    with Catalog(db) as catalog:
+        inputs = [*filter(None, [workload]), *(reader.path for reader in catalog.readers)]
         output = html and Output(html, PAGE, inputs, force).checked()
-        found = gains.sections(database, ops or (), gpu, workload)
+        found = gains.sections(catalog, ops or (), gpu, workload)
         if output:
             from ..report.page import page
 

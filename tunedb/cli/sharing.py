@@ -80,11 +80,11 @@ def import_files(
     as_json: Json = False,
 ) -> None:
     """Add other tools' tuning files, tables of timings, or exports. The format is recognised."""
-    from .. import settings
+    from ..core import settings
     from ..formats.foreign import Hints
-    from ..outputs import WORKLOAD, Output
     from ..sharing import importing
-    from ..workload import as_text
+    from ..store.outputs import WORKLOAD, Output
+    from ..workloads.workload import as_text
 
     db = db or settings.writable_database()
     output = out and Output(out, WORKLOAD, [db, *importing.files_under(paths)], force).checked()

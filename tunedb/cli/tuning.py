@@ -11,8 +11,8 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from ..errors import TunedbError
-from .common import Db, Imports, Json, Ops, PatchTriton, Timeout, WorkloadFile, import_all, print_json
+from ..core.errors import TunedbError
+from .common import Db, Imports, Json, Ops, PatchTriton, Replay, Timeout, WorkloadFile, import_all, print_json
 
 
 class WithProgram(TyperCommand):
@@ -38,6 +38,7 @@ def tune(
         ),
     ] = None,
     workload: WorkloadFile = None,
+    replay: Replay = None,
     model: Annotated[
         str | None, typer.Option(metavar="CONFIG", help="A model's config.json, its folder, or a Hugging Face id.")
     ] = None,
@@ -82,6 +83,7 @@ def tune(
                 ops or (),
                 shapes or (),
                 workload=workload,
+                replay=replay,
                 command=command,
                 patch_triton=patch_triton,
                 db=db,
@@ -116,7 +118,7 @@ def tune(
     if command and report.status:
         raise TunedbError(f"{command[0]} ended with status {report.status}; what it reached before that is tuned")
     if lost := sum(result.backend is None for result in report.results):
-        raise TunedbError(f"no candidate passed for {lost} of the problems; the view `timings` holds the reasons")
+        raise TunedbError(f"no candidate passed for {lost} of the problems; a warning or the view `timings` says why")
 
 
 @contextmanager

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from math import nan
 from typing import Any
 
-from .. import shapes
-from ..records import OpSpec, Value
+from ..core import shapes
+from ..core.records import OpSpec, Value
 from ..store import codec
 
 _NO_VALUE = ("", "nan", "n/a", "na", "#n/a", "-")

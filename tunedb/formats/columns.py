@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
-from ..records import OpSpec
+from ..core.records import OpSpec
 from .foreign import Hints
 
 log = logging.getLogger("tunedb")

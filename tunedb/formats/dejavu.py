@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from .. import hardware
-from ..records import Item
-from ..shapes import parse_value
+from ..core import hardware
+from ..core.records import Item
+from ..core.shapes import parse_value
 from ..store import codec
-from ..workload import parse_json
+from ..workloads.workload import parse_json
 from .foreign import Hints, run_for, timed, triton_config, triton_kernel, untimed
 from .source import Source
 

@@ -12,8 +12,8 @@ from math import inf
 from statistics import median
 from typing import Any
 
-from ..records import Candidate
-from ..shapes import dtype_of
+from ..core.records import Candidate
+from ..core.shapes import dtype_of
 
 Rows = Sequence[Any]  # a problem's candidates and their times, in turn
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import Any
 
-from .. import __version__, hardware
-from ..kernel_names import BACKEND, imported_shape, op_name, stored_knobs
-from ..records import IMPORTED, BackendSpec, Batch, Candidate, Item, Measurement, OpSpec, Run, Target, Value, now
+from ..core import hardware
+from ..core.kernel_names import BACKEND, imported_shape, op_name, stored_knobs
+from ..core.records import IMPORTED, BackendSpec, Batch, Candidate, Item, Measurement, OpSpec, Run, Target, Value, now
+from ..core.version import __version__
 from ..store import codec
 from .source import Source
 

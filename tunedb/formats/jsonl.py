@@ -11,7 +11,7 @@ from dataclasses import fields
 from functools import lru_cache
 from typing import Any
 
-from ..records import Batch, Candidate, Item, Measurement, OpSpec, Override, Problem, Run, Target
+from ..core.records import Batch, Candidate, Item, Measurement, OpSpec, Override, Problem, Run, Target
 from ..store import codec
 from .foreign import Hints
 from .source import Source

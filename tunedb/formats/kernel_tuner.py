@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from statistics import quantiles
 from typing import Any
 
-from .. import hardware
-from ..records import Batch, Candidate, Item, Measurement, Run
-from ..shapes import size_of
+from ..core import hardware
+from ..core.records import Batch, Candidate, Item, Measurement, Run
+from ..core.shapes import size_of
 from ..store import codec
-from ..workload import parse_json
+from ..workloads.workload import parse_json
 from .foreign import Hints, rejected, run_for, spec_for, timed
 from .source import Source
 

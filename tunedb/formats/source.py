@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
-from ..errors import UsageError
+from ..core.errors import UsageError
 from ..store.codec import MALFORMED
 
 MAX_DOCUMENT = 128 << 20  # bytes of one JSON document, which is parsed whole

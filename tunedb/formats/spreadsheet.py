@@ -6,7 +6,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from ..records import Batch, Candidate, Item, Measurement, to_text
+from ..core.records import Batch, Candidate, Item, Measurement, to_text
 
 HEADER = (
     *("op", "gpu", "shape", "backend", "config"),

@@ -13,7 +13,7 @@ from shlex import quote
 from statistics import median
 from typing import Any
 
-from ..records import BackendSpec, Batch, Candidate, Item, Measurement, OpSpec, Problem, Run, Value
+from ..core.records import BackendSpec, Batch, Candidate, Item, Measurement, OpSpec, Problem, Run, Value
 from ..store import codec
 from . import doubts, spreadsheet
 from .cells import Numbers, Spellings, knob_of, plain, shape_reader

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from ..records import Item
-from ..workload import parse_json
+from ..core.records import Item
+from ..workloads.workload import parse_json
 from .foreign import Hints, run_for, timed, triton_config, triton_kernel
 from .source import Source
 

@@ -7,10 +7,10 @@ from dataclasses import replace
 from itertools import dropwhile
 from typing import Any
 
-from .. import hardware
-from ..records import Batch, Item, Problem, Target, Value
+from ..core import hardware
+from ..core.records import Batch, Item, Problem, Target, Value
 from ..store import codec
-from ..workload import Line
+from ..workloads.workload import Line
 from .foreign import Hints, run_for, spec_for, timed, untimed
 from .source import Source
 

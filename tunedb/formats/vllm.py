@@ -7,15 +7,14 @@ from collections.abc import Iterable, Iterator
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
-from .. import hardware
-from ..kernel_names import BACKEND
-from ..lookup.ladder import separation
+from ..core import hardware
+from ..core.kernel_names import BACKEND
+from ..core.records import Batch, Candidate, Item, OpSpec, Tuning, Value
+from ..core.shapes import dtype_of, parse_value, size_of
 from ..lookup.ranking import standings
 from ..lookup.staleness import version_number
-from ..records import Batch, Candidate, Config, Item, OpSpec, Problem, Tuning, Value
-from ..shapes import dtype_of, parse_value, size_of
 from ..store import codec
-from ..workload import parse_json
+from ..workloads.workload import parse_json
 from .foreign import Hints, run_for, spec_for, untimed
 from .source import Source
 
@@ -31,7 +30,6 @@ KNOBS = (
     "SPLIT_K",
     "USE_TMA",
 )  # as the engines spell them
-SUGGESTIONS = 8
 FALLBACK = Candidate("fallback")  # SGLang writes null where another kernel is to serve
 
 _TRAITS: dict[str, Value] = {"dtype": None, "block_shape": None, "per_channel_quant": False, "down": False}
@@ -92,19 +90,6 @@ def read(source: Source, hints: Hints) -> Iterator[Item]:
         problem = codec.problem_of(spec, name.traits, {"M": size_of("M", m), **name.sizes})
         candidate = FALLBACK if config is None else codec.candidate_of(BACKEND, config)
         yield Batch(problem, target, run, [untimed(candidate, run)])
-
-
-def suggestions(problem: Problem, tunings: Iterable[Tuning]) -> list[Config]:
-    """For a problem of `moe`, whose knobs have the same names: the winners of the imported files most like it."""
-    if problem.op != "moe" or not problem.shape.keys() >= {*"MEN"}:
-        return []
-
-    def unlike(tuning: Tuning) -> tuple[float, str]:
-        return separation(tuning.sizes, tuple(problem[size] for size in tuning.origin.spec.sizes)), str(tuning.problem)
-
-    plain = [t for t in tunings if not t.origin.traits and t.origin.spec.sizes.keys() == {*"MEN"}]  # not quantised
-    nearest = sorted(plain, key=unlike)[:SUGGESTIONS]
-    return [m.candidate.config for tuning in nearest for m in standings(tuning, finalists_only=True).ranked[:1]]
 
 
 class File(NamedTuple):

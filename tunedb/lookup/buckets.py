@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from functools import partial
 
-from ..records import Buckets, OpSpec, Problem
+from ..core.records import Buckets, OpSpec, Problem
 
 
 def top(buckets: Buckets, size: int) -> int:

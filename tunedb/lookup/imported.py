@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 from functools import cache
 
-from ..kernel_names import stored_knobs
-from ..records import Candidate
+from ..core.kernel_names import stored_knobs
+from ..core.records import Candidate
 
 _UNSAID = {"num_warps": 4, "num_stages": 3, "num_ctas": 1}  # what Triton takes where a config is silent
 

@@ -16,7 +16,7 @@ from math import dist, gcd, log
 from operator import attrgetter
 from typing import NamedTuple
 
-from ..records import BackendSpec, Candidate, OpSpec, Problem, Tuning
+from ..core.records import BackendSpec, Candidate, OpSpec, Problem, Tuning
 from .ranking import Standings, slowdowns
 
 NEIGHBOURS = 6

@@ -8,7 +8,7 @@ from math import log
 from operator import call
 from typing import NamedTuple
 
-from ..records import BackendSpec, Candidate, Choice, Match, Measurement, OpSpec, Override, Problem, Target, Tuning
+from ..core.records import BackendSpec, Candidate, Choice, Match, Measurement, OpSpec, Override, Problem, Target, Tuning
 from . import staleness
 from .buckets import top
 from .imported import speller
@@ -46,7 +46,7 @@ def _by_closeness(tunings: Iterable[Tuning], target: Target) -> list[list[Tuning
 class Ladder:
     """The tunings of one op and one set of traits, as seen from one target.
 
-    `source` gives a back end's present fingerprint, where the op's code is at hand.
+    `is_current` tells whether a row is of today's code, where the op's code is at hand.
     """
 
     def __init__(
@@ -55,9 +55,9 @@ class Ladder:
         target: Target,
         tunings: Iterable[Tuning],
         overrides: Sequence[Override] = (),
-        source: Callable[[str], str | None] | None = None,
+        is_current: Callable[[Measurement], bool] | None = None,
     ) -> None:
-        self._spec, self._target, self._overrides, self._source = spec, target, overrides, source
+        self._spec, self._target, self._overrides, self._is_current = spec, target, overrides, is_current
         self.standings = cache(standings)
         self._stale = cache(lambda tuning: staleness.stale(tuning.target, target))
         self._offer = cache(self._offer_of)
@@ -165,7 +165,8 @@ class Ladder:
         return self._target.shared_memory is None or (row.shared_bytes or 0) <= self._target.shared_memory
 
     def _edited(self, row: Measurement) -> bool:
-        return self._source is not None and self._source(row.candidate.backend) not in (None, row.source)
+        known = row.candidate.backend in self._spec.backends
+        return self._is_current is not None and known and not self._is_current(row)
 
     def _staleness(self, tunings: Sequence[Tuning], rows: Sequence[Measurement]) -> list[str]:
         found = [name for tuning in tunings for name in self._stale(tuning)]

@@ -7,7 +7,7 @@ from math import exp, log
 from statistics import fmean
 from typing import Any
 
-from ..records import Batch, Candidate, Problem, Target, Tuning
+from ..core.records import Batch, Candidate, Problem, Target, Tuning
 from .ranking import slowdowns, standings
 
 UNCOVERED = log(2)  # a problem on which no kept config was measured counts as at least this much slower

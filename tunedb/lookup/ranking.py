@@ -7,7 +7,7 @@ from math import inf, log
 from statistics import median
 from typing import Protocol
 
-from ..records import Candidate, Measurement, Tuning
+from ..core.records import Candidate, Measurement, Tuning
 
 TIE = 1.01  # times closer than this ratio are equal, however steady the clock
 CHEAPER_LAUNCH = 1.25  # launch costs closer than this ratio are equal

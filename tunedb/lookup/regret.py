@@ -5,7 +5,7 @@ from math import ceil, gcd, sqrt
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from ..records import Candidate, OpSpec, Problem, Tuning
+from ..core.records import Candidate, OpSpec, Problem, Tuning
 from .buckets import bucket_of, top
 from .interpolation import NEIGHBOURS, sizes_of
 from .ladder import Ladder, separation

@@ -3,7 +3,7 @@
 import re
 from math import inf
 
-from ..records import Target
+from ..core.records import Target
 
 
 def same_gpu(measured: Target, here: Target) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from itertools import chain
 
-from ..records import Batch, Candidate, Measurement, OpSpec, Target, Tuning
+from ..core.records import Batch, Candidate, Measurement, OpSpec, Target, Tuning
 from .interpolation import SHORTLIST, Interpolator, Sizes, sizes_of
 from .ranking import passed, standings
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ..database import Database
+from ..core.records import Measurement, Tuning
+from ..lookup.catalog import Catalog
 from ..lookup.ranking import standings, within_noise
-from ..records import Measurement, Tuning
 from .results import Result, result_of, tuned
 
 
@@ -30,11 +30,11 @@ class Change:
         return self.change in ("removed", "slower")
 
 
-def between(a: Database, b: Database, threshold: float, ops: list[str], gpu: str | None) -> tuple[list[Change], int]:
+def between(a: Catalog, b: Catalog, threshold: float, ops: list[str], gpu: str | None) -> tuple[list[Change], int]:
     """The changes, and how many problems have none. A time has changed if by over `threshold` and over its noise."""
     old, new = ({(t.target.gpu, t.problem): t for t in tuned(side)} for side in (a, b))
-    both = Database([reader.path for side in (a, b) for reader in side._readers])
-    names, model = [both._spec(op).name for op in ops], gpu and both._target(gpu).gpu
+    both = Catalog([reader.path for side in (a, b) for reader in side.readers])
+    names, model = [both.spec(op).name for op in ops], gpu and both.target(gpu).gpu
     keys = [key for key in old | new if model in (None, key[0]) and (not names or key[1].op in names)]
     changes = [change for key in keys if (change := _change(old.get(key), new.get(key), threshold))]
     return changes, len(keys) - len(changes)

@@ -10,8 +10,8 @@ from typing import Any
 
 import plotly.graph_objects as go
 
+from ..core.records import to_text
 from ..lookup.ranking import standings
-from ..records import to_text
 from .gains import Row, Section
 from .tables import candidate, plain
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from ..database import Database
+from ..core.records import Problem, Tuning
 from ..lookup import regret
+from ..lookup.catalog import Catalog
 from ..lookup.ladder import Ladder
-from ..records import Problem, Tuning
 from .results import newest
 
 WAYS = ("interpolated", "nearest_winner", "default")
@@ -17,23 +17,23 @@ WORTH_TUNING = 1.02  # the regret from which a region is
 
 
 def evaluate(
-    database: Database, ops: Sequence[str] = (), gpu: str | None = None, truth: Database | None = None
+    catalog: Catalog, ops: Sequence[str] = (), gpu: str | None = None, truth: Catalog | None = None
 ) -> list[dict[str, Any]]:
     """Predict each problem of `truth`, by default the database itself, from the database's other problems."""
-    truth = truth or database
-    model = gpu and truth._target(gpu).gpu
+    truth = truth or catalog
+    model = gpu and truth.target(gpu).gpu
     reports = []
-    for op in ops or truth._op_names():
+    for op in ops or truth.op_names():
         by_gpu = defaultdict(list)
-        for (name, _), tuning in newest(truth._tunings(op)).items():
+        for (name, _), tuning in newest(truth.tunings(op)).items():
             by_gpu[name].append(tuning)
-        reports += [_evaluate(database, op, by_gpu[name]) for name in sorted(by_gpu) if model in (None, name)]
+        reports += [_evaluate(catalog, op, by_gpu[name]) for name in sorted(by_gpu) if model in (None, name)]
     return reports
 
 
-def _evaluate(database: Database, op: str, truths: Sequence[Tuning]) -> dict[str, Any]:
-    spec, target = database._spec(op), truths[0].target.model
-    tunings = database._tunings(op)
+def _evaluate(catalog: Catalog, op: str, truths: Sequence[Tuning]) -> dict[str, Any]:
+    spec, target = catalog.spec(op), truths[0].target.model
+    tunings = catalog.tunings(op)
     # Pins and bans are left out: they are not predictions.
     ladder = cache(lambda traits: Ladder(spec, target, [t for t in tunings if t.origin.traits == traits]))
     found = [row for truth in truths if (row := regret.regrets(ladder(truth.problem.traits), truth))]

@@ -5,22 +5,22 @@ from dataclasses import asdict
 from itertools import islice
 from typing import Any
 
-from ..database import Database
-from ..errors import UsageError
+from ..core.errors import UsageError
+from ..core.records import Candidate, Tuning
+from ..core.shapes import Shape, problem_of
+from ..lookup.catalog import Catalog
 from ..lookup.ranking import standings
-from ..records import Candidate, Tuning
-from ..shapes import Shape, problem_of
 
 RUNNERS_UP = 5
 
 
-def explain(database: Database, op: str, shape: Shape, gpu: str | None) -> dict[str, Any]:
-    problem, target = problem_of(database._spec(op), shape), database._target(gpu)
-    offers = database._offers(problem, target)
+def explain(catalog: Catalog, op: str, shape: Shape, gpu: str | None) -> dict[str, Any]:
+    problem, target = problem_of(catalog.spec(op), shape), catalog.target(gpu)
+    offers = catalog.offers(problem, target)
     try:
         chosen = next(offers)
     except UsageError as error:
-        models = ", ".join(sorted({tuning.target.gpu for tuning in database._tunings(op)})) or "none"
+        models = ", ".join(sorted({tuning.target.gpu for tuning in catalog.tunings(op)})) or "none"
         raise UsageError(f"{error}. Its rows are for these GPUs, which --gpu can name: {models}") from None
     others = []
     with suppress(UsageError):  # an imported op has no default to end with

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from ..records import to_text
+from ..core.records import to_text
 from .gains import Section, summary, totals
 from .tables import import_notes, micros, plain, print_table, say, times
 

@@ -8,13 +8,13 @@ from itertools import groupby
 from statistics import fmean, geometric_mean
 from typing import Any
 
-from .. import workload as workloads
-from ..database import Database
+from ..core.records import Measurement, OpSpec, Problem, Tuning
 from ..lookup.buckets import bucket_of
+from ..lookup.catalog import Catalog
 from ..lookup.interpolation import sizes_of
 from ..lookup.ladder import separation
 from ..lookup.ranking import latest, passed, standings
-from ..records import Measurement, OpSpec, Problem, Tuning
+from ..workloads import workload as workloads
 from .results import Result, result_of, tuned
 
 log = logging.getLogger("tunedb")
@@ -63,10 +63,10 @@ class Section:
 
 
 def sections(
-    database: Database, ops: Sequence[str], gpu: str | None, workload: workloads.Workload | None
+    catalog: Catalog, ops: Sequence[str], gpu: str | None, workload: workloads.Workload | None
 ) -> list[Section]:
     found: dict[tuple[str, str], list[Row]] = defaultdict(list)
-    for tuning in tuned(database, ops, gpu):
+    for tuning in tuned(catalog, ops, gpu):
         table = standings(tuning, finalists_only=True)
         best = {
             m.candidate.backend: m.time_us for m in sorted(table.ranked, key=lambda m: -(m.time_us or 0)) if m.time_us
@@ -75,16 +75,16 @@ def sections(
             result_of(tuning.origin.spec, tuning, table), dict(sorted(best.items())), _kinds(table.failed), None, tuning
         )
         found[row.result.op, row.result.gpu].append(row)
-    for row in _unfinished(database, ops, gpu):
+    for row in _unfinished(catalog, ops, gpu):
         if all(other.result.shape != row.result.shape for other in found[row.result.op, row.result.gpu]):
             found[row.result.op, row.result.gpu].append(row)
-    result = [Section(database._spec(op), model, rows) for (op, model), rows in sorted(found.items())]
+    result = [Section(catalog.spec(op), model, rows) for (op, model), rows in sorted(found.items())]
     if workload is not None:
         lines = workloads.read(workload)
         if untuned := {line.op for line in lines} - {section.spec.name for section in result}:
             log.warning("the estimate leaves out the workload's calls of %s", ", ".join(sorted(untuned)))
         for section in result:
-            entries = [workloads.entry_of(line, database._spec) for line in lines if line.op == section.spec.name]
+            entries = [workloads.entry_of(line, catalog.spec) for line in lines if line.op == section.spec.name]
             _count_calls(section, entries)
     return result
 
@@ -126,10 +126,10 @@ def _kinds(rows: Iterable[Measurement]) -> dict[str, int]:
     return dict(Counter(m.failure or "error" for m in rows if not passed(m)))
 
 
-def _unfinished(database: Database, ops: Sequence[str], gpu: str | None) -> Iterator[Row]:
+def _unfinished(catalog: Catalog, ops: Sequence[str], gpu: str | None) -> Iterator[Row]:
     """Problems for which every candidate failed, or whose job was stopped."""
-    model, names = gpu and database._target(gpu).gpu, [database._spec(op).name for op in ops]
-    for reader in database._readers:
+    model, names = gpu and catalog.target(gpu).gpu, [catalog.spec(op).name for op in ops]
+    for reader in catalog.readers:
         for spec in filter(None, map(reader.spec, names or reader.op_names())):
             for batches in reader.problems(spec, unfinished=True):
                 for name in sorted({b.target.gpu for b in batches} - {b.target.gpu for b in batches if b.finished}):

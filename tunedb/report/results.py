@@ -6,9 +6,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ..database import Database
+from ..core.records import OpSpec, Problem, Target, Tuning
+from ..lookup.catalog import Catalog
 from ..lookup.ranking import Standings, standings
-from ..records import OpSpec, Problem, Target, Tuning
 
 
 @dataclass(frozen=True)
@@ -85,25 +85,26 @@ def _stack(target: Target) -> str:
     return repr(target)
 
 
-def summarise(database: Database, problems: Sequence[Problem], target: Target) -> list[Result]:
-    """The results of these problems on exactly this target."""
-    ops = {problem.op for problem in problems}
-    found = newest(tuning for op in ops for tuning in database._tunings(op) if tuning.target == target)
+def summarise(catalog: Catalog, problems: Sequence[tuple[Problem, Target]]) -> list[Result]:
+    """The result of each problem on exactly its target."""
+
+    @cache
+    def found(op: str, target: Target) -> dict[tuple[str, Problem], Tuning]:
+        return newest(tuning for tuning in catalog.tunings(op) if tuning.target == target)
+
+    tunings = [(problem, target, found(problem.op, target).get((target.gpu, problem))) for problem, target in problems]
     return [
-        result_of(database._spec(p.op), found[target.gpu, p])
-        if (target.gpu, p) in found
-        else Result(p.op, target.gpu, p.shape)
-        for p in problems
+        result_of(catalog.spec(p.op), tuning) if tuning else Result(p.op, t.gpu, p.shape) for p, t, tuning in tunings
     ]
 
 
-def tuned(database: Database, ops: Sequence[str] = (), gpu: str | None = None) -> Iterator[Tuning]:
+def tuned(catalog: Catalog, ops: Sequence[str] = (), gpu: str | None = None) -> Iterator[Tuning]:
     """The tuning that stands for each GPU and problem, in the order that they are listed."""
-    model = gpu and database._target(gpu).gpu
-    for op in ops or database._op_names():
-        tunings = [t for t in newest(database._tunings(op)).values() if model in (None, t.target.gpu)]
+    model = gpu and catalog.target(gpu).gpu
+    for op in ops or catalog.op_names():
+        tunings = [t for t in newest(catalog.tunings(op)).values() if model in (None, t.target.gpu)]
         yield from sorted(tunings, key=lambda t: (t.target.gpu, str(t.origin.traits), t.sizes[::-1]))
 
 
-def listing(database: Database, ops: Sequence[str] = (), gpu: str | None = None) -> list[Result]:
-    return [result_of(tuning.origin.spec, tuning) for tuning in tuned(database, ops, gpu)]
+def listing(catalog: Catalog, ops: Sequence[str] = (), gpu: str | None = None) -> list[Result]:
+    return [result_of(tuning.origin.spec, tuning) for tuning in tuned(catalog, ops, gpu)]

@@ -6,8 +6,8 @@ from itertools import groupby
 from statistics import geometric_mean
 from typing import Any
 
+from ..core.records import to_text
 from ..lookup.narrowing import Loss
-from ..records import to_text
 from .results import JobReport, Result
 
 

@@ -1,199 +1,17 @@
-"""Declaring an op and its back ends."""
+"""`tunedb.op`: declaring an op, and what is wrong with a declaration."""
 
-import inspect
-import itertools
 import re
-import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
-from torch.compiler import is_dynamo_compiling
 
-from .. import registry
-from ..errors import UsageError
-from ..records import BackendSpec, Buckets, Candidate, Config, OpSpec, Problem, Target, Value, is_buckets
-from ..shapes import Shape
+from ..core import registry
+from ..core.errors import UsageError
+from ..core.records import Buckets, Problem, Value, is_buckets
+from ..core.shapes import Shape
 from . import library
-from .fingerprint import fingerprint
-from .plan import Plan
-
-Builder = TypeVar("Builder", bound=Callable[..., Any])
-Constraint = Callable[[Problem, Config, Target], bool]
-
-
-def space(where: Callable[[Config], bool] | None = None, /, **knobs: Iterable[Value]) -> list[dict[str, Any]]:
-    """Every combination of the knobs' values, or those that `where` accepts."""
-    configs = (dict(zip(knobs, values, strict=True)) for values in itertools.product(*knobs.values()))
-    return [config for config in configs if where is None or where(config)]
-
-
-@dataclass(frozen=True)
-class Backend:
-    build: Callable[..., Any]
-    configs: Mapping[Candidate, Config]
-    constraint: Constraint | None
-    devices: Sequence[str]
-    default: bool
-    batch_invariant: Callable[[Problem, Target], Config] | None
-    spec: BackendSpec
-
-    @cached_property
-    def source(self) -> str:
-        return fingerprint(self.build)
-
-
-@dataclass(eq=False)
-class Op:
-    """A declared op. Call it, or `torch.ops.<namespace>.<name>`; add implementations with `backend`."""
-
-    name: str
-    namespace: str
-    reference: Callable[..., Any]
-    sizes: Mapping[str, Buckets]
-    traits: Mapping[str, Sequence[Value]]
-    trait_defaults: Mapping[str, Value]
-    describe: Callable[..., Mapping[str, Any]]
-    inputs: Callable[[Problem, torch.device], Sequence[Any]]
-    reduction: str | None
-    tolerance: Callable[[Problem], float] | None
-    examples: Sequence[Shape]
-    fake: Callable[..., Any] | None
-    backends: dict[str, Backend] = field(default_factory=dict)
-    modules: list[str] = field(default_factory=list)  # what a worker imports to declare it again
-    overload: Any = None
-    _make_direct: Any = None
-    _direct: Any = None
-
-    def __call__(self, *args: Any, **keywords: Any) -> Any:
-        if keywords or is_dynamo_compiling():
-            return self.overload(*args, **keywords)
-        return self._direct(*args)
-
-    def where(self, accepts: Callable[..., bool]) -> Callable[..., Any]:
-        """The op as a function that gives None unless `accepts(*args)`, for a caller that has another way.
-
-        It is not asked again of a call like one that it accepted, so it costs a warm call nothing. It may look at the
-        tensors' classes, dtypes, devices, shapes, strides and need of gradients, and at PyTorch's modes; not at data.
-        Pass every argument, by position.
-        """
-        direct, overload = self._make_direct(accepts), self.overload
-
-        def call(*args: Any) -> Any:
-            if is_dynamo_compiling():
-                return overload(*args) if accepts(*args) else None
-            return direct(*args)
-
-        return call
-
-    def backend(
-        self,
-        name: str,
-        *,
-        configs: Iterable[Config] = ({},),
-        constraint: Constraint | None = None,
-        devices: Sequence[str] = ("cuda",),
-        default: bool = False,
-        vendor: bool = False,
-        tiles: Mapping[str, str] | None = None,
-        steps: Mapping[str, str] | None = None,
-        splits: Mapping[str, str] | None = None,
-        batch_invariant: Callable[[Problem, Target], Config] | None = None,
-    ) -> Callable[[Builder], Builder]:
-        """Decorate `build(plan, config, *args)`, which describes one implementation through a `Plan`.
-
-        `constraint(problem, config, target)` says which `configs` are legal; no other is tuned or launched. A `default`
-        back end serves, with its first legal config, where nothing is tuned. `vendor` marks the stock way, which
-        reports compare against.
-
-        `tiles`, `steps` and `splits` map a size to the knob that divides it, as in `{"M": "BLOCK_M"}`: into one program
-        a tile, into the steps of a program's loop, or into that many programs which share the loop. Interpolation
-        then allows for padding and for partly filled waves.
-
-        `batch_invariant(problem, target)` gives, without reading the batch size, a config whose result for a row is
-        bitwise the same in any batch. It is used as it is, whatever the constraint says.
-        """
-        if name in self.backends:
-            raise UsageError(f"{self.name} already has a back end called {name!r}")
-        if isinstance(devices, str) or not set(devices) <= {"cpu", "cuda"}:
-            raise UsageError(f"back end {name!r} has devices={devices!r}; give a list of 'cpu' and 'cuda'")
-        try:
-            candidates = {Candidate.of(name, config): dict(config) for config in configs}
-        except (TypeError, ValueError) as error:
-            raise UsageError(f"back end {name!r}: each config must be a dict of JSON values ({error})") from error
-        if not candidates:
-            raise UsageError(f"back end {name!r} has no configs; leave `configs` out if it has no knobs")
-        tiles, steps, splits = (dict(given or {}) for given in (tiles, steps, splits))
-        for size, knob in (*tiles.items(), *steps.items(), *splits.items()):
-            if size not in self.sizes or any(type(config.get(knob)) is not int for config in candidates.values()):
-                raise UsageError(
-                    f"back end {name!r} divides {size} by {knob}, but those are not a size and an int knob"
-                )
-        smallest = {size: min(c[knob] for c in candidates.values()) for size, knob in (tiles | steps).items()}
-        spec = BackendSpec(vendor, tiles, steps, splits, smallest)
-
-        def register(build: Builder) -> Builder:
-            self.backends[name] = Backend(build, candidates, constraint, tuple(devices), default, batch_invariant, spec)
-            self.modules.append(_calling_module())
-            self.__dict__.pop("spec", None)
-            return build
-
-        return register
-
-    @cached_property
-    def spec(self) -> OpSpec:
-        defaults: dict[str, Candidate] = {}
-        for backend in self.backends.values():
-            for device in backend.devices if backend.default else ():
-                defaults.setdefault(device, next(iter(backend.configs)))
-        backends = {name: backend.spec for name, backend in self.backends.items()}
-        return OpSpec(self.name, self.sizes, self.traits, self.trait_defaults, backends, defaults)
-
-    def source(self, backend: str) -> str | None:
-        """The fingerprint of a back end's code, or None if there is no such back end."""
-        return self.backends[backend].source if backend in self.backends else None
-
-    def problem(self, args: Sequence[Any]) -> Problem:
-        shape = self.describe(*args)
-        if shape.keys() | self.trait_defaults != self.sizes.keys() | self.traits:
-            expected = ", ".join([*self.sizes, *self.traits])
-            raise UsageError(f"the `problem` function of {self.name} gave {', '.join(shape)}; it must give {expected}")
-        return self.spec.problem(shape)
-
-    def accepts(self, candidate: Candidate, problem: Problem, target: Target) -> bool:
-        """Whether the candidate is in a config space of today's code, and legal here."""
-        backend = self.backends.get(candidate.backend)
-        if backend is None or target.device not in backend.devices or candidate not in backend.configs:
-            return False
-        return backend.constraint is None or backend.constraint(problem, backend.configs[candidate], target)
-
-    def _every_candidate(self) -> Iterator[Candidate]:
-        return (candidate for backend in self.backends.values() for candidate in backend.configs)
-
-    def candidates(self, problem: Problem, target: Target) -> list[Candidate]:
-        return [candidate for candidate in self._every_candidate() if self.accepts(candidate, problem, target)]
-
-    def default(self, problem: Problem, target: Target) -> Candidate | None:
-        """The first legal config of a default back end; failing that, of any."""
-        backends = sorted(self.backends.values(), key=lambda backend: not backend.default)
-        return next((c for backend in backends for c in backend.configs if self.accepts(c, problem, target)), None)
-
-    def batch_invariant(self, problem: Problem, target: Target) -> Candidate:
-        for name, backend in self.backends.items():
-            if backend.batch_invariant and target.device in backend.devices:
-                empty = not problem.work and self.default(problem, target)
-                return empty or Candidate.of(name, backend.batch_invariant(problem, target))
-        raise UsageError(
-            f"{self.name} cannot promise batch-invariant results on {target.gpu}: none of its back ends declares "
-            "`batch_invariant`. Turn the mode off to call it"
-        )
-
-    def plan(self, candidate: Candidate, problem: Problem, target: Target, args: Sequence[Any]) -> Plan:
-        plan, backend = Plan(problem, target, args), self.backends[candidate.backend]
-        plan._finish(backend.build(plan, candidate.config, *plan._args))
-        return plan
+from .op import Op, calling_module
 
 
 def op(
@@ -211,6 +29,7 @@ def op(
     fake: Callable[..., Any] | None = None,
     backward: Callable[..., Any] | None = None,
     setup_context: Callable[..., Any] | None = None,
+    mutates: Sequence[str] = (),
 ) -> Callable[[Callable[..., Any]], Op]:
     """Decorate a plain PyTorch function, the op's reference. Its annotations give the torch.library schema.
 
@@ -226,6 +45,7 @@ def op(
     autocast: cast floating-point arguments under `torch.autocast`, as for a matrix product.
     fake: gives outputs for fake tensors, where the reference cannot. Back ends may follow its strides.
     backward, setup_context: as for `torch.library.register_autograd`. Without them, backward raises.
+    mutates: the tensor parameters that the reference and the back ends write into. Such an op may return None.
     """
 
     def declare(reference: Callable[..., Any]) -> Op:
@@ -243,21 +63,17 @@ def op(
             tolerance,
             examples,
             fake,
+            [mutates] if isinstance(mutates, str) else list(mutates),
         )
         _validate(declared)
-        declared.modules.append(_calling_module())
-        declared.overload, declared._make_direct = library.register(declared, autocast, backward, setup_context)
-        declared._direct = declared._make_direct(None)
+        if mutates and backward:
+            raise UsageError(f"{short} has both `mutates` and `backward`, which PyTorch cannot combine; return a copy")
+        declared.modules.append(calling_module())
+        declared.overload, declared.make_direct = library.register(declared, autocast, backward, setup_context)
         registry.declared[short] = declared
         return declared
 
     return declare
-
-
-def _calling_module() -> str:
-    """The module whose top level is running: importing it repeats the declaration."""
-    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    return next((frame.f_globals["__name__"] for frame in frames if frame.f_code.co_name == "<module>"), "__main__")
 
 
 def _validate(op: Op) -> None:

@@ -5,9 +5,9 @@ from functools import cache
 import torch
 import triton
 
-from .. import hardware
-from ..errors import UsageError
-from ..records import Target
+from ..core import hardware
+from ..core.errors import UsageError
+from ..core.records import Target
 from . import torch_adapter
 
 INTERPRETER = Target("CPU interpreter")  # candidates are checked on it, and no time is stored
@@ -40,6 +40,11 @@ def target_of(device: torch.device) -> Target:
         triton=hardware.release(triton.__version__),
         torch=hardware.release(torch.__version__),
     )
+
+
+def target_at(index: int) -> Target:
+    """A kernel's: that of the GPU with this number, or for -1 the interpreter."""
+    return INTERPRETER if index < 0 else target_of(torch.device("cuda", index))
 
 
 def uuid_of(device: torch.device) -> str:

@@ -1,7 +1,9 @@
 """A back end's source fingerprint: it changes with the code that the back end reaches, and with nothing else.
 
-Comments, docstrings, layout, line numbers, file names and the Python version do not
-count. Neither does the back end's own decorator, so its config space can grow without making its rows stale.
+Comments, docstrings, layout, line numbers, file names, the names of locals and the Python version do not count.
+Neither does the back end's own decorator, so its config space can grow without making its rows stale.
+
+Rows may also carry the *literal* fingerprint, which counts the names of locals and does not look into classes.
 """
 
 import ast
@@ -9,52 +11,93 @@ import hashlib
 import inspect
 import sys
 import textwrap
-from collections.abc import Callable, Iterator
-from functools import cache, partial
-from types import FunctionType, ModuleType
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, cached_property, partial
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from . import triton_adapter
 
 # Their versions are part of the target instead.
 _LIBRARIES = {"torch", "triton", "numpy", "tunedb", *sys.stdlib_module_names}
+_DIGITS, _LITERAL_DIGITS = 20, 16  # so a stored one shows its kind
 _CONSTANTS = (bool, int, float, str, bytes, type(None))
 
 
-def fingerprint(function: Callable[..., Any]) -> str:
-    return hashlib.sha256("\n".join(_describe(function, set(), root=True)).encode()).hexdigest()[:16]
+class Source:
+    """The code that one function reaches."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return self._hash(literal=False)[:_DIGITS]
+
+    def matches(self, stored: str) -> bool:
+        return stored == (self._literal if len(stored) == _LITERAL_DIGITS else self.fingerprint)
+
+    @cached_property
+    def _literal(self) -> str:
+        return self._hash(literal=True)[:_LITERAL_DIGITS]
+
+    def _hash(self, literal: bool) -> str:
+        return hashlib.sha256("\n".join(_describe(self._function, set(), literal, root=True)).encode()).hexdigest()
 
 
 def own_text(function: FunctionType) -> str:
-    """The function's body and what it closes over, without the helpers and constants of its module."""
+    """The function's literal body and what it closes over, without the helpers and constants of its module."""
     cells = tuple(cell.cell_contents for cell in function.__closure__ or ())
-    return "\n".join([_parse(function, True)[0], *_describe(cells, {function})])
+    return "\n".join([_text(function, True, True)[0], *_describe(cells, {function}, True)])
 
 
-def _describe(value: Any, seen: set[Any], root: bool = False) -> Iterator[str]:
+def _describe(value: Any, seen: set[Any], literal: bool, root: bool = False) -> Iterator[str]:
     value = triton_adapter.python_function(value)
+    parts: Iterable[Any] = ()
     if isinstance(value, _CONSTANTS):
         yield repr(value)
     elif isinstance(value, partial):
-        yield from _describe((value.func, value.args, tuple(value.keywords.items())), seen)
+        parts = value.func, value.args, tuple(value.keywords.items())
     elif isinstance(value, tuple):
-        for item in value:
-            yield from _describe(item, seen)
+        parts = value if literal else (*value, type(value))
     elif hasattr(value, "__wrapped__"):
-        yield from _describe(value.__wrapped__, seen, root)
-    elif isinstance(value, FunctionType) and value not in seen and not _is_library(value.__module__):
-        seen.add(value)
-        text, references = _parse(value, root)
-        yield text
-        cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
-        scope = value.__globals__ | {name: cell.cell_contents for name, cell in cells}
-        for name, *attributes in references:
-            found = scope.get(name, ...)
-            for attribute in attributes:
-                if isinstance(found, ModuleType) and not _is_library(found.__name__):
-                    found = getattr(found, attribute, ...)
-            yield from _describe(found, seen)
-        yield from _describe(value.__defaults__, seen)
+        yield from _describe(value.__wrapped__, seen, literal, root)
+    elif isinstance(value, FunctionType):
+        if value not in seen and not _is_library(value.__module__):
+            seen.add(value)
+            text, references = _text(value, root, literal)
+            yield text
+            parts = *(_resolved(value, name) for name in references), value.__defaults__
+    elif not literal:
+        parts = _members(value, seen)
+    for part in parts:
+        yield from _describe(part, seen, literal)
+
+
+def _resolved(function: FunctionType, dotted: Sequence[str]) -> Any:
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    found = cells[dotted[0]].cell_contents if dotted[0] in cells else function.__globals__.get(dotted[0], ...)
+    for attribute in dotted[1:]:
+        if isinstance(found, ModuleType) and not _is_library(found.__name__):
+            found = getattr(found, attribute, ...)
+    return found
+
+
+def _members(value: Any, seen: set[Any]) -> Iterator[Any]:
+    """The methods and constants of a class, or of an object's. What Python generates for a class is left out."""
+    if isinstance(value, MethodType):
+        yield from (value.__func__, value.__self__)
+    elif isinstance(value, property | cached_property):
+        yield value.fget if isinstance(value, property) else value.func
+    elif (cls := value if isinstance(value, type) else type(value)) not in seen and not _is_library(cls.__module__):
+        seen.add(cls)
+        yield cls.__bases__
+        for name, member in sorted(vars(cls).items()):
+            code = getattr(inspect.unwrap(triton_adapter.python_function(member)), "__code__", None)
+            if name == "hash_attrs":  # where Triton keeps the methods of an aggregate, its `__init__` too
+                yield tuple(member[:1])
+            elif not (code.co_filename.startswith("<") or "annotate" in name if code else name.endswith("_")):
+                yield name, member
 
 
 def _is_library(module: str | None) -> bool:
@@ -62,7 +105,7 @@ def _is_library(module: str | None) -> bool:
 
 
 @cache
-def _parse(function: FunctionType, root: bool) -> tuple[str, list[tuple[str, ...]]]:
+def _text(function: FunctionType, root: bool, literal: bool) -> tuple[str, list[tuple[str, ...]]]:
     """The function's syntax tree as text, and the dotted names from outside that it uses."""
     code = function.__code__
     try:
@@ -77,8 +120,22 @@ def _parse(function: FunctionType, root: bool) -> tuple[str, list[tuple[str, ...
             for node in ast.walk(tree.args):
                 if isinstance(node, ast.arg):
                     node.annotation = None
+    if not literal:
+        _number_locals(tree)
     names = {_dotted(node) for node in ast.walk(tree)}
     return _dump(tree), sorted(name for name in names if name and name[0] not in code.co_varnames + code.co_cellvars)
+
+
+def _number_locals(tree: ast.AST) -> None:
+    """Parameters keep their names, since callers and configs use them."""
+    nodes = [*ast.walk(tree)]
+    kept = {node.arg for node in nodes if isinstance(node, ast.arg)}
+    kept.update(*(node.names for node in nodes if isinstance(node, ast.Global | ast.Nonlocal)))
+    names = [node for node in nodes if isinstance(node, ast.Name) and node.id not in kept]
+    stored = dict.fromkeys(node.id for node in names if isinstance(node.ctx, ast.Store))
+    numbers = {name: f"<{number}>" for number, name in enumerate(stored)}
+    for node in names:
+        node.id = numbers.get(node.id, node.id)
 
 
 def _dotted(node: ast.AST) -> tuple[str, ...]:

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from . import torch_adapter
-from .binding import Bound, Code, define
+from .codegen import Bound, Code, define, slot_names
 from .plan import ALIGNMENT
 
 MAX_HINTS = 4096
@@ -97,7 +97,8 @@ class HotPath:
         # The guard never passes one tensor that is given twice.
         if check(*tensors) and (length := self._lengths.get(hint, 0)) < MAX_CHAIN:
             # The guard goes into the plan's own function, which saves a Python call.
-            lines, constants = [_guard(args), *plan.lines], [check, self._chains.get(hint, self._slow), *plan.constants]
+            lines = [_guard(args, len(plan.constants)), *plan.lines]
+            constants = [*plan.constants, check, self._chains.get(hint, self._slow)]
             self._chains[hint] = Code(plan.arguments, lines, constants).function()
             self._lengths[hint] = length + 1
 
@@ -106,11 +107,11 @@ class HotPath:
         self._lengths.clear()
 
 
-def _guard(args: Sequence[Any]) -> str:
-    """A line whose two constants are the check, and what to call if it fails."""
+def _guard(args: Sequence[Any], first: int) -> str:
+    """A line whose two constants, from number `first`, are the check and what to call if it fails."""
     offsets = {f"t{i}": arg.data_ptr() % ALIGNMENT for i, arg in enumerate(args) if isinstance(arg, torch.Tensor)}
     if any(offsets.values()):
         moved = " or ".join(f"{name}.data_ptr() % {ALIGNMENT} != {offset}" for name, offset in offsets.items())
     else:
         moved = f"({' | '.join(f'{name}.data_ptr()' for name in offsets)}) & {ALIGNMENT - 1}"
-    return f"if not {{}}({', '.join(offsets)}) or {moved}: return {{}}(ARGUMENTS)"
+    return f"if not c{first}({', '.join(offsets)}) or {moved}: return c{first + 1}({slot_names(len(args))})"

@@ -4,22 +4,21 @@ import inspect
 import typing
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from ..errors import TunedbError, UsageError
+from ..core.errors import TunedbError, UsageError
 from . import serving, torch_adapter
+from .fake import Fake
 from .hot_path import HotPath, Parameter
-
-if TYPE_CHECKING:
-    from .definition import Op
+from .op import Op
 
 _libraries: list[torch.library.Library] = []  # a registration lasts as long as its library
 
 
 def register(
-    op: "Op",
+    op: Op,
     autocast: bool,
     backward: Callable[..., Any] | None,
     setup_context: Callable[..., Any] | None,
@@ -27,7 +26,7 @@ def register(
     """Define the op in torch.library. Gives its overload, and a maker of functions that skip the dispatcher."""
     parameters = _parameters(op)
     try:
-        schema = torch.library.infer_schema(op.reference, mutates_args=())
+        schema = torch.library.infer_schema(op.reference, mutates_args=op.mutates)
     except ValueError as error:
         raise UsageError(f"cannot derive a schema for {op.name} from its annotations: {error}") from error
     library = torch.library.Library(op.namespace, "FRAGMENT")
@@ -62,7 +61,7 @@ def register(
         defined = getattr(getattr(torch.ops, op.namespace), name).default
         for key in ("CPU", "CUDA"):
             library.impl(name, device_path.kernel, key)
-        torch.library.register_fake(defined, op.fake or partial(_fake, op.reference), lib=library)
+        torch.library.register_fake(defined, Fake(op), lib=library)
         return defined
 
     overload = define(op.name)
@@ -70,10 +69,10 @@ def register(
     below_autograd = (
         partial(_below_autograd, overload) if torch_adapter.below_autograd else define(f"_{op.name}_forward")
     )
-    differentiable = _differentiable(overload.name(), below_autograd, backward, setup_context)
+    differentiable = _differentiable(op, below_autograd, backward, setup_context)
     library.impl(op.name, autograd_path.kernel, "Autograd")
     for device in ("cpu", "cuda"):
-        library.impl(op.name, partial(_on_autocast, overload, device, autocast), f"Autocast{device.upper()}")
+        library.impl(op.name, partial(_on_autocast, op, device, autocast), f"Autocast{device.upper()}")
     return overload, direct
 
 
@@ -96,7 +95,7 @@ def _needs_gradients(tensors: list[torch.Tensor]) -> bool:
     )
 
 
-def _parameters(op: "Op") -> list[Parameter]:
+def _parameters(op: Op) -> list[Parameter]:
     hints = typing.get_type_hints(op.reference)
     parameters = []
     for name, parameter in inspect.signature(op.reference).parameters.items():
@@ -111,11 +110,14 @@ def _parameters(op: "Op") -> list[Parameter]:
             parameters.append(Parameter("scalar" if hint in (bool, int, float, str, str | None) else "other", default))
     if not any(parameter.kind == "tensor" for parameter in parameters):
         raise UsageError(f"{op.name} has no parameter annotated as torch.Tensor, so it has no device to run on")
+    tensors = [name for name, parameter in zip(op.parameters, parameters, strict=True) if "tensor" in parameter.kind]
+    if odd := [name for name in op.mutates if name not in tensors]:
+        raise UsageError(f"{op.name}: mutates names {odd[0]!r}, but its tensor parameters are {', '.join(tensors)}")
     return parameters
 
 
 def _differentiable(
-    name: str, compute: Callable[..., Any], formula: Callable[..., Any] | None, setup: Callable[..., Any] | None
+    op: Op, compute: Callable[..., Any], formula: Callable[..., Any] | None, setup: Callable[..., Any] | None
 ) -> Callable[..., Any]:
     class Tuned(torch.autograd.Function):
         @staticmethod
@@ -123,32 +125,43 @@ def _differentiable(
             output = compute(*args)
             if setup:
                 setup(ctx, args, output)
-            return output
+            if not op.mutates:
+                return output
+            # Autograd must learn that these now depend on the op, or it would go on to give their old gradients.
+            written = [
+                arg for name, arg in zip(op.parameters, args, strict=False) if name in op.mutates and arg is not None
+            ]
+            ctx.mark_dirty(*written)
+            outputs = [*output] if isinstance(output, tuple) else [] if output is None else [output]
+            return *outputs, *written
 
         @staticmethod
         def backward(ctx: Any, *grads: Any) -> Any:
             if formula is None:
-                raise TunedbError(f"{name} has no backward formula. Give `backward` to tunedb.op, or detach its inputs")
+                way = "It writes into an argument, so" if op.mutates else "Give `backward` to tunedb.op, or"
+                raise TunedbError(f"{op.namespace}::{op.name} has no backward formula. {way} detach its inputs")
             return formula(ctx, *grads)
 
-    return Tuned.apply
+    def writing(*args: Any) -> Any:
+        outputs = apply(*args)
+        return outputs[: len(parts)] if (parts := typing.get_args(hint)) else None if hint is type(None) else outputs[0]
+
+    apply: Callable[..., Any] = Tuned.apply
+    hint = typing.get_type_hints(op.reference)["return"]
+    return writing if op.mutates else apply
 
 
-def _fake(reference: Callable[..., Any], *args: Any) -> Any:
-    result = reference(*args)
-    return tuple(output.contiguous() for output in result) if isinstance(result, tuple) else result.contiguous()
-
-
-def _on_autocast(overload: Any, device: str, casts: bool, *args: Any) -> Any:
+def _on_autocast(op: Op, device: str, casts: bool, *args: Any) -> Any:
     """Autocast ends here. Left on, it would change the dtype of a PyTorch back end but not of a Triton one."""
     dtype = torch.get_autocast_dtype(device)
 
-    def eligible(arg: Any) -> bool:
-        return casts and isinstance(arg, torch.Tensor) and arg.dtype in (torch.float32, torch.float16, torch.bfloat16)
+    def eligible(name: str, arg: Any) -> bool:
+        floating = isinstance(arg, torch.Tensor) and arg.dtype in (torch.float32, torch.float16, torch.bfloat16)
+        return casts and floating and name not in op.mutates  # a write into a cast copy would be lost
 
-    cast = [arg.to(dtype) if eligible(arg) else arg for arg in args]
+    cast = [arg.to(dtype) if eligible(name, arg) else arg for name, arg in zip(op.parameters, args, strict=False)]
     torch.set_autocast_enabled(device, False)
     try:
-        return overload(*cast)
+        return op.overload(*cast)
     finally:
         torch.set_autocast_enabled(device, True)

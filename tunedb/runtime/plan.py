@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..errors import UsageError
-from ..records import Problem, Target
+from ..core.errors import UsageError
+from ..core.records import Config, Problem, Target
 from . import triton_adapter
 from .triton_adapter import DESCRIPTORS, Binary, Pointer
 
@@ -29,11 +29,39 @@ class Launch(NamedTuple):
     args: Sequence[Any]
 
 
-class Call(NamedTuple):
+class Invoke(NamedTuple):
     slot: int
     function: Callable[..., Any]
     args: Sequence[Any]
     keywords: dict[str, Any]
+
+
+Step = Allocate | Launch | Invoke
+
+
+class Trace(NamedTuple):
+    """A finished plan. The first `arguments` slots are the op's; the others hold what the steps make."""
+
+    arguments: int
+    slots: Sequence[Pointer | None]
+    steps: Sequence[Step]
+    result: Pointer | tuple[Pointer, ...] | None
+    interpreted: bool
+
+    @property
+    def binaries(self) -> list[Binary]:
+        return [step.binary for step in self.steps if isinstance(step, Launch)]
+
+    @property
+    def output_bytes(self) -> int | None:
+        """None if an output comes from `call`, and so has no shape yet."""
+        outputs = self.result if isinstance(self.result, tuple) else [*filter(None, [self.result])]
+        allocated = {step.slot for step in self.steps if isinstance(step, Allocate)}
+        return sum(o.tensor.nbytes for o in outputs) if all(o.slot in allocated for o in outputs) else None
+
+    def then(self, function: Callable[..., Any], *slots: int) -> "Trace":
+        """With one more step, which is given the tensors in these slots."""
+        return self._replace(steps=[*self.steps, Invoke(len(self.slots), function, [self.slots[s] for s in slots], {})])
 
 
 @lru_cache(maxsize=256)
@@ -51,11 +79,10 @@ class Plan:
 
     def __init__(self, problem: Problem, target: Target, args: Sequence[Any]) -> None:
         self.problem, self.target = problem, target
-        self._steps: list[Allocate | Launch | Call] = []
+        self._steps: list[Step] = []
         self._slots: list[Pointer | None] = []
         self._by_id: dict[int, Pointer] = {}
         self._args = [self._stand_in(arg) for arg in args]
-        self._result: Any = None
         self._interpreted = False
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
@@ -93,23 +120,8 @@ class Plan:
             raise UsageError(f"plan.call takes keywords that are names, not {', '.join(map(repr, keywords))}")
         result = _meta(len(self._slots), (), (), torch.float32)
         named = {name: self._refer(value, whole=True) for name, value in keywords.items()}
-        self._steps.append(Call(self._add(result).slot, function, [self._refer(a, whole=True) for a in args], named))
+        self._steps.append(Invoke(self._add(result).slot, function, [self._refer(a, whole=True) for a in args], named))
         return result
-
-    def _finish(self, result: Any) -> None:
-        outputs = [self._refer(output, whole=True) for output in (result if isinstance(result, tuple) else [result])]
-        if not all(isinstance(output, Pointer) and output.slot >= len(self._args) for output in outputs):
-            raise UsageError("a back end must return tensors from plan.empty or plan.call")
-        self._result = tuple(outputs) if isinstance(result, tuple) else outputs[0]
-
-    def _binaries(self) -> list[Binary]:
-        return [step.binary for step in self._steps if isinstance(step, Launch)]
-
-    def _output_bytes(self) -> int | None:
-        """None if an output comes from `call`, and so has no shape yet."""
-        outputs = self._result if isinstance(self._result, tuple) else [self._result]
-        allocated = {step.slot for step in self._steps if isinstance(step, Allocate)}
-        return sum(o.tensor.nbytes for o in outputs) if all(o.slot in allocated for o in outputs) else None
 
     def _stand_in(self, arg: Any) -> Any:
         if not isinstance(arg, torch.Tensor):
@@ -148,3 +160,21 @@ class Plan:
             "a back end used a tensor that is not an argument, from plan.empty or plan.call, or a view of one. "
             "A back end only describes its work: move computation and copies into plan.call"
         )
+
+
+def trace(
+    build: Callable[..., Any],
+    config: Config,
+    problem: Problem,
+    target: Target,
+    args: Sequence[Any],
+    may_return_none: bool,
+) -> Trace:
+    plan = Plan(problem, target, args)
+    result = build(plan, config, *plan._args)
+    if result is not None or not may_return_none:
+        outputs = [plan._refer(output, whole=True) for output in (result if isinstance(result, tuple) else [result])]
+        if not all(isinstance(output, Pointer) and output.slot >= len(args) for output in outputs):
+            raise UsageError("a back end must return tensors from plan.empty or plan.call")
+        result = tuple(outputs) if isinstance(result, tuple) else outputs[0]
+    return Trace(len(args), plan._slots, plan._steps, result, plan._interpreted)

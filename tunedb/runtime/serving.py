@@ -4,27 +4,26 @@ import logging
 import os
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import EllipsisType
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 from weakref import WeakSet
 
 import torch
 
-from .. import recording, registry, settings
-from ..database import Database
-from ..errors import MissError, UsageError
-from ..kernel_names import is_kernel
+from ..core import callbacks, registry, settings
+from ..core.errors import MissError, UsageError
+from ..core.kernel_names import is_kernel
+from ..core.records import Candidate, Problem, Target, to_text
+from ..lookup.catalog import Catalog
 from ..lookup.ladder import Offer
-from ..records import Problem, Target, to_text
+from ..workloads import call_counts
 from . import devices
-from .binding import Bound, Code, spell
+from .codegen import Bound, Code, generate
 from .hot_path import HotPath
-from .plan import ALIGNMENT, Plan
+from .op import Op
+from .plan import ALIGNMENT
 from .triton_adapter import Binary
-
-if TYPE_CHECKING:
-    from .definition import Op
 
 T = TypeVar("T")
 
@@ -44,7 +43,7 @@ _plans: dict[str, dict[Any, Code]] = defaultdict(dict)
 _caches: WeakSet[Cache] = WeakSet()
 _counts: dict[str, Counter[str]] = defaultdict(Counter)
 _tried_tuning: set[tuple[Problem, Target]] = set()
-_database: Database | None = None
+_catalog: Catalog | None = None
 
 
 def configure(
@@ -75,9 +74,9 @@ def stats() -> dict[str, dict[str, int]]:
 
 def forget() -> None:
     """Drop every plan and everything read from the databases."""
-    global _database
+    global _catalog
     with lock:
-        _database = None
+        _catalog = None
         _plans.clear()
         for cache in _caches:
             cache.clear()
@@ -89,22 +88,23 @@ def remember_to_forget(cache: Cache) -> None:
 
 def reread() -> None:
     """Open the databases anew for the next choice, and keep the choices that were made."""
-    global _database
-    _database = None
+    global _catalog
+    _catalog = None
 
 
-def database() -> Database:
-    global _database
+def rows() -> Catalog:
+    """All that this process may serve from."""
+    global _catalog
     with lock:
-        _database = _database or Database()
-        return _database
+        _catalog = _catalog or Catalog([] if settings.policy().disabled else None)
+        return _catalog
 
 
-def is_planned(op: "Op", args: Sequence[Any]) -> bool:
+def is_planned(op: Op, args: Sequence[Any]) -> bool:
     return tuple(map(_signature, args)) in _plans[op.name]
 
 
-def resolve(op: "Op", args: Sequence[Any], hot_path: HotPath) -> Bound:
+def resolve(op: Op, args: Sequence[Any], hot_path: HotPath) -> Bound:
     """The plan for these arguments. One that is asked for twice is handed to `hot_path`; many lengths never are."""
     key = tuple(map(_signature, args))
     with lock:
@@ -113,7 +113,7 @@ def resolve(op: "Op", args: Sequence[Any], hot_path: HotPath) -> Bound:
             hot_path.remember(args, code)
         else:
             device = _device_of(op, args)
-            code = _serve(op, op.problem(args), device, args)
+            code = _plan(op, op.problem(args), device, args)
             plans = _plans[op.name]
             if len(plans) >= MAX_PLANS:
                 del plans[next(iter(plans))]
@@ -121,32 +121,60 @@ def resolve(op: "Op", args: Sequence[Any], hot_path: HotPath) -> Bound:
     return code.function()
 
 
-def offers(op: "Op", problem: Problem, target: Target, source: Callable[[], Database] = database) -> Iterator[Offer]:
+def offers(op: Op, problem: Problem, target: Target, catalog: Catalog | None = None) -> Iterator[Offer]:
     """The ladder as the settings allow it."""
     policy = settings.policy()
     if policy.batch_invariant:
-        return iter([Offer(op.batch_invariant(problem, target), "default")])
-    if policy.disabled:
-        return Database([])._offers(problem, target)
-    return source()._offers(problem, target, interpolate=policy.on_miss in ("nearest", "tune"))
+        yield Offer(op.batch_invariant(problem, target), "default")
+        return
+    for offer in (catalog or rows()).offers(problem, target, interpolate=policy.interpolates):
+        yield offer
+        if offer.match == "default":
+            return
 
 
 def first_usable(
-    op: "Op", problem: Problem, target: Target, args: Sequence[Any], ladder: Iterator[Offer], use: Callable[[Plan], T]
+    problem: Problem,
+    target: Target,
+    ladder: Iterable[Offer],
+    use: Callable[[Candidate], T],
+    unfit: tuple[type[Exception], ...] = (Exception,),
 ) -> tuple[Offer, T]:
     """A config that was tuned elsewhere may not compile or fit here. Then the next best serves."""
-    while True:
-        offer = next(ladder)
-        refuse_miss(problem, target, offer)
+    errors = []
+    for offer in ladder:
+        _refuse_miss(problem, target, offer)
         try:
-            return offer, use(op.plan(offer.candidate, problem, target, args))
-        except Exception as error:
+            return offer, use(offer.candidate)
+        except unfit as error:
             if offer.match == "default":
-                raise
-            log.warning("%s: cannot use %s, trying the next best: %s", problem, offer.candidate, error)
+                errors.append(error)
+            else:
+                log.warning("%s: cannot use %s, trying the next best: %s", problem, offer.candidate, error)
+    raise errors[0]
 
 
-def refuse_miss(problem: Problem, target: Target, offer: Offer) -> None:
+def serve(
+    problem: Problem,
+    target: Target,
+    ladder: Iterable[Offer],
+    use: Callable[[Candidate], T],
+    unfit: tuple[type[Exception], ...] = (Exception,),
+) -> tuple[Offer, T]:
+    """The same, for a new signature of a real call, whose choice is counted and logged."""
+    counts, compiles = _counts[problem.op], Binary.compiles
+    offer, result = first_usable(problem, target, ladder, use, unfit)
+    counts["compiles"] += Binary.compiles - compiles
+    counts[offer.match] += 1
+    counts["stale"] += bool(offer.stale)
+    level = logging.INFO if offer.stale or offer.match in MISSES else logging.DEBUG
+    if log.isEnabledFor(level):
+        stale = f", stale: {', '.join(offer.stale)}" if offer.stale else ""
+        log.log(level, "%s: %s (%s%s)", problem, offer.candidate, offer.match, stale)
+    return offer, result
+
+
+def _refuse_miss(problem: Problem, target: Target, offer: Offer) -> None:
     if offer.match in MISSES and problem.work and settings.policy().strict:
         raise MissError(f"{problem} is not tuned for {target.gpu}, and on_miss is 'error'. Run: {how_to_tune(problem)}")
 
@@ -157,58 +185,34 @@ def how_to_tune(problem: Problem) -> str:
     return f"tunedb tune {problem.op} --shape {to_text(problem.shape)}"
 
 
-def first_try_at_tuning(problem: Problem, target: Target) -> bool:
-    """True once for each problem, and only if the settings ask for tuning."""
-    fresh = settings.policy().tunes and problem.work > 0 and (problem, target) not in _tried_tuning
-    if fresh:
-        _tried_tuning.add((problem, target))
-    return fresh
-
-
-def count(op: str, counter: str, more: int) -> None:
-    _counts[op][counter] += more
-
-
-def announce(problem: Problem, offer: Offer) -> None:
-    """Count and log a new signature's choice."""
-    counts = _counts[problem.op]
-    counts[offer.match] += 1
-    counts["stale"] += bool(offer.stale)
-    level = logging.INFO if offer.stale or offer.match in MISSES else logging.DEBUG
-    if log.isEnabledFor(level):
-        stale = f", stale: {', '.join(offer.stale)}" if offer.stale else ""
-        log.log(level, "%s: %s (%s%s)", problem, offer.candidate, offer.match, stale)
-
-
-def _serve(op: "Op", problem: Problem, device: torch.device, args: Sequence[Any]) -> Code:
-    target, counts = devices.target_of(device), _counts[op.name]
-    if first_try_at_tuning(problem, target):
-        counts["benchmarks"] += _tune(op, problem, device)
-    ladder = offers(op, problem, target)
-
-    def load(plan: Plan) -> Code:
-        if tally := recording.counter(problem):
-            plan.call(tally)
-        return spell(plan, device)
-
-    compiles = Binary.compiles
-    offer, code = first_usable(op, problem, target, args, ladder, load)
-    counts["compiles"] += Binary.compiles - compiles
-    announce(problem, offer)
-    return code
-
-
-def _tune(op: "Op", problem: Problem, device: torch.device) -> int:
-    from ..tuner import on_demand  # the one call back up the layers
-
-    if settings.policy().job:
-        if op.name in registry.announced():
-            return 0  # the job tunes all of an installed op's problems together, once the program has ended
-    elif next(offers(op, problem, devices.target_of(device))).match not in MISSES:
-        return 0
-    timed = on_demand.tune_op(problem, device)
-    forget()  # even if nothing was timed: another process may have tuned it already
+def tune_if_asked(problem: Problem, target: Target, ladder: Iterator[Offer], *what: object) -> int | None:
+    """Once for each problem, if the settings ask for it. Gives the number of candidates tried, or None."""
+    policy = settings.policy()
+    if not policy.tunes or not problem.work or (problem, target) in _tried_tuning:
+        return None
+    _tried_tuning.add((problem, target))
+    # A job tunes all of an installed op's problems together, once the program has ended.
+    if problem.op in registry.announced() if policy.job else next(ladder).match not in MISSES:
+        return None
+    timed = callbacks.tune_now(*what)
+    _counts[problem.op]["benchmarks"] += timed
+    reread()  # even if nothing was timed: another process may have tuned it already
     return timed
+
+
+def _plan(op: Op, problem: Problem, device: torch.device, args: Sequence[Any]) -> Code:
+    target = devices.target_of(device)
+    if tune_if_asked(problem, target, offers(op, problem, target), problem, device) is not None:
+        forget()
+
+    def load(candidate: Candidate) -> Code:
+        plan = op.plan(candidate, problem, target, args)
+        for slot in map(op.parameters.index, op.mutates):  # so that autograd notices a saved tensor that has changed
+            plan = plan if args[slot] is None else plan.then(torch.autograd.graph.increment_version, slot)
+        tally = call_counts.counter(problem)
+        return generate(plan.then(tally) if tally else plan, device)
+
+    return serve(problem, target, offers(op, problem, target), load)[1]
 
 
 def _signature(arg: Any) -> Any:
@@ -217,7 +221,7 @@ def _signature(arg: Any) -> Any:
     return tuple(arg) if isinstance(arg, list) else arg
 
 
-def _device_of(op: "Op", args: Sequence[Any]) -> torch.device:
+def _device_of(op: Op, args: Sequence[Any]) -> torch.device:
     found = [arg.device for arg in args if isinstance(arg, torch.Tensor)]
     if len(set(found)) > 1:
         raise UsageError(f"{op.name} needs its tensors on one device, but they are on {', '.join(map(str, found))}")
@@ -226,8 +230,8 @@ def _device_of(op: "Op", args: Sequence[Any]) -> torch.device:
 
 def _after_fork() -> None:
     """A child must not use its parent's SQLite connections, or a lock that one of its threads held."""
-    global lock, _database
-    lock, _database = threading.RLock(), None
+    global lock, _catalog
+    lock, _catalog = threading.RLock(), None
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -82,6 +82,17 @@ def is_compiling() -> bool:
     return bool(_compile_context())
 
 
+def example(value: Any) -> Any:
+    """The value that a symbolic number had when it was traced. Unlike `int`, this does not tie the graph to it."""
+    symbolic = isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
+    return getattr(getattr(value, "node", None), "hint", None) or 1 if symbolic else value
+
+
+def was_written(value: Any) -> bool:
+    """Whether it is a tensor that some operation has changed in place."""
+    return bool(getattr(value, "_version", 0))
+
+
 def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     """What `torch.compiler.disable` does after a graph break, with no wrapper and without importing the compiler."""
     names = "set_code_exec_strategy", "_FrameExecStrategy", "_FrameAction.SKIP"

@@ -100,12 +100,10 @@ def own_benchmark(autotuner: Any) -> Any:
     return None if deprecated else autotuner._do_bench
 
 
-def prepare_to_compile(*, binary_only: bool) -> None:
+def prepare_to_compile() -> None:
     """Do once, before forking, what each compiling process would do again: hash Triton's own installation."""
     if COMPILES_AHEAD:
         _triton_key()
-    if binary_only:
-        knobs.compilation.store_binary_only = True
 
 
 @cache
@@ -235,8 +233,9 @@ class Binary:
                 draft.replace(index)
         return compiled
 
-    def prepare(self) -> None:
-        """Compile it, and the C launcher that Triton 3.6 would otherwise build at its first launch."""
+    def prepare(self, binary_only: bool) -> None:
+        """In a process that only compiles. Also builds the C launcher, as Triton 3.6 would at the first launch."""
+        knobs.compilation.store_binary_only = binary_only
         compiled = self.compile()
         if _verified(compiled):
             with suppress(Exception):  # that takes the driver's library, which a machine with no GPU lacks

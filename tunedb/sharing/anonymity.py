@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from ..records import Batch, Item, Run
+from ..core.records import Batch, Item, Run
 
 
 def anonymous(items: Iterable[Item]) -> Iterator[Item]:

@@ -5,8 +5,8 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..files import drafting
-from ..records import Batch, Candidate, Item, OpSpec
+from ..core.files import drafting
+from ..core.records import Batch, Candidate, Item, OpSpec
 from ..store.bulk import BulkWriter
 from ..store.reader import Reader
 

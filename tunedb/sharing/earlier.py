@@ -8,8 +8,8 @@ from collections.abc import Collection, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
-from ..errors import DatabaseError
-from ..records import Batch, Candidate, Measurement, OpSpec, Override
+from ..core.errors import DatabaseError
+from ..core.records import Batch, Candidate, Measurement, OpSpec, Override
 from ..store import schema
 from ..store.connection import connect, explained
 from ..store.reader import Reader

@@ -9,14 +9,14 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
-from .. import settings
-from ..database import Database
-from ..errors import UsageError
+from ..core import settings
+from ..core.errors import UsageError
+from ..core.records import Item, OpSpec
 from ..formats import jsonl, spreadsheet, vllm
+from ..lookup.catalog import Catalog
 from ..lookup.narrowing import Loss, Narrowing
 from ..lookup.thinning import Contenders
-from ..outputs import DATABASE, EXPORT, JSON, SPREADSHEET, Output
-from ..records import Item, OpSpec
+from ..store.outputs import DATABASE, EXPORT, JSON, SPREADSHEET, Output
 from ..store.reader import Reader
 from . import earlier
 from .anonymity import anonymous
@@ -56,14 +56,14 @@ def export(
         raise UsageError(f"cannot tell a format for {out}: give --format, as one of {', '.join(FORMATS)}")
     if max_configs is not None and (max_configs < 1 or compact is False or kind in ("vllm", "sglang")):
         raise UsageError("--max-configs takes a number from 1, and goes neither with --all nor with vllm or sglang")
-    with Database(db or settings.layers()) as database:  # which are named, so that none is skipped
-        names = [database._spec(op).name for op in ops]
+    with Catalog(db or settings.layers()) as catalog:  # which are named, so that none is skipped
+        names = [catalog.spec(op).name for op in ops]
         if kind in ("vllm", "sglang"):
-            return _to_folder(database, out, kind, names, gpu, force)
-        layers = database._readers
+            return _to_folder(catalog, out, kind, names, gpu, force)
+        layers = catalog.readers
         expendable = partial(earlier.database_is_expendable, layers) if kind == "db" else lambda _: True
         output = Output(out, _HOLDS[kind], [layer.path for layer in layers], force, expendable)
-        return _to_file(layers, output, kind, names, gpu and database._target(gpu).gpu, compact, max_configs)
+        return _to_file(layers, output, kind, names, gpu and catalog.target(gpu).gpu, compact, max_configs)
 
 
 def _to_file(
@@ -110,8 +110,8 @@ def _to_file(
 def digest_of(path: Path) -> str:
     """The same for the same rows, in a database or as JSON Lines, in whatever order they were written."""
     digest = _Digest()
-    with opened(path) as database:
-        for item in items_of(database._readers[0]):
+    with opened(path) as catalog:
+        for item in items_of(catalog.readers[0]):
             digest.add(item)
     return digest.name()
 
@@ -141,10 +141,10 @@ def _as_one(layers: Sequence[Reader], folder: Path) -> Iterator[Reader]:
         yield reader
 
 
-def _to_folder(database: Database, out: Path, kind: str, ops: Sequence[str], gpu: str | None, force: bool) -> Exported:
-    names = [op for op in (vllm.MOE, vllm.BLOCK_FP8) if op in (ops or database._op_names())]
-    model = gpu and database._target(gpu).gpu
-    tunings = [tuning for op in names for tuning in database._tunings(op) if model in (None, tuning.target.gpu)]
+def _to_folder(catalog: Catalog, out: Path, kind: str, ops: Sequence[str], gpu: str | None, force: bool) -> Exported:
+    names = [op for op in (vllm.MOE, vllm.BLOCK_FP8) if op in (ops or catalog.op_names())]
+    model = gpu and catalog.target(gpu).gpu
+    tunings = [tuning for op in names for tuning in catalog.tunings(op) if model in (None, tuning.target.gpu)]
     if not (files := vllm.files(tunings, sglang=kind == "sglang", typed_gpu=gpu)):
         raise UsageError(f"only rows of {vllm.MOE} and {vllm.BLOCK_FP8} can be written for {kind}, and there are none")
     if out.exists() and not out.is_dir():

@@ -12,17 +12,17 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from .. import registry, settings
-from ..database import Database
-from ..errors import UsageError
-from ..files import scratch
+from ..core import registry, settings
+from ..core.errors import UsageError
+from ..core.files import scratch
+from ..core.records import Item, OpSpec
 from ..formats import READERS, jsonl, table, vllm
 from ..formats.foreign import Hints
 from ..formats.source import Source
-from ..records import Item, OpSpec
+from ..lookup.catalog import Catalog
 from ..store.connection import is_foreign
 from ..store.reader import Reader
-from ..workload import Line, counted
+from ..workloads.workload import Line, counted
 from .contents import Counts, add_to, items_in
 
 log = logging.getLogger("tunedb")
@@ -40,19 +40,19 @@ class Imported:
 def import_files(paths: Sequence[Path], db: Path | None, hints: Hints) -> Imported:
     """Files, and every file of a known format under folders. If one is bad, nothing is stored."""
     result = Imported(db or settings.writable_database())
-    with Database(result.db if result.db.exists() else []) as existing:
-        stored = {name: existing._spec(name) for name in existing._op_names()}
+    with Catalog(result.db if result.db.exists() else []) as existing:
+        stored = {name: existing.spec(name) for name in existing.op_names()}
 
     @cache
     def known(op: str) -> OpSpec | None:
         if op in stored or op not in registry.names():
             return stored.get(op)
-        with Database(settings.shipped_databases()) as shipped:  # which spares importing the op
-            return shipped._spec(op)
+        with Catalog(settings.shipped_databases()) as shipped:  # which spares importing the op
+            return shipped.spec(op)
 
     def knobs_of(op: str) -> set[str]:
-        with Database([*filter(Path.exists, [result.db]), *settings.shipped_databases()]) as database:
-            candidates = [candidate for reader in database._readers for candidate in reader.candidates(op)]
+        with Catalog([*filter(Path.exists, [result.db]), *settings.shipped_databases()]) as catalog:
+            candidates = [candidate for reader in catalog.readers for candidate in reader.candidates(op)]
         engines = vllm.KNOBS if op in (vllm.MOE, vllm.BLOCK_FP8) else ()
         return {*engines, *(knob for candidate in candidates for knob in candidate.config)}
 
@@ -101,14 +101,14 @@ def merge(out: Path, inputs: Sequence[Path]) -> Imported:
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[Database]:
+def opened(path: Path) -> Iterator[Catalog]:
     """A database, or a JSON Lines export as one."""
     with scratch() as folder:
         if not _require_ours(path):
             merge(copy := folder / "copy.db", [path])
             path = copy
-        with Database(path) as database:
-            yield database
+        with Catalog(path) as catalog:
+            yield catalog
 
 
 def _require_ours(path: Path) -> bool:

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 
-from .. import hardware, registry, settings
-from ..database import Database
+from ..core import hardware, registry, settings
+from ..core.records import Batch, Measurement, OpSpec
 from ..lookup import staleness, thinning
-from ..records import Batch, Measurement, OpSpec
+from ..lookup.catalog import Catalog
 from ..store.bulk import BulkWriter
 from ..store.reader import Reader
 from .contents import Thin
@@ -17,10 +17,10 @@ from .contents import Thin
 def prune(db: Path | None, ops: Sequence[str], *, stale: bool, losing: bool, dry_run: bool) -> dict[str, object]:
     """Drop the rows that a later run replaced, and those asked for. Gives the measurements dropped, by reason."""
     path, counts = db or settings.writable_database(), Counter[str]()
-    with Database(path) as database:
-        names = [database._spec(op).name for op in ops] or database._op_names()
-        specs = [*filter(None, map(database._stored_spec, names))]
-        is_stale = _stale_test(database, specs) if stale else None
+    with Catalog(path) as catalog:
+        names = [catalog.spec(op).name for op in ops] or catalog.op_names()
+        specs = [*filter(None, map(catalog.stored_spec, names))]
+        is_stale = _stale_test(catalog, specs) if stale else None
     with closing(Reader(path)) as reader:
         changes = (change for spec in specs for change in _changes(reader, spec, is_stale, losing, counts))
         if dry_run:
@@ -61,16 +61,16 @@ def _size(batches: Sequence[Batch]) -> int:
     return sum(len(batch.rows) for batch in batches)
 
 
-def _stale_test(database: Database, specs: Sequence[OpSpec]) -> Callable[[Batch, Measurement], bool]:
+def _stale_test(catalog: Catalog, specs: Sequence[OpSpec]) -> Callable[[Batch, Measurement], bool]:
     """What would be labelled stale on this machine. Of another GPU's rows, only the source can be judged."""
     ops = {spec.name: registry.load(spec.name) for spec in specs if spec.name in registry.names()}
-    here = [database._target(None), hardware.cpu_target()]
+    here = [catalog.target(None), hardware.cpu_target()]
 
     def is_stale(batch: Batch, m: Measurement) -> bool:
         if batch.run.origin:
             return False
         op = ops.get(batch.problem.op)
-        edited = op is not None and op.source(m.candidate.backend) != m.source
+        edited = op is not None and not op.is_current(m)
         return edited or any(staleness.same_gpu(batch.target, t) and staleness.stale(batch.target, t) for t in here)
 
     return is_stale

@@ -12,8 +12,8 @@ from itertools import repeat
 from pathlib import Path
 from typing import Any
 
-from ..errors import DatabaseError
-from ..records import Batch, Item, OpSpec, Override, Problem, Run, Value
+from ..core.errors import DatabaseError
+from ..core.records import Batch, Item, OpSpec, Override, Problem, Run, Value
 from . import codec
 from .connection import explained
 from .writer import COLUMNS, Writer

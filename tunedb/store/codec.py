@@ -5,8 +5,8 @@ from dataclasses import asdict
 from functools import cache
 from typing import Any
 
-from ..records import BackendSpec, Candidate, OpSpec, Problem, Run, Target, Value, is_buckets
-from ..shapes import MAX_SIZE
+from ..core.records import BackendSpec, Candidate, OpSpec, Problem, Run, Target, Value, is_buckets
+from ..core.shapes import MAX_SIZE
 
 MALFORMED = (TypeError, ValueError, LookupError, AttributeError, OverflowError, RecursionError)
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..errors import DatabaseError
+from ..core.errors import DatabaseError
 from . import schema
 
 LOCK_WAIT_S = 60.0

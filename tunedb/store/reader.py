@@ -16,8 +16,8 @@ from operator import index, itemgetter
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..errors import DatabaseError
-from ..records import (
+from ..core.errors import DatabaseError
+from ..core.records import (
     Batch,
     Candidate,
     Measurement,
@@ -137,6 +137,9 @@ class Reader:
 
     def candidates(self, op: str) -> list[Candidate]:
         return self._read("SELECT id FROM candidates WHERE op = ?", (op,), lambda row: self._candidate(row)[0])
+
+    def has_source(self, op: str, source: str) -> bool:
+        return bool(self._read("SELECT 1 FROM candidates WHERE op = ? AND source = ? LIMIT 1", (op, source), int))
 
     def history(self, problem: Problem, target: Target) -> tuple[list[Measurement], list[tuple[Run, bool]]]:
         """Every measurement of a problem on a target, and the runs that finished it, with whether exhaustively."""

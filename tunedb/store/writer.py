@@ -10,8 +10,8 @@ from typing import Any, Self
 
 import sqlite_utils
 
-from ..errors import DatabaseError
-from ..records import Batch, Candidate, Measurement, OpSpec, Override, Problem, Run, Target
+from ..core.errors import DatabaseError
+from ..core.records import Batch, Candidate, Measurement, OpSpec, Override, Problem, Run, Target
 from . import codec
 from .connection import connect, explained, migrate, transaction
 

@@ -1,70 +1,122 @@
 """Tuning in the middle of a program's call: for `on_miss="tune"`, and under `tunedb tune -- COMMAND`."""
 
 import logging
-from contextlib import nullcontext
+from contextlib import ExitStack, closing, nullcontext
+from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 
-from .. import settings
-from ..errors import TunedbError
-from ..records import Problem
-from ..runtime import devices
+from ..core import settings
+from ..core.errors import TunedbError
+from ..core.records import Problem, Target
+from ..lookup.buckets import bucket_of
+from ..runtime import devices, triton_adapter
+from ..runtime.dropin.call import KernelCall
+from ..store.reader import Reader
+from ..store.writer import Writer
+from .execute.compile_pool import CompilePool
+from .execute.gpu_runner import TaskRun
+from .execute.in_program import InProgramClient, LiveCase
+from .execute.journal import Journal, Reached
+from .execute.processes import ForkServer
+from .execute.write_buffer import WriteBuffer
 from .job import tune
-from .journal import Journal, Reached
-from .live.session import tune_call
-
-if TYPE_CHECKING:
-    from ..runtime.dropin.call import Call
+from .measure.monitor import Monitor
+from .measure.worker import Worker
+from .provenance import new_run
+from .search.order import Exhaustive
+from .search.task import Task, task_for
 
 log = logging.getLogger("tunedb")
 
 
-def tune_op(problem: Problem, device: torch.device) -> int:
-    """Gives the number of candidates tried."""
-    job = _job()
+def tune_now(what: Problem | KernelCall, where: Any) -> int:
+    """An op's problem on a device, or a kernel's call on a GPU's number. Gives the number of candidates tried."""
+    problem, job = what if isinstance(what, Problem) else what.problem, settings.policy().job
+    if job and not Path(job.folder).is_dir():  # a process may outlive its job
+        job = None
+    if what is not problem and where >= 0 and torch.cuda.is_current_stream_capturing():
+        log.warning("%s stays untuned: its first call is inside a CUDA graph capture", problem)
+        return 0
+    if job is None:
+        log.warning("tuning %s now, since on_miss is 'tune'", problem)
+    with Journal(job).turn() if job else nullcontext():
+        return _tune_op(what, where, job) if isinstance(what, Problem) else _tune_kernel(what, where, job)
+
+
+def _tune_op(problem: Problem, device: torch.device, job: settings.ProgramJob | None) -> int:
+    how: dict[str, Any] = {}
+    if job:
+        how = {
+            "db": job.db,
+            "quick": job.quick,
+            "retune": bool(job.since),
+            "timeout": job.timeout_s,
+            "label": job.label,
+        }
     try:
-        if job is None:
-            log.warning("tuning %s now, since on_miss is 'tune'", problem)
-            report = tune(problem.op, problem.shape, device=str(device))
-        else:
-            with Journal(job).turn():
-                report = tune(
-                    problem.op,
-                    problem.shape,
-                    device=str(device),
-                    db=job.db,
-                    quick=job.quick,
-                    retune=bool(job.since),
-                    timeout=job.timeout_s,
-                    label=job.label,
-                )
-            Journal(job).note(Reached(problem, devices.target_of(device), report.candidates, report.timed))
+        report = tune(problem.op, problem.shape, device=str(device), **how)
     except TunedbError as error:
         log.warning("%s stays untuned: %s", problem, error)
         return 0
+    if job:
+        Journal(job).note(Reached(problem, devices.target_of(device), report.candidates, report.timed))
     if report.interrupted:
         raise KeyboardInterrupt
     return report.timed
 
 
-def tune_kernel(call: "Call") -> int:
-    """Gives the number of candidates tried."""
-    if call.index >= 0 and torch.cuda.is_current_stream_capturing():
-        log.warning("%s stays untuned: its first call is inside a CUDA graph capture", call.problem)
-        return 0
-    if (job := _job()) is None:
-        log.warning("tuning %s now, since on_miss is 'tune'", call.problem)
-    try:
-        with Journal(job).turn() if job else nullcontext(), torch.no_grad():
-            return tune_call(call, job)
-    except torch.OutOfMemoryError:
-        log.warning("%s stays untuned: there is no memory for two more copies of its arguments", call.problem)
-        return 0
+def _tune_kernel(call: KernelCall, index: int, job: settings.ProgramJob | None) -> int:
+    case, target, journal = LiveCase(call), devices.target_at(index), job and Journal(job)
+    with Writer(Path(job.db) if job else settings.writable_database()) as writer, ExitStack() as stack, torch.no_grad():
+        writer.declare(call.op.spec)
+        with closing(Reader(writer.path)) as reader:
+            problem, task = _task(case, target, reader, job)
+        if journal:
+            journal.note(Reached(problem, target, len(task.legal)))
+        if task.done:
+            return 0
+        worker = stack.enter_context(closing(Worker(torch.device("cpu") if index < 0 else torch.device("cuda", index))))
+        try:
+            monitor = _monitor(case.function, worker.open(case), index, job and job.label)
+        except TunedbError as error:  # as when there is no memory for two more copies of its arguments
+            log.warning("%s stays untuned: %s", problem, error)
+            return 0
+        forks = None
+        if not all(binary.is_compiled() for binary in case.specialise(target, task.missing)):
+            triton_adapter.prepare_to_compile()
+            forks = stack.enter_context(ForkServer(inherit=True))
+        (pool := stack.enter_context(CompilePool(forks, (), target))).submit(case, task.missing)
+        tuning = TaskRun(
+            InProgramClient(worker, task, monitor.run, writer, journal), pool, monitor, task, Exhaustive(task)
+        )
+        buffer = stack.enter_context(WriteBuffer(writer))
+        for step in (tuning.screens, tuning.final):
+            for batch in step():
+                buffer.add(batch)
+            buffer.save()  # a finalist may take the program with it
+    if journal:
+        journal.note(Reached(problem, target, len(task.legal), buffer.screens, pool.needed))
+    return buffer.screens
 
 
-def _job() -> settings.Job | None:
-    """A process may outlive its job."""
-    job = settings.policy().job
-    return job if job and Path(job.folder).is_dir() else None
+def _task(case: LiveCase, target: Target, reader: Reader, job: settings.ProgramJob | None) -> tuple[Problem, Task]:
+    """The call's own; or that of another problem of its bucket, if one is tuned and up to date."""
+
+    def task(problem: Problem) -> tuple[Problem, Task]:
+        history = reader.history(problem, target)
+        return problem, task_for(case, target, *history, quick=bool(job and job.quick), since=(job and job.since) or "")
+
+    spec, own = case.op.spec, task(case.problem)
+    tuned = {t.problem: None for t in reader.tunings(spec, case.problem.traits) if t.target == target}
+    mates = (task(problem) for problem in tuned if bucket_of(spec, problem) == bucket_of(spec, case.problem))
+    return next((mate for mate in mates if mate[1].done), own) if own[1].missing else own
+
+
+@cache
+def _monitor(function: Any, method: str, index: int, label: str | None) -> Monitor:
+    """A kernel's tunings in one process are one run."""
+    uuid = devices.uuid_of(torch.device("cuda", index)) if index >= 0 else None
+    return Monitor(new_run([function], method, label), uuid, workers=0)

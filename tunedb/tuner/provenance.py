@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from .. import __version__, settings
-from ..records import Run, now
+from ..core import settings
+from ..core.records import Run, now
+from ..core.version import __version__
 
 
 def new_run(functions: Iterable[Callable[..., object]], method: str, label: str | None) -> Run:

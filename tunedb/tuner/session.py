@@ -3,112 +3,111 @@
 import logging
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing, suppress
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from contextlib import closing, nullcontext, suppress
+from functools import cache
 from queue import Empty
+from typing import TypeVar
 
-from .. import registry
-from ..database import Database
-from ..errors import TunedbError, UsageError
-from ..formats import vllm
-from ..records import Problem, Target, Tuning, now
+from ..core.errors import TunedbError, UsageError
+from ..core.records import Target, Tuning, now
+from ..lookup.catalog import Catalog
 from ..report.results import JobReport, summarise
 from ..runtime import serving
 from ..store.reader import Reader
 from ..store.writer import Writer
-from . import handoff
-from .atlas import Atlas
-from .check import bytes_needed
-from .compiler import CompilePool, cores
-from .crew import Crew, LocalCrew, News
-from .dispatch import Budget, dispatch
-from .ledger import Ledger
-from .processes import Nursery
+from .execute.compile_pool import CompilePool, cores
+from .execute.gpu_pool import GpuPool, LocalGpus, Update
+from .execute.modules import modules_of
+from .execute.processes import ForkServer
+from .execute.scheduler import schedule
+from .execute.worker_client import Machine
+from .execute.write_buffer import WriteBuffer
+from .measure.case import Case
+from .measure.op_case import OpCase
+from .measure.replay_case import cases_of
+from .options import Options
 from .provenance import new_run
-from .schedule import Task, cost, task_for
-from .worker import Machine
+from .search.budget import Budget
+from .search.priors import Priors, suggestions
+from .search.task import Task, task_for
+from .selection import Selection
 
 log = logging.getLogger("tunedb")
 
 COMPILE_S = 0.7  # for estimates: one binary on one core
 WORTH_A_ROUND = 0.05  # the share of a budget that must be left to go over the problems again
 
+T = TypeVar("T")
 Todo = Mapping[Target, Sequence[Task]]
 
 
-@dataclass(frozen=True)
-class Options:
-    path: Path
-    device: str | None
-    quick: bool
-    retune: bool
-    dry_run: bool
-    timeout_s: float
-    label: str | None
-    progress: Callable[[float, str], None]
-    budget_s: float | None = None
-    ray: str | None = None
-    layered: bool = False  # whether a search may learn from every layer, or only from `path`
-
-
-def run_job(nursery: Nursery, problems: Sequence[Problem], options: Options) -> JobReport:
-    started = time.monotonic()
-    with _crew(nursery, problems, options) as crew:
+def run_job(forks: ForkServer, selection: Selection, options: Options) -> JobReport:
+    cases, started = _cases(selection, options), time.monotonic()
+    with _gpus(forks, cases, options) as gpus:
         since = now() if options.retune else ""
-        tasks = {target: _tasks(problems, target, options, since) for target in crew.machines}
+        tasks = {target: _tasks(cases, target, options, since) for target in gpus.machines}
         todo = _unfinished(tasks)
-        for target, machines in crew.machines.items():
+        for target, machines in gpus.machines.items():
             machines[:] = _with_room(todo[target], machines)
-        report = JobReport(
-            options.path,
-            ", ".join(dict.fromkeys(target.gpu for target in tasks)),
-            len(problems) * len(tasks),
-            sum(task.legal for group in tasks.values() for task in group),
-        )
+        names = ", ".join(dict.fromkeys(target.gpu for target in tasks))
+        legal = sum(len(task.legal) for group in tasks.values() for task in group)
+        report = JobReport(options.path, names, len(cases) * len(tasks), legal)
         if options.dry_run:
-            return _estimate(nursery, crew, todo, options, report)
-        if any(todo.values()) or not problems:  # an empty shard still leaves a file to merge
+            return _estimate(gpus, todo, options, report)
+        if any(todo.values()) or not cases:  # an empty shard still leaves a file to merge
             with Writer(options.path) as writer:
-                for op in dict.fromkeys(problem.op for problem in problems):
-                    writer.declare(registry.spec(op))
-                _tune(crew, todo, writer, options, since, report)
-        lost = [target.gpu for target, machines in crew.machines.items() if not machines]
+                for op in {case.problem.op: case.op for case in cases}.values():
+                    writer.declare(op.spec)
+                _tune(gpus, todo, writer, options, since, report)
+        lost = [target.gpu for target, machines in gpus.machines.items() if not machines]
     if lost:
         raise TunedbError(f"every {lost[0]} has left the cluster; what was finished is saved")
-    with Database(options.path) as database:
-        for target in tasks:
-            results = summarise(database, problems, target)
+    with Catalog(options.path) as catalog:
+        for target, group in tasks.items():
+            results = summarise(catalog, [(task.case.problem, task.target) for task in group])
             if options.budget_s:  # a problem that was not reached has no result, and is no failure
-                after = _tasks(problems, target, options)
+                after = _tasks(cases, target, options)
                 results = [result for result, task in zip(results, after, strict=True) if result.backend or task.done]
             report.results += results
     report.seconds = time.monotonic() - started
     return report
 
 
-def _crew(nursery: Nursery, problems: Sequence[Problem], options: Options) -> Crew:
-    ops = [registry.declared[name] for name in dict.fromkeys(problem.op for problem in problems)]
+def _cases(selection: Selection, options: Options) -> list[Case]:
+    """Shards are dealt from the costliest, back and forth, so that they take alike times. No database has a say."""
+    part, parts = options.shard
+
+    def dealt(items: Sequence[T]) -> list[T]:
+        return [item for place, item in enumerate(items) if place % (2 * parts) in (part, 2 * parts - 1 - part)]
+
+    problems, calls = dealt(selection.problems(bool(options.budget_s) or parts > 1)), dealt(selection.calls)
+    if not (cases := [*cases_of(calls), *map(OpCase, problems)]) and calls:
+        raise TunedbError("none of the folder's calls can be replayed here")
+    return cases
+
+
+def _gpus(forks: ForkServer, cases: Sequence[Case], options: Options) -> GpuPool:
     if options.ray is None:
-        return LocalCrew(nursery, handoff.modules_of(ops), options.device, options.timeout_s)
+        return LocalGpus(forks, modules_of(cases), options.device, options.timeout_s)
     try:
-        from .cluster import RayCrew
+        from .execute.cluster import RayGpus
     except ModuleNotFoundError as error:
         raise UsageError(f'--ray needs Ray ({error}): pip install "tunedb[ray]"') from error
-    return RayCrew(options.ray, ops, options.device, options.timeout_s)
+    return RayGpus(options.ray, cases, options.device, options.timeout_s)
 
 
 def _unfinished(tasks: Todo) -> Todo:
     return {target: [task for task in group if not task.done] for target, group in tasks.items()}
 
 
-def _estimate(nursery: Nursery, crew: Crew, todo: Todo, options: Options, report: JobReport) -> JobReport:
+def _estimate(gpus: GpuPool, todo: Todo, options: Options, report: JobReport) -> JobReport:
     for target, tasks in todo.items():
-        with CompilePool(nursery, (), target, dry_run=True) as pool:
+        with CompilePool(None, (), target) as pool:
             for task in tasks:
-                pool.submit(task.problem, task.missing)
-        timing_s = sum(cost(task, target, len(task.missing), final=True) for task in tasks) / len(crew.machines[target])
+                pool.submit(task.case, task.missing)
+                pool.forget(task.case)
+        timing_s = sum(task.cost(len(task.missing), final=True) for task in tasks) / len(gpus.machines[target])
         report.timed += sum(len(task.missing) for task in tasks)
         report.compiled += pool.needed
         report.seconds = max(report.seconds, timing_s + pool.needed * COMPILE_S / cores())
@@ -116,33 +115,34 @@ def _estimate(nursery: Nursery, crew: Crew, todo: Todo, options: Options, report
     return report
 
 
-def _tune(crew: Crew, todo: Todo, writer: Writer, options: Options, since: str, report: JobReport) -> None:
+def _tune(gpus: GpuPool, todo: Todo, writer: Writer, options: Options, since: str, report: JobReport) -> None:
     """With a budget, each round is a run of its own, and takes up the problems where the last one left them."""
-    ops = {task.problem.op: registry.declared[task.problem.op] for tasks in todo.values() for task in tasks}
+    by_op = {task.case.problem.op: task.case for tasks in todo.values() for task in tasks}
     if options.budget_s:  # or else a run after one that was too short would not get any further
         todo = {target: sorted(tasks, key=lambda task: bool(task.finalists)) for target, tasks in todo.items()}
-    with Database(None if options.layered and options.budget_s else options.path) as known, Ledger(writer) as ledger:
-        specs = {name: op.spec for name, op in ops.items()}
-        budget = Budget(options.budget_s, Atlas(known, specs)) if options.budget_s else None
-        started, gpus = time.monotonic(), sum(map(len, crew.machines.values()))
+    layered = options.budget_s and options.db is None  # whether a search may learn from every layer
+    with Catalog(None if layered else options.path) as known, WriteBuffer(writer) as buffer:
+        specs = {name: case.op.spec for name, case in by_op.items()}
+        budget = Budget(options.budget_s, Priors(known, specs)) if options.budget_s else None
+        started, count = time.monotonic(), sum(map(len, gpus.machines.values()))
         try:
             while any(todo.values()):
-                run, before = new_run([op.reference for op in ops.values()], "", options.label), ledger.screens
-                dispatch(crew, todo, run, ledger, budget, options.progress)
-                ledger.save()
-                if not budget or budget.left < WORTH_A_ROUND * budget.seconds or ledger.screens == before:
+                run, before = new_run([case.function for case in by_op.values()], "", options.label), buffer.screens
+                schedule(gpus, todo, run, buffer, budget, options.progress)
+                buffer.save()
+                if not budget or budget.left < WORTH_A_ROUND * budget.seconds or buffer.screens == before:
                     break
-                todo = _unfinished({t: _tasks([task.problem for task in todo[t]], t, options, since) for t in todo})
+                todo = _unfinished({t: _tasks([task.case for task in todo[t]], t, options, since) for t in todo})
         except KeyboardInterrupt:
             report.interrupted = True
             with suppress(Empty):
-                while isinstance(news := crew.news.get_nowait(), News):
-                    if news.batch:
-                        ledger.add(news.batch)
+                while isinstance(update := gpus.updates.get_nowait(), Update):
+                    if update.batch:
+                        buffer.add(update.batch)
         finally:
             serving.forget()
-    report.timed, report.compiled = ledger.screens, crew.compiled()
-    report.gpu_seconds = (time.monotonic() - started) * gpus
+    report.timed, report.compiled = buffer.screens, gpus.compiled()
+    report.gpu_seconds = (time.monotonic() - started) * count
 
 
 def _with_room(tasks: Sequence[Task], machines: list[Machine]) -> list[Machine]:
@@ -156,38 +156,38 @@ def _with_room(tasks: Sequence[Task], machines: list[Machine]) -> list[Machine]:
 
 def refuse_if_too_large(task: Task, machine: Machine) -> int:
     """Gives the bytes that it needs."""
-    problem = task.problem
     try:
-        needed = bytes_needed(registry.declared[problem.op], problem, machine.target, [*task.screened, *task.missing])
+        needed = task.case.bytes_needed(task.target, [*task.screened, *task.missing])
     except (RuntimeError, TypeError) as error:
         if "overflow" not in str(error).lower():
             raise
         needed = 2**63
     if needed > machine.free_bytes:
         raise UsageError(
-            f"{problem} does not fit in memory: checking and timing it takes about {needed / 2**30:,.1f} GiB, "
-            f"and {machine.target.gpu} has {machine.free_bytes / 2**30:,.1f} GiB free. Tune a smaller shape"
+            f"{task.case.problem} does not fit in memory: checking and timing it takes about "
+            f"{needed / 2**30:,.1f} GiB, and {machine.target.gpu} has {machine.free_bytes / 2**30:,.1f} GiB free. "
+            "Tune a smaller shape"
         )
     return needed
 
 
-def _tasks(problems: Sequence[Problem], target: Target, options: Options, since: str = "") -> list[Task]:
+def _tasks(cases: Sequence[Case], machine: Target, options: Options, since: str = "") -> list[Task]:
     """Only the runs from `since` on count."""
 
-    def task(problem: Problem, reader: Reader | None) -> Task:
+    @cache
+    def tunings_of(op: str) -> list[Tuning]:
+        return reader.tunings(spec) if reader and (spec := reader.spec(op)) else []
+
+    def task(case: Case) -> Task:
+        problem, target = case.problem, case.target_on(machine)
         history = reader.history(problem, target) if reader else ([], [])
-        op, suggested = registry.declared[problem.op], vllm.suggestions(problem, imported)
-        found = task_for(op, problem, target, *history, quick=options.quick, suggested=suggested, since=since)
+        suggested = suggestions(problem, tunings_of) if options.quick or options.budget_s else ()
+        found = task_for(case, target, *history, quick=options.quick, suggested=suggested, since=since)
         if not found.legal:
             raise UsageError(
                 f"{problem} has no legal candidate on {target.gpu}: no back end takes this device and shape"
             )
         return found
 
-    imported: list[Tuning] = []
-    if not os.access(options.path, os.F_OK):
-        return [task(problem, None) for problem in problems]
-    with closing(Reader(options.path)) as reader:
-        if (options.quick or options.budget_s) and (spec := reader.spec(vllm.MOE)):
-            imported = reader.tunings(spec)
-        return [task(problem, reader) for problem in problems]
+    with closing(Reader(options.path)) if os.access(options.path, os.F_OK) else nullcontext() as reader:
+        return [*map(task, cases)]

@@ -4,47 +4,40 @@ import json
 import logging
 import time
 from collections.abc import Sequence
-from itertools import groupby
 from pathlib import Path
 
-from .. import programs, recording, registry, settings
-from ..database import Database
-from ..errors import TunedbError
-from ..files import scratch
-from ..records import now
+from ..core import registry, settings
+from ..core.errors import TunedbError
+from ..core.files import scratch
+from ..core.records import now
+from ..lookup.catalog import Catalog
 from ..report.results import JobReport, summarise
 from ..store.writer import Writer
-from ..workload import counted
-from .job import Progress, tune
-from .journal import Journal, Reached
+from ..workloads import call_counts, programs
+from ..workloads.workload import counted
+from .execute.journal import Journal, Reached
+from .options import Options, Progress
+from .selection import select
+from .start import tune_selection
 
 log = logging.getLogger("tunedb")
 
 
-def tune_program(
-    command: Sequence[str],
-    patch_triton: bool,
-    path: Path,
-    quick: bool,
-    retune: bool,
-    timeout_s: float,
-    label: str | None,
-    progress: Progress | None,
-) -> JobReport:
-    started = time.monotonic()
-    with Writer(path):
+def tune_program(command: Sequence[str], patch_triton: bool, options: Options) -> JobReport:
+    started, since = time.monotonic(), now() if options.retune else None
+    with Writer(options.path):
         pass  # the program reads it from its first call on
     with scratch() as folder:
-        job = settings.Job(str(folder), str(path), quick, now() if retune else None, timeout_s, label)
-        status = _run_to_the_end(command, patch_triton, job, progress or (lambda *_: None))
-        reached, calls = Journal(job).reached(), recording.collected(folder)
+        job = settings.ProgramJob(
+            str(folder), str(options.path), options.quick, since, options.timeout_s, options.label
+        )
+        status = _run_to_the_end(command, patch_triton, job, options.progress)
+        reached, calls = Journal(job).reached(), call_counts.collected(folder)
 
-    report = _report(path, reached)
+    report = _report(options.path, reached)
     # Any other op was tuned on the spot, by the program that declares it.
     if installed := [line for line in counted(calls.items()) if line["op"] in registry.announced()]:
-        ops = tune(
-            workload=installed, db=path, quick=quick, retune=retune, timeout=timeout_s, label=label, progress=progress
-        )
+        ops = tune_selection(select((), workload=installed), options)
         for total in ("problems", "candidates", "timed", "compiled", "results"):
             setattr(report, total, getattr(report, total) + getattr(ops, total))
         report.gpu, report.interrupted = ops.gpu, ops.interrupted
@@ -55,7 +48,9 @@ def tune_program(
     return report
 
 
-def _run_to_the_end(command: Sequence[str], patch_triton: bool, job: settings.Job, progress: Progress) -> int | None:
+def _run_to_the_end(
+    command: Sequence[str], patch_triton: bool, job: settings.ProgramJob, progress: Progress
+) -> int | None:
     journal, known = Journal(job), set[object]()
 
     def watch() -> None:
@@ -82,7 +77,6 @@ def _report(path: Path, reached: Sequence[Reached]) -> JobReport:
     distinct = sorted({(r.problem, r.target): r for r in reached}.values(), key=lambda r: (r.target.gpu, r.problem.op))
     report = JobReport(path, distinct[0].target.gpu if distinct else "", len(distinct), sum(r.legal for r in distinct))
     report.timed, report.compiled = sum(r.timed for r in reached), sum(r.compiled for r in reached)
-    with Database(path) as database:
-        for target, group in groupby(distinct, key=lambda r: r.target):
-            report.results += summarise(database, [r.problem for r in group], target)
+    with Catalog(path) as catalog:
+        report.results = summarise(catalog, [(r.problem, r.target) for r in distinct])
     return report

@@ -2,26 +2,32 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from .. import registry, shapes
-from ..database import Database
-from ..errors import TunedbError, UsageError
+from ..core import registry, shapes
+from ..core.errors import TunedbError, UsageError
+from ..core.kernel_names import is_kernel
+from ..core.records import Candidate, Measurement, Problem, Target, Tuning
 from ..lookup import staleness
+from ..lookup.catalog import Catalog
 from ..lookup.ranking import standings, within_noise
-from ..records import Candidate, Measurement, Target, Tuning
 from ..report.results import tuned
-from . import contest, handoff
-from .bench import Bench
-from .compiler import CompilePool
-from .job import Progress, require_timeout
-from .processes import Nursery
-from .schedule import Task
+from ..runtime.devices import INTERPRETER
+from .execute.compile_pool import CompilePool
+from .execute.gpu_runner import Assignment, GpuRunner
+from .execute.modules import modules_of
+from .execute.processes import ForkServer
+from .execute.worker_client import Machine, WorkerClient, machine_of
+from .measure.case import Case
+from .measure.op_case import OpCase
+from .measure.replay_case import cases_of
+from .options import Options
+from .search.task import Task
+from .selection import select
 from .session import refuse_if_too_large
-from .worker import Worker
 
 log = logging.getLogger("tunedb")
 
@@ -51,75 +57,81 @@ class Verified:
         return self.status not in ("ok", "drifted")
 
 
-def verify(
-    db: Path | None, ops: Sequence[str], device: str | None, threshold: float, timeout_s: float, progress: Progress
-) -> list[Verified]:
-    require_timeout(timeout_s)
-    with Database(db) as database, Nursery() as nursery:
-        modules = handoff.modules_of(registry.load(op) for op in ops or database._op_names() if op in registry.names())
-        tunings, skipped = [*tuned(database, ops)], Counter[str]()
-        bench = Bench(nursery, modules, device, timeout_s)
-        machine = bench.ask(Worker.machine)
-        work = []
-        for tuning in tunings:
-            if not staleness.same_gpu(tuning.target, machine.target):
-                skipped[f"tuned on {tuning.target.gpu}"] += 1
-            elif tuning.problem.op not in registry.declared:
-                skipped[f"of {tuning.problem.op}, which is not a declared op here"] += 1
-            elif ranked := standings(tuning, finalists_only=True).ranked:
-                task = _task(tuning, ranked[0].candidate, machine.target)
-                try:
-                    if task.missing:
-                        refuse_if_too_large(task, machine)
-                    work.append((task, tuning, ranked[0]))
-                except UsageError:
-                    skipped["that do not fit in memory"] += 1
-        for reason, count in skipped.items():
-            log.warning("skipping %d problems %s", count, reason)
-        if not work:
-            raise TunedbError(f"there is nothing that can be verified on {machine.target.gpu}")
-
+def verify(ops: Sequence[str], replay: Path | None, threshold: float, options: Options) -> list[Verified]:
+    with Catalog(options.db) as catalog, ForkServer() as forks:
+        if replay is None:
+            tunings = [*tuned(catalog, ops)]
+            cases: list[Case] = [OpCase(t.problem) for t in tunings if t.problem.op in registry.names()]
+        else:
+            selection = select(ops, replay=replay)
+            cases = [*cases_of(selection.calls), *map(OpCase, selection.problems(False))]
+            wanted = {case.problem for case in cases}
+            stored = sorted({problem.op for problem in wanted} & {*catalog.op_names()})
+            tunings = [t for t in (tuned(catalog, stored) if stored else ()) if t.problem in wanted]
+        client = WorkerClient(forks, modules := modules_of(cases), options.device, options.timeout_s)
+        work = _work(tunings, {case.problem: case for case in cases}, machine := client.ask(machine_of))
         results = []
-        with CompilePool(nursery, modules, machine.target) as pool:
-            compiling = [pool.submit(task.problem, task.missing) for task, *_ in work]
-            for place, (task, tuning, stored) in enumerate(work):
-                progress((place + 1) / (len(work) + 1), str(task.problem))
-                rows = _measure(bench, task, compiling[place], stored)
-                results.append(_judge(task, tuning, stored, rows, machine.target, threshold))
+        with CompilePool(forks, modules, machine.target) as pool:
+            runner, run = GpuRunner(client, machine, pool), work[0][1].run
+            for task, *_ in work:
+                pool.submit(task.case, task.missing)
+            for place, (task, tuning, winner) in enumerate(work):
+                options.progress((place + 1) / (len(work) + 1), str(tuning.problem))
+                batches = runner.work(Assignment(task, machine.target, run)) if task.missing else ()
+                rows = {m.candidate: m for batch in batches for m in batch.rows}
+                results.append(_judge(task, tuning, winner, rows, threshold))
     return results
 
 
-def _task(tuning: Tuning, winner: Candidate, target: Target) -> Task:
+def _work(
+    tunings: Sequence[Tuning], cases: Mapping[Problem, Case], machine: Machine
+) -> list[tuple[Task, Tuning, Measurement]]:
+    work, skipped = [], Counter[str]()
+    for tuning in tunings:
+        op, case = tuning.problem.op, cases.get(tuning.problem)
+        if not staleness.same_gpu(tuning.target, target := case.target_on(machine.target) if case else machine.target):
+            skipped[f"tuned on {tuning.target.gpu}"] += 1
+        elif case is None:
+            skipped[f"of {op}, which is not a declared op here" + "; a kernel needs --replay" * is_kernel(op)] += 1
+        elif ranked := standings(tuning, finalists_only=True).ranked:
+            task = _task(case, target, ranked[0].candidate)
+            try:
+                if task.missing:
+                    refuse_if_too_large(task, machine)
+                work.append((task, tuning, ranked[0]))
+            except UsageError:
+                skipped["that do not fit in memory"] += 1
+    for reason, count in skipped.items():
+        log.warning("skipping %d problems %s", count, reason)
+    if not work:
+        raise TunedbError(f"there is nothing that can be verified on {machine.target.gpu}")
+    return work
+
+
+def _task(case: Case, target: Target, winner: Candidate) -> Task:
     """A config that the op does not accept is never launched: the file may be a stranger's."""
-    op, problem = registry.declared[tuning.problem.op], tuning.problem
     try:
-        default, legal = (
-            op.default(problem, target),
-            op.accepts(winner, shapes.problem_of(op.spec, problem.shape), target),
-        )
+        shapes.problem_of(case.op.spec, case.problem.shape)
+        legal = case.candidates(target)
     except (UsageError, KeyError):  # its traits are not the op's
-        default, legal = None, False
-    entrants = [*dict.fromkeys(filter(None, (default, winner)))] if legal else []
-    return Task(op, problem, default, len(entrants), entrants, {}, [winner], False, False)
-
-
-def _measure(bench: Bench, task: Task, compiling: Any, stored: Measurement) -> dict[Candidate, Measurement]:
-    rows = {c: Measurement(c, "", stored.run, "screen", *o) for c, o in contest.screen(bench, task, compiling)}
-    finals = contest.final(bench, task, {c: m for c, m in rows.items() if not m.failure})
-    return rows | {c: Measurement(c, "", stored.run, "final", *outcome) for c, outcome in finals.items()}
+        legal = []
+    entrants = [*dict.fromkeys([legal[0], winner])] if winner in legal else []
+    return Task(case, target, legal, entrants, {}, [winner], voters=legal)
 
 
 def _judge(
-    task: Task, tuning: Tuning, stored: Measurement, rows: dict[Candidate, Measurement], here: Target, threshold: float
+    task: Task, tuning: Tuning, stored: Measurement, rows: dict[Candidate, Measurement], threshold: float
 ) -> Verified:
-    winner, problem = stored.candidate, task.problem
-    stale = staleness.stale(tuning.target, here) + ["source"] * (task.op.source(winner.backend) != stored.source)
+    winner, problem, here = stored.candidate, tuning.problem, task.target
+    stale = staleness.stale(tuning.target, here) + ["source"] * (not task.case.op.is_current(stored))
     found = Verified(problem.op, here.gpu, problem.shape, winner.backend, winner.config, stale, stored.time_us, "ok")
-    if (now := rows.get(winner)) is None:
+    if not task.missing:
         return replace(found, status="illegal", reason="the op does not accept this config here, and never launches it")
-    if now.failure or not now.time_us:
-        return replace(found, status="failed", reason=f"{now.failure}: {now.reason}")
-    default = rows.get(task.default or winner, now)
+    if (now := rows.get(winner)) is None or now.failure or not now.time_us:
+        return replace(found, status="failed", reason=f"{now.failure}: {now.reason}" if now else "it does not run")
+    if here == INTERPRETER:  # whose times mean nothing
+        return found
+    default = rows.get(task.default, now)
     drift, gain = stored.time_us and now.time_us / stored.time_us, default.time_us and default.time_us / now.time_us
     found = replace(found, time_us=now.time_us, default_us=default.time_us, drift=drift, gain=gain)
     if gain and 1 / gain > 1 + threshold and not within_noise(now, default):

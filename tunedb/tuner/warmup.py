@@ -1,30 +1,33 @@
-"""Compiling, ahead of the first request, every binary that a workload can reach."""
+"""Compiling, ahead of the first request, every binary that a workload or a replay folder can reach."""
 
 import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import wait
 from contextlib import suppress
 from functools import cache, partial
 from math import gcd
 from pathlib import Path
 from typing import Any
 
-from .. import registry
-from .. import workload as workloads
-from ..database import Database
-from ..errors import UsageError
+from ..core import registry, settings
+from ..core.errors import UsageError
+from ..core.records import Candidate, Problem, Target
 from ..lookup.buckets import span
-from ..records import Candidate, Problem, Target
+from ..lookup.catalog import Catalog
 from ..runtime import devices, serving
-from ..runtime.binding import bind
-from ..runtime.definition import Op
-from ..runtime.plan import META, Plan
+from ..runtime.op import load
 from ..runtime.triton_adapter import Binary
-from . import handoff
-from .check import tensors
-from .compiler import CompilePool
-from .processes import Nursery
+from ..workloads import replay_folder
+from ..workloads import workload as workloads
+from .execute.compile_pool import CompilePool
+from .execute.modules import modules_of
+from .execute.processes import ForkServer
+from .measure.case import Case
+from .measure.op_case import OpCase, tensors
+from .measure.replay_case import cases_of
+from .selection import select
+
+Use = Callable[[Case, Candidate], list[Binary]]
 
 IN_PROCESS = 4  # so few binaries compile here sooner than a pool could start
 
@@ -32,50 +35,75 @@ IN_PROCESS = 4  # so few binaries compile here sooner than a pool could start
 def warmup(workload: workloads.Workload, device: str | None = None) -> dict[str, int]:
     """Compile and load every binary that the workload can reach, for every size in its ranges.
 
+    It may also be a replay folder, whose kernels are then covered too. That imports code, so it must be trusted.
+
     Gives the number of `binaries`, and how many of them had to be `compiled`. With `on_miss="error"`, a problem that is
     not tuned raises here, before it can in production. Nothing is run, and nothing is tuned.
     """
-    entries = [workloads.entry_of(line, registry.spec) for line in workloads.of_ops(workload)]
-    where = devices.pick(None if device is None else str(device))
-    return _prepare(entries, devices.target_of(where), serving.database, partial(bind, device=where))
+    entries, kernels = _read((), *((None, workload) if replay_folder.is_folder(workload) else (workload, None)))
+    target, catalog = devices.target_of(where := devices.pick(None if device is None else str(device))), serving.rows()
+    cases = [*kernels, *_op_cases(entries, target, catalog)]
+    return _prepare(cases, target, catalog, lambda case, candidate: case.load(candidate, target, where))
 
 
 def compile_ahead(
-    ops: Sequence[str], workload: workloads.Workload | None, gpu: str | None, db: Path | None, out: Path
+    ops: Sequence[str], workload: Path | None, replay: Path | None, gpu: str | None, db: Path | None, out: Path
 ) -> dict[str, Any]:
     """Fill the Triton cache `out` for a GPU that need not be here. With no workload, cover every tuned bucket."""
-    with Database(db) as database:
-        target = database._target(gpu)
-        if target.device == "cpu":
+
+    def build(case: Case, candidate: Candidate) -> list[Binary]:
+        for binary in (binaries := case.binaries(candidate, target)):
+            binary.compile()
+        return binaries
+
+    with Catalog(db) as catalog:
+        if (target := catalog.target(gpu)).device == "cpu":
             raise UsageError("the CPU's back ends need no compiling; name a GPU with --gpu")
-        if workload is None:
-            entries = list(_tuned_buckets(database, ops or registry.names(), target))
-        else:
-            entries = [workloads.entry_of(line, registry.spec) for line in workloads.of_ops(workload, ops)]
-        if not entries:
+        entries, kernels = _read(ops, workload, replay)
+        if workload is None and replay is None:
+            entries = list(_tuned_buckets(catalog, ops or registry.names(), target))
+        if not entries and not kernels:
             raise UsageError(f"there is nothing to compile for {target.gpu}: tune first, or give a --workload")
         out.mkdir(parents=True, exist_ok=True)
         os.environ["TRITON_CACHE_DIR"] = str(out.absolute())
-        counts = _prepare(entries, target, lambda: database, lambda plan: [b.compile() for b in plan._binaries()])
+        rows = Catalog([]) if settings.policy().disabled else catalog
+        counts = _prepare([*kernels, *_op_cases(entries, target, rows)], target, rows, build)
     return {"gpu": target.gpu, "folder": str(out), **counts}
 
 
-def _tuned_buckets(database: Database, ops: Iterable[str], target: Target) -> Iterator[workloads.Entry]:
+def _read(ops: Sequence[str], workload: Any, replay: Any) -> tuple[list[workloads.Entry], list[Case]]:
+    lines, kernels = [] if workload is None else workloads.of_ops(workload, ops), []
+    if replay is not None:
+        selection = select(ops, replay=replay)
+        lines, kernels = [*lines, *selection.lines], cases_of(selection.calls)
+    return [workloads.entry_of(line, registry.spec) for line in lines], kernels
+
+
+def _tuned_buckets(catalog: Catalog, ops: Iterable[str], target: Target) -> Iterator[workloads.Entry]:
     for spec in map(registry.spec, ops):
-        for problem in {t.problem for t in database._tunings(spec.name) if t.target.arch == target.arch}:
+        for problem in {t.problem for t in catalog.tunings(spec.name) if t.target.arch == target.arch}:
             sizes = {name: [span(spec.sizes[name], size)] for name, size in problem.sizes}
             yield workloads.Entry(spec, sizes | {name: [value] for name, value in problem.traits}, 1)
 
 
-def _calls(op: Op, problem: Problem) -> list[list[Any]]:
-    """The problem's arguments, with and without each optional tensor whose absence leaves it the same problem."""
-    calls = [list(op.inputs(problem, META))]
-    for place, parameter in enumerate(inspect.signature(op.reference).parameters.values()):
-        if parameter.default is None and tensors(calls[0][place : place + 1]):
-            for args in [[*args[:place], None, *args[place + 1 :]] for args in calls]:
-                with suppress(UsageError):
-                    calls += [args] if op.problem(args) == problem else []
-    return calls
+def _op_cases(entries: Sequence[workloads.Entry], target: Target, catalog: Catalog) -> list[Case]:
+    """Only for the sizes that Triton, or a back end, could specialise differently."""
+    kinds: dict[object, Problem] = {}
+
+    @cache
+    def known(op: str) -> set[Problem]:
+        pinned = (override.problem for override in catalog.overrides(op))
+        return {*(tuning.problem for tuning in catalog.tunings(op)), *filter(None, pinned)}
+
+    for entry in entries:
+        op, ranged = load(entry.spec.name), [n for n, b in entry.spec.sizes.items() if b != "exact"]
+        for problem in entry.representatives(_alike(known(op.name), entry)):
+            offer = next(serving.offers(op, problem, target, catalog))
+            sizes = tuple(
+                (gcd(v, 16), v.bit_length(), v.bit_count() == 1) if name in ranged else v for name, v in problem.sizes
+            )
+            kinds.setdefault((op.name, problem.traits, sizes, offer.candidate, offer.match), problem)
+    return [case for problem in kinds.values() for case in _variants(problem)]
 
 
 def _alike(problems: Iterable[Problem], entry: workloads.Entry) -> Iterator[Problem]:
@@ -86,43 +114,32 @@ def _alike(problems: Iterable[Problem], entry: workloads.Entry) -> Iterator[Prob
     )
 
 
-def _prepare(
-    entries: Sequence[workloads.Entry], target: Target, source: Callable[[], Database], use: Callable[[Plan], object]
-) -> dict[str, int]:
-    # Plans are made only for the sizes that Triton, or a back end, could specialise differently.
-    kinds: dict[object, Problem] = {}
+def _variants(problem: Problem) -> list[OpCase]:
+    """With and without each optional tensor whose absence leaves it the same problem."""
+    cases = [whole := OpCase(problem)]
+    for place, parameter in enumerate(inspect.signature(whole.op.reference).parameters.values()):
+        if parameter.default is None and tensors(whole.stand_ins[place : place + 1]):
+            for case in [OpCase(problem, [*case.absent, place]) for case in cases]:
+                with suppress(UsageError):
+                    cases += [case] if whole.op.problem(case.stand_ins) == problem else []
+    return cases
 
-    @cache
-    def known(op: str) -> set[Problem]:
-        pinned = (override.problem for override in source()._overrides(op))
-        return {*(tuning.problem for tuning in source()._tunings(op)), *filter(None, pinned)}
 
-    for entry in entries:
-        op, ranged = registry.declared[entry.spec.name], [n for n, b in entry.spec.sizes.items() if b != "exact"]
-        for problem in entry.representatives(_alike(known(op.name), entry)):
-            offer = next(serving.offers(op, problem, target, source))
-            sizes = tuple(
-                (gcd(v, 16), v.bit_length(), v.bit_count() == 1) if name in ranged else v for name, v in problem.sizes
-            )
-            kinds.setdefault((op.name, problem.traits, sizes, offer.candidate, offer.match), problem)
-
-    def binaries_after(action: Callable[[Plan], object]) -> dict[Binary, tuple[Problem, Candidate]]:
-        def act(plan: Plan) -> list[Binary]:
-            action(plan)
-            return plan._binaries()
-
-        found: dict[Binary, tuple[Problem, Candidate]] = {}
-        for problem in kinds.values():
-            op = registry.declared[problem.op]
-            for args in _calls(op, problem):
-                ladder = serving.offers(op, problem, target, source)
-                offer, binaries = serving.first_usable(op, problem, target, args, ladder, act)
-                found |= dict.fromkeys(binaries, (problem, offer.candidate))
+def _prepare(cases: Sequence[Case], target: Target, catalog: Catalog, use: Use) -> dict[str, int]:
+    def binaries_after(act: Use) -> dict[Binary, tuple[Case, Candidate]]:
+        found: dict[Binary, tuple[Case, Candidate]] = {}
+        for case in cases:
+            here = case.target_on(target)
+            offer, binaries = serving.first_usable(case.problem, here, case.offers(here, catalog), partial(act, case))
+            found |= dict.fromkeys(binaries, (case, offer.candidate))
         return found
 
-    missing = [user for binary, user in binaries_after(lambda _: None).items() if not binary.is_compiled()]
+    planned = binaries_after(lambda case, candidate: case.binaries(candidate, target))
+    missing = [user for binary, user in planned.items() if not binary.is_compiled()]
     if len(missing) > IN_PROCESS:
-        modules = handoff.modules_of({registry.declared[problem.op] for problem, _ in missing})
-        with Nursery() as nursery, CompilePool(nursery, modules, target) as pool:
-            wait([job for problem, candidate in missing for job in pool.submit(problem, [candidate])[candidate]])
+        with ForkServer() as forks, CompilePool(forks, modules_of(case for case, _ in missing), target) as pool:
+            for case, candidate in missing:
+                pool.submit(case, [candidate])
+            for case, candidate in missing:
+                pool.failure(case, candidate)
     return {"binaries": len(binaries_after(use)), "compiled": len(missing)}

@@ -1,57 +1,70 @@
-"""The first call of a kernel with some key: which configs it may use, and in what order to try them."""
+"""One call of a kernel, with all that it takes to choose its config, to launch it again, and to check it."""
 
-from collections.abc import Iterator, Sequence
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from heapq import merge
 from itertools import takewhile
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from ... import settings
-from ...database import Database
-from ...errors import UsageError
-from ...lookup.ladder import Offer
-from ...records import Candidate, OpSpec, Problem, Target
-from .. import devices, serving
-from .identity import argument_names, candidates_of
+from ...core import settings
+from ...core.errors import UsageError
+from ...core.records import Candidate, Problem, Target
+from ...lookup.catalog import Catalog
+from ...lookup.ladder import Ladder, Offer
+from .identity import Identity, KernelOp, argument_names
+from .launcher import Launcher
 
-if TYPE_CHECKING:
-    from .kernel import Kernel
+Reference = Callable[[dict[str, Any]], Mapping[str, Tensor]]
 
 _RUNGS = {"pinned": 0, "exact": 1, "bucket": 1, "nearest": 2, "default": 3}  # on each, the kernel's own rows come first
 
 
-class Call:
-    """To the tuner this is an op, whose legal candidates are those that the kernel's pruning left."""
+class Checking(NamedTuple):
+    """What only tuning needs. The hooks are the autotuner's, where they have work that restoring does not do."""
 
-    def __init__(self, kernel: "Kernel", key: Sequence[Any], args: Sequence[Any], keywords: dict[str, Any]) -> None:
-        self.kernel, self.args, self.keywords, self.index = kernel, args, keywords, key[0]
-        self.configs = candidates_of(kernel._pruned(args, keywords))
-        for config in self.configs.values():
-            if both := keywords.keys() & config.all_kwargs().keys():
-                raise UsageError(f"Conflicting meta-parameters: {', '.join(sorted(both))} is set by the configs too")
-        self._defaults = sorted(self.configs, key=lambda candidate: not kernel._is_default(self.configs[candidate]))
-        self._op, self.problem = kernel._identity.problem(key, self._defaults[0])
-        self.target = devices.INTERPRETER if self.index < 0 else devices.target_of(torch.device("cuda", self.index))
+    reference: Reference | None = None
+    tolerance: float | None = None
+    zeroed: Sequence[str] = ()
+    pre_hook: Callable[..., Any] | None = None
+    post_hook: Callable[..., Any] | None = None
+    do_bench: Callable[..., Any] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class KernelCall:
+    identity: Identity
+    op: KernelOp
+    problem: Problem
+    launcher: Launcher
+    args: Sequence[Any]
+    keywords: Mapping[str, Any]
+    configs: Mapping[Candidate, Any]  # those that pruning left, the default first
+    grids: Mapping[Candidate, Any]
+    checking: Checking
 
     @property
-    def names(self) -> list[str]:
-        return argument_names(self.kernel.base_fn, len(self.args))
+    def arguments(self) -> dict[str, Any]:
+        """By name, the positional ones first."""
+        return dict(
+            zip(argument_names(self.identity.function, len(self.args)), self.args, strict=True), **self.keywords
+        )
 
-    @property
-    def spec(self) -> OpSpec:
-        return self._op.spec
+    def split(self, values: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+        """Values in the order of `arguments`, as positional arguments and keywords."""
+        return values[: len(self.args)], dict(zip(self.keywords, values[len(self.args) :], strict=True))
 
-    def source(self, backend: str) -> str | None:
-        return self._op.source(backend)
+    def ladders(self, target: Target, catalog: Catalog) -> list[tuple[Ladder, Problem]]:
+        """The kernel's own, and those of what was imported for it."""
+        imported = [
+            (catalog.imported_ladder(p, target), p) for p in self.identity.as_imported(self.args, self.keywords)
+        ]
+        return [(catalog.ladder(self.problem, target, self.op), self.problem), *((a, p) for a, p in imported if a)]
 
-    def candidates(self, problem: Problem, target: Target) -> list[Candidate]:
-        return self._defaults
-
-    def default(self, problem: Problem, target: Target) -> Candidate:
-        return self._defaults[0]
-
-    def offers(self) -> Iterator[Offer]:
+    def offers(self, target: Target, catalog: Catalog) -> Iterator[Offer]:
         """The ladder, and then every config as a default, since any one may not fit this GPU."""
         policy = settings.policy()
         if policy.batch_invariant:
@@ -59,17 +72,30 @@ class Call:
                 f"{self.problem.op} cannot promise batch-invariant results: its config follows its key. "
                 "Give it a single config, or turn the mode off"
             )
-        database = Database([]) if policy.disabled else serving.database()
-        own = database._ladder(self.problem, self.target, self._op)
-        ladders = [(own, self.problem)]
-        for problem in self.kernel._identity.as_imported(self.args, self.keywords):
-            if ladder := database._imported_ladder(problem, self.target):
-                ladders.append((ladder, problem))
-        self.has_rows = any(ladder.points for ladder, _ in ladders)
-        interpolate = policy.on_miss in ("nearest", "tune")
-        each = (ladder.offers(problem, interpolate=interpolate, among=self.configs) for ladder, problem in ladders)
-        offers = merge(*each, key=lambda offer: _RUNGS[offer.match])
+        ladders = self.ladders(target, catalog)
+        each = (
+            ladder.offers(problem, interpolate=policy.interpolates, among=self.configs) for ladder, problem in ladders
+        )
+        own, offers = ladders[0][0], merge(*each, key=lambda offer: _RUNGS[offer.match])
         for offer in takewhile(lambda offer: offer.match != "default", offers):
             if offer.candidate in self.configs and not own.is_banned([offer.candidate], self.problem):
                 yield offer
-        yield from (Offer(candidate, "default") for candidate in own.least_suspect(self._defaults, self.problem))
+        yield from (Offer(candidate, "default") for candidate in own.least_suspect(self.configs, self.problem))
+
+
+def map_tensors(name: str, value: Any, change: Callable[[str, Tensor], Tensor]) -> Any:
+    """An argument with each tensor changed, in tuples too, and under tensor descriptors and `triton.reinterpret`."""
+    if isinstance(value, Tensor):
+        return change(name, value)
+    if isinstance(value, tuple):
+        items = [map_tensors(f"{name}[{place}]", item, change) for place, item in enumerate(value)]
+        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+    if isinstance(getattr(value, "base", None), Tensor):
+        value = copy.copy(value)
+        value.base = change(name, value.base)
+    return value
+
+
+def raw_bytes(tensor: Tensor) -> Tensor:
+    """All of its storage."""
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())

@@ -7,58 +7,76 @@ from dataclasses import dataclass
 from functools import lru_cache
 from math import isfinite
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from ...kernel_names import BACKEND, imported_shape, op_name, shape_of
-from ...records import BackendSpec, Buckets, Candidate, OpSpec, Problem, Value
+from ...core.kernel_names import BACKEND, imported_shape, op_name, shape_of
+from ...core.records import BackendSpec, Buckets, Candidate, Measurement, OpSpec, Problem, Value
+from ...lookup.catalog import Catalog
 from .. import triton_adapter
-from ..binding import define
-from ..fingerprint import fingerprint, own_text
+from ..codegen import define
+from ..fingerprint import Source, own_text
 
 
 @dataclass(frozen=True, eq=False)
 class KernelOp:
     spec: OpSpec
-    fingerprint: str
+    code: Source
 
     def source(self, backend: str) -> str | None:
-        return self.fingerprint if backend == BACKEND else None
+        return self.code.fingerprint if backend == BACKEND else None
+
+    def is_current(self, row: Measurement) -> bool:
+        return self.code.matches(row.source)
+
+
+class Naming(NamedTuple):
+    """What the decorator says of a kernel's op."""
+
+    keys: Sequence[str] = ()
+    name: str | None = None
+    buckets: Mapping[str, Buckets] = {}
+    interpolate: bool = True
 
 
 class Identity:
-    """The op's name is the kernel's, then a hash of its body and of which keys are sizes. No file or line counts."""
+    """The op's name is the kernel's, then a hash of its literal body and of which keys are sizes.
 
-    def __init__(
-        self,
-        function: Any,
-        keys: Iterable[str],
-        name: str | None,
-        buckets: Mapping[str, Buckets],
-        interpolate: bool,
-        device_index: Callable[[], int],
-    ) -> None:
-        self._function, self._name, self._buckets, self._interpolate = function, name, buckets, interpolate
+    No file or line counts. If only the names of its locals have changed, it goes on under the stored op's name.
+    """
+
+    def __init__(self, function: Any, naming: Naming, device_index: Callable[[], int | None]) -> None:
+        self.function, self.naming, self.code = function, naming, Source(function)
         self._parameters = parameters = inspect.signature(function).parameters
-        self._keys = [key for key in dict.fromkeys(keys) if key in parameters]
+        self._keys = [key for key in dict.fromkeys(naming.keys) if key in parameters]
         self._ops: dict[tuple[str, ...], KernelOp] = {}
         self.key = _key_function(parameters, self._keys, device_index)
 
-    def problem(self, key: Sequence[Any], default: Candidate) -> tuple[KernelOp, Problem]:
+    def problem(self, key: Sequence[Any], default: Candidate, catalog: Catalog) -> tuple[KernelOp, Problem]:
         """From what `key` gave for a call."""
         keys = {name: _plain(value) for name, value in zip(self._keys, key[1:], strict=False)}
         shape, sizes = shape_of(keys, [_plain(dtype) for dtype in key[1 + len(keys) :] if dtype is not None])
         if sizes not in self._ops:
             spec = OpSpec(
-                op_name(self._name or self._function.__name__, sizes, "" if self._name else own_text(self._function)),
-                {size: self._buckets.get(size, "exact") for size in sizes},
+                self._op_name(sizes, catalog),
+                {size: self.naming.buckets.get(size, "exact") for size in sizes},
                 {name: [] for name in shape if name not in sizes},
-                backends={BACKEND: BackendSpec(interpolate=self._interpolate)},
+                backends={BACKEND: BackendSpec(interpolate=self.naming.interpolate)},
                 defaults=dict.fromkeys(("cuda", "cpu"), default),
             )
-            self._ops[sizes] = KernelOp(spec, fingerprint(self._function))
+            self._ops[sizes] = KernelOp(spec, self.code)
         return self._ops[sizes], self._ops[sizes].spec.problem(shape)
+
+    def clear(self) -> None:
+        self._ops.clear()
+
+    def _op_name(self, sizes: Sequence[str], catalog: Catalog) -> str:
+        if self.naming.name:
+            return op_name(self.naming.name, sizes)
+        if (name := op_name(self.function.__name__, sizes, own_text(self.function))) in catalog.op_names():
+            return name
+        return catalog.kernel_with_source(self.function.__name__, sizes, self.code.fingerprint) or name
 
     def as_imported(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> list[Problem]:
         """The problems that this call would be, had another tool tuned it and its file been imported.
@@ -77,13 +95,13 @@ class Identity:
             for names in (keys, ()):
                 with suppress(ValueError):
                     shape, sizes = imported_shape(key, names)
-                    ops = [op_name(name, sizes) for name in filter(None, (self._name, self._function.__name__))]
+                    ops = [op_name(name, sizes) for name in filter(None, (self.naming.name, self.function.__name__))]
                     problems += [OpSpec(op, dict.fromkeys(sizes, "exact"), {}).problem(shape) for op in ops]
         return [*dict.fromkeys(problems)]
 
 
 def _key_function(
-    parameters: Mapping[str, inspect.Parameter], keys: Sequence[str], device_index: Callable[[], int]
+    parameters: Mapping[str, inspect.Parameter], keys: Sequence[str], device_index: Callable[[], int | None]
 ) -> Callable[..., tuple[Any, ...]]:
     """From a launch's arguments to the device, the keys' values, and each argument's dtype or None.
 

@@ -5,20 +5,27 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-import torch
 from triton.runtime.autotuner import Autotuner
 
-from ... import recording, settings
-from ...errors import UsageError
-from ...records import Buckets
-from .. import serving, torch_adapter, triton_adapter
-from .call import Call
-from .identity import Identity
+from ...core import settings
+from ...core.errors import UsageError
+from ...core.records import Candidate
+from ...workloads import call_counts
+from .. import devices, serving, torch_adapter, triton_adapter
+from .call import Checking, KernelCall
+from .identity import Identity, Naming, candidates_of
 from .launcher import Launch, Launcher
+from .replay import recorder
 
 log = logging.getLogger("tunedb")
 
-Reference = Callable[[dict[str, Any]], Mapping[str, torch.Tensor]]
+
+class Options(NamedTuple):
+    """The arguments that `tunedb.autotune` adds to Triton's."""
+
+    naming: Naming = Naming()
+    default: Mapping[str, Any] = {}
+    checking: Checking = Checking()
 
 
 class Chosen(NamedTuple):
@@ -30,12 +37,7 @@ class Chosen(NamedTuple):
 class Kernel(Autotuner):  # type: ignore[misc]
     """Triton's autotuner with another `run`. Its pruning, hooks and `warmup` are Triton's own."""
 
-    _name: str | None = None
-    _buckets: Mapping[str, Buckets] = {}
-    _interpolate = True
-    _default: Mapping[str, Any] = {}
-    _reference: Reference | None = None
-    _tolerance: float | None = None
+    tunedb_options = Options()
 
     def __init__(self, *args: Any, **keywords: Any) -> None:
         self._chosen: dict[Any, Chosen] = {}
@@ -84,6 +86,8 @@ class Kernel(Autotuner):  # type: ignore[misc]
     def clear(self) -> None:
         """Forget which config each key got."""
         self._chosen.clear()
+        if "_identity" in vars(self):
+            self._identity.clear()
 
     @cached_property
     def _launcher(self) -> Launcher:
@@ -92,18 +96,11 @@ class Kernel(Autotuner):  # type: ignore[misc]
     @cached_property
     def _identity(self) -> Identity:
         serving.remember_to_forget(self)
-        options = self._name, self._buckets, self._interpolate
-        return Identity(self.base_fn, self.keys or (), *options, self._launcher.device_index)
-
-    def _named(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
-        """The arguments as hooks take them."""
-        return {**dict(zip(self.arg_names, args, strict=False)), **keywords}
-
-    def _is_default(self, config: Any) -> bool:
-        return bool(self._default.items() <= config.all_kwargs().items())
+        naming = self.tunedb_options.naming._replace(keys=[*(self.keys or ())])
+        return Identity(self.base_fn, naming, self._launcher.current_device())
 
     def _pruned(self, args: Sequence[Any], keywords: dict[str, Any]) -> list[Any]:
-        self.nargs: dict[str, Any] | None = self._named(args, {})
+        self.nargs: dict[str, Any] | None = dict(zip(self.arg_names, args, strict=False))
         try:
             configs = list(self.prune_configs(keywords))
         finally:
@@ -119,49 +116,57 @@ class Kernel(Autotuner):  # type: ignore[misc]
             self.best_config = config = self._configs[0]
             self._keep(key, only := Chosen(config, self._launcher.prepare(key[0], config), None))
             return only.launch(args, keywords, grid, warmup)
-        call = Call(self, key, args, keywords | {"grid": grid, "warmup": warmup})
-        tuned, errors = not warmup and self._tune(call), []
-        for offer in call.offers():
-            serving.refuse_miss(call.problem, call.target, offer)
-            self.best_config = config = call.configs[offer.candidate]
+        call = self._call(key, args, keywords, grid, warmup)
+        problem, target, policy = call.problem, devices.target_at(key[0]), settings.policy()
+        tuned = not warmup and serving.tune_if_asked(problem, target, call.offers(target, serving.rows()), call, key[0])
+        if policy.replay and not warmup:
+            recorder.record(call, self, policy.replay)
+
+        def use(candidate: Candidate) -> tuple[Launch, Any]:
+            self.best_config = config = call.configs[candidate]
             if tuned:
-                self._reset(self._named(args, call.keywords | config.all_kwargs()))
-            launch, compiles = self._launcher.prepare(call.index, config), triton_adapter.Binary.compiles
-            try:
-                compiled = launch(args, keywords, grid, warmup)
-            except triton_adapter.UNFIT as error:
-                log.info("%s: cannot use %s, trying the next: %s", call.problem, offer.candidate, error)
-                errors.append(error)
-                continue
-            finally:
-                serving.count(call.problem.op, "compiles", triton_adapter.Binary.compiles - compiles)
-            if not warmup:
-                serving.announce(call.problem, offer)
-                if tally := recording.counter(call.problem):
-                    tally()
-                self._keep(key, Chosen(config, launch, tally))
-            if offer.match == "default" and not call.has_rows and not tuned and not settings.policy().disabled:
-                self._say_once(f"is not tuned, and runs its default config. Run: {serving.how_to_tune(call.problem)}")
-            return compiled
-        raise errors[0]
+                self._reset(self._launcher.named(args, keywords | config.all_kwargs(), grid))
+            launch = self._launcher.prepare(key[0], config)
+            return launch, launch(args, keywords, grid, warmup)
+
+        choose = serving.first_usable if warmup else serving.serve
+        offer, (launch, compiled) = choose(
+            problem, target, call.offers(target, serving.rows()), use, triton_adapter.UNFIT
+        )
+        if not warmup:
+            if tally := call_counts.counter(problem):
+                tally()
+            self._keep(key, Chosen(call.configs[offer.candidate], launch, tally))
+        quiet = tuned or policy.disabled or policy.replay or offer.match != "default"
+        if not quiet and not any(ladder.points for ladder, _ in call.ladders(target, serving.rows())):
+            self._say_once(f"is not tuned, and runs its default config. Run: {serving.how_to_tune(problem)}")
+        return compiled
+
+    def _call(
+        self, key: Sequence[Any], args: Sequence[Any], keywords: dict[str, Any], grid: Any, warmup: bool
+    ) -> KernelCall:
+        _, default, checking = self.tunedb_options
+        legal = candidates_of(self._pruned(args, keywords | {"grid": grid, "warmup": warmup}))
+        for config in legal.values():
+            if both := keywords.keys() & config.all_kwargs().keys():
+                raise UsageError(f"Conflicting meta-parameters: {', '.join(sorted(both))} is set by the configs too")
+        configs = dict(sorted(legal.items(), key=lambda item: not default.items() <= item[1].all_kwargs().items()))
+        op, problem = self._identity.problem(key, next(iter(configs)), serving.rows())
+        # The tuner restores the arguments itself, so Triton's own hooks are needed only inside another's benchmark.
+        do_bench = triton_adapter.own_benchmark(self)
+        checking = checking._replace(
+            zeroed=() if self.user_defined_pre_hook else self.reset_to_zero,
+            pre_hook=self.pre_hook if do_bench or self.user_defined_pre_hook else None,
+            post_hook=self.post_hook if do_bench or self.user_defined_post_hook else None,
+            do_bench=do_bench,
+        )
+        grids = dict.fromkeys(configs, grid)
+        return KernelCall(self._identity, op, problem, self._launcher, args, keywords, configs, grids, checking)
 
     def _keep(self, key: Sequence[Any], chosen: Chosen) -> None:
         if len(self._chosen) >= serving.MAX_PLANS:
             del self._chosen[next(iter(self._chosen))]
         self._chosen[key] = chosen
-
-    def _tune(self, call: Call) -> bool:
-        """Whether any config was tried."""
-        if not serving.first_try_at_tuning(call.problem, call.target):
-            return False
-        if not settings.policy().job and next(call.offers()).match not in serving.MISSES:
-            return False
-        from ...tuner import on_demand  # the one call back up the layers
-
-        timed = on_demand.tune_kernel(call)
-        serving.count(call.problem.op, "benchmarks", timed)
-        serving.reread()
-        return timed > 0
 
     def _reset(self, named: dict[str, Any]) -> None:
         """What Triton does to the real arguments once it has tuned."""

@@ -1,24 +1,18 @@
 """Launching a kernel whose config is chosen, in less host time than Triton's own `run`."""
 
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
 from typing import Any
 
 import torch
 from triton.runtime.autotuner import Heuristics
 
-from ...errors import UsageError
+from ...core.errors import UsageError
 from .. import devices, torch_adapter, triton_adapter
 from ..triton_adapter import Binary, Loaded
 
 Keywords = dict[str, Any]
 Launch = Callable[[Sequence[Any], Keywords, Any, bool], Any]  # of the arguments, `grid` and `warmup`; gives the kernel
-
-
-@cache
-def _arch(index: int) -> str:
-    return devices.target_of(torch.device("cuda", index)).arch or ""
 
 
 def _with_defaults(function: Any, values: Keywords) -> Any:
@@ -44,37 +38,41 @@ class Launcher:
         while type(kernel) is Heuristics:
             self._heuristics += kernel.values.items()
             kernel = kernel.fn
-        self._kernel, self._direct = kernel, triton_adapter.can_launch_directly(kernel)
+        self.kernel, self._direct = kernel, triton_adapter.can_launch_directly(kernel)
+
+    def current_device(self) -> Callable[[], int]:
+        """Gives the number of the GPU that a launch would use, or -1 under the interpreter."""
+        kernel = self.kernel
         while hasattr(kernel.fn, "fn"):
             kernel = kernel.fn
         if triton_adapter.is_interpreted(kernel):
-            self.device_index = lambda: -1
-        elif torch.cuda.is_available():
-            torch.cuda.init()
-            self.device_index, self._stream = torch_adapter.current_gpu(), torch_adapter.raw_stream()
-        else:
+            return lambda: -1
+        if not torch.cuda.is_available():
             raise UsageError("a Triton kernel needs a GPU; on the CPU, TRITON_INTERPRET=1 runs it slowly for tests")
+        torch.cuda.init()
+        return torch_adapter.current_gpu()
 
     def prepare(self, index: int, config: Any) -> Launch:
         """Launches with this config on the current device, whose number is `index`."""
-        kernel, knobs, hook = self._kernel, config.all_kwargs(), config.pre_hook
+        kernel, knobs, hook = self.kernel, config.all_kwargs(), config.pre_hook
         elaborate = hook or self._heuristics
 
         def through_triton(args: Sequence[Any], keywords: Keywords, grid: Any, warmup: bool) -> Any:
-            keywords = self._completed(args, dict(**keywords, **knobs), grid, warmup, hook)
+            keywords = self.completed(args, dict(**keywords, **knobs), grid, warmup, hook)
             return kernel.run(*args, grid=grid, warmup=warmup, **keywords)
 
         if not self._direct or "ir_override" in knobs:
             return through_triton
-        bind = _with_defaults(triton_adapter.binder(kernel, _arch(index)), knobs)
-        stream, is_watched = self._stream, triton_adapter.is_watched
+        arch = devices.target_at(index).arch or ""
+        bind = _with_defaults(triton_adapter.binder(kernel, arch), knobs)
+        stream, is_watched = torch_adapter.raw_stream(), triton_adapter.is_watched
         loaded: dict[object, Loaded] = {}
 
         def directly(args: Sequence[Any], keywords: Keywords, grid: Any, warmup: bool) -> Any:
             if warmup or is_watched(kernel):
                 return through_triton(args, keywords, grid, warmup)
             if elaborate:
-                keywords = self._completed(args, dict(**keywords, **knobs), grid, warmup, hook)
+                keywords = self.completed(args, dict(**keywords, **knobs), grid, warmup, hook)
             bound, specialisation, options = bind(*args, **keywords)
             key = (*specialisation, *options.items()) if options else tuple(specialisation)
             try:
@@ -85,7 +83,7 @@ class Launcher:
                 complete = keywords if elaborate else dict(**keywords, **knobs)
                 if not triton_adapter.can_launch_directly(kernel):  # a hook on compiling has been set since
                     return kernel.run(*args, grid=grid, warmup=False, **complete)
-                found = loaded[key] = triton_adapter.specialise(kernel, _arch(index), args, complete)[0].load(index)
+                found = loaded[key] = triton_adapter.specialise(kernel, arch, args, complete)[0].load(index)
             launch, fixed, _, compiled, _ = found
             if callable(grid):
                 grid = grid(bound)
@@ -97,18 +95,22 @@ class Launcher:
 
         return directly
 
-    def binary(self, index: int, config: Any, args: Sequence[Any], keywords: Keywords) -> Binary | None:
-        """What a launch would load, unless it would leave that to Triton. `keywords` hold the grid too."""
+    def binaries(self, arch: str, config: Any, args: Sequence[Any], keywords: Keywords, grid: Any) -> list[Binary]:
+        """What a launch would load, unless it would leave that to Triton."""
         keywords = keywords | config.all_kwargs()
         if not self._direct or "ir_override" in keywords:
-            return None
+            return []
         # The hook runs too, since it may set a descriptor's block shape.
-        self._completed(args, keywords, keywords.pop("grid"), keywords.pop("warmup"), config.pre_hook)
-        return triton_adapter.specialise(self._kernel, _arch(index), args, keywords)[0]
+        self.completed(args, keywords, grid, False, config.pre_hook)
+        return [triton_adapter.specialise(self.kernel, arch, args, keywords)[0]]
 
-    def _completed(self, args: Sequence[Any], keywords: Keywords, grid: Any, warmup: bool, hook: Any) -> Keywords:
+    def named(self, args: Sequence[Any], keywords: Mapping[str, Any], grid: Any, warmup: bool = False) -> Keywords:
+        """The arguments as hooks and heuristics take them."""
+        return dict(zip(self._names, args, strict=False), grid=grid, warmup=warmup, **keywords)
+
+    def completed(self, args: Sequence[Any], keywords: Keywords, grid: Any, warmup: bool, hook: Any) -> Keywords:
         """Run the config's `pre_hook`, then add what the heuristics give."""
-        named = dict(zip(self._names, args, strict=False), grid=grid, warmup=warmup, **keywords)
+        named = dict(zip(self._names, args, strict=False), grid=grid, warmup=warmup, **keywords)  # `named`, in line
         if hook:
             hook(dict(named))
         for name, heuristic in self._heuristics:

@@ -1,0 +1,124 @@
+"""The attention kernels on awkward calls: on the GPU, or else, but for Gluon's, under Triton's interpreter."""
+
+import torch
+import truths
+from test_kernels import DEVICE, GPU, HALF, HALVES, each, pytestmark, random, run, seeded  # noqa: F401
+
+from tunedb.core.records import Candidate
+
+FLASH = Candidate.of("triton", {"BLOCK_M": 64, "BLOCK_N": 32, "BAND": 8, "num_warps": 4, "num_stages": 2})
+GLUON = [
+    Candidate.of("gluon", {"BLOCK_M": 128, "BLOCK_N": 128, "TURNS": False, "BAND": 1, "PAIRED": True}),
+    Candidate.of("gluon", {"BLOCK_M": 192, "BLOCK_N": 64, "TURNS": True, "BAND": 4, "PAIRED": False}),
+]
+HOPPER = GPU and torch.cuda.get_device_capability() == (9, 0)
+each_kernel = each("candidate", [FLASH, *(GLUON if HOPPER else [])])
+
+
+def decoder(backend, splits):
+    stages = 1 if backend == "triton_vector" else 3
+    return Candidate.of(backend, {"BLOCK_S": 32, "SPLITS": splits, "num_warps": 4, "num_stages": stages})
+
+
+each_decoder = each("candidate", [decoder("triton", 1), decoder("triton", 3), decoder("triton_vector", 0)])
+
+
+def assert_close(y, expected, dtype=HALF):
+    truths.assert_close(y.contiguous(), expected, dtype, 4)
+
+
+def heads(batch, q_heads, kv_heads, length, keys, size, dtype=HALF):
+    q = random(batch, q_heads, length, size, dtype=dtype, scale=2)
+    return q, *(random(batch, kv_heads, keys, size, dtype=dtype) for _ in "kv")
+
+
+@each("lengths", [(1, 1), (130, 130), (70, 290), (200, 67)])
+@each_kernel
+def test_unequal_lengths_under_each_causal_mask(candidate, lengths):
+    q, k, v = heads(1, 2, 1, *lengths, 64)
+    for is_causal, lower_right in [(False, False), (True, False), (True, True)]:
+        args = q, k, v, None, is_causal, None, True, lower_right
+        assert_close(run("attention", candidate, *args), truths.attention(*args))
+
+
+@each("size", [8, 80, 96, 128, 256])
+@each_kernel
+def test_head_sizes_and_groups(candidate, size):
+    for dtype in HALVES:
+        args = *heads(2, 6, 2, 21, 40, size, dtype), None, True, 0.1, True
+        assert_close(run("attention", candidate if size <= 128 else FLASH, *args), truths.attention(*args), dtype)
+
+
+@each_kernel
+def test_any_strides_and_any_scale(candidate):
+    q, k, v = random(2, 37, 3, 2, 64).permute(2, 0, 3, 1, 4)  # as one projection leaves them
+    calls = [(q, k, v, None, True, scale) for scale in (None, -0.2, 0.0)] + [
+        (q, k[:1].expand_as(k), v[:, :1].expand_as(v))
+    ]
+    if candidate == FLASH:
+        calls += [(q.mT.contiguous().mT, random(2, 2, 37, 65)[..., 1:], random(2, 2, 37, 128)[..., ::2])]
+    for args in calls:
+        y = run("attention", candidate, *args)
+        assert_close(y, truths.attention(*args))
+        assert y.transpose(1, 2).is_contiguous() == (args[0] is q)
+
+
+@each("dtype", [HALF, torch.float32])
+def test_masks_broadcast_and_a_fully_masked_row_gives_zeros(dtype):
+    q, k, v = heads(2, 2, 2, 19, 70, 16, dtype)
+    seen, added = random(2, 1, 19, 70) > 0, random(19, 70, dtype=dtype)
+    seen[1, 0, 4], seen[0, 0, 2, :64], added[3], added[5, :64] = False, False, -torch.inf, torch.finfo(dtype).min
+    for mask in (seen, added, seen[0, 0, 0]):
+        assert_close(run("attention", FLASH, q, k, v, mask), truths.attention(q, k, v, mask), dtype)
+
+
+def cached(q_heads, kv_heads, size, dtype=HALF):
+    """With NaN in every slot that is past a sequence's length."""
+    q, k, v = heads(4, q_heads, kv_heads, 1, 144, size, dtype)
+    lengths = torch.tensor([144, 0, 1, 77], device=DEVICE)
+    unused = (torch.arange(144, device=DEVICE) >= lengths[:, None])[:, None, :, None]
+    return q[:, :, 0], k.masked_fill(unused, torch.nan), v.masked_fill(unused, torch.nan), lengths
+
+
+@each("shape", [(2, 2, 64), (7, 1, 80), (18, 1, 16), (2, 1, 256)])
+@each_decoder
+def test_decoding_ignores_the_unused_slots_of_a_contiguous_or_a_paged_cache(candidate, shape):
+    q, k, v, lengths = cached(*shape)
+    expected = truths.decode_attention(q, k, v, lengths)
+    assert not expected[1].any()
+    assert_close(run("decode_attention", candidate, q, k, v, lengths), expected)
+    assert_close(
+        run("decode_attention", candidate, q, *truths.paged(k, v, lengths, 48 if shape[0] == 7 else 16)), expected
+    )
+
+
+@each_decoder
+def test_decoding_with_starts_views_and_lengths_out_of_range(candidate):
+    q, k, v = heads(3, 2, 1, 1, 101, 33, torch.float32)
+    q, k, v = q[..., 1:], k[..., 1:], v[..., 1:].mT.contiguous().mT
+    lengths, starts = torch.tensor([[2**40, -5], [-3, 0], [90, 37]], device=DEVICE).T
+    for rest in [(), (lengths, None, starts, -0.3)]:
+        assert_close(
+            run("decode_attention", candidate, q, k, v, *rest), truths.decode_attention(q, k, v, *rest), q.dtype
+        )
+
+
+def test_more_shares_than_are_merged_at_once():
+    q, k, v = heads(1, 2, 1, 1, 32 * 70, 16)
+    assert_close(run("decode_attention", decoder("triton", 70), q, k, v), truths.decode_attention(q, k, v))
+
+
+@each("dtype", [HALF, torch.float32])
+@each("config", [{"PAIRS": 4, "num_warps": 1}, {"PAIRS": 16, "num_warps": 4}])
+def test_rotary_with_shared_angles_or_each_sequences_own(config, dtype):
+    for (batch, length, q_heads, k_heads, size), tables in [
+        ((1, 1, 4, 1, 128), 1),
+        ((3, 5, 7, 2, 80), 1),
+        ((3, 5, 2, 2, 8), 3),
+        ((2, 3, 3, 1, 256), 2),
+    ]:
+        q, k = random(batch, length, q_heads + k_heads, size, dtype=dtype).split([q_heads, k_heads], 2)
+        angles = random(tables, length, size // 2, dtype=torch.float32, scale=3).repeat(1, 1, 2)
+        cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+        for y, x in zip(run("rotary", Candidate.of("triton", config), q, k, cos, sin), (q, k), strict=True):
+            assert_close(y, truths.rotary(x, cos, sin), dtype)

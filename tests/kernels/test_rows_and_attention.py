@@ -1,0 +1,222 @@
+"""softmax, rms_norm and the attention ops as their users call them, on whichever devices there are."""
+
+import itertools
+from math import gcd
+
+import pytest
+import torch
+import torch.nn.functional as F
+import truths
+from helpers import query, served
+from linear_cases import launch
+from truths import assert_close
+
+import tunedb
+from tunedb import TunedbError, UsageError
+from tunedb.core import hardware, registry
+from tunedb.core.shapes import problem_of
+from tunedb.lookup.buckets import top
+from tunedb.runtime import devices
+from tunedb.runtime.triton_adapter import Binary
+from tunedb.tuner import warmup
+from tunedb.tuner.warmup import compile_ahead
+from tunedb.workloads import workload
+from tunedb_kernels import attention, decode_attention, rms_norm, softmax
+from tunedb_kernels.attention.decode_attention import splits_for
+
+pytestmark = pytest.mark.torch
+
+OPS = ["softmax", "softmax_backward", "rms_norm", "add_rms_norm", "attention", "decode_attention", "rotary"]
+BF16, FP32 = torch.bfloat16, torch.float32
+ones = torch.ones
+
+
+@pytest.fixture
+def random(device):
+    return lambda *shape, dtype=BF16, scale=1.0: truths.random(*shape, dtype=dtype, device=device, scale=scale)
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float16, FP32])
+def test_softmax_over_any_dimension(random, dtype):
+    x = random(3, 5, 7, 1, dtype=dtype, scale=3)
+    for tensor, dim in [*itertools.product([x, x.transpose(0, 2)], range(-4, 4)), (x[0, 0, 0, 0], 0)]:
+        assert_close(softmax(tensor, dim), tensor.double().softmax(dim), dtype)
+
+
+def test_softmax_passes_a_gradient_check_twice_over(random):
+    for dim in (0, -1):
+        x = random(3, 5, dtype=torch.float64).requires_grad_()
+        assert torch.autograd.gradcheck(softmax, (x, dim))
+        assert torch.autograd.gradgradcheck(softmax, (x, dim))
+    assert served("softmax_backward")
+
+
+def test_rms_norm_is_pytorchs_with_its_default_eps_and_any_weight(random):
+    x = random(2, 3, 40, scale=1e-3).transpose(0, 1)
+    for weight in (None, random(40), random(40, dtype=FP32)):
+        assert_close(rms_norm(x, weight), truths.rms_norm(x, weight, 2**-23), BF16)
+    torch.testing.assert_close(rms_norm(x), F.rms_norm(x, (40,)))
+    y, total = rms_norm(x, weight, 1e-5, residual=x)
+    assert torch.equal(total, 2 * x)
+    assert_close(y, truths.rms_norm(total, weight), BF16)
+
+
+def test_rms_norms_gradients(random):
+    x, residual, weight = (random(*shape, dtype=FP32).requires_grad_() for shape in [(2, 3, 16), (2, 3, 16), (16,)])
+    y, total = rms_norm(x, weight, 0.1, residual=residual)
+    ours = y.square() + total.sin() + rms_norm(x, None, 0.1) * rms_norm(residual, weight, 0.1)
+    theirs = truths.rms_norm(x + residual, weight, 0.1).square() + (x + residual).sin()
+    theirs = theirs + truths.rms_norm(x, None, 0.1) * truths.rms_norm(residual, weight, 0.1)
+    gradients = (torch.autograd.grad(loss.sum(), (x, residual, weight)) for loss in (ours, theirs))
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("lengths", [(40, 40), (9, 40), (40, 9), (1, 40)])
+@pytest.mark.parametrize("dtype", [BF16, FP32])
+def test_attention_by_default_and_by_every_stock_back_end(random, lengths, dtype):
+    (length, keys), op = lengths, registry.load("attention")
+    seen, added = random(2, 1, length, keys) > 0, random(length, keys, dtype=dtype)
+    seen[1, 0, 0], added[0] = False, -torch.inf
+    masks = [(None, False, False), (None, True, False), (None, True, True), (seen, False, False), (added, False, False)]
+    for (mask, is_causal, lower_right), by_token in itertools.product(masks, (False, True)):
+        q, k, v = (random(2, n, h, 64, dtype=dtype).transpose(1, 2) for n, h in [(length, 4), (keys, 2), (keys, 2)])
+        args = q if by_token else q.contiguous(), k, v, mask, is_causal, 0.2, True, lower_right
+        results = [attention(*args[:4], is_causal=is_causal, scale=0.2, enable_gqa=True, lower_right=lower_right)]
+        results += [
+            launch(c, args, op) for c in op.candidates(op.problem(args), devices.target_of(q.device)) if not c.config
+        ]
+        for y in results:
+            assert (y.transpose(1, 2) if by_token else y).is_contiguous()
+            assert_close(y.contiguous(), truths.attention(*args), dtype, 6)
+
+
+def test_decode_attention_over_a_contiguous_and_a_paged_cache(random, device):
+    q, k, v = random(3, 6, 1, 32), random(3, 2, 48, 32), random(3, 2, 48, 32)
+    assert_close(decode_attention(q, k, v), truths.attention(q, k, v), BF16, 4)
+    lengths, starts = torch.tensor([[48, 0, 21], [40, 0, 3]], device=device)
+    k[2, :, 21:], v[1], v[0, :, :40] = torch.nan, torch.nan, torch.nan
+    expected = truths.decode_attention(q, k, v, lengths, None, starts, 0.3)
+    for rest in [(k, v, lengths), truths.paged(k, v, lengths, 16)]:
+        assert_close(decode_attention(q, *rest, starts=starts, scale=0.3), expected, BF16, 4)
+
+
+def test_empty_sizes(random):
+    for shape in [(0, 8), (3, 0)]:
+        assert softmax(random(*shape)).shape == rms_norm(random(*shape), random(shape[1])).shape == shape
+    for batch, length, keys in [(0, 3, 3), (2, 0, 3), (2, 3, 0)]:
+        q, k = random(batch, 2, length, 16), random(batch, 2, keys, 16)
+        assert torch.equal(attention(q, k, k, is_causal=True), torch.zeros_like(q))
+        if length:
+            assert torch.equal(decode_attention(q[:, :, 0], k, k), torch.zeros_like(q[:, :, 0]))
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_opcheck(device, name):
+    op = registry.load(name)
+    args = [*op.inputs(problem_of(op.spec, op.examples[0]), torch.device(device))]
+    if name == "attention":
+        args[0] = args[0].transpose(1, 2).contiguous().transpose(1, 2)
+    args[0].requires_grad_("softmax" in name or "norm" in name)
+    assert set(torch.library.opcheck(op.overload, args).values()) == {"SUCCESS"}
+
+
+def test_they_compile_into_one_graph_for_any_length(random):
+    def layer(x, weight):
+        y, total = rms_norm(x, weight, residual=x)
+        heads = y.transpose(1, 2)
+        return softmax(decode_attention(total[:, -1], heads, attention(heads, heads, heads, is_causal=True)))
+
+    compiled, weight = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager"), random(16)
+    for x in (random(2, 5, 4, 16), random(2, 9, 4, 16)):
+        assert torch.equal(compiled(x, weight), layer(x, weight))
+
+
+def test_each_example_is_tuned_and_then_served_exactly(db, device):
+    tunedb.tune(OPS, db=db, device=device, quick=True)
+    assert query(db, "SELECT op, backend, config, reason FROM timings WHERE failure NOT IN ('resources')") == []
+    tunedb.configure(db=db)
+    for op in map(registry.load, OPS):
+        op(*op.inputs(problem_of(op.spec, op.examples[0]), torch.device(device)))
+        assert served(op.name) == {"exact": 1}
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_every_problem_has_a_default_and_inputs_that_make_it(name):
+    op, targets = registry.load(name), [hardware.find(gpu, []) for gpu in ("H100", "A100", "L4", "MI300X")]
+    traits = {trait: {"D": [8, 80, 256], "page": [0, 16]}.get(trait, values) for trait, values in op.traits.items()}
+    for values, size in itertools.product(itertools.product(*traits.values()), (32, 65600)):
+        sizes = dict.fromkeys(op.sizes, 48) | {next(iter(op.sizes)): size} | ({"L": 9} if "L" in op.sizes else {})
+        problem = problem_of(op.spec, sizes | dict(zip(traits, values, strict=True)))
+        if not (problem.shape.get("wider_weight") and problem["dtype"] == "float32"):
+            assert op.problem(op.inputs(problem, torch.device("meta"))) == problem
+        assert all(op.default(problem, target) for target in targets), problem
+
+
+@pytest.mark.parametrize(
+    ("batch", "keys", "splits"), [(1, 16384, 16), (1, 256, 2), (4, 16384, 4), (32, 4096, 1), (20, 4096, 4)]
+)
+def test_the_default_split_count_fills_the_last_wave(batch, keys, splits):
+    problem = problem_of(registry.spec("decode_attention"), f"B={batch},Hq=32,Hkv=8,S={keys},D=128,dtype=bf16")
+    config = {"BLOCK_S": 128, "SPLITS": 0, "num_warps": 4, "num_stages": 3}
+    assert splits_for(16, problem, config, hardware.find("H100", [])) == splits
+
+
+def test_a_range_is_stood_for_by_few_sizes_that_meet_every_kind_of_call():
+    spec = registry.spec("softmax")
+    entry = workload.entry_of(workload.Line("", "softmax", "M=1..100000,N=700..5000,dtype=bf16"), registry.spec)
+    picked = [*entry.representatives([problem_of(spec, "M=40,N=2500,dtype=bf16")])]
+
+    def kinds(sizes):
+        return {(top(spec.sizes["N"], n), n.bit_length(), gcd(n, 16), (n > 2500) - (n < 2500)) for n in sizes}
+
+    assert len(picked) < 20000
+    assert kinds(problem["N"] for problem in picked) == kinds(range(700, 5001))
+
+
+def test_compiling_ahead_can_plan_the_buckets_that_the_seed_has_of_these_ops(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(Binary, "is_compiled", lambda _: True)
+    monkeypatch.setattr(Binary, "compile", lambda _: None)
+    every = warmup._tuned_buckets
+    monkeypatch.setattr(warmup, "_tuned_buckets", lambda *args: sorted(every(*args), key=str)[::7])
+    assert (
+        compile_ahead(["softmax", "attention", "decode_attention"], None, None, "H100", None, tmp_path)["binaries"] > 20
+    )
+
+
+Q, K = ones(2, 4, 3, 16), ones(2, 2, 5, 16)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: softmax(ones(2, 3), 2), r"dim from -2 to 1 for \[2, 3\]; got 2"),
+        (lambda: softmax(ones(3).long()), "got torch.int64"),
+        (lambda: rms_norm(ones(2, 3), ones(2)), r"got \[2, 3\] and \[2\]"),
+        (lambda: rms_norm(ones(3), ones(3).half()), "a weight as x or in float32"),
+        (lambda: rms_norm(ones(2, 3), residual=ones(3)), r"residual like x, \[2, 3\]"),
+        (lambda: attention(Q, K, K), "4 query heads and 2 key heads; pass enable_gqa=True"),
+        (lambda: attention(Q[:, :3], K, K, enable_gqa=True), "a multiple of the key heads; got 3 and 2"),
+        (lambda: attention(Q[0], Q[0], Q[0]), r"q of shape \[B, Hq, L, D\]"),
+        (lambda: attention(*[ones(1, 1, 2, 20)] * 3), "multiple of 8, up to 256; got 20"),
+        (lambda: attention(Q, Q.half(), Q), "in one dtype"),
+        (lambda: attention(Q, Q, Q, ones(3, 3).bool(), is_causal=True), "not both"),
+        (lambda: attention(Q, Q, Q, ones(3, 2).bool()), r"broadcasts to \[2, 4, 3, 3\]"),
+        (lambda: attention(Q, Q, Q, ones(3, 3).long()), "in torch.bool or torch.float32"),
+        (lambda: attention(Q, Q, Q, lower_right=True), "only with is_causal=True"),
+        (lambda: decode_attention(Q, K, K), r"q of shape \[B, Hq, D\] or \[B, Hq, 1, D\]"),
+        (lambda: decode_attention(Q[:, :, 0], K, K, ones(3).int()), r"lengths of shape \[2\]"),
+        (lambda: decode_attention(Q[:, :, 0], K, K, None, ones(2, 1)), r"block_table of shape \[2, pages\], in int32"),
+        (lambda: torch.ops.tunedb.rotary(Q, Q, *[ones(3, 4, 16)] * 2), r"cos and sin of \[B or 1, L, D\]"),
+        (lambda: torch.ops.tunedb.rotary(Q, Q.half(), *[ones(1, 4, 16)] * 2), "rotary needs its tensors in one dtype"),
+        (lambda: torch.ops.tunedb.rotary(*[Q[..., :6]] * 2, *[ones(1, 4, 6)] * 2), "up to 256; got 6"),
+    ],
+)
+def test_an_unsupported_call_is_explained(call, message):
+    with pytest.raises(UsageError, match=message):
+        call()
+
+
+def test_attention_has_no_backward_and_says_so():
+    with pytest.raises(TunedbError, match="attention has no backward formula"):
+        attention(Q.clone().requires_grad_(), Q, Q).sum().backward()

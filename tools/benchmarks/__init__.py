@@ -1,0 +1,1 @@
+"""The sections of `python -m tools.benchmark`, and what they share."""

@@ -1,0 +1,83 @@
+"""What a tuned call costs, on the host and on the device."""
+
+from functools import partial
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+import tunedb
+import tunedb_kernels
+from tunedb.lookup import overrides
+
+from . import stock
+from .results import print_table
+from .timers import Replay, arguments, host_us, interleaved, operands
+from .tuning import WEIGHTS
+
+TINY = {"M": 16, "N": 256, "K": 256, "dtype": "bfloat16"}
+SHAPES = [{"M": m, "N": n, "K": k, "dtype": "bfloat16"} for n, k in WEIGHTS for m in (1, 16, 64, 256, 1024, 4096)]
+
+
+def host(folder: Path) -> None:
+    """Host time of a 16 x 256 x 256 product and of a small softmax, by each route."""
+    db = folder / "host.db"
+    cublas_shape = TINY | {"M": 15}  # one problem cannot have two pins
+    tunedb.tune("linear", [TINY], db=db)
+    overrides.pin("linear", TINY, "triton", db=db)
+    overrides.pin("linear", cublas_shape, "cublas", db=db)
+    softmaxes = _softmax_routes(db)
+    tunedb.configure(db=db)
+    tiny, other = operands(TINY)[0], operands(cublas_shape)[0]
+    op = torch.ops.tunedb.linear
+    routes = {
+        "F.linear": (F.linear, *tiny),
+        "triton.autotune, warm": (stock.autotuned(stock.legal_configs(TINY)[:2]), *tiny),
+        "torch.ops, Triton plan": (op, *tiny),
+        "tunedb_kernels.linear, Triton plan": (tunedb_kernels.linear, *tiny),
+        "F.linear, M=15": (F.linear, *other),
+        "torch.ops, cuBLAS plan, M=15": (op, *other),
+        "tunedb_kernels.linear, cuBLAS plan, M=15": (tunedb_kernels.linear, *other),
+    }
+    times = interleaved({name: partial(host_us, *route) for name, route in routes.items()}, rounds=60)
+    eager, autotune, *_ = times.values()
+    rows = [[name, f"{t:.1f}", f"{t / eager:.2f}x", f"{t / autotune:.2f}x"] for name, t in times.items()]
+    print_table(["host time of one call", "µs", "of F.linear", "of triton.autotune"], rows, 1)
+    print(f"Overhead when cuBLAS wins: {times['torch.ops, cuBLAS plan, M=15'] - times['F.linear, M=15']:.2f} µs")
+    times = interleaved({name: partial(host_us, *route) for name, route in softmaxes.items()}, rounds=60)
+    rows = [[name, f"{t:.1f}", f"{t / times['torch.softmax']:.2f}x"] for name, t in times.items()]
+    print_table(["a 16 x 1024 softmax", "µs", "of torch.softmax"], rows, 1)
+
+
+def _softmax_routes(db: Path) -> dict[str, tuple[Any, ...]]:
+    shape = {"M": 16, "N": 1024, "dtype": "bfloat16"}
+    tunedb.tune("softmax", [shape], db=db)
+    [args] = arguments("softmax", shape, most=1)
+    return {
+        "torch.softmax": (torch.softmax, *args),
+        "tunedb_kernels.softmax": (tunedb_kernels.softmax, *args),
+        "torch.ops.tunedb.softmax": (torch.ops.tunedb.softmax, *args),
+    }
+
+
+def device(folder: Path) -> None:
+    """Two independent tunings, each re-timed against cuBLAS and against the other."""
+    first, second = (tunedb.tune("linear", SHAPES, db=folder / name) for name in ("first.db", "second.db"))
+    rows, gains, gaps = [], [], []
+    for shape, result in zip(SHAPES, first.results, strict=True):
+        sets = operands(shape)
+        replays = {"cublas": Replay(F.linear, sets)}
+        for name, report in (("first", first), ("second", second)):
+            tunedb.configure(db=report.db)
+            replays[name] = Replay(torch.ops.tunedb.linear, sets)
+        times = interleaved({name: replay.time_us for name, replay in replays.items()})
+        gains += [times["cublas"] / times["first"], times["cublas"] / times["second"]]
+        gaps.append(max(gains[-2:]) / min(gains[-2:]) - 1)
+        numbers = [f"{times['cublas']:.1f}", f"{times['first']:.1f}", *(f"{gain:.2f}x" for gain in gains[-2:])]
+        rows.append([f"{shape['N']} x {shape['K']}", result.backend, shape["M"], *numbers, f"{gaps[-1]:.1%}"])
+    print_table(["N x K", "winner", "M", "cuBLAS µs", "tuned µs", "speed", "second tuning", "apart"], rows, 2)
+    print(f"Against cuBLAS, both tunings: geomean {geometric_mean(gains):.3f}x, worst {min(gains):.3f}x")
+    print(f"The two tunings are within 2% on {sum(gap <= 0.02 for gap in gaps)} of {len(gaps)} shapes")
+    print(f"The second tuning tried {second.timed} candidates in {second.seconds:.0f} s")

@@ -1,0 +1,53 @@
+"""What stored measurements show: of interpolation, of thinning, and of how well they hold up."""
+
+import json
+import lzma
+import subprocess
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+from statistics import geometric_mean
+
+from tunedb.lookup.catalog import Catalog
+from tunedb.report.evaluation import WAYS, evaluate
+from tunedb.sharing.exporting import export
+
+from ..build_seed import SEEDS
+from .results import print_table
+
+SWEEPS = Path(__file__).parents[1] / "sweeps"
+
+
+def sweeps(folder: Path) -> None:
+    """Regret on the exhaustive sweeps in `tools/sweeps/`, and what it grows by in a serving database."""
+    files = {seed.stem: seed for seed in SEEDS.glob("*.db")}
+    for packed in SWEEPS.glob("*.db.xz"):
+        (path := folder / packed.stem).write_bytes(lzma.decompress(packed.read_bytes()))
+        files[path.stem] = path
+    pairs = [(seed, f"{seed[:4]}-{kind}") for kind in ("fresh", "random") for seed in ("h100-sxm", "h200")]
+    pairs += [("h100-grid", "h100-between")]
+    pairs += [(name, name) for name in ("h100-column-sum", "h100-logsumexp", "h200-transpose")]
+    thinned = {known: export(folder / f"{known}-thinned.db", db=files[known]).path for known in dict(pairs)}
+    rows = []
+    for known, truth in pairs:
+        measured = Catalog(files[truth])
+        [whole], [thin] = (evaluate(Catalog(db), truth=measured) for db in (files[known], thinned[known]))
+        regrets = ["{geomean:.3f}, {p95:.2f}, {worst:.2f}".format(**whole[way]) for way in WAYS]
+        loss = thin["interpolated"]["geomean"] / whole["interpolated"]["geomean"] - 1
+        rows.append([f"{truth} from {known}", whole["problems"], *regrets, f"{loss:.2%}"])
+    print_table(["sweep", "problems", "interpolated", "nearest winner", "default", "lost by thinning"], rows, 1)
+
+
+def verify(folder: Path) -> None:
+    """`tunedb verify` on the H100 seed's winners of `linear`."""
+    start = time.perf_counter()
+    command = [sys.executable, "-m", "tunedb", "verify", "linear", "--db", str(SEEDS / "h100-sxm.db"), "--json"]
+    printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False).stdout  # 1 means a bad winner
+    results, seconds = json.loads(printed), time.perf_counter() - start
+    (folder / "verified.json").write_text(printed)
+    drifts = [result["drift"] for result in results if result["drift"]]
+    print(f"In {seconds:.0f} s:", ", ".join(f"{n} {name}" for name, n in Counter(r["status"] for r in results).items()))
+    close = sum(abs(drift - 1) <= 0.02 for drift in drifts) / len(drifts)
+    print(f"Today's time over the stored one: geomean {geometric_mean(drifts):.3f}, {close:.0%} within 2%,", end=" ")
+    print(f"from {min(drifts):.2f} to {max(drifts):.2f}")

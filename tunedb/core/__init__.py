@@ -1,0 +1,1 @@
+"""The words that every layer uses, as types; GPU names; settings. Imports no torch."""

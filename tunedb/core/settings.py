@@ -1,0 +1,140 @@
+"""Every setting, and where databases are found."""
+
+import json
+import os
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, get_args
+
+from .errors import DatabaseError, UsageError
+
+PathLike = str | os.PathLike[str]
+Paths = PathLike | Iterable[PathLike]
+
+OnMiss = Literal["nearest", "default", "error", "tune"]
+
+RECORD = "TUNEDB_RECORD"  # set by `tunedb record` for the program that it runs
+REPLAY = "_TUNEDB_REPLAY"  # and with --replay
+JOB = "_TUNEDB_JOB"  # and by `tunedb tune -- COMMAND`
+
+_configured: dict[str, Any] = {}  # what `tunedb.configure` set; it outranks the environment
+
+
+class ProgramJob(NamedTuple):
+    """What `tunedb tune -- COMMAND` tells the program's processes."""
+
+    folder: str
+    db: str
+    quick: bool
+    since: str | None  # when retuning: rows from before this moment do not count
+    timeout_s: float
+    label: str | None
+
+
+class Policy(NamedTuple):
+    on_miss: str
+    disabled: bool
+    batch_invariant: bool
+    recording: Path | None
+    replay: Path | None
+    job: ProgramJob | None
+
+    @property
+    def strict(self) -> bool:
+        return self.on_miss == "error" and not self.disabled and not self.batch_invariant
+
+    @property
+    def interpolates(self) -> bool:
+        return self.on_miss in ("nearest", "tune")
+
+    @property
+    def tunes(self) -> bool:
+        return self.on_miss == "tune" and not self.disabled and not self.batch_invariant
+
+
+def as_paths(paths: Paths) -> list[Path]:
+    listed = [paths] if isinstance(paths, str | os.PathLike) else paths
+    return [Path(path).expanduser().absolute() for path in listed]
+
+
+def change(values: Mapping[str, Any]) -> None:
+    """Set these, all or none. None returns a setting to its environment variable."""
+    checks: dict[str, Callable[[Any], Any]] = {"db": as_paths, "on_miss": _on_miss, "batch_invariant": bool}
+    _configured.update({name: None if value is None else checks[name](value) for name, value in values.items()})
+    policy.cache_clear()
+
+
+@cache
+def policy() -> Policy:
+    """Read once: at the first call of an op, and again after each `tunedb.configure`."""
+    invariant = _configured.get("batch_invariant")
+    job = ProgramJob(*json.loads(os.environ[JOB])) if os.environ.get(JOB) else None
+    on_miss = _configured.get("on_miss") or _on_miss(os.environ.get("TUNEDB_ON_MISS") or "nearest", "TUNEDB_ON_MISS")
+    return Policy(
+        "tune" if job else on_miss,
+        _flag("TUNEDB_DISABLE"),
+        _flag("TUNEDB_BATCH_INVARIANT") if invariant is None else invariant,
+        Path(os.environ[RECORD]) if os.environ.get(RECORD) else None,
+        Path(os.environ[REPLAY]) if os.environ.get(REPLAY) else None,
+        job,
+    )
+
+
+def _on_miss(value: object, name: str = "on_miss") -> str:
+    if (word := str(value).strip().lower()) not in get_args(OnMiss):
+        raise UsageError(f"{name}={value} is not a miss policy; use one of {', '.join(get_args(OnMiss))}")
+    return word
+
+
+def _flag(name: str) -> bool:
+    word = os.environ.get(name, "").strip().lower()
+    if word not in ("", "0", "false", "no", "off", "1", "true", "yes", "on"):
+        raise UsageError(f"{name}={word} is neither on nor off; use 1 or 0")
+    return word in ("1", "true", "yes", "on")
+
+
+def named_databases() -> list[Path]:
+    if _configured.get("db") is not None:
+        return list(_configured["db"])
+    return as_paths(filter(None, os.environ.get("TUNEDB_DB", "").split(os.pathsep)))
+
+
+def user_database() -> Path:
+    from platformdirs import user_data_path
+
+    return user_data_path("tunedb") / "tunedb.db"
+
+
+def shipped_databases() -> list[Path]:
+    """Every `*.db` in a package that a `tunedb.databases` entry point names. The package is not run."""
+    from importlib.metadata import entry_points
+
+    specs = [find_spec(point.module) for point in sorted(entry_points(group="tunedb.databases"), key=lambda p: p.name)]
+    folders = [Path(folder) for spec in specs if spec for folder in spec.submodule_search_locations or ()]
+    return [path for folder in folders for path in sorted(folder.glob("*.db"))]
+
+
+def layers() -> list[Path]:
+    """The databases to read, strongest first."""
+    user = [user_database()] if os.path.isfile(user_database()) else []  # noqa: PTH113 (Path.is_file can raise)
+    tuning = [Path(job.db)] if (job := policy().job) else []
+    found = dict.fromkeys([*tuning, *named_databases(), *user, *shipped_databases()])
+    return [path for path in found if not policy().tunes or os.access(path, os.F_OK)]  # the first miss creates it
+
+
+def writable_database() -> Path:
+    """The first layer that can be written and is not shipped."""
+    shipped = {path.resolve() for path in shipped_databases()}
+    for path in [*named_databases(), user_database()]:
+        folder = next(parent for parent in path.parents if os.access(parent, os.F_OK))
+        can_write = os.access(folder, os.W_OK) and (os.access(path, os.W_OK) or not os.access(path, os.F_OK))
+        if can_write and path.resolve() not in shipped:
+            return path
+    raise DatabaseError(f"no database can be written, not even {user_database()}: name one with --db or TUNEDB_DB")
+
+
+def revision() -> str | None:
+    """The source revision to record, for trees that are not git checkouts."""
+    return os.environ.get("TUNEDB_REVISION")

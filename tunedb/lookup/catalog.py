@@ -1,0 +1,166 @@
+"""Layered databases, and the questions asked of them."""
+
+import logging
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from typing import Self
+
+from ..core import hardware, registry, settings
+from ..core.errors import DatabaseError, UsageError
+from ..core.records import BackendSpec, Candidate, Choice, Declared, OpSpec, Override, Problem, Target, Tuning
+from ..core.shapes import Shape, dtype_of, problem_of
+from ..store.reader import Reader
+from .ladder import Ladder, Offer
+from .staleness import same_gpu
+
+log = logging.getLogger("tunedb")
+
+SERVING_LOCK_WAIT_S = 2.0
+
+
+class Catalog:
+    """The same arguments as `Database`, whose work it does. Rows are read when first needed, and then kept."""
+
+    def __init__(self, path: settings.Paths | None = None) -> None:
+        self.readers: list[Reader] = []
+        self._ladders: dict[object, Ladder] = {}
+        self._specs: dict[str, OpSpec] = {}
+        self._names: list[str] | None = None
+        self._targets: dict[str | None, Target] = {}
+        if path is not None:
+            self.readers = [Reader(file, layer=layer) for layer, file in enumerate(settings.as_paths(path))]
+            return
+        # Nobody asked for one of these files in particular, so a bad one must not stop the others.
+        for layer, file in enumerate(settings.layers()):
+            try:
+                self.readers.append(Reader(file, layer=layer, wait_s=SERVING_LOCK_WAIT_S, on_error=self._drop))
+            except DatabaseError as error:
+                _skip(error)
+
+    def lookup(self, op: str, shape: Shape, gpu: str | None = None) -> Choice:
+        return next(self.offers(problem_of(self.spec(op), shape), self.target(gpu))).choice
+
+    def close(self) -> None:
+        for reader in self.readers:
+            reader.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _drop(self, error: DatabaseError) -> None:
+        """A file failed after it was opened. It reads as empty from now on, so forget what came from it."""
+        _skip(error)
+        self._ladders.clear()
+
+    def op_names(self) -> list[str]:
+        if self._names is None:
+            self._names = sorted({name for reader in self.readers for name in reader.op_names()})
+        return self._names
+
+    def spec(self, op: str) -> OpSpec:
+        if op in registry.declared:
+            return registry.declared[op].spec
+        if op not in self._specs:
+            self._specs[op] = self.stored_spec(op) or self._unlisted_spec(op)
+        return self._specs[op]
+
+    def stored_spec(self, op: str) -> OpSpec | None:
+        """The strongest layer's, with the traits and back ends that the op had gained when others were written."""
+        spec = None
+        for other in filter(None, (reader.spec(op) for reader in self.readers)):
+            if spec is None:
+                spec = other
+            elif other.sizes.keys() == spec.sizes.keys():
+                gained = {name: value for name, value in other.trait_defaults.items() if name not in spec.traits}
+                spec = replace(
+                    spec,
+                    traits={**spec.traits, **{name: other.traits[name] for name in gained}},
+                    trait_defaults={**spec.trait_defaults, **gained},
+                    backends={**other.backends, **spec.backends},
+                )
+        return spec
+
+    def _unlisted_spec(self, op: str) -> OpSpec:
+        """An installed op that has no rows, or a kernel that is named without its suffix."""
+        kernels = [name for name in self.op_names() if op and name.rpartition(".")[0] == op]
+        if len(kernels) > 1:
+            raise UsageError(f"several kernels are called {op}; name one of: {', '.join(kernels)}")
+        if kernels:
+            return self.spec(kernels[0])
+        if op not in registry.names():
+            known = ", ".join(sorted({*self.op_names(), *registry.names()}))
+            raise UsageError(f"unknown op {op!r}; the ops are: {known or 'none'}")
+        return registry.load(op).spec
+
+    def stored_targets(self) -> list[Target]:
+        return [target for reader in self.readers for target in reader.targets()]
+
+    def target(self, gpu: str | None) -> Target:
+        if gpu not in self._targets:
+            target = hardware.local_target() if gpu is None else hardware.find(gpu, self.stored_targets())
+            here = hardware.cpu_target() if target.device == "cpu" else hardware.local_gpu()
+            if here and same_gpu(target, here):
+                known = next((t for t in (*self.stored_targets(), *hardware.KNOWN) if t.gpu == here.gpu), here)
+                target = replace(here, sm_count=known.sm_count, shared_memory=known.shared_memory)
+            self._targets[gpu] = target
+        return self._targets[gpu]
+
+    def tunings(self, op: str) -> list[Tuning]:
+        return [tuning for reader in self.readers for tuning in reader.tunings(self.spec(op))]
+
+    def overrides(self, op: str) -> list[Override]:
+        return [override for reader in self.readers for override in reader.overrides(self.spec(op))]
+
+    def stored_candidates(self, op: str) -> list[Candidate]:
+        return [candidate for reader in self.readers for candidate in reader.candidates(self.spec(op).name)]
+
+    def kernel_with_source(self, name: str, sizes: Collection[str], source: str) -> str | None:
+        """The stored op of a kernel called `name` that has these sizes, and rows of this very code."""
+        alike = (
+            op for op in self.op_names() if op.rpartition(".")[0] == name and self.spec(op).sizes.keys() == {*sizes}
+        )
+        return next((op for op in alike if any(reader.has_source(op, source) for reader in self.readers)), None)
+
+    def ladder(self, problem: Problem, target: Target, op: Declared | None = None) -> Ladder:
+        op = op or registry.declared.get(problem.op)
+        key = (problem.op, problem.traits, target, op)
+        if (ladder := self._ladders.get(key)) is None:
+            spec = op.spec if op else self.spec(problem.op)
+            # A table's dtypes are stored in full, and may be asked for as the table spelt them.
+            spellings = dict.fromkeys([problem.traits, tuple((n, dtype_of(v) or v) for n, v in problem.traits)])
+            tunings = [t for reader in self.readers for traits in spellings for t in reader.tunings(spec, traits)]
+            overrides = [override for reader in self.readers for override in reader.overrides(spec)]
+            ladder = self._ladders[key] = Ladder(spec, target, tunings, overrides, op.is_current if op else None)
+        return ladder
+
+    def imported_ladder(self, problem: Problem, target: Target) -> Ladder | None:
+        """Of imported rows alone, if its op has any."""
+        if problem.op in self.op_names() and (key := (problem.op, problem.traits, target)) not in self._ladders:
+            spec = replace(self.spec(problem.op), sizes={name: "exact" for name, _ in problem.sizes})
+            tunings = [t for reader in self.readers for t in reader.tunings(spec, problem.traits) if t.run.origin]
+            self._ladders[key] = Ladder(spec, target, tunings, self.overrides(problem.op))
+        return self._ladders.get((problem.op, problem.traits, target))
+
+    def _default_needs_code(self, op: str, default: Candidate) -> bool:
+        """A vendor library takes every problem. Which of its own kernels an op falls back on, only it can say."""
+        return not self.spec(op).backends.get(default.backend, BackendSpec()).vendor and op in registry.announced()
+
+    def offers(self, problem: Problem, target: Target, *, interpolate: bool = True) -> Iterator[Offer]:
+        """The ladder, less what the op's own constraints refuse."""
+        op = registry.declared.get(problem.op)
+        ladder = self.ladder(problem, target)
+        for offer in ladder.offers(problem, interpolate=interpolate, among=op.every_candidate() if op else ()):
+            if op is None and offer.match == "default" and self._default_needs_code(problem.op, offer.candidate):
+                op = registry.load(problem.op)
+            if op is None or op.accepts(offer.candidate, problem, target):
+                yield offer
+        if op and (default := op.default(problem, target)):
+            yield Offer(default, "default")
+        raise UsageError(f"{problem} has no tuned candidate and no default that can run on {target.gpu}")
+
+
+def _skip(error: DatabaseError) -> None:
+    log.warning("skipping a database: %s", error)

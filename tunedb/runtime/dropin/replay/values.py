@@ -1,0 +1,136 @@
+"""A kernel's arguments as JSON. A plain value stands for itself, and any other is an object with one key: its kind."""
+
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from enum import Enum
+from math import isfinite
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from ....workloads.replay_folder import DATA
+from ... import triton_adapter
+from ..call import raw_bytes
+from .addresses import NotReplayable, address_of, find
+
+MAX_BYTES = 1 << 30  # of all the data in a folder
+WHOLE_BYTES, SAMPLE_BYTES = 16 << 20, 1 << 20  # a larger storage than the first is stood for by so much of it, repeated
+ADDRESSES = range(1 << 44, 1 << 48)  # where GPUs and Linux map memory
+LAYOUT = ("shape", "strides", "block_shape", "padding")  # of a tensor descriptor
+
+
+class Encoder:
+    """For one call. Tensors are views of numbered storages, so that aliases stay aliases."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._storages: dict[int, list[Tensor]] = {}
+
+    def encode(self, value: Any) -> Any:
+        if type(value) is int and value in ADDRESSES:
+            raise NotReplayable("it is given an address as a number")
+        if value is None or type(value) in (bool, int, str) or (type(value) is float and isfinite(value)):
+            return value
+        kind, content = self._tagged(value)
+        return {kind: content}
+
+    def _tagged(self, value: Any) -> tuple[str, Any]:
+        if isinstance(value, Tensor):
+            self._storages.setdefault(address := value.untyped_storage().data_ptr(), []).append(value)
+            layout = [*value.shape], [*value.stride()], value.storage_offset()
+            return "tensor", [[*self._storages].index(address), self.encode(value.dtype), *layout]
+        if isinstance(value, torch.dtype):
+            return "dtype", str(value).removeprefix("torch.")
+        if isinstance(value, float):
+            return "float", str(float(value))
+        if isinstance(value, Enum):
+            return "enum", [address_of(type(value), type(value), self._folder), value.name]
+        if isinstance(value, tuple) and hasattr(value, "_fields"):
+            return "namedtuple", [address_of(type(value), type(value), self._folder), *map(self.encode, value)]
+        if isinstance(value, tuple | list):
+            return "list" if isinstance(value, list) else "tuple", [*map(self.encode, value)]
+        if type(value) is dict:
+            return "dict", [[*map(self.encode, item)] for item in value.items()]
+        if type(value) is tl.dtype:
+            return "tl.dtype", value.name
+        if type(value) is tl.constexpr:
+            return "constexpr", self.encode(value.value)
+        if type(value) is TensorDescriptor:
+            return "descriptor", [self.encode(getattr(value, name)) for name in ("base", *LAYOUT)]
+        if type(value) is triton.TensorWrapper:
+            return "reinterpret", [self.encode(value.base), self.encode(value.dtype)]
+        if (function := triton_adapter.python_function(value)) is not value and hasattr(function, "__globals__"):
+            return "function", address_of(value, function, self._folder)
+        raise NotReplayable(f"it is given a {type(value).__name__}, which cannot be saved")
+
+    def save_storages(self) -> list[dict[str, Any]]:
+        """Indices are saved whole, since a kernel may fault on any others. Past half the limit, others are sampled."""
+        room, saved = MAX_BYTES - sum(file.stat().st_size for file in (self._folder / DATA).iterdir()), []
+        for views in self._storages.values():
+            if any(map(_holds_addresses, views)):
+                raise NotReplayable("it is given a table of pointers")
+            content = raw_bytes(views[0])
+            indices = any(view.dtype in (torch.int32, torch.int64) for view in views)
+            whole = indices or (len(content) <= WHOLE_BYTES and room > MAX_BYTES // 2)
+            if (room := room - len(kept := content if whole else content[:SAMPLE_BYTES])) < 0:
+                raise NotReplayable(f"its arguments do not fit in the folder's {MAX_BYTES >> 20} MiB")
+            saved.append((len(content), kept))
+        return [{"bytes": size, "file": self._save(kept.cpu().numpy().tobytes())} for size, kept in saved]
+
+    def _save(self, data: bytes) -> str:
+        if not (file := self._folder / DATA / hashlib.sha256(data).hexdigest()[:32]).exists():
+            file.write_bytes(data)
+        return file.name
+
+
+def _holds_addresses(tensor: Tensor) -> bool:
+    if tensor.dtype not in (torch.int64, torch.uint64):
+        return False
+    values = tensor.view(torch.int64)
+    return bool(
+        (given := values[values != 0]).numel() and given.min() >= ADDRESSES.start and given.max() < ADDRESSES.stop
+    )
+
+
+def decoder(folder: Path, storages: Sequence[Mapping[str, Any]], device: torch.device) -> Callable[[Any], Any]:
+    """On the `meta` device no data is read."""
+    blocks = [_load(folder / DATA / storage["file"], storage["bytes"], device) for storage in storages]
+
+    def tensor(number: int, dtype: Any, shape: list[int], strides: list[int], offset: int) -> Tensor:
+        block, dtype = blocks[number], decode(dtype)
+        return block[: len(block) - len(block) % dtype.itemsize].view(dtype).as_strided(shape, strides, offset)
+
+    kinds: dict[str, Callable[[Any], Any]] = {
+        "tensor": lambda parts: tensor(*parts),
+        "dtype": lambda name: getattr(torch, name),
+        "float": float,
+        "enum": lambda parts: find(parts[0], folder)[parts[1]],
+        "namedtuple": lambda parts: find(parts[0], folder)(*map(decode, parts[1:])),
+        "list": lambda items: [*map(decode, items)],
+        "tuple": lambda items: tuple(map(decode, items)),
+        "dict": lambda items: {decode(key): decode(value) for key, value in items},
+        "tl.dtype": tl.dtype,
+        "constexpr": lambda value: tl.constexpr(decode(value)),
+        "descriptor": lambda parts: TensorDescriptor(*map(decode, parts)),
+        "reinterpret": lambda parts: triton.reinterpret(*map(decode, parts)),
+        "function": lambda address: find(address, folder),
+    }
+
+    def decode(value: Any) -> Any:
+        return next(kinds[kind](content) for kind, content in value.items()) if isinstance(value, dict) else value
+
+    return decode
+
+
+def _load(file: Path, size: int, device: torch.device) -> Tensor:
+    if not file.stat().st_size or device.type == "meta":
+        return torch.empty(size, dtype=torch.uint8, device=device)
+    if hashlib.sha256(data := bytearray(file.read_bytes())).hexdigest()[:32] != file.name:
+        raise NotReplayable(f"{file} is damaged")
+    saved = torch.frombuffer(data, dtype=torch.uint8).to(device)
+    return saved.repeat(-(-size // len(saved)))[:size].clone()

@@ -1,0 +1,73 @@
+"""Keeping every GPU supplied with tasks, in order, and passing what comes back to the write buffer."""
+
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from queue import Empty
+
+from ...core.kernel_names import is_kernel
+from ...core.records import Run, Target
+from ..search.budget import Budget
+from ..search.order import opening
+from ..search.task import Task
+from .gpu_pool import GpuPool
+from .gpu_runner import Assignment
+from .write_buffer import SAVE_EVERY_S, WriteBuffer
+
+LOOKAHEAD, GAINED = 8, 3  # problems compiled ahead of those being timed, at first; and how many more start after each
+
+
+class _Queue:
+    """One target's tasks."""
+
+    def __init__(self, tasks: Sequence[Task]) -> None:
+        self.waiting, self.unexpected, self.out = deque(tasks), deque(tasks), 0
+
+
+def schedule(
+    gpus: GpuPool,
+    todo: Mapping[Target, Sequence[Task]],
+    run: Run,
+    buffer: WriteBuffer,
+    budget: Budget | None,
+    progress: Callable[[float, str], None],
+) -> None:
+    """Returns when all is done, or the budget is spent. A target whose GPUs are all gone is given up."""
+    queues = {target: _Queue(tasks) for target, tasks in todo.items()}
+    spent, total = 0.0, sum(task.cost(len(task.missing), final=True) for tasks in todo.values() for task in tasks)
+
+    def expect(task: Task, target: Target) -> None:
+        if not budget:
+            gpus.expect(task.case, task.missing, target)
+        elif is_kernel(task.case.problem.op):  # an op's problems share binaries, and each learns from the one before
+            gpus.expect(task.case, opening(task, budget.priors.neighbours(task.case.problem, target)), target)
+
+    def supply(target: Target, queue: _Queue, ahead: int) -> None:
+        count = len(gpus.machines[target])
+        while queue.waiting and queue.out < count * gpus.depth and not (budget and budget.is_spent(target)):
+            task, queue.out = queue.waiting.popleft(), queue.out + 1
+            if queue.unexpected and queue.unexpected[0] is task:
+                expect(queue.unexpected.popleft(), target)
+            share = budget.share(task, target, count, len(queue.waiting) + queue.out) if budget else None
+            gpus.start(Assignment(task, target, run, share))
+        for _ in range(min(ahead, len(queue.unexpected))):
+            expect(queue.unexpected.popleft(), target)
+
+    for target, queue in queues.items():
+        supply(target, queue, LOOKAHEAD)
+    while any(queue.out and gpus.machines[target] for target, queue in queues.items()):
+        with suppress(Empty):
+            if isinstance(update := gpus.updates.get(timeout=SAVE_EVERY_S / 2), BaseException):
+                raise update
+            (task, target, *_), batch, done = update
+            if batch:
+                buffer.add(batch)
+            if budget:
+                budget.hear(task.case.problem, target, batch, done)
+            if done:
+                queues[target].out -= 1
+                supply(target, queues[target], GAINED)
+            spent += task.cost(sum(m.stage == "screen" for m in batch.rows) if batch else 0, final=done)
+            progress(min(1.0, 1 - budget.left / budget.seconds if budget else spent / total), str(task.case.problem))
+        buffer.save_if_due()
+        gpus.drop_lost_gpus()

@@ -1,1 +1,0 @@
-"""Tuning a kernel inside the program that calls it, on copies of its real arguments."""

@@ -1,0 +1,105 @@
+"""A case: one problem to tune, whether it came from a declared op, a running program or a replay folder."""
+
+import pickle
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from ...core.errors import UsageError
+from ...core.records import Candidate, Declared, Problem, Target
+from ...lookup.catalog import Catalog
+from ...lookup.ladder import Offer
+from ...runtime.codegen import Bound
+from ...runtime.triton_adapter import Binary
+from .arena import Arena
+from .clocks import Clock
+from .judge import Judge
+
+
+class BadReference(UsageError):
+    """No candidate is to blame for this, so it ends the tuning."""
+
+
+class Consensus(NamedTuple):
+    """Whose result counts as right where there is no reference, and in which tensors anything goes."""
+
+    leader: Candidate
+    ignored: tuple[str, ...] = ()
+
+
+class Harness(ABC):
+    """A case with its arguments on a device. Only a worker holds one."""
+
+    arena: Arena
+    clock: Clock
+    interpreted = False  # then launches have no races, and their times mean nothing
+
+    @abstractmethod
+    def launched(self, candidate: Candidate) -> AbstractContextManager[list[torch.Tensor]]:
+        """One launch on the arena's first set. Its result can be judged inside the `with`, which gives its outputs."""
+
+    @abstractmethod
+    def judge(self, candidate: Candidate, consensus: Consensus) -> Judge: ...
+
+    @abstractmethod
+    def bind(self, candidate: Candidate) -> Bound:
+        """For timing: a function of one of the clock's sets of arguments."""
+
+    @abstractmethod
+    def shared_bytes(self, candidate: Candidate) -> int | None:
+        """Of the candidate that was launched last."""
+
+
+class Case(ABC):
+    """It holds no data, and is pickled to reach workers and compilers."""
+
+    problem: Problem
+    op: Declared
+    function: Callable[..., object]  # whose checkout's revision is recorded
+    work: int  # in about the steps of a matrix product, for estimates
+    modules: Sequence[str] = ()  # that a process must import first
+    by_agreement = False  # whether it has no reference
+
+    @abstractmethod
+    def candidates(self, target: Target) -> list[Candidate]:
+        """The legal ones, the default first."""
+
+    @abstractmethod
+    def offers(self, target: Target, catalog: Catalog) -> Iterator[Offer]:
+        """What would serve it, best first."""
+
+    @abstractmethod
+    def binaries(self, candidate: Candidate, target: Target) -> list[Binary]: ...
+
+    @abstractmethod
+    def bytes_needed(self, target: Target, candidates: Sequence[Candidate]) -> int:
+        """About the most memory that tuning it holds at once. Nothing is allocated to find out."""
+
+    @abstractmethod
+    def open(self, device: torch.device) -> Harness: ...
+
+    def load(self, candidate: Candidate, target: Target, device: torch.device) -> list[Binary]:
+        """Do now what its first launch would have to."""
+        for binary in (binaries := self.binaries(candidate, target)):
+            binary.load(device.index)
+        return binaries
+
+    def target_on(self, machine: Target) -> Target:
+        """The target of its rows, when it is tuned on this one."""
+        return machine
+
+    def packed(self) -> "Packed":
+        """For another machine. There it is called, once `modules` are imported, with a folder for its files."""
+        return partial(_unpickled, pickle.dumps(self))
+
+
+Packed = Callable[[Path], Case]
+
+
+def _unpickled(data: bytes, folder: Path) -> Case:
+    return pickle.loads(data)  # type: ignore[no-any-return]

@@ -1,0 +1,187 @@
+"""Timing. Every timed launch reads inputs that are not in the cache, as weights are not in a real model."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property
+from typing import Any
+
+import torch
+
+from ...runtime import torch_adapter
+from ...runtime.codegen import Bound
+
+Sampler = Callable[[int], list[float]]  # so many samples of the time of one launch, in microseconds
+
+CACHE_MULTIPLE = 3  # inputs rotate through this many times the cache, whose eviction is not strictly oldest first
+MAX_LAUNCHES = 128  # in one sample
+CYCLES_PER_US = 2000
+HOLD_US, MAX_HOLD_US = 50, 20_000  # for each queued launch at first, and in all at most
+
+
+def bytes_to_evict(device: torch.device) -> int:
+    size = 32 << 20 if device.type == "cpu" else torch.cuda.get_device_properties(device).L2_cache_size
+    return CACHE_MULTIPLE * size
+
+
+class Clock(ABC):
+    """Launches take the `sets` of arguments in turn.
+
+    Where they write into them, `restore` renews so many sets before each sample, and no set is used twice in one.
+    """
+
+    method: str
+
+    def __init__(
+        self, device: torch.device, sets: Sequence[Sequence[Any]], restore: Callable[[int], None] | None = None
+    ) -> None:
+        self._device, self._sets, self._restore = device, sets, restore or (lambda count: None)
+        self.most_launches = len(sets) if restore else MAX_LAUNCHES
+
+    @abstractmethod
+    def sampler(self, run: Bound, launches: int) -> Sampler: ...
+
+    def launch_us(self, run: Bound) -> float | None:
+        """Host time of one launch, where that is apart from its run time."""
+        return None
+
+
+class WallClock(Clock):
+    method = "wall clock, rotating inputs"
+    _turn = 0
+
+    def sampler(self, run: Bound, launches: int) -> Sampler:
+        def sample() -> float:
+            self._restore(len(self._sets))
+            start = time.perf_counter()
+            for _ in range(launches):
+                self._turn += 1
+                run(*self._sets[self._turn % len(self._sets)])
+            return (time.perf_counter() - start) * 1e6 / launches
+
+        return lambda count: [sample() for _ in range(count)]
+
+
+class GraphClock(Clock):
+    """Replays a CUDA graph between events, so that nothing the host does is timed."""
+
+    method = "CUDA graph replay between events, cold L2"
+
+    def sampler(self, run: Bound, launches: int) -> Sampler:
+        def launch_all() -> None:
+            for turn in range(launches):
+                run(*self._sets[turn % len(self._sets)])
+
+        flush, _, events = _graph_tools(self._device)
+        graph = _captured(launch_all, flush.pool())
+
+        def sample(count: int) -> list[float]:
+            # The first replay is not timed: it uploads the graph, and lets the host get ahead of the GPU.
+            self._restore(launches)
+            flush.replay()
+            graph.replay()
+            for start, end in events[:count]:
+                self._restore(launches)
+                flush.replay()  # by reading; after a write, the timed launches would pay to write it back
+                start.record()
+                graph.replay()
+                end.record()
+            end.synchronize()
+            return [start.elapsed_time(end) * 1e3 / launches for start, end in events[:count]]
+
+        return sample
+
+    def launch_us(self, run: Bound) -> float:
+        def once() -> float:
+            self._restore(1)
+            start = time.perf_counter()
+            run(*self._sets[0])
+            return (time.perf_counter() - start) * 1e6
+
+        quickest = min(once() for _ in range(12))
+        torch.accelerator.synchronize()
+        return quickest
+
+
+@cache
+def _graph_tools(device: torch.device) -> tuple[torch.cuda.CUDAGraph, torch.Tensor, list[Any]]:
+    """A graph that empties the L2, what it reads, and events. All graphs share its pool, to save a cudaMalloc each."""
+    (filler := torch.zeros(bytes_to_evict(device) // 4, device=device)).sum()
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(4)]
+    return _captured(filler.sum, torch.cuda.graph_pool_handle()), filler, events
+
+
+def _captured(work: Callable[[], object], pool: Any) -> torch.cuda.CUDAGraph:
+    # `torch.cuda.graph` would also empty the allocator's cache, which takes longer than all the rest.
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin(pool)
+    try:
+        work()
+    except Exception as error:
+        raise BrokenCapture(f"cannot be captured in a CUDA graph: {error}") from error
+    graph.capture_end()
+    return graph
+
+
+class BrokenCapture(Exception):
+    """The stream is left in capture, and the process is of no further use."""
+
+
+class QueueClock(Clock):
+    """For a kernel, whose hooks and grid may do what no graph can capture.
+
+    The GPU is held back until a whole sample is in its queue, so that nothing the host does is timed.
+    """
+
+    method = "queued launches between events, cold L2"
+
+    @cached_property
+    def _filler(self) -> torch.Tensor:
+        return torch.zeros(bytes_to_evict(self._device) // 4, device=self._device)
+
+    def sampler(self, run: Bound, launches: int) -> Sampler:
+        hold_us = HOLD_US * (launches + 1)
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+
+        def sample() -> float:
+            nonlocal hold_us
+            while True:
+                self._restore(launches)
+                self._filler.sum()
+                torch_adapter.spin(hold_us * CYCLES_PER_US)
+                start.record()
+                for arguments in self._sets[:launches]:
+                    run(*arguments)
+                end.record()
+                host_was_late = start.query()
+                end.synchronize()
+                if not host_was_late or hold_us >= MAX_HOLD_US:
+                    return float(start.elapsed_time(end) * 1e3 / launches)
+                hold_us *= 2
+
+        return lambda count: [sample() for _ in range(count)]
+
+
+class OwnClock(Clock):
+    method = "the kernel's own do_bench"
+
+    def __init__(self, do_bench: Callable[..., Any], *args: Any) -> None:
+        super().__init__(*args)
+        self._do_bench = do_bench
+
+    def sampler(self, run: Bound, launches: int) -> Sampler:
+        def sample(count: int) -> list[float]:
+            self._restore(1)
+            ms = self._do_bench(lambda: run(*self._sets[0]), quantiles=(0.5, 0.2, 0.8))
+            return [max(float(ms[0] if isinstance(ms, list | tuple) else ms) * 1e3, 1e-6)]
+
+        return sample
+
+
+class NoClock(Clock):
+    """For the interpreter. Every candidate ties, so the default wins if it is right."""
+
+    method = "checked under Triton's interpreter, not timed"
+
+    def sampler(self, run: Bound, launches: int) -> Sampler:
+        return lambda count: [1.0] * count

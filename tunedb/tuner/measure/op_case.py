@@ -1,0 +1,149 @@
+"""A problem of a declared op, as a case. The op makes its arguments, and its reference says what is right."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from math import ceil
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...core.errors import TunedbError, UsageError
+from ...core.records import Candidate, Problem, Target
+from ...lookup.catalog import Catalog
+from ...lookup.ladder import Offer
+from ...runtime import devices, serving
+from ...runtime.codegen import Bound, bind
+from ...runtime.dropin.call import raw_bytes
+from ...runtime.op import Op, load
+from ...runtime.plan import META, Trace
+from ...runtime.triton_adapter import Binary
+from .arena import POISON, Arena
+from .case import Case, Consensus, Harness
+from .clocks import MAX_LAUNCHES, GraphClock, WallClock, bytes_to_evict
+from .judge import Expectation, Judge, op_tolerance, widened
+from .outcome import Outcome, failed, worst
+
+
+def tensors(values: Any) -> list[Tensor]:
+    return [v for v in (values if isinstance(values, tuple | list) else [values]) if isinstance(v, Tensor)]
+
+
+class OpCase(Case):
+    """For compiling, the arguments at the places `absent` are None."""
+
+    op: Op
+
+    def __init__(self, problem: Problem, absent: Sequence[int] = ()) -> None:
+        self.problem, self.op, self.absent = problem, load(problem.op), absent
+        self.function, self.work, self.modules = self.op.reference, problem.work, self.op.modules
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OpCase, (self.problem, self.absent)
+
+    @cached_property
+    def stand_ins(self) -> list[Any]:
+        return [None if place in self.absent else arg for place, arg in enumerate(self.op.inputs(self.problem, META))]
+
+    def candidates(self, target: Target) -> list[Candidate]:
+        default = self.op.default(self.problem, target)
+        return [*dict.fromkeys([default, *self.op.candidates(self.problem, target)])] if default else []
+
+    def offers(self, target: Target, catalog: Catalog) -> Iterator[Offer]:
+        return serving.offers(self.op, self.problem, target, catalog)
+
+    def binaries(self, candidate: Candidate, target: Target) -> list[Binary]:
+        return self.op.plan(candidate, self.problem, target, self.stand_ins).binaries
+
+    def load(self, candidate: Candidate, target: Target, device: torch.device) -> list[Binary]:
+        bind(plan := self.op.plan(candidate, self.problem, target, self.stand_ins), device)
+        return plan.binaries
+
+    def bytes_needed(self, target: Target, candidates: Sequence[Candidate]) -> int:
+        op, args = self.op, self.stand_ins
+        inputs = (12 if op.mutates else 5) * sum(tensor.untyped_storage().nbytes() for tensor in tensors(args))
+        # A plan that allocates its outputs gives their size at once. The reference does too, but running it on meta
+        # tensors makes PyTorch import its symbolic machinery, which can take seconds.
+        for candidate in {candidate.backend: candidate for candidate in candidates}.values():
+            with suppress(Exception):  # the worker meets a back end's error again, and records it
+                if (outputs := op.plan(candidate, self.problem, target, args).output_bytes) is not None:
+                    return inputs + 12 * outputs
+        return inputs + 12 * sum(output.nbytes for output in tensors((op.fake or op.reference)(*args)))
+
+    def open(self, device: torch.device) -> Harness:
+        torch.manual_seed(0)
+        return OpHarness(self.op, self.problem, device)
+
+
+class OpHarness(Harness):
+    def __init__(self, op: Op, problem: Problem, device: torch.device) -> None:
+        self._op, self._problem, self._target = op, problem, devices.target_of(device)
+        made = op.inputs(problem, device)
+        if (found := op.problem(made)) != problem:
+            raise TunedbError(f"the `inputs` function was asked for {problem}, but made {found}; it would never match")
+        self.arena = arena = Arena(dict(zip(op.parameters, made, strict=False)), device, many=bool(op.mutates))
+        clock = WallClock if device.type == "cpu" else GraphClock
+        if op.mutates:
+            self.clock = clock(device, arena.sets, arena.restore)
+        else:  # each set has data of its own, such as a routing
+            count = ceil(bytes_to_evict(device) / max(sum(tensor.nbytes for tensor in tensors(made)), 1))
+            self.clock = clock(device, [op.inputs(problem, device) for _ in range(min(count, MAX_LAUNCHES))])
+        self._judge = _by_reference(op, problem, arena, made)
+        self._last: tuple[Candidate, Trace, Bound] | None = None
+
+    @contextmanager
+    def launched(self, candidate: Candidate) -> Iterator[list[Tensor]]:
+        run = self._planned(candidate)[1]
+        if self._op.mutates:
+            self.arena.restore()
+        try:
+            yield (outputs := tensors(run(*self.arena.sets[0])))
+            for output in outputs:  # a later candidate may be handed this memory, unwritten
+                raw_bytes(output).fill_(POISON)
+        finally:
+            self.arena.release()
+
+    def judge(self, candidate: Candidate, consensus: Consensus) -> Judge:
+        return self._judge
+
+    def bind(self, candidate: Candidate) -> Bound:
+        return bind(self._planned(candidate)[0], self.arena.device)
+
+    def shared_bytes(self, candidate: Candidate) -> int | None:
+        binaries = self._planned(candidate)[0].binaries
+        return max((binary.load(self.arena.device.index).shared_bytes for binary in binaries), default=None)
+
+    def _planned(self, candidate: Candidate) -> tuple[Trace, Bound]:
+        """Its plan, and that bound to the arena's allocator."""
+        if self._last is None or self._last[0] != candidate:
+            plan = self._op.plan(candidate, self._problem, self._target, self.arena.sets[0])
+            if plan.interpreted:
+                raise UsageError("ran under Triton's interpreter, whose times mean nothing")
+            self._last = candidate, plan, bind(plan, self.arena.device, self.arena.empty)
+        return self._last[1:]
+
+
+def _by_reference(op: Op, problem: Problem, arena: Arena, made: Sequence[Any]) -> Judge:
+    def limit(dtype: torch.dtype) -> float:
+        return (
+            op.tolerance(problem) if op.tolerance else op_tolerance(dtype, problem[op.reduction] if op.reduction else 1)
+        )
+
+    # A vendor library may take longer to plan the reference for a new shape than all the rest of a short search.
+    layouts = [(output.shape, output.dtype) for output in tensors((op.fake or op.reference)(*arena.sets[0]))]
+    arena.restore()
+    wide = dict(zip(op.parameters, map(widened, made), strict=False))
+    outputs = tensors(op.reference(*wide.values()))
+    expected = [Expectation(output, limit(dtype)) for output, (_, dtype) in zip(outputs, layouts, strict=True)]
+
+    def returned(outputs: list[Tensor]) -> Outcome:
+        found = [(output.shape, output.dtype) for output in outputs]
+        dense = all(output.is_contiguous() for output in outputs)
+        if not dense and op.fake:
+            dense = [o.stride() for o in outputs] == [o.stride() for o in tensors(op.fake(*arena.sets[0]))]
+        if found != layouts or not dense:
+            return failed("wrong", f"gave {found}, where contiguous tensors of {layouts} are expected")
+        return worst(map(Expectation.compare, expected, outputs))
+
+    return Judge(arena, {name: wide[name] for name in op.mutates if name in arena.before}, limit, returned=returned)

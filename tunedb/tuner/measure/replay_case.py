@@ -1,0 +1,53 @@
+"""A call from a replay folder, as a case."""
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+
+from ...runtime.dropin.replay.addresses import NotReplayable
+from ...runtime.dropin.replay.loader import load
+from ...runtime.plan import META
+from ...workloads.replay_folder import CODE, DATA, Recorded
+from .case import Case, Harness, Packed
+from .kernel_case import KernelCase, KernelHarness
+
+
+class ReplayCase(KernelCase):
+    def __init__(self, recorded: Recorded) -> None:
+        self._recorded = recorded
+        super().__init__(load(recorded, META), recorded.size)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ReplayCase, (self._recorded,)
+
+    def open(self, device: torch.device) -> Harness:
+        # The program had an allocator, if its kernel makes tensor descriptors.
+        triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device=device))
+        return KernelHarness(load(self._recorded, device), device)
+
+    def packed(self) -> Packed:
+        folder, entry = self._recorded
+        paths = [*(folder / DATA / storage["file"] for storage in entry["storages"]), *(folder / CODE).glob("*.py")]
+        return partial(_unpacked, entry, {path.relative_to(folder): path.read_bytes() for path in paths})
+
+
+def _unpacked(entry: dict[str, Any], files: Mapping[Path, bytes], folder: Path) -> Case:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(content)
+    return ReplayCase(Recorded(folder, entry))
+
+
+def cases_of(calls: Iterable[Recorded]) -> list[Case]:
+    """Each call whose code can be had here. The others are reported."""
+    cases: list[Case] = []
+    for recorded in calls:
+        try:
+            cases.append(ReplayCase(recorded))
+        except (Exception, SystemExit) as error:  # importing may do anything
+            recorded.skip(error if isinstance(error, NotReplayable) else f"loading it raised {error!r}")
+    return cases

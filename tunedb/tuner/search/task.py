@@ -1,0 +1,105 @@
+"""What is left to do for one problem, given what the database already holds."""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from math import log
+
+from ...core.records import Candidate, Config, Measurement, Run, Target
+from ...lookup.ranking import fastest_first, latest
+from ..measure.case import Case
+from ..measure.rounds import FINALISTS
+
+QUICK_CANDIDATES = 24  # for each back end
+
+
+@dataclass(frozen=True)
+class Task:
+    case: Case
+    target: Target
+    legal: list[Candidate]  # the default first
+    missing: list[Candidate]  # to be screened
+    screened: dict[Candidate, Measurement]  # stored screens that still hold, less the candidates that failed later
+    finalists: list[Candidate]  # those of the stored tuning, fastest first
+    exhaustive: bool = False  # once the missing ones are in
+    done: bool = False
+    sources: Mapping[str, str] = field(default_factory=dict)  # the fingerprint that each back end's stored rows have
+    suggested: Sequence[Candidate] = ()  # what imported files of another op speak for
+    voters: Sequence[Candidate] = ()  # if results should disagree, and not only the screened and the missing ones
+
+    @property
+    def default(self) -> Candidate:
+        return self.legal[0]
+
+    def source(self, candidate: Candidate) -> str:
+        """The fingerprint for its new rows."""
+        return self.sources.get(candidate.backend) or self.case.op.source(candidate.backend) or ""
+
+    def cost(self, screens: int, *, final: bool) -> float:
+        """Rough seconds, for estimates. A final costs about as much as 150 screens."""
+        launch_s = self.case.work / (2e10 if self.target.device == "cpu" else 2e14)
+        return screens * (0.002 + 5 * launch_s) + final * min(len(self.legal), FINALISTS) * (0.02 + 100 * launch_s)
+
+
+def task_for(
+    case: Case,
+    target: Target,
+    rows: Sequence[Measurement],
+    tunings: Sequence[tuple[Run, bool]],
+    *,
+    quick: bool,
+    suggested: Sequence[Config] = (),
+    since: str = "",
+) -> Task:
+    """Only the runs from `since` on count."""
+    rows, tunings = [m for m in rows if m.run.started_at >= since], [t for t in tunings if t[0].started_at >= since]
+    allowed = set(legal := case.candidates(target))
+    current = [m for m in rows if m.candidate in allowed and case.op.is_current(m)]
+    # Rows with different fingerprints are not ranked together, so only those like the newest count.
+    sources = {m.candidate.backend: m.source for m in sorted(current, key=lambda m: m.run.age)}
+    current = [m for m in current if m.source == sources[m.candidate.backend]]
+    # Running out of memory says more about the moment than about the candidate.
+    known = {c: m for c, m in latest(current).items() if m.failure != "memory"}
+    screens = latest(m for m in current if m.stage == "screen")
+    hinted = closest(legal, suggested)
+    wanted = dict.fromkeys([*legal[:1], *hinted, *(_sample(legal) if quick else legal)])
+    missing = [c for c in wanted if c not in known or (c not in screens and not known[c].failure)]
+    screened = {c: m for c, m in screens.items() if c in known and not known[c].failure}
+    exhaustive = allowed <= {*known, *missing}
+
+    last = max(tunings, key=lambda tuning: tuning[0].age, default=None)
+    finals = [m for m in rows if last and m.run.uid == last[0].uid and m.stage == "final" and not m.failure]
+    settled = (
+        last is not None
+        and last[1] >= exhaustive
+        and all(m.run.age <= last[0].age for m in current)
+        and all(m in current for m in finals)
+    )
+    finalists = [m.candidate for m in fastest_first(finals) if m.candidate in screened]
+    done = not missing and (settled or not screened)
+    return Task(case, target, legal, missing, screened, finalists, exhaustive, done, sources, hinted)
+
+
+def closest(candidates: list[Candidate], suggested: Sequence[Config]) -> list[Candidate]:
+    """For each suggested config, the most similar candidate of each back end whose knobs it has."""
+    found: list[Candidate] = []
+    for wanted in suggested:
+        knobs = {name: value for name, value in wanted.items() if type(value) is int and value > 0}
+        gaps = [
+            (sum(abs(log(value) - log(knobs[name])) for name, value in config.items()), candidate)
+            for candidate in candidates
+            if (config := candidate.config)
+            and config.keys() <= knobs.keys()
+            and all(type(v) is int and v > 0 for v in config.values())
+        ]
+        found += {candidate.backend: candidate for _, candidate in sorted(gaps, reverse=True)}.values()
+    return found
+
+
+def _sample(candidates: list[Candidate]) -> list[Candidate]:
+    """A spread of each back end's configs. Picking by hash picks alike for every shape, so binaries are shared."""
+    by_backend = defaultdict(list)
+    for candidate in sorted(candidates, key=lambda c: zlib.crc32(c.config_json.encode())):
+        by_backend[candidate.backend].append(candidate)
+    return [candidate for group in by_backend.values() for candidate in group[:QUICK_CANDIDATES]]

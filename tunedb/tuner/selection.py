@@ -1,0 +1,86 @@
+"""Which problems a job is for. Importing this file imports no torch."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from ..core import registry, settings
+from ..core.errors import UsageError
+from ..core.records import Problem
+from ..core.shapes import Shape
+from ..workloads import models, replay_folder
+from ..workloads import workload as workloads
+
+log = logging.getLogger("tunedb")
+
+
+class Selection(NamedTuple):
+    names: Sequence[str] = ()
+    shapes: Sequence[Shape] = ()
+    lines: Sequence[workloads.Line] = ()
+    calls: Sequence[replay_folder.Recorded] = ()
+
+    def problems(self, costliest_first: bool) -> list[Problem]:
+        """Those of declared ops, which are now imported."""
+        problems: list[Problem] = []
+        if self.shapes and not self.names:
+            problems += [problem for shape in self.shapes for problem in _problems_of_any(registry.names(), shape)]
+        elif self.shapes or not (self.lines or self.calls):
+            for op in map(registry.load, self.names or registry.names()):
+                if not (shapes := self.shapes or op.examples):
+                    raise UsageError(f"{op.spec.name} has no example shapes: give a shape")
+                problems += [problem for shape in shapes for problem in _problems(op.spec.name, shape)]
+        if costliest_first:
+            problems.sort(key=lambda problem: (-problem.work, str(problem)))
+        problems += workloads.to_tune(workloads.entry_of(line, registry.spec) for line in self.lines)
+        return [*dict.fromkeys(problems)]
+
+
+def select(
+    names: Sequence[str],
+    shapes: Sequence[Shape] = (),
+    workload: workloads.Workload | None = None,
+    replay: settings.PathLike | None = None,
+    model: settings.PathLike | None = None,
+    how: models.Serving = models.Serving(),  # noqa: B008 (it is frozen)
+) -> Selection:
+    """Reads the files, and refuses an unknown op without importing any."""
+    lines = [] if workload is None else workloads.of_ops(workload, names)
+    if model is not None:
+        derived = workloads.read(models.workload_of(models.read_config(model), how), names)
+        lines += [replace(line, place=f"the model's {line.op}") for line in derived]
+    calls: list[replay_folder.Recorded] = []
+    if replay is not None:
+        recorded, calls = replay_folder.read(replay, names)
+        for op in sorted({line.op for line in recorded} - {*registry.names()}):
+            log.warning("skipping %s, an op of the program's own; name the file that declares it with --import", op)
+        lines += [line for line in recorded if line.op in registry.names()]
+    if (workload, model, replay) != (None, None, None) and not (lines or calls):
+        source = "workload" if replay is None else "replay folder"
+        raise UsageError(f"the {source} has no problem{' of ' + ', '.join(names) if names else ''} to tune")
+    kernels = {name for call in calls for name in (call.entry["op"], call.entry["op"].rpartition(".")[0])}
+    for name in (names := [name for name in names if name not in kernels]):
+        registry.require(name)
+    for line in lines:
+        with workloads.located(line):
+            registry.require(line.op)
+    return Selection(names, shapes, lines, calls)
+
+
+def _problems(op: str, shape: Shape) -> Iterator[Problem]:
+    return workloads.entry_of(workloads.Line("", op, shape), registry.spec).one_per_bucket()
+
+
+def _problems_of_any(ops: Sequence[str], shape: Shape) -> list[Problem]:
+    """A shape that names no op is for each op that can read it."""
+    problems: list[Problem] = []
+    refusals = []
+    for op in ops:
+        try:
+            problems += _problems(op, shape)
+        except UsageError as error:
+            refusals.append(str(error))
+    if not problems:
+        raise UsageError("; ".join(dict.fromkeys(refusals)) or "no op is installed")
+    return problems

@@ -1,0 +1,69 @@
+"""A model's workload, from its `config.json` alone."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from ..core import registry, settings
+from ..core.errors import TunedbError, UsageError
+
+MAX_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Serving:
+    """How the model will be run. None stands for the default."""
+
+    tensor_parallel: int | None = None
+    quantize: str | None = None
+    dtype: str | None = None
+    max_batch: int | None = None
+    max_context: int | None = None
+
+
+def read_config(model: settings.PathLike) -> dict[str, Any]:
+    """`model` is a file, a folder that holds `config.json`, or a Hugging Face id."""
+    path = Path(model).expanduser()
+    if path.is_dir():
+        path /= "config.json"
+    elif not path.exists() and path.suffix != ".json" and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(model)):
+        path = _download(str(model))
+    try:
+        with path.open("rb") as file:
+            if len(data := file.read(MAX_BYTES + 1)) > MAX_BYTES:
+                raise ValueError("it is over 1 MiB")
+        if not isinstance(config := json.loads(data), dict):
+            raise ValueError("it is not a JSON object")
+    except OSError as error:
+        raise UsageError(f"cannot read the model's config {path}: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not a model's config.json: {error}") from error
+    return config
+
+
+def _download(name: str) -> Path:
+    try:
+        from huggingface_hub import hf_hub_download
+    except ModuleNotFoundError as error:
+        raise UsageError(
+            f'{name} is no file here. To look for it on Hugging Face: pip install "tunedb[models]"'
+        ) from error
+    try:
+        return Path(hf_hub_download(name, "config.json"))
+    except Exception as error:  # its errors have no common class
+        reason = str(error).strip().partition("\n")[0]
+        raise TunedbError(f"{name} is no file here, and Hugging Face did not give its config.json: {reason}") from error
+
+
+def workload_of(config: Mapping[str, Any], serving: Serving) -> list[dict[str, Any]]:
+    """A package announces, under the name of each `model_type` that it knows, a function that gives its workload."""
+    known = registry.entry_points("models")
+    if str(family := config.get("model_type")) not in known:
+        raise UsageError(
+            f"the model's type is {family!r}, and only these can be derived: {', '.join(sorted(known))}. "
+            "For any other, run `tunedb record -o FILE -- COMMAND`, and tune with --workload FILE"
+        )
+    return list(known[str(family)].load()(config, **asdict(serving)))

@@ -1,0 +1,56 @@
+"""Running a user's program, for `record` and `tune`."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from ..core.errors import UsageError
+
+WATCH_EVERY_S = 0.1
+
+
+def run(
+    command: Sequence[str],
+    variables: Mapping[str, str],
+    *,
+    patch_triton: bool,
+    watch: Callable[[], None] = lambda: None,
+) -> int | None:
+    """Its exit status, or None if it was stopped through us.
+
+    Stopping a server with a signal is the usual way to end it, so a signal ends only the program.
+    """
+    if isinstance(command, str) or not command:
+        raise UsageError("give a program and its arguments, as in: -- python train.py")
+    environment = os.environ | dict(variables)
+    if patch_triton:
+        paths = [str(Path(__file__).parents[1] / "startup"), os.environ.get("PYTHONPATH")]
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    try:
+        program = subprocess.Popen(command, env=environment, stdout=2 if sys.stdout is sys.stderr else None)
+    except OSError as error:
+        raise UsageError(f"cannot run {command[0]}: {error.strerror}") from error
+    stopped: list[int] = []
+
+    def relay(number: int, _: object) -> None:
+        # A terminal sends Ctrl-C to the program as well, and a second one would cut its shutdown short.
+        if number != signal.SIGINT or stopped or not os.isatty(0):
+            program.send_signal(number)
+        stopped.append(number)
+
+    caught = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, relay) for number in caught}
+    try:
+        while program.returncode is None:
+            watch()
+            with suppress(subprocess.TimeoutExpired):
+                program.wait(WATCH_EVERY_S)
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+    return None if stopped else program.returncode

@@ -1,0 +1,220 @@
+"""Workloads: the problems that a program calls, one JSON object a line.
+
+{"op": "linear", "shape": {"M": "1..4096", "N": [4096, 14336], "K": 4096, "dtype": "bfloat16"}, "count": 32}
+"""
+
+import itertools
+import json
+import logging
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from math import gcd, prod
+from pathlib import Path
+from typing import Any
+
+from ..core import settings
+from ..core.errors import UsageError
+from ..core.kernel_names import is_kernel
+from ..core.records import OpSpec, Problem
+from ..core.shapes import named, size_of, trait_of
+from ..lookup.buckets import bucket_of, cover
+
+log = logging.getLogger("tunedb")
+
+Workload = settings.PathLike | Iterable[Mapping[str, Any]]
+
+MAX_BYTES = 64 << 20
+MAX_PROBLEMS = 1_000_000  # that one line may stand for
+PER_BUCKET = 4  # problems of one bucket that are tuned; the others match it as `bucket`
+
+
+@dataclass(frozen=True)
+class Line:
+    """One line, not yet checked against its op."""
+
+    place: str
+    op: str
+    shape: Any
+    count: float = 1
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Every combination of these values is called `count` times. A size's values are ranges."""
+
+    spec: OpSpec
+    values: Mapping[str, list[Any]]
+    count: float
+
+    def every_problem(self) -> Iterator[Problem]:
+        return self._combine(lambda name, span: span)
+
+    def representatives(self, known: Iterable[Problem]) -> Iterator[Problem]:
+        """Between them they meet every choice and every binary, where the `known` problems are tuned or pinned.
+
+        Those change only at such a problem, a bucket's edge or a power of two, and with a size's factors of two. So
+        on each side of each such place, the nearest size of each divisibility is enough. Exact sizes are all kept.
+        """
+        shapes = [problem.shape for problem in known]
+
+        def pick(name: str, span: range) -> Iterable[int]:
+            if self.spec.sizes[name] == "exact":
+                return span
+            places = {span[0], *cover(self.spec.sizes[name], span[0], span[-1], MAX_PROBLEMS)}
+            places |= {1 << power for power in range(span[-1].bit_length())} | {s[name] for s in shapes if name in s}
+            near = {size for place in filter(span.__contains__, places) for size in _around(place)}
+            return sorted(filter(span.__contains__, near))
+
+        return self._combine(pick)
+
+    def one_per_bucket(self) -> Iterator[Problem]:
+        return self._combine(lambda name, span: cover(self.spec.sizes[name], span[0], span[-1], MAX_PROBLEMS))
+
+    def _combine(self, pick: Callable[[str, range], Any]) -> Iterator[Problem]:
+        axes = [
+            [pick(name, span) for span in values] if name in self.spec.sizes else [values]
+            for name, values in self.values.items()
+        ]
+        if prod(sum(map(len, axis)) for axis in axes) > MAX_PROBLEMS:
+            raise UsageError(
+                f"a shape of {self.spec.name} stands for over {MAX_PROBLEMS:,} problems; narrow its ranges"
+            )
+        for values in itertools.product(*map(itertools.chain.from_iterable, axes)):
+            yield self.spec.problem(dict(zip(self.values, values, strict=True)))
+
+
+def _around(size: int) -> Iterator[int]:
+    yield size
+    for side in (1, -1):
+        yield from {gcd(other, 16): other for other in range(size + 16 * side, size, -side)}.values()
+
+
+def counted(calls: Iterable[tuple[str, int]]) -> list[dict[str, Any]]:
+    """A workload's objects, from each one's JSON without its count, and that count."""
+    return [json.loads(line) | {"count": count} for line, count in calls]
+
+
+def as_text(lines: Iterable[Mapping[str, Any]]) -> str:
+    return "".join(json.dumps(line) + "\n" for line in lines)
+
+
+def read(workload: Workload, ops: Collection[str] = ()) -> list[Line]:
+    """The lines of a file, or of a list of the same objects. With `ops`, only theirs."""
+    return [line for line in _lines(workload) if not ops or line.op in ops]
+
+
+def of_ops(workload: Workload, ops: Collection[str] = ()) -> list[Line]:
+    """The same, less the lines of kernels under `tunedb.autotune`: a shape does not say how to make their arguments."""
+    lines = read(workload, ops)
+    if kernels := sorted({line.op for line in lines if is_kernel(line.op)}):
+        log.warning(
+            "skipping %s: a kernel needs `tunedb tune -- COMMAND`, or a folder from `record --replay`",
+            ", ".join(kernels),
+        )
+    return [line for line in lines if not is_kernel(line.op)]
+
+
+def _lines(workload: Workload) -> list[Line]:
+    if not isinstance(workload, str | os.PathLike):
+        listed = [workload] if isinstance(workload, Mapping) else workload
+        return [_line(f"workload entry {number}", value) for number, value in enumerate(listed, 1)]
+    path = Path(workload).expanduser()
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"cannot read the workload {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise UsageError(f"the workload {path} is not UTF-8 text; save it as UTF-8") from error
+    if len(text) > MAX_BYTES:
+        raise UsageError(f'the workload {path} is over {MAX_BYTES >> 20} MiB; write sizes as ranges, as in "1..4096"')
+    if text.lstrip().startswith("["):
+        try:
+            return [_line(f"{path}, entry {number}", value) for number, value in enumerate(parse_json(text), 1)]
+        except UsageError:
+            raise
+        except (ValueError, RecursionError) as error:
+            raise UsageError(f"{path} begins as a JSON array, but is not one: {error}") from error
+    lines = []
+    for number, row in enumerate(map(str.strip, text.split("\n")), 1):
+        if row and not row.startswith("#"):
+            place = f"{path}, line {number}"
+            try:
+                value = parse_json(row)
+            except (ValueError, RecursionError) as error:
+                raise UsageError(f"{place}: {getattr(error, 'msg', error)}. Write one JSON object a line") from error
+            lines.append(_line(place, value))
+    return lines
+
+
+def parse_json(text: str) -> Any:
+    """`json.loads` would keep the last of two equal keys in silence."""
+    return json.loads(text, object_pairs_hook=_without_repeats)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(result := dict(pairs)) < len(pairs):
+        raise ValueError(f"{Counter(name for name, _ in pairs).most_common(1)[0][0]!r} is given twice")
+    return result
+
+
+def _line(place: str, value: Any) -> Line:
+    if not (
+        isinstance(value, Mapping)
+        and isinstance(value.get("op"), str)
+        and isinstance(value.get("shape"), Mapping | str)
+    ):
+        raise UsageError(f'{place}: expected an object such as {{"op": "linear", "shape": {{"M": 1, ...}}}}')
+    if unknown := value.keys() - {"op", "shape", "count"}:
+        raise UsageError(f"{place}: unknown key {min(unknown)!r}; a line has op, shape and perhaps count")
+    count = value.get("count", 1)
+    if type(count) not in (int, float) or not 0 <= count < 1e18:
+        raise UsageError(f"{place}: count={count!r} must be a number, 0 or more")
+    return Line(place, value["op"], value["shape"], count)
+
+
+@contextmanager
+def located(line: Line) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{line.place}: {error}" if line.place else str(error)) from None
+
+
+def entry_of(line: Line, spec_of: Callable[[str], OpSpec]) -> Entry:
+    with located(line):
+        spec, values = spec_of(line.op), {}
+        for name, given in named(spec, line.shape).items():
+            listed = given if isinstance(given, list | tuple) else [given]
+            if not listed:
+                raise UsageError(f"{name} is an empty list")
+            values[name] = [_span(name, v) if name in spec.sizes else trait_of(spec, name, v) for v in listed]
+        return Entry(spec, values, line.count)
+
+
+def _span(name: str, value: Any) -> range:
+    if isinstance(value, range) and value.step == 1:
+        value = f"{value.start}..{value.stop - 1}"
+    ends = re.fullmatch(r"(.+?)\.\.(.+)", value) if isinstance(value, str) else None
+    low, high = (size_of(name, end) for end in (ends.groups() if ends else (value, value)))
+    if low > high:
+        raise UsageError(f"{name}={value} is an empty range; put the smaller size first")
+    return range(low, high + 1)
+
+
+def to_tune(entries: Iterable[Entry]) -> list[Problem]:
+    """The problems that make every call an `exact` or `bucket` match, costliest first."""
+    buckets: dict[object, Counter[Problem]] = defaultdict(Counter)
+    for entry in entries:
+        for problem in entry.one_per_bucket():
+            buckets[problem.op, problem.traits, bucket_of(entry.spec, problem)][problem] += entry.count  # type: ignore[assignment]
+    costs: dict[Problem, float] = {}
+    for calls in buckets.values():
+        kept = sorted(calls, key=lambda problem: (-calls[problem], -problem.work))[:PER_BUCKET]
+        costs |= {problem: calls[problem] * problem.work for problem in kept}
+        costs[kept[0]] += sum(count * problem.work for problem, count in calls.items() if problem not in kept)
+    return sorted(costs, key=lambda problem: -costs[problem])
