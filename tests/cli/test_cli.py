@@ -92,7 +92,7 @@ def test_the_database_commands_import_neither_torch_nor_triton(filled):
                 assert not stop.code
         assert not {"torch", "triton"} & sys.modules.keys()
     """
-    assert "pinned gemm" in run("-c", program, filled).stdout
+    assert "pinned gemm" in run("-c", program, filled, cold=True).stdout
 
 
 def test_names_from_a_file_are_printed_as_text(filled):

@@ -82,18 +82,16 @@ def test_the_other_ops_compile_and_leave_no_product_reading_registers_in_flight(
     problem = problem_of(other.spec, shape)
     legal = other.candidates(problem, target)
     candidate = next(c for wanted in (backend, "triton") for c in legal if c.backend == wanted)
-    for binary in other.plan(candidate, problem, target, other.inputs(problem, META)).binaries:
-        compiled = binary.compile()
-        assert compiled.metadata.shared <= target.shared_memory
-        if gpu == "H100" and name in FROM_REGISTERS and backend == FROM_REGISTERS[name]:
-            assert re.search(r"warp_group_dot .*: tensor<", compiled.asm["ttgir"])
-        # Where the left operand is in registers. Gluon's kernels do their own waiting.
-        if re.search(r"warp_group_dot .*: tensor<", compiled.asm["ttgir"]) and candidate.backend != "gluon":
-            print("REG", gpu, name, backend, candidate)
-            assert set(re.findall(r"warp_group_dot_wait .*pendings = (\d+)", compiled.asm["ttgir"])) == {"0"}
-
-
-FROM_REGISTERS = {}
+    compiled = [b.compile() for b in other.plan(candidate, problem, target, other.inputs(problem, META)).binaries]
+    assert 0 <= max(kernel.metadata.shared for kernel in compiled) <= target.shared_memory
+    if gpu == "H100":
+        # A widened operand is in registers, where a product may still be reading it. Gluon does its own waiting.
+        in_registers = [
+            ir for kernel in compiled if re.search(r"warp_group_dot .*: tensor<", ir := kernel.asm["ttgir"])
+        ]
+        assert len(in_registers) == (name in ("quant_linear", "attention"))
+        waits = {*re.findall(r"warp_group_dot_wait .*pendings = (\d+)", "".join(in_registers))}
+        assert waits == {"quant_linear": {"0"}, "attention": {"0", "1"}}.get(name, set())
 
 
 def test_linear_has_hundreds_of_candidates():

@@ -15,6 +15,7 @@ from tunedb.runtime.fingerprint import Source
 pytestmark = pytest.mark.torch
 
 numbers = itertools.count()
+CLASSY = {"of_a_class", "an_object", "a_method"}
 
 MODULE = '''
 import triton
@@ -35,6 +36,22 @@ def first_kernel(x):
 def second_kernel(x):
     tl.store(x, 0)
 
+class Tiling:
+    WIDTH = 16
+
+    def __init__(self, size):
+        self.size = size
+
+    @property
+    def grid(self):
+        count = self.size // self.WIDTH
+        return [count * step for step in (1,)]
+
+    @staticmethod
+    @triton.jit
+    def kernel(x):
+        tl.store(x, 5)
+
 def configs(function):
     return function
 
@@ -44,6 +61,16 @@ def first(plan, config, x):
 
 def second(plan, config, x):
     plan.launch(second_kernel, (1,), x)
+
+def of_a_class(plan, config, x):
+    plan.launch(Tiling.kernel, Tiling(len(x)).grid, x)
+
+class Builder(Tiling):
+    def __call__(self, plan, config, x):
+        return plan.call(abs, x)
+
+an_object = Builder(1)
+a_method = an_object.__call__
 '''
 
 
@@ -55,6 +82,12 @@ def second(plan, config, x):
         ("constexpr(2)", "constexpr(3)", {"first"}),
         ("@triton.jit\ndef second", "@triton.jit(do_not_specialize=['x'])\ndef second", {"second"}),
         ("second_kernel, (1,)", "second_kernel, (2,)", {"second"}),
+        ("count", "programs", set()),
+        ("step", "stride", set()),
+        ("count * step", "step * count", CLASSY),
+        ("WIDTH = 16", "WIDTH = 32", CLASSY),
+        ("tl.store(x, 5)", "tl.store(x, 6)", CLASSY),
+        ("abs, x", "min, x", {"an_object", "a_method"}),
         ("# in place", "# where it is", set()),
         ("Scale.", "Double.", set()),
         ("import triton\n", "\n\n\nimport triton\n", set()),
@@ -69,11 +102,16 @@ def test_only_the_back_end_that_reaches_an_edit_goes_stale(tmp_path, old, new, s
         spec = importlib.util.spec_from_file_location(path.stem, path)
         module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
-        return {name: Source(getattr(module, name)).fingerprint for name in ("first", "second")}
+        return {name: Source(getattr(module, name)).fingerprint for name in ("first", "second", *CLASSY)}
 
     assert old in MODULE
     before, after = fingerprints(MODULE), fingerprints(MODULE.replace(old, new))
     assert {name for name in before if before[name] != after[name]} == stale
+
+
+def test_the_fingerprints_that_the_first_release_stored_are_still_current():
+    assert Source(toy_ops.build).matches("57c8bd740fc4a3a8")
+    assert not Source(toy_ops.work).matches("57c8bd740fc4a3a8")
 
 
 def declare(reference, **options):

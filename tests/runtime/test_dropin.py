@@ -1,4 +1,4 @@
-"""`tunedb.autotune` in one process. With no GPU, test_programs.py runs these under Triton's interpreter."""
+"""`tunedb.autotune` in one process. With no GPU, `make test` runs these under Triton's interpreter."""
 
 import importlib.util
 import itertools
@@ -417,8 +417,8 @@ def helper(value):
 @tunedb.autotune(tunedb.space(BLOCK=[16, 32]), ["n"], name={name})
 @triton.jit
 def kernel(x, y, n, BLOCK: tl.constexpr):
-    places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(y + places, helper(tl.load(x + places, places < n)) + {term}, places < n)
+    {local} = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(y + {local}, helper(tl.load(x + {local}, {local} < n)) + {term}, {local} < n)
 """
 
 
@@ -433,19 +433,35 @@ def load(path):
     ("name", "change", "expected"),
     [
         (None, {"padding": "\n# moved down\n"}, {"exact": 1}),
+        (None, {"local": "offsets"}, {"exact": 1}),
+        ("mine", {"local": "offsets"}, {"exact": 1}),
         (None, {"factor": 3}, {"exact": 1, "stale": 1}),
         (None, {"term": 1}, {"default": 1}),
         ("mine", {"term": 1}, {"exact": 1, "stale": 1}),
     ],
 )
 def test_identity_follows_the_code_and_not_the_file(tmp_path, db, name, change, expected):
-    original = {"padding": "", "factor": 2, "term": 0, "name": repr(name)}
+    original = {"padding": "", "factor": 2, "term": 0, "local": "places", "name": repr(name)}
     for on_miss, file, edits in (("tune", "first.py", {}), ("nearest", "second.py", change)):
         (tmp_path / file).write_text(SOURCE.format(**original | edits))
         tunedb.configure(db=db, on_miss=on_miss)
         sys.modules["tunedb.runtime.serving"]._counts.clear()
         load(tmp_path / file).kernel[blocks(40)](*vectors(40), 40)
     assert counts() == expected
+
+
+def test_rows_of_the_first_release_serve_and_are_not_stale(db):
+    def called():
+        tunedb.autotune(configs(16, 32), ["n"])(scale)[blocks(40)](*vectors(40), 40)
+
+    tunedb.configure(db=db, on_miss="tune")
+    called()
+    assert query(db, "SELECT name FROM ops") == [{"name": "scale.b17de347"}]
+    query(db, "UPDATE candidates SET source = 'a4f4cf892ff61c30'")
+    sys.modules["tunedb.runtime.serving"]._counts.clear()
+    tunedb.configure(on_miss="error")
+    called()
+    assert counts() == {"exact": 1}
 
 
 def test_the_patch_reaches_the_decorator_and_subclasses_and_can_be_undone():

@@ -22,6 +22,10 @@ class Fake:
         op = self._op
         if torch_adapter.is_compiling() or torch.compiler.is_compiling():
             self._refuse_undeclared_writes(args)
+            for name, arg in zip(op.parameters, args, strict=False):
+                if name in op.mutates and arg is not None:
+                    # Inductor may drop a written view's offset if that is symbolic, so the graph is tied to its value.
+                    int(arg.storage_offset())
         if op.fake or not self._returns:
             return op.fake and op.fake(*args)
         result = op.reference(*args)

@@ -80,7 +80,10 @@ class Encoder:
             if (room := room - len(kept := content if whole else content[:SAMPLE_BYTES])) < 0:
                 raise NotReplayable(f"its arguments do not fit in the folder's {MAX_BYTES >> 20} MiB")
             saved.append((len(content), kept))
-        return [{"bytes": size, "file": self._save(kept.cpu().numpy().tobytes())} for size, kept in saved]
+        return [
+            {"bytes": size, "saved": len(kept), "file": self._save(kept.cpu().numpy().tobytes())}
+            for size, kept in saved
+        ]
 
     def _save(self, data: bytes) -> str:
         if not (file := self._folder / DATA / hashlib.sha256(data).hexdigest()[:32]).exists():
@@ -99,7 +102,9 @@ def _holds_addresses(tensor: Tensor) -> bool:
 
 def decoder(folder: Path, storages: Sequence[Mapping[str, Any]], device: torch.device) -> Callable[[Any], Any]:
     """On the `meta` device no data is read."""
-    blocks = [_load(folder / DATA / storage["file"], storage["bytes"], device) for storage in storages]
+    blocks = [
+        _load(folder / DATA / storage["file"], storage["saved"], storage["bytes"], device) for storage in storages
+    ]
 
     def tensor(number: int, dtype: Any, shape: list[int], strides: list[int], offset: int) -> Tensor:
         block, dtype = blocks[number], decode(dtype)
@@ -127,10 +132,10 @@ def decoder(folder: Path, storages: Sequence[Mapping[str, Any]], device: torch.d
     return decode
 
 
-def _load(file: Path, size: int, device: torch.device) -> Tensor:
-    if not file.stat().st_size or device.type == "meta":
-        return torch.empty(size, dtype=torch.uint8, device=device)
-    if hashlib.sha256(data := bytearray(file.read_bytes())).hexdigest()[:32] != file.name:
+def _load(file: Path, saved: int, size: int, device: torch.device) -> Tensor:
+    if file.stat().st_size != saved:
         raise NotReplayable(f"{file} is damaged")
-    saved = torch.frombuffer(data, dtype=torch.uint8).to(device)
-    return saved.repeat(-(-size // len(saved)))[:size].clone()
+    if not size or device.type == "meta":
+        return torch.empty(size, dtype=torch.uint8, device=device)
+    content = torch.from_file(str(file), shared=False, size=saved, dtype=torch.uint8).to(device)
+    return content if saved == size else content.repeat(-(-size // saved))[:size]
