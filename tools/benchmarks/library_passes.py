@@ -78,8 +78,11 @@ def main(words: list[str]) -> None:
         raise SystemExit(any([process.wait() for process in processes]))  # noqa: C419 (each is waited for)
     for name in names:
         torch.manual_seed(0)
-        y = result[0] if isinstance(result := PASSES[name](), tuple) else result
-        y.backward(torch.randn_like(y))
+        try:
+            y = result[0] if isinstance(result := PASSES[name](), tuple) else result
+            y.backward(torch.randn_like(y))
+        except RuntimeError as error:  # a library refuses some of its kernels on some versions of Triton
+            print(f"{name} stopped: {error}")
 
 
 if __name__ == "__main__":

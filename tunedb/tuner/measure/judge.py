@@ -94,14 +94,12 @@ class Judge:
             with launched() as outputs:
                 results = [*outputs, *(self._arena.after[name] for name in self._right)]
                 # Most kernels repeat bit for bit, which is far quicker to confirm than the error.
-                if (
-                    attempt in (0, repeats - 1)
-                    or len(known) != len(results)
-                    or not all(map(torch.equal, results, known))
-                ):
+                if not (known and len(known) == len(results) and all(map(torch.equal, results, known))):
                     outcome = self.verdict(outputs)
-                    known = [result.clone() for result in results] if attempt < repeats - 1 else []
-                elif self._arena.overrun(arguments_too=not self._returned):
+                    known = [result.clone() for result in results] if repeats > 1 else []
+                elif self._returned and not self._right:  # whatever it did to its inputs is still there at the end
+                    outcome = self._trespass(inputs_too=attempt == repeats - 1) or outcome
+                elif attempt == repeats - 1 or self._arena.overrun():
                     outcome = self.verdict(outputs)
             if outcome.failure:
                 return outcome if repeats == 1 else failed("unstable", f"launch {attempt + 1}: {outcome.reason}")
@@ -109,13 +107,20 @@ class Judge:
 
     def verdict(self, outputs: list[Tensor]) -> Outcome:
         """On these outputs, and on what is in the arena's first set."""
-        arena = self._arena
-        only_reads = self._returned and not self._right
+        returned = [self._returned(outputs)] if self._returned else []
+        return self._trespass(inputs_too=True) or worst([*returned, *self.by_name().values()])
+
+    def _trespass(self, inputs_too: bool) -> Outcome | None:
+        arena, only_reads = self._arena, self._returned and not self._right
         if arena.overrun(arguments_too=not only_reads):
             return failed("overrun", f"wrote outside {'an output or a workspace' if only_reads else 'its arguments'}")
-        if self._returned and (not arena.is_intact() if only_reads else {*arena.written()} - self._right.keys()):
+        if (
+            inputs_too
+            and self._returned
+            and (not arena.is_intact() if only_reads else {*arena.written()} - {*self._right})
+        ):
             return failed("overrun", "wrote to an input that is not in the op's `mutates`, or next to one")
-        return worst([*self.by_name().values(), *([self._returned(outputs)] if self._returned else [])])
+        return None
 
     def by_name(self) -> dict[str, Outcome]:
         arena, outcomes = self._arena, {}
