@@ -1,6 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+MARKS ?= not release
+PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
+INTERPRETABLE := $(wildcard tests/kernels/test_kernels*.py) tests/runtime/test_dropin.py tests/tuner/test_replay.py
 
 .PHONY: tune test lint release-check sanitize
 
@@ -8,7 +11,8 @@ tune: $(VENV)/installed
 	$(BIN)/tunedb tune --quick
 
 test: $(VENV)/installed
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
+	$(PYTEST) -m "$(MARKS)"
+	TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES= $(PYTEST) -m "interpretable and ($(MARKS))" $(INTERPRETABLE)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -36,7 +36,7 @@ import tunedb
 from tunedb.formats.foreign import Hints
 from tunedb.sharing.importing import import_files
 
-pytestmark = [pytest.mark.gpu, pytest.mark.interpretable]
+pytestmark = [pytest.mark.gpu, pytest.mark.interpretable, pytest.mark.triton]
 on_a_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="the interpreter compiles nothing")
 GPU = [] if DEVICE == "cuda" else ["--gpu", "interpreter"]
 
