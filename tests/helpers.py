@@ -114,3 +114,13 @@ def store_for(op, path, where, times, device="cpu", **changes):
 def served(op):
     """The op's counters that are not zero."""
     return {name: count for name, count in tunedb.stats()[op].items() if count and name != "compiles"}
+
+
+def on_loopback(folder):
+    """Ray asks cloud metadata services where it runs, unless the home folder holds a cluster's config.
+
+    It also lowers its workers' priority, so far that the tests beside these would starve them.
+    """
+    (folder / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
+    quiet = {"HOME": folder, "RAY_USAGE_STATS_ENABLED": 0, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0}
+    return quiet | {"RAY_worker_niceness": 0}

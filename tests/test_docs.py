@@ -103,5 +103,5 @@ def test_links_lead_to_a_file_and_a_heading(page):
     for file, heading in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
         text = (page.parent / file if file else page).read_text(errors="replace")
         assert not heading or heading in [
-            h.lower().replace(" ", "-") for h in re.findall(r"^#+ (.*)", text, re.MULTILINE)
+            re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in re.findall(r"^#+ (.*)", text, re.MULTILINE)
         ]

@@ -9,7 +9,7 @@ from collections import defaultdict
 
 import pytest
 import toy_gpus  # noqa: F401
-from helpers import TESTS, cli, cli_json, environment, query, run
+from helpers import TESTS, cli, cli_json, environment, on_loopback, query, run
 from test_tuner import marked_processes, wait_until
 
 import tunedb
@@ -61,16 +61,6 @@ def test_a_wrong_shard_is_explained(shard):
 
 def test_a_program_cannot_be_split_before_it_is_recorded():
     assert "tunedb record" in cli("tune", "--budget", "1m", "--", "true", expect=2).stderr
-
-
-def on_loopback(folder):
-    """Ray asks cloud metadata services where it runs, unless the home folder holds a cluster's config.
-
-    It also lowers its workers' priority, so far that the tests beside these would starve them.
-    """
-    (folder / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
-    quiet = {"HOME": folder, "RAY_USAGE_STATS_ENABLED": 0, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0}
-    return quiet | {"RAY_worker_niceness": 0}
 
 
 CLUSTER = """

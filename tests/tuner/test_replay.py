@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from helpers import TESTS, cli, cli_json, query, run
+from helpers import TESTS, cli, cli_json, on_loopback, query, run
 from plain_kernels import DEVICE, blocks, configs, scale, vectors
 
 import tunedb
@@ -139,6 +139,13 @@ def test_shards_and_a_budget_split_a_recording_and_a_name_narrows_it(recording, 
     assert result.op.startswith("own.")
     assert len(tunedb.tune(["copied", "described"], **options, budget=1e-3).results) == 1
     assert tunedb.tune(["copied", "described"], **options, budget="1h").timed in (2, 3)
+
+
+def test_a_cluster_is_sent_the_calls_and_their_code(recording, db, tmp_path):
+    pytest.importorskip("ray")
+    words = "tune", "own", "copied", "--replay", recording[0], "--db", db, "--ray", "local"
+    assert cli_json(*words, env=on_loopback(tmp_path))["timed"] == 6
+    assert [row[-1] for row in failures(db)] == ["wrong", "wrong"]
 
 
 def test_a_kernel_that_was_edited_since_is_reported_and_not_tuned(recording, db, tmp_path, caplog):

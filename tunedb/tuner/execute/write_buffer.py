@@ -54,6 +54,6 @@ def joined(earlier: Batch, later: Batch) -> Batch:
 
 def _untimed(batch: Batch) -> Batch:
     """The interpreter's times mean nothing: keep only which passed, and which won."""
-    winner = rank_finalists(filter(passed, batch.rows), batch.default)[:1]
+    winner = rank_finalists((m for m in batch.rows if m.stage == "final" and passed(m)), batch.default)[:1]
     rows = [m for m in batch.rows if m.stage == "screen" or m.failure or m in winner]
     return batch._replace(rows=[m._replace(time_us=None, spread_us=None, samples=0) for m in rows])
