@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -24,8 +25,26 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(autouse=True, scope="session")
 def warm_python():
+    gc.freeze()  # what has been imported by now stays, and need not be looked through again and again
     with warm.serving():
         yield
+    gc.unfreeze()
+
+
+@pytest.fixture(autouse=True)
+def quick_interpreter(monkeypatch):
+    """Two thirds of the interpreter's time go to patching the language anew for each call within a launch."""
+    interpreter = sys.modules.get("triton.runtime.interpreter")
+    if patch := getattr(interpreter, "_patch_lang", None):
+        launch, scopes = interpreter.GridExecutor.__call__, {}
+
+        def once_for_each_module(function):
+            if function.__module__ not in scopes:
+                scopes[function.__module__] = patch(function)
+            return scopes[function.__module__]
+
+        monkeypatch.setattr(interpreter, "_patch_lang", once_for_each_module)
+        monkeypatch.setattr(interpreter.GridExecutor, "__call__", lambda *a, **k: scopes.clear() or launch(*a, **k))
 
 
 @pytest.fixture(autouse=True)

@@ -79,7 +79,7 @@ faulty = with_candidates("faulty", 6, [*({"fault": fault} for fault in WRONG), {
 fatal = with_candidates("fatal", 6, [{"fault": "illegal address"}, {"fault": "hangs"}, {"ms": 2}])
 treacherous = with_candidates("treacherous", 6, [{"fault": "dies in the final"}, {"ms": 2}])
 growing = with_candidates("growing", 9, [{"ms": int(ms)} for ms in os.environ.get("TOY_SPACE", "4,20").split(",")])
-lengthy = with_candidates("lengthy", 2, [{"ms": ms} for ms in range(30, 50)])
+lengthy = with_candidates("lengthy", 2, [{"ms": ms} for ms in [3, *range(31, 50)]])
 wide = with_candidates("wide", 1, [{"ms": 3 + step / 100} for step in range(30)])
 limited = with_candidates(
     "limited", 0, [{"ms": 0.01}, {"ms": 0.02}], constraint=lambda p, config, _: config["ms"] > 0.01 or p["n"] % 2 == 0

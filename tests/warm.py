@@ -4,6 +4,7 @@ Each is otherwise new: it has its own arguments, environment and folder, and has
 """
 
 import atexit
+import gc
 import json
 import os
 import runpy
@@ -19,6 +20,8 @@ from pathlib import Path
 from unittest.mock import patch
 
 ADDRESS = "WARM_PYTHON"
+# Not Triton, which reads its settings as it is imported.
+PRELOADED = "torch.fx.experimental.symbolic_shapes", "rich.progress", "rich.table", "sqlite_utils", "typer"
 
 
 class Process:
@@ -69,8 +72,11 @@ def serving():
 
 
 def _serve(listener):
-    import torch  # noqa: F401
-
+    gc.disable()
+    for name in PRELOADED:
+        __import__(name)
+    gc.freeze()
+    gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while listener in select.select([listener, sys.stdin], [], [])[0]:
         with listener.accept()[0] as link:

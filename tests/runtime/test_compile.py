@@ -21,10 +21,11 @@ from tunedb.tuner.execute.processes import ForkServer
 from tunedb.tuner.measure.op_case import OpCase
 from tunedb_kernels.gemm.linear import op
 
-pytestmark = pytest.mark.triton
 META = torch.device("meta")
+H100 = pytest.param("H100", marks=pytest.mark.triton)
 
 
+@pytest.mark.triton
 def test_forks_of_a_program_compile_its_kernels_and_report_those_that_fail(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(Launcher, "current_device", lambda _: lambda: 0)
@@ -53,7 +54,7 @@ def largest(backend, shape, gpu):
     return max((c for c in legal if c.backend == backend), key=staged)
 
 
-@pytest.mark.parametrize("gpu", ["A100", "L4", "H100", "B200", "MI300X"])
+@pytest.mark.parametrize("gpu", ["A100", "L4", H100, "B200", "MI300X"])
 @pytest.mark.parametrize("backend", ["triton", "triton_split_k"])
 @pytest.mark.parametrize("shape", ["M=64,N=4096,K=4096,dtype=bf16", "M=17,N=1001,K=4100,dtype=fp32,bias=true"])
 def test_the_largest_legal_config_compiles_and_fits_in_shared_memory(gpu, backend, shape):
@@ -75,7 +76,7 @@ OTHERS = [
 ]
 
 
-@pytest.mark.parametrize("gpu", ["A100", "H100", "B200", "MI300X"])
+@pytest.mark.parametrize("gpu", ["A100", H100, "B200", "MI300X"])
 @pytest.mark.parametrize(("name", "shape", "backend"), OTHERS)
 def test_the_other_ops_compile_and_leave_no_product_reading_registers_in_flight(gpu, name, shape, backend):
     other, target = registry.load(name), hardware.find(gpu, [])
@@ -99,12 +100,14 @@ def test_linear_has_hundreds_of_candidates():
 
 
 @pytest.mark.parametrize("backend", ["triton", "triton_split_k"])
+@pytest.mark.triton
 def test_one_binary_serves_every_row_count_and_weight_with_or_without_bias(backend):
     candidate = largest(backend, "M=16,N=4096,K=4096,dtype=bf16", "H100")
     shapes = [f"M={m},N=4096,K=4096,dtype=bf16" for m in (1, 15, 16, 17)] + ["M=1,N=1024,K=14336,dtype=bf16,bias=true"]
     assert len({tuple(binaries(candidate, shape)) for shape in shapes}) == 1
 
 
+@pytest.mark.triton
 def test_a_compiler_abort_costs_one_binary_and_the_cache_can_be_moved(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "built"))
     toy, target = gpu_ops.gpu_faulty, hardware.find("H100", [])
@@ -126,6 +129,7 @@ def test_a_compiler_abort_costs_one_binary_and_the_cache_can_be_moved(tmp_path, 
     assert binary.compile().name == "double_kernel"
 
 
+@pytest.mark.triton
 def test_a_cache_serves_a_process_that_meets_the_kernels_in_another_order():
     program = """if True:
         from tunedb.core import hardware, registry

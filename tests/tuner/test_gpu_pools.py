@@ -9,7 +9,7 @@ from collections import defaultdict
 
 import pytest
 import toy_gpus  # noqa: F401
-from helpers import TESTS, cli, cli_json, environment, on_loopback, query, run
+from helpers import TESTS, cli, environment, on_loopback, query, run
 from test_tuner import marked_processes, wait_until
 
 import tunedb
@@ -115,14 +115,6 @@ def test_a_mixed_cluster_gives_one_machines_measurements_through_a_lost_node_and
         assert screens(db, "CPU A") == screens(db, "CPU B") == EVERYTHING
         assert finished(db) == 2 * len(SIZES)
     wait_until(lambda: not marked_processes(str(log)))
-
-
-def test_ray_local_starts_a_cluster_of_its_own_and_takes_a_budget(db, tmp_path):
-    pytest.importorskip("ray")
-    report = cli_json(
-        *JOB, "--db", db, "--ray", "local", "--device", "cpu", "--budget", "1h", env=on_loopback(tmp_path)
-    )
-    assert (screens(db), len(report["results"])) == (EVERYTHING, len(SIZES))
 
 
 def test_a_cluster_that_is_not_there_is_named_at_once(db):

@@ -141,9 +141,9 @@ def test_shards_and_a_budget_split_a_recording_and_a_name_narrows_it(recording, 
     assert tunedb.tune(["copied", "described"], **options, budget="1h").timed in (2, 3)
 
 
-def test_a_cluster_is_sent_the_calls_and_their_code(recording, db, tmp_path):
+def test_a_cluster_of_its_own_is_sent_the_calls_their_code_and_a_budget(recording, db, tmp_path):
     pytest.importorskip("ray")
-    words = "tune", "own", "copied", "--replay", recording[0], "--db", db, "--ray", "local"
+    words = "tune", "own", "copied", "--replay", recording[0], "--db", db, "--ray", "local", "--budget", "1h"
     assert cli_json(*words, env=on_loopback(tmp_path))["timed"] == 6
     assert [row[-1] for row in failures(db)] == ["wrong", "wrong"]
 

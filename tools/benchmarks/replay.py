@@ -25,7 +25,7 @@ from .results import print_table
 from .timers import interleaved
 
 PROGRAM = [sys.executable, "-m", "tools.benchmarks.library_passes"]
-INSIDE = "inside the program, cold cache"
+INSIDE = "inside the program, warm cache"
 SHARE = 0.195  # a search overruns its budget a little, and must stay within a fifth
 
 
@@ -48,10 +48,10 @@ def replay(folder: Path) -> None:
                 raise SystemExit("a library failed while it was recorded")
             shutil.copytree(cache, spare)
         print(f"The folder has {sum(file.stat().st_size for file in recording.glob('*/*')) >> 20} MiB", flush=True)
-        cold = tune(INSIDE, command=PROGRAM, patch_triton=True)
+        cold = tune("replay, cold cache", replay=recording)
         with patch.dict(os.environ, TRITON_CACHE_DIR=str(spare)):
             tune("replay in a fifth of that, cold cache", replay=recording, budget=SHARE * cold)
-        warm = tune("replay, warm cache", replay=recording)
+        warm = tune(INSIDE, command=PROGRAM, patch_triton=True)
         tune("replay in a fifth of that, warm cache", replay=recording, budget=SHARE * warm)
         catalogs = {name: Catalog(report.db) for name, report in runs.items()} | {"the default": Catalog([])}
         ratios = {case.problem: _race(case, catalogs) for case in cases_of(replay_folder.read(recording)[1])}

@@ -81,8 +81,9 @@ class ForkServer:
 def _spawn(fd: int) -> subprocess.Popen[bytes]:
     # A reference may call a tuned op. That call is not the program's, and must not start another job.
     cleared = dict.fromkeys(["TUNEDB_ON_MISS", settings.RECORD, settings.REPLAY, settings.JOB], "")
+    program = f"import gc; gc.disable(); import {PRELOADED}; from {__name__} import serve_forks; serve_forks({fd})"
     return subprocess.Popen(
-        [sys.executable, "-P", "-c", f"import {PRELOADED}; from {__name__} import serve_forks; serve_forks({fd})"],
+        [sys.executable, "-P", "-c", program],
         pass_fds=[fd],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
@@ -146,6 +147,8 @@ class Child(Generic[Server]):
 def serve_forks(fd: int) -> NoReturn:
     from ...runtime import triton_adapter
 
+    gc.freeze()  # a collection would touch, and so copy, every page of what the children share
+    gc.enable()
     control = socket.socket(fileno=fd)
     try:
         while True:
