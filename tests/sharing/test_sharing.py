@@ -263,7 +263,7 @@ def test_verify_judges_each_winner_and_writes_nothing(db):
     store_for(toy_ops.faulty, db, {"n": 8}, {tuned(ms=2): 0.1}, torch="1.0")
     store_for(toy_ops.faulty, db, {"n": 16}, {tuned(fault="slightly off"): 1})
     store_for(toy_ops.faulty, db, {"n": 32}, {tuned(fault="not in the space"): 1})
-    store_for(toy_ops.lengthy, db, {"n": 8}, {tuned(ms=30): 30_000})
+    store_for(toy_ops.lengthy, db, {"n": 8}, {tuned(ms=31): 31_000})
     store(db, shape(16), {VENDOR: 1})
     before = db.read_bytes()
     done = cli("verify", "--db", db, "--import", "toy_ops", "--device", "cpu", "--json", expect=1)

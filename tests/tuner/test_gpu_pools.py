@@ -96,16 +96,17 @@ def test_a_mixed_cluster_gives_one_machines_measurements_through_a_lost_node_and
             assert cluster.stdout.readline() == "done\n"
 
         words = [*JOB, "--db", db, "--ray", cluster.stdout.readline().strip()]
-        for model in "AAB":
-            tell(f"add {model}")
+        tell("add A")
         command = [sys.executable, "-m", "tunedb", *map(str, words)]
         with subprocess.Popen(command, env=environment(**quiet), stderr=subprocess.PIPE) as driver:
             wait_until(lambda: finished(db) or driver.poll())
             driver.send_signal(signal.SIGKILL)
             assert driver.wait() == -signal.SIGKILL, driver.stderr.read()
         kept = len(screens(db))
-        assert 0 < kept < 2 * len(EVERYTHING)
+        assert 0 < kept <= len(EVERYTHING)
 
+        tell("add A")
+        tell("add B")
         with subprocess.Popen(command, env=environment(**quiet), stderr=subprocess.PIPE, **pipes) as driver:
             wait_until(lambda: len(screens(db)) > kept or driver.poll())
             tell("kill 0")
