@@ -187,7 +187,6 @@ def added_to(named):
     [
         (lambda: launch(local_kernel()), "not defined at the top level"),
         (lambda: launch(hook=added_to), "a `pre_hook` writes to a tensor"),
-        (lambda: launch(do_bench=lambda *_, **__: [1.0] * 3), "`do_bench` of its own"),
         (lambda: launch(reference=lambda named: {}), "`reference` is not defined at the top level"),
         (lambda: launch(x=torch.full((50,), vectors(8)[0].data_ptr(), device=DEVICE)), "table of pointers"),
     ],
@@ -197,6 +196,13 @@ def test_what_cannot_be_replayed_says_why_and_the_program_goes_on(record, caplog
     assert replay_folder.read(recorded.folder) == ([], [])
     assert reason in caplog.text
     assert "tunedb tune -- COMMAND" in caplog.text
+
+
+def test_a_kernel_with_a_do_bench_of_its_own_is_replayed_on_our_clock_and_says_so(record, db, caplog):
+    [recorded] = record(lambda: launch(do_bench=pytest.fail, reset_to_zero=["y"], restore_value=["x"]))
+    report = tunedb.tune(replay=recorded.folder, db=db)
+    assert (report.timed, report.results[0].failed) == (2, 0)
+    assert "1 of the calls have a `do_bench` of their own" in caplog.text
 
 
 def test_one_call_stands_for_its_bucket_and_recording_changes_no_result(record):

@@ -13,6 +13,7 @@ from ...core.records import Batch, Candidate, Measurement, Run, Stage, Target
 from ...lookup.ranking import time_of
 from ..measure import agreement, rounds
 from ..measure.case import Consensus
+from ..measure.clocks import OwnClock
 from ..measure.monitor import Monitor
 from ..measure.outcome import Outcome
 from ..measure.worker import Client, Worker
@@ -81,7 +82,10 @@ class TaskRun:
         if not self._screened or self._consensus is None:
             return []
         task, brief = self._task, self._order.is_cut_short()
-        outcomes = rounds.final(self._client, self._consensus, self._screened, task.default, task.finalists, brief)
+        turns = rounds.LONG_ROUNDS if self._monitor.run.method == OwnClock.method else rounds.ROUNDS
+        outcomes = rounds.final(
+            self._client, self._consensus, self._screened, task.default, task.finalists, brief, turns
+        )
         self._monitor.look()
         rows = [self._row(candidate, "final", outcome) for candidate, outcome in outcomes.items()]
         return [self._batch(rows, any(not m.failure for m in rows), task.exhaustive and not brief)]

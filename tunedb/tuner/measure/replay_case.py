@@ -1,6 +1,7 @@
 """A call from a replay folder, as a case."""
 
-from collections.abc import Iterable, Mapping
+import logging
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from ...runtime.plan import META
 from ...workloads.replay_folder import CODE, DATA, Recorded
 from .case import Case, Harness, Packed
 from .kernel_case import KernelCase, KernelHarness
+
+log = logging.getLogger("tunedb")
 
 
 class ReplayCase(KernelCase):
@@ -42,7 +45,7 @@ def _unpacked(entry: dict[str, Any], files: Mapping[Path, bytes], folder: Path) 
     return ReplayCase(Recorded(folder, entry))
 
 
-def cases_of(calls: Iterable[Recorded]) -> list[Case]:
+def cases_of(calls: Sequence[Recorded]) -> list[Case]:
     """Each call whose code can be had here. The others are reported."""
     cases: list[Case] = []
     for recorded in calls:
@@ -50,4 +53,6 @@ def cases_of(calls: Iterable[Recorded]) -> list[Case]:
             cases.append(ReplayCase(recorded))
         except (Exception, SystemExit) as error:  # importing may do anything
             recorded.skip(error if isinstance(error, NotReplayable) else f"loading it raised {error!r}")
+    if own := sum(bool(recorded.entry.get("do_bench")) for recorded in calls):
+        log.warning("%d of the calls have a `do_bench` of their own, and are timed by tunedb's clock instead", own)
     return cases

@@ -14,6 +14,7 @@ FINALISTS = 8  # besides the default, and the best of each back end
 CONTENDER = 1.25  # a short look is never so far off that a candidate slower than this could win
 ROUNDS = 8
 BRIEF_ROUNDS = 2
+LONG_ROUNDS = 3  # where each sample is itself the median of many, as a `do_bench`'s is
 DOUBTFUL, REST = 1.02, 3  # see `_too_noisy`; and how many times its own length the GPU then rests after a sample
 
 
@@ -24,6 +25,7 @@ def final(
     default: Candidate | None,
     stored: Sequence[Candidate],
     brief: bool,
+    rounds: int = ROUNDS,
 ) -> dict[Candidate, Outcome]:
     """`stored` are the finalists of the last tuning, fastest first.
 
@@ -40,9 +42,9 @@ def final(
             outcome = client.attempt(Worker.admit, candidate, consensus, time_of(screened[candidate]), stressed)
             (rejected if outcome.failure else admitted)[candidate] = outcome
         else:
-            samples, failure = _rounds(client, finalists, BRIEF_ROUNDS if brief else ROUNDS, rest=0)
+            samples, failure = _rounds(client, finalists, BRIEF_ROUNDS if brief else rounds, rest=0)
             if not failure and _too_noisy(default, {c: _summarised(admitted[c], samples[c]) for c in finalists}):
-                samples, failure = _rounds(client, finalists, ROUNDS, rest=REST)
+                samples, failure = _rounds(client, finalists, rounds, rest=REST)
             if not failure:
                 return rejected | {c: _summarised(admitted[c], samples[c]) for c in finalists}
             rejected |= failure

@@ -48,8 +48,6 @@ def _entry(call: KernelCall, autotuner: Any, folder: Path) -> dict[str, Any]:
     function, encoder, reference = call.identity.function, Encoder(folder), call.checking.reference
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         raise NotReplayable("its first call is inside a CUDA graph capture")
-    if call.checking.do_bench:
-        raise NotReplayable("it has a `do_bench` of its own")
     if call.launcher.kernel.fn is not function:
         raise NotReplayable(f"a {type(call.launcher.kernel).__name__} lies between its autotuner and `triton.jit`")
     return {
@@ -59,6 +57,7 @@ def _entry(call: KernelCall, autotuner: Any, folder: Path) -> dict[str, Any]:
         "reference": reference and _address_of_reference(reference, autotuner, function, folder),
         "tolerance": call.checking.tolerance,
         "zeroed": [*call.checking.zeroed],
+        "do_bench": bool(call.checking.do_bench),
         "args": [*map(encoder.encode, call.args)],
         "keywords": {name: encoder.encode(value) for name, value in call.keywords.items()},
         "configs": [_config(call, candidate, encoder) for candidate in call.configs],
