@@ -56,7 +56,9 @@ def read(path: settings.PathLike, ops: Collection[str] = ()) -> tuple[list[workl
     folder = settings.as_paths(path)[0]
     if not (folder / MARKER).is_file():
         raise UsageError(f"{path} is not a replay folder; make one with `tunedb record --replay DIR -- COMMAND`")
-    if (version := _object(folder / MARKER).get("replay")) != VERSION:
+    if type(version := _object(folder / MARKER).get("replay")) is not int:
+        raise UsageError(f"{folder / MARKER} gives {version!r} as its version, which is no whole number. Record again")
+    if version != VERSION:
         raise UsageError(f"{path} is a replay folder of version {version}, and this tunedb reads {VERSION}; upgrade it")
     lines = workload.read(folder / WORKLOAD)
     counts = {(line.op, repr(line.shape)): line.count for line in lines}
