@@ -45,6 +45,7 @@ def test_the_ops_of_a_recording_are_tuned_too_if_they_can_be_imported(tmp_path, 
     [
         ("replay.json", None, "is not a replay folder"),
         ("replay.json", '{"replay": 2}', "upgrade"),
+        ("replay.json", '{"replay": "1"}', "no whole number"),
         ("calls/x.json", "{", "cannot read"),
         ("calls/x.json", '{"op": "k.0", "shape": {}, "storages": [1]}', "is not a recorded call"),
     ],
