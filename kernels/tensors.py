@@ -12,6 +12,7 @@ T = TypeVar("T", Tensor, Tensor | None)
 
 
 DTYPES = {torch.bfloat16: "bfloat16", torch.float16: "float16", torch.float32: "float32"}
+HALVES = ["bfloat16", "float16"]  # which run alike
 
 
 MAX_SIZE = 2**31 - 2**16  # a row or column index, rounded up to a tile, stays in int32; offsets are int64

@@ -10,6 +10,7 @@ from tunedb.runtime import devices
 
 from .benchmarks import (
     attention,
+    borrowing,
     calls,
     database,
     dropin,
@@ -46,6 +47,7 @@ SECTIONS = {
     "perplexity": quality.perplexity,
     "host": calls.host,
     "sweeps": sweeps.sweeps,
+    "borrowing": borrowing.borrowing,
     "regret": serving.regret,
     "other-op": serving.other_op,
     "first-call": serving.first_call,
@@ -60,7 +62,7 @@ SECTIONS = {
     "sharing-x10": sharing.ten_times,
     "verify": sweeps.verify,
 }
-ON_ANY_MACHINE = ("perplexity", "sweeps", "crew", "database", "sharing", "sharing-x10")
+ON_ANY_MACHINE = ("perplexity", "sweeps", "borrowing", "crew", "database", "sharing", "sharing-x10")
 
 
 def main() -> None:

@@ -14,7 +14,7 @@ from tunedb import Config, Plan, Problem, Target, UsageError
 from .. import adapter
 from ..checking import random, tolerance
 from ..targets import is_sm80
-from ..tensors import DTYPES
+from ..tensors import DTYPES, HALVES
 from . import flash
 from .call import HEAD_SIZES, LENGTHS, TENSOR_MASKS, Attention, aligned, require_heads, with_positive_scale
 
@@ -106,6 +106,7 @@ def _laid_out(out: Tensor, by_token: bool) -> Tensor:
     sizes={"B": "pow2", "Hq": "exact", "Hkv": "exact", "L": [1, 16, *LENGTHS], "S": LENGTHS},
     traits={"D": HEAD_SIZES, "dtype": [*DTYPES.values()], "mask": MASKS, "layout": ["rows", "strided"]},
     trait_defaults={"mask": None, "layout": "rows"},
+    alike={"dtype": HALVES},
     problem=_problem,
     inputs=_inputs,
     # The weights are rounded, and the first rows under a causal mask are several times the typical size.

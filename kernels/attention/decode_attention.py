@@ -11,7 +11,7 @@ import tunedb
 from tunedb import Config, Plan, Problem, Target, UsageError
 
 from ..checking import random, tolerance
-from ..tensors import DTYPES, MAX_SIZE, cdiv
+from ..tensors import DTYPES, HALVES, MAX_SIZE, cdiv
 from . import split_kv
 from .call import HEAD_SIZES, aligned, padded, require_heads, with_positive_scale
 from .split_kv import Decode
@@ -122,6 +122,7 @@ def _by_sdpa(
     sizes={"B": "pow2", "Hq": "exact", "Hkv": "exact", "S": [1 << power for power in range(7, 18)]},
     traits={"D": HEAD_SIZES, "dtype": [*DTYPES.values()], "page": [], "layout": ["rows", "strided"]},
     trait_defaults={"page": 0, "layout": "rows"},
+    alike={"dtype": HALVES},
     problem=_problem,
     inputs=_inputs,
     tolerance=lambda problem: 2 * tolerance(getattr(torch, problem["dtype"]), 1, max(problem["S"], 1024)),

@@ -13,7 +13,7 @@ from tunedb import Config, Plan, Problem, Target, UsageError
 
 from ..checking import random, tolerance
 from ..targets import is_sm90, overlapped
-from ..tensors import DTYPES, MAX_SIZE, cdiv, dense, power_of_two
+from ..tensors import DTYPES, HALVES, MAX_SIZE, cdiv, dense, power_of_two
 from .call import HEAD_SIZES
 
 
@@ -48,6 +48,7 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     "rotary",
     sizes={"M": [16, 128, 1024, 8192], "Hq": "exact", "Hkv": "exact"},
     traits={"D": HEAD_SIZES, "dtype": [*DTYPES.values()]},
+    alike={"dtype": HALVES},
     problem=_problem,
     inputs=_inputs,
     tolerance=lambda problem: tolerance(getattr(torch, problem["dtype"]), 4, 2),  # the two products may cancel

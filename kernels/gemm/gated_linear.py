@@ -11,7 +11,7 @@ import tunedb
 from tunedb import Config, Plan, UsageError
 
 from ..checking import tolerance
-from ..tensors import DTYPES
+from ..tensors import DTYPES, HALVES
 from . import activations, cpu, persistent, split_k, tiled, unfused
 from .family import TILING, Family
 from .linear import LAYOUTS, layout_of, operands_of, random_operands
@@ -64,6 +64,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     sizes={"M": M_BUCKETS, "N": "exact", "K": "exact"},
     traits={"dtype": [*DTYPES.values()], "activation": activations.GATES, "layout": [*LAYOUTS]},
     trait_defaults={"layout": "rows"},
+    alike={"dtype": HALVES, "activation": activations.GATES},
     problem=_problem,
     inputs=lambda problem, device: (*random_operands(problem, device, weights=2), problem["activation"]),
     # Each factor's error is multiplied by the other, which may be several times the typical result.

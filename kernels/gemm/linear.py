@@ -12,7 +12,7 @@ from tunedb import Config, Plan, Problem, Target, UsageError
 
 from .. import adapter
 from ..checking import random, tolerance
-from ..tensors import DTYPES, in_rows
+from ..tensors import DTYPES, HALVES, in_rows
 from . import activations, cpu, cudnn, persistent, split_k, tiled, unfused
 from .family import TILING, Family
 from .product import M_BUCKETS, Operands, Product
@@ -104,6 +104,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         "layout": [*LAYOUTS],
     },
     trait_defaults={"bias": False, "activation": None, "residual": False, "layout": "rows"},
+    alike={"dtype": HALVES, "bias": [False, True], "activation": activations.NAMES, "residual": [False, True]},
     problem=_problem,
     inputs=_inputs,
     tolerance=_tolerance,

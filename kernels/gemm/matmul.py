@@ -12,7 +12,7 @@ from tunedb import Config, Plan, Problem, Target, UsageError
 from .. import adapter
 from ..checking import random, tolerance
 from ..targets import has_fp8
-from ..tensors import DTYPES, copied, row_stride
+from ..tensors import DTYPES, HALVES, copied, row_stride
 from . import cpu, persistent, split_k, tiled, unfused
 from .family import FP8_SUMS, TILING, Family
 from .product import M_BUCKETS, Operands, Product
@@ -134,6 +134,7 @@ def _cast_and_multiply(a: Tensor, b: Tensor) -> Tensor:
     sizes={"batch": "pow2", "M": M_BUCKETS, "N": "exact", "K": "exact"},
     traits={"a": [*NAMES.values()], "b": [*NAMES.values()], "layout": ["nn", "nt", "tn", "tt", "strided"]},
     trait_defaults={"layout": "nn"},
+    alike={"a": HALVES, "b": HALVES},
     problem=_problem,
     inputs=_inputs,
     tolerance=_tolerance,

@@ -16,6 +16,7 @@ from ..tensors import DTYPES
 from .modules import Overlay, QuantizedLinear, TunedExperts, TunedLinear, TunedMLP, TunedRMSNorm, stock_class
 from .proof import Unproven, is_stock, require_stock
 from .quant_skip import spared
+from .warm_up import warm_up
 
 FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
 OVERLAYS: dict[str, tuple[type[Overlay], str]] = {  # by the end of a class's name
@@ -46,7 +47,7 @@ class Acceleration:
         return "\n".join([*lines("Replaced", self.replaced), *lines("Left", self.left)])
 
 
-def accelerate(model: nn.Module, quantize: str | None = None) -> Acceleration:
+def accelerate(model: nn.Module, quantize: str | None = None, *, warmup: bool = True) -> Acceleration:
     """Switch the model to the tuned ops, in place, and say what was replaced and what was left.
 
     In any module that is each `nn.Linear`. In a Llama, Mistral, Mixtral, Qwen2, Qwen3 or Qwen3-MoE of `transformers`
@@ -55,6 +56,7 @@ def accelerate(model: nn.Module, quantize: str | None = None) -> Acceleration:
 
     quantize: "int8", "fp8", "int4" (groups of 128), "int4_g64" or "int4_g32". It replaces the weights of the linear
     layers, but for the LM head and any weight that is shared, or that another module reads.
+    warmup: if the model is on a GPU, compile and load now, on all cores, what its calls may launch.
     """
     if not isinstance(model, nn.Module):
         raise UsageError(f"accelerate needs a torch.nn.Module; got a {type(model).__name__}")
@@ -97,6 +99,8 @@ def accelerate(model: nn.Module, quantize: str | None = None) -> Acceleration:
     report.replaced, report.left = (
         {n: found[n] for n in modules if n in found} for found in (report.replaced, report.left)
     )
+    if warmup:
+        warm_up(model, report.replaced)
     return report
 
 

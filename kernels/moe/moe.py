@@ -14,7 +14,7 @@ from tunedb import Config, Plan, Problem, Target, UsageError
 from ..checking import random, tolerance
 from ..gemm import activations
 from ..gemm.product import M_BUCKETS
-from ..tensors import DTYPES, in_rows
+from ..tensors import DTYPES, HALVES, in_rows
 from . import grouped
 
 MAX_EXPERTS, MAX_TOP_K = 1024, 64
@@ -97,6 +97,7 @@ def _expert_by_expert(
     sizes={"M": M_BUCKETS, "E": "exact", "N": "exact", "K": "exact", "top_k": "exact"},
     traits={"dtype": [*DTYPES.values()], "activation": activations.GATES, "layout": ["rows", "strided"]},
     trait_defaults={"activation": "silu", "layout": "rows"},
+    alike={"dtype": HALVES, "activation": activations.GATES},
     problem=_problem,
     inputs=_inputs,
     # The stock sequence rounds gate, up, their product, each expert's result and its weight, before the sum.

@@ -16,7 +16,7 @@ from ..gemm import cpu, persistent, split_k, tiled, unfused
 from ..gemm.family import FP8_SUMS, TILING, Family
 from ..gemm.product import M_BUCKETS, Operands, Product, indexable
 from ..targets import has_fp8
-from ..tensors import DTYPES, dense, in_rows
+from ..tensors import DTYPES, HALVES, dense, in_rows
 from . import int4, packing
 from .packing import GROUP_SIZES, SCHEMES
 from .weights import QuantizedWeight
@@ -126,16 +126,20 @@ def _unpack_and_multiply(
     return F.linear(x.to(dtype), packing.unpack(data, scales, x.shape[-1], dtype), bias).contiguous()
 
 
+_INT4 = [f"int4_g{size}" for size in GROUP_SIZES]
+
+
 @tunedb.op(
     "quant_linear",
     sizes={"M": M_BUCKETS, "N": "exact", "K": "exact"},
     traits={
         "dtype": [*DTYPES.values()],
-        "weights": ["int8", "fp8", *(f"int4_g{size}" for size in GROUP_SIZES)],
+        "weights": ["int8", "fp8", *_INT4],
         "fp8_x": [False, True],
         "layout": ["rows", "strided"],
     },
     trait_defaults={"fp8_x": False, "layout": "rows"},
+    alike={"dtype": HALVES, "weights": _INT4},
     problem=_problem,
     inputs=_inputs,
     tolerance=_tolerance,

@@ -13,7 +13,7 @@ import tunedb
 from tunedb import Config, Plan, Problem, UsageError
 
 from ..checking import random, tolerance
-from ..tensors import DTYPES, in_rows
+from ..tensors import DTYPES, HALVES, in_rows
 from .backends import SIZES, Rows, add_backends
 
 EPS = torch.finfo(torch.float32).eps  # PyTorch's default, for 16-bit types too
@@ -67,6 +67,7 @@ _DECLARED: dict[str, Any] = {
     "sizes": SIZES | {"N": "exact"},
     "traits": {"dtype": [*DTYPES.values()], "wider_weight": [False, True], "layout": ["rows", "strided"]},
     "trait_defaults": {"wider_weight": False, "layout": "rows"},
+    "alike": {"dtype": HALVES, "wider_weight": [False, True]},
     "tolerance": lambda problem: tolerance(getattr(torch, problem["dtype"]), 2, problem["N"]),
     "examples": ["M=64,N=2048,dtype=bfloat16"],
     "setup_context": _save,

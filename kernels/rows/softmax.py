@@ -13,7 +13,7 @@ from tunedb import Config, Plan, Problem, UsageError
 
 from .. import adapter
 from ..checking import random, tolerance
-from ..tensors import DTYPES, in_rows
+from ..tensors import DTYPES, HALVES, in_rows
 from .backends import SIZES, Rows, add_backends
 from .sweeps import LOWEST
 
@@ -22,6 +22,7 @@ _DECLARED: dict[str, Any] = {
     "sizes": SIZES,
     "traits": {"dtype": [*_DTYPES.values()], "layout": ["rows", "columns", "strided"]},
     "trait_defaults": {"layout": "rows"},
+    "alike": {"dtype": HALVES},
     "examples": ["M=64,N=2048,dtype=bfloat16"],
 }
 

@@ -40,15 +40,26 @@ def test_explain_shows_the_choice_its_runners_up_its_failures_and_its_provenance
 
 
 def test_explain_shows_the_neighbours_behind_an_interpolation(filled):
-    found = cli_json("explain", "gemm", "--shape", SHAPE.replace("32", "64"), "--gpu", "H100", "--db", filled)
-    assert (found["match"], found["time_us"]) == ("nearest", None)
-    assert [(m["shape"]["M"], m["time_us"]) for m in found["measured"]] == [(32, 2), (512, 16)]
+    words = "explain", "gemm", "--shape", SHAPE.replace("32", "128"), "--gpu", "H100", "--db", filled
+    found = cli_json(*words)
+    assert (found["backend"], found["match"], found["time_us"], found["gain"]) == ("vendor", "nearest", None, None)
+    assert [(m["shape"]["M"], m["time_us"]) for m in found["measured"]] == [(512, 8), (32, 4)]
+    assert found["runners_up"][0]["gain"]["low"] < 1 < found["runners_up"][0]["gain"]["high"]
+    assert "The vendor is kept, since its best rival may lose" in cli(*words).stdout
+
+
+def test_explain_gives_a_predicted_gain_and_its_range():
+    words = "explain", "linear", "--shape", "M=8,N=3008,K=3008,dtype=bf16", "--gpu", "H100"
+    gain = cli_json(*words)["gain"]
+    assert 1 < gain["low"] < gain["expected"] < gain["high"] < 2
+    assert f"predicted at {gain['expected']:.2f}x the vendor's speed" in cli(*words).stdout
 
 
 def test_evaluate_compares_three_ways_and_names_the_gap(filled):
     [report] = cli_json("evaluate", "--db", filled)
-    assert report["interpolated"] == report["nearest_winner"] == pytest.approx({"geomean": 2, "p95": 2, "worst": 2})
-    assert report["default"] == pytest.approx({"geomean": 2**0.5, "p95": 2, "worst": 2})
+    assert report["nearest_winner"] == pytest.approx({"geomean": 2, "p95": 2, "worst": 2})
+    assert report["interpolated"] == report["default"] == pytest.approx({"geomean": 2**0.5, "p95": 2, "worst": 2})
+    assert report["gain"] == {"geomean": 1, "worst": 1}
     assert report["tune_next"] == [shape(128)]
     assert "--shape M=128,N=64,K=64,dtype=bfloat16" in cli("evaluate", "--db", filled).stdout
 

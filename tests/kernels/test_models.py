@@ -17,9 +17,12 @@ import tunedb
 from tunedb import UsageError
 from tunedb.core import hardware, registry
 from tunedb.lookup.buckets import bucket_of
+from tunedb.lookup.catalog import Catalog
 from tunedb.runtime import serving
+from tunedb.tuner import warmup
 from tunedb.workloads import models, workload
 from tunedb_kernels import accelerate
+from tunedb_kernels.models import warm_up
 
 pytestmark = pytest.mark.torch
 
@@ -158,6 +161,50 @@ def test_the_derived_workload_is_what_the_accelerated_model_calls(family, quanti
     assert buckets(called) <= buckets(derived)
     assert layers(called) == layers(derived)
     assert {problem.op for problem in called} == {*re.findall(r"\w+", str(report.replaced))} & {*registry.names()}
+
+
+@pytest.mark.parametrize(("family", "quantize"), [("qwen3", None), ("qwen2", "int4")])
+def test_the_warm_up_covers_every_binary_that_generating_needs_on_an_h100(family, quantize, monkeypatch):
+    monkeypatch.setattr(warm_up, "ROWS", "1..64")
+    model = build(family, dtype=torch.bfloat16, hidden_size=256, head_dim=128, max_position_embeddings=16)
+    [lines] = warm_up.calls_by_device(model, accelerate(model, quantize).replaced).values()
+    catalog, needed, plan = Catalog(), set(), serving._plan
+    target = catalog.target("H100")
+
+    def choice(op, problem):
+        return next(serving.offers(op, problem, target, catalog)).candidate
+
+    def watched(op, problem, device, args):
+        needed.update(op.plan(choice(op, problem), problem, target, args).binaries)
+        return plan(op, problem, device, args)
+
+    monkeypatch.setattr(serving, "_plan", watched)
+    for prompt in prompts():
+        generated(model, prompt)
+    entries = [workload.entry_of(line, registry.spec) for line in workload.read(lines)]
+    cases = warmup._op_cases(entries, target, catalog)
+    assert len(needed) > 4
+    assert needed <= {binary for case in cases for binary in case.binaries(choice(case.op, case.problem), target)}
+
+
+@pytest.mark.gpu
+def test_after_accelerate_no_call_compiles():
+    accelerate(model := build("qwen3", "cuda", torch.bfloat16, hidden_size=256, head_dim=128))
+    for prompt in prompts("cuda"):
+        generated(model, prompt)
+    assert {counts["compiles"] for counts in tunedb.stats().values()} == {0}
+
+
+def test_compile_and_warmup_take_a_model(tmp_path):
+    build("qwen3", head_dim=128).config.save_pretrained(tmp_path)
+    options = "--dtype", "bf16", "--max-batch", "1", "--max-context", "1"
+    built = cli_json("compile", "rotary", "--model", tmp_path, *options, "--gpu", "H100", "-o", tmp_path / "cache")
+    assert (built["binaries"], built["compiled"]) == (1, 1)
+    tunedb.configure(on_miss="error")
+    with pytest.raises(tunedb.MissError, match="M=1,N=512,K=64,dtype=float16"):
+        tunedb.warmup(model=tmp_path, dtype="fp16", device="cpu")
+    with pytest.raises(UsageError, match="only with --model"):
+        tunedb.warmup([], max_batch=2)
 
 
 LLAMA_70B = {"model_type": "llama", "hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}

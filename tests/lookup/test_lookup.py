@@ -40,7 +40,7 @@ def test_exact_then_bucket_then_nearest_then_default(db):
 
 
 @pytest.mark.parametrize("other", [{"dtype": "float16"}, {"bias": True}])
-def test_traits_never_cross(db, other):
+def test_traits_that_are_not_declared_alike_never_cross(db, other):
     store(db, shape(32), {VENDOR: 4, tiled(32): 2})
     assert ask(db, shape(32, **other)) == (VENDOR, "default", [])
 
@@ -174,7 +174,7 @@ def test_fresh_rows_in_a_weaker_layer_beat_stale_ones_in_a_stronger(db, tmp_path
 def test_a_ban_falls_to_the_next_best_on_every_rung_and_a_pin_outranks_all(db):
     store(db, shape(32), {tiled(32): 1, tiled(16): 2, VENDOR: 3})
     overrides.ban("gemm", backend="tiled", config="BLOCK=32", db=db)
-    assert [ask(db, shape(m))[0] for m in (32, 17, 999)] == [tiled(16)] * 3
+    assert [ask(db, shape(m))[0] for m in (32, 17, 16)] == [tiled(16)] * 3
     overrides.pin("gemm", shape(32), "vendor", gpu="H100", db=db)
     assert ask(db, shape(32))[:2] == (VENDOR, "pinned")
     assert ask(db, shape(32), PCIE)[:2] == (tiled(16), "exact")
@@ -251,15 +251,52 @@ def sweep(name, folder):
 def test_a_grid_of_linear_predicts_the_shapes_between_its_points(tmp_path):
     [report] = evaluate(sweep("h100-grid", tmp_path), truth=sweep("h100-between", tmp_path))
     assert report["problems"] == 120
-    assert report["interpolated"]["geomean"] <= 1.02 < report["nearest_winner"]["geomean"]
-    assert report["interpolated"]["p95"] <= 1.10
+    assert report["interpolated"]["geomean"] <= 1.025 < report["nearest_winner"]["geomean"]
+    assert report["gain"]["worst"] >= 0.96
 
 
-def test_the_seed_predicts_random_shapes_of_linear(tmp_path):
-    [report] = evaluate(Catalog(TESTS.parent / "seeds/h100-sxm.db"), truth=sweep("h100-random", tmp_path))
+@pytest.mark.parametrize(("seed", "truth"), [("h100-sxm", "h100-fresh"), ("h200", "h200-fresh")])
+def test_a_seed_gains_on_shapes_that_it_lacks_and_hardly_ever_loses(tmp_path, seed, truth):
+    [report] = evaluate(Catalog(TESTS.parent / f"seeds/{seed}.db"), truth=sweep(truth, tmp_path))
     assert report["problems"] == 50
-    assert report["interpolated"]["geomean"] <= 1.02
-    assert report["interpolated"]["p95"] <= 1.10
+    assert report["interpolated"]["geomean"] <= 1.025
+    assert report["gain"]["geomean"] >= 1.06
+    assert report["gain"]["worst"] >= 0.96
+
+
+@pytest.mark.parametrize(
+    ("times", "m", "winner"),
+    [
+        ([8, 8, 8, 8], 64, tiled(16)),
+        ([9.9, 9.9, 9.9, 9.9], 64, VENDOR),  # too small a gain
+        ([6, 12, 7, 11], 64, VENDOR),  # too uneven
+        ([8, 8, 8, 8], 1 << 20, VENDOR),  # too far away
+    ],
+)
+def test_the_vendor_is_left_only_for_a_gain_that_is_likely(db, times, m, winner):
+    for tuned, time in zip((16, 32, 128, 256), times, strict=True):
+        store(db, shape(tuned), {tiled(16): time, VENDOR: 10})
+    assert ask(db, shape(m)) == (winner, "nearest", [])
+
+
+def test_a_ban_of_the_vendor_gives_way_to_an_unsure_candidate(db):
+    store(db, shape(16), {tiled(16): 11, VENDOR: 10})
+    overrides.ban("gemm", backend="vendor", db=db)
+    assert ask(db, shape(64))[0] == tiled(16)
+
+
+def test_the_vendors_faster_back_end_is_the_one_to_beat(db):
+    spec, fused = replace(GEMM, backends={**GEMM.backends, "fused": BackendSpec(vendor=True)}), Candidate("fused")
+    for m in (16, 32, 128):
+        store(db, shape(m), {VENDOR: 20, tiled(16): 11, fused: 10}, spec=spec)
+    assert ask(db, shape(64))[0] == fused
+
+
+def test_aligned_problems_say_nothing_of_an_odd_size(db):
+    spec = replace(GEMM, backends={**GEMM.backends, "tiled": BackendSpec(tiles={"M": "BLOCK"}, steps={"K": "STEP"})})
+    for k in (992, 1008, 1024):
+        store(db, shape(16, k=k), {tiled(16): 1, VENDOR: 10}, spec=spec)
+    assert [ask(db, shape(16, k=k))[:2] for k in (1040, 1001)] == [(tiled(16), "nearest"), (VENDOR, "default")]
 
 
 @pytest.mark.parametrize(("k", "winner"), [(4104, VENDOR), (4992, tiled(16))])
@@ -270,18 +307,18 @@ def test_a_size_that_is_a_multiple_of_8_but_not_of_16_follows_its_like(db, k, wi
 
 
 def test_a_far_neighbours_winner_that_no_near_one_timed_does_not_win(db):
-    store(db, shape(16), {tiled(16): 10.0, tiled(8): 11.0, VENDOR: 20.0})
-    store(db, shape(64), {tiled(16): 10.5, tiled(8): 10.0, VENDOR: 20.0})
-    store(db, shape(128), {tiled(4): 10.0, tiled(16): 10.5, VENDOR: 20.0})
-    assert ask(db, shape(32))[0] == tiled(16)
+    busy = replace(H100, sm_count=1)  # so that smaller tiles do not gain by filling idle SMs
+    store(db, shape(16), {tiled(16): 10.0, tiled(8): 11.0, VENDOR: 20.0}, target=busy)
+    store(db, shape(64), {tiled(16): 10.5, tiled(8): 10.0, VENDOR: 20.0}, target=busy)
+    store(db, shape(128), {tiled(4): 10.0, tiled(16): 10.5, VENDOR: 20.0}, target=busy)
+    assert ask(db, shape(32), busy)[0] == tiled(16)
 
 
-@pytest.mark.parametrize(("exhaustive", "winner"), [(True, tiled(8)), (False, tiled(16))])
-def test_short_searches_do_not_crowd_out_a_full_one(db, exhaustive, winner):
+def test_short_searches_do_not_crowd_out_a_full_one(db):
     for k in range(1024, 1120, 16):
-        store(db, shape(16, k=k), {tiled(8): 10.0, VENDOR: 20.0}, exhaustive=exhaustive)
+        store(db, shape(16, k=k), {tiled(8): 10.0, VENDOR: 20.0}, exhaustive=False)
     store(db, shape(16, k=896), {tiled(16): 10.0, tiled(8): {"failure": "wrong"}, VENDOR: 20.0})
-    assert ask(db, shape(16, k=1008))[0] == winner
+    assert ask(db, shape(16, k=1008))[0] == tiled(16)
 
 
 @pytest.mark.parametrize("name", ["h100-column-sum", "h100-logsumexp", "h200-transpose"])

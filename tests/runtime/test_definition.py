@@ -170,6 +170,8 @@ def test_an_op_with_no_back_end_for_the_device_says_so():
         ({"sizes": {"n": [4, 2]}}, "rising list"),
         ({"traits": {"n": []}}, "both a size and a trait"),
         ({"trait_defaults": {"dtype": "float32"}}, "not in `traits`"),
+        ({"alike": {"dtype": ["float16"]}}, "in `alike` but not in `traits`"),
+        ({"traits": {"dtype": ["float16"]}, "alike": {"dtype": ["fp16"]}}, "dtype='fp16', which is not among"),
         ({"reduction": "k"}, "not one of its sizes"),
     ],
 )

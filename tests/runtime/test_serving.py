@@ -5,11 +5,12 @@ import logging
 import os
 import sqlite3
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 import torch
 import toy_ops
-from helpers import query, run, served, store_for
+from helpers import H100, query, run, served, store_for
 from linear_cases import assert_right
 
 import tunedb
@@ -66,7 +67,7 @@ def test_a_stored_config_that_breaks_the_constraint_or_left_the_space_is_never_l
 def test_odd_sizes_with_only_neighbours_tuned_are_right(db):
     winner = Candidate.of("torch_blocked", {"BLOCK_N": 256, "swap": True, "upcast": True})
     for m in (16, 64):
-        store_for(linear_op, db, f"M={m},N=300,K=4096,dtype=bf16", {winner: 1})
+        store_for(linear_op, db, f"M={m},N=300,K=4099,dtype=bf16", {winner: 1})
     tunedb.configure(db=db)
     for m in (17, 24):
         x, w = torch.randn(m, 4100).bfloat16(), torch.randn(300, 4100).bfloat16() / 64
@@ -221,3 +222,29 @@ def test_a_read_only_file_in_a_read_only_folder_serves_and_grows_no_side_files(t
     """
     done = run("-c", program, folder, env={"TUNEDB_DB": folder / "tuned.db"})
     assert (done.stdout.split(), done.stderr) == (["1", "tuned.db"], "")
+
+
+def test_a_borrowed_choice_is_right_passes_the_constraint_and_is_a_miss(db, monkeypatch):
+    fast, slower = (
+        Candidate.of("torch_blocked", {"BLOCK_N": 256, "swap": swap, "upcast": True}) for swap in (True, False)
+    )
+    for m in (16, 32, 64):
+        store_for(linear_op, db, f"M={m},N=512,K=256,dtype=bf16", {fast: 1, slower: 2})
+    monkeypatch.setattr(linear_op, "accepts", lambda candidate, *_: candidate != fast)
+    tunedb.configure(db=db)
+    x, w = torch.randn(32, 256).half(), torch.randn(512, 256).half() / 16
+    assert_right(linear(x, w), x, w)
+    choice = tunedb.Database(db).lookup("linear", "M=32,N=512,K=256,dtype=fp16", "cpu")
+    assert (choice.config, served("linear")) == (slower.config, {"nearest": 1, "stale": 1})
+    tunedb.configure(on_miss="error")
+    with pytest.raises(MissError, match="dtype=float16"):
+        linear(x, w)
+
+
+@pytest.mark.parametrize(("gpu", "warnings"), [("H100 SXM", 0), ("H100 PCIe", 1), ("L4", 1)])
+def test_a_gpu_with_no_rows_is_told_once_how_to_tune(gpu, warnings, monkeypatch, caplog):
+    monkeypatch.setattr(serving, "_greeted", set())
+    monkeypatch.setattr(serving.devices, "target_of", lambda _: replace(H100, gpu=gpu))
+    for n in (8, 16):
+        assert linear(torch.ones(0, 8), torch.ones(n, 8)).shape == (0, n)
+    assert caplog.text.count(f"{gpu} has not been tuned") == caplog.text.count("tunedb tune --budget 5m") == warnings

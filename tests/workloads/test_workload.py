@@ -129,7 +129,7 @@ def test_a_recording_of_nothing_leaves_the_old_workload(tmp_path):
 
 @pytest.mark.triton
 def test_compile_builds_with_no_gpu_every_binary_that_the_ranges_reach(tmp_path):
-    (tmp_path / "w.jsonl").write_text('{"op": "linear", "shape": "M=1..200,N=1000,K=1536,dtype=bf16"}')
+    (tmp_path / "w.jsonl").write_text('{"op": "linear", "shape": "M=1..200,N=1024,K=1536,dtype=bf16"}')
     words = ["compile", "--gpu", "H100", "--workload", tmp_path / "w.jsonl", "-o", tmp_path / "built"]
     built = cli_json(*words, env={"CUDA_VISIBLE_DEVICES": ""})
     assert built["compiled"] == built["binaries"] > 4
@@ -142,7 +142,7 @@ def test_compile_builds_with_no_gpu_every_binary_that_the_ranges_reach(tmp_path)
         database = Catalog()
         target, reached = database.target("H100"), set()
         for m in range(1, 201):
-            problem = problem_of(op.spec, f"M={m},N=1000,K=1536,dtype=bf16")
+            problem = problem_of(op.spec, f"M={m},N=1024,K=1536,dtype=bf16")
             candidate = next(database.offers(problem, target)).candidate
             reached.update(op.plan(candidate, problem, target, op.inputs(problem, torch.device("meta"))).binaries)
         print(len(reached), all(binary.is_compiled() for binary in reached))

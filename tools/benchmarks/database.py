@@ -22,7 +22,7 @@ import tunedb
 start = time.perf_counter()
 tunedb.Database
 imported = time.perf_counter()
-choice = tunedb.Database(sys.argv[1]).lookup("linear", "M=24,N=5000,K=3000,dtype=bfloat16", gpu="H100")
+choice = tunedb.Database(sys.argv[1]).lookup("linear", "M=24,N=4992,K=3008,dtype=bfloat16", gpu="H100")
 done = time.perf_counter()
 assert choice.match == "nearest" and "torch" not in sys.modules
 peak = int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
@@ -35,7 +35,8 @@ def _add_a_million(path: Path, op: str) -> None:
     rng, traits = random.Random(0), to_json({"dtype": "bfloat16"})
     with closing(sqlite3.connect(path)) as db, db:
         db.execute(
-            "INSERT OR IGNORE INTO ops SELECT ?, sizes, traits, trait_defaults, backends, defaults FROM ops", (op,)
+            "INSERT OR IGNORE INTO ops SELECT ?, sizes, traits, trait_defaults, backends, defaults, alike FROM ops",
+            (op,),
         )
         db.execute("INSERT OR IGNORE INTO candidates SELECT NULL, ?, backend, config, source FROM candidates", (op,))
         ids = [row for (row,) in db.execute("SELECT id FROM candidates WHERE op = ? LIMIT ?", (op, CANDIDATES))]

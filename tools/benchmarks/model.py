@@ -116,12 +116,12 @@ def _rows(name: str) -> list[list[str]]:
     model.config._attn_implementation = "unmasked"
     capture("unmasked", cases | narrow)
     model.set_attn_implementation("sdpa")
-    accelerate(model)
+    accelerate(model, warmup=False)
     capture_ours(cases)
     with on_defaults():
         defaults_ms = generating_ms(model)
     tuned_ms, weights = generating_ms(model), [*model.parameters()]  # the graphs still read them
-    accelerate(model, "int4")
+    accelerate(model, "int4", warmup=False)
     capture_ours(narrow)
     rows = []
     for case, ways in timers.items():
@@ -153,7 +153,7 @@ def _compiled_rows(name: str) -> list[list[str]]:
     model.config._attn_implementation = "unmasked"
     timers = {"plain": capture(compiled_forward(model)), "descent": capture(compiled_forward(model, descent=True))}
     model.set_attn_implementation("sdpa")
-    accelerate(model)
+    accelerate(model, warmup=False)
     with on_defaults():
         timers["accelerate, on its defaults"] = capture()
     timers |= {"accelerate": capture(), "accelerate, then torch.compile": capture(compiled_forward(model))}

@@ -19,24 +19,36 @@ from .results import print_table
 SWEEPS = Path(__file__).parents[1] / "sweeps"
 
 
-def sweeps(folder: Path) -> None:
-    """Regret on the exhaustive sweeps in `tools/sweeps/`, and what it grows by in a serving database."""
+# Each database that predicts, and the one that has the true times.
+PAIRS = [(seed, f"{seed[:4]}-{kind}") for kind in ("fresh", "random") for seed in ("h100-sxm", "h200")]
+PAIRS += [("h100-grid", "h100-between")]
+PAIRS += [(name, name) for name in ("h100-column-sum", "h100-logsumexp", "h200-transpose")]
+HELD_OUT = "h100-fresh", "h200-fresh", "h200-transpose"  # no constant of interpolation is fitted to these
+
+
+def unpacked(folder: Path) -> dict[str, Path]:
+    """The seeds and the sweeps, by name."""
     files = {seed.stem: seed for seed in SEEDS.glob("*.db")}
     for packed in SWEEPS.glob("*.db.xz"):
         (path := folder / packed.stem).write_bytes(lzma.decompress(packed.read_bytes()))
         files[path.stem] = path
-    pairs = [(seed, f"{seed[:4]}-{kind}") for kind in ("fresh", "random") for seed in ("h100-sxm", "h200")]
-    pairs += [("h100-grid", "h100-between")]
-    pairs += [(name, name) for name in ("h100-column-sum", "h100-logsumexp", "h200-transpose")]
-    thinned = {known: export(folder / f"{known}-thinned.db", db=files[known]).path for known in dict(pairs)}
+    return files
+
+
+def sweeps(folder: Path) -> None:
+    """Regret on the exhaustive sweeps in `tools/sweeps/`, and what it grows by in a serving database."""
+    files = unpacked(folder)
+    thinned = {known: export(folder / f"{known}-thinned.db", db=files[known]).path for known in dict(PAIRS)}
     rows = []
-    for known, truth in pairs:
+    for known, truth in PAIRS:
         measured = Catalog(files[truth])
         [whole], [thin] = (evaluate(Catalog(db), truth=measured) for db in (files[known], thinned[known]))
         regrets = ["{geomean:.3f}, {p95:.2f}, {worst:.2f}".format(**whole[way]) for way in WAYS]
+        gain = "{geomean:.3f}x, {worst:.3f}x".format(**whole["gain"]) if whole["gain"] else ""
         loss = thin["interpolated"]["geomean"] / whole["interpolated"]["geomean"] - 1
-        rows.append([f"{truth} from {known}", whole["problems"], *regrets, f"{loss:.2%}"])
-    print_table(["sweep", "problems", "interpolated", "nearest winner", "default", "lost by thinning"], rows, 1)
+        rows.append([f"{truth} from {known}", whole["problems"], *regrets, gain, f"{loss:.2%}"])
+    columns = ["interpolated", "nearest winner", "default", "against the vendor", "lost by thinning"]
+    print_table(["sweep", "problems", *columns], rows, 1)
 
 
 def verify(folder: Path) -> None:

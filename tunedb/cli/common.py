@@ -24,6 +24,14 @@ Replay = Annotated[
     Path | None,
     typer.Option("--replay", metavar="DIR", help="A folder from `record --replay`. It names code to import: trust it."),
 ]
+Model = Annotated[
+    str | None, typer.Option(metavar="CONFIG", help="A model's config.json, its folder, or a Hugging Face id.")
+]
+TensorParallel = Annotated[int | None, typer.Option(metavar="N", help="The GPUs that share the model.")]
+Quantize = Annotated[str | None, typer.Option(metavar="int8|fp8|int4", help="As given to accelerate.")]
+Dtype = Annotated[str | None, typer.Option(metavar="bf16|fp16|fp32", help="By default, the config's.")]
+MaxBatch = Annotated[int | None, typer.Option(metavar="N", help="The model's largest batch; 8.")]
+MaxContext = Annotated[int | None, typer.Option(metavar="N", help="Its longest sequence; 4096.")]
 Device = Annotated[str | None, typer.Option(metavar="cpu|cuda:N", help="By default a GPU, or else the CPU.")]
 Timeout = Annotated[float, typer.Option(metavar="SECONDS", help="When a candidate counts as hung.")]
 PatchTriton = Annotated[bool, typer.Option("--patch-triton", help="Take over the program's triton.autotune kernels.")]

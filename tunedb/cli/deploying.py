@@ -9,13 +9,19 @@ import typer
 from ..core.errors import TunedbError, UsageError
 from .common import (
     Db,
+    Dtype,
     Force,
     Gpu,
     Imports,
     Json,
+    MaxBatch,
+    MaxContext,
+    Model,
     Ops,
     PatchTriton,
+    Quantize,
     Replay,
+    TensorParallel,
     WorkloadFile,
     beside,
     import_all,
@@ -59,15 +65,23 @@ def compile_ahead(
     gpu: Gpu = None,
     workload: WorkloadFile = None,
     replay: Replay = None,
+    model: Model = None,
+    tensor_parallel: TensorParallel = None,
+    quantize: Quantize = None,
+    dtype: Dtype = None,
+    max_batch: MaxBatch = None,
+    max_context: MaxContext = None,
     db: Db = None,
     imports: Imports = None,
     as_json: Json = False,
 ) -> None:
-    """Build the kernel cache for a workload, or for all that is tuned. It needs no GPU."""
+    """Build the kernel cache for a workload or a model, or for all that is tuned. It needs no GPU."""
     from ..tuner import warmup
+    from ..workloads.models import Serving
 
     import_all(imports)
-    built = warmup.compile_ahead(ops or (), workload, replay, gpu, db, out)
+    how = Serving(tensor_parallel, quantize, dtype, max_batch, max_context)
+    built = warmup.compile_ahead(ops or (), workload, replay, gpu, db, out, model, how)
     if as_json:
         print_json(built)
     else:

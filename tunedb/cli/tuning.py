@@ -12,7 +12,24 @@ import typer
 from typer.core import TyperCommand
 
 from ..core.errors import TunedbError
-from .common import Db, Imports, Json, Ops, PatchTriton, Replay, Timeout, WorkloadFile, import_all, print_json
+from .common import (
+    Db,
+    Dtype,
+    Imports,
+    Json,
+    MaxBatch,
+    MaxContext,
+    Model,
+    Ops,
+    PatchTriton,
+    Quantize,
+    Replay,
+    TensorParallel,
+    Timeout,
+    WorkloadFile,
+    import_all,
+    print_json,
+)
 
 
 class WithProgram(TyperCommand):
@@ -39,14 +56,12 @@ def tune(
     ] = None,
     workload: WorkloadFile = None,
     replay: Replay = None,
-    model: Annotated[
-        str | None, typer.Option(metavar="CONFIG", help="A model's config.json, its folder, or a Hugging Face id.")
-    ] = None,
-    tensor_parallel: Annotated[int | None, typer.Option(metavar="N", help="The GPUs that share the model.")] = None,
-    quantize: Annotated[str | None, typer.Option(metavar="int8|fp8|int4", help="As given to accelerate.")] = None,
-    dtype: Annotated[str | None, typer.Option(metavar="bf16|fp16|fp32", help="By default, the config's.")] = None,
-    max_batch: Annotated[int | None, typer.Option(metavar="N", help="The model's largest batch; 8.")] = None,
-    max_context: Annotated[int | None, typer.Option(metavar="N", help="Its longest sequence; 4096.")] = None,
+    model: Model = None,
+    tensor_parallel: TensorParallel = None,
+    quantize: Quantize = None,
+    dtype: Dtype = None,
+    max_batch: MaxBatch = None,
+    max_context: MaxContext = None,
     patch_triton: PatchTriton = False,
     db: Db = None,
     quick: Annotated[bool, typer.Option("--quick", help="Try a sample of the candidates.")] = False,
@@ -69,7 +84,7 @@ def tune(
 ) -> None:
     """Check and time every candidate, and store the results. A rerun does only what is missing or stale.
 
-    With `-- COMMAND`, run that program and tune all that it calls.
+    With `-- COMMAND`, run that program and tune all that it calls. For a new GPU, give `--budget 5m` alone.
     """
     from ..tuner import job
 

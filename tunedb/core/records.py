@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 Value = bool | int | float | str | None
 Config = Mapping[str, Any]
+Traits = tuple[tuple[str, Value], ...]  # by name, without those at their default
 Buckets = Literal["exact", "pow2"] | Sequence[int]
 Match = Literal["pinned", "exact", "bucket", "nearest", "default"]
 Stage = Literal["screen", "final"]
@@ -55,7 +56,7 @@ class Problem:
 
     op: str
     sizes: tuple[tuple[str, int], ...]
-    traits: tuple[tuple[str, Value], ...]
+    traits: Traits
     defaults: Mapping[str, Value] = field(default_factory=dict, compare=False, repr=False)
     # Derived; set once, since constraints and back ends read them in every first call.
     shape: dict[str, Any] = field(init=False, compare=False, repr=False)
@@ -188,7 +189,7 @@ class Origin(NamedTuple):
     """What all the tunings of one op, set of traits, target and run in one file have in common."""
 
     spec: "OpSpec"
-    traits: tuple[tuple[str, Value], ...]
+    traits: Traits
     target: Target
     run: Run
     # A problem's measurements on the target, by its row. Without screens, only finalists and failures.
@@ -266,6 +267,14 @@ class Choice:
     time_us: float | None = None
 
 
+class Gain(NamedTuple):
+    """A predicted speed over the vendor's, and the range that it likely lies in."""
+
+    expected: float
+    low: float
+    high: float
+
+
 @dataclass(frozen=True)
 class BackendSpec:
     """What is stored of a back end. `tiles`, `steps` and `splits` map sizes to the knobs that divide them."""
@@ -288,6 +297,10 @@ class OpSpec:
     trait_defaults: Mapping[str, Value] = field(default_factory=dict)
     backends: Mapping[str, BackendSpec] = field(default_factory=dict)
     defaults: Mapping[str, Candidate] = field(default_factory=dict)  # by device type
+    alike: Mapping[str, Sequence[Value]] = field(default_factory=dict)  # by trait: the values that lend each other rows
+
+    def is_vendor(self, candidate: Candidate) -> bool:
+        return candidate.backend in self.backends and self.backends[candidate.backend].vendor
 
     def problem(self, shape: Mapping[str, Any]) -> Problem:
         """The problem for a shape that is known to be well formed; `shapes.problem_of` checks one that is not."""

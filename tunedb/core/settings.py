@@ -108,12 +108,16 @@ def user_database() -> Path:
 
 
 def shipped_databases() -> list[Path]:
-    """Every `*.db` in a package that a `tunedb.databases` entry point names. The package is not run."""
+    return shipped("databases", "*.db")
+
+
+def shipped(group: str, pattern: str) -> list[Path]:
+    """Those files in each package that an entry point of `tunedb.<group>` names. The package is not run."""
     from importlib.metadata import entry_points
 
-    specs = [find_spec(point.module) for point in sorted(entry_points(group="tunedb.databases"), key=lambda p: p.name)]
+    specs = [find_spec(point.module) for point in sorted(entry_points(group=f"tunedb.{group}"), key=lambda p: p.name)]
     folders = [Path(folder) for spec in specs if spec for folder in spec.submodule_search_locations or ()]
-    return [path for folder in folders for path in sorted(folder.glob("*.db"))]
+    return [path for folder in folders for path in sorted(folder.glob(pattern))]
 
 
 def layers() -> list[Path]:

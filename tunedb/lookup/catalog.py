@@ -3,13 +3,15 @@
 import logging
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Self
 
 from ..core import hardware, registry, settings
 from ..core.errors import DatabaseError, UsageError
-from ..core.records import BackendSpec, Candidate, Choice, Declared, OpSpec, Override, Problem, Target, Tuning
+from ..core.records import Candidate, Choice, Declared, OpSpec, Override, Problem, Target, Traits, Tuning
 from ..core.shapes import Shape, dtype_of, problem_of
 from ..store.reader import Reader
+from .borrowing import trait_difference
 from .ladder import Ladder, Offer
 from .staleness import same_gpu
 
@@ -80,6 +82,7 @@ class Catalog:
                     traits={**spec.traits, **{name: other.traits[name] for name in gained}},
                     trait_defaults={**spec.trait_defaults, **gained},
                     backends={**other.backends, **spec.backends},
+                    alike={**other.alike, **spec.alike},
                 )
         return spec
 
@@ -133,20 +136,31 @@ class Catalog:
             spellings = dict.fromkeys([problem.traits, tuple((n, dtype_of(v) or v) for n, v in problem.traits)])
             tunings = [t for reader in self.readers for traits in spellings for t in reader.tunings(spec, traits)]
             overrides = [override for reader in self.readers for override in reader.overrides(spec)]
-            ladder = self._ladders[key] = Ladder(spec, target, tunings, overrides, op.is_current if op else None)
+            borrowed, is_current = partial(self.borrowable, spec, problem.traits), op.is_current if op else None
+            ladder = self._ladders[key] = Ladder(spec, target, problem.traits, tunings, overrides, is_current, borrowed)
         return ladder
+
+    def borrowable(self, spec: OpSpec, traits: Traits) -> list[Tuning]:
+        """The tunings whose traits differ from these, and may lend to them."""
+        return [
+            tuning
+            for reader in self.readers
+            for theirs in reader.traits(spec.name)
+            if theirs != traits and trait_difference(spec, theirs, traits)
+            for tuning in reader.tunings(spec, theirs)
+        ]
 
     def imported_ladder(self, problem: Problem, target: Target) -> Ladder | None:
         """Of imported rows alone, if its op has any."""
         if problem.op in self.op_names() and (key := (problem.op, problem.traits, target)) not in self._ladders:
             spec = replace(self.spec(problem.op), sizes={name: "exact" for name, _ in problem.sizes})
             tunings = [t for reader in self.readers for t in reader.tunings(spec, problem.traits) if t.run.origin]
-            self._ladders[key] = Ladder(spec, target, tunings, self.overrides(problem.op))
+            self._ladders[key] = Ladder(spec, target, problem.traits, tunings, self.overrides(problem.op))
         return self._ladders.get((problem.op, problem.traits, target))
 
     def _default_needs_code(self, op: str, default: Candidate) -> bool:
         """A vendor library takes every problem. Which of its own kernels an op falls back on, only it can say."""
-        return not self.spec(op).backends.get(default.backend, BackendSpec()).vendor and op in registry.announced()
+        return not self.spec(op).is_vendor(default) and op in registry.announced()
 
     def offers(self, problem: Problem, target: Target, *, interpolate: bool = True) -> Iterator[Offer]:
         """The ladder, less what the op's own constraints refuse."""

@@ -1,211 +1,164 @@
-"""Predicting the best candidate for a problem that was not measured.
+"""Choosing for a problem that was not measured.
 
-Each of the nearest tuned problems says how much slower than its best every candidate was. That slowdown is corrected
-for the candidate's waste here and there (padding, and idle SMs in the last wave), and averaged by closeness. A
-candidate that is nearly best all around therefore beats one that won once by luck.
+The rows of the nearest tuned problems predict each candidate's time relative to the vendor's, and how far off that may
+be. Candidates are ranked by a cautious estimate, and lead the vendor only if a pessimistic one still shows a gain.
 
 A prediction is made for the top of a bucket, and holds for all of it. Serving a new sequence length is then cheap, and
-a range of lengths reaches few binaries. The constants were fitted to measured sweeps; see docs/benchmarks.md.
+a range of lengths reaches few binaries.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache, lru_cache
-from heapq import heapify, heappop
-from itertools import compress, repeat
-from math import dist, gcd, log
-from operator import attrgetter
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from itertools import chain, islice, zip_longest
+from math import exp, log
+from statistics import fmean
 from typing import NamedTuple
 
-from ..core.records import BackendSpec, Candidate, OpSpec, Problem, Tuning
-from .ranking import Standings, slowdowns
+import numpy as np
 
-NEIGHBOURS = 6
-SHORTLIST = 8  # the candidates that each neighbour puts forward
-THOROUGH, MAX_NEIGHBOURS = 16, 18  # a search that timed fewer candidates counts as that share of a neighbour
-SLOW = 0.15  # a log slowdown past this only says "slow": one bad neighbour must not outvote several good ones
-UNMEASURED = 0.1  # a neighbour that lacks a candidate says "slow" too, with this share of its weight
-PADDING, LAST_WAVE, IDLE = 0.15, 0.05, 0.1  # how much of each kind of waste shows in the time, at least
-MAX_STRENGTH = 5.0  # and how many times that, where the neighbours prove it
-OUTPUT_AXIS = 1.2  # the size of the whole output is an axis too, since it sets the number of programs
-MISALIGNED = {16: 0, 8: 2, 4: 3, 2: 4, 1: 5}  # so is each fixed size's divisibility, which sets the width of loads
+from ..core.records import Candidate, Gain, OpSpec, Target, Tuning
+from .borrowing import Consulted, Difference
+from .features import Features, Fit
+from .neighbours import SHORTLIST, Neighbourhood, Sizes
+from .ranking import TIE, Standings, slowdowns
+from .regression import Evidence, Weights, fitted, likeliest
 
-Sizes = tuple[int, ...]
-
-
-class Division(NamedTuple):
-    """How a candidate divides the size at `place`: into tiles, or else into steps that `split` programs share."""
-
-    place: int
-    tile: int
-    split: int
-    parallel: bool
+CONSULTED, PROPOSING = 18, 10  # the nearest problems whose rows count; and those of them that put candidates forward
+LEADERS, MAX_ROWS = 4, 14  # of one neighbour: the rows that always count, and the most that do
+CAUTIOUS, PESSIMISTIC = 1.0, 1.5  # standard deviations: for the order, and for leaving the vendor
+STRETCHES = 1, 8  # of the weights of a lender's differences
+SLOW, BEYOND = 0.35, 0.1  # a log slowdown past the first says little more than "slow", and counts by this share
 
 
 class Prediction(NamedTuple):
     ranked: list[Candidate]
+    gains: Mapping[Candidate, Gain]  # empty where there is no vendor to compare with
     neighbours: list[Tuning]  # nearest first
 
 
-class _Neighbour(NamedTuple):
-    """Tilings are given by their number in `Interpolator._tilings`; 0 is none."""
+class Row(NamedTuple):
+    problem: int  # its place among the neighbours; the one that is asked about comes last
+    key: tuple[Candidate, int | None]  # with its shared memory
+    fit: Fit
 
-    rows: dict[Candidate, tuple[float, float]]  # the log slowdown, and the waste
-    shortlist: dict[Candidate, int]
-    leaders: list[int]
-    leaders_waste: float
-    failed: list[Candidate]
+
+class Question(NamedTuple):
+    entrants: list[Candidate]
+    evidence: Evidence
+    neighbours: list[tuple[float, Tuning]]
+    against_vendor: bool
+
+
+@cache
+def _stretched(factor: float) -> Weights:
+    return {role: weights * factor if role in Difference._fields else weights for role, weights in fitted().items()}
 
 
 class Interpolator:
-    """`points` holds one tuning for each problem, all with the same traits."""
-
     def __init__(
-        self, spec: OpSpec, sm_count: int | None, points: Sequence[Tuning], standings: Callable[[Tuning], Standings]
+        self, spec: OpSpec, target: Target, consulted: Consulted, standings: Callable[[Tuning], Standings]
     ) -> None:
-        self._spec, self._sm_count, self._standings = spec, sm_count, standings
-        backends = spec.backends.values()
-        # Sizes far below the smallest tile all behave alike.
-        self._floors = [2 * min((b.smallest[n] for b in backends if n in b.smallest), default=0) for n in spec.sizes]
-        self._in_output = [any(name in backend.tiles for backend in backends) for name in spec.sizes]
-        self._points = sorted(points, key=attrgetter("sizes"))
-        # A size that is tuned down to 1 or 2 counts rows, whose divisibility does not matter.
-        exact = [place for place, buckets in enumerate(spec.sizes.values()) if buckets == "exact"]
-        self._fixed = [place for place in exact if all(tuning.sizes[place] > 2 for tuning in points)]
-        self._places = self._places_of([tuning.sizes for tuning in self._points])
-        self._tilings: list[tuple[Division, ...]] = [()]
-        self._contrast = lru_cache(maxsize=16384)(self._contrast_of)
-        self._tiling, self._neighbour = cache(self._tiling_of), cache(self._neighbour_of)
-
-    def nearest(self, sizes: Sizes, count: int, without: Sizes | None = None) -> Iterator[tuple[float, Tuning]]:
-        distances = list(map(dist, self._places, repeat(self._places_of([sizes])[0])))
-        heap, index, last = distances.copy(), -1, -1.0
-        heapify(heap)  # of bare floats, which is several times quicker than `nsmallest` with a key
-        while heap and count:
-            distance = heappop(heap)
-            index, last = distances.index(distance, index + 1 if distance == last else 0), distance
-            if self._points[index].sizes != without:
-                count -= 1
-                yield distance, self._points[index]
-
-    def regions(self, most: int) -> Iterator[list[Tuning]]:
-        """The points in groups of at most so many, each the result of halving along the longest axis."""
-        groups = [list(zip(self._places, self._points, strict=True))]
-        while groups:
-            if len(group := groups.pop()) <= most:
-                yield [tuning for _, tuning in group]
-            else:
-                spans = [max(axis) - min(axis) for axis in zip(*(place for place, _ in group), strict=True)]
-                longest = spans.index(max(spans))
-                along = [place[longest] for place, _ in group]
-                group = [group[number] for number in sorted(range(len(group)), key=along.__getitem__)]
-                groups += group[: len(group) // 2], group[len(group) // 2 :]
+        self._spec, self._target, self._consulted, self._standings = spec, target, consulted, standings
+        self._features = Features(spec, [tuning.sizes for tuning in consulted.differences])
+        self._is_vendor, self._default = spec.is_vendor, spec.defaults.get(target.device)
+        self._slowdowns = cache(lambda tuning: slowdowns(standings(tuning)))
+        self.log_ratios, self._fit, self._around = cache(self._log_ratios), cache(self._fit_of), cache(self._around_of)
 
     def predict(self, sizes: Sizes, without: Sizes | None = None) -> Prediction:
-        found = [*self._enough(self.nearest(sizes, MAX_NEIGHBOURS, without))]
-        neighbours = [self._neighbour(tuning) for _, tuning in found]
-        entrants: dict[Candidate, int] = {}
-        for neighbour in neighbours:
-            entrants |= neighbour.shortlist
-        waste = {tiling: self._waste(tiling, sizes) for tiling in set(entrants.values())}
+        entrants, evidence, found, against_vendor = self.question(sizes, without)
+        vendors, neighbours = self._vendors_among(found) if against_vendor else [], [tuning for _, tuning in found]
+        if not entrants:
+            return Prediction(vendors, {}, neighbours)
+        # Where its own rows show that a lender is less alike than most, that one counts for less.
+        is_mixed = {Difference()} < {self._consulted.differences[tuning] for tuning in neighbours}
+        mean, covariance, *_ = likeliest(evidence, [*map(_stretched, STRETCHES if is_mixed else STRETCHES[:1])])
+        # The doubt that all the candidates share has no bearing on their order.
+        variances = covariance.diagonal()
+        cautious = mean + CAUTIOUS * abs(variances - covariance.min()) ** 0.5
+        # Of candidates that tie, the one that wins more nearby leads, since its binary is likely to be needed anyway.
+        wins = Counter(self._standings(tuning).ranked[0].candidate for tuning in neighbours)
+        cautious -= log(TIE) * np.array([wins[c] / (wins[c] + 1) for c in entrants])
+        # Rounded, so that the last bits, which follow the BLAS, decide no tie.
+        columns = (values.round(6).tolist() for values in (cautious, mean, abs(variances) ** 0.5))
+        rows = sorted(zip(*columns, entrants, strict=True))
+        if not against_vendor:
+            return Prediction([candidate for *_, candidate in rows], {}, neighbours)
+        gains = {c: Gain(*(exp(min(-m + z * s, 50)) for z in (0, -PESSIMISTIC, PESSIMISTIC))) for _, m, s, c in rows}
+        safe = [candidate for candidate, gain in gains.items() if gain.low > 1]
+        return Prediction([*dict.fromkeys([*safe, *vendors, *gains])], gains, neighbours)
 
-        strength = self._strength([tuning for _, tuning in found])
-        votes, slow = [], SLOW * strength
-        for (distance, _), neighbour in zip(found, neighbours, strict=True):
-            # Waste that all the leaders share is taken to hit the untiled back ends, such as the vendor's, equally.
-            common = sum(map(waste.__getitem__, neighbour.leaders)) - neighbour.leaders_waste
-            weight = (distance + 0.2) ** -3
-            votes.append((neighbour.rows.get, weight, common / max(len(neighbour.leaders), 1)))
-            for candidate in neighbour.failed:
-                entrants.pop(candidate, None)
+    def question(self, sizes: Sizes, without: Sizes | None = None) -> Question:
+        found = self._neighbours(sizes, without)
+        compared = [(far, t) for far, t in found if any(map(self._is_vendor, self._slowdowns(t)))]
+        against_vendor = 2 * len(compared) >= len(found)
+        found = compared if against_vendor else found
+        tables = [self.log_ratios(tuning, against_vendor) for _, tuning in found]
+        entrants: dict[Candidate, int | None] = {}
+        for (_, tuning), table in zip(found[:PROPOSING], tables, strict=False):
+            entrants |= {c: self._standings(tuning).rows[c].shared_bytes for c in islice(table, SHORTLIST)}
 
-        scores = []
-        for candidate, tiling in entrants.items():
-            total, weights, here = 0.0, 0.0, waste[tiling]
-            for row_of, weight, common in votes:
-                if row := row_of(candidate):
-                    slowdown, there = row
-                    extra = strength * (here - there - common) if tiling else 0.0
-                    total += weight * (slowdown + extra if slowdown <= slow else slow + extra if extra > 0 else slow)
-                    weights += weight
-                else:
-                    total, weights = total + UNMEASURED * weight * slow, weights + UNMEASURED * weight
-            scores.append((total / weights, candidate))
-        scores.sort()
-        return Prediction([candidate for _, candidate in scores], [tuning for _, tuning in found])
+        rows, y = [], []
+        for number, ((_, tuning), table) in enumerate(zip(found, tables, strict=True)):
+            telling = (c for place, c in enumerate(table) if place < LEADERS or c in entrants)
+            for candidate in islice(telling, MAX_ROWS):
+                rows.append(Row(number, *self._fit(tuning, candidate)))
+                y.append(table[candidate])
+        rows += [Row(len(found), key, self._features.fit(*key, sizes, self._target)) for key in entrants.items()]
+        problems = [*((t.sizes, self._consulted.differences[t]) for _, t in found), (sizes, Difference())]
+        leaders = np.array([min(table.values()) for table in tables if table])
+        evidence = Evidence(*self._matrix(problems, rows), np.array(y), leaders)
+        return Question([*entrants], evidence, found, against_vendor)
 
-    def _enough(self, nearest: Iterator[tuple[float, Tuning]]) -> Iterator[tuple[float, Tuning]]:
-        """A short search tries only what suits its own sizes, so several of them must not crowd out a full one."""
-        counted = 0
-        for distance, tuning in nearest:
-            yield distance, tuning
-            counted += THOROUGH if tuning.exhaustive else min(THOROUGH, len(self._standings(tuning).ranked))
-            if counted >= NEIGHBOURS * THOROUGH:
-                return
+    def _neighbours(self, sizes: Sizes, without: Sizes | None) -> list[tuple[float, Tuning]]:
+        """By turns, the nearest that differ least from this problem, and the nearest of the rest."""
+        # With a default to fall back on, only problems whose loads are as wide have a say.
+        groups = self._around(self._features.loads(sizes) if self._default else None)
+        turns = chain(*zip_longest(*(around.nearest(sizes, CONSULTED, without) for around in groups)))
+        return [(far, tuning) for far, tuning in islice(filter(None, turns), CONSULTED) if self._slowdowns(tuning)]
 
-    def _strength(self, neighbours: Sequence[Tuning]) -> float:
-        """How strongly waste shows in this op's times around here: little if memory limits it, more if not.
+    def _around_of(self, loads: tuple[int, ...] | None) -> list[Neighbourhood]:
+        return [
+            Neighbourhood(self._spec, [t for t in points if loads is None or self._features.loads(t.sizes) == loads])
+            for points in (self._consulted.closest, self._consulted.wider)
+        ]
 
-        It is the slope of slowdown on waste between the neighbours, trusted as far as it explains their differences.
-        """
-        contrasts = [self._contrast(neighbours[0], other) for other in neighbours[1:]]
-        xx, xy, yy = map(sum, zip((1e-3, 1e-3, 1e-3), *contrasts, strict=True))
-        return float(min(MAX_STRENGTH, 1 + max(xy / xx - 1, 0) * (xy * xy / (xx * yy)) ** 3))
+    def _matrix(self, problems: Sequence[tuple[Sizes, Difference]], rows: Sequence[Row]) -> tuple[list[str], object]:
+        places = [self._features.of_problem(*problem) for problem in problems]
+        numbers = {key: number for number, key in enumerate(dict.fromkeys(row.key for row in rows))}
+        configs = [self._features.of_candidate(*key) for key in numbers]
+        axes = sorted(set().union(*configs))
+        parts = [
+            np.array([[*place.values()] for place in places])[[row.problem for row in rows]],
+            np.array([[config.get(axis, 0.0) for axis in axes] for config in configs])[[numbers[r.key] for r in rows]],
+            np.array([row.fit for row in rows]),
+        ]
+        return [role for role, _ in (*places[0], *axes)] + [*Fit._fields], np.hstack(parts) if rows else None
 
-    def _contrast_of(self, one: Tuning, other: Tuning) -> tuple[float, float, float]:
-        """Sums of squares and products of the differences in waste (x) and in slowdown (y) of their best candidates."""
-        a, b = self._neighbour(one), self._neighbour(other)
-        count = x = y = xx = xy = yy = 0.0
-        for candidate, tiling in (a.shortlist | b.shortlist).items():
-            if tiling and (here := a.rows.get(candidate)) and (there := b.rows.get(candidate)):
-                dy, dx = here[0] - there[0], here[1] - there[1]
-                count, x, y, xx, xy, yy = count + 1, x + dx, y + dy, xx + dx * dx, xy + dx * dy, yy + dy * dy
-        return (xx - x * x / count, xy - x * y / count, yy - y * y / count) if count > 2 else (0.0, 0.0, 0.0)
+    def _fit_of(self, tuning: Tuning, candidate: Candidate) -> tuple[tuple[Candidate, int | None], Fit]:
+        key = candidate, self._standings(tuning).rows[candidate].shared_bytes
+        return key, self._features.fit(*key, tuning.sizes, tuning.target)
 
-    def _places_of(self, problems: Sequence[Sizes]) -> list[tuple[float, ...]]:
-        """Coordinates in which distance means difference. Worked out an axis at a time, which is quicker for many."""
-        sizes = list(zip(*problems, strict=True)) or [()] * len(self._floors)
-        logs = [[log(size + floor) for size in axis] for axis, floor in zip(sizes, self._floors, strict=True)]
-        output = [OUTPUT_AXIS * sum(parts) for parts in zip(*compress(logs, self._in_output), strict=True)]
-        alignments = [[MISALIGNED[gcd(size, 16)] for size in sizes[place]] for place in self._fixed]
-        return list(zip(*logs, output or [0.0] * len(problems), *alignments, strict=True))
+    def _log_ratios(self, tuning: Tuning, against_vendor: bool) -> dict[Candidate, float]:
+        """Best first: each time over the best vendor's, whose own are left out; or else over the best of all."""
+        table = self._slowdowns(tuning)
+        theirs = {c: slowdown for c, slowdown in table.items() if against_vendor and self._is_vendor(c)}
+        # A screen that claims to match the finalists which it lost to had luck.
+        lucky = {c for c, m in self._standings(tuning).rows.items() if m.stage == "screen" and table.get(c, 1) < 1e-6}
+        ours = sorted((slowdown, c) for c, slowdown in table.items() if c not in theirs and c not in lucky)
+        baseline, slow = min(theirs.values(), default=0.0), SLOW + (ours[0][0] if ours else 0.0)
+        return {c: min(slowdown, slow + BEYOND * (slowdown - slow)) - baseline for slowdown, c in ours}
 
-    def _neighbour_of(self, tuning: Tuning) -> _Neighbour:
-        table, sizes = self._standings(tuning), tuning.sizes
-        waste = cache(lambda tiling: self._waste(tiling, sizes))
-        rows = {c: (slowdown, waste(self._tiling(c))) for c, slowdown in slowdowns(table).items()}
-        shortlist = {m.candidate: self._tiling(m.candidate) for m in table.ranked[:SHORTLIST]}
-        leaders = [*filter(None, shortlist.values())]
-        return _Neighbour(rows, shortlist, leaders, sum(map(waste, leaders)), [m.candidate for m in table.failed])
+    def _vendors_among(self, found: Sequence[tuple[float, Tuning]]) -> list[Candidate]:
+        """The vendor's back ends by their slowdown nearby, where they had a rival. The default leads a tie."""
+        votes, known = defaultdict(list), set[Candidate]()
+        for distance, tuning in found:
+            table = {c: slowdown for c, slowdown in self._slowdowns(tuning).items() if self._is_vendor(c)}
+            known.update(table)
+            for candidate, slowdown in table.items() if len(table) > 1 else ():
+                votes[candidate].append((slowdown - min(table.values()), (distance + 0.2) ** -3))
 
-    def _tiling_of(self, candidate: Candidate) -> int:
-        backend, config = self._spec.backends.get(candidate.backend, BackendSpec()), candidate.config
+        def score(c: Candidate) -> tuple[float, Candidate]:
+            return (fmean(*zip(*votes[c], strict=True)) if c in votes else 0.0) - log(TIE) * (c == self._default), c
 
-        def knob(name: str | None) -> int:
-            value = config.get(name or "")
-            return value if type(value) is int and 0 < value < 2**62 else 0
-
-        tiling = tuple(
-            Division(place, tile, knob(backend.splits.get(name)) or 1, name in backend.tiles)
-            for place, name in enumerate(self._spec.sizes)
-            if (tile := knob(backend.tiles.get(name) or backend.steps.get(name)))
-        )
-        if tiling not in self._tilings:
-            self._tilings.append(tiling)
-        return self._tilings.index(tiling)
-
-    def _waste(self, tiling: int, sizes: Sizes) -> float:
-        """The log of how much longer than ideal this tiling takes."""
-        programs, padded, sms = 1, 1.0, self._sm_count
-        for place, tile, split, parallel in self._tilings[tiling]:
-            size = sizes[place]
-            count = -(-size // (tile * split)) * split
-            padded *= count * tile / size
-            programs *= count if parallel else split
-        if not (sms and tiling):
-            return PADDING * log(padded)
-        waves = -(-programs // sms)
-        return PADDING * log(padded) + (IDLE if waves == 1 else LAST_WAVE) * log(waves * sms / programs)
-
-
-def sizes_of(problem: Problem) -> Sizes:
-    return tuple([size for _, size in problem.sizes])
+        return sorted(known, key=score)

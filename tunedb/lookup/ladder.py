@@ -6,14 +6,30 @@ from functools import cache, cached_property, lru_cache, partial
 from itertools import chain
 from math import log
 from operator import call
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from ..core.records import BackendSpec, Candidate, Choice, Match, Measurement, OpSpec, Override, Problem, Target, Tuning
-from . import staleness
+from ..core.records import (
+    BackendSpec,
+    Candidate,
+    Choice,
+    Gain,
+    Match,
+    Measurement,
+    OpSpec,
+    Override,
+    Problem,
+    Target,
+    Traits,
+    Tuning,
+)
+from . import borrowing, staleness
 from .buckets import top
 from .imported import speller
-from .interpolation import NEIGHBOURS, Interpolator, Sizes, sizes_of
+from .neighbours import NEIGHBOURS, Neighbourhood, Sizes, sizes_of
 from .ranking import passed, standings
+
+if TYPE_CHECKING:
+    from .interpolation import Interpolator, Prediction
 
 
 class Offer(NamedTuple):
@@ -24,6 +40,7 @@ class Offer(NamedTuple):
     stale: Sequence[str] = ()
     time_us: float | None = None
     basis: Sequence[Tuning] = ()
+    gain: Gain | None = None
 
     @property
     def choice(self) -> Choice:
@@ -34,52 +51,71 @@ def separation(a: Sizes, b: Sizes) -> float:
     return sum(abs(log(x / y)) for x, y in zip(a, b, strict=True))
 
 
-def _by_closeness(tunings: Iterable[Tuning], target: Target) -> list[list[Tuning]]:
-    """Tunings grouped by origin: the closest target first, then the strongest layer, then the newest run."""
+def _own_and_lent(tunings: Iterable[Tuning], target: Target) -> tuple[list[Tuning], list[Tuning]]:
+    """This GPU's, and its siblings'. The closest target is first, then the strongest layer, then the newest run."""
     groups = defaultdict(list)
     for tuning in tunings:
         groups[id(tuning.origin)].append(tuning)
     newest = sorted(groups.values(), key=lambda group: (group[0].run.age, repr(group[0].target)), reverse=True)
-    return sorted(newest, key=lambda group: (staleness.distance(group[0].target, target), group[0].origin.layer))
+    own: list[Tuning] = []
+    lent: list[Tuning] = []
+    for group in sorted(newest, key=lambda g: (staleness.distance(g[0].target, target), g[0].origin.layer)):
+        if staleness.same_gpu(group[0].target, target):
+            own += group
+        elif staleness.can_lend(group[0].target, target):
+            lent += group
+    return own, lent
 
 
 class Ladder:
     """The tunings of one op and one set of traits, as seen from one target.
 
-    `is_current` tells whether a row is of today's code, where the op's code is at hand.
+    `is_current` tells whether a row is of today's code, where the op's code is at hand. `borrowable` gives the
+    tunings of alike traits, which only interpolation reads.
     """
 
     def __init__(
         self,
         spec: OpSpec,
         target: Target,
+        traits: Traits,
         tunings: Iterable[Tuning],
         overrides: Sequence[Override] = (),
         is_current: Callable[[Measurement], bool] | None = None,
+        borrowable: Callable[[], Iterable[Tuning]] = tuple,
     ) -> None:
         self._spec, self._target, self._overrides, self._is_current = spec, target, overrides, is_current
         self.standings = cache(standings)
         self._stale = cache(lambda tuning: staleness.stale(tuning.target, target))
         self._offer = cache(self._offer_of)
         self._predict = lru_cache(maxsize=4096)(self._prediction)
-        own: list[Tuning] = []
-        lent: list[Tuning] = []
-        groups = _by_closeness(tunings, target)
-        self._has_imports = any(group[0].run.origin for group in groups)
-        for group in groups:
-            if staleness.same_gpu(group[0].target, target):
-                own += group
-            elif staleness.can_lend(group[0].target, target):
-                lent += group
+        self._traits, self._borrowable = traits, borrowable
+        own, lent = _own_and_lent(tunings, target)
+        self._tunings = own + lent
         self._by_bucket: dict[Sizes, list[Tuning]] = defaultdict(list)
         self._tops = [lru_cache(maxsize=8192)(partial(top, buckets)) for buckets in spec.sizes.values()]
-        for tuning in own + lent:
+        for tuning in self._tunings:
             self._by_bucket[tuple(map(call, self._tops, tuning.sizes))].append(tuning)
         self.points = list({tuning.sizes: tuning for tuning in reversed(own or lent)}.values())
 
     @cached_property
-    def interpolator(self) -> Interpolator:
-        return Interpolator(self._spec, self._target.sm_count, self.points, self.standings)
+    def _has_imports(self) -> bool:
+        return any(tuning.run.origin for tuning in self._tunings)
+
+    @cached_property
+    def neighbourhood(self) -> Neighbourhood:
+        return Neighbourhood(self._spec, self.points)
+
+    @cached_property
+    def consulted(self) -> borrowing.Consulted:
+        borrowed = _own_and_lent(self._borrowable(), self._target)
+        return borrowing.consulted(self._spec, self._target, self._traits, self._tunings, chain(*borrowed))
+
+    @cached_property
+    def _interpolator(self) -> "Interpolator":
+        from .interpolation import Interpolator  # NumPy takes longer to import than a tuned problem to look up
+
+        return Interpolator(self._spec, self._target, self.consulted, self.standings)
 
     def offers(
         self, problem: Problem, *, interpolate: bool = True, hold_out: bool = False, among: Iterable[Candidate] = ()
@@ -100,10 +136,11 @@ class Ladder:
             if interpolate:
                 rungs.append(self._nearest(bucket, without))
         seen: set[Candidate] = set()
-        spelt = speller(among) if self._has_imports else None
+        spelt = None
         for offer in chain(*rungs):
             stored = offer.candidate
-            if spelt and (offer.match == "pinned" or any(tuning.run.origin for tuning in offer.basis)):
+            if self._has_imports if offer.match == "pinned" else any(tuning.run.origin for tuning in offer.basis):
+                spelt = spelt or speller(among)
                 offer = offer._replace(candidate=spelt(stored))
             if offer.candidate not in seen:
                 seen.add(offer.candidate)
@@ -117,11 +154,21 @@ class Ladder:
 
     def least_suspect(self, candidates: Iterable[Candidate], problem: Problem) -> list[Candidate]:
         """These in their order, except that any which is banned, or failed on or near this problem, goes last."""
-        near = self.interpolator.nearest(sizes_of(problem), NEIGHBOURS)
+        near = self.neighbourhood.nearest(sizes_of(problem), NEIGHBOURS)
         failed = {m.candidate for _, tuning in near for m in self.standings(tuning).failed}
         return sorted(candidates, key=lambda c: c in failed or self.is_banned([c], problem))
 
     def _in_bucket(self, sizes: Sizes, bucket: Sizes, without: Sizes | None) -> Iterator[Offer]:
+        offers, first = self._measured(sizes, bucket, without), self._by_bucket[bucket][0]
+        if staleness.same_gpu(first.target, self._target) or not any(
+            map(self._spec.is_vendor, self.standings(first).times)
+        ):
+            yield from offers
+        else:  # a sibling's winner may lose to the vendor here, so its candidates go in the predicted order
+            places = {c: place for place, c in enumerate(self._predict(bucket, without)[0].ranked)}
+            yield from sorted(offers, key=lambda offer: places.get(offer.candidate, len(places)))
+
+    def _measured(self, sizes: Sizes, bucket: Sizes, without: Sizes | None) -> Iterator[Offer]:
         tunings = self._by_bucket[bucket]
         for tuning in sorted(tunings, key=lambda t: self._closeness(t, sizes)) if len(tunings) > 1 else tunings:
             for place in range(len(self.standings(tuning).ranked)) if tuning.sizes != without else ():
@@ -142,8 +189,11 @@ class Ladder:
         return lent, separation(tuning.sizes, sizes), tuning.sizes, not ranked or self._edited(ranked[0])
 
     def _nearest(self, bucket: Sizes, without: Sizes | None) -> Iterator[Offer]:
-        ranked, neighbours, known = self._predict(bucket, without)
+        if not self.consulted.closest:
+            return
+        (ranked, gains, neighbours), known = self._predict(bucket, without)
         tables = [*map(self.standings, neighbours)]
+        borrowed = any(self.consulted.differences[tuning].of_traits for tuning in neighbours)
         # If the whole shortlist is banned or illegal, the neighbours' other candidates still beat a blind default.
         rest = (m.candidate for table in tables for m in table.ranked)
         for candidate in chain(ranked, rest):
@@ -151,15 +201,15 @@ class Ladder:
                 rows = [table.rows[candidate] for table in tables if candidate in table.rows]
                 roams = self._spec.backends.get(candidate.backend, BackendSpec()).interpolate
                 usable = roams and all(passed(row) and self._fits(row) for row in rows)
-                stale = self._staleness(neighbours, rows)
-                known[candidate] = Offer(candidate, "nearest", stale, None, neighbours) if usable else None
+                stale = self._staleness(neighbours, rows) + ["traits"] * borrowed
+                known[candidate] = (
+                    Offer(candidate, "nearest", stale, None, neighbours, gains.get(candidate)) if usable else None
+                )
             if offer := known[candidate]:
                 yield offer
 
-    def _prediction(
-        self, bucket: Sizes, without: Sizes | None
-    ) -> tuple[list[Candidate], list[Tuning], dict[Candidate, Offer | None]]:
-        return *self.interpolator.predict(bucket, without), {}
+    def _prediction(self, bucket: Sizes, without: Sizes | None) -> tuple["Prediction", dict[Candidate, Offer | None]]:
+        return self._interpolator.predict(bucket, without), {}
 
     def _fits(self, row: Measurement) -> bool:
         return self._target.shared_memory is None or (row.shared_bytes or 0) <= self._target.shared_memory

@@ -7,17 +7,18 @@ from typing import NamedTuple
 
 from ..core.records import Candidate, OpSpec, Problem, Tuning
 from .buckets import bucket_of, top
-from .interpolation import NEIGHBOURS, sizes_of
 from .ladder import Ladder, separation
+from .neighbours import NEIGHBOURS, sizes_of
 
 
 class Regrets(NamedTuple):
-    """One problem's regret under three ways to choose. None where a way chose nothing that was measured."""
+    """One problem's regret under four ways to choose. None where a way chose nothing that was measured."""
 
     problem: Problem
     interpolated: float | None
     nearest_winner: float | None
     default: float | None
+    vendor: float | None  # its best back end
 
 
 class Summary(NamedTuple):
@@ -29,7 +30,7 @@ class Summary(NamedTuple):
 def regrets(ladder: Ladder, truth: Tuning) -> Regrets | None:
     """Choose for `truth`'s problem without it. A candidate that it lacks was illegal, and is passed over."""
     problem, times = truth.problem, ladder.standings(truth).times
-    others = [point for point in ladder.points if point.sizes != truth.sizes]
+    others = [point for point in ladder.consulted.closest if point.sizes != truth.sizes]
     if not others or not times:
         return None
 
@@ -42,6 +43,7 @@ def regrets(ladder: Ladder, truth: Tuning) -> Regrets | None:
         regret(offer.candidate for offer in ladder.offers(problem, hold_out=True)),
         regret([*(m.candidate for m in ladder.standings(nearest).ranked), truth.default]),
         regret([truth.default]),
+        regret(c for c in sorted(times, key=times.__getitem__) if truth.origin.spec.is_vendor(c)),
     )
 
 
@@ -53,7 +55,7 @@ def summarise(values: Iterable[float | None]) -> Summary | None:
 def gap_beside(spec: OpSpec, ladder: Ladder, problem: Problem, taken: Sequence[Problem]) -> Problem | None:
     """An untuned problem halfway between this one and a neighbour. Where a point was hard to predict, so is that."""
     tuned = {bucket_of(spec, other) for other in (*taken, *(point.problem for point in ladder.points))}
-    for _, neighbour in ladder.interpolator.nearest(sizes_of(problem), NEIGHBOURS, sizes_of(problem)):
+    for _, neighbour in ladder.neighbourhood.nearest(sizes_of(problem), NEIGHBOURS, sizes_of(problem)):
         sizes = {}
         for (name, ours), theirs in zip(problem.sizes, neighbour.sizes, strict=True):
             step = gcd(ours, theirs, 64)

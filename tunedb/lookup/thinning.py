@@ -6,7 +6,7 @@ from functools import cache
 from itertools import chain
 
 from ..core.records import Batch, Candidate, Measurement, OpSpec, Target, Tuning
-from .interpolation import SHORTLIST, Interpolator, Sizes, sizes_of
+from .neighbours import SHORTLIST, Neighbourhood, Sizes, sizes_of
 from .ranking import passed, standings
 
 RIVALS = 16  # a runner-up stays if it is on the shortlist of one of this many nearest problems
@@ -55,10 +55,10 @@ class Contenders:
         for tuning in sorted(tunings, key=lambda tuning: tuning.run.age):
             groups[tuning.target, tuning.origin.traits][tuning.sizes] = tuning
         self._leaders = cache(_leaders)
-        self._places: dict[object, tuple[Tuning, Interpolator]] = {}
+        self._places: dict[object, tuple[Tuning, Neighbourhood]] = {}
         for key, points in groups.items():
-            for region in Interpolator(spec, None, [*points.values()], standings).regions(REGION):
-                around = Interpolator(spec, None, region, standings)
+            for region in Neighbourhood(spec, [*points.values()]).regions(REGION):
+                around = Neighbourhood(spec, region)
                 self._places |= {(key, tuning.sizes): (tuning, around) for tuning in region}
 
     def thin(self, batches: Sequence[Batch]) -> list[Batch]:
@@ -72,7 +72,7 @@ class Contenders:
                 kept += [batch] if rows[batch.target] <= FEW else self._thinned(batch, *place)
         return kept
 
-    def _thinned(self, batch: Batch, tuning: Tuning, around: Interpolator) -> list[Batch]:
+    def _thinned(self, batch: Batch, tuning: Tuning, around: Neighbourhood) -> list[Batch]:
         wanted = {tuning.default, *chain(*self._leaders(tuning))}
         wanted.update(*(self._leaders(rival)[0] for _, rival in around.nearest(tuning.sizes, RIVALS)))
         if not batch.run.origin:  # an imported table has every row in its final

@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
+from statistics import geometric_mean
 from typing import Any
 
-from ..core.records import Problem, Tuning
+from ..core.records import Problem, Traits, Tuning
 from ..lookup import regret
 from ..lookup.catalog import Catalog
 from ..lookup.ladder import Ladder
@@ -34,8 +35,13 @@ def evaluate(
 def _evaluate(catalog: Catalog, op: str, truths: Sequence[Tuning]) -> dict[str, Any]:
     spec, target = catalog.spec(op), truths[0].target.model
     tunings = catalog.tunings(op)
-    # Pins and bans are left out: they are not predictions.
-    ladder = cache(lambda traits: Ladder(spec, target, [t for t in tunings if t.origin.traits == traits]))
+
+    @cache
+    def ladder(traits: Traits) -> Ladder:
+        """Pins and bans are left out: they are not predictions."""
+        own = [tuning for tuning in tunings if tuning.origin.traits == traits]
+        return Ladder(spec, target, traits, own, borrowable=partial(catalog.borrowable, spec, traits))
+
     found = [row for truth in truths if (row := regret.regrets(ladder(truth.problem.traits), truth))]
     found.sort(key=lambda row: (-(row.interpolated or 0), str(row.problem)))
 
@@ -44,11 +50,13 @@ def _evaluate(catalog: Catalog, op: str, truths: Sequence[Tuning]) -> dict[str, 
         if len(gaps) < SUGGESTIONS and (row.interpolated or 0) >= WORTH_TUNING:
             gaps += filter(None, [regret.gap_beside(spec, ladder(row.problem.traits), row.problem, gaps)])
     summaries = {way: regret.summarise(getattr(row, way) for row in found) for way in WAYS}
+    gains = [row.vendor / row.interpolated for row in found if row.vendor and row.interpolated]
     return {
         "op": spec.name,
         "gpu": target.gpu,
         "problems": len(found),
         **{way: summary and summary._asdict() for way, summary in summaries.items()},
+        "gain": {"geomean": geometric_mean(gains), "worst": min(gains)} if gains else None,
         "worst": [{"shape": row.problem.shape, "regret": row.interpolated} for row in found[:SUGGESTIONS]],
         "tune_next": [problem.shape for problem in gaps],
     }

@@ -9,6 +9,7 @@ from ..core.errors import UsageError
 from ..core.records import Candidate, Tuning
 from ..core.shapes import Shape, problem_of
 from ..lookup.catalog import Catalog
+from ..lookup.ladder import Offer
 from ..lookup.ranking import standings
 
 RUNNERS_UP = 5
@@ -25,7 +26,7 @@ def explain(catalog: Catalog, op: str, shape: Shape, gpu: str | None) -> dict[st
     others = []
     with suppress(UsageError):  # an imported op has no default to end with
         for offer in islice(offers, 0 if chosen.match == "default" else RUNNERS_UP):
-            others.append(asdict(offer.choice))
+            others.append(_described(offer))
             if offer.match == "default":
                 break
     origins = sorted({tuning.run.origin for tuning in chosen.basis if tuning.run.origin})
@@ -33,12 +34,16 @@ def explain(catalog: Catalog, op: str, shape: Shape, gpu: str | None) -> dict[st
         "op": problem.op,
         "gpu": target.gpu,
         "shape": problem.shape,
-        **asdict(chosen.choice),
+        **_described(chosen),
         "origin": ", ".join(origins) or None,
         "checked": not origins,
         "runners_up": others,
         "measured": [_evidence(tuning, chosen.candidate) for tuning in chosen.basis],
     }
+
+
+def _described(offer: Offer) -> dict[str, Any]:
+    return asdict(offer.choice) | {"gain": offer.gain and offer.gain._asdict()}
 
 
 def _evidence(tuning: Tuning, chosen: Candidate) -> dict[str, Any]:

@@ -11,8 +11,8 @@ from typing import Any
 from ..core.records import Measurement, OpSpec, Problem, Tuning
 from ..lookup.buckets import bucket_of
 from ..lookup.catalog import Catalog
-from ..lookup.interpolation import sizes_of
 from ..lookup.ladder import separation
+from ..lookup.neighbours import sizes_of
 from ..lookup.ranking import latest, passed, standings
 from ..workloads import workload as workloads
 from .results import Result, result_of, tuned

@@ -51,7 +51,7 @@ class JobReport:
 def result_of(spec: OpSpec, tuning: Tuning, table: Standings | None = None) -> Result:
     table = table or standings(tuning, finalists_only=True)
     problem, winner = tuning.problem, table.ranked[0].candidate if table.ranked else None
-    vendors = [t for c, t in table.times.items() if c.backend in spec.backends and spec.backends[c.backend].vendor]
+    vendors = [t for c, t in table.times.items() if spec.is_vendor(c)]
     time_us = table.times.get(winner) if winner else None
     default_us = table.times.get(tuning.default) if tuning.default else None
     return Result(

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..core.records import to_text
 from ..lookup.narrowing import Loss
+from ..lookup.neighbours import NEIGHBOURS
 from .results import JobReport, Result
 
 
@@ -98,6 +99,10 @@ def print_estimate(report: JobReport) -> None:
     say(f"estimate: about {duration}")
 
 
+def _predicted(gain: Mapping[str, float]) -> str:
+    return "predicted at {expected:.2f}x the vendor's speed, and likely from {low:.2f}x to {high:.2f}x".format(**gain)
+
+
 def print_explanation(found: Mapping[str, Any]) -> None:
     say(f"{found['op']} {to_text(found['shape'])} on {found['gpu']}")
     say(f"  choice: {candidate(found['backend'], found['config'])}")
@@ -107,6 +112,10 @@ def print_explanation(found: Mapping[str, Any]) -> None:
         say(f"  origin: imported from {found['origin']}, and unchecked")
     if found["time_us"] is not None:
         say(f"  time:   {micros(found['time_us'])} µs")
+    if gain := found["gain"]:
+        say(f"  gain:   {_predicted(gain)}")
+    elif found["match"] == "nearest" and (rival := next((r for r in found["runners_up"] if r["gain"]), None)):
+        say(f"  gain:   none. The vendor is kept, since its best rival may lose: {_predicted(rival['gain'])}")
     if runners_up := found["runners_up"]:
         say()
         rows = [[candidate(r["backend"], r["config"]), r["match"], micros(r["time_us"])] for r in runners_up]
@@ -114,7 +123,9 @@ def print_explanation(found: Mapping[str, Any]) -> None:
     if measured := found["measured"]:
         say()
         rows = [[to_text(m["shape"]), *(micros(m[t]) for t in ("time_us", "best_us", "default_us"))] for m in measured]
-        print_table(["measured", "choice µs", "best µs", "default µs"], rows, 1)
+        print_table(["measured", "choice µs", "best µs", "default µs"], rows[:NEIGHBOURS], 1)
+        if farther := rows[NEIGHBOURS:]:
+            say(f"And {len(farther)} that are farther away, which --json lists.")
     for source in {(m["db"], m["run"]["uid"]): m for m in measured}.values():
         say()
         say(f"From {source['db']}")
@@ -142,6 +153,8 @@ def print_evaluations(reports: Sequence[Mapping[str, Any]]) -> None:
         ways = {way: report[way] for way in ("interpolated", "nearest_winner", "default") if report[way]}
         rows = [[way.replace("_", " "), *(f"{value:.3f}" for value in found.values())] for way, found in ways.items()]
         print_table(["choice", "geomean", "p95", "worst"], rows, 1)
+        if gain := report["gain"]:
+            say("Interpolated, against the vendor: {geomean:.3f}x (geomean), and {worst:.3f}x at worst.".format(**gain))
         if report["tune_next"]:
             say("Most worth tuning next:")
         for shape in report["tune_next"]:

@@ -30,6 +30,7 @@ def op(
     backward: Callable[..., Any] | None = None,
     setup_context: Callable[..., Any] | None = None,
     mutates: Sequence[str] = (),
+    alike: Mapping[str, Sequence[Value]] | None = None,
 ) -> Callable[[Callable[..., Any]], Op]:
     """Decorate a plain PyTorch function, the op's reference. Its annotations give the torch.library schema.
 
@@ -46,6 +47,7 @@ def op(
     fake: gives outputs for fake tensors, where the reference cannot. Back ends may follow its strides.
     backward, setup_context: as for `torch.library.register_autograd`. Without them, backward raises.
     mutates: the tensor parameters that the reference and the back ends write into. Such an op may return None.
+    alike: for each trait, the values whose rows may inform each other's interpolation, such as the 16-bit dtypes.
     """
 
     def declare(reference: Callable[..., Any]) -> Op:
@@ -64,6 +66,7 @@ def op(
             examples,
             fake,
             [mutates] if isinstance(mutates, str) else list(mutates),
+            {trait: list(values) for trait, values in (alike or {}).items()},
         )
         _validate(declared)
         if mutates and backward:
@@ -88,5 +91,10 @@ def _validate(op: Op) -> None:
         raise UsageError(f"{op.name}: {', '.join(sorted(both))} is both a size and a trait")
     if unknown := op.trait_defaults.keys() - op.traits.keys():
         raise UsageError(f"{op.name}: {', '.join(sorted(unknown))} has a default but is not in `traits`")
+    for trait, values in op.alike.items():
+        if trait not in op.traits:
+            raise UsageError(f"{op.name}: {trait} is in `alike` but not in `traits`")
+        if unlisted := [value for value in values if value not in (op.traits[trait] or values)]:
+            raise UsageError(f"{op.name}: `alike` has {trait}={unlisted[0]!r}, which is not among that trait's values")
     if op.reduction is not None and op.reduction not in op.sizes:
         raise UsageError(f"{op.name}: reduction={op.reduction!r} is not one of its sizes, {', '.join(op.sizes)}")

@@ -67,6 +67,7 @@ class Op:
     examples: Sequence[Shape]
     fake: Callable[..., Any] | None
     mutates: Sequence[str]
+    alike: Mapping[str, Sequence[Value]]
     backends: dict[str, Backend] = field(default_factory=dict)
     modules: list[str] = field(default_factory=list)  # what a worker imports to declare it again
     overload: Any = None
@@ -164,7 +165,7 @@ class Op:
             for device in backend.devices if backend.default else ():
                 defaults.setdefault(device, next(iter(backend.configs)))
         backends = {name: backend.spec for name, backend in self.backends.items()}
-        return OpSpec(self.name, self.sizes, self.traits, self.trait_defaults, backends, defaults)
+        return OpSpec(self.name, self.sizes, self.traits, self.trait_defaults, backends, defaults, self.alike)
 
     def source(self, backend: str) -> str | None:
         return self.backends[backend].source.fingerprint if backend in self.backends else None

@@ -17,6 +17,7 @@ from ..core.kernel_names import is_kernel
 from ..core.records import Candidate, Problem, Target, to_text
 from ..lookup.catalog import Catalog
 from ..lookup.ladder import Offer
+from ..lookup.staleness import same_gpu
 from ..workloads import call_counts
 from . import devices
 from .codegen import Bound, Code, generate
@@ -43,6 +44,7 @@ _plans: dict[str, dict[Any, Code]] = defaultdict(dict)
 _caches: WeakSet[Cache] = WeakSet()
 _counts: dict[str, Counter[str]] = defaultdict(Counter)
 _tried_tuning: set[tuple[Problem, Target]] = set()
+_greeted: set[Target] = set()
 _catalog: Catalog | None = None
 
 
@@ -204,6 +206,8 @@ def _plan(op: Op, problem: Problem, device: torch.device, args: Sequence[Any]) -
     target = devices.target_of(device)
     if tune_if_asked(problem, target, offers(op, problem, target), problem, device) is not None:
         forget()
+    if target not in _greeted and target.device != "cpu" and op.name in registry.announced():
+        _greet(target)
 
     def load(candidate: Candidate) -> Code:
         plan = op.plan(candidate, problem, target, args)
@@ -213,6 +217,15 @@ def _plan(op: Op, problem: Problem, device: torch.device, args: Sequence[Any]) -
         return generate(plan.then(tally) if tally else plan, device)
 
     return serve(problem, target, offers(op, problem, target), load)[1]
+
+
+def _greet(target: Target) -> None:
+    """Say, once, that a GPU has no rows of its own."""
+    policy = settings.policy()
+    _greeted.add(target)
+    is_quiet = policy.disabled or policy.batch_invariant or policy.tunes or policy.recording
+    if not is_quiet and not any(same_gpu(stored, target) for stored in rows().stored_targets()):
+        log.warning("%s has not been tuned, so each op takes a safe choice. Run: tunedb tune --budget 5m", target.gpu)
 
 
 def _signature(arg: Any) -> Any:

@@ -122,7 +122,7 @@ class BulkWriter(Writer):
             return max(x, y, key=lambda value: json.dumps(value, sort_keys=True))
 
         ours, theirs = codec.spec_fields(a), codec.spec_fields(b)
-        rules = {"traits": values, "trait_defaults": refuse, "backends": later, "defaults": later}
+        rules = {"traits": values, "trait_defaults": refuse, "backends": later, "defaults": later, "alike": later}
         fields = ours | {name: _union(ours[name], theirs[name], rule) for name, rule in rules.items()}
         return replace(codec.spec_of(**fields), sizes=max(a.sizes, b.sizes, key=json.dumps))
 

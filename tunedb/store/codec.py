@@ -1,5 +1,6 @@
 """From stored or imported values to records. Whatever is not what it should be raises one of `MALFORMED`."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from functools import cache
@@ -101,8 +102,11 @@ def problem_of(spec: OpSpec, traits: Mapping[str, Any], sizes: Mapping[str, Any]
 _ENDLESS = (float("inf"), float("-inf"))
 
 
-def spec_of(name: Any, sizes: Any, traits: Any, trait_defaults: Any, backends: Any, defaults: Any) -> OpSpec:
-    if not all(map(is_buckets, sizes.values())) or not all(type(values) is list for values in traits.values()):
+def spec_of(
+    name: Any, sizes: Any, traits: Any, trait_defaults: Any, backends: Any, defaults: Any, alike: Any = None
+) -> OpSpec:
+    lists = [*traits.values(), *(alike := alike or {}).values()]
+    if not all(map(is_buckets, sizes.values())) or not all(type(values) is list for values in lists):
         raise ValueError(f"the sizes or traits of {name} are malformed")
     if odd := [size for size in sizes if '"' in size or size in traits]:  # SQLite's JSON paths cannot hold a quote
         raise ValueError(f"{odd[0]!r} cannot be the name of a size")
@@ -114,7 +118,14 @@ def spec_of(name: Any, sizes: Any, traits: Any, trait_defaults: Any, backends: A
         ):
             raise ValueError(f"the back ends of {name} are malformed")
     candidates = {device: candidate_of(**candidate) for device, candidate in defaults.items()}
-    return OpSpec(text(name), sizes, traits, dict(trait_defaults.items()), specs, candidates)
+    return OpSpec(text(name), sizes, traits, dict(trait_defaults.items()), specs, candidates, alike)
+
+
+SPEC_ROW = "SELECT * FROM ops WHERE name = ?"  # a file may lack the last column, `alike`
+
+
+def spec_of_row(name: str, *columns: str | None) -> OpSpec:
+    return spec_of(name, *(json.loads(column or "null") for column in columns[:6]))
 
 
 def spec_fields(spec: OpSpec) -> dict[str, Any]:

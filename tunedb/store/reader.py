@@ -27,8 +27,8 @@ from ..core.records import (
     Problem,
     Run,
     Target,
+    Traits,
     Tuning,
-    Value,
     to_json,
 )
 from . import codec, schema
@@ -86,16 +86,17 @@ class Reader:
         return self._read("SELECT name FROM ops ORDER BY name", (), str)
 
     def spec(self, op: str) -> OpSpec | None:
-        def build(*columns: str) -> OpSpec:
-            return codec.spec_of(op, *map(_mapping, columns))
+        return next(iter(self._read(codec.SPEC_ROW, (op,), codec.spec_of_row)), None)
 
-        sql = "SELECT sizes, traits, trait_defaults, backends, defaults FROM ops WHERE name = ?"
-        return next(iter(self._read(sql, (op,), build)), None)
+    def traits(self, op: str) -> list[Traits]:
+        """Each set of them that the op has a problem with."""
+        sql = "SELECT DISTINCT traits FROM problems WHERE op = ?"
+        return self._read(sql, (op,), lambda traits: tuple(sorted(_mapping(traits).items())))
 
     def targets(self) -> list[Target]:
         return self._read("SELECT id FROM targets", (), self._target)
 
-    def tunings(self, spec: OpSpec, traits: Sequence[tuple[str, Value]] | None = None) -> list[Tuning]:
+    def tunings(self, spec: OpSpec, traits: Traits | None = None) -> list[Tuning]:
         """The op's finished tunings: all of them, or those with these traits."""
 
         names = list(spec.sizes)

@@ -89,11 +89,10 @@ class Writer:
 
     def _stored_spec(self, spec: OpSpec) -> OpSpec | None:
         """What the file holds under this op's name. It must have the same sizes."""
-        sql = "SELECT sizes, traits, trait_defaults, backends, defaults FROM ops WHERE name = ?"
-        if (row := self._db.execute(sql, [spec.name]).fetchone()) is None:
+        if (row := self._db.execute(codec.SPEC_ROW, [spec.name]).fetchone()) is None:
             return None
         try:
-            stored = codec.spec_of(spec.name, *map(json.loads, row))
+            stored = codec.spec_of_row(*row)
         except codec.MALFORMED as error:
             raise DatabaseError(f"{self.path} is damaged: its op {spec.name} cannot be read ({error})") from error
         if stored.sizes.keys() != spec.sizes.keys():
@@ -105,7 +104,9 @@ class Writer:
 
     def _put_spec(self, spec: OpSpec) -> None:
         row = {name: value if name == "name" else json.dumps(value) for name, value in codec.spec_fields(spec).items()}
-        self._db.table("ops").upsert(row, pk="name")
+        if not spec.alike and "alike" not in self._db.table("ops").columns_dict:
+            del row["alike"]  # a file gains that column with the first op that needs it
+        self._db.table("ops").upsert(row, pk="name", alter=True)
 
     def _put_override(self, override: Override, ignoring: Sequence[str]) -> None:
         """It replaces those that differ from it only in the ignored columns."""

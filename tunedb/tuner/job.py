@@ -45,7 +45,8 @@ def tune(
     """Check and time every legal candidate of `ops` on `shapes`, and store the results. Stored work is not repeated.
 
     ops: by default, every installed op that the shapes fit.
-    shapes: mappings, or text such as `"M=16,N=4096,K=4096,dtype=bfloat16"`. By default, each op's examples.
+    shapes: mappings, or text such as `"M=16,N=4096,K=4096,dtype=bfloat16"`. By default, each op's examples; or, with
+        a budget and no op, the problems that teach most about the GPU.
     workload: a file or a list of entries. Its problems are tuned costliest first; `ops` narrows it.
     command: a program and its arguments, in place of the three above. All that it calls is tuned.
     patch_triton: run `command` as if it began with `tunedb.patch_triton()`.
@@ -70,8 +71,7 @@ def tune(
     names = [ops] if isinstance(ops, str) else list(ops)
     listed = [shapes] if isinstance(shapes, str | Mapping) else list(shapes)
     how = models.Serving(tensor_parallel, quantize, dtype, max_batch, max_context)
-    if model is None and how != models.Serving():
-        raise UsageError("--tensor-parallel, --quantize, --dtype, --max-batch and --max-context go only with --model")
+    how.require(model)
     if command is None:
         if patch_triton:
             raise UsageError("--patch-triton is for a program: tunedb tune --patch-triton -- python train.py")

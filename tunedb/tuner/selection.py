@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from ..core import registry, settings
@@ -48,8 +47,7 @@ def select(
     """Reads the files, and refuses an unknown op without importing any."""
     lines = [] if workload is None else workloads.of_ops(workload, names)
     if model is not None:
-        derived = workloads.read(models.workload_of(models.read_config(model), how), names)
-        lines += [replace(line, place=f"the model's {line.op}") for line in derived]
+        lines += models.lines_of(model, how, names)
     calls: list[replay_folder.Recorded] = []
     if replay is not None:
         recorded, calls = replay_folder.read(replay, names)

@@ -6,11 +6,12 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import closing, nullcontext, suppress
 from functools import cache
+from pathlib import Path
 from queue import Empty
 from typing import TypeVar
 
 from ..core.errors import TunedbError, UsageError
-from ..core.records import Target, Tuning, now
+from ..core.records import Problem, Target, Tuning, now
 from ..lookup.catalog import Catalog
 from ..report.results import JobReport, summarise
 from ..runtime import serving
@@ -30,6 +31,7 @@ from .options import Options
 from .provenance import new_run
 from .search.budget import Budget
 from .search.priors import Priors, suggestions
+from .search.survey import survey
 from .search.task import Task, task_for
 from .selection import Selection
 
@@ -46,13 +48,17 @@ def run_job(forks: ForkServer, selection: Selection, options: Options) -> JobRep
     cases, started = _cases(selection, options), time.monotonic()
     with _gpus(forks, cases, options) as gpus:
         since = now() if options.retune else ""
-        tasks = {target: _tasks(cases, target, options, since) for target in gpus.machines}
+        is_survey = options.budget_s and not any(selection) and options.shard == (0, 1)
+        tasks = {
+            target: _tasks(_surveyed(cases, machines, options) if is_survey else cases, target, options, since)
+            for target, machines in gpus.machines.items()
+        }
         todo = _unfinished(tasks)
         for target, machines in gpus.machines.items():
             machines[:] = _with_room(todo[target], machines)
         names = ", ".join(dict.fromkeys(target.gpu for target in tasks))
         legal = sum(len(task.legal) for group in tasks.values() for task in group)
-        report = JobReport(options.path, names, len(cases) * len(tasks), legal)
+        report = JobReport(options.path, names, sum(map(len, tasks.values())), legal)
         if options.dry_run:
             return _estimate(gpus, todo, options, report)
         if any(todo.values()) or not cases:  # an empty shard still leaves a file to merge
@@ -67,7 +73,7 @@ def run_job(forks: ForkServer, selection: Selection, options: Options) -> JobRep
         for target, group in tasks.items():
             results = summarise(catalog, [(task.case.problem, task.target) for task in group])
             if options.budget_s:  # a problem that was not reached has no result, and is no failure
-                after = _tasks(cases, target, options)
+                after = _tasks([task.case for task in group], target, options)
                 results = [result for result, task in zip(results, after, strict=True) if result.backend or task.done]
             report.results += results
     report.seconds = time.monotonic() - started
@@ -85,6 +91,25 @@ def _cases(selection: Selection, options: Options) -> list[Case]:
     if not (cases := [*cases_of(calls), *map(OpCase, problems)]) and calls:
         raise TunedbError("none of the folder's calls can be replayed here")
     return cases
+
+
+def _surveyed(examples: Sequence[Case], machines: Sequence[Machine], options: Options) -> Sequence[Case]:
+    """What teaches most about these GPUs. A CPU, or a GPU with nothing left to learn, gets the examples."""
+    if (target := machines[0].target).device == "cpu":
+        return examples
+
+    def can_run(problem: Problem) -> bool:
+        legal = (case := OpCase(problem)).candidates(target)
+        return bool(legal) and case.bytes_needed(target, legal) <= min(machine.free_bytes for machine in machines)
+
+    with _known(options) as known:
+        problems = survey(target, known, (options.budget_s or 0) * len(machines), can_run)
+    return [*map(OpCase, problems)] or examples
+
+
+def _known(options: Options) -> Catalog:
+    """What a search may learn from: every layer, unless a file is named."""
+    return Catalog(None if options.budget_s and options.db is None else [*filter(Path.exists, [options.path])])
 
 
 def _gpus(forks: ForkServer, cases: Sequence[Case], options: Options) -> GpuPool:
@@ -120,8 +145,7 @@ def _tune(gpus: GpuPool, todo: Todo, writer: Writer, options: Options, since: st
     by_op = {task.case.problem.op: task.case for tasks in todo.values() for task in tasks}
     if options.budget_s:  # or else a run after one that was too short would not get any further
         todo = {target: sorted(tasks, key=lambda task: bool(task.finalists)) for target, tasks in todo.items()}
-    layered = options.budget_s and options.db is None  # whether a search may learn from every layer
-    with Catalog(None if layered else options.path) as known, WriteBuffer(writer) as buffer:
+    with _known(options) as known, WriteBuffer(writer) as buffer:
         specs = {name: case.op.spec for name, case in by_op.items()}
         budget = Budget(options.budget_s, Priors(known, specs)) if options.budget_s else None
         started, count = time.monotonic(), sum(map(len, gpus.machines.values()))

@@ -19,6 +19,7 @@ from ..runtime.op import load
 from ..runtime.triton_adapter import Binary
 from ..workloads import replay_folder
 from ..workloads import workload as workloads
+from ..workloads.models import Serving, lines_of
 from .execute.compile_pool import CompilePool
 from .execute.modules import modules_of
 from .execute.processes import ForkServer
@@ -32,22 +33,47 @@ Use = Callable[[Case, Candidate], list[Binary]]
 IN_PROCESS = 4  # so few binaries compile here sooner than a pool could start
 
 
-def warmup(workload: workloads.Workload, device: str | None = None) -> dict[str, int]:
+def warmup(
+    workload: workloads.Workload | None = None,
+    device: str | None = None,
+    *,
+    model: settings.PathLike | None = None,
+    tensor_parallel: int | None = None,
+    quantize: str | None = None,
+    dtype: str | None = None,
+    max_batch: int | None = None,
+    max_context: int | None = None,
+) -> dict[str, int]:
     """Compile and load every binary that the workload can reach, for every size in its ranges.
 
     It may also be a replay folder, whose kernels are then covered too. That imports code, so it must be trusted.
+    `model` and the arguments after it are those of `tune`.
 
     Gives the number of `binaries`, and how many of them had to be `compiled`. With `on_miss="error"`, a problem that is
     not tuned raises here, before it can in production. Nothing is run, and nothing is tuned.
     """
-    entries, kernels = _read((), *((None, workload) if replay_folder.is_folder(workload) else (workload, None)))
+    if workload is None and model is None:
+        raise UsageError("warmup needs a workload or a model")
+    listed, replay = (
+        (None, workload) if workload is not None and replay_folder.is_folder(workload) else (workload, None)
+    )
+    entries, kernels = _read(
+        (), listed, replay, model, Serving(tensor_parallel, quantize, dtype, max_batch, max_context)
+    )
     target, catalog = devices.target_of(where := devices.pick(None if device is None else str(device))), serving.rows()
     cases = [*kernels, *_op_cases(entries, target, catalog)]
     return _prepare(cases, target, catalog, lambda case, candidate: case.load(candidate, target, where))
 
 
 def compile_ahead(
-    ops: Sequence[str], workload: Path | None, replay: Path | None, gpu: str | None, db: Path | None, out: Path
+    ops: Sequence[str],
+    workload: Path | None,
+    replay: Path | None,
+    gpu: str | None,
+    db: Path | None,
+    out: Path,
+    model: str | None = None,
+    how: Serving = Serving(),  # noqa: B008 (it is frozen)
 ) -> dict[str, Any]:
     """Fill the Triton cache `out` for a GPU that need not be here. With no workload, cover every tuned bucket."""
 
@@ -59,8 +85,8 @@ def compile_ahead(
     with Catalog(db) as catalog:
         if (target := catalog.target(gpu)).device == "cpu":
             raise UsageError("the CPU's back ends need no compiling; name a GPU with --gpu")
-        entries, kernels = _read(ops, workload, replay)
-        if workload is None and replay is None:
+        entries, kernels = _read(ops, workload, replay, model, how)
+        if (workload, replay, model) == (None, None, None):
             entries = list(_tuned_buckets(catalog, ops or registry.names(), target))
         if not entries and not kernels:
             raise UsageError(f"there is nothing to compile for {target.gpu}: tune first, or give a --workload")
@@ -71,8 +97,13 @@ def compile_ahead(
     return {"gpu": target.gpu, "folder": str(out), **counts}
 
 
-def _read(ops: Sequence[str], workload: Any, replay: Any) -> tuple[list[workloads.Entry], list[Case]]:
+def _read(
+    ops: Sequence[str], workload: Any, replay: Any, model: settings.PathLike | None, how: Serving
+) -> tuple[list[workloads.Entry], list[Case]]:
+    how.require(model)
     lines, kernels = [] if workload is None else workloads.of_ops(workload, ops), []
+    if model is not None:
+        lines += lines_of(model, how, ops)
     if replay is not None:
         selection = select(ops, replay=replay)
         lines, kernels = [*lines, *selection.lines], cases_of(selection.calls)

@@ -2,13 +2,14 @@
 
 import json
 import re
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ..core import registry, settings
 from ..core.errors import TunedbError, UsageError
+from . import workload
 
 MAX_BYTES = 1 << 20
 
@@ -22,6 +23,17 @@ class Serving:
     dtype: str | None = None
     max_batch: int | None = None
     max_context: int | None = None
+
+    def require(self, model: settings.PathLike | None) -> None:
+        if model is None and self != Serving():
+            raise UsageError(
+                "--tensor-parallel, --quantize, --dtype, --max-batch and --max-context go only with --model"
+            )
+
+
+def lines_of(model: settings.PathLike, serving: Serving, ops: Collection[str] = ()) -> list[workload.Line]:
+    derived = workload.read(workload_of(read_config(model), serving), ops)
+    return [replace(line, place=f"the model's {line.op}") for line in derived]
 
 
 def read_config(model: settings.PathLike) -> dict[str, Any]:

@@ -1,0 +1,63 @@
+"""Compiling all that an accelerated model may launch, so that no request waits for the compiler."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from itertools import chain
+from typing import Any
+
+from torch import nn
+
+import tunedb
+
+from ..tensors import DTYPES
+from .modules import QuantizedLinear, TunedLinear, TunedMLP
+from .workload import MAX_BATCH, MAX_CONTEXT, Line, workload_of
+
+log = logging.getLogger("tunedb")
+
+ROWS = f"1..{MAX_BATCH * MAX_CONTEXT}"
+
+
+def warm_up(model: nn.Module, replaced: Mapping[str, str]) -> None:
+    """A failure is only a warning: what was not compiled here is compiled by its first call."""
+    on_a_gpu = any(tensor.is_cuda for tensor in chain(model.parameters(), model.buffers()))
+    for device, lines in calls_by_device(model, replaced).items() if on_a_gpu else ():
+        if device.startswith("cuda"):
+            try:
+                tunedb.warmup(lines, device)
+            except tunedb.TunedbError as error:
+                log.warning("the model's warm-up stopped early: %s", error)
+
+
+def calls_by_device(model: nn.Module, replaced: Mapping[str, str]) -> dict[str, list[Line]]:
+    """`replaced` has the ops that each module now calls, by its name."""
+    dtype = next((DTYPES[p.dtype] for p in model.parameters() if p.dtype in DTYPES), "bfloat16")
+    ops = {op for text in replaced.values() for op in text.replace(",", " ").split()} - {"linear", "quant_linear"}
+    fused = {part for m in model.modules() if isinstance(m, TunedMLP) for part in (m.gate_proj, m.up_proj)}
+    found: dict[str, dict[str, Line]] = defaultdict(dict)
+    for layer in model.modules():
+        if isinstance(layer, TunedLinear | QuantizedLinear) and layer not in fused:
+            line = _product(layer, dtype)
+            found[str(layer.weight.data.device)][repr(line)] = line
+    others = [line for line in _derived(model, dtype) if line["op"] in ops] if ops else []
+    return {device: [*lines.values(), *others] for device, lines in found.items()}
+
+
+def _product(layer: TunedLinear | QuantizedLinear, dtype: str) -> Line:
+    shape = {"M": ROWS, **dict(zip("NK", layer.weight.shape, strict=True))}
+    if isinstance(layer, QuantizedLinear):
+        weights = layer.weight.scheme + (f"_g{layer.weight.group_size}" if layer.weight.group_size else "")
+        return {"op": "quant_linear", "shape": shape | {"dtype": dtype, "weights": weights}}
+    return {"op": "linear", "shape": shape | {"dtype": DTYPES[layer.weight.dtype], "bias": layer.bias is not None}}
+
+
+def _derived(model: nn.Module, dtype: str) -> Iterator[Line]:
+    """From the config of each stack of layers in it, where that can be read."""
+    for module in model.modules():
+        config: Any = getattr(module, "config", None)
+        if hasattr(module, "layers") and hasattr(config, "to_dict"):
+            serving = dict.fromkeys(("tensor_parallel", "quantize", "max_batch", "max_context"))
+            with suppress(tunedb.UsageError):
+                yield from workload_of(config.to_dict(), **serving, dtype=dtype)
