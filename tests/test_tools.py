@@ -64,6 +64,7 @@ def test_a_plot_has_a_dot_for_each_ratio_and_none_for_other_cells():
     assert figure["layout"]["yaxis"]["ticktext"] == ["&lt;b&gt;, 16", "gelu, 64"]
 
 
+@pytest.mark.release
 def test_the_manuals_regrets_are_those_that_the_benchmark_gives(tmp_path):
     printed = run("-m", "tools.benchmark", "sweeps", "--html", page := tmp_path / "page.html", cwd=TESTS.parent).stdout
     regrets = [line.split("  ") for line in printed.splitlines() if " from " in line]

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# What a release needs beyond CI: fresh seeds, the newest torch (a download of gigabytes), and the oldest SQLite.
+# What a release needs beyond CI: fresh seeds, the slow tests, the newest torch (a download of gigabytes), and the oldest SQLite.
 # It runs every part, and fails if any did. `make release-check` calls it.
 set -uo pipefail
 cd "$(dirname "$0")/.."
@@ -13,7 +13,7 @@ check() {
     "$2" || failed+=("$1")
 }
 
-seeds() {
+marked() {
     "$python" -m pytest --quiet -m release
 }
 
@@ -34,7 +34,7 @@ oldest_sqlite() {
         "$python" -m pytest --quiet --numprocesses auto --maxprocesses 4 -m sqlite
 }
 
-check "Fresh seeds" seeds
+check "Fresh seeds, and the slow tests" marked
 check "The newest torch" newest_torch
 check "The oldest SQLite" oldest_sqlite
 [ ${#failed[@]} -eq 0 ] || { printf 'Failed: %s\n' "${failed[@]}"; exit 1; }

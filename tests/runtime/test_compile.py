@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from itertools import product
 
 import gpu_ops
 import pytest
@@ -22,7 +23,14 @@ from tunedb.tuner.measure.op_case import OpCase
 from tunedb_kernels.gemm.linear import op
 
 META = torch.device("meta")
-H100 = pytest.param("H100", marks=pytest.mark.triton)
+
+
+def on_each_gpu(cases, others):
+    """Every case on the H100, and on one of the others by turns. The remaining pairs wait for a release."""
+    for number, case in enumerate(cases):
+        yield pytest.param(*case, "H100", marks=pytest.mark.triton)
+        for place, gpu in enumerate(others):
+            yield pytest.param(*case, gpu, marks=[] if place == number % len(others) else pytest.mark.release)
 
 
 @pytest.mark.triton
@@ -54,9 +62,12 @@ def largest(backend, shape, gpu):
     return max((c for c in legal if c.backend == backend), key=staged)
 
 
-@pytest.mark.parametrize("gpu", ["A100", "L4", H100, "B200", "MI300X"])
-@pytest.mark.parametrize("backend", ["triton", "triton_split_k"])
-@pytest.mark.parametrize("shape", ["M=64,N=4096,K=4096,dtype=bf16", "M=17,N=1001,K=4100,dtype=fp32,bias=true"])
+LINEAR = product(
+    ["triton", "triton_split_k"], ["M=64,N=4096,K=4096,dtype=bf16", "M=17,N=1001,K=4100,dtype=fp32,bias=true"]
+)
+
+
+@pytest.mark.parametrize(("backend", "shape", "gpu"), [*on_each_gpu(LINEAR, ["L4", "A100", "B200", "MI300X"])])
 def test_the_largest_legal_config_compiles_and_fits_in_shared_memory(gpu, backend, shape):
     needs = [binary.compile().metadata.shared for binary in binaries(largest(backend, shape, gpu), shape, gpu)]
     assert 0 < max(needs) <= hardware.find(gpu, []).shared_memory
@@ -76,8 +87,7 @@ OTHERS = [
 ]
 
 
-@pytest.mark.parametrize("gpu", ["A100", H100, "B200", "MI300X"])
-@pytest.mark.parametrize(("name", "shape", "backend"), OTHERS)
+@pytest.mark.parametrize(("name", "shape", "backend", "gpu"), [*on_each_gpu(OTHERS, ["A100", "B200", "MI300X"])])
 def test_the_other_ops_compile_and_leave_no_product_reading_registers_in_flight(gpu, name, shape, backend):
     other, target = registry.load(name), hardware.find(gpu, [])
     problem = problem_of(other.spec, shape)

@@ -83,6 +83,7 @@ cluster.shutdown()
 """
 
 
+@pytest.mark.release
 def test_a_mixed_cluster_gives_one_machines_measurements_through_a_lost_node_and_a_killed_driver(db, tmp_path):
     pytest.importorskip("ray")
     log, quiet = tmp_path / "launches", on_loopback(tmp_path)
