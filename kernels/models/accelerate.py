@@ -11,7 +11,7 @@ from torch import nn
 from tunedb import UsageError
 
 from ..quant import weights
-from ..quant.packing import GROUP_SIZES
+from ..quant.packing import GROUP_SIZES, name_of
 from ..tensors import DTYPES
 from .modules import Overlay, QuantizedLinear, TunedExperts, TunedLinear, TunedMLP, TunedRMSNorm, stock_class
 from .proof import Unproven, is_stock, require_stock
@@ -25,7 +25,7 @@ OVERLAYS: dict[str, tuple[type[Overlay], str]] = {  # by the end of a class's na
     "Experts": (TunedExperts, "moe"),
 }
 SCHEMES = {"int8": ("int8", None), "fp8": ("fp8", None), "int4": ("int4", 128)} | {
-    f"int4_g{size}": ("int4", size) for size in GROUP_SIZES
+    name_of("int4", size): ("int4", size) for size in GROUP_SIZES
 }
 
 

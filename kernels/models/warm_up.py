@@ -11,6 +11,7 @@ from torch import nn
 
 import tunedb
 
+from ..quant.packing import name_of
 from ..tensors import DTYPES
 from .modules import QuantizedLinear, TunedLinear, TunedMLP
 from .workload import MAX_BATCH, MAX_CONTEXT, Line, workload_of
@@ -48,7 +49,7 @@ def calls_by_device(model: nn.Module, replaced: Mapping[str, str]) -> dict[str, 
 def _product(layer: TunedLinear | QuantizedLinear, dtype: str) -> Line:
     shape = {"M": ROWS, **dict(zip("NK", layer.weight.shape, strict=True))}
     if isinstance(layer, QuantizedLinear):
-        weights = layer.weight.scheme + (f"_g{layer.weight.group_size}" if layer.weight.group_size else "")
+        weights = name_of(layer.weight.scheme, layer.weight.group_size)
         return {"op": "quant_linear", "shape": shape | {"dtype": dtype, "weights": weights}}
     return {"op": "linear", "shape": shape | {"dtype": DTYPES[layer.weight.dtype], "bias": layer.bias is not None}}
 

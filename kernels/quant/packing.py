@@ -13,6 +13,11 @@ TILE_N, TILE_K, WORDS = 64, 128, 32  # int4 is stored in tiles, whose rows are s
 _TINY = 2.0**-100  # the scale of a row of zeros
 
 
+def name_of(scheme: str, group_size: int | None) -> str:
+    """The value of `quant_linear`'s trait `weights`, such as `int8` or `int4_g128`."""
+    return f"{scheme}_g{group_size}" if group_size else scheme
+
+
 def shapes(scheme: str, n: int, k: int, group_size: int | None) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """Of the data, and of the scales."""
     if group_size is None:

@@ -61,7 +61,7 @@ def _problem(
         "N": n,
         "K": k,
         "dtype": DTYPES[dtype],
-        "weights": f"int4_g{matches[0]}" if scheme == "int4" else scheme,
+        "weights": packing.name_of(scheme, matches[0]),
         "fp8_x": x.dtype == FP8,
         "layout": "rows" if in_rows(x) and data.is_contiguous() else "strided",
     }
@@ -126,7 +126,7 @@ def _unpack_and_multiply(
     return F.linear(x.to(dtype), packing.unpack(data, scales, x.shape[-1], dtype), bias).contiguous()
 
 
-_INT4 = [f"int4_g{size}" for size in GROUP_SIZES]
+_INT4 = [packing.name_of("int4", size) for size in GROUP_SIZES]
 
 
 @tunedb.op(
