@@ -45,9 +45,7 @@ def select(
     how: models.Serving = models.Serving(),  # noqa: B008 (it is frozen)
 ) -> Selection:
     """Reads the files, and refuses an unknown op without importing any."""
-    lines = [] if workload is None else workloads.of_ops(workload, names)
-    if model is not None:
-        lines += models.lines_of(model, how, names)
+    lines = read_lines(names, workload, model, how)
     calls: list[replay_folder.Recorded] = []
     if replay is not None:
         recorded, calls = replay_folder.read(replay, names)
@@ -64,6 +62,14 @@ def select(
         with workloads.located(line):
             registry.require(line.op)
     return Selection(names, shapes, lines, calls)
+
+
+def read_lines(
+    names: Sequence[str], workload: workloads.Workload | None, model: settings.PathLike | None, how: models.Serving
+) -> list[workloads.Line]:
+    """The workload's, and then the model's. Either may be absent."""
+    lines = [] if workload is None else workloads.of_ops(workload, names)
+    return lines if model is None else lines + models.lines_of(model, how, names)
 
 
 def _problems(op: str, shape: Shape) -> Iterator[Problem]:

@@ -19,14 +19,14 @@ from ..runtime.op import load
 from ..runtime.triton_adapter import Binary
 from ..workloads import replay_folder
 from ..workloads import workload as workloads
-from ..workloads.models import Serving, lines_of
+from ..workloads.models import Serving
 from .execute.compile_pool import CompilePool
 from .execute.modules import modules_of
 from .execute.processes import ForkServer
 from .measure.case import Case
 from .measure.op_case import OpCase, tensors
 from .measure.replay_case import cases_of
-from .selection import select
+from .selection import read_lines, select
 
 Use = Callable[[Case, Candidate], list[Binary]]
 
@@ -101,9 +101,7 @@ def _read(
     ops: Sequence[str], workload: Any, replay: Any, model: settings.PathLike | None, how: Serving
 ) -> tuple[list[workloads.Entry], list[Case]]:
     how.require(model)
-    lines, kernels = [] if workload is None else workloads.of_ops(workload, ops), []
-    if model is not None:
-        lines += lines_of(model, how, ops)
+    lines, kernels = read_lines(ops, workload, model, how), []
     if replay is not None:
         selection = select(ops, replay=replay)
         lines, kernels = [*lines, *selection.lines], cases_of(selection.calls)
