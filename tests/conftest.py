@@ -1,12 +1,13 @@
 import gc
 import os
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 import warm
 
-from tunedb.core import settings
+from tunedb.core import registry, settings
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # PyTorch's threads spin while they wait, on cores that other tests need
     os.environ["OMP_NUM_THREADS"] = "1"
@@ -70,6 +71,14 @@ def db(tmp_path):
 def device(request):
     torch.manual_seed(0)
     return request.param
+
+
+@pytest.fixture
+def formulas(monkeypatch):
+    """Gradients come from each op's own formula, even where the reference is chosen."""
+    for op in map(registry.load, registry.announced()):
+        for name, backend in op.backends.items():
+            monkeypatch.setitem(op.backends, name, replace(backend, is_reference=False))
 
 
 @pytest.fixture

@@ -27,6 +27,8 @@ def apply(z: Tensor, activation: str | None) -> Tensor:
 
 def backward(grad: Tensor, z: Tensor, activation: str) -> Tensor:
     aten = torch.ops.aten
+    if activation == "silu" and not torch.is_grad_enabled():
+        return aten.silu_backward(grad, z)  # type: ignore[no-any-return]
     if activation == "silu":  # spelt out, since PyTorch's kernel for it has no second derivative
         sigmoid = z.sigmoid()
         return grad * (sigmoid * (1 + z * (1 - sigmoid)))

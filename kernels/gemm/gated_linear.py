@@ -86,8 +86,8 @@ def gated_linear(x: Tensor, w_gate: Tensor, w_up: Tensor, activation: str = "sil
     return op(x, w_gate, w_up, activation)  # type: ignore[no-any-return]
 
 
-@op.backend("cublas", default=True, vendor=True)
-@op.backend("torch", devices=["cpu"], default=True, vendor=True)
+@op.backend("cublas", default=True, vendor=True, is_reference=True)
+@op.backend("torch", devices=["cpu"], default=True, vendor=True, is_reference=True)
 def _stock(plan: Plan, config: Config, *args: Any) -> Tensor:
     return plan.call(_unfused, *args)
 

@@ -120,6 +120,9 @@ def op(
     return y if residual is None else y + residual
 
 
+_call = op.where(lambda *_: True)  # a function, which Python calls sooner than an object
+
+
 def linear(
     x: Tensor, w: Tensor, bias: Tensor | None = None, activation: str | None = None, residual: Tensor | None = None
 ) -> Tensor:
@@ -127,7 +130,7 @@ def linear(
 
     `activation` is None, "relu", "gelu", "gelu_tanh" or "silu". `bias` has shape [N], and `residual` the result's.
     """
-    return op(x, w, bias, activation, residual)  # type: ignore[no-any-return]
+    return _call(x, w, bias, activation, residual)  # type: ignore[no-any-return]
 
 
 def _vendor_product(plan: Plan, function: list[Any], x: Tensor, w: Tensor, **options: Any) -> Tensor:
@@ -142,8 +145,8 @@ def _vendor_product(plan: Plan, function: list[Any], x: Tensor, w: Tensor, **opt
     return y
 
 
-@op.backend("cublas", default=True, vendor=True)
-@op.backend("torch", devices=["cpu"], default=True, vendor=True)
+@op.backend("cublas", default=True, vendor=True, is_reference=True)
+@op.backend("torch", devices=["cpu"], default=True, vendor=True, is_reference=True)
 def _stock(
     plan: Plan,
     config: Config,

@@ -46,7 +46,7 @@ def test_opcheck(device, bias, requires_grad):
     assert set(torch.library.opcheck(torch.ops.tunedb.linear.default, args).values()) == {"SUCCESS"}
 
 
-def test_gradients_equal_pytorchs(device):
+def test_gradients_equal_pytorchs(device, formulas):
     args = [torch.randn(shape, device=device, requires_grad=True) for shape in [(2, 3, 16), (8, 16), (8,)]]
     with torch.no_grad():
         for _ in range(3):  # a plan in the hot path must not hide the next call from autograd

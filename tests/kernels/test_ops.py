@@ -142,7 +142,7 @@ def calls(random, dtype=FP32):
     yield quant_linear, truths.quant_linear, (*leaves((40,)), w, *leaves((8,)))
 
 
-def test_gradients(random):
+def test_gradients(random, formulas):
     for ours, truth, args in calls(random):
         wanted = [arg for arg in args if getattr(arg, "requires_grad", False)]
         gradients = (torch.autograd.grad(f(*args).square().sum(), wanted) for f in (ours, truth))

@@ -18,6 +18,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import tunedb
 from tunedb import TunedbError, UsageError
 from tunedb.core.records import Candidate
+from tunedb.runtime import serving
 from tunedb_kernels import linear
 from tunedb_kernels.gemm.linear import op
 
@@ -111,6 +112,38 @@ def test_a_cached_plan_hides_the_op_from_no_profiler_mode_subclass_or_transform(
     assert_right(torch.vmap(lambda rows: linear(rows, w))(torch.stack([x, -x]))[1], -x, w)
     with pytest.raises(RuntimeError, match="Expected a value of type 'Tensor'"):
         linear(x, [1.0])
+
+
+@pytest.mark.parametrize("route", [linear, torch.ops.tunedb.linear], ids=["function", "torch.ops"])
+@pytest.mark.parametrize(("dtype", "node"), [(torch.bfloat16, "TunedBackward"), (torch.float32, "MmBackward0")])
+def test_a_warm_call_has_gradients_by_the_formula_or_by_pytorch_where_the_reference_won(tuned, route, dtype, node):
+    for _ in range(4):
+        x, w = (tensor.to(dtype).detach().requires_grad_() for tensor in tuned[2](8))
+        y = route(x, w)
+        assert y.grad_fn.name() == node
+        grad = torch.randn_like(y)
+        torch.testing.assert_close(*(torch.autograd.grad(out, (x, w), grad) for out in (y, F.linear(x, w))))
+        with torch.no_grad():
+            assert not route(x, w).requires_grad
+
+
+def test_a_default_device_keeps_the_hot_path_and_hides_the_op_from_no_other_mode(tuned, monkeypatch):
+    (x, w), seen = tuned[2](8), []
+
+    class Watcher(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), keywords=None):
+            seen.append(function)
+            return function(*args, **(keywords or {}))
+
+    expected = [linear(x, w) for _ in range(3)][-1]
+    with torch.device("meta"):
+        with Watcher():
+            linear(x, w)
+        with pytest.raises(UsageError):
+            linear(x, w.T)
+        monkeypatch.setattr(serving, "resolve", None)
+        found, made = linear(x, w), torch.empty(1)
+    assert (torch.equal(found, expected), made.is_meta, torch.ops.tunedb.linear.default in seen) == (True, True, True)
 
 
 def test_calls_that_differ_only_in_strides_alignment_or_aliasing_each_get_a_right_plan(tuned):

@@ -11,8 +11,10 @@ import torch.nn.functional as F
 import tunedb
 import tunedb_kernels
 from tunedb.lookup import overrides
+from tunedb.lookup.catalog import Catalog
 
 from . import stock
+from .gemm import title
 from .results import print_table
 from .timers import Replay, arguments, host_us, interleaved, operands
 from .tuning import WEIGHTS
@@ -22,7 +24,7 @@ SHAPES = [{"M": m, "N": n, "K": k, "dtype": "bfloat16"} for n, k in WEIGHTS for 
 
 
 def host(folder: Path) -> None:
-    """Host time of a 16 x 256 x 256 product and of a small softmax, by each route."""
+    """Host time of a 16 x 256 x 256 product and of a small softmax, by each route; then of each kind of plan."""
     db = folder / "host.db"
     cublas_shape = TINY | {"M": 15}  # one problem cannot have two pins
     tunedb.tune("linear", [TINY], db=db)
@@ -49,6 +51,30 @@ def host(folder: Path) -> None:
     times = interleaved({name: partial(host_us, *route) for name, route in softmaxes.items()}, rounds=60)
     rows = [[name, f"{t:.1f}", f"{t / times['torch.softmax']:.2f}x"] for name, t in times.items()]
     print_table(["a 16 x 1024 softmax", "µs", "of torch.softmax"], rows, 1)
+    _by_plan()
+
+
+def _by_plan() -> None:
+    """Each kind of plan, on the smallest plain product that the shipped database serves with it."""
+    tunedb.configure(db=[])
+    shipped, rows = Catalog(), {}
+    plain = {tuning.problem for tuning in shipped.tunings("linear") if tuning.origin.traits == (("dtype", "bfloat16"),)}
+    for shape in (problem.shape for problem in sorted(plain, key=lambda problem: (problem.work, problem.sizes))):
+        choice = shipped.lookup("linear", shape)
+        if (kind := choice.backend + ", two launches" * (choice.config.get("SPLIT_K", 1) > 1)) not in rows:
+            [(x, w, *_)] = arguments("linear", shape, most=1)
+            with torch.device("cuda"):
+                with_default = _against_stock(x, w)
+            with_gradient = _against_stock(x, torch.nn.Parameter(w))
+            rows[kind] = [kind, title(shape), *_against_stock(x, w), *with_gradient, *with_default]
+    columns = [name for mode in ("plain", "with a gradient", "with a default device") for name in ("F.linear µs", mode)]
+    print_table(["plan", "M x N x K", *columns], [*rows.values()], 2)
+
+
+def _against_stock(x: torch.Tensor, w: torch.Tensor) -> list[str]:
+    ways = {"stock": F.linear, "ours": tunedb_kernels.linear}
+    stock_us, ours = interleaved({name: partial(host_us, way, x, w) for name, way in ways.items()}, rounds=15).values()
+    return [f"{stock_us:.1f}", f"{ours / stock_us:.2f}x"]
 
 
 def _softmax_routes(db: Path) -> dict[str, tuple[Any, ...]]:

@@ -24,7 +24,7 @@ class Difference(NamedTuple):
 
     @property
     def of_traits(self) -> bool:
-        return any(self._replace(other_gpu=0))
+        return sum(self) > self.other_gpu
 
     @property
     def size(self) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, cached_property, lru_cache, partial
 from itertools import chain
 from math import log
-from operator import call
+from operator import attrgetter, call
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..core.records import (
@@ -45,6 +45,9 @@ class Offer(NamedTuple):
     @property
     def choice(self) -> Choice:
         return Choice(self.candidate.backend, self.candidate.config, self.match, list(self.stale), self.time_us)
+
+
+_is_imported = attrgetter("origin.run.origin")
 
 
 def separation(a: Sizes, b: Sizes) -> float:
@@ -88,6 +91,7 @@ class Ladder:
         self.standings = cache(standings)
         self._stale = cache(lambda tuning: staleness.stale(tuning.target, target))
         self._offer = cache(self._offer_of)
+        self._in_order = lru_cache(maxsize=4096)(self._by_closeness)
         self._predict = lru_cache(maxsize=4096)(self._prediction)
         self._traits, self._borrowable = traits, borrowable
         own, lent = _own_and_lent(tunings, target)
@@ -100,7 +104,7 @@ class Ladder:
 
     @cached_property
     def _has_imports(self) -> bool:
-        return any(tuning.run.origin for tuning in self._tunings)
+        return any(map(_is_imported, self._tunings))
 
     @cached_property
     def neighbourhood(self) -> Neighbourhood:
@@ -139,7 +143,7 @@ class Ladder:
         spelt = None
         for offer in chain(*rungs):
             stored = offer.candidate
-            if self._has_imports if offer.match == "pinned" else any(tuning.run.origin for tuning in offer.basis):
+            if self._has_imports if offer.match == "pinned" else any(map(_is_imported, offer.basis)):
                 spelt = spelt or speller(among)
                 offer = offer._replace(candidate=spelt(stored))
             if offer.candidate not in seen:
@@ -169,8 +173,8 @@ class Ladder:
             yield from sorted(offers, key=lambda offer: places.get(offer.candidate, len(places)))
 
     def _measured(self, sizes: Sizes, bucket: Sizes, without: Sizes | None) -> Iterator[Offer]:
-        tunings = self._by_bucket[bucket]
-        for tuning in sorted(tunings, key=lambda t: self._closeness(t, sizes)) if len(tunings) > 1 else tunings:
+        has_one_point = len({tuning.sizes for tuning in self._by_bucket[bucket]}) == 1  # so one order suits it all
+        for tuning in self._in_order(bucket, bucket if has_one_point else sizes):
             for place in range(len(self.standings(tuning).ranked)) if tuning.sizes != without else ():
                 if offer := self._offer(tuning, place, tuning.sizes == sizes):
                     yield offer
@@ -183,22 +187,24 @@ class Ladder:
             Offer(row.candidate, "exact" if exact else "bucket", stale, time_us, (tuning,)) if self._fits(row) else None
         )
 
-    def _closeness(self, tuning: Tuning, sizes: Sizes) -> tuple[object, ...]:
-        ranked = self.standings(tuning).ranked
-        lent = not staleness.same_gpu(tuning.target, self._target)
-        return lent, separation(tuning.sizes, sizes), tuning.sizes, not ranked or self._edited(ranked[0])
+    def _by_closeness(self, bucket: Sizes, sizes: Sizes) -> list[Tuning]:
+        def closeness(tuning: Tuning) -> tuple[object, ...]:
+            ranked = self.standings(tuning).ranked
+            lent = not staleness.same_gpu(tuning.target, self._target)
+            return lent, separation(tuning.sizes, sizes), tuning.sizes, not ranked or self._edited(ranked[0])
+
+        return sorted(self._by_bucket[bucket], key=closeness)
 
     def _nearest(self, bucket: Sizes, without: Sizes | None) -> Iterator[Offer]:
         if not self.consulted.closest:
             return
         (ranked, gains, neighbours), known = self._predict(bucket, without)
-        tables = [*map(self.standings, neighbours)]
-        borrowed = any(self.consulted.differences[tuning].of_traits for tuning in neighbours)
         # If the whole shortlist is banned or illegal, the neighbours' other candidates still beat a blind default.
-        rest = (m.candidate for table in tables for m in table.ranked)
+        rest = (m.candidate for tuning in neighbours for m in self.standings(tuning).ranked)
         for candidate in chain(ranked, rest):
             if candidate not in known:
-                rows = [table.rows[candidate] for table in tables if candidate in table.rows]
+                borrowed = any(self.consulted.differences[tuning].of_traits for tuning in neighbours)
+                rows = [table.rows[candidate] for table in map(self.standings, neighbours) if candidate in table.rows]
                 roams = self._spec.backends.get(candidate.backend, BackendSpec()).interpolate
                 usable = roams and all(passed(row) and self._fits(row) for row in rows)
                 stale = self._staleness(neighbours, rows) + ["traits"] * borrowed

@@ -36,6 +36,12 @@ class Code(NamedTuple):
         return _factory(self.arguments, len(self.constants), *self.lines)(*self.constants)
 
 
+def calling(function: Bound, arguments: int, *plans: Code) -> Code:
+    """Code that hands its arguments on to `function`, and after them each of `plans` as a function."""
+    passed = slot_names(arguments), _names(1, 1 + len(plans))
+    return Code(arguments, [f"return c0({', '.join(passed)})"], [function, *map(Code.function, plans)])
+
+
 @lru_cache(maxsize=64)
 def slot_names(count: int) -> str:
     return ", ".join(f"t{slot}" for slot in range(count))
@@ -82,12 +88,13 @@ def generate(plan: Trace, device: torch.device, empty: Callable[..., torch.Tenso
         else:
             loaded = step.binary.load(device.index)
             launch, encoders = loaded.with_descriptors([arg for arg in step.args if type(arg) in DESCRIPTORS])
-            arguments = [named(*step.grid), "stream", named(*loaded.fixed)]
-            for arg in step.args:
-                if type(arg) in DESCRIPTORS:
-                    arguments.append(f"*{named(encoders.pop(0))}({_address(arg.base)})")
-                else:
-                    arguments.append(_address(arg) if type(arg) is Pointer else named(arg))
+            arguments = named(*step.args).split(", ")
+            for place, arg in enumerate(step.args):
+                if type(arg) is Pointer:
+                    arguments[place] = _address(arg)
+                elif type(arg) in DESCRIPTORS:
+                    arguments[place] = f"*{named(encoders.pop(0))}({_address(arg.base)})"
+            arguments[:0] = named(*step.grid), "stream", named(*loaded.fixed)
             if all(step.grid):
                 lines.append(f"{named(launch)}({', '.join(arguments)})")
     result = plan.result

@@ -4,6 +4,7 @@ import inspect
 import typing
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import call
 from typing import Any
 
 import torch
@@ -32,23 +33,29 @@ def register(
     library = torch.library.Library(op.namespace, "FRAGMENT")
     _libraries.append(library)
 
+    checked: set[tuple[object, ...]] = set()  # kinds of arguments that the dispatcher has passed, and so leaves alone
+
     def on_device(*args: Any) -> Any:
         return serving.resolve(op, args, device_path)(*args)
 
     def on_autograd(*args: Any) -> Any:
-        tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
-        if _needs_gradients(tensors):
-            return differentiable(*args)
-        if torch_adapter.only_the_device_is_left(tensors):  # which saves a second trip through the dispatcher
-            return serving.resolve(op, args, autograd_path)(*args)
-        return below_autograd(*args)
+        tensors = _tensors(args)
+        checked.add(_kinds(args))
+        needs_gradients = _need_gradients(tensors)
+        if not (has_tangents := torch_adapter.may_have_tangents(tensors)):
+            route = torch_adapter.route(tensors)
+            if all(route) if needs_gradients else route.ends_at_the_device:  # which saves a trip through the dispatcher
+                return serving.resolve(op, args, autograd_path, recorded if needs_gradients else None)(*args)
+        return differentiable(*args, below_autograd) if needs_gradients or has_tangents else below_autograd(*args)
 
     def direct(accepts: Callable[..., bool] | None) -> Callable[..., Any]:
         def on_call(*args: Any) -> Any:
+            if torch_adapter.has_default_device():
+                return torch_adapter.without_default_device(path.kernel, args)
             if accepts and not accepts(*args):
                 return None
-            if _is_ordinary(args) and serving.is_planned(op, args):  # so the dispatcher has checked such arguments once
-                return serving.resolve(op, args, path)(*args)
+            if _kinds(args) in checked and _are_ordinary(tensors := _tensors(args)):
+                return serving.resolve(op, args, path, recorded if _need_gradients(tensors) else None)(*args)
             return overload(*args)
 
         path = HotPath(parameters, on_call, torch_adapter.INTERCEPTORS)
@@ -69,19 +76,27 @@ def register(
     below_autograd = (
         partial(_below_autograd, overload) if torch_adapter.below_autograd else define(f"_{op.name}_forward")
     )
-    differentiable = _differentiable(op, below_autograd, backward, setup_context)
+    function = _function(op, backward, setup_context)
+    differentiable, recorded = (_applying(op, f) for f in (function.apply, torch_adapter.bare_apply(function)))
     library.impl(op.name, autograd_path.kernel, "Autograd")
     for device in ("cpu", "cuda"):
         library.impl(op.name, partial(_on_autocast, op, device, autocast), f"Autocast{device.upper()}")
     return overload, direct
 
 
-def _is_ordinary(args: Sequence[Any]) -> bool:
-    """Whether the dispatcher would do nothing but call the device's kernel."""
-    tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
-    if not tensors or any(intercepts() for intercepts in torch_adapter.INTERCEPTORS) or _needs_gradients(tensors):
+def _tensors(args: Sequence[Any]) -> list[torch.Tensor]:
+    return [arg for arg in args if isinstance(arg, torch.Tensor)]
+
+
+def _kinds(args: Sequence[Any]) -> tuple[object, ...]:
+    return tuple([frozenset(map(type, arg)) if type(arg) is list else type(arg) for arg in args])
+
+
+def _are_ordinary(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether the dispatcher would do nothing but call autograd's kernel, and that the device's."""
+    if not tensors or any(map(call, torch_adapter.INTERCEPTORS)) or torch_adapter.may_have_tangents(tensors):
         return False
-    return torch_adapter.nothing_precedes_autograd(tensors) and torch_adapter.only_the_device_is_left(tensors)
+    return {*map(type, tensors)} <= {torch.Tensor, torch.nn.Parameter} and all(torch_adapter.route(tensors))
 
 
 def _below_autograd(overload: Any, *args: Any) -> Any:
@@ -89,10 +104,8 @@ def _below_autograd(overload: Any, *args: Any) -> Any:
         return overload(*args)
 
 
-def _needs_gradients(tensors: list[torch.Tensor]) -> bool:
-    return torch_adapter.may_have_tangents(tensors) or (
-        torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    )
+def _need_gradients(tensors: Sequence[torch.Tensor]) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
 def _parameters(op: Op) -> list[Parameter]:
@@ -116,12 +129,16 @@ def _parameters(op: Op) -> list[Parameter]:
     return parameters
 
 
-def _differentiable(
-    op: Op, compute: Callable[..., Any], formula: Callable[..., Any] | None, setup: Callable[..., Any] | None
-) -> Callable[..., Any]:
+def _function(
+    op: Op, formula: Callable[..., Any] | None, setup: Callable[..., Any] | None
+) -> type[torch.autograd.Function]:
+    """It is applied to the op's arguments and then to a function that computes it, which the formula never sees."""
+
     class Tuned(torch.autograd.Function):
         @staticmethod
         def forward(ctx: Any, *args: Any) -> Any:
+            args, compute = args[:-1], args[-1]
+            ctx.needs_input_grad = ctx.needs_input_grad[:-1]
             output = compute(*args)
             if setup:
                 setup(ctx, args, output)
@@ -140,13 +157,19 @@ def _differentiable(
             if formula is None:
                 way = "It writes into an argument, so" if op.mutates else "Give `backward` to tunedb.op, or"
                 raise TunedbError(f"{op.namespace}::{op.name} has no backward formula. {way} detach its inputs")
-            return formula(ctx, *grads)
+            found = formula(ctx, *grads)
+            return (*found, None) if isinstance(found, tuple) else (found, None)
+
+    return Tuned
+
+
+def _applying(op: Op, apply: Callable[..., Any]) -> Callable[..., Any]:
+    """`apply`, less the written arguments that it returns for autograd's sake."""
 
     def writing(*args: Any) -> Any:
         outputs = apply(*args)
         return outputs[: len(parts)] if (parts := typing.get_args(hint)) else None if hint is type(None) else outputs[0]
 
-    apply: Callable[..., Any] = Tuned.apply
     hint = typing.get_type_hints(op.reference)["return"]
     return writing if op.mutates else apply
 

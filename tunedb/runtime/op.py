@@ -46,6 +46,7 @@ class Backend:
     devices: Sequence[str]
     default: bool
     batch_invariant: Callable[[Problem, Target], Config] | None
+    is_reference: bool
     spec: BackendSpec
     source: Source
 
@@ -115,6 +116,7 @@ class Op:
         steps: Mapping[str, str] | None = None,
         splits: Mapping[str, str] | None = None,
         batch_invariant: Callable[[Problem, Target], Config] | None = None,
+        is_reference: bool = False,
     ) -> Callable[[Builder], Builder]:
         """Decorate `build(plan, config, *args)`, which describes one implementation through a `Plan`.
 
@@ -128,6 +130,9 @@ class Op:
 
         `batch_invariant(problem, target)` gives, without reading the batch size, a config whose result for a row is
         bitwise the same in any batch. It is used as it is, whatever the constraint says.
+
+        `is_reference` says that it launches just what the op's reference does. Where it is chosen and gradients are
+        needed, the reference itself runs, with PyTorch's own backward, which costs the host less than any formula.
         """
         if name in self.backends:
             raise UsageError(f"{self.name} already has a back end called {name!r}")
@@ -150,7 +155,7 @@ class Op:
 
         def register(build: Builder) -> Builder:
             self.backends[name] = Backend(
-                build, candidates, constraint, tuple(devices), default, batch_invariant, spec, Source(build)
+                build, candidates, constraint, (*devices,), default, batch_invariant, is_reference, spec, Source(build)
             )
             self.modules.append(calling_module())
             self.__dict__.pop("spec", None)

@@ -6,7 +6,7 @@ import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import EllipsisType
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 from weakref import WeakSet
 
 import torch
@@ -20,7 +20,7 @@ from ..lookup.ladder import Offer
 from ..lookup.staleness import same_gpu
 from ..workloads import call_counts
 from . import devices
-from .codegen import Bound, Code, generate
+from .codegen import Bound, Code, calling, generate
 from .hot_path import HotPath
 from .op import Op
 from .plan import ALIGNMENT
@@ -39,8 +39,13 @@ class Cache(Protocol):
     def clear(self) -> None: ...
 
 
+class Planned(NamedTuple):
+    code: Code
+    is_reference: bool
+
+
 lock = threading.RLock()
-_plans: dict[str, dict[Any, Code]] = defaultdict(dict)
+_plans: dict[str, dict[Any, Planned]] = defaultdict(dict)
 _caches: WeakSet[Cache] = WeakSet()
 _counts: dict[str, Counter[str]] = defaultdict(Counter)
 _tried_tuning: set[tuple[Problem, Target]] = set()
@@ -102,24 +107,26 @@ def rows() -> Catalog:
         return _catalog
 
 
-def is_planned(op: Op, args: Sequence[Any]) -> bool:
-    return tuple(map(_signature, args)) in _plans[op.name]
+def resolve(op: Op, args: Sequence[Any], hot_path: HotPath, autograd: Bound | None = None) -> Bound:
+    """The plan for these arguments. One that is asked for twice is handed to `hot_path`; many lengths never are.
 
-
-def resolve(op: Op, args: Sequence[Any], hot_path: HotPath) -> Bound:
-    """The plan for these arguments. One that is asked for twice is handed to `hot_path`; many lengths never are."""
+    Where gradients are needed, `autograd(*args, plan)` runs it and records the call.
+    """
     key = tuple(map(_signature, args))
     with lock:
-        if code := _plans[op.name].get(key):
-            remember_to_forget(hot_path)
-            hot_path.remember(args, code)
-        else:
+        if not (planned := (known := _plans[op.name].get(key))):
             device = _device_of(op, args)
-            code = _plan(op, op.problem(args), device, args)
+            planned = _plan(op, op.problem(args), device, args)
             plans = _plans[op.name]
             if len(plans) >= MAX_PLANS:
                 del plans[next(iter(plans))]
-            plans[key] = code
+            plans[key] = planned
+        code = planned.code
+        if autograd:
+            code = calling(op.reference, len(args)) if planned.is_reference else calling(autograd, len(args), code)
+        if known:
+            remember_to_forget(hot_path)
+            hot_path.remember(args, code)
     return code.function()
 
 
@@ -202,19 +209,20 @@ def tune_if_asked(problem: Problem, target: Target, ladder: Iterator[Offer], *wh
     return timed
 
 
-def _plan(op: Op, problem: Problem, device: torch.device, args: Sequence[Any]) -> Code:
+def _plan(op: Op, problem: Problem, device: torch.device, args: Sequence[Any]) -> Planned:
     target = devices.target_of(device)
     if tune_if_asked(problem, target, offers(op, problem, target), problem, device) is not None:
         forget()
     if target not in _greeted and target.device != "cpu" and op.name in registry.announced():
         _greet(target)
 
-    def load(candidate: Candidate) -> Code:
+    def load(candidate: Candidate) -> Planned:
         plan = op.plan(candidate, problem, target, args)
         for slot in map(op.parameters.index, op.mutates):  # so that autograd notices a saved tensor that has changed
             plan = plan if args[slot] is None else plan.then(torch.autograd.graph.increment_version, slot)
         tally = call_counts.counter(problem)
-        return generate(plan.then(tally) if tally else plan, device)
+        code = generate(plan.then(tally) if tally else plan, device)
+        return Planned(code, op.backends[candidate.backend].is_reference and not tally)
 
     return serve(problem, target, offers(op, problem, target), load)[1]
 

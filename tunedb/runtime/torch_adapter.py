@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Sequence
 from functools import cache, reduce
 from operator import or_
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import forward_ad
@@ -26,7 +26,7 @@ _STATE = (
     _dispatch_modes := private("torch._C:_len_torch_dispatch_stack"),
     _function_modes := private("torch._C:_is_torch_function_mode_enabled"),
     _profiling := private("torch._C:_autograd._profiler_enabled"),
-    private("torch._C:DispatchKeySet.raw_repr"),
+    _bits_of := private("torch._C:DispatchKeySet.raw_repr"),
     private("torch.autograd.forward_ad:_current_level"),
 )
 SEES_DISPATCHER = all(found is not None for found in _STATE)
@@ -38,8 +38,6 @@ INTERCEPTORS = (dispatch_modes, _function_modes, _profiling) if SEES_DISPATCHER 
 # Forward-mode tangents show in no dispatch key. The hot path reads this expression itself, which saves a call.
 FORWARD_LEVEL, FORWARD_SCOPE = "forward_ad._current_level", {"forward_ad": forward_ad}
 
-_highest: dict[tuple[int, ...], tuple[Any, Any]] = {}
-
 
 def may_have_tangents(tensors: Sequence[torch.Tensor]) -> bool:
     if SEES_DISPATCHER:
@@ -47,25 +45,56 @@ def may_have_tangents(tensors: Sequence[torch.Tensor]) -> bool:
     return any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors)
 
 
-def _highest_keys(tensors: Sequence[torch.Tensor]) -> tuple[Any, Any]:
-    """Where the dispatcher would go first, and where after autograd."""
+class Route(NamedTuple):
+    """The way that the dispatcher would take."""
+
+    starts_at_autograd: bool  # no autocast, `vmap` or tracer comes first
+    ends_at_the_device: bool  # no tracing, functionalisation or lazy negation comes after
+
+
+_routes: dict[tuple[int, ...], Route] = {}
+
+
+def route(tensors: Sequence[torch.Tensor]) -> Route:
+    if not SEES_DISPATCHER:
+        return Route(False, False)
     sets = [_excluded(), _included(), *map(_keys_of, tensors)]
-    bits = tuple([keys.raw_repr() for keys in sets])
-    if bits not in _highest:
+    if (bits := tuple(map(_bits_of, sets))) not in _routes:
         keys = (reduce(or_, sets[1:]) - sets[0]).remove(_Key.ADInplaceOrView).remove(_Key.BackendSelect)
-        _highest[bits] = keys.highestPriorityTypeId(), (keys & _after_autograd).highestPriorityTypeId()
-    return _highest[bits]
+        _routes[bits] = Route(
+            keys.highestPriorityTypeId() in (_Key.AutogradCPU, _Key.AutogradCUDA, _Key.CPU, _Key.CUDA),
+            (keys & _after_autograd).highestPriorityTypeId() in (_Key.CPU, _Key.CUDA),
+        )
+    return _routes[bits]
 
 
-def only_the_device_is_left(tensors: Sequence[torch.Tensor]) -> bool:
-    """Whether the device's kernel comes right after autograd: no tracing, functionalisation or lazy negation."""
-    return SEES_DISPATCHER and _highest_keys(tensors)[1] in (_Key.CPU, _Key.CUDA)
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Its `apply`, less the steps in Python, which serve only `torch.func`."""
+    return getattr(super(torch.autograd.Function, function), "apply", function.apply)
 
 
-def nothing_precedes_autograd(tensors: Sequence[torch.Tensor]) -> bool:
-    """No subclass, autocast, `vmap` or tracer would see a call on these tensors."""
-    ordinary = SEES_DISPATCHER and all(type(tensor) in (torch.Tensor, torch.nn.Parameter) for tensor in tensors)
-    return ordinary and _highest_keys(tensors)[0] in (_Key.AutogradCPU, _Key.AutogradCUDA, _Key.CPU, _Key.CUDA)
+_MODE_STACK = (
+    _DeviceContext := private("torch.utils._device:DeviceContext"),
+    _mode_at := private("torch._C:_get_function_stack_at"),
+    _mode_count := private("torch._C:_len_torch_function_stack"),
+    _pop_mode := private("torch._C:_pop_torch_function_stack"),
+    _push_mode := private("torch._C:_push_on_torch_function_stack"),
+)
+_SEES_MODES = SEES_DISPATCHER and all(found is not None for found in _MODE_STACK)
+
+
+def has_default_device() -> bool:
+    """Whether the only function mode is that of `torch.set_default_device`, which passes an op's call on as it is."""
+    return _SEES_MODES and _mode_count() == 1 and type(_mode_at(0)) is _DeviceContext
+
+
+def without_default_device(function: Callable[..., Any], args: Sequence[Any]) -> Any:
+    """As the mode itself would call it. Left on, the mode would run in Python for every look at a tensor."""
+    mode = _pop_mode()
+    try:
+        return function(*args)
+    finally:
+        _push_mode(mode)
 
 
 def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:

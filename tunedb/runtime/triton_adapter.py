@@ -6,7 +6,7 @@ import json
 import os
 import threading
 import uuid
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -155,7 +155,7 @@ def specialise(
             _settle_hash(value)
     bound, specialisation, options = binder(kernel, arch)(*args, **keywords)
     # A parameter that is called `num_warps`, say, sets that option too.
-    options |= {name: keywords[name] for name in _option_names(arch) if name in keywords}
+    options |= {name: keywords[name] for name in sorted(_option_names(arch).intersection(keywords))}
     options["debug"] = options.get("debug", kernel.debug) or _runtime.debug
     if _compilation.instrumentation_mode:
         options |= {name: getattr(_compilation, name) for name in _option_names(arch) if hasattr(_compilation, name)}
@@ -165,8 +165,8 @@ def specialise(
 
 
 @cache
-def _option_names(arch: str) -> Collection[str]:
-    return [*vars(_backend(arch).parse_options({"enable_fp_fusion": True}))]
+def _option_names(arch: str) -> frozenset[str]:
+    return frozenset(vars(_backend(arch).parse_options({"enable_fp_fusion": True})))
 
 
 def fp_fusion() -> bool:
