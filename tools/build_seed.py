@@ -4,6 +4,7 @@ import argparse
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import tunedb
 from tunedb.cli.tuning import show_progress
@@ -26,8 +27,8 @@ HEADS = 32  # a norm of a head has so many rows for each token
 
 
 def problems() -> list[Problem]:
-    """The grids in `seeds/`, and the models' calls."""
-    lines = [line for path in sorted(SEEDS.glob("*.jsonl")) for line in workload.read(path)]
+    """Those that every seed holds: each op's grid in `seeds/`, and the models' calls."""
+    lines = [line for op in sorted(registry.announced()) for line in workload.read(SEEDS / f"{op}.jsonl")]
     return [*dict.fromkeys([*_to_tune(lines), *filter(_is_worth_its_rows, _to_tune([*_calls_of_models()]))])]
 
 
@@ -43,7 +44,7 @@ def _calls_of_models() -> Iterator[workload.Line]:
 
 
 def _is_worth_its_rows(problem: Problem) -> bool:
-    """A seed must stay under 5 MB. What is left out is interpolated."""
+    """A seed must stay small. What is left out is interpolated."""
     if problem.op == "attention":
         batch = 1 if problem["mask"] == "causal" else PADDED_BATCH
         return bool(problem["B"] == batch and batch * problem["L"] <= MAX_TOKENS)
@@ -60,17 +61,23 @@ def untuned(wanted: Sequence[Problem], full: Path, gpu: str) -> list[Problem]:
     return [p for p, c in zip(wanted, choices, strict=True) if c.match != "exact" or {*c.stale} - {"driver"}]
 
 
-def build(wanted: Sequence[Problem], device: str, full: Path, folder: Path, budget: str | None) -> list[Problem]:
+def build(
+    wanted: Sequence[Problem], device: str, full: Path, folder: Path, budget: str | None, survey: str | None = None
+) -> list[Problem]:
     """Tune into `full`, and write a seed named after its GPU. Gives the problems that the seed lacks."""
     gpu = devices.target_of(devices.pick(device)).gpu
     seed = folder / f"{gpu.lower().replace(' ', '-')}.db"
     merge(full, sorted({*folder.glob("*.db")} - {seed}))  # a search starts from what won on other GPUs
-    if todo := untuned(wanted, full, gpu) if budget else wanted:
-        lines = [{"op": problem.op, "shape": problem.shape} for problem in todo]
+
+    def tune(**options: Any) -> None:
         with show_progress() as progress:
-            report = tunedb.tune(workload=lines, db=full, device=device, budget=budget, label="seed", progress=progress)
-        if report.interrupted:
-            raise SystemExit("interrupted; the seed is unchanged")
+            if tunedb.tune(db=full, device=device, label="seed", progress=progress, **options).interrupted:
+                raise SystemExit("interrupted; the seed is unchanged")
+
+    if todo := untuned(wanted, full, gpu) if budget else wanted:
+        tune(workload=[{"op": problem.op, "shape": problem.shape} for problem in todo], budget=budget)
+    if survey:
+        tune(budget=survey)
     export(seed, db=full, gpu=gpu, compact=True, force=True)
     return untuned(wanted, seed, gpu)
 
@@ -79,9 +86,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--full", type=Path, metavar="FILE", help="keep every measurement here, and resume from it")
     parser.add_argument("--budget", metavar="TIME", help="search for this long, among the problems with no winner yet")
+    parser.add_argument("--survey", metavar="TIME", help="then spend this long on the problems that teach the most")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        lacking = build(wanted := problems(), "cuda", options.full or Path(scratch, "full.db"), SEEDS, options.budget)
+        wanted, full = problems(), options.full or Path(scratch, "full.db")
+        lacking = build(wanted, "cuda", full, SEEDS, options.budget, options.survey)
     print(f"The seed has {len(wanted) - len(lacking)} of {len(wanted)} problems")
     raise SystemExit(bool(lacking))
 

@@ -12,14 +12,19 @@ from helpers import GEMM, H100, TESTS, VENDOR, cli, cli_json, query, shape, stor
 
 import tunedb
 from tunedb import UsageError
+from tunedb.core import registry
 from tunedb.core.records import Candidate
+from tunedb.core.shapes import problem_of
 from tunedb.lookup.catalog import Catalog
 from tunedb.lookup.narrowing import choose
 from tunedb.lookup.ranking import standings
 from tunedb.sharing.exporting import export
+from tunedb.tuner.measure.op_case import OpCase
 from tunedb.tuner.options import seconds_of
+from tunedb.tuner.search.order import first_tries
 from tunedb.tuner.search.priors import Priors
 from tunedb.tuner.search.surrogate import Surrogate
+from tunedb.tuner.search.task import task_for
 
 BEST = {"A": 16, "B": 4}
 
@@ -153,3 +158,9 @@ def test_a_damaged_layer_does_not_stop_tuning(tmp_path, monkeypatch, budget):
     monkeypatch.setattr("tunedb.core.settings.shipped_databases", lambda: [damaged])
     report = tunedb.tune("bowl", ["n=8"], device="cpu", quick=True, budget=budget)
     assert [bool(result.backend) for result in report.results] == [True]
+
+
+def test_even_the_shortest_search_tries_every_vendor():
+    problem = problem_of(registry.spec("linear"), "M=16,N=64,K=64,dtype=bf16,bias=true,activation=relu")
+    task = task_for(OpCase(problem), H100, [], [], quick=False)
+    assert first_tries(task, []) == [Candidate("cublas"), Candidate("cublaslt")]

@@ -29,14 +29,16 @@ def test_a_new_gpu_gets_every_op_and_more_problems_with_more_time():
     assert (sorted(counts), counts.most_common(1)[0][0]) == (sorted(registry.announced()), "linear")
 
 
-def test_a_second_survey_looks_elsewhere_and_a_seeded_gpu_needs_none(db):
+def test_a_second_survey_looks_elsewhere_and_a_seeded_gpu_gets_what_its_seed_lacks(db):
     for problem in (first := surveyed(2)):
         spec = registry.spec(problem.op)
         store(db, problem.shape, {spec.defaults["cuda"]: 1}, spec=spec, target=A100)
     second = surveyed(2, db=db)
     assert second
     assert not {*first} & {*second}
-    assert surveyed(300, H100) == []
+    seeded, more = Catalog(), surveyed(5, H100)
+    assert len(more) > 10
+    assert not {*more} & {t.problem for p in more for t in seeded.tunings(p.op) if t.target.gpu == H100.gpu}
 
 
 def test_the_job_takes_only_problems_that_fit_the_gpu(db, monkeypatch):

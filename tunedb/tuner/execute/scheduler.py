@@ -35,12 +35,15 @@ def schedule(
     """Returns when all is done, or the budget is spent. A target whose GPUs are all gone is given up."""
     queues = {target: _Queue(tasks) for target, tasks in todo.items()}
     spent, total = 0.0, sum(task.cost(len(task.missing), final=True) for tasks in todo.values() for task in tasks)
+    opened: set[object] = set()
 
     def expect(task: Task, target: Target) -> None:
         if not budget:
             gpus.expect(task.case, task.missing, target)
-        elif is_kernel(task.case.problem.op):  # an op's problems share binaries, and each learns from the one before
-            gpus.expect(task.case, opening(task, budget.priors.neighbours(task.case.problem, target)), target)
+        # An op's problems with the same traits share binaries, and each learns from the one before.
+        elif is_kernel((problem := task.case.problem).op) or (problem.op, problem.traits, target) not in opened:
+            opened.add((problem.op, problem.traits, target))
+            gpus.expect(task.case, opening(task, budget.priors.neighbours(problem, target)), target)
 
     def supply(target: Target, queue: _Queue, ahead: int) -> None:
         count = len(gpus.machines[target])

@@ -71,11 +71,12 @@ class Search(Exhaustive):
 
 
 def first_tries(task: Task, neighbours: Sequence[Neighbour]) -> list[Candidate]:
-    """A winner that is not in today's space is stood in for by the configs most like it."""
+    """Every vendor is among them. A winner that is not in today's space is stood in for by the configs most like it."""
     legal = {*task.missing, *task.screened}
     winners = [min(times, key=times.__getitem__) for _, times in neighbours[:WINNERS] if times]
     alike = ([winner] if winner in legal else closest(task.missing, [winner.config]) for winner in winners)
-    return [c for c in dict.fromkeys(chain([task.default], task.suggested, *alike)) if c in task.missing]
+    vendors = filter(task.case.op.spec.is_vendor, task.missing)
+    return [c for c in dict.fromkeys(chain([task.default], vendors, task.suggested, *alike)) if c in task.missing]
 
 
 def opening(task: Task, neighbours: Sequence[Neighbour]) -> list[Candidate]:
