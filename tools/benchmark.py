@@ -18,6 +18,7 @@ from .benchmarks import (
     model,
     quality,
     replay,
+    requests,
     rows,
     scheduler,
     search,
@@ -25,6 +26,7 @@ from .benchmarks import (
     sharing,
     sweeps,
     tuning,
+    unseen,
 )
 from .benchmarks.results import Page
 
@@ -48,10 +50,13 @@ SECTIONS = {
     "host": calls.host,
     "sweeps": sweeps.sweeps,
     "borrowing": borrowing.borrowing,
-    "regret": serving.regret,
+    "unseen": unseen.unseen,
+    "regret": unseen.regret,
+    "new-gpu": unseen.new_gpu,
     "other-op": serving.other_op,
     "first-call": serving.first_call,
     "lengths": serving.lengths,
+    "requests": requests.requests,
     "launch": dropin.launch,
     "fla": dropin.fla,
     "liger": dropin.liger,

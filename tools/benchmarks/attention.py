@@ -47,9 +47,9 @@ LARGE = [
 
 
 def sdpa(kernel: SDPBackend) -> Callable[..., Tensor]:
-    def call(q: Tensor, k: Tensor, v: Tensor, _: object = None, is_causal: bool = False, *__: object) -> Tensor:
+    def call(q: Tensor, k: Tensor, v: Tensor, mask: Any = None, is_causal: bool = False, *_: object) -> Tensor:
         with sdpa_kernel(kernel):
-            return F.scaled_dot_product_attention(q, k, v, is_causal=is_causal, enable_gqa=q.shape[1] != k.shape[1])
+            return F.scaled_dot_product_attention(q, k, v, mask, 0.0, is_causal, enable_gqa=q.shape[1] != k.shape[1])
 
     return call
 

@@ -49,9 +49,9 @@ def cast_and_multiply(a: Tensor, b: Tensor) -> Tensor:
 
 def quantised(shape: Mapping[str, Any], copies: int) -> dict[str, tuple[Callable[..., Tensor], list[tuple[Any, ...]]]]:
     """Each way, with so many sets of arguments in its own layout. Only their sizes matter to the time."""
-    m, n, k = (shape[size] for size in "MNK")
+    (m, n, k), wide = (shape[size] for size in "MNK"), getattr(torch, shape["dtype"])
 
-    def random(*size: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    def random(*size: int, dtype: torch.dtype = wide) -> Tensor:
         return (20 * torch.randn(size, device="cuda", dtype=torch.bfloat16)).to(dtype)
 
     def way(function: Callable[..., Tensor], make: Callable[[], tuple[Any, ...]]) -> Any:
@@ -67,17 +67,17 @@ def quantised(shape: Mapping[str, Any], copies: int) -> dict[str, tuple[Callable
     dtype = fp8 if shape["weights"] == "fp8" else torch.int8
     ways = {
         "cast": way(
-            lambda x, w, s: F.linear(x, w.bfloat16()) * s, lambda: (random(m, k), random(n, k, dtype=dtype), random(n))
+            lambda x, w, s: F.linear(x, w.to(wide)) * s, lambda: (random(m, k), random(n, k, dtype=dtype), random(n))
         )
     }
-    if shape["weights"] == "int8" and m == 1:
+    if shape["weights"] == "int8" and m == 1 and k % 32 == 0:
         ways["int8pack"] = way(torch._weight_int8pack_mm, lambda: (random(m, k), random(n, k, dtype=dtype), random(n)))
     if shape["weights"].startswith("int4") and m <= 64:  # beyond, even casting int8 is quicker, and is the baseline
         group = int(shape["weights"].partition("_g")[2])
 
         def packed() -> tuple[Any, ...]:
             w = torch._convert_weight_to_int4pack(random(n, k // 2, dtype=torch.int8).view(torch.uint8), 8)
-            return random(m, k), w, group, random(k // group, n, 2)
+            return random(m, k).bfloat16(), w, group, random(k // group, n, 2).bfloat16()  # its only dtype
 
         ways["int4pack"] = way(torch._weight_int4pack_mm, packed)
     return ways

@@ -4,7 +4,7 @@ import random
 from typing import Any
 
 
-def _size(rng: random.Random, low: int, high: int, step: int = 1) -> int:
+def size(rng: random.Random, low: int, high: int, step: int = 1) -> int:
     return int(max(1, round(low * (high / low) ** rng.random() / step)) * step)
 
 
@@ -13,11 +13,11 @@ def linear(count: int, seed: int) -> list[dict[str, Any]]:
     rng = random.Random(seed)
 
     def width(high: int) -> int:
-        return _size(rng, 256, high, 8 if rng.random() < 0.1 else 64)
+        return size(rng, 256, high, 8 if rng.random() < 0.1 else 64)
 
-    return [{"M": _size(rng, 1, 4096), "N": width(20000), "K": width(15000), "dtype": "bfloat16"} for _ in range(count)]
+    return [{"M": size(rng, 1, 4096), "N": width(20000), "K": width(15000), "dtype": "bfloat16"} for _ in range(count)]
 
 
 def matrices(count: int, seed: int) -> list[dict[str, Any]]:
     rng = random.Random(seed)
-    return [{"rows": _size(rng, 128, 8192, 16), "columns": _size(rng, 128, 8192, 16)} for _ in range(count)]
+    return [{"rows": size(rng, 128, 8192, 16), "columns": size(rng, 128, 8192, 16)} for _ in range(count)]

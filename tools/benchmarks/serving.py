@@ -15,35 +15,16 @@ from triton import knobs
 
 import tunedb
 from tunedb.lookup.catalog import Catalog
-from tunedb.lookup.regret import summarise
 from tunedb.report.evaluation import evaluate
 from tunedb.report.tables import print_evaluations
 from tunedb_kernels import linear
 
 from . import random_shapes, sample_ops, stock
 from .results import print_table
-from .timers import Replay, interleaved, operands
+from .timers import operands
 from .tuning import timed_process
 
 FIRST = {"M": 16, "N": 4096, "K": 4096, "dtype": "bfloat16"}
-
-
-def regret(folder: Path) -> None:
-    """50 random problems that no seed holds, against tuning each one exhaustively."""
-    shapes = random_shapes.linear(50, seed=5)
-    truth = tunedb.tune("linear", shapes, db=folder / "truth.db").db
-    ratios = []
-    for shape in shapes:
-        sets, replays = operands(shape), {}
-        for name, named in (("served", []), ("tuned", [truth])):
-            tunedb.configure(db=named)
-            replays[name] = Replay(linear, sets).time_us
-        times = interleaved(replays, rounds=9)
-        ratios.append(times["served"] / min(times.values()))
-    print("Re-timed side by side: geomean {:.3f}, p95 {:.3f}, worst {:.3f}".format(*summarise(ratios) or ()))
-    print("From the exhaustive tuning's own times:")
-    tunedb.configure(db=[])
-    print_evaluations(evaluate(Catalog(), truth=Catalog(truth)))
 
 
 def other_op(folder: Path) -> None:

@@ -1,0 +1,112 @@
+"""Shapes that were never tuned: against stock PyTorch, and against tuning each of them."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend
+
+import tunedb
+from tunedb.core import settings
+from tunedb.core.records import Candidate, to_text
+from tunedb.lookup.catalog import Catalog
+from tunedb.lookup.regret import summarise
+from tunedb.lookup.staleness import same_gpu
+from tunedb.runtime.op import load
+
+from . import attention, gemm_baselines, rows
+from .races import Shape, forced, race
+from .results import print_table
+from .timers import Operands, arguments, operands
+from .unseen_shapes import DTYPES, GROUPS, draw
+
+SEED = 1  # change it with the seeds, so that no shape had a part in making them
+LOSS = 0.99
+Ways = dict[str, tuple[Callable[..., Any], Operands]]
+
+
+def unseen(folder: Path) -> None:
+    """Every op, from the shipped databases alone, against the fastest way that PyTorch has."""
+    groups = {(group, dtype): draw(group, dtype, SEED) for group in GROUPS for dtype in DTYPES}
+    tunedb.configure(db=[])
+    tunedb.warmup([{"op": op, "shape": shape} for cases in groups.values() for op, shape in cases])
+    shipped, table = Catalog(), []
+    for (group, dtype), cases in groups.items():
+        gains = []
+        for op, shape in cases:
+            sets = attention.full_caches(shape) if op == "decode_attention" else arguments(op, shape)
+            ours, *theirs = race({"ours": (load(op), sets), **_stock_ways(op, shape, sets)}).values()
+            gains.append(min(theirs) / ours)
+            if gains[-1] < LOSS:
+                choice = shipped.lookup(op, shape)
+                print(f"{gains[-1]:.3f}x, {ours:.1f} µs: {op} {to_text(shape)} by {choice.backend}", flush=True)
+        losses = sum(gain < LOSS for gain in gains)
+        table.append([group, dtype, len(gains), f"{geometric_mean(gains):.3f}x", f"{min(gains):.3f}x", losses])
+    print_table(["op", "dtype", "shapes", "geomean", "worst", f"under {LOSS}x"], table, 2)
+
+
+def _stock_ways(op: str, shape: Shape, sets: Operands) -> Ways:
+    if op in ("linear", "gated_linear"):
+        return {name: (way, sets) for name, way in gemm_baselines.fused(op, shape).items()}
+    if op == "quant_linear":
+        return {"16 bits": (F.linear, operands(shape)), **gemm_baselines.quantised(shape, len(sets))}
+    if op == "moe":  # `_grouped_mm` needs the host in float16, so it gets the same bits as bfloat16
+        as_bfloat16 = [(*(t.view(torch.bfloat16) for t in args[:3]), *args[3:]) for args in sets]
+        return {"grouped": (gemm_baselines.moe, as_bfloat16)}
+    if op == "attention":
+        return _sdpa_ways(sets)
+    if op == "decode_attention":
+        return _sdpa_ways([(q[:, :, None], k, v) for q, k, v, *_ in sets])
+    return {"PyTorch": (rows.STOCK[op][0] if op in rows.STOCK else load(op).reference, sets)}
+
+
+def _sdpa_ways(sets: Operands) -> Ways:
+    """Each of its kernels that takes the call."""
+    ways: Ways = {}
+    for kernel in (*attention.KERNELS.values(), SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH):
+        if kernel != SDPBackend.MATH or not ways:
+            with suppress(RuntimeError):
+                (way := attention.sdpa(kernel))(*sets[0])
+                ways[kernel.name] = way, sets
+    return ways
+
+
+def regret(folder: Path) -> None:
+    """The plain `linear` shapes of section `unseen`, against tuning each one exhaustively."""
+    _print_regrets(folder, {"the shipped databases": Catalog()})
+
+
+def new_gpu(folder: Path) -> None:
+    """The same, as if this GPU had no seed, after `tunedb tune --budget 5m`."""
+    if not (surveyed := folder / "survey.db").exists():
+        report = tunedb.tune(budget="5m", db=surveyed)
+        print(f"The survey tuned {len(report.results)} of {report.problems} problems in {report.seconds:.0f} s")
+    here = Catalog().target(None)
+    others = [path for path in settings.shipped_databases() if not same_gpu(Catalog(path).stored_targets()[0], here)]
+    catalogs = {"other GPUs' seeds": others, "the survey": [surveyed], "both": [surveyed, *others]}
+    _print_regrets(folder, {name: Catalog(paths) for name, paths in catalogs.items()})
+
+
+def _print_regrets(folder: Path, catalogs: Mapping[str, Catalog]) -> None:
+    """Each choice is timed afresh, beside the winner and cuBLAS."""
+    shapes = [shape for dtype in DTYPES for _, shape in draw("linear", dtype, SEED)]
+    truth = Catalog(tunedb.tune("linear", shapes, db=folder / "truth.db").db)
+    regrets: dict[str, list[float]] = {name: [] for name in [*catalogs, "tuned"]}
+    gains: dict[str, list[float]] = {name: [] for name in regrets}
+    for shape in shapes:
+        choices = {name: catalog.lookup("linear", shape) for name, catalog in {**catalogs, "tuned": truth}.items()}
+        chosen = {name: Candidate.of(choice.backend, choice.config) for name, choice in choices.items()}
+        sets = arguments("linear", shape)
+        times = race({str(c): forced("linear", c, sets) for c in {*chosen.values(), Candidate("cublas")}})
+        for name, candidate in chosen.items():
+            regrets[name].append(max(1.0, times[str(candidate)] / times[str(chosen["tuned"])]))
+            gains[name].append(times["cublas"] / times[str(candidate)])
+    table = [
+        [name, *(f"{x:.3f}" for x in summarise(regrets[name]) or ()), f"{geometric_mean(v):.3f}x", f"{min(v):.3f}x"]
+        for name, v in gains.items()
+    ]
+    print_table(["from", "regret, geomean", "p95", "worst", "against cuBLAS, geomean", "worst"], table, 1)
