@@ -1,5 +1,6 @@
 """Flash attention through pointers, which takes any strides and any mask on any GPU."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -10,7 +11,8 @@ from tunedb import Config, Plan, Problem, Target
 from ..primitives import locate, settled
 from ..targets import is_sm90, overlapped
 from ..tensors import MAX_SIZE, cdiv
-from .call import TENSOR_MASKS, Attention, padded, strides_of
+from .call import Attention, padded, strides_of
+from .mask_bits import keys_seen, packed, unpack
 from .online import FLOOR, inverse, weigh
 
 
@@ -20,6 +22,27 @@ def _tile(
 ) -> tl.tensor:
     start = base + batch.to(tl.int64) * strides[0] + head.to(tl.int64) * strides[1]
     return start + (rows.to(tl.int64)[:, None] * strides[2] + columns.to(tl.int64)[None, :] * strides[3])
+
+
+@triton.jit
+def _given(
+    mask: tl.tensor,
+    step: tl.tensor,
+    live: tl.tensor,
+    left: tl.tensor,
+    S: tl.tensor,
+    EDGE: tl.constexpr,
+    N: tl.constexpr,
+) -> tl.tensor:
+    """The mask's values for N keys from `left`. `mask` points to the queries' rows, packed or additive."""
+    if mask.dtype.element_ty == tl.int32:
+        given = unpack(mask, step, live, left, N)
+    else:
+        keys, within = left + tl.arange(0, N)[None, :], live[:, None]
+        if EDGE:  # elsewhere a bound would keep the loads from being wide
+            within &= keys < S
+        given = tl.load(mask[:, None] + keys.to(tl.int64) * step, within, 0)
+    return given
 
 
 @triton.jit(do_not_specialize=["heads", "all_heads", "group", "L", "S", "reach", "band"])
@@ -64,20 +87,28 @@ def attend_by_tiles(
     if SM90:
         gdc_wait()
         gdc_launch_dependents()
+    first = 0
+    if mask is not None:
+        mask += batch.to(tl.int64) * mask_strides[0] + head.to(tl.int64) * mask_strides[1]
+        mask += rows.to(tl.int64) * mask_strides[2]
+        if mask.dtype.element_ty == tl.int32:
+            low, high = keys_seen(mask, mask_strides[3], rows < L)
+            first, blocks = low // BLOCK_N, tl.minimum(blocks, tl.cdiv(high, BLOCK_N))
+            whole = tl.maximum(first, tl.minimum(whole, blocks))
     queries = tl.load(_tile(q, q_strides, batch, head, rows, dims), live, 0.0)
     peak, total = tl.full((BLOCK_M,), FLOOR, tl.float32), tl.zeros((BLOCK_M,), tl.float32)
     values = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
     for edge in tl.static_range(2):
-        for block in range(whole if edge else 0, blocks if edge else whole):
+        for block in range(whole if edge else first, blocks if edge else whole):
             left = block * BLOCK_N
             inside = (dims < D)[None, :]
             if edge:
                 inside &= (left + keys < S)[:, None]
             step = tl.cast(left, tl.int64)
+            if mask is not None:
+                given = _given(mask, mask_strides[3], rows < L, left, S, edge, BLOCK_N)
             scores = tl.dot(queries, tl.load(k + step * k_strides[2], inside, 0.0).T, input_precision="ieee")
             if mask is not None:
-                within = (rows < L)[:, None] & (left + keys < S)[None, :]
-                given = tl.load(_tile(mask, mask_strides, batch, head, rows, left + keys), within, 0)
                 if given.dtype == tl.int1:
                     scores = tl.where(given, scores, float("-inf"))
                 else:
@@ -126,7 +157,7 @@ def suits(problem: Problem, config: Config) -> bool:
 
 def legal(problem: Problem, config: Config, target: Target) -> bool:
     m, n, d, width = config["BLOCK_M"], config["BLOCK_N"], padded(problem["D"]), 2 + 2 * (problem["dtype"] == "float32")
-    masks = m * n * width * config["num_stages"] * (problem["mask"] in TENSOR_MASKS)
+    masks = m * n * config["num_stages"] * {"additive": 8 * width, "boolean": 1}.get(problem["mask"], 0) // 8
     staged = (m + 2 * n * config["num_stages"]) * d * width + masks
     sums = m * (d + n) // (32 * config["num_warps"])
     fits = sums <= (192 if width == 2 else 48) and staged <= (target.shared_memory or staged)
@@ -135,7 +166,8 @@ def legal(problem: Problem, config: Config, target: Target) -> bool:
 
 def launch(plan: Plan, config: Config, call: Attention, out: Tensor) -> None:
     (batch, heads, length, size), keys = call.q.shape, call.k.shape[2]
-    tensors = call.q, call.k, call.v, call.mask, out
+    mask = packed(plan, call.mask) if call.mask is not None and call.mask.dtype == torch.bool else call.mask
+    tensors = call.q, call.k, call.v, mask, out
     plan.launch(
         attend_by_tiles,
         (batch * heads * cdiv(length, config["BLOCK_M"]),),

@@ -1,7 +1,6 @@
 """What a model calls after `accelerate`, from its `config.json` alone. `tunedb tune --model` asks for this."""
 
 from collections.abc import Iterator, Mapping
-from itertools import pairwise
 from typing import Any
 
 from tunedb import UsageError
@@ -77,11 +76,9 @@ class _Model:
 
         shape = {"B": f"1..{self._batch}", "Hq": heads, "Hkv": kv_heads, "D": size}
         yield self._line("decode_attention", STEPS * self._layers, **shape, S=f"1..{self._context}")
-        for below, length in pairwise([1, *_prompt_lengths(self._context)]):
-            yield self._line("attention", self._layers, **shape, L=length, S=length, mask="causal")
-            # A padded batch has a mask tensor. The alignment of its strides, and so the binary, follows the length.
-            lengths = f"{max(below + 1, length - 4)}..{length}"
-            yield self._line("attention", self._layers, **shape, L=lengths, S=lengths, mask="boolean")
+        for length in _prompt_lengths(self._context):
+            for mask in ("causal", "boolean"):  # a padded batch has a mask tensor
+                yield self._line("attention", self._layers, **shape, L=length, S=length, mask=mask)
 
     def _feed_forward(self) -> Iterator[Line]:
         sparse = self._layers if self._family == "mixtral" else 0

@@ -29,6 +29,8 @@ WIDE = [Candidate.of("triton_split", {"BLOCK": 4096, "LAG": lag, "num_warps": 4}
         ("add_rms_norm", "M=33,N=3000,dtype=fp16,wider_weight=true"),
         ("attention", "B=3,Hq=30,Hkv=6,L=777,S=1001,D=80,dtype=fp16,mask=lower_right"),
         ("attention", "B=2,Hq=2,Hkv=2,L=100,S=333,D=256,dtype=bf16,mask=boolean"),
+        ("attention", "B=3,Hq=4,Hkv=2,L=700,S=777,D=128,dtype=fp16,mask=boolean"),
+        ("attention", "B=2,Hq=2,Hkv=2,L=200,S=336,D=64,dtype=bf16,mask=additive"),
         ("rotary", "M=77,Hq=7,Hkv=1,D=80,dtype=bf16"),
         ("decode_attention", "B=3,Hq=6,Hkv=2,S=4080,D=96,dtype=fp16,page=48"),
     ],

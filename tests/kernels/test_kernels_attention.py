@@ -72,6 +72,18 @@ def test_masks_broadcast_and_a_fully_masked_row_gives_zeros(dtype):
         assert_close(run("attention", FLASH, q, k, v, mask), truths.attention(q, k, v, mask), dtype)
 
 
+@each("block", [16, 64, 128])
+def test_a_boolean_mask_may_hide_whole_blocks_and_have_any_strides(block):
+    candidate = Candidate.of("triton", FLASH.config | {"BLOCK_N": block})
+    (q, k, v), places = heads(2, 2, 1, 67, 547, 16), torch.arange(547, device=DEVICE)
+    ahead = places - 7 * places[:67, None]
+    padding = places >= torch.tensor([300, 547], device=DEVICE).view(2, 1, 1, 1)
+    windows = torch.stack([(ahead > 0) & (ahead < 40), ahead % 32 == 31]).mT.contiguous().mT
+    for mask in (padding, windows, places[:67, None] > 63):
+        args = q, k, v, mask, False, None, True
+        assert_close(run("attention", candidate, *args), truths.attention(*args))
+
+
 def cached(q_heads, kv_heads, size, dtype=HALF):
     """With NaN in every slot that is past a sequence's length."""
     q, k, v = heads(4, q_heads, kv_heads, 1, 144, size, dtype)

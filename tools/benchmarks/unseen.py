@@ -1,5 +1,6 @@
 """Shapes that were never tuned: against stock PyTorch, and against tuning each of them."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -33,6 +34,7 @@ def unseen(folder: Path) -> None:
     """Every op, from the shipped databases alone, against the fastest way that PyTorch has."""
     groups = {(group, dtype): draw(group, dtype, SEED) for group in GROUPS for dtype in DTYPES}
     tunedb.configure(db=[])
+    warnings.filterwarnings("ignore", module=attention.__name__)  # SDPA's reasons for refusing a call
     tunedb.warmup([{"op": op, "shape": shape} for cases in groups.values() for op, shape in cases])
     shipped, table = Catalog(), []
     for (group, dtype), cases in groups.items():
