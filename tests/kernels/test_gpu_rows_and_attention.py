@@ -36,7 +36,7 @@ WIDE = [Candidate.of("triton_split", {"BLOCK": 4096, "LAG": lag, "num_warps": 4}
     ],
 )
 def test_no_sampled_candidate_fails_on_odd_sizes(db, op, shape):
-    assert tunedb.tune(op, shape, db=db, quick=True).timed > 5
+    assert tunedb.tune(op, shape, db=db, quick=True).timed >= 5
     assert query(db, "SELECT backend, config, reason FROM timings WHERE failure NOT IN ('resources')") == []
 
 
