@@ -1,9 +1,11 @@
 """What the attention ops and their back ends share."""
 
-from math import e, log2
+from math import e, gcd, log2
 from typing import NamedTuple
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 
 from tunedb import Plan, UsageError
@@ -50,6 +52,17 @@ def aligned(tensor: Tensor) -> bool:
 def strides_of(tensor: Tensor) -> tuple[int, ...]:
     """With zero for a size of 1, whose stride may be anything, and would only multiply the binaries."""
     return tuple(stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def alignment(*tensors: Tensor) -> int:
+    """For `hinted`. Triton finds multiples of 16 by itself, but heads of 72 or 104 give only multiples of 8."""
+    return 8 if gcd(*(stride for tensor in tensors for stride in strides_of(tensor)[:-1]), 16) == 8 else 1
+
+
+@triton.jit
+def hinted(strides: tl.tensor, ALIGN: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """A no-op that tells the compiler how wide its loads may be."""
+    return strides[0] // ALIGN * ALIGN, strides[1] // ALIGN * ALIGN, strides[2] // ALIGN * ALIGN, strides[3]
 
 
 def padded(head_size: int) -> int:

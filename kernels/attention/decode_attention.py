@@ -201,6 +201,8 @@ def _legal(rows: int, problem: Problem, config: Config, target: Target) -> bool:
     splits, held = config["SPLITS"], config["BLOCK_S"] * padded(problem["D"]) // (32 * config["num_warps"])
     sensible = not splits or (splits <= blocks and min(sms // 4, blocks) <= programs * splits <= max(8 * sms, programs))
     fits = _staged(problem, config) <= (target.shared_memory or 2**20) and held <= (32 if rows == 1 else 128)
+    if problem["layout"] == "strided":  # narrow loads go through registers, which a larger block would spill
+        fits = fits and config["BLOCK_S"] * padded(problem["D"]) <= 4096
     useful = rows > 1 or problem["Hq"] <= 4 * problem["Hkv"]
     return sensible and fits and useful and (config["BLOCK_S"] < 128 or programs * blocks >= sms)
 

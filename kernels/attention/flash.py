@@ -11,7 +11,7 @@ from tunedb import Config, Plan, Problem, Target
 from ..primitives import locate, settled
 from ..targets import is_sm90, overlapped
 from ..tensors import MAX_SIZE, cdiv
-from .call import Attention, padded, strides_of
+from .call import Attention, alignment, hinted, padded, strides_of
 from .mask_bits import keys_seen, packed, unpack
 from .online import FLOOR, inverse, weigh
 
@@ -69,6 +69,7 @@ def attend_by_tiles(
     BLOCK_D: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    ALIGN: tl.constexpr,
     SM90: tl.constexpr,
 ) -> None:
     """An `Attention`. A program takes BLOCK_M queries of one head past the keys that they can see.
@@ -76,6 +77,9 @@ def attend_by_tiles(
     The grid sweeps `band` heads at a time, from their last queries, which under a causal mask take longest. A narrow
     band keeps its keys in the L2; a wide one leaves only short programs for the end.
     """
+    if ALIGN > 1:
+        q_strides, k_strides = hinted(q_strides, ALIGN), hinted(k_strides, ALIGN)
+        v_strides, out_strides = hinted(v_strides, ALIGN), hinted(out_strides, ALIGN)
     tiles = tl.cdiv(L, BLOCK_M)
     head, tile = locate(tl.program_id(0), all_heads, tiles, band)
     batch, head, top = head // heads, head % heads, (tiles - 1 - tile) * BLOCK_M
@@ -183,6 +187,7 @@ def launch(plan: Plan, config: Config, call: Attention, out: Tensor) -> None:
         band=min(config["BAND"], batch * heads),
         D=size,
         BLOCK_D=padded(size),
+        ALIGN=alignment(call.q, call.k, call.v, out),
         **{name: config[name] for name in ("BLOCK_M", "BLOCK_N", "num_warps", "num_stages")},
         **overlapped(is_sm90(plan.target)),
     )

@@ -13,7 +13,7 @@ from tunedb import Config, Plan
 from ..primitives import prefetch
 from ..targets import is_sm90, overlapped
 from ..tensors import cdiv, dense, power_of_two
-from .call import padded, strides_of
+from .call import alignment, hinted, padded, strides_of
 from .online import FLOOR, inverse, weigh
 
 _AHEAD = tl.constexpr(64)  # keys that are requested before the kernel that precedes this one has ended
@@ -96,6 +96,7 @@ def attend_to_share(
     BLOCK_S: tl.constexpr,
     PAGE: tl.constexpr,
     STAGES: tl.constexpr,
+    ALIGN: tl.constexpr,
     SM90: tl.constexpr,
 ) -> None:
     """A program takes ROWS query heads that share their keys over one share of those keys.
@@ -103,6 +104,8 @@ def attend_to_share(
     With one row it uses no matrix unit, and keeps a softmax for each of the BLOCK_S places, so that its threads need
     not talk until the end. With several shares it leaves its result in `shares`, and the log of its total in `logs`.
     """
+    if ALIGN > 1:
+        k_strides, v_strides = hinted(k_strides, ALIGN), hinted(v_strides, ALIGN)
     tiles = tl.cdiv(group, ROWS)
     head, members = tl.program_id(0) // tiles, tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)
     rows = head.to(tl.int64) * group + members
@@ -209,6 +212,7 @@ def launch(plan: Plan, config: Config, call: Decode, out: Tensor, rows: int, spl
         BLOCK_S=config["BLOCK_S"],
         PAGE=0 if table is None else page,
         STAGES=config["num_stages"],
+        ALIGN=alignment(call.k, call.v),
         num_warps=config["num_warps"],
         **overlapped(sm90),
     )

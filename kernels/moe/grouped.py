@@ -4,6 +4,7 @@ The knobs have vLLM's names and meanings. As there, one config serves both produ
 up columns together.
 """
 
+from math import gcd
 from typing import Any
 
 import triton
@@ -48,6 +49,7 @@ def multiply_by_experts(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     EVEN_K: tl.constexpr,
+    ALIGN: tl.constexpr,
     SM90: tl.constexpr,
 ) -> None:
     """One tile of one expert's product, N columns wide. The grid allows for any routing, so some programs are idle.
@@ -56,6 +58,9 @@ def multiply_by_experts(
     rows, and y is in sorted order. Without, x is in sorted order, and rows of y are scattered by pair. `x_tiles` and
     `w_tiles` are descriptors that replace the pointers, or None.
     """
+    if ALIGN > 1:  # a no-op that tells the compiler how wide its loads may be
+        N, K, x_row = N // ALIGN * ALIGN, K // ALIGN * ALIGN, x_row // ALIGN * ALIGN
+        w_expert, w_row = w_expert // ALIGN * ALIGN, w_row // ALIGN * ALIGN
     GATED: tl.constexpr = activation is not None
     WIDTH: tl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
     SWAP: tl.constexpr = BLOCK_M < 64
@@ -180,6 +185,7 @@ def build(
                 w, [e, parts, n, k], [parts * n * k, n * k, k, 1], [1, parts, block_n // parts, block_k]
             )
             x_tiles = None if activation else TensorDescriptor.from_tensor(x, [block_m, block_k])
+        align = gcd(n, k, row_stride(x) or 0, *w.stride()[:2], 16)
         named: dict[str, Any] = {
             "group": config["GROUP_SIZE_M"],
             "EXPERTS": 1 << (e - 1).bit_length(),
@@ -187,6 +193,7 @@ def build(
             "BLOCK_N": block_n,
             "BLOCK_K": block_k,
             "EVEN_K": k % block_k == 0,
+            "ALIGN": align if align < 16 else 1,  # Triton finds multiples of 16 by itself
             "num_warps": config["num_warps"],
             "num_stages": config["num_stages"],
             **overlapped(is_sm90(plan.target)),

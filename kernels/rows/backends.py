@@ -98,7 +98,9 @@ def _shifted(plan: Plan, weight: Tensor) -> Tensor:
 
 
 def _fits_one_pass(m: int, n: int, config: Config, target: Target) -> bool:
-    return bool(n <= MAX_THREADS * config["VALUES"] and n <= 32768)
+    """Warps that share several short, ragged rows each read every fringe, which nearly doubles their instructions."""
+    shared = config["num_warps"] > max(1, power_of_two(n) // (config["VALUES"] * _lanes(target)))
+    return bool(n <= MAX_THREADS * config["VALUES"] and n <= 32768 and not (shared and 16 < n < 1024 and n % 4))
 
 
 def _one_pass(plan: Plan, config: Config, named: dict[str, Any]) -> None:

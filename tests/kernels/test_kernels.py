@@ -159,9 +159,9 @@ def experts(backend, rows):
 
 
 @each("half", HALVES)
-@each("candidate", [experts("triton", 16), experts("triton", 64), experts("triton_tma", 64)])
+@each("candidate", [*(experts("triton", rows) for rows in (16, 32, 64)), experts("triton_tma", 64)])
 def test_moe_on_any_routing(candidate, half):
-    n, k = (72, 136) if candidate.backend == "triton_tma" else (75, 131)
+    n, k = (72, 136) if candidate in (experts("triton", 32), experts("triton_tma", 64)) else (75, 131)
     x, w1, w2, weights, ids = truths.moe_arguments((2, 13), 5, n, k, 2, dtype=half, device=DEVICE)
     stray = ids.clone()
     stray[0, :4], stray[1, :4, 0], stray[1, 5, 1] = -1, 5, 2**32 + 1

@@ -41,7 +41,7 @@ def test_unequal_lengths_under_each_causal_mask(candidate, lengths):
         assert_close(run("attention", candidate, *args), truths.attention(*args))
 
 
-@each("size", [8, 80, 96, 128, 256])
+@each("size", [8, 72, 80, 128, 256])
 @each_kernel
 def test_head_sizes_and_groups(candidate, size):
     for dtype in HALVES:
@@ -92,7 +92,7 @@ def cached(q_heads, kv_heads, size, dtype=HALF):
     return q[:, :, 0], k.masked_fill(unused, torch.nan), v.masked_fill(unused, torch.nan), lengths
 
 
-@each("shape", [(2, 2, 64), (7, 1, 80), (18, 1, 16), (2, 1, 256)])
+@each("shape", [(2, 2, 64), (7, 1, 72), (18, 1, 16), (2, 1, 256)])
 @each_decoder
 def test_decoding_ignores_the_unused_slots_of_a_contiguous_or_a_paged_cache(candidate, shape):
     q, k, v, lengths = cached(*shape)

@@ -43,6 +43,16 @@ def test_softmax_over_any_dimension(random, dtype):
         assert_close(softmax(tensor, dim), tensor.double().softmax(dim), dtype)
 
 
+def test_short_ragged_rows_get_no_more_warps_than_hold_one():
+    op, target = registry.load("softmax"), hardware.find("H100", [])
+
+    def warps(n):
+        legal = op.candidates(problem_of(op.spec, f"M=4096,N={n},dtype=bf16"), target)
+        return {c.config["num_warps"] for c in legal if c.backend == "triton"}
+
+    assert [warps(n) for n in (457, 512, 1501)] == [{1}, {1, 4, 8}, {1, 4, 8}]
+
+
 def test_softmax_passes_a_gradient_check_twice_over(random):
     for dim in (0, -1):
         x = random(3, 5, dtype=torch.float64).requires_grad_()

@@ -105,6 +105,23 @@ def test_the_other_ops_compile_and_leave_no_product_reading_registers_in_flight(
         assert waits == {"quant_linear": {"0"}, "attention": {"0", "1"}}.get(name, set())
 
 
+@pytest.mark.triton
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("attention", "B=2,Hq=3,Hkv=3,L=77,S=77,D=72,dtype=bf16,mask=boolean"),
+        ("decode_attention", "B=2,Hq=3,Hkv=3,S=77,D=104,dtype=bf16"),
+        ("moe", "M=8,E=16,N=360,K=2888,top_k=2,dtype=fp16"),
+    ],
+)
+def test_sizes_that_are_multiples_of_only_8_still_load_16_bytes_at_a_time(name, shape):
+    case, target = OpCase(problem_of(registry.spec(name), shape)), hardware.find("H100", [])
+    compiled = [binary.compile().asm["ptx"] for binary in case.binaries(case.candidates(target)[0], target)]
+    products = [ptx for ptx in compiled if "mma" in ptx]
+    assert products
+    assert all(re.search(r"cp\.async\.cg\.shared\.global.*0x10", ptx) for ptx in products)
+
+
 def test_linear_has_hundreds_of_candidates():
     assert len(op.candidates(problem_of(op.spec, "M=16,N=4096,K=4096,dtype=bf16"), hardware.find("H100", []))) >= 200
 
