@@ -283,6 +283,14 @@ def test_the_vendor_is_left_only_for_a_gain_that_is_likely(db, times, m, winner)
     assert ask(db, shape(m)) == (winner, "nearest", [])
 
 
+def test_a_candidate_that_was_far_behind_the_vendor_next_door_does_not_lead_it(db):
+    for tuned, time in ((8, 3), (16, 3), (32, 3), (128, 20)):
+        store(db, shape(tuned), {tiled(16): time, tiled(32): 4 if tuned == 128 else 9, VENDOR: 10})
+    problem = problem_of(GEMM, shape(64))
+    offers = [offer.candidate for offer in Catalog(db).ladder(problem, H100).offers(problem)]
+    assert offers.index(VENDOR) < offers.index(tiled(16))
+
+
 def test_a_ban_of_the_vendor_gives_way_to_an_unsure_candidate(db):
     store(db, shape(16), {tiled(16): 11, VENDOR: 10})
     overrides.ban("gemm", backend="vendor", db=db)

@@ -27,6 +27,7 @@ from .regression import Evidence, Weights, fitted, likeliest
 CONSULTED, PROPOSING = 18, 10  # the nearest problems whose rows count; and those of them that put candidates forward
 LEADERS, MAX_ROWS = 4, 14  # of one neighbour: the rows that always count, and the most that do
 CAUTIOUS, PESSIMISTIC = 1.0, 1.5  # standard deviations: for the order, and for leaving the vendor
+WITNESSES, VETO = 2, 1.5  # no candidate leads a vendor that was so much faster on one of so many nearest problems
 STRETCHES = 1, 8  # of the weights of a lender's differences
 SLOW, BEYOND = 0.35, 0.1  # a log slowdown past the first says little more than "slow", and counts by this share
 
@@ -85,7 +86,8 @@ class Interpolator:
         if not against_vendor:
             return Prediction([candidate for *_, candidate in rows], {}, neighbours)
         gains = {c: Gain(*(exp(min(-m + z * s, 50)) for z in (0, -PESSIMISTIC, PESSIMISTIC))) for _, m, s, c in rows}
-        safe = [candidate for candidate, gain in gains.items() if gain.low > 1]
+        vetoed = {c for tuning in neighbours[:WITNESSES] for c in self._far_behind_vendor(tuning)}
+        safe = [candidate for candidate, gain in gains.items() if gain.low > 1 and candidate not in vetoed]
         return Prediction([*dict.fromkeys([*safe, *vendors, *gains])], gains, neighbours)
 
     def question(self, sizes: Sizes, without: Sizes | None = None) -> Question:
@@ -148,6 +150,12 @@ class Interpolator:
         ours = sorted((slowdown, c) for c, slowdown in table.items() if c not in theirs and c not in lucky)
         baseline, slow = min(theirs.values(), default=0.0), SLOW + (ours[0][0] if ours else 0.0)
         return {c: min(slowdown, slow + BEYOND * (slowdown - slow)) - baseline for slowdown, c in ours}
+
+    def _far_behind_vendor(self, tuning: Tuning) -> list[Candidate]:
+        """The regression cannot tell: to it, a row is hardly slower than `SLOW`, which may still beat the vendor."""
+        table = self._slowdowns(tuning)
+        limit = log(VETO) + min(slowdown for c, slowdown in table.items() if self._is_vendor(c))
+        return [candidate for candidate, slowdown in table.items() if slowdown > limit]
 
     def _vendors_among(self, found: Sequence[tuple[float, Tuning]]) -> list[Candidate]:
         """The vendor's back ends by their slowdown nearby, where they had a rival. The default leads a tie."""
