@@ -9,6 +9,7 @@ from helpers import H100, store
 
 import tunedb
 from tunedb.core import registry
+from tunedb.lookup.borrowing import RICHER
 from tunedb.lookup.catalog import Catalog
 from tunedb.tuner import session
 from tunedb.tuner.execute.worker_client import Machine
@@ -27,6 +28,12 @@ def test_a_new_gpu_gets_every_op_and_more_problems_with_more_time():
     assert 20 < len(short) <= 40 < 500 < len(long) == len({*long})
     counts = Counter(problem.op for problem in long)
     assert (sorted(counts), counts.most_common(1)[0][0]) == (sorted(registry.announced()), "linear")
+
+
+def test_both_dtypes_are_surveyed_and_one_stays_rich_enough_to_lend():
+    counts = Counter((problem.op, problem.shape.get("dtype")) for problem in surveyed(300))
+    assert counts["linear", "float16"] > 0
+    assert all(counts[op, "bfloat16"] > RICHER * counts[op, "float16"] for op in ("linear", "attention", "moe"))
 
 
 def test_a_second_survey_looks_elsewhere_and_a_seeded_gpu_gets_what_its_seed_lacks(db):

@@ -11,7 +11,6 @@ from tunedb.lookup.catalog import Catalog
 from tunedb.lookup.ladder import Ladder
 from tunedb.lookup.ranking import standings
 from tunedb.lookup.regret import summarise
-from tunedb.tuner.search.survey import survey
 
 from .results import print_table
 from .sweeps import unpacked
@@ -23,7 +22,9 @@ def borrowing(folder: Path) -> None:
     """Choices from other traits' rows, and from another GPU's, replayed on the seeds and the sweeps."""
     h100, h200, fresh = map(Catalog, map(unpacked(folder).__getitem__, ("h100-sxm", "h200", "h200-fresh")))
     print_table(["linear on the H100, with none of these traits' rows", *COLUMNS], [*_other_traits(h100)], 1)
-    print_table(["linear on the H200, from", *COLUMNS], [*_other_gpu(h100, h200, fresh.tunings("linear"))], 1)
+    print_table(
+        ["linear on the H200, from the H100's seed", *COLUMNS], [*_other_gpu(h100, h200, fresh.tunings("linear"))], 1
+    )
 
 
 def _other_traits(seed: Catalog) -> Iterator[list[object]]:
@@ -43,14 +44,10 @@ def _of_other_weights(tunings: Sequence[Tuning], truth: Tuning) -> list[Tuning]:
 
 
 def _other_gpu(sibling: Catalog, seed: Catalog, truths: Sequence[Tuning]) -> Iterator[list[object]]:
-    """The seed's rows of the problems that a survey picks stand in for that survey's own."""
     spec, (_, traits, target, *_) = seed.spec("linear"), truths[0].origin
     own, lent = (catalog.readers[0].tunings(spec, traits) for catalog in (seed, sibling))
-    picked = {*survey(target, Catalog([]), 300, lambda _: True)}
-    surveyed = [tuning for tuning in own if tuning.problem in picked]
-    for name, rows in {"the H100's seed": lent, "a survey of 5 minutes": surveyed, "both": surveyed + lent}.items():
-        yield [name, *_scores(truths, [Ladder(spec, target, traits, rows)] * len(truths))]
-    yield ["the H100's seed, on its own problems", *_scores(own, [Ladder(spec, target, traits, lent)] * len(own))]
+    for name, problems in {"held out": truths, "of its own seed": own}.items():
+        yield [name, *_scores(problems, [Ladder(spec, target, traits, lent)] * len(problems))]
 
 
 def _scores(truths: Sequence[Tuning], ladders: Iterable[Ladder]) -> list[object]:

@@ -42,6 +42,16 @@ def _cost(problem: Problem) -> float:
     return SEARCH_S + problem.work / WORK_PER_S
 
 
+def _distance(spec: OpSpec, theirs: Traits, ours: Traits) -> float:
+    """Only a much richer lender is consulted. So of alike values, the earlier one is made rich, and lends."""
+    lender, borrower = ({**spec.trait_defaults, **dict(traits)} for traits in (theirs, ours))
+    if not (found := trait_difference(spec, theirs, ours)):
+        return inf
+    differing = (name for name in spec.alike if lender[name] != borrower[name])
+    in_order = all(spec.alike[name].index(lender[name]) < spec.alike[name].index(borrower[name]) for name in differing)
+    return UNLIKE * found.size if in_order else inf
+
+
 def _most_telling(
     spec: OpSpec, pool: Sequence[Problem], tuned: Sequence[Problem], can_run: Callable[[Problem], bool]
 ) -> Iterator[tuple[float, Problem]]:
@@ -52,8 +62,8 @@ def _most_telling(
 
     @cache
     def unlike(theirs: Traits) -> np.ndarray:
-        differences = {ours: trait_difference(spec, theirs, ours) for ours in {problem.traits for problem in pool}}
-        return np.array([UNLIKE * found.size if (found := differences[p.traits]) else inf for p in pool])
+        distances = {ours: _distance(spec, theirs, ours) for ours in {problem.traits for problem in pool}}
+        return np.array([distances[problem.traits] for problem in pool])
 
     def teaches(number: int) -> np.ndarray:
         distances = np.linalg.norm(places[: len(pool)] - places[number], axis=1)
