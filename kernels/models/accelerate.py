@@ -86,11 +86,12 @@ def accelerate(model: nn.Module, quantize: str | None = None, *, warmup: bool = 
             report.left[name] = obstacle
         elif name in obstacles:
             module.__class__, report.replaced[name] = TunedLinear, "linear" + " (not quantised)" * bool(quantize)
-    _switch_attention(modules, report)
+    ops = _switch_attention(modules, report)
     for name, module in modules.items():
         for overlay, op in (found for ending, found in OVERLAYS.items() if _is_a(module, ending)):
             if _has_parts_to_fuse(module) and _cover(overlay, name, module, report):
                 report.replaced[name] = op + " (not quantised)" * bool(quantize and op == "moe")
+                ops.add(op)
         is_notable = next(module.parameters(recurse=False), None) is not None or type(module).__name__.endswith(
             "Attention"
         )
@@ -100,7 +101,7 @@ def accelerate(model: nn.Module, quantize: str | None = None, *, warmup: bool = 
         {n: found[n] for n in modules if n in found} for found in (report.replaced, report.left)
     )
     if warmup:
-        warm_up(model, report.replaced)
+        warm_up(model, ops)
     return report
 
 
@@ -148,8 +149,9 @@ def _cover(overlay: type[Overlay], name: str, module: nn.Module, report: Acceler
     return True
 
 
-def _switch_attention(modules: dict[str, Any], report: Acceleration) -> None:
-    """The implementation is a setting of the config, so the layers that share one are switched together."""
+def _switch_attention(modules: dict[str, Any], report: Acceleration) -> set[str]:
+    """Gives the ops now in use. The implementation is a setting of the config, so its layers are switched together."""
+    ops = set()
     models = {name: module for name, module in modules.items() if _is_a(module, "Model") and hasattr(module, "layers")}
     for prefix, model in models.items():
         from . import interface, rope_patch  # which import transformers
@@ -167,12 +169,15 @@ def _switch_attention(modules: dict[str, Any], report: Acceleration) -> None:
             wanted = "sdpa" if model.config._attn_implementation == interface.NAME else None
         else:
             report.replaced |= dict.fromkeys(layers, "attention, decode_attention")
+            ops |= {"attention", "decode_attention"}
             wanted = interface.NAME
         if wanted:
             model.set_attn_implementation(wanted)
         for name, layer in layers.items():
             if _is_a(layer, "Attention") and _cover(rope_patch.TunedRotation, name, layer, report):
                 report.replaced[name] = ", ".join(filter(None, ["rotary", report.replaced.get(name)]))
+                ops.add("rotary")
+    return ops
 
 
 def _require_stock_around_attention(name: str, module: nn.Module) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import chain
 from typing import Any
@@ -21,10 +21,10 @@ log = logging.getLogger("tunedb")
 ROWS = f"1..{MAX_BATCH * MAX_CONTEXT}"
 
 
-def warm_up(model: nn.Module, replaced: Mapping[str, str]) -> None:
+def warm_up(model: nn.Module, ops: Collection[str]) -> None:
     """A failure is only a warning: what was not compiled here is compiled by its first call."""
     on_a_gpu = any(tensor.is_cuda for tensor in chain(model.parameters(), model.buffers()))
-    for device, lines in calls_by_device(model, replaced).items() if on_a_gpu else ():
+    for device, lines in calls_by_device(model, ops).items() if on_a_gpu else ():
         if device.startswith("cuda"):
             try:
                 tunedb.warmup(lines, device)
@@ -32,10 +32,9 @@ def warm_up(model: nn.Module, replaced: Mapping[str, str]) -> None:
                 log.warning("the model's warm-up stopped early: %s", error)
 
 
-def calls_by_device(model: nn.Module, replaced: Mapping[str, str]) -> dict[str, list[Line]]:
-    """`replaced` has the ops that each module now calls, by its name."""
+def calls_by_device(model: nn.Module, ops: Collection[str]) -> dict[str, list[Line]]:
+    """Those of its linear layers, and of the other `ops` that it now calls."""
     dtype = next((DTYPES[p.dtype] for p in model.parameters() if p.dtype in DTYPES), "bfloat16")
-    ops = {op for text in replaced.values() for op in text.replace(",", " ").split()} - {"linear", "quant_linear"}
     fused = {part for m in model.modules() if isinstance(m, TunedMLP) for part in (m.gate_proj, m.up_proj)}
     found: dict[str, dict[str, Line]] = defaultdict(dict)
     for layer in model.modules():
