@@ -7,6 +7,7 @@ import pytest
 import torch
 import warm
 
+import tunedb
 from tunedb.core import registry, settings
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # PyTorch's threads spin while they wait, on cores that other tests need
@@ -60,11 +61,18 @@ def isolated(tmp_path, monkeypatch):
         serving.forget()
         serving._counts.clear()
         serving._tried_tuning.clear()
+    if runner := sys.modules.get("tunedb.tuner.execute.gpu_runner"):
+        runner._warn_once.cache_clear()
 
 
 @pytest.fixture
 def db(tmp_path):
     return tmp_path / "tuned.db"
+
+
+@pytest.fixture
+def tuning(db):
+    tunedb.configure(db=db, on_miss="tune")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

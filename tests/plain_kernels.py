@@ -97,3 +97,45 @@ def awkward(key, _device, _options, n, num_warps: tl.constexpr, BLOCK: tl.conste
     """Its parameters have names that a wrapper might use, and one is also a launch option."""
     places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(_device + places, _options * tl.load(key + places, places < n), places < n)
+
+
+@triton.jit
+def summed(x, y, n, BLOCK: tl.constexpr, FAULT: tl.constexpr = ""):
+    """Each program writes the sum of its block."""
+    places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(y + tl.program_id(0), tl.sum(tl.load(x + places, places < (n // 2 if FAULT == "half" else n), 0.0)))
+
+
+@triton.jit
+def scaled_and_summed(x, y, sums, n, BLOCK: tl.constexpr, FAULT: tl.constexpr = ""):
+    scale(x, y, n, 2.0, BLOCK, FAULT)
+    summed(x, sums, n, BLOCK, "")
+
+
+@triton.jit
+def column_sums(x, y, rows, n: tl.constexpr, SHARES: tl.constexpr, FAULT: tl.constexpr = ""):
+    """With several shares, each is added into `y`, which must then start as zeros."""
+    columns, total = tl.arange(0, n), tl.zeros((n,), tl.float32)
+    for row in range(tl.program_id(0), rows - (FAULT == "last row"), SHARES):
+        total += tl.load(x + row * n + columns)
+    if SHARES == 1:
+        tl.store(y + columns, total)
+    else:
+        tl.atomic_add(y + columns, total.to(y.dtype.element_ty))
+
+
+@triton.jit
+def through_pointers(table, n, BLOCK: tl.constexpr, FAULT: tl.constexpr = ""):
+    x, y = tl.load(table).to(tl.pointer_type(tl.float32)), tl.load(table + 1).to(tl.pointer_type(tl.float32))
+    scale(x, y, n, 2.0, BLOCK, FAULT)
+
+
+@triton.jit
+def optional(x, y, bias, gain, n, BLOCK: tl.constexpr):
+    places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(x + places, places < n)
+    if bias is not None:
+        values += tl.load(bias + places, places < n)
+    if gain is not None:
+        values *= tl.load(gain + places, places < n)
+    tl.store(y + places, values, places < n)

@@ -1,6 +1,5 @@
 """`tunedb.autotune` in one process. With no GPU, `make test` runs these under Triton's interpreter."""
 
-import importlib.util
 import itertools
 import json
 import sys
@@ -12,6 +11,7 @@ from functools import partial
 import pytest
 import torch
 import triton
+from dropin_helpers import GPU, SOURCE, counts, failures, faulty, load, marks, on_a_gpu, preferring
 from helpers import TESTS, cli, cli_json, query
 from plain_kernels import (
     DEVICE,
@@ -36,43 +36,7 @@ import tunedb
 from tunedb.formats.foreign import Hints
 from tunedb.sharing.importing import import_files
 
-pytestmark = [pytest.mark.gpu, pytest.mark.interpretable, pytest.mark.triton]
-on_a_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="the interpreter compiles nothing")
-GPU = [] if DEVICE == "cuda" else ["--gpu", "interpreter"]
-
-
-@pytest.fixture
-def tuning(db):
-    tunedb.configure(db=db, on_miss="tune")
-
-
-def preferring(cost=lambda meta: -meta["BLOCK"]):
-    """A grid, and a `do_bench` whose times follow the config that the grid last saw."""
-    seen = {}
-
-    def grid(meta):
-        seen.update(meta)
-        return (triton.cdiv(meta["n"], meta["BLOCK"]),)
-
-    def do_bench(call, quantiles):
-        call()
-        return [1.1 ** (cost(seen) / 16)] * len(quantiles)
-
-    return grid, do_bench
-
-
-def counts():
-    [found] = tunedb.stats().values()
-    return {name: count for name, count in found.items() if count and name != "compiles"}
-
-
-def failures(db):
-    rows = query(db, "SELECT json_extract(config, '$.FAULT') AS fault, failure FROM timings WHERE failure NOT NULL")
-    return {row["fault"]: row["failure"] for row in rows}
-
-
-def faulty(*faults):
-    return [triton.Config({"BLOCK": 16 << place % 3, "FAULT": fault}) for place, fault in enumerate(faults)]
+pytestmark = marks
 
 
 def clear_y(named):
@@ -241,52 +205,6 @@ def test_a_pre_hook_may_set_a_descriptors_block(tuning):
     assert counts() == {"exact": 1, "benchmarks": 2}
 
 
-@pytest.mark.parametrize("holds_the_result_already", [False, True])
-def test_the_majority_rejects_wrong_configs_even_if_they_come_first(tuning, db, holds_the_result_already):
-    kernel = tunedb.autotune(faulty("half", "slightly off", "past the end", "into the input", "", "", ""), ["n"])(scale)
-    x, y = vectors(100)
-    if holds_the_result_already:
-        y.copy_(2 * x)
-    kernel[blocks(100)](x, y, 100)
-    assert torch.equal(y, 2 * x)
-    assert torch.equal(x, vectors(100)[0])
-    assert failures(db) == dict.fromkeys(["half", "slightly off", "into the input"], "wrong") | {
-        "past the end": "overrun"
-    }
-
-
-def test_a_reference_outranks_the_majority_and_a_tolerance_widens_it(tuning, db):
-    options = {"configs": faulty("slightly off", "slightly off", ""), "key": ["n"]}
-    options["reference"] = lambda named: {"y": 2 * named["x"]}
-    tunedb.autotune(**options, tolerance=0.02)(scale)[blocks(50)](*vectors(50), 50)
-    assert not failures(db)
-    tunedb.autotune(**options)(scale)[blocks(60)](*vectors(60), 60)
-    assert failures(db) == {"slightly off": "wrong"}
-
-
-def test_a_reference_that_names_no_argument_is_explained(tuning):
-    with pytest.raises(tunedb.UsageError, match="must give a dict with some of: x, y"):
-        tunedb.autotune(configs(16, 32), ["n"], reference=lambda named: named["x"])(scale)[(4,)](*vectors(50), 50)
-
-
-def test_a_tied_vote_is_reported(tuning, caplog):
-    tunedb.autotune(faulty("", "half"), ["n"])(scale)[blocks(50)](*vectors(50), 50)
-    assert "none has a majority" in caplog.text
-
-
-def test_a_result_that_no_launch_repeats_does_not_fail_every_config(tuning, db, caplog):
-    kernel = tunedb.autotune(configs(16, 32, pre_hook=lambda named: named["y"].normal_(0, 99)), ["n"])(accumulate)
-    kernel[blocks(50)](*vectors(50), 50)
-    assert "y differs from launch to launch" in caplog.text
-    assert not failures(db)
-
-
-def test_a_call_that_is_itself_wrong_stores_no_failure(tuning, db):
-    with pytest.raises(TypeError):
-        tunedb.autotune(configs(16, 32), ["n"])(scale)[(1,)](vectors(8)[0], n=8)
-    assert not query(db, "SELECT * FROM measurements")
-
-
 def served(db, n, **options):
     """The block and the match that a new process would get, once n=256 has been tuned to prefer large blocks."""
     grid, do_bench = preferring()
@@ -407,28 +325,6 @@ def test_strict_and_batch_invariant_modes_refuse():
         kernel[(1,)](*vectors(8), 8)
 
 
-SOURCE = """
-import triton, triton.language as tl, tunedb
-{padding}
-@triton.jit
-def helper(value):
-    return value * {factor}
-
-@tunedb.autotune(tunedb.space(BLOCK=[16, 32]), ["n"], name={name})
-@triton.jit
-def kernel(x, y, n, BLOCK: tl.constexpr):
-    {local} = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(y + {local}, helper(tl.load(x + {local}, {local} < n)) + {term}, {local} < n)
-"""
-
-
-def load(path):
-    spec = importlib.util.spec_from_file_location(path.stem, path)
-    module = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
 @pytest.mark.parametrize(
     ("name", "change", "expected"),
     [
@@ -465,6 +361,8 @@ def test_rows_of_the_first_release_serve_and_are_not_stale(db):
 
 
 def test_the_patch_reaches_the_decorator_and_subclasses_and_can_be_undone():
+    tunedb.configure(on_miss="nearest")
+
     class Library(Autotuner):
         def run(self, x, y, n, **keywords):
             return super().run(x, y, n, factor=5.0, **keywords)

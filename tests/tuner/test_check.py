@@ -18,7 +18,7 @@ pytestmark = pytest.mark.torch
 def checker(shape, op=op):
     torch.manual_seed(0)
     harness = OpHarness(op, problem_of(op.spec, shape), torch.device("cpu"))
-    judge, args = harness.judge(None, None), harness.arena.sets[0]
+    judge, args = harness.judge, harness.arena.sets[0]
     return SimpleNamespace(check=lambda run: judge.check(lambda: nullcontext(tensors(run(*args)))))
 
 

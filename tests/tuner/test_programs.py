@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -139,3 +140,88 @@ def test_importing_tunedb_patches_nothing():
 def test_a_wrong_decorator_is_explained(options, message):
     with pytest.raises(tunedb.UsageError, match=message):
         tunedb.autotune(**{"configs": [{"BLOCK": 16}], "key": ["n"]} | options)(lambda: None)
+
+
+LIBRARY = """
+seen = {}
+def do_bench(call, quantiles):
+    call()
+    time.sleep(float(os.environ.get("DAWDLE", 0)))
+    return [COST * (1 if seen["BLOCK"] == int(os.environ.get("FASTEST", 32)) else 2)] * 3
+
+COST = 1.0
+@triton.autotune([*configs(16, 64), triton.Config({"BLOCK": 32, "FAULT": "slightly off"})], ["n"], do_bench=do_bench)
+@triton.jit
+def kernel(x, y, n, BLOCK: tl.constexpr, FAULT: tl.constexpr = ""):
+    scale(x, y, n, 2.0, BLOCK, FAULT)
+
+def chosen(n):
+    kernel[lambda meta: seen.update(meta) or (triton.cdiv(n, meta["BLOCK"]),)](*vectors(n), n)
+    return kernel.best_config.kwargs["BLOCK"]
+"""
+
+
+def test_the_command_line_overrules_a_check_and_tries_its_rejects_again(env, db, tmp_path):
+    words = ["--patch-triton", "--db", db, "--", *program(tmp_path, LIBRARY + "chosen(50)")]
+    assert "Failed candidates: 1" in cli("tune", *words, env=env).stdout
+    for tried in (3, 0):
+        done = cli("tune", "--tolerance", "kernel=2%", "--no-check", "kernal", *words, env=env)
+        assert f"Tried {tried} of 3" in done.stdout and "Failed" not in done.stdout
+        assert "cannot overrule the check of kernal: the kernels are kernel" in done.stderr
+    assert "Tried 0 of 3" in cli("tune", *words, env=env).stdout
+    assert cli_json("list", "--db", db)[0]["config"]["BLOCK"] == 32
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--tolerance", "0.02"], "a kernel and a number"),
+        (["--tolerance", "k=-1"], "a number from 0"),
+        (["--ignore", "k"], "a kernel and its arguments"),
+        (["linear", "--no-check", "linear"], "only a kernel's check"),
+    ],
+)
+def test_a_wrong_overrule_is_explained(words, message):
+    assert message in cli("tune", *words, expect=2).stderr
+
+
+@pytest.mark.parametrize("policy", [{}, {"TUNEDB_ON_MISS": "tune"}])
+def test_ranks_that_tune_at_once_end_on_one_config(env, db, tmp_path, policy):
+    meet = f"""
+from pathlib import Path
+Path({str(tmp_path)!r}, os.environ["FASTEST"] + ".ready").touch()
+while len([*Path({str(tmp_path)!r}).glob("*.ready")]) < 2: time.sleep(0.01)
+print(chosen(50), chosen(70))
+"""
+    _, script = program(tmp_path, "import tunedb; tunedb.patch_triton(); tunedb.autotune\n" + LIBRARY + meet)
+    env = env | policy | {"TUNEDB_DB": db, "DAWDLE": 0.05}
+    with ThreadPoolExecutor() as ranks:
+        first, second = ranks.map(lambda fastest: run(script, env=env | {"FASTEST": fastest}).stdout, (16, 64))
+    assert first == second
+
+
+def test_an_edited_kernel_is_compared_with_its_earlier_self_which_can_then_be_dropped(env, db, tmp_path):
+    def tuned(factor, name="program.py"):
+        text = LIBRARY.replace("2.0, BLOCK", f"{factor}, BLOCK") + "chosen(50)"
+        cli("tune", "--patch-triton", "--db", db, "--", *program(tmp_path, text, name), env=env)
+
+    def ops():
+        return {row["op"] for row in cli_json("list", "--db", db)}
+
+    tuned(2.0)
+    original, before = ops(), shutil.copy(db, tmp_path / "before.db")
+    tuned(3.0)
+    [edited] = ops() - original
+    for path, time_us in ((before, 10), (db, 20)):
+        query(path, "UPDATE measurements SET time_us = ?, spread_us = 0, samples = 16 WHERE failure IS NULL", time_us)
+    [change] = cli_json("diff", before, db, "--op", "kernel", "--fail-on-regression", expect=1)
+    assert (change["change"], change["op"], change["ratio"]) == ("slower", edited, 2)
+    assert cli_json("list", "kernel", "--db", db)[0]["op"] == edited
+    assert "prune --stale" in cli("doctor", "--db", db).stdout
+
+    tuned(2.0)  # the edit is undone
+    tuned(4.0, "namesake.py")
+    kept = ops() - {edited}
+    assert cli_json("prune", "--stale", "--db", db)["stale"]
+    assert ops() == kept and len(kept) == 2
+    assert "prune --stale" not in cli("doctor", "--db", db).stdout

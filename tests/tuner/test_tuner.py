@@ -289,5 +289,5 @@ def test_a_final_that_is_too_noisy_to_unseat_a_slower_default_is_held_again_in_f
             return [middle - swing, middle + swing]
 
     screened = {c: Measurement(c, "", new_run(), "screen", us) for c, us in ((default, 195.0), (faster, 190.0))}
-    outcomes = rounds.final(Throttled(), None, screened, default, [], brief)
+    outcomes, _ = rounds.final(Throttled(), None, rounds.Entry(screened, default, []), brief)
     assert [outcome[:3] for outcome in outcomes.values()] == [(200, 2, 16), (185, 2, 16)]

@@ -3,13 +3,15 @@
 import json
 import logging
 import sys
+from collections import defaultdict
 from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from ..core import registry
+from ..core.errors import UsageError
 from ..core.files import descriptor_of
 
 NOTHING = "Nothing is tuned yet; `tunedb tune --quick` makes a start."
@@ -35,6 +37,14 @@ MaxContext = Annotated[int | None, typer.Option(metavar="N", help="Its longest s
 Device = Annotated[str | None, typer.Option(metavar="cpu|cuda:N", help="By default a GPU, or else the CPU.")]
 Timeout = Annotated[float, typer.Option(metavar="SECONDS", help="When a candidate counts as hung.")]
 PatchTriton = Annotated[bool, typer.Option("--patch-triton", help="Take over the program's triton.autotune kernels.")]
+Tolerances = Annotated[
+    list[str] | None,
+    typer.Option("--tolerance", metavar="KERNEL=0.02", help="The largest error of that kernel's configs."),
+]
+Ignored = Annotated[
+    list[str] | None, typer.Option("--ignore", metavar="KERNEL=ARG,...", help="Arguments of a kernel not to compare.")
+]
+Unchecked = Annotated[list[str] | None, typer.Option("--no-check", metavar="KERNEL", help="Accept all of its configs.")]
 Force = Annotated[bool, typer.Option("--force", help="Write over an input, a database or other results.")]
 Imports = Annotated[
     list[str] | None, typer.Option("--import", metavar="FILE", help="A .py file or a module that declares ops.")
@@ -44,6 +54,23 @@ Imports = Annotated[
 def import_all(modules: list[str] | None) -> None:
     for module in modules or ():
         registry.import_ops(module)
+
+
+def checks_of(tolerances: list[str] | None, ignored: list[str] | None, unchecked: list[str] | None) -> dict[str, Any]:
+    """The three options as the `check` of `tunedb.tune`."""
+    check: dict[str, Any] = defaultdict(dict)
+    for text in tolerances or ():
+        kernel, _, number = (part.strip() for part in text.partition("="))
+        try:
+            check[kernel]["tolerance"] = float(number[:-1]) / 100 if number.endswith("%") else float(number)
+        except ValueError:
+            raise UsageError(f"--tolerance {text} must be a kernel and a number, as in my_kernel=0.02") from None
+    for text in ignored or ():
+        kernel, _, names = text.partition("=")
+        if not (listed := names.replace(",", " ").split()):
+            raise UsageError(f"--ignore {text} must be a kernel and its arguments, as in my_kernel=partial_ptr")
+        check[kernel.strip()].setdefault("ignore", []).extend(listed)
+    return {**check, **dict.fromkeys(unchecked or (), False)}
 
 
 def beside(out: Path | None) -> AbstractContextManager[object]:

@@ -14,7 +14,7 @@ from ..core import hardware, registry, settings
 from ..core.errors import TunedbError
 from ..core.records import Target
 from ..core.version import __version__
-from ..lookup import staleness
+from ..lookup import staleness, versions
 from ..lookup.ranking import standings
 from ..report.results import newest
 from ..runtime import devices, triton_adapter
@@ -69,7 +69,15 @@ def _database(reader: Reader, target: Target) -> Iterator[Finding]:
         yield Finding("error", "database", f"{reader.path} is damaged: {damage[0]}")
         return
     yield Finding("ok", "database", f"{reader.path}, format version {reader.version}")
+    replaced = versions.successors([reader], reader.op_names())
+    shipped = reader.path in settings.shipped_databases()
+    advice = "They serve wherever your own database has no rows" if shipped else "Tune again to refresh them"
     for spec in filter(None, map(reader.spec, reader.op_names())):
+        if spec.name in replaced:
+            yield Finding(
+                "warning", spec.name, f"an earlier version of {replaced[spec.name]}; `tunedb prune --stale` drops it"
+            )
+            continue
         tunings = newest(reader.tunings(spec)).values()
         op = registry.declared.get(spec.name)
         for measured in dict.fromkeys(tuning.target for tuning in tunings):
@@ -80,6 +88,6 @@ def _database(reader: Reader, target: Target) -> Iterator[Finding]:
             stale += [f"source of {backend}" for backend in edited]
             detail = f"{len(group)} problems on {measured.gpu}"
             if stale:
-                yield Finding("warning", spec.name, f"{detail}; stale: {', '.join(stale)}. Tune again to refresh them")
+                yield Finding("warning", spec.name, f"{detail}; stale: {', '.join(stale)}. {advice}")
             else:
                 yield Finding("ok", spec.name, detail)

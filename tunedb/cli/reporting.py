@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from ..core.checks import overrules_of
 from ..core.errors import TunedbError, UsageError
 from .common import (
     NOTHING,
@@ -15,14 +16,18 @@ from .common import (
     Device,
     Force,
     Gpu,
+    Ignored,
     Imports,
     Json,
     OnlyOps,
     Ops,
     Replay,
     Timeout,
+    Tolerances,
+    Unchecked,
     WorkloadFile,
     beside,
+    checks_of,
     import_all,
     print_json,
 )
@@ -74,6 +79,9 @@ def verify(
     ops: Ops = None,
     db: Db = None,
     replay: Replay = None,
+    tolerances: Tolerances = None,
+    ignored: Ignored = None,
+    unchecked: Unchecked = None,
     threshold: Threshold = 10.0,
     device: Device = None,
     timeout: Timeout = 60.0,
@@ -88,7 +96,9 @@ def verify(
 
     import_all(imports)
     with show_progress() as progress:
-        results = verify(ops or (), replay, threshold / 100, Options(db, device, timeout_s=timeout, progress=progress))
+        overrules = overrules_of(checks_of(tolerances, ignored, unchecked))
+        options = Options(db, device, timeout_s=timeout, progress=progress, overrules=overrules)
+        results = verify(ops or (), replay, threshold / 100, options)
     if as_json:
         print_json([asdict(result) for result in results])
     else:

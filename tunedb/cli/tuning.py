@@ -15,6 +15,7 @@ from ..core.errors import TunedbError
 from .common import (
     Db,
     Dtype,
+    Ignored,
     Imports,
     Json,
     MaxBatch,
@@ -26,7 +27,10 @@ from .common import (
     Replay,
     TensorParallel,
     Timeout,
+    Tolerances,
+    Unchecked,
     WorkloadFile,
+    checks_of,
     import_all,
     print_json,
 )
@@ -63,6 +67,9 @@ def tune(
     max_batch: MaxBatch = None,
     max_context: MaxContext = None,
     patch_triton: PatchTriton = False,
+    tolerances: Tolerances = None,
+    ignored: Ignored = None,
+    unchecked: Unchecked = None,
     db: Db = None,
     quick: Annotated[bool, typer.Option("--quick", help="Try a sample of the candidates.")] = False,
     retune: Annotated[bool, typer.Option("--retune", help="Measure again what is already stored.")] = False,
@@ -118,6 +125,7 @@ def tune(
                 dtype=dtype,
                 max_batch=max_batch,
                 max_context=max_context,
+                check=checks_of(tolerances, ignored, unchecked),
             )
     except KeyboardInterrupt:
         raise TunedbError("interrupted") from None

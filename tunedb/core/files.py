@@ -37,6 +37,22 @@ def _remove(lock: Path) -> None:
     lock.unlink(missing_ok=True)
 
 
+@contextmanager
+def exclusively(path: Path) -> Iterator[None]:
+    """One process at a time, by a lock file that is beside `path` meanwhile."""
+    name = Path(os.path.realpath(path) + "-lock")
+    name.parent.mkdir(parents=True, exist_ok=True)
+    while True:
+        with name.open("a") as lock:
+            fcntl.lockf(lock, fcntl.LOCK_EX)
+            if os.fstat(lock.fileno()).st_nlink:  # or else the process before has removed it
+                try:
+                    yield
+                finally:
+                    name.unlink(missing_ok=True)
+                return
+
+
 def descriptor_of(path: Path) -> int | None:
     """The open file of this process that a name such as `/dev/stdout` stands for."""
     for _ in range(40):  # as many links as Linux follows

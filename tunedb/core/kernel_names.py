@@ -9,6 +9,7 @@ from .records import Value
 from .shapes import MAX_SIZE
 
 BACKEND = "triton"
+ABSENT = "absent_args"  # the trait that names the arguments that are None, where a tensor might have been
 
 # Options that older Tritons had, or that a config need not set. At 0, False or None they say nothing.
 _DORMANT = {"maxnreg", "pre_hook", "ir_override", "enable_warp_specialization", "enable_persistent"}
@@ -18,6 +19,11 @@ _DORMANT |= {"num_buffers_warp_spec", "num_consumer_groups", "reg_dec_producer",
 def is_kernel(op: str) -> bool:
     """Whether this names a kernel, as in `add_kernel.3fa9c1d2`, and not a declared op."""
     return "." in op
+
+
+def plain_name(op: str) -> str:
+    """A kernel's name without its suffix."""
+    return op.rpartition(".")[0]
 
 
 def op_name(name: str, sizes: Iterable[str], body: str = "") -> str:

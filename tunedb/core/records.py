@@ -18,6 +18,7 @@ Match = Literal["pinned", "exact", "bucket", "nearest", "default"]
 Stage = Literal["screen", "final"]
 Failure = Literal["compile", "resources", "wrong", "overrun", "unstable", "error", "memory", "crash", "timeout"]
 
+REJECTED = ("wrong", "unstable")  # the failures of a candidate that ran safely
 IMPORTED = "imported from "  # how the method of a run begins whose rows another tool made
 
 _encode = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False).encode
@@ -298,6 +299,7 @@ class OpSpec:
     backends: Mapping[str, BackendSpec] = field(default_factory=dict)
     defaults: Mapping[str, Candidate] = field(default_factory=dict)  # by device type
     alike: Mapping[str, Sequence[Value]] = field(default_factory=dict)  # by trait: the values that lend each other rows
+    lineage: str = ""  # of a kernel: a hash of where it is defined, which the ops of its edited versions share
 
     def is_vendor(self, candidate: Candidate) -> bool:
         return candidate.backend in self.backends and self.backends[candidate.backend].vendor

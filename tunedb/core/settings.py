@@ -31,10 +31,11 @@ class ProgramJob(NamedTuple):
     since: str | None  # when retuning: rows from before this moment do not count
     timeout_s: float
     label: str | None
+    overrules: Mapping[str, Any]
 
 
 class Policy(NamedTuple):
-    on_miss: str
+    on_miss: str | None  # None if the user has not set it
     disabled: bool
     batch_invariant: bool
     recording: Path | None
@@ -47,11 +48,16 @@ class Policy(NamedTuple):
 
     @property
     def interpolates(self) -> bool:
-        return self.on_miss in ("nearest", "tune")
+        return self.on_miss in (None, "nearest", "tune")
 
     @property
     def tunes(self) -> bool:
         return self.on_miss == "tune" and not self.disabled and not self.batch_invariant
+
+    @property
+    def tunes_patched(self) -> bool:
+        """Whether a patched kernel that has no usable row is tuned on the spot."""
+        return self.on_miss is None and not (self.disabled or self.batch_invariant or self.recording)
 
 
 def as_paths(paths: Paths) -> list[Path]:
@@ -71,7 +77,8 @@ def policy() -> Policy:
     """Read once: at the first call of an op, and again after each `tunedb.configure`."""
     invariant = _configured.get("batch_invariant")
     job = ProgramJob(*json.loads(os.environ[JOB])) if os.environ.get(JOB) else None
-    on_miss = _configured.get("on_miss") or _on_miss(os.environ.get("TUNEDB_ON_MISS") or "nearest", "TUNEDB_ON_MISS")
+    variable = os.environ.get("TUNEDB_ON_MISS")
+    on_miss = _configured.get("on_miss") or (_on_miss(variable, "TUNEDB_ON_MISS") if variable else None)
     return Policy(
         "tune" if job else on_miss,
         _flag("TUNEDB_DISABLE"),

@@ -27,8 +27,9 @@ _encode = json.JSONEncoder(separators=(",", ":")).encode
 def lines(item: Item) -> str:
     if isinstance(item, OpSpec):
         declared = json.loads(json.dumps(codec.spec_fields(item), sort_keys=True)) | {"sizes": [*item.sizes.items()]}
-        alike = declared.pop("alike")  # beside the rest, where a release that lacks it looks past it
-        return _encode({"declare": declared} | ({"alike": alike} if alike else {})) + "\n"
+        # Beside the rest, where a release that lacks them looks past them.
+        optional = {name: value for name in codec.OPTIONAL if (value := declared.pop(name))}
+        return _encode({"declare": declared} | optional) + "\n"
     if isinstance(item, Override):
         where = _problem(item.problem) if item.problem else {}
         return _encode({item.kind: item.op, "gpu": item.gpu, **where, **_candidate(item.candidate)}) + "\n"
@@ -97,9 +98,8 @@ def _items(values: Iterable[dict[str, Any]]) -> Iterator[Item]:
         if "end" in value:
             return
         if "declare" in value:
-            spec = codec.spec_of(
-                **value["declare"] | {"sizes": dict(value["declare"]["sizes"])}, alike=value.get("alike")
-            )
+            declared = value["declare"] | {"sizes": dict(value["declare"]["sizes"])}
+            spec = codec.spec_of(**declared, **{name: value.get(name) for name in codec.OPTIONAL})
             yield specs.setdefault(spec.name, spec)
             continue
         kind: Any = next((kind for kind in ("op", "pin", "ban") if kind in value), None)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from itertools import chain, repeat
 from typing import NamedTuple
 
-from ..core.kernel_names import is_kernel
+from ..core.kernel_names import ABSENT, is_kernel
 from ..core.records import OpSpec, Target, Traits, Tuning, Value
 from ..core.shapes import dtype_of
 from .staleness import same_gpu
@@ -42,6 +42,8 @@ def trait_difference(spec: OpSpec, theirs: Traits, ours: Traits) -> Difference |
             continue
         if is_kernel(spec.name) and (widths := _widths(value)) and widths == _widths(other):
             roles.append("other_dtype")
+        elif is_kernel(spec.name) and name == ABSENT:
+            roles.append("other_variant")
         elif value not in (alike := spec.alike.get(name, ())) or other not in alike:
             return None
         elif dtype_of(value):

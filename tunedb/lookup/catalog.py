@@ -8,9 +8,11 @@ from typing import Self
 
 from ..core import hardware, registry, settings
 from ..core.errors import DatabaseError, UsageError
+from ..core.kernel_names import plain_name
 from ..core.records import Candidate, Choice, Declared, OpSpec, Override, Problem, Target, Traits, Tuning
 from ..core.shapes import Shape, dtype_of, problem_of
 from ..store.reader import Reader
+from . import versions
 from .borrowing import trait_difference
 from .ladder import Ladder, Offer
 from .staleness import same_gpu
@@ -88,8 +90,8 @@ class Catalog:
 
     def _unlisted_spec(self, op: str) -> OpSpec:
         """An installed op that has no rows, or a kernel that is named without its suffix."""
-        kernels = [name for name in self.op_names() if op and name.rpartition(".")[0] == op]
-        if len(kernels) > 1:
+        kernels = self.kernels_called(op)
+        if len(kernels := sorted({*kernels} - {*versions.successors(self.readers, kernels)})) > 1:
             raise UsageError(f"several kernels are called {op}; name one of: {', '.join(kernels)}")
         if kernels:
             return self.spec(kernels[0])
@@ -120,11 +122,12 @@ class Catalog:
     def stored_candidates(self, op: str) -> list[Candidate]:
         return [candidate for reader in self.readers for candidate in reader.candidates(self.spec(op).name)]
 
+    def kernels_called(self, name: str) -> list[str]:
+        return [op for op in self.op_names() if name and plain_name(op) == name]
+
     def kernel_with_source(self, name: str, sizes: Collection[str], source: str) -> str | None:
         """The stored op of a kernel called `name` that has these sizes, and rows of this very code."""
-        alike = (
-            op for op in self.op_names() if op.rpartition(".")[0] == name and self.spec(op).sizes.keys() == {*sizes}
-        )
+        alike = (op for op in self.kernels_called(name) if self.spec(op).sizes.keys() == {*sizes})
         return next((op for op in alike if any(reader.has_source(op, source) for reader in self.readers)), None)
 
     def ladder(self, problem: Problem, target: Target, op: Declared | None = None) -> Ladder:
@@ -157,6 +160,15 @@ class Catalog:
             tunings = [t for reader in self.readers for t in reader.tunings(spec, problem.traits) if t.run.origin]
             self._ladders[key] = Ladder(spec, target, problem.traits, tunings, self.overrides(problem.op))
         return self._ladders.get((problem.op, problem.traits, target))
+
+    def earliest_ladder(self, problem: Problem, target: Target, op: Declared) -> Ladder | None:
+        """Of the rows that version 0.1 stored, if there are any."""
+        if (key := (problem.op, problem.traits, target, op, "0.1")) not in self._ladders:
+            stored = (t for reader in self.readers for t in reader.tunings(op.spec, problem.traits))
+            tunings = [t for t in stored if t.run.tunedb_version.startswith("0.1.")]
+            overrides = [override for reader in self.readers for override in reader.overrides(op.spec)]
+            self._ladders[key] = Ladder(op.spec, target, problem.traits, tunings, overrides, op.is_current)
+        return self._ladders[key] if self._ladders[key].points else None
 
     def _default_needs_code(self, op: str, default: Candidate) -> bool:
         """A vendor library takes every problem. Which of its own kernels an op falls back on, only it can say."""

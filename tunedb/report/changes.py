@@ -1,11 +1,13 @@
 """What differs between two databases."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from ..core.records import Measurement, Tuning
+from ..core.kernel_names import plain_name
+from ..core.records import Measurement, OpSpec, Problem, Tuning
 from ..lookup.catalog import Catalog
 from ..lookup.ranking import standings, within_noise
+from ..lookup.versions import kin, successors
 from .results import Result, result_of, tuned
 
 
@@ -32,12 +34,37 @@ class Change:
 
 def between(a: Catalog, b: Catalog, threshold: float, ops: list[str], gpu: str | None) -> tuple[list[Change], int]:
     """The changes, and how many problems have none. A time has changed if by over `threshold` and over its noise."""
-    old, new = ({(t.target.gpu, t.problem): t for t in tuned(side)} for side in (a, b))
+    old, new = _standing(a, b), _standing(b, a)
     both = Catalog([reader.path for side in (a, b) for reader in side.readers])
-    names, model = [both.spec(op).name for op in ops], gpu and both.target(gpu).gpu
-    keys = [key for key in old | new if model in (None, key[0]) and (not names or key[1].op in names)]
+    names = {name for op in ops for name in both.kernels_called(op) or [both.spec(op).name]}
+    model = gpu and both.target(gpu).gpu
+    keys = [
+        key
+        for key in old | new
+        if model in (None, key[0]) and (not names or names & {s[key].problem.op for s in (old, new) if key in s})
+    ]
     changes = [change for key in keys if (change := _change(old.get(key), new.get(key), threshold))]
     return changes, len(keys) - len(changes)
+
+
+def _standing(side: Catalog, other: Catalog) -> dict[tuple[str, Problem], Tuning]:
+    """Of each kernel, only its last version. That goes under its plain name, if the other side has another version."""
+    ops, theirs = _current(side), _current(other)
+    ours_only, theirs_only = (
+        [kin(specs[op]) for op in specs.keys() - rest] for specs, rest in ((ops, theirs), (theirs, ops))
+    )
+    edited = {op for op in ops.keys() - theirs if ours_only.count(kin(ops[op])) == theirs_only.count(kin(ops[op])) == 1}
+    return {
+        (t.target.gpu, replace(t.problem, op=plain_name(op)) if op in edited else t.problem): t
+        for op in ops
+        for t in tuned(side, [op])
+    }
+
+
+def _current(catalog: Catalog) -> dict[str, OpSpec]:
+    specs = {op: catalog.spec(op) for op in catalog.op_names()}
+    replaced = successors(catalog.readers, specs, vouched=[op for op, spec in specs.items() if not spec.lineage])
+    return {op: spec for op, spec in specs.items() if op not in replaced}
 
 
 def _winner(tuning: Tuning | None) -> tuple[Result, Measurement] | None:
@@ -60,7 +87,7 @@ def _change(old: Tuning | None, new: Tuning | None, threshold: float) -> Change 
         kind = "slower"
     elif ratio and 1 / ratio > 1 + threshold and not within_noise(was, now):
         kind = "faster"
-    return Change(before.op, before.gpu, before.shape, kind, before, after, ratio, default_ratio) if kind else None
+    return Change(after.op, before.gpu, before.shape, kind, before, after, ratio, default_ratio) if kind else None
 
 
 def _ratio(new: float | None, old: float | None) -> float | None:

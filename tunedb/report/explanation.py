@@ -3,8 +3,9 @@
 from contextlib import suppress
 from dataclasses import asdict
 from itertools import islice
-from typing import Any
+from typing import Any, get_args
 
+from ..core.checks import Basis, Check
 from ..core.errors import UsageError
 from ..core.records import Candidate, Tuning
 from ..core.shapes import Shape, problem_of
@@ -29,6 +30,7 @@ def explain(catalog: Catalog, op: str, shape: Shape, gpu: str | None) -> dict[st
             others.append(_described(offer))
             if offer.match == "default":
                 break
+    check = _check(problem.op, chosen)
     origins = sorted({tuning.run.origin for tuning in chosen.basis if tuning.run.origin})
     return {
         "op": problem.op,
@@ -37,9 +39,19 @@ def explain(catalog: Catalog, op: str, shape: Shape, gpu: str | None) -> dict[st
         **_described(chosen),
         "origin": ", ".join(origins) or None,
         "checked": not origins,
+        "check": check.basis,
+        "doubts": check.doubts or None,
         "runners_up": others,
         "measured": [_evidence(tuning, chosen.candidate) for tuning in chosen.basis],
     }
+
+
+def _check(op: str, chosen: Offer) -> Check:
+    """The weakest of its checks on the problems behind the choice."""
+    rows = [row for tuning in chosen.basis if (row := standings(tuning).rows.get(chosen.candidate))]
+    checks = [Check.of(op, row) for row in rows]
+    nothing = Check("unchecked", "no measurement is behind this choice")
+    return max(checks, key=lambda check: (get_args(Basis).index(check.basis), check.doubts), default=nothing)
 
 
 def _described(offer: Offer) -> dict[str, Any]:
@@ -55,7 +67,13 @@ def _evidence(tuning: Tuning, chosen: Candidate) -> dict[str, Any]:
         "default_us": table.times.get(tuning.default) if tuning.default else None,
         "passed": len(table.ranked),
         "failures": [
-            {"backend": m.candidate.backend, "config": m.candidate.config, "failure": m.failure, "reason": m.reason}
+            {
+                "backend": m.candidate.backend,
+                "config": m.candidate.config,
+                "failure": m.failure,
+                "reason": m.reason,
+                "time_us": m.time_us,
+            }
             for m in table.failed
         ],
         "exhaustive": tuning.exhaustive,

@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from ..core.checks import Basis, Check
 from ..core.records import OpSpec, Problem, Target, Tuning
 from ..lookup.catalog import Catalog
 from ..lookup.ranking import Standings, standings
@@ -28,7 +29,10 @@ class Result:
     exhaustive: bool = False
     tuned_at: str | None = None
     origin: str | None = None  # the format that it was imported from
-    checked: bool = True
+    checked: bool = True  # whether tunedb ran it
+    check: Basis | None = None
+    doubts: str | None = None  # what the check left open
+    rejected_us: float | None = None  # the time of the fastest config that the check rejected
 
 
 @dataclass
@@ -54,6 +58,7 @@ def result_of(spec: OpSpec, tuning: Tuning, table: Standings | None = None) -> R
     vendors = [t for c, t in table.times.items() if spec.is_vendor(c)]
     time_us = table.times.get(winner) if winner else None
     default_us = table.times.get(tuning.default) if tuning.default else None
+    check = Check.of(problem.op, table.ranked[0]) if table.ranked else None
     return Result(
         problem.op,
         tuning.target.gpu,
@@ -69,6 +74,9 @@ def result_of(spec: OpSpec, tuning: Tuning, table: Standings | None = None) -> R
         None if tuning.run.origin else tuning.run.started_at,
         tuning.run.origin,
         not tuning.run.origin,
+        check.basis if check else None,
+        (check.doubts if check else None) or None,
+        min((m.time_us for m in table.failed if m.time_us), default=None),
     )
 
 

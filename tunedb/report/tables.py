@@ -11,6 +11,8 @@ from ..lookup.narrowing import Loss
 from ..lookup.neighbours import NEIGHBOURS
 from .results import JobReport, Result
 
+NOTABLE = 1.03  # a rejected config had only a short look, which may be off by so much
+
 
 def plain(value: object) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))
@@ -58,7 +60,7 @@ def print_results(results: Sequence[Result]) -> None:
             notes.append(f"Gain over the default: {geometric_mean(gains):.2f}x (geomean).")
         if failed := sum(row.failed for row in rows):
             notes.append(f"Failed candidates: {failed}; `tunedb explain` gives the reasons.")
-        notes += import_notes(rows)
+        notes += import_notes(rows) + _check_notes(rows)
         if partial := sum(row.backend is not None and row.checked and not row.exhaustive for row in rows):
             notes.append(f"Not every candidate was tried for {partial} of these, marked *.")
         say(" ".join(notes))
@@ -67,6 +69,20 @@ def print_results(results: Sequence[Result]) -> None:
 def import_notes(results: Iterable[Result]) -> list[str]:
     origins = Counter(result.origin for result in results if result.origin)
     return [f"Imported from {origin}, and unchecked: {count}." for origin, count in origins.items()]
+
+
+def _check_notes(results: Sequence[Result]) -> list[str]:
+    doubts = Counter((r.check, r.doubts) for r in results if r.doubts and not r.origin)
+    notes = [
+        f"{'Unchecked' if check == 'unchecked' else 'In doubt'} for {n}: {why}." for (check, why), n in doubts.items()
+    ]
+    costs = [r.time_us / r.rejected_us for r in results if r.time_us and r.rejected_us]
+    if costs := [cost for cost in costs if cost > NOTABLE]:
+        notes.append(
+            f"For {len(costs)}, the check rejected a config that is up to {max(costs):.2f}x as fast. "
+            "If it is right after all, tune with --tolerance, --ignore or --no-check."
+        )
+    return notes
 
 
 def _result_row(result: Result) -> list[str]:
@@ -110,6 +126,8 @@ def print_explanation(found: Mapping[str, Any]) -> None:
     say(f"  stale:  {', '.join(found['stale']) or 'no'}")
     if found["origin"]:
         say(f"  origin: imported from {found['origin']}, and unchecked")
+    elif found["measured"]:
+        say(f"  check:  {': '.join(filter(None, [found['check'], found['doubts']]))}")
     if found["time_us"] is not None:
         say(f"  time:   {micros(found['time_us'])} µs")
     if gain := found["gain"]:
@@ -141,7 +159,8 @@ def print_explanation(found: Mapping[str, Any]) -> None:
             + ", ".join(f"{count} {kind}" for kind, count in Counter(f["failure"] for f in failures).items())
         )
         for failure in failures[:5]:
-            say(f"  {candidate(failure['backend'], failure['config'])}: {failure['reason']}")
+            took = f" ({micros(failure['time_us'])} µs)" * bool(failure["time_us"])
+            say(f"  {candidate(failure['backend'], failure['config'])}{took}: {failure['reason']}")
 
 
 def print_evaluations(reports: Sequence[Mapping[str, Any]]) -> None:

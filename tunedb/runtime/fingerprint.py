@@ -32,17 +32,22 @@ class Source:
 
     @cached_property
     def fingerprint(self) -> str:
-        return self._hash(literal=False)[:_DIGITS]
+        return hashlib.sha256(self._text.encode()).hexdigest()[:_DIGITS]
 
     def matches(self, stored: str) -> bool:
         return stored == (self._literal if len(stored) == _LITERAL_DIGITS else self.fingerprint)
 
+    def mentions(self, name: str) -> bool:
+        return repr(name) in self._text
+
+    @cached_property
+    def _text(self) -> str:
+        return "\n".join(_describe(self._function, set(), False, root=True))
+
     @cached_property
     def _literal(self) -> str:
-        return self._hash(literal=True)[:_LITERAL_DIGITS]
-
-    def _hash(self, literal: bool) -> str:
-        return hashlib.sha256("\n".join(_describe(self._function, set(), literal, root=True)).encode()).hexdigest()
+        text = "\n".join(_describe(self._function, set(), True, root=True))
+        return hashlib.sha256(text.encode()).hexdigest()[:_LITERAL_DIGITS]
 
 
 def own_text(function: FunctionType) -> str:

@@ -194,10 +194,12 @@ def how_to_tune(problem: Problem) -> str:
     return f"tunedb tune {problem.op} --shape {to_text(problem.shape)}"
 
 
-def tune_if_asked(problem: Problem, target: Target, ladder: Iterator[Offer], *what: object) -> int | None:
-    """Once for each problem, if the settings ask for it. Gives the number of candidates tried, or None."""
+def tune_if_asked(
+    problem: Problem, target: Target, ladder: Iterator[Offer], *what: object, is_due: bool = False
+) -> int | None:
+    """Once for each problem, if the settings ask for it or it `is_due`. Gives the candidates tried, or None."""
     policy = settings.policy()
-    if not policy.tunes or not problem.work or (problem, target) in _tried_tuning:
+    if not (policy.tunes or is_due) or not problem.work or (problem, target) in _tried_tuning:
         return None
     _tried_tuning.add((problem, target))
     # A job tunes all of an installed op's problems together, once the program has ended.

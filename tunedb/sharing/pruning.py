@@ -6,8 +6,9 @@ from contextlib import closing
 from pathlib import Path
 
 from ..core import hardware, registry, settings
+from ..core.kernel_names import is_kernel
 from ..core.records import Batch, Measurement, OpSpec
-from ..lookup import staleness, thinning
+from ..lookup import staleness, thinning, versions
 from ..lookup.catalog import Catalog
 from ..store.bulk import BulkWriter
 from ..store.reader import Reader
@@ -18,9 +19,11 @@ def prune(db: Path | None, ops: Sequence[str], *, stale: bool, losing: bool, dry
     """Drop the rows that a later run replaced, and those asked for. Gives the measurements dropped, by reason."""
     path, counts = db or settings.writable_database(), Counter[str]()
     with Catalog(path) as catalog:
-        names = [catalog.spec(op).name for op in ops] or catalog.op_names()
+        names = [
+            name for op in ops for name in catalog.kernels_called(op) or [catalog.spec(op).name]
+        ] or catalog.op_names()
         specs = [*filter(None, map(catalog.stored_spec, names))]
-        is_stale = _stale_test(catalog, specs) if stale else None
+        is_stale = _stale_test(catalog, specs, ops) if stale else None
     with closing(Reader(path)) as reader:
         changes = (change for spec in specs for change in _changes(reader, spec, is_stale, losing, counts))
         if dry_run:
@@ -61,8 +64,15 @@ def _size(batches: Sequence[Batch]) -> int:
     return sum(len(batch.rows) for batch in batches)
 
 
-def _stale_test(catalog: Catalog, specs: Sequence[OpSpec]) -> Callable[[Batch, Measurement], bool]:
-    """What would be labelled stale on this machine. Of another GPU's rows, only the source can be judged."""
+def _stale_test(
+    catalog: Catalog, specs: Sequence[OpSpec], named: Sequence[str]
+) -> Callable[[Batch, Measurement], bool]:
+    """What would be labelled stale on this machine. Of another GPU's rows, only the source can be judged.
+
+    A kernel's code is not at hand, so the version that was tuned last stands for it.
+    """
+    replaced = versions.successors(catalog.readers, catalog.op_names(), vouched=named)
+    sources = {spec.name: _last_source(catalog, spec.name) for spec in specs if is_kernel(spec.name)}
     ops = {spec.name: registry.load(spec.name) for spec in specs if spec.name in registry.names()}
     here = [catalog.target(None), hardware.cpu_target()]
 
@@ -70,7 +80,14 @@ def _stale_test(catalog: Catalog, specs: Sequence[OpSpec]) -> Callable[[Batch, M
         if batch.run.origin:
             return False
         op = ops.get(batch.problem.op)
-        edited = op is not None and not op.is_current(m)
+        last = sources.get(batch.problem.op, "")  # fingerprints of two lengths are of two kinds, and say nothing
+        edited = not op.is_current(m) if op else len(last) == len(m.source) and last != m.source
+        edited = edited or batch.problem.op in replaced
         return edited or any(staleness.same_gpu(batch.target, t) and staleness.stale(batch.target, t) for t in here)
 
     return is_stale
+
+
+def _last_source(catalog: Catalog, op: str) -> str:
+    last = max(catalog.tunings(op), key=lambda tuning: tuning.run.age, default=None)
+    return next((m.source for m in last.origin.load(last.row, False) if m.run.uid == last.run.uid), "") if last else ""

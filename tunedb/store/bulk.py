@@ -46,7 +46,8 @@ _ORPHANS = """
         AND id NOT IN (SELECT problem_id FROM overrides WHERE problem_id NOT NULL);
     DELETE FROM candidates WHERE id NOT IN (SELECT candidate_id FROM measurements);
     DELETE FROM runs WHERE id NOT IN (SELECT run_id FROM measurements);
-    DELETE FROM targets WHERE id NOT IN (SELECT target_id FROM measurements)"""
+    DELETE FROM targets WHERE id NOT IN (SELECT target_id FROM measurements);
+    DELETE FROM ops WHERE instr(name, '.') AND name NOT IN (SELECT op FROM problems UNION SELECT op FROM overrides)"""
 
 
 class BulkWriter(Writer):
@@ -124,7 +125,9 @@ class BulkWriter(Writer):
         ours, theirs = codec.spec_fields(a), codec.spec_fields(b)
         rules = {"traits": values, "trait_defaults": refuse, "backends": later, "defaults": later, "alike": later}
         fields = ours | {name: _union(ours[name], theirs[name], rule) for name, rule in rules.items()}
-        return replace(codec.spec_of(**fields), sizes=max(a.sizes, b.sizes, key=json.dumps))
+        return replace(
+            codec.spec_of(**fields), sizes=max(a.sizes, b.sizes, key=json.dumps), lineage=max(a.lineage, b.lineage)
+        )
 
 
 def _union(a: Mapping[str, Any], b: Mapping[str, Any], settle: Callable[[Any, Any], Any]) -> dict[str, Any]:

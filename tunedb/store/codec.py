@@ -103,7 +103,14 @@ _ENDLESS = (float("inf"), float("-inf"))
 
 
 def spec_of(
-    name: Any, sizes: Any, traits: Any, trait_defaults: Any, backends: Any, defaults: Any, alike: Any = None
+    name: Any,
+    sizes: Any,
+    traits: Any,
+    trait_defaults: Any,
+    backends: Any,
+    defaults: Any,
+    alike: Any = None,
+    lineage: Any = None,
 ) -> OpSpec:
     lists = [*traits.values(), *(alike := alike or {}).values()]
     if not all(map(is_buckets, sizes.values())) or not all(type(values) is list for values in lists):
@@ -118,14 +125,17 @@ def spec_of(
         ):
             raise ValueError(f"the back ends of {name} are malformed")
     candidates = {device: candidate_of(**candidate) for device, candidate in defaults.items()}
-    return OpSpec(text(name), sizes, traits, dict(trait_defaults.items()), specs, candidates, alike)
+    return OpSpec(
+        text(name), sizes, traits, dict(trait_defaults.items()), specs, candidates, alike, text(lineage or "")
+    )
 
 
-SPEC_ROW = "SELECT * FROM ops WHERE name = ?"  # a file may lack the last column, `alike`
+SPEC_ROW = "SELECT * FROM ops WHERE name = ?"
+OPTIONAL = "alike", "lineage"  # the last columns. A file gains them with the first op that needs one
 
 
 def spec_of_row(name: str, *columns: str | None) -> OpSpec:
-    return spec_of(name, *(json.loads(column or "null") for column in columns[:6]))
+    return spec_of(name, *(json.loads(column or "null") for column in columns[:7]))
 
 
 def spec_fields(spec: OpSpec) -> dict[str, Any]:

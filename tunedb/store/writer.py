@@ -104,8 +104,10 @@ class Writer:
 
     def _put_spec(self, spec: OpSpec) -> None:
         row = {name: value if name == "name" else json.dumps(value) for name, value in codec.spec_fields(spec).items()}
-        if not spec.alike and "alike" not in self._db.table("ops").columns_dict:
-            del row["alike"]  # a file gains that column with the first op that needs it
+        for name in reversed(codec.OPTIONAL):
+            if getattr(spec, name) or name in self._db.table("ops").columns_dict:
+                break
+            del row[name]
         self._db.table("ops").upsert(row, pk="name", alter=True)
 
     def _put_override(self, override: Override, ignoring: Sequence[str]) -> None:

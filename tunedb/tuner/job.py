@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 
 from ..core import settings
+from ..core.checks import GivenChecks, overrules_of
 from ..core.errors import UsageError
 from ..core.shapes import Shape
 from ..report.results import JobReport
@@ -41,6 +42,7 @@ def tune(
     max_batch: int | None = None,
     max_context: int | None = None,
     replay: settings.PathLike | None = None,
+    check: GivenChecks | None = None,
 ) -> JobReport:
     """Check and time every legal candidate of `ops` on `shapes`, and store the results. Stored work is not repeated.
 
@@ -63,11 +65,14 @@ def tune(
     model: a `config.json`, its folder, or a Hugging Face id. What that model calls is added to the workload.
     tensor_parallel, quantize, dtype, max_batch, max_context: how the model will be run.
     replay: a folder from `tunedb record --replay`. It names code to import, so it must be one that you trust.
+    check: overrules the check of the kernels that it names, as for `patch_triton`.
     """
     if IN_CHILD in os.environ:
         raise UsageError("tune() was called inside one of its own workers")
     budget_s, shown = None if budget is None else seconds_of(budget), progress or (lambda *_: None)
-    options = Options(db, device, quick, retune, dry_run, timeout, label, shown, budget_s, ray, shard_of(shard))
+    options = Options(
+        db, device, quick, retune, dry_run, timeout, label, shown, budget_s, ray, shard_of(shard), overrules_of(check)
+    )
     names = [ops] if isinstance(ops, str) else list(ops)
     listed = [shapes] if isinstance(shapes, str | Mapping) else list(shapes)
     how = models.Serving(tensor_parallel, quantize, dtype, max_batch, max_context)
@@ -75,7 +80,7 @@ def tune(
     if command is None:
         if patch_triton:
             raise UsageError("--patch-triton is for a program: tunedb tune --patch-triton -- python train.py")
-        return tune_selection(select(names, listed, workload, replay, model, how), options)
+        return tune_selection(select(names, listed, workload, replay, model, how).overruled(options.overrules), options)
     if names or listed or (workload, model, replay) != (None, None, None) or device or dry_run:
         raise UsageError(
             "a command decides what is tuned: give it no op, shape, workload, replay, model, device or dry run"

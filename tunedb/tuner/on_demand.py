@@ -1,7 +1,8 @@
-"""Tuning in the middle of a program's call: for `on_miss="tune"`, and under `tunedb tune -- COMMAND`."""
+"""Tuning in the middle of a call: for `on_miss="tune"`, a patched kernel with no rows, or `tunedb tune -- COMMAND`."""
 
 import logging
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,11 @@ from typing import Any
 import torch
 
 from ..core import settings
-from ..core.errors import TunedbError
+from ..core.errors import DatabaseError, TunedbError
+from ..core.files import exclusively
+from ..core.kernel_names import plain_name
 from ..core.records import Problem, Target
+from ..lookup import versions
 from ..lookup.buckets import bucket_of
 from ..runtime import devices, triton_adapter
 from ..runtime.dropin.call import KernelCall
@@ -40,10 +44,28 @@ def tune_now(what: Problem | KernelCall, where: Any) -> int:
     if what is not problem and where >= 0 and torch.cuda.is_current_stream_capturing():
         log.warning("%s stays untuned: its first call is inside a CUDA graph capture", problem)
         return 0
-    if job is None:
+    if job:
+        with Journal(job).turn():
+            return _tune(what, where, job)
+    if settings.policy().tunes:
         log.warning("tuning %s now, since on_miss is 'tune'", problem)
-    with Journal(job).turn() if job else nullcontext():
-        return _tune_op(what, where, job) if isinstance(what, Problem) else _tune_kernel(what, where, job)
+    try:
+        with exclusively(settings.writable_database()):  # so ranks take turns, and the later ones find it tuned
+            return _tune(what, where, None)
+    except (DatabaseError, OSError) as error:
+        if settings.policy().tunes:
+            raise
+        log.warning("%s cannot be stored: %s", problem, error)
+        return 0
+
+
+def _tune(what: Problem | KernelCall, where: Any, job: settings.ProgramJob | None) -> int:
+    return _tune_op(what, where, job) if isinstance(what, Problem) else _tune_kernel(what, where, job)
+
+
+@cache
+def _say_where(path: Path) -> None:
+    log.warning("patched kernels that have no rows are tuned at their first call, and stored in %s", path)
 
 
 def _tune_op(problem: Problem, device: torch.device, job: settings.ProgramJob | None) -> int:
@@ -74,10 +96,17 @@ def _tune_kernel(call: KernelCall, index: int, job: settings.ProgramJob | None) 
         writer.declare(call.op.spec)
         with closing(Reader(writer.path)) as reader:
             problem, task = _task(case, target, reader, job)
+            kin = [op for op in reader.op_names() if plain_name(op) == plain_name(problem.op)]
+            if task.screened and problem.op in versions.successors([reader], kin):
+                task = replace(task, done=False)  # an edit was undone: a new final makes this the last version again
         if journal:
             journal.note(Reached(problem, target, len(task.legal)))
         if task.done:
+            if not task.screened:
+                log.warning("%s stays untuned: each config has failed before. --retune tries them again", problem)
             return 0
+        if not settings.policy().tunes:
+            _say_where(writer.path)
         worker = stack.enter_context(closing(Worker(torch.device("cpu") if index < 0 else torch.device("cuda", index))))
         try:
             monitor = _monitor(case.function, worker.open(case), index, job and job.label)

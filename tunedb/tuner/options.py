@@ -3,11 +3,12 @@
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 from ..core import settings
+from ..core.checks import Overrules
 from ..core.errors import UsageError
 from ..store.reader import Reader
 
@@ -27,6 +28,7 @@ class Options:
     budget_s: float | None = None
     ray: str | None = None
     shard: tuple[int, int] = 0, 1
+    overrules: Overrules = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not 0 < self.timeout_s <= 86400:

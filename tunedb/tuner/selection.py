@@ -5,7 +5,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ..core import registry, settings
+from ..core.checks import Overrules, overrule_for, unmatched
 from ..core.errors import UsageError
+from ..core.kernel_names import plain_name
 from ..core.records import Problem
 from ..core.shapes import Shape
 from ..workloads import models, replay_folder
@@ -19,6 +21,14 @@ class Selection(NamedTuple):
     shapes: Sequence[Shape] = ()
     lines: Sequence[workloads.Line] = ()
     calls: Sequence[replay_folder.Recorded] = ()
+
+    def overruled(self, overrules: Overrules) -> "Selection":
+        if complaint := unmatched(overrules, {call.entry["op"] for call in self.calls}):
+            raise UsageError(
+                complaint if self.calls else "only a kernel's check can be overruled: give --replay, or a command"
+            )
+        found = [(call, overrule_for(call.entry["op"], overrules)) for call in self.calls]
+        return self._replace(calls=[c._replace(entry=c.entry | {"overrule": o}) if o else c for c, o in found])
 
     def problems(self, costliest_first: bool) -> list[Problem]:
         """Those of declared ops, which are now imported."""
@@ -55,7 +65,7 @@ def select(
     if (workload, model, replay) != (None, None, None) and not (lines or calls):
         source = "workload" if replay is None else "replay folder"
         raise UsageError(f"the {source} has no problem{' of ' + ', '.join(names) if names else ''} to tune")
-    kernels = {name for call in calls for name in (call.entry["op"], call.entry["op"].rpartition(".")[0])}
+    kernels = {name for call in calls for name in (call.entry["op"], plain_name(call.entry["op"]))}
     for name in (names := [name for name in names if name not in kernels]):
         registry.require(name)
     for line in lines:

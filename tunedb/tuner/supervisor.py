@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..core import registry, settings
+from ..core.checks import unmatched
 from ..core.errors import TunedbError
 from ..core.files import scratch
 from ..core.records import now
@@ -29,7 +30,7 @@ def tune_program(command: Sequence[str], patch_triton: bool, options: Options) -
         pass  # the program reads it from its first call on
     with scratch() as folder:
         job = settings.ProgramJob(
-            str(folder), str(options.path), options.quick, since, options.timeout_s, options.label
+            str(folder), str(options.path), options.quick, since, options.timeout_s, options.label, options.overrules
         )
         status = _run_to_the_end(command, patch_triton, job, options.progress)
         reached, calls = Journal(job).reached(), call_counts.collected(folder)
@@ -44,6 +45,8 @@ def tune_program(command: Sequence[str], patch_triton: bool, options: Options) -
     if not report.problems:
         hint = "" if patch_triton else ". For kernels under @triton.autotune, add --patch-triton"
         raise TunedbError(f"{command[0]} ended with status {status or 0} and called nothing to tune{hint}")
+    if complaint := unmatched(options.overrules, {result.op for result in report.results}):
+        log.warning("%s", complaint)
     report.status, report.seconds = status or 0, time.monotonic() - started
     return report
 

@@ -63,7 +63,7 @@ def verify(ops: Sequence[str], replay: Path | None, threshold: float, options: O
             tunings = [*tuned(catalog, ops)]
             cases: list[Case] = [OpCase(t.problem) for t in tunings if t.problem.op in registry.names()]
         else:
-            selection = select(ops, replay=replay)
+            selection = select(ops, replay=replay).overruled(options.overrules)
             cases = [*cases_of(selection.calls), *map(OpCase, selection.problems(False))]
             wanted = {case.problem for case in cases}
             stored = sorted({problem.op for problem in wanted} & {*catalog.op_names()})

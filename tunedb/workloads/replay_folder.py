@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from ..core import settings
 from ..core.errors import UsageError
 from ..core.files import scratch
-from ..core.kernel_names import is_kernel
+from ..core.kernel_names import is_kernel, plain_name
 from ..core.records import to_text
 from . import workload
 
@@ -62,9 +62,7 @@ def read(path: settings.PathLike, ops: Collection[str] = ()) -> tuple[list[workl
         raise UsageError(f"{path} is a replay folder of version {version}, and this tunedb reads {VERSION}; upgrade it")
     lines = workload.read(folder / WORKLOAD)
     counts = {(line.op, repr(line.shape)): line.count for line in lines}
-    calls = [
-        call for call in replayable(folder) if not ops or {*ops} & {(op := call.entry["op"]), op.rpartition(".")[0]}
-    ]
+    calls = [call for call in replayable(folder) if not ops or {*ops} & {(op := call.entry["op"]), plain_name(op)}]
     calls.sort(key=lambda call: -counts.get((call.entry["op"], repr(call.entry["shape"])), 1) * call.size)
     return [line for line in lines if not is_kernel(line.op) and (not ops or line.op in ops)], calls
 

@@ -1,17 +1,18 @@
 """One call of a kernel, with all that it takes to choose its config, to launch it again, and to check it."""
 
-import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from heapq import merge
 from itertools import takewhile
+from math import inf
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from ...core import settings
+from ...core.checks import Overrule
 from ...core.errors import UsageError
+from ...core.kernel_names import ABSENT
 from ...core.records import Candidate, Problem, Target
 from ...lookup.catalog import Catalog
 from ...lookup.ladder import Ladder, Offer
@@ -32,6 +33,7 @@ class Checking(NamedTuple):
     pre_hook: Callable[..., Any] | None = None
     post_hook: Callable[..., Any] | None = None
     do_bench: Callable[..., Any] | None = None
+    overrule: Overrule | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,11 +60,12 @@ class KernelCall:
         return values[: len(self.args)], dict(zip(self.keywords, values[len(self.args) :], strict=True))
 
     def ladders(self, target: Target, catalog: Catalog) -> list[tuple[Ladder, Problem]]:
-        """The kernel's own, and those of what was imported for it."""
-        imported = [
-            (catalog.imported_ladder(p, target), p) for p in self.identity.as_imported(self.args, self.keywords)
-        ]
-        return [(catalog.ladder(self.problem, target, self.op), self.problem), *((a, p) for a, p in imported if a)]
+        """The kernel's own, and those of what was imported for it. Version 0.1 did not tell absent arguments apart."""
+        others = [(catalog.imported_ladder(p, target), p) for p in self.identity.as_imported(self.args, self.keywords)]
+        if self.problem[ABSENT]:
+            blind = self.op.spec.problem(self.problem.shape | {ABSENT: ""})
+            others.insert(0, (catalog.earliest_ladder(blind, target, self.op), blind))
+        return [(catalog.ladder(self.problem, target, self.op), self.problem), *((a, p) for a, p in others if a)]
 
     def offers(self, target: Target, catalog: Catalog) -> Iterator[Offer]:
         """The ladder, and then every config as a default, since any one may not fit this GPU."""
@@ -82,20 +85,9 @@ class KernelCall:
                 yield offer
         yield from (Offer(candidate, "default") for candidate in own.least_suspect(self.configs, self.problem))
 
-
-def map_tensors(name: str, value: Any, change: Callable[[str, Tensor], Tensor]) -> Any:
-    """An argument with each tensor changed, in tuples too, and under tensor descriptors and `triton.reinterpret`."""
-    if isinstance(value, Tensor):
-        return change(name, value)
-    if isinstance(value, tuple):
-        items = [map_tensors(f"{name}[{place}]", item, change) for place, item in enumerate(value)]
-        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
-    if isinstance(getattr(value, "base", None), Tensor):
-        value = copy.copy(value)
-        value.base = change(name, value.base)
-    return value
-
-
-def raw_bytes(tensor: Tensor) -> Tensor:
-    """All of its storage."""
-    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+    def timings(self, offer: Offer, target: Target, catalog: Catalog) -> dict[Any, list[float]]:
+        """As Triton keeps them: three quantiles in milliseconds. Only the offer's own problem or bucket has any."""
+        if offer.match not in ("exact", "bucket"):
+            return {}
+        times = catalog.ladder(self.problem, target, self.op).standings(offer.basis[0]).times
+        return {config: [times.get(candidate, inf) / 1e3] * 3 for candidate, config in self.configs.items()}

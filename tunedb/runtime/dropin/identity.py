@@ -1,5 +1,6 @@
 """A Triton kernel in the database's words: its op, a call's problem, and its configs as candidates."""
 
+import hashlib
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -11,9 +12,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...core.kernel_names import BACKEND, imported_shape, op_name, shape_of
-from ...core.records import BackendSpec, Buckets, Candidate, Measurement, OpSpec, Problem, Value
+from ...core.kernel_names import ABSENT, BACKEND, imported_shape, op_name, shape_of
+from ...core.records import REJECTED, BackendSpec, Buckets, Candidate, Measurement, OpSpec, Problem, Value
 from ...lookup.catalog import Catalog
+from ...lookup.ranking import standings
 from .. import triton_adapter
 from ..codegen import define
 from ..fingerprint import Source, own_text
@@ -53,23 +55,48 @@ class Identity:
         self._ops: dict[tuple[str, ...], KernelOp] = {}
         self.key = _key_function(parameters, self._keys, device_index)
 
-    def problem(self, key: Sequence[Any], default: Candidate, catalog: Catalog) -> tuple[KernelOp, Problem]:
-        """From what `key` gave for a call."""
+    def problem(
+        self, args: Sequence[Any], keywords: Mapping[str, Any], default: Candidate, catalog: Catalog
+    ) -> tuple[KernelOp, Problem]:
+        key, given = self.key(*args, **keywords), self._given(args, keywords)
         keys = {name: _plain(value) for name, value in zip(self._keys, key[1:], strict=False)}
         shape, sizes = shape_of(keys, [_plain(dtype) for dtype in key[1 + len(keys) :] if dtype is not None])
+        varying = {name: p for name, p in self._parameters.items() if not _is_constant(p) and name not in keys}
+        shape[ABSENT] = "+".join(name for name, p in varying.items() if given.get(name, p.default) is None)
         if sizes not in self._ops:
             spec = OpSpec(
                 self._op_name(sizes, catalog),
                 {size: self.naming.buckets.get(size, "exact") for size in sizes},
                 {name: [] for name in shape if name not in sizes},
+                {ABSENT: ""},
                 backends={BACKEND: BackendSpec(interpolate=self.naming.interpolate)},
                 defaults=dict.fromkeys(("cuda", "cpu"), default),
+                lineage=_lineage(self.function),
             )
             self._ops[sizes] = KernelOp(spec, self.code)
         return self._ops[sizes], self._ops[sizes].spec.problem(shape)
 
     def clear(self) -> None:
         self._ops.clear()
+
+    def stock_key(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Any, ...]:
+        """The key that Triton files this call under, in `Autotuner.cache`."""
+        given = self._given(args, keywords)
+        dtypes = [str(value.dtype) for value in given.values() if hasattr(value, "dtype")]
+        return *(given[key] for key in self.naming.keys if key in given), *dtypes
+
+    def ever_unsafe(self, catalog: Catalog) -> set[Candidate]:
+        """The configs that gave a wrong result or did harm, for any key and on any GPU."""
+        ops = catalog.kernels_called(self.naming.name or self.function.__name__)
+        own = [op for op in ops if op == self._op_name([*catalog.spec(op).sizes], catalog)]
+        rows = (
+            m for op in own for tuning in catalog.tunings(op) for m in standings(tuning, finalists_only=True).failed
+        )
+        return {m.candidate for m in rows if m.failure in (*REJECTED, "overrun", "crash", "timeout")}
+
+    def _given(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
+        named = dict(zip(self._parameters, args, strict=False)) | dict(keywords)
+        return {name: value for name, value in named.items() if name in self._parameters}
 
     def _op_name(self, sizes: Sequence[str], catalog: Catalog) -> str:
         if self.naming.name:
@@ -84,10 +111,7 @@ class Identity:
         Those tools key on what the call gives, and skip descriptors. Triton lists dtypes in the order of the call, and
         triton-dejavu in that of the parameters. A file may or may not have been given its keys' names.
         """
-        parameters, problems = self._parameters, []
-        given = {
-            n: v for n, v in (dict(zip(parameters, args, strict=False)) | dict(keywords)).items() if n in parameters
-        }
+        parameters, given, problems = self._parameters, self._given(args, keywords), []
         keys = [key for key in self._keys if key in given]
         values = [str(v) if isinstance(v, torch.dtype) else _plain(v) for v in map(given.get, keys)]
         for order in (given, [name for name in parameters if name in given]):
@@ -100,6 +124,16 @@ class Identity:
         return [*dict.fromkeys(problems)]
 
 
+def _lineage(function: Any) -> str:
+    """Every script is the module `__main__`, so there the file's name counts."""
+    module = PurePath(function.__code__.co_filename).stem if "main__" in function.__module__ else function.__module__
+    return hashlib.sha256(f"{module}.{function.__qualname__}".encode()).hexdigest()[:12]
+
+
+def _is_constant(parameter: inspect.Parameter) -> bool:
+    return "constexpr" in str(parameter.annotation)
+
+
 def _key_function(
     parameters: Mapping[str, inspect.Parameter], keys: Sequence[str], device_index: Callable[[], int | None]
 ) -> Callable[..., tuple[Any, ...]]:
@@ -110,7 +144,7 @@ def _key_function(
     starred = {name for name, p in parameters.items() if p.kind is p.VAR_POSITIONAL}
     value, dtype = "__get({0}, 'dtype', {0})", "__get(__get({0}, 'base', {0}), 'dtype', None)"
     parts = [f"(*[{value.format('__x')} for __x in {n}],)" if n in starred else value.format(n) for n in keys]
-    varying = [name for name, p in parameters.items() if "constexpr" not in str(p.annotation)]
+    varying = [name for name, p in parameters.items() if not _is_constant(p)]
     parts += [f"*[{dtype.format('__x')} for __x in {n}]" if n in starred else dtype.format(n) for n in varying]
     signature = [f"*{name}" if name in starred else f"{name}=__defaults[{name!r}]" for name in parameters]
     text = f"def key({', '.join([*signature, '**__options'])}):\n    return (__device(), {', '.join(parts)})"

@@ -1,15 +1,19 @@
 """A kernel under `tunedb.autotune`: a config for each key, chosen at its first call and then kept."""
 
 import logging
+import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+import torch
+from triton import knobs
 from triton.runtime.autotuner import Autotuner
 
 from ...core import settings
+from ...core.checks import Overrule, overrule_for
 from ...core.errors import UsageError
-from ...core.records import Candidate
+from ...core.records import Candidate, Target, now
 from ...workloads import call_counts
 from .. import devices, serving, torch_adapter, triton_adapter
 from .call import Checking, KernelCall
@@ -19,6 +23,8 @@ from .replay import recorder
 
 log = logging.getLogger("tunedb")
 
+STARTED = now()  # about when the process did
+
 
 class Options(NamedTuple):
     """The arguments that `tunedb.autotune` adds to Triton's."""
@@ -26,12 +32,16 @@ class Options(NamedTuple):
     naming: Naming = Naming()
     default: Mapping[str, Any] = {}
     checking: Checking = Checking()
+    overrules: Mapping[str, Overrule] = {}
+    is_patched: bool = False
 
 
 class Chosen(NamedTuple):
     config: Any
     launch: Launch
     tally: Callable[[], None] | None
+    stock_key: Any
+    filed: Sequence[Any]  # holds what `cache` had under that key. Once a program changes that, the choice is void
 
 
 class Kernel(Autotuner):  # type: ignore[misc]
@@ -42,16 +52,20 @@ class Kernel(Autotuner):  # type: ignore[misc]
     def __init__(self, *args: Any, **keywords: Any) -> None:
         self._chosen: dict[Any, Chosen] = {}
         self._said: set[str] = set()
+        self._filed: dict[Any, list[Any]] = {}  # our own entries in `cache`; several of our keys may share one
         Autotuner.__init__(self, *args, **keywords)
 
     @property
     def configs(self) -> Any:
-        if torch_adapter.is_compiling():
-            self._say_once(
-                "is traced by torch.compile, which benchmarks its configs and reads no database. "
-                "Launch it inside a torch.library.custom_op to have it looked up at run time"
-            )
-        return self._configs
+        if not torch_adapter.is_compiling():
+            return self._configs
+        self._say_once(
+            "is traced by torch.compile, which benchmarks its configs itself. "
+            "Launch it inside a torch.library.custom_op to have it looked up at run time"
+        )
+        with serving.lock:
+            suspects = self._identity.ever_unsafe(serving.rows())
+        return [config for c, config in candidates_of(self._configs).items() if c not in suspects] or self._configs
 
     @configs.setter
     def configs(self, configs: Any) -> None:
@@ -70,8 +84,8 @@ class Kernel(Autotuner):  # type: ignore[misc]
     @torch_adapter.hidden_from_dynamo
     def _run(self, grid: Any, warmup: bool, /, *args: Any, **keywords: Any) -> Any:
         key = self._identity.key(*args, **keywords)
-        if chosen := self._chosen.get(key):
-            self.best_config, launch, tally = chosen
+        if (chosen := self._chosen.get(key)) and self.cache.get(chosen[3]) is chosen[4][0]:
+            self.best_config, launch, tally, _, _ = chosen
             try:
                 compiled = launch(args, keywords, grid, warmup)
             except triton_adapter.UNFIT:  # with another value of a constexpr that is not in the key
@@ -112,19 +126,33 @@ class Kernel(Autotuner):  # type: ignore[misc]
     def _choose_and_launch(
         self, key: Sequence[Any], args: Sequence[Any], keywords: dict[str, Any], grid: Any, warmup: bool
     ) -> Any:
-        if len(self._configs) == 1:  # as in Triton, there is then nothing to prune or to choose
-            self.best_config = config = self._configs[0]
-            self._keep(key, only := Chosen(config, self._launcher.prepare(key[0], config), None))
-            return only.launch(args, keywords, grid, warmup)
-        call = self._call(key, args, keywords, grid, warmup)
+        stock_key = self._identity.stock_key(args, keywords) if self._configs[1:] else None
+        if (given := self.cache.get(stock_key)) is self._filed.get(stock_key, [None])[0]:
+            given = None
+        # As in Triton, there is nothing to prune or to choose with one config, or where the program has filled `cache`.
+        if config := given if self._configs[1:] else self._configs[0]:
+            self.best_config, launch = config, self._launcher.prepare(key[0], config)
+            self._keep(key, Chosen(config, launch, None, stock_key, [given]))
+            return launch(args, keywords, grid, warmup)
+        return self._look_up_and_launch(key, stock_key, args, keywords, grid, warmup)
+
+    def _look_up_and_launch(
+        self, key: Sequence[Any], stock_key: Any, args: Sequence[Any], keywords: dict[str, Any], grid: Any, warmup: bool
+    ) -> Any:
+        started, is_new = time.monotonic(), not warmup and stock_key not in self.cache
+        call = self._call(args, keywords, grid, warmup)
         problem, target, policy = call.problem, devices.target_at(key[0]), settings.policy()
-        tuned = not warmup and serving.tune_if_asked(problem, target, call.offers(target, serving.rows()), call, key[0])
+        is_due = not warmup and self._is_due(call, target)
+        ladder = call.offers(target, serving.rows())
+        tuned = not warmup and serving.tune_if_asked(problem, target, ladder, call, key[0], is_due=is_due)
         if policy.replay and not warmup:
             recorder.record(call, self, policy.replay)
+        if is_due and next(call.offers(target, serving.rows())).match == "default" and _triton_can_tune(call, key[0]):
+            return Autotuner.run(self, *args, grid=grid, warmup=False, **keywords)  # and it fills `cache`
 
         def use(candidate: Candidate) -> tuple[Launch, Any]:
             self.best_config = config = call.configs[candidate]
-            if tuned:
+            if is_new:
                 self._reset(self._launcher.named(args, keywords | config.all_kwargs(), grid))
             launch = self._launcher.prepare(key[0], config)
             return launch, launch(args, keywords, grid, warmup)
@@ -136,25 +164,55 @@ class Kernel(Autotuner):  # type: ignore[misc]
         if not warmup:
             if tally := call_counts.counter(problem):
                 tally()
-            self._keep(key, Chosen(call.configs[offer.candidate], launch, tally))
+            filed = self._filed.setdefault(stock_key, [None])
+            self.cache[stock_key] = filed[0] = self.best_config
+            self._keep(key, Chosen(self.best_config, launch, tally, stock_key, filed))
+        if is_new:
+            self._announce(
+                stock_key, call.timings(offer, target, serving.rows()), time.monotonic() - started, bool(tuned)
+            )
         quiet = tuned or policy.disabled or policy.replay or offer.match != "default"
         if not quiet and not any(ladder.points for ladder, _ in call.ladders(target, serving.rows())):
             self._say_once(f"is not tuned, and runs its default config. Run: {serving.how_to_tune(problem)}")
         return compiled
 
-    def _call(
-        self, key: Sequence[Any], args: Sequence[Any], keywords: dict[str, Any], grid: Any, warmup: bool
-    ) -> KernelCall:
-        _, default, checking = self.tunedb_options
+    def _is_due(self, call: KernelCall, target: Target) -> bool:
+        """Whether it is patched, and has no usable row.
+
+        A process that began with none tunes each key, as Triton would. So do the other ranks of its job.
+        """
+        if not (self.tunedb_options.is_patched and settings.policy().tunes_patched):
+            return False
+        offer = next(call.offers(target, serving.rows()))
+        is_fresh = all(tuning.run.started_at > STARTED and not tuning.run.origin for tuning in offer.basis)
+        return offer.match == "default" or (offer.match == "nearest" and is_fresh)
+
+    def _announce(self, stock_key: Any, timings: dict[Any, list[float]], seconds: float, tuned: bool) -> None:
+        """What Triton sets, prints and tells its listener at a key's first call."""
+        self.configs_timings, self.bench_time = timings, seconds
+        if listener := getattr(knobs.autotuning, "listener", None):
+            found = {"key": stock_key, "best_config": self.best_config, "configs_timings": timings}
+            listener(fn=self._launcher.kernel, **found, duration=seconds if tuned else None, cache_hit=not tuned)
+        if knobs.autotuning.print:
+            print(
+                f"Triton autotuning for function {self.base_fn.__name__},\nwith key as {stock_key},\n"
+                f"finished after {seconds:.2f}s,\nbest config selected: {self.best_config};"
+            )
+
+    def _call(self, args: Sequence[Any], keywords: dict[str, Any], grid: Any, warmup: bool) -> KernelCall:
+        _, default, checking, overrules, _ = self.tunedb_options
         legal = candidates_of(self._pruned(args, keywords | {"grid": grid, "warmup": warmup}))
         for config in legal.values():
             if both := keywords.keys() & config.all_kwargs().keys():
                 raise UsageError(f"Conflicting meta-parameters: {', '.join(sorted(both))} is set by the configs too")
         configs = dict(sorted(legal.items(), key=lambda item: not default.items() <= item[1].all_kwargs().items()))
-        op, problem = self._identity.problem(key, next(iter(configs)), serving.rows())
+        op, problem = self._identity.problem(args, keywords, next(iter(configs)), serving.rows())
         # The tuner restores the arguments itself, so Triton's own hooks are needed only inside another's benchmark.
         do_bench = triton_adapter.own_benchmark(self)
+        job = settings.policy().job
+        overrules = {**overrules, **{name: Overrule(*given) for name, given in (job.overrules if job else {}).items()}}
         checking = checking._replace(
+            overrule=overrule_for(problem.op, overrules),
             zeroed=() if self.user_defined_pre_hook else self.reset_to_zero,
             pre_hook=self.pre_hook if do_bench or self.user_defined_pre_hook else None,
             post_hook=self.post_hook if do_bench or self.user_defined_post_hook else None,
@@ -169,7 +227,7 @@ class Kernel(Autotuner):  # type: ignore[misc]
         self._chosen[key] = chosen
 
     def _reset(self, named: dict[str, Any]) -> None:
-        """What Triton does to the real arguments once it has tuned."""
+        """What Triton does to the real arguments at a key's first call, once it has tuned."""
         if self.user_defined_pre_hook:
             self.pre_hook(named, reset_only=True)
         else:
@@ -181,3 +239,8 @@ class Kernel(Autotuner):  # type: ignore[misc]
         if message not in self._said:
             self._said.add(message)
             log.warning("the kernel %s %s", self.base_fn.__name__, message)
+
+
+def _triton_can_tune(call: KernelCall, index: int) -> bool:
+    """It needs no copy of the arguments and no database. Under the interpreter it has no clock."""
+    return not torch.cuda.is_current_stream_capturing() if index >= 0 else bool(call.checking.do_bench)

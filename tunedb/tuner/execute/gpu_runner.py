@@ -3,13 +3,17 @@
 import logging
 import time
 import uuid
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterator
 from dataclasses import replace
+from functools import cache
 from itertools import chain
+from math import inf
 from typing import NamedTuple
 
+from ...core.checks import Check
 from ...core.kernel_names import is_kernel
-from ...core.records import Batch, Candidate, Measurement, Run, Stage, Target
+from ...core.records import REJECTED, Batch, Candidate, Measurement, Run, Stage, Target, to_text
 from ...lookup.ranking import time_of
 from ..measure import agreement, rounds
 from ..measure.case import Consensus
@@ -65,32 +69,58 @@ class TaskRun:
         self._screened, self._failures = dict(task.screened), dict[Candidate, Outcome]()
         # The first config that runs is taken to be right. There is a vote only once another disagrees with it.
         self._consensus = next((Consensus(c) for c in task.legal if c in task.screened), None)
-        self._may_vote = task.case.by_agreement
+        self._voted: set[Candidate] = set()
+        self._rejected: set[Candidate] = set()
+        self._check: Check | None = None
 
     def screens(self) -> Iterator[Batch]:
-        problem = self._task.case.problem
-        if not is_kernel(problem.op):
-            yield from (self._batch([row]) for row in self._screens())
-        elif rows := [*{row.candidate: row for row in self._screens()}.values()]:  # a vote may overturn the first ones
-            if self._screened or any(row.failure in ("wrong", "overrun") for row in rows):
-                yield self._batch(rows)
-            else:  # the fault is likely the call's, and rows would keep the next attempt from being made
-                log.warning("%s stays untuned, since none of its configs runs: %s", problem, rows[0].reason)
+        if is_kernel(self._task.case.problem.op):
+            yield from self._of_a_kernel()
+        else:
+            yield from (self._batch([self._row(c, "screen", outcome)]) for c, outcome in self._screens())
         self._pool.forget(self._task.case)
 
     def final(self) -> list[Batch]:
         if not self._screened or self._consensus is None:
             return []
         task, brief = self._task, self._order.is_cut_short()
-        turns = rounds.LONG_ROUNDS if self._monitor.run.method == OwnClock.method else rounds.ROUNDS
-        outcomes = rounds.final(
-            self._client, self._consensus, self._screened, task.default, task.finalists, brief, turns
-        )
+        turns = rounds.LONG_ROUNDS if self._monitor.run.method.startswith(OwnClock.method) else rounds.ROUNDS
+        entry = rounds.Entry(self._screened, task.default, task.finalists, task.legal if self._check else ())
+        outcomes, tied = rounds.final(self._client, self._consensus, entry, brief, turns)
         self._monitor.look()
-        rows = [self._row(candidate, "final", outcome) for candidate, outcome in outcomes.items()]
+        rows = [self._row(c, "screen" if c in tied else "final", outcome) for c, outcome in outcomes.items()]
         return [self._batch(rows, any(not m.failure for m in rows), task.exhaustive and not brief)]
 
-    def _screens(self) -> Iterator[Measurement]:
+    def _of_a_kernel(self) -> Iterator[Batch]:
+        """Its screens are stored together, since a vote may overturn the first ones."""
+        task, problem = self._task, self._task.case.problem
+        if task.case.by_agreement and len(self._screened) > 1:  # what an earlier vote found is not stored
+            self._vote(self._screened)
+        outcomes = dict(self._screens())
+        if self._screened and self._consensus:
+            self._check = self._assess(self._consensus)
+        elif outcomes:
+            by_reason = defaultdict(list)
+            for candidate, outcome in outcomes.items():
+                by_reason[outcome.reason].append(to_text(candidate.config))
+            reasons = "; ".join(f"{' and '.join(configs)}: {reason}" for reason, configs in by_reason.items())
+            log.warning("%s stays untuned, since none of its configs passes. %s", problem, reasons)
+            if len(by_reason) == 1 and outcome.failure in ("error", "compile"):
+                return  # the fault is likely the call's, and rows would keep the next attempt from being made
+        if outcomes:
+            yield self._batch([self._row(c, "screen", outcome) for c, outcome in outcomes.items()])
+
+    def _assess(self, consensus: Consensus) -> Check:
+        case, check = self._task.case, self._client.attempt(Worker.assess, consensus.leader, consensus)
+        if isinstance(check, Outcome):
+            check = Check("unchecked", f"{consensus.leader} failed when it was launched again")
+        if check.basis == "agreement" and len(self._screened) + len(self._rejected) < 2:
+            check = Check("unchecked", "no other config ran")
+        if check.doubts and case.by_agreement and self._task.legal[1:]:
+            _warn_once(case.problem.op, check)
+        return check
+
+    def _screens(self) -> Iterator[tuple[Candidate, Outcome]]:
         case, order = self._task.case, self._order
         while first := next(wanted := order.wanted(), None):
             if (candidate := self._pool.first_compiled(case, chain([first], wanted))) is None:
@@ -98,26 +128,44 @@ class TaskRun:
             consensus = self._consensus or Consensus(candidate)
             broken = self._failures.get(candidate) or self._pool.failure(case, candidate)
             outcome = broken or self._client.attempt(Worker.screen, candidate, consensus)
-            if outcome.failure == "wrong" and self._may_vote and self._vote(candidate) != consensus:
-                order.again(self._screened)
-                self._screened = {}
-                continue
-            order.observe(candidate, time_of(outcome))
+            if outcome.failure in REJECTED and case.by_agreement and candidate not in self._voted:
+                self._vote(order.voters([*self._screened, *self._rejected, candidate]))
+                if (self._consensus or consensus)[:2] != consensus[:2]:
+                    order.again(c for c in self._task.legal if c in self._screened or c in self._rejected)
+                    self._screened, self._rejected = {}, set()
+                    continue
+            order.observe(candidate, inf if outcome.failure else time_of(outcome))
             if not outcome.failure:
                 self._monitor.look()
-                self._consensus, self._screened[candidate] = consensus, self._row(candidate, "screen", outcome)
-            yield self._row(candidate, "screen", outcome)
+                self._consensus = self._consensus or consensus
+                self._screened[candidate] = self._row(candidate, "screen", outcome)
+            elif outcome.failure in REJECTED:
+                self._rejected.add(candidate)
+            yield candidate, outcome
 
-    def _vote(self, dissenter: Candidate) -> Consensus | None:
-        case, called = self._task.case, self._order.voters([*self._screened, dissenter])
+    def _vote(self, called: Collection[Candidate]) -> None:
+        case = self._task.case
         self._pool.submit(case, called)
-        voters = [c for c in self._task.legal if c in called and not self._pool.failure(case, c)]
-        self._may_vote, (self._consensus, self._failures) = False, agreement.vote(self._client, case.problem, voters)
-        return self._consensus
+        voters = [
+            c for c in self._task.legal if c in called and not (c in self._failures or self._pool.failure(case, c))
+        ]
+        self._consensus, failures = agreement.vote(self._client, voters)
+        self._voted.update(called)
+        self._failures |= failures
 
     def _batch(self, rows: list[Measurement], finished: bool = False, exhaustive: bool = False) -> Batch:
         task = self._task
         return Batch(task.case.problem, task.target, self._monitor.run, rows, finished, task.default, exhaustive)
 
     def _row(self, candidate: Candidate, stage: Stage, outcome: Outcome) -> Measurement:
+        if self._check and not outcome.failure:
+            error = None if self._check.basis == "unchecked" else outcome.error
+            outcome = outcome._replace(error=error, reason=str(self._check))
         return Measurement(candidate, self._task.source(candidate), self._monitor.run, stage, *outcome)
+
+
+@cache
+def _warn_once(op: str, check: Check) -> None:
+    how = "is unchecked" if check.basis == "unchecked" else "is checked by its configs' agreement, with doubts"
+    way = "A `reference` in tunedb.autotune, or the kernel's own tests on each config, would decide"
+    log.warning("%s %s: %s. %s", op, how, check.doubts, way)

@@ -7,24 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...runtime.dropin.call import map_tensors, raw_bytes
+from ...runtime.dropin.tensors import ALIGNMENT, map_tensors, regions
 
 GUARD = 1 << 16  # bytes on each side of a tensor
 POISON = 0xFF  # NaN in every floating-point type that has one
-ALIGNMENT = 512  # bytes; a copy is aligned as its original, up to this
 MAX_SETS, SETS_BYTES = 24, 256 << 20
 
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def differences(a: Tensor, b: Tensor) -> Tensor:
     """Bit for bit, so that NaN equals itself."""
-    bits = _BITS.get(a.element_size(), a.dtype)
+    bits = BITS.get(a.element_size(), a.dtype)
     return a.view(bits) != b.view(bits)
 
 
 class Arena:
-    """Whole storages, side by side between guard bands, so views and aliases keep their meaning.
+    """The memory that they reach, side by side between guard bands, so views and aliases keep their meaning.
 
     One block keeps them as they came. Each row of another is a set to launch on, and one copy restores them all. With
     `many`, there are enough sets for each timed launch of a sample to have its own.
@@ -34,17 +33,17 @@ class Arena:
         self.device, tensors = device, dict[str, Tensor]()
         for name, value in arguments.items():
             map_tensors(name, value, tensors.setdefault)
-        storages = {tensor.untyped_storage().data_ptr(): raw_bytes(tensor) for tensor in tensors.values()}
-        self._starts: dict[int, int] = {}
-        guards, end = [], 0
-        for address, content in storages.items():
-            start = self._starts[address] = _aligned(end + GUARD) + address % ALIGNMENT
+        copies, guards, end = [], [], 0
+        self._origins: dict[int, int] = {}  # by a tensor's id: where in a block its storage would begin
+        for region in regions(tensors.values()):
+            start = _aligned(end + GUARD) + region.content.data_ptr() % ALIGNMENT
+            self._origins |= dict.fromkeys(map(id, region.views), start - region.start)
             guards.append(slice(end, start))
-            end = start + len(content)
+            copies.append((slice(start, end := start + len(region.content)), region.content))
         size = _aligned(end + GUARD)
         self._pristine = torch.full((size,), POISON, dtype=torch.uint8, device=device)
-        for address, content in storages.items():
-            self._pristine.narrow(0, self._starts[address], len(content)).copy_(content)
+        for place, content in copies:
+            self._pristine[place].copy_(content)
         self._work = self._pristine.repeat(max(1, min(MAX_SETS, SETS_BYTES // size)) if many else 1, 1)
         self._guards = [self._work[0, guard] for guard in (*guards, slice(end, size))]
         self._allocations: list[Tensor] = []
@@ -80,7 +79,7 @@ class Arena:
         return bool(guards) and torch.cat(guards).min().item() != POISON
 
     def _view(self, block: Tensor, name: str, tensor: Tensor) -> Tensor:
-        start = int(block.storage_offset()) + self._starts[tensor.untyped_storage().data_ptr()]
+        start = int(block.storage_offset()) + self._origins[id(tensor)]
         offset = start // tensor.element_size() + tensor.storage_offset()
         view = torch.empty(0, dtype=tensor.dtype, device=self.device)
         return view.set_(block.untyped_storage(), offset, tensor.shape, tensor.stride())

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
+from ...core.checks import Overrule
 from ...core.errors import UsageError
 from ...core.records import Candidate, Declared, Problem, Target
 from ...lookup.catalog import Catalog
@@ -18,18 +19,22 @@ from ...runtime.codegen import Bound
 from ...runtime.triton_adapter import Binary
 from .arena import Arena
 from .clocks import Clock
-from .judge import Judge
+from .outcome import Outcome
 
 
 class BadReference(UsageError):
     """No candidate is to blame for this, so it ends the tuning."""
 
 
+Reason = Literal["layout", "unsteady", "tie"]
+
+
 class Consensus(NamedTuple):
-    """Whose result counts as right where there is no reference, and in which tensors anything goes."""
+    """Whose result counts as right where there is no reference, and the tensors that no vote could decide on."""
 
     leader: Candidate
-    ignored: tuple[str, ...] = ()
+    left_out: tuple[tuple[str, Reason], ...] = ()
+    split: str = ""  # how the vote went, if some were outvoted
 
 
 class Harness(ABC):
@@ -44,7 +49,7 @@ class Harness(ABC):
         """One launch on the arena's first set. Its result can be judged inside the `with`, which gives its outputs."""
 
     @abstractmethod
-    def judge(self, candidate: Candidate, consensus: Consensus) -> Judge: ...
+    def check(self, candidate: Candidate, consensus: Consensus, repeats: int) -> Outcome: ...
 
     @abstractmethod
     def bind(self, candidate: Candidate) -> Bound:
@@ -63,7 +68,8 @@ class Case(ABC):
     function: Callable[..., object]  # whose checkout's revision is recorded
     work: int  # in about the steps of a matrix product, for estimates
     modules: Sequence[str] = ()  # that a process must import first
-    by_agreement = False  # whether it has no reference
+    by_agreement = False  # whether its configs are compared with each other, for want of a reference
+    overrule: Overrule | None = None
 
     @abstractmethod
     def candidates(self, target: Target) -> list[Candidate]:

@@ -1,6 +1,6 @@
 """Is a candidate's result right?"""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from math import sqrt
 from typing import Any
@@ -54,19 +54,25 @@ class Expectation:
             self._weight = size.add_(rms).clamp_min_(torch.finfo(size.dtype).tiny).reciprocal_()
 
     def compare(self, output: Tensor) -> Outcome:
-        expected, limit = self._expected, self._limit
-        result = output.to(expected.dtype) if output.element_size() == 1 else output
-        errors = result - expected if expected.is_floating_point() else (result != expected).float()
-        errors.mul_(self._weight)
+        errors, limit = self._signed(output), self._limit
         error = torch.linalg.vector_norm(errors, torch.inf).item() if errors.numel() else 0.0
         if not error <= limit:
-            # An infinity or a NaN is right where the reference has the same.
-            errors = errors.abs_().masked_fill_((result == expected) | (result.isnan() & expected.isnan()), 0)
-            if lost := int((~errors.isfinite()).sum()):
+            if lost := int((errors := self.errors(output)).isinf().sum()):
                 return failed("wrong", f"{lost} of {errors.numel()} elements are unwritten, NaN or infinite")
             if (error := errors.max().item()) > limit:
                 return failed("wrong", f"error {error:.3g} is over the tolerance of {limit:.3g}", error)
         return Outcome(error=error)
+
+    def errors(self, output: Tensor) -> Tensor:
+        """Each element's. An infinity or a NaN is right where the reference has the same, and else infinitely wrong."""
+        expected, result = self._expected, output.to(self._expected.dtype)
+        errors = self._signed(result).abs_().nan_to_num_(torch.inf, torch.inf)
+        return errors.masked_fill_((result == expected) | (result.isnan() & expected.isnan()), 0)
+
+    def _signed(self, output: Tensor) -> Tensor:
+        expected = self._expected
+        result = output.to(expected.dtype) if output.element_size() == 1 else output
+        return (result - expected if expected.is_floating_point() else (result != expected).float()).mul_(self._weight)
 
 
 class Judge:
@@ -80,7 +86,7 @@ class Judge:
         self,
         arena: Arena,
         right: Mapping[str, Tensor],
-        limit: Callable[[torch.dtype], float],
+        limit: Callable[[str], float],
         loose: Collection[str] = (),
         returned: Callable[[list[Tensor]], Outcome] | None = None,
     ) -> None:
@@ -108,7 +114,7 @@ class Judge:
     def verdict(self, outputs: list[Tensor]) -> Outcome:
         """On these outputs, and on what is in the arena's first set."""
         returned = [self._returned(outputs)] if self._returned else []
-        return self._trespass(inputs_too=True) or worst([*returned, *self.by_name().values()])
+        return self._trespass(inputs_too=True) or worst([*returned, *self._in_arena()])
 
     def _trespass(self, inputs_too: bool) -> Outcome | None:
         arena, only_reads = self._arena, self._returned and not self._right
@@ -122,15 +128,14 @@ class Judge:
             return failed("overrun", "wrote to an input that is not in the op's `mutates`, or next to one")
         return None
 
-    def by_name(self) -> dict[str, Outcome]:
-        arena, outcomes = self._arena, {}
+    def _in_arena(self) -> Iterator[Outcome]:
+        arena = self._arena
         others = [] if self._returned else [name for name in arena.written() if name not in self._loose]
         for name in dict.fromkeys([*self._right, *others]):
             outcome = (self._right.get(name) or self._expectation(name, arena.before[name])).compare(arena.after[name])
-            outcomes[name] = outcome._replace(reason=outcome.reason and f"{name}: {outcome.reason}")
-        return outcomes
+            yield outcome._replace(reason=outcome.reason and f"{name}: {outcome.reason}")
 
     def _expectation(self, name: str, content: Tensor) -> Expectation:
         before = self._arena.before[name]
         # What was not written may be anything at all, and must not set the scale.
-        return Expectation(content, self._limit(before.dtype), differences(content.to(before.dtype), before))
+        return Expectation(content, self._limit(name), differences(content.to(before.dtype), before))

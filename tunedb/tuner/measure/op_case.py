@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from math import ceil
 from typing import Any
 
@@ -15,7 +15,7 @@ from ...lookup.catalog import Catalog
 from ...lookup.ladder import Offer
 from ...runtime import devices, serving
 from ...runtime.codegen import Bound, bind
-from ...runtime.dropin.call import raw_bytes
+from ...runtime.dropin.tensors import raw_bytes
 from ...runtime.op import Op, load
 from ...runtime.plan import META, Trace
 from ...runtime.triton_adapter import Binary
@@ -89,7 +89,7 @@ class OpHarness(Harness):
         else:  # each set has data of its own, such as a routing
             count = ceil(bytes_to_evict(device) / max(sum(tensor.nbytes for tensor in tensors(made)), 1))
             self.clock = clock(device, [op.inputs(problem, device) for _ in range(min(count, MAX_LAUNCHES))])
-        self._judge = _by_reference(op, problem, arena, made)
+        self.judge = _by_reference(op, problem, arena, made)
         self._last: tuple[Candidate, Trace, Bound] | None = None
 
     @contextmanager
@@ -104,8 +104,8 @@ class OpHarness(Harness):
         finally:
             self.arena.release()
 
-    def judge(self, candidate: Candidate, consensus: Consensus) -> Judge:
-        return self._judge
+    def check(self, candidate: Candidate, consensus: Consensus, repeats: int) -> Outcome:
+        return self.judge.check(partial(self.launched, candidate), repeats)
 
     def bind(self, candidate: Candidate) -> Bound:
         return bind(self._planned(candidate)[0], self.arena.device)
@@ -146,4 +146,5 @@ def _by_reference(op: Op, problem: Problem, arena: Arena, made: Sequence[Any]) -
             return failed("wrong", f"gave {found}, where contiguous tensors of {layouts} are expected")
         return worst(map(Expectation.compare, expected, outputs))
 
-    return Judge(arena, {name: wide[name] for name in op.mutates if name in arena.before}, limit, returned=returned)
+    right = {name: wide[name] for name in op.mutates if name in arena.before}
+    return Judge(arena, right, lambda name: limit(arena.before[name].dtype), returned=returned)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping, Sequence
 from statistics import median, quantiles
+from typing import NamedTuple
 
 from ...core.records import Candidate, Measurement
 from ...lookup.ranking import fastest_first, time_of, within_noise
@@ -18,39 +19,46 @@ LONG_ROUNDS = 3  # where each sample is itself the median of many, as a `do_benc
 DOUBTFUL, REST = 1.02, 3  # see `_too_noisy`; and how many times its own length the GPU then rests after a sample
 
 
+class Entry(NamedTuple):
+    """Who may enter a final. `stored` are the finalists of the last tuning, fastest first.
+
+    A tie goes to the earliest in `order`, if there is one. So every tuning of a kernel ends on the same config.
+    """
+
+    screened: Mapping[Candidate, Measurement]
+    default: Candidate | None
+    stored: Sequence[Candidate]
+    order: Sequence[Candidate] = ()
+
+
 def final(
-    client: Client,
-    consensus: Consensus,
-    screened: Mapping[Candidate, Measurement],
-    default: Candidate | None,
-    stored: Sequence[Candidate],
-    brief: bool,
-    rounds: int = ROUNDS,
-) -> dict[Candidate, Outcome]:
-    """`stored` are the finalists of the last tuning, fastest first.
+    client: Client, consensus: Consensus, entry: Entry, brief: bool, rounds: int = ROUNDS
+) -> tuple[dict[Candidate, Outcome], list[Candidate]]:
+    """Also gives those that were faster only by chance than one before them in the order. They must not win.
 
     One that fails gives its place to the next best. If it took the worker with it, the others start again. A `brief`
     final has only the leader, the stored winner and the default. The default, which would serve untuned anyway, is
     then checked just once.
     """
+    screened, default, stored, order = entry
     rejected: dict[Candidate, Outcome] = {}
     admitted: dict[Candidate, Outcome] = {}
     while finalists := _finalists({c: m for c, m in screened.items() if c not in rejected}, default, stored, brief):
-        restarts = client.restarts
+        restarts, preferred = client.restarts, [c for c in order if c in finalists]
         if candidate := next((c for c in finalists if c not in admitted), None):
             stressed = not (brief and candidate == default)
             outcome = client.attempt(Worker.admit, candidate, consensus, time_of(screened[candidate]), stressed)
             (rejected if outcome.failure else admitted)[candidate] = outcome
         else:
-            samples, failure = _rounds(client, finalists, BRIEF_ROUNDS if brief else rounds, rest=0)
-            if not failure and _too_noisy(default, {c: _summarised(admitted[c], samples[c]) for c in finalists}):
-                samples, failure = _rounds(client, finalists, rounds, rest=REST)
+            timed, failure = _rounds(client, {c: admitted[c] for c in finalists}, BRIEF_ROUNDS if brief else rounds, 0)
+            if not failure and ((noisy := _too_noisy(default, timed)) or _nearly_tied(preferred, timed)):
+                timed, failure = _rounds(client, timed, rounds, rest=REST * noisy)
             if not failure:
-                return rejected | {c: _summarised(admitted[c], samples[c]) for c in finalists}
+                return rejected | timed, _lucky(preferred, timed, default)
             rejected |= failure
         if client.restarts != restarts:
             admitted.clear()
-    return rejected
+    return rejected, []
 
 
 def _finalists(
@@ -63,6 +71,28 @@ def _finalists(
     return [c for c in dict.fromkeys([default, *entrants]) if c is not None and c in screened]
 
 
+def _first_tied(order: Sequence[Candidate], outcomes: Mapping[Candidate, Outcome]) -> Candidate | None:
+    best = min(outcomes.values(), key=time_of)
+    return next((candidate for candidate in order if within_noise(outcomes[candidate], best)), None)
+
+
+def _lucky(
+    order: Sequence[Candidate], outcomes: Mapping[Candidate, Outcome], default: Candidate | None
+) -> list[Candidate]:
+    """None, if the default ties with the first that ties: without them it would win, and may be twice as far behind."""
+    if not (winner := _first_tied(order, outcomes)) or (
+        default and default in outcomes and within_noise(outcomes[default], outcomes[winner])
+    ):
+        return []
+    return [c for c, outcome in outcomes.items() if c != winner and time_of(outcome) <= time_of(outcomes[winner])]
+
+
+def _nearly_tied(order: Sequence[Candidate], outcomes: Mapping[Candidate, Outcome]) -> bool:
+    """Whether twice the noise would give another winner. Bad luck seldom strikes twice."""
+    noisier = {c: outcome._replace(spread_us=2 * (outcome.spread_us or 0)) for c, outcome in outcomes.items()}
+    return _first_tied(order, noisier) != _first_tied(order, outcomes)
+
+
 def _too_noisy(default: Candidate | None, outcomes: Mapping[Candidate, Outcome]) -> bool:
     """Whether noise alone keeps a default that is clearly behind. At its power cap a GPU's clock swings by a tenth."""
     if default is None or default not in outcomes:
@@ -72,19 +102,19 @@ def _too_noisy(default: Candidate | None, outcomes: Mapping[Candidate, Outcome])
 
 
 def _rounds(
-    client: Client, finalists: list[Candidate], rounds: int, rest: float
-) -> tuple[dict[Candidate, list[float]], dict[Candidate, Outcome]]:
-    """Interleaved, and in alternating order, so that a drifting clock treats all alike."""
+    client: Client, finalists: Mapping[Candidate, Outcome], rounds: int, rest: float
+) -> tuple[dict[Candidate, Outcome], dict[Candidate, Outcome]]:
+    """Their times, or one's failure. The order alternates, so that a drifting clock treats all alike."""
     samples: dict[Candidate, list[float]] = {candidate: [] for candidate in finalists}
     for turn in range(rounds):
-        for candidate in reversed(finalists) if turn % 2 else finalists:
+        for candidate in reversed(samples) if turn % 2 else samples:
             started = time.monotonic()
             result = client.attempt(Worker.sample, candidate)
             if isinstance(result, Outcome):
-                return samples, {candidate: result}
+                return {}, {candidate: result}
             samples[candidate] += result
             time.sleep(rest * (time.monotonic() - started))
-    return samples, {}
+    return {c: _summarised(finalists[c], samples[c]) for c in finalists}, {}
 
 
 def _summarised(outcome: Outcome, samples: list[float]) -> Outcome:

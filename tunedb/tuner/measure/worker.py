@@ -1,18 +1,20 @@
 """The worker: the one thing that runs candidates. It holds one case at a time, and decides nothing."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from math import ceil
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 import torch
 
+from ...core.checks import Check
 from ...core.errors import TunedbError
-from ...core.records import Candidate
+from ...core.records import REJECTED, Candidate
 from ...runtime import triton_adapter
 from ...runtime.codegen import Bound
 from .case import BadReference, Case, Consensus
 from .clocks import MAX_LAUNCHES, BrokenCapture, NoClock, Sampler
+from .footprint import Finding
+from .kernel_case import KernelHarness
 from .outcome import Outcome, failed
 
 P = ParamSpec("P")
@@ -38,15 +40,19 @@ class Worker:
             raise
         except Exception as error:
             raise TunedbError(f"cannot prepare {case.problem}: {failed('error', error).reason}") from error
-        return (NoClock if self._harness.interpreted else self._harness.clock).method
+        return (NoClock if self._harness.interpreted else self._harness.clock).method + str(case.overrule or "")
 
     def close(self) -> None:
         self._finalists: dict[Candidate, Sampler] = {}
         self.__dict__.pop("_harness", None)
 
     def screen(self, candidate: Candidate, consensus: Consensus) -> Outcome:
-        """Check the candidate once, and take one short look at its time."""
-        if (outcome := self._checked(candidate, consensus, repeats=1)).failure:
+        """Check the candidate once, and take one short look at its time.
+
+        A kernel's config is timed even if its result is rejected, so that the cost of the check is known.
+        """
+        outcome = self._checked(candidate, consensus, repeats=1)
+        if outcome.failure and not (outcome.failure in REJECTED and isinstance(self._harness, KernelHarness)):
             return outcome
         run = self._harness.bind(candidate)
         launches = self._launches(run, SCREEN_US, SCREEN_LAUNCHES)
@@ -58,7 +64,7 @@ class Worker:
         repeats = max(MIN_REPEATS, min(REPEATS, int(REPEATS_S * 1e6 / screened_us)))
         outcome = self._checked(candidate, consensus, repeats if stressed and not self._harness.interpreted else 1)
         if outcome.failure:
-            return outcome
+            return outcome._replace(time_us=screened_us) if isinstance(self._harness, KernelHarness) else outcome
         run, clock = self._harness.bind(candidate), self._harness.clock
         most = min(MAX_LAUNCHES, ceil(FAR_BEHIND * FINAL_US / screened_us))
         self._finalists[candidate] = clock.sampler(run, self._launches(run, FINAL_US, most))
@@ -67,19 +73,15 @@ class Worker:
     def sample(self, candidate: Candidate) -> list[float]:
         return self._finalists[candidate](2)
 
-    def agrees(self, candidate: Candidate, camps: Sequence[Consensus]) -> Consensus | Outcome | None:
-        """The first of these whose result is also the candidate's."""
-        judges = {camp: self._harness.judge(candidate, camp) for camp in camps}
-        with self._harness.launched(candidate) as outputs:
-            if self._harness.arena.overrun():
-                return failed("overrun", "wrote outside its arguments")
-            return next((camp for camp, judge in judges.items() if not judge.verdict(outputs).failure), None)
+    def compare(
+        self, candidate: Candidate, others: Sequence[Candidate], left_out: Sequence[str]
+    ) -> list[dict[str, Finding]] | Outcome:
+        assert isinstance(self._harness, KernelHarness)
+        return self._harness.checker.compare(candidate, others, left_out)
 
-    def unsteady(self, candidate: Candidate) -> list[str]:
-        """The tensors in which two of its launches differ."""
-        judge = self._harness.judge(candidate, Consensus(candidate))
-        with self._harness.launched(candidate):
-            return [name for name, outcome in judge.by_name().items() if outcome.failure]
+    def assess(self, leader: Candidate, consensus: Consensus) -> Check:
+        assert isinstance(self._harness, KernelHarness)
+        return self._harness.checker.assess(consensus)
 
     def contained(self, step: Callable[..., R], *args: Any) -> R | Outcome:
         """Run one of the steps above, and turn its exception into the candidate's failure.
@@ -104,7 +106,7 @@ class Worker:
 
     def _checked(self, candidate: Candidate, consensus: Consensus, repeats: int) -> Outcome:
         harness = self._harness
-        outcome = harness.judge(candidate, consensus).check(partial(harness.launched, candidate), repeats)
+        outcome = harness.check(candidate, consensus, repeats)
         return outcome._replace(shared_bytes=harness.shared_bytes(candidate))
 
     def _launches(self, run: Bound, duration_us: float, most: int) -> int:

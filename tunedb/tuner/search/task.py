@@ -52,8 +52,12 @@ def task_for(
     suggested: Sequence[Config] = (),
     since: str = "",
 ) -> Task:
-    """Only the runs from `since` on count."""
-    rows, tunings = [m for m in rows if m.run.started_at >= since], [t for t in tunings if t[0].started_at >= since]
+    """Only the runs from `since` on count; and if the check is overruled, only those where it was in the same way."""
+
+    def counts(run: Run) -> bool:
+        return run.started_at >= since and run.method.endswith(str(case.overrule or ""))
+
+    rows, tunings = [m for m in rows if counts(m.run)], [t for t in tunings if counts(t[0])]
     allowed = set(legal := case.candidates(target))
     current = [m for m in rows if m.candidate in allowed and case.op.is_current(m)]
     # Rows with different fingerprints are not ranked together, so only those like the newest count.

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ....core.checks import Overrule
 from ....core.kernel_names import BACKEND
 from ....core.records import Candidate
 from ....lookup.catalog import Catalog
@@ -43,12 +44,14 @@ def load(recorded: Recorded, device: torch.device) -> KernelCall:
         candidate = Candidate.of(BACKEND, config["config"])
         configs[candidate] = _Config({name: decode(v) for name, v in config["knobs"].items()}, hook)
         grids[candidate] = tuple(config["grid"])
-    op, problem = identity.problem(identity.key(*args, **keywords), next(iter(configs)), Catalog([]))
-    op, problem = replace(op, spec=replace(op.spec, name=entry["op"])), replace(problem, op=entry["op"])
+    op, problem = identity.problem(args, keywords, next(iter(configs)), Catalog([]))
+    spec = replace(op.spec, name=entry["op"], lineage=entry.get("lineage", ""))
+    op, problem = replace(op, spec=spec), replace(problem, op=entry["op"])
     reference = entry["reference"] and find(entry["reference"], folder)
     if hasattr(reference, "tunedb_options"):
         reference = reference.tunedb_options.checking.reference
-    checking = Checking(reference, entry["tolerance"], entry["zeroed"])
+    overrule = Overrule(*entry["overrule"]) if entry.get("overrule") else None
+    checking = Checking(reference, entry["tolerance"], entry["zeroed"], overrule=overrule)
     return KernelCall(identity, op, problem, Launcher(kernel), args, keywords, configs, grids, checking)
 
 

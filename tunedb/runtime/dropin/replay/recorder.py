@@ -56,6 +56,8 @@ def _entry(call: KernelCall, autotuner: Any, folder: Path) -> dict[str, Any]:
         "naming": call.identity.naming._asdict(),
         "reference": reference and _address_of_reference(reference, autotuner, function, folder),
         "tolerance": call.checking.tolerance,
+        "overrule": call.checking.overrule,
+        "lineage": call.op.spec.lineage,
         "zeroed": [*call.checking.zeroed],
         "do_bench": bool(call.checking.do_bench),
         "args": [*map(encoder.encode, call.args)],

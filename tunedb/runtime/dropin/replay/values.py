@@ -15,12 +15,11 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ....workloads.replay_folder import DATA
 from ... import triton_adapter
-from ..call import raw_bytes
+from ..tensors import ADDRESSES, holds_addresses, regions
 from .addresses import NotReplayable, address_of, find
 
 MAX_BYTES = 1 << 30  # of all the data in a folder
 WHOLE_BYTES, SAMPLE_BYTES = 16 << 20, 1 << 20  # a larger storage than the first is stood for by so much of it, repeated
-ADDRESSES = range(1 << 44, 1 << 48)  # where GPUs and Linux map memory
 LAYOUT = ("shape", "strides", "block_shape", "padding")  # of a tensor descriptor
 
 
@@ -29,7 +28,7 @@ class Encoder:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._storages: dict[int, list[Tensor]] = {}
+        self._tensors: list[tuple[Tensor, list[Any]]] = []  # `save_storages` completes each one's entry
 
     def encode(self, value: Any) -> Any:
         if type(value) is int and value in ADDRESSES:
@@ -41,9 +40,10 @@ class Encoder:
 
     def _tagged(self, value: Any) -> tuple[str, Any]:
         if isinstance(value, Tensor):
-            self._storages.setdefault(address := value.untyped_storage().data_ptr(), []).append(value)
-            layout = [*value.shape], [*value.stride()], value.storage_offset()
-            return "tensor", [[*self._storages].index(address), self.encode(value.dtype), *layout]
+            self._tensors.append(
+                (value, entry := [None, self.encode(value.dtype), [*value.shape], [*value.stride()], 0])
+            )
+            return "tensor", entry
         if isinstance(value, torch.dtype):
             return "dtype", str(value).removeprefix("torch.")
         if isinstance(value, float):
@@ -71,15 +71,18 @@ class Encoder:
     def save_storages(self) -> list[dict[str, Any]]:
         """Indices are saved whole, since a kernel may fault on any others. Past half the limit, others are sampled."""
         room, saved = MAX_BYTES - sum(file.stat().st_size for file in (self._folder / DATA).iterdir()), []
-        for views in self._storages.values():
-            if any(map(_holds_addresses, views)):
+        places: dict[int, tuple[int, int]] = {}
+        for number, (content, start, views) in enumerate(regions(tensor for tensor, _ in self._tensors)):
+            places |= {id(view): (number, int(view.storage_offset()) - start // view.element_size()) for view in views}
+            if any(map(holds_addresses, views)):
                 raise NotReplayable("it is given a table of pointers")
-            content = raw_bytes(views[0])
             indices = any(view.dtype in (torch.int32, torch.int64) for view in views)
             whole = indices or (len(content) <= WHOLE_BYTES and room > MAX_BYTES // 2)
             if (room := room - len(kept := content if whole else content[:SAMPLE_BYTES])) < 0:
                 raise NotReplayable(f"its arguments do not fit in the folder's {MAX_BYTES >> 20} MiB")
             saved.append((len(content), kept))
+        for tensor, entry in self._tensors:
+            entry[0], entry[-1] = places[id(tensor)]
         return [
             {"bytes": size, "saved": len(kept), "file": self._save(kept.cpu().numpy().tobytes())}
             for size, kept in saved
@@ -89,15 +92,6 @@ class Encoder:
         if not (file := self._folder / DATA / hashlib.sha256(data).hexdigest()[:32]).exists():
             file.write_bytes(data)
         return file.name
-
-
-def _holds_addresses(tensor: Tensor) -> bool:
-    if tensor.dtype not in (torch.int64, torch.uint64):
-        return False
-    values = tensor.view(torch.int64)
-    return bool(
-        (given := values[values != 0]).numel() and given.min() >= ADDRESSES.start and given.max() < ADDRESSES.stop
-    )
 
 
 def decoder(folder: Path, storages: Sequence[Mapping[str, Any]], device: torch.device) -> Callable[[Any], Any]:

@@ -1,0 +1,263 @@
+"""How a kernel's configs are checked, what the check says of itself, and how it is overruled."""
+
+import itertools
+import random
+
+import pytest
+import torch
+import triton
+from dropin_helpers import GPU, counts, failures, faulty, marks, preferring
+from helpers import cli, cli_json, query
+from plain_kernels import (
+    DEVICE,
+    accumulate,
+    blocks,
+    column_sums,
+    configs,
+    scale,
+    scaled_and_summed,
+    summed,
+    through_pointers,
+    vectors,
+)
+
+import tunedb
+
+pytestmark = marks
+
+
+def listed(db):
+    [row] = cli_json("list", "--db", db)
+    return row
+
+
+@pytest.mark.parametrize("holds_the_result_already", [False, True])
+def test_the_majority_rejects_wrong_configs_even_if_they_come_first(tuning, db, holds_the_result_already):
+    kernel = tunedb.autotune(faulty("half", "slightly off", "past the end", "into the input", "", "", ""), ["n"])(scale)
+    x, y = vectors(100)
+    if holds_the_result_already:
+        y.copy_(2 * x)
+    kernel[blocks(100)](x, y, 100)
+    assert torch.equal(y, 2 * x)
+    assert torch.equal(x, vectors(100)[0])
+    assert failures(db) == dict.fromkeys(["half", "slightly off", "into the input"], "wrong") | {
+        "past the end": "overrun"
+    }
+
+
+def test_a_reference_outranks_the_majority_and_a_tolerance_widens_it(tuning, db):
+    options = {"configs": faulty("slightly off", "slightly off", ""), "key": ["n"]}
+    options["reference"] = lambda named: {"y": 2 * named["x"]}
+    tunedb.autotune(**options, tolerance=0.02)(scale)[blocks(50)](*vectors(50), 50)
+    assert not failures(db)
+    tunedb.autotune(**options)(scale)[blocks(60)](*vectors(60), 60)
+    assert failures(db) == {"slightly off": "wrong"}
+
+
+def test_a_reference_that_names_no_argument_is_explained(tuning):
+    with pytest.raises(tunedb.UsageError, match="must give a dict with some of: x, y"):
+        tunedb.autotune(configs(16, 32), ["n"], reference=lambda named: named["x"])(scale)[(4,)](*vectors(50), 50)
+
+
+def test_a_tied_vote_rejects_nothing_and_says_so(tuning, db, caplog):
+    tunedb.autotune(faulty("", "slightly off"), ["n"])(scale)[blocks(50)](*vectors(50), 50)
+    assert "none has a majority" in caplog.text
+    assert (failures(db), listed(db)["check"]) == ({}, "unchecked")
+
+
+def test_a_result_that_no_launch_repeats_does_not_fail_every_config(tuning, db, caplog):
+    kernel = tunedb.autotune(configs(16, 32, pre_hook=lambda named: named["y"].normal_(0, 99)), ["n"])(accumulate)
+    kernel[blocks(50)](*vectors(50), 50)
+    assert "y differs from launch to launch" in caplog.text
+    assert not failures(db)
+
+
+def test_a_call_that_is_itself_wrong_stores_no_failure(tuning, db):
+    with pytest.raises(TypeError):
+        tunedb.autotune(configs(16, 32), ["n"])(scale)[(1,)](vectors(8)[0], n=8)
+    assert not query(db, "SELECT * FROM measurements")
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options", "expected"),
+    [((16, 32), {}, "agreement"), ((16, 32), {"reference": lambda n: {"y": 2 * n["x"]}}, "reference")],
+)
+def test_the_kind_of_check_is_stored_and_survives_an_export(tuning, db, tmp_path, caplog, sizes, options, expected):
+    tunedb.autotune(configs(*sizes), ["n"], **options)(scale)[blocks(50)](*vectors(50), 50)
+    cli("export", tmp_path / "rows.jsonl", "--db", db)
+    cli("import", tmp_path / "rows.jsonl", "--db", copy := tmp_path / "copy.db")
+    assert (listed(copy)["check"], listed(copy)["doubts"]) == (expected, None)
+    for n in (50, 70):
+        assert cli_json("explain", "scale", "--shape", f"n={n},dtype=float32", "--db", copy, *GPU)["check"] == expected
+    assert "would decide" not in caplog.text
+
+
+def test_a_config_that_nothing_was_compared_with_is_unchecked(tuning, db):
+    pruning = {"early_config_prune": lambda listed, *_, **__: listed[:1]}
+    tunedb.autotune(configs(16, 32), ["n"], pruning)(scale)[blocks(50)](*vectors(50), 50)
+    assert (listed(db)["check"], listed(db)["doubts"]) == ("unchecked", "no other config ran")
+
+
+@pytest.mark.parametrize("faults", [("half", ""), ("", "half"), ("half", "half", "")])
+@pytest.mark.parametrize("start", ["zeros", "noise", "the result", "integers"])
+def test_a_dropped_tail_is_rejected_even_in_the_majority(tuning, db, faults, start):
+    x, y = vectors(128)
+    y = {"zeros": y, "noise": torch.randn_like(y), "the result": 2 * x, "integers": y.int()}[start]
+    tunedb.autotune(faulty(*faults), ["n"])(scale)[blocks(128)](x, y, 128)
+    assert (failures(db), y.tolist()) == ({"half": "wrong"}, (2 * x).tolist())
+
+
+def test_a_reference_finds_a_dropped_tail_in_an_output_that_holds_the_result(tuning, db):
+    x = vectors(128)[0]
+    kernel = tunedb.autotune(faulty("half", ""), ["n"], reference=lambda named: {"y": 2 * named["x"]})(scale)
+    kernel[blocks(128)](x, 2 * x, 128)
+    assert failures(db) == {"half": "wrong"}
+
+
+def test_a_config_that_writes_nothing_is_rejected(tuning, db):
+    grid = lambda meta: (0 if meta["BLOCK"] == 16 else 2,)  # noqa: E731
+    (kernel := tunedb.autotune(configs(16, 32), ["n"])(scale))[grid](*vectors(64), 64)
+    assert (failures(db), kernel.best_config.kwargs) == ({None: "wrong"}, {"BLOCK": 32})
+
+
+def test_zeros_that_a_config_skips_are_no_evidence_against_it(tuning, db):
+    x, y = vectors(128)
+    x[64:] = 0
+    tunedb.autotune(faulty("", "half"), ["n"])(scale)[blocks(128)](x, y, 128)
+    assert not failures(db)
+    assert "y, so it must start as zeros" in listed(db)["doubts"]
+
+
+def test_a_tail_that_is_left_out_of_a_sum_splits_the_vote(tuning, db, caplog):
+    listing = [
+        triton.Config({"BLOCK": block, "FAULT": fault}) for block, fault in ((64, "half"), (128, "half"), (256, ""))
+    ]
+    tunedb.autotune(listing, ["n"])(summed)[(1,)](vectors(64)[0], torch.zeros(1, device=DEVICE), 64)
+    assert "the vote on y was split, 2 to 1" in caplog.text
+    assert "split" in listed(db)["doubts"]
+
+
+@pytest.mark.parametrize("hook", [None, lambda named: named["sums"].zero_()])
+@pytest.mark.parametrize("fill", [0.0, 5.0])
+def test_partial_sums_all_compete_while_the_other_output_is_still_checked(tuning, db, hook, fill):
+    listing = [*configs(16, 32, 64, pre_hook=hook), triton.Config({"BLOCK": 16, "FAULT": "slightly off"})]
+    (grid, do_bench), (x, y) = preferring(), vectors(128)
+    kernel = tunedb.autotune(listing, ["n"], do_bench=do_bench)(scaled_and_summed)
+    kernel[grid](x, y, sums := torch.full((8,), fill, device=DEVICE), 128)
+    assert (failures(db), kernel.best_config, sums[:2].sum()) == ({"slightly off": "wrong"}, listing[2], x.sum())
+    assert (listed(db)["check"], listed(db)["doubts"]) == (
+        "agreement",
+        "sums is not compared, since its layout follows the config; the vote on y was split, 3 to 1",
+    )
+
+
+def test_partial_sums_alone_are_unchecked_and_a_resumed_final_keeps_them(tuning, db):
+    def tuned():
+        tunedb.autotune(configs(16, 32, 64), ["n"])(summed)[blocks(128)](vectors(128)[0], vectors(8)[1], 128)
+        return failures(db), listed(db)["check"]
+
+    assert tuned() == ({}, "unchecked")
+    query(db, "DELETE FROM tunings")
+    tunedb.configure()
+    tunedb.runtime.serving._tried_tuning.clear()
+    assert tuned() == ({}, "unchecked")
+
+
+def test_atomics_in_float16_all_compete_but_a_dropped_row_does_not(tuning, db):
+    x = torch.randn(128, 256, generator=torch.Generator().manual_seed(0)).to(DEVICE, torch.float16)
+    listing = [triton.Config({"SHARES": n}) for n in (1, 16, 64, 128)] + [
+        triton.Config({"SHARES": 8, "FAULT": "last row"})
+    ]
+    kernel = tunedb.autotune(listing, ["rows"])(column_sums)
+    kernel[lambda meta: (meta["SHARES"],)](x, torch.zeros_like(x[0]), 128, 256)
+    assert failures(db) == {"last row": "wrong"}
+    assert query(db, "SELECT max(error) AS most FROM timings WHERE failure IS NULL")[0]["most"] > 4 * 2**-10
+
+
+def test_noise_is_learnt_from_repeated_launches(tuning, db):
+    generator = torch.Generator(DEVICE).manual_seed(0)
+    shaken = configs(16, 32, 64, pre_hook=lambda named: named["y"].normal_(0, 0.3, generator=generator))
+    biased = configs(128, pre_hook=lambda named: named["y"].fill_(30))
+    tunedb.autotune(shaken + biased, ["n"])(accumulate)[blocks(100)](*vectors(100), 100)
+    assert [row["config"] for row in query(db, "SELECT config FROM timings WHERE failure NOT NULL")] == [
+        '{"BLOCK":128,"num_ctas":1,"num_stages":3,"num_warps":4}'
+    ]
+    assert listed(db)["check"] == "agreement"
+
+
+@pytest.mark.parametrize("racy_first", [False, True])
+def test_a_race_is_no_noise_where_the_other_configs_are_steady(tuning, db, racy_first):
+    turns = itertools.count()
+    racy = configs(128, pre_hook=lambda named: named["x"][:1].add_(next(turns)))
+    listing = racy + configs(16, 32) if racy_first else configs(16, 32) + racy
+    tunedb.autotune(listing, ["n"])(scale)[blocks(100)](*vectors(100), 100)
+    assert [row["config"][:12] for row in query(db, "SELECT config FROM timings WHERE failure NOT NULL")] == [
+        '{"BLOCK":128'
+    ]
+
+
+def test_what_is_written_through_a_table_of_pointers_is_unchecked(tuning, db, caplog):
+    x, y = vectors(64)
+    table = torch.tensor([x.data_ptr(), y.data_ptr()], device=DEVICE)
+    tunedb.autotune(faulty("", "slightly off"), ["n"])(through_pointers)[blocks(64)](table, 64)
+    assert "is unchecked: what it writes through the pointers in table cannot be seen" in caplog.text
+    assert listed(db)["check"] == "unchecked"
+    assert not query(db, "SELECT * FROM timings WHERE error NOT NULL")
+
+
+def test_configs_that_each_fail_in_their_own_way_are_all_listed_and_stored(tuning, db, caplog):
+    def raising(text):
+        def hook(named):
+            if named["y"] is not y:
+                raise ValueError(text)
+
+        return hook
+
+    x, y = vectors(50)
+    listing = configs(16, pre_hook=raising("too small")) + configs(32, pre_hook=raising("too large"))
+    tunedb.autotune(listing, ["n"])(scale)[blocks(50)](x, y, 50)
+    assert "too small" in caplog.text and "too large" in caplog.text
+    assert {row["reason"] for row in query(db, "SELECT * FROM timings")} == {
+        "ValueError: too small",
+        "ValueError: too large",
+    }
+
+
+@pytest.mark.parametrize(
+    ("overrule", "rejected", "check"),
+    [
+        ({"tolerance": 0.02}, {"half": "wrong"}, "agreement"),
+        ({"ignore": ["y"]}, {}, "unchecked"),
+        (False, {}, "unchecked"),
+    ],
+)
+def test_a_librarys_user_can_overrule_the_check(tuning, db, overrule, rejected, check):
+    with tunedb.patch_triton(check={"scale": overrule}):
+        kernel = triton.autotune(faulty("", "", "slightly off", "half"), ["n"])(scale)
+    kernel[blocks(50)](*vectors(50), 50)
+    assert (failures(db), listed(db)["check"]) == (rejected, check)
+    assert "overruled" in query(db, "SELECT method FROM runs")[0]["method"]
+
+
+def test_an_argument_to_ignore_must_exist(tuning, caplog):
+    with tunedb.patch_triton(check={"scale": {"ignore": "z"}}):
+        kernel = triton.autotune(configs(16, 32), ["n"])(scale)
+    kernel[blocks(50)](*vectors(50), 50)
+    assert "no z to ignore; its tensors are x, y" in caplog.text
+
+
+@pytest.mark.parametrize("cheaper", [16, 32])
+def test_two_configs_within_noise_give_one_winner_every_time(tmp_path, cheaper):
+    rng, winners, seen = random.Random(cheaper), set(), {}
+
+    def do_bench(call, quantiles):
+        call()
+        return [{64: 2, cheaper: 1}.get(seen["BLOCK"], 1.005) * rng.gauss(1, 0.02)] * 3
+
+    for attempt in range(10):
+        tunedb.configure(db=tmp_path / f"{attempt}.db", on_miss="tune")
+        tunedb.runtime.serving._tried_tuning.clear()
+        kernel = tunedb.autotune(configs(64, 16, 32), ["n"], do_bench=do_bench)(scale)
+        kernel[lambda meta: seen.update(meta) or (1,)](*vectors(16), 16)
+        winners.add(kernel.best_config.kwargs["BLOCK"])
+    assert (winners, counts()) == ({16}, {"exact": 10, "benchmarks": 30})

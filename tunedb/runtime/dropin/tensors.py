@@ -1,0 +1,72 @@
+"""The tensors among a kernel's arguments, and the memory that they reach."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+ALIGNMENT = 512  # bytes; a copy is aligned as its original, up to this
+POOL_BYTES, POOL_RATIO = 256 << 20, 8  # a pool is a storage over this size, and so many times larger than its views
+ADDRESSES = range(1 << 44, 1 << 48)  # where GPUs and Linux map memory
+
+
+def map_tensors(name: str, value: Any, change: Callable[[str, Tensor], Tensor]) -> Any:
+    """An argument with each tensor changed, in tuples too, and under tensor descriptors and `triton.reinterpret`."""
+    if isinstance(value, Tensor):
+        return change(name, value)
+    if isinstance(value, tuple):
+        items = [map_tensors(f"{name}[{place}]", item, change) for place, item in enumerate(value)]
+        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+    if isinstance(getattr(value, "base", None), Tensor):
+        value = copy.copy(value)
+        value.base = change(name, value.base)
+    return value
+
+
+def raw_bytes(tensor: Tensor) -> Tensor:
+    """All of its storage."""
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+
+
+def holds_addresses(tensor: Tensor) -> bool:
+    if tensor.dtype not in (torch.int64, torch.uint64):
+        return False
+    values = tensor.view(torch.int64)
+    return bool(
+        (given := values[values != 0]).numel() and given.min() >= ADDRESSES.start and given.max() < ADDRESSES.stop
+    )
+
+
+class Region(NamedTuple):
+    """The bytes of a storage from `start`, and the tensors that lie in them."""
+
+    content: Tensor
+    start: int
+    views: list[Tensor]
+
+
+def regions(tensors: Iterable[Tensor]) -> Iterator[Region]:
+    """Whole storages, since a kernel may step from a view to its neighbours. Of a pool, only what the views span."""
+    by_storage = defaultdict(list)
+    for tensor in tensors:
+        by_storage[tensor.untyped_storage().data_ptr()].append(tensor)
+    for views in by_storage.values():
+        whole, parts = raw_bytes(views[0]), list[Region]()
+        for view in sorted(views, key=_span):
+            start, end = _span(view)
+            if parts and start <= (reached := parts[-1].start + len(parts[-1].content)):
+                _, start, others = parts.pop()
+                parts.append(Region(whole[start : max(end, reached)], start, [*others, view]))
+            else:
+                parts.append(Region(whole[start:end], start, [view]))
+        is_pool = len(whole) > max(POOL_BYTES, POOL_RATIO * sum(len(part.content) for part in parts))
+        yield from parts if is_pool else [Region(whole, 0, views)]
+
+
+def _span(view: Tensor) -> tuple[int, int]:
+    first, size = int(view.storage_offset()), view.element_size()
+    last = first + sum(max(length - 1, 0) * stride for length, stride in zip(view.shape, view.stride(), strict=True))
+    return first * size // ALIGNMENT * ALIGNMENT, (last + 1) * size

@@ -1,0 +1,150 @@
+"""The check of a kernel's configs: against its reference if it has one, and otherwise against each other."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from math import inf
+
+import torch
+from torch import Tensor
+
+from ...core.checks import Check, Overrule
+from ...core.records import Candidate
+from ...runtime.dropin.call import KernelCall
+from ...runtime.dropin.tensors import holds_addresses
+from .arena import Arena, differences
+from .case import BadReference, Consensus
+from .footprint import Finding, Footprint, Observer, Written, compare, noisy_limit
+from .judge import STEPS, Judge, kernel_tolerance
+from .outcome import Outcome, failed
+
+MAX_CAMPS = 6  # different results that are held at once
+ATOMIC_STEPS = 16  # each atomic addition rounds to the output's type, even where their order never varies
+
+_LEFT_OUT = {
+    "layout": "is not compared, since its layout follows the config",
+    "unsteady": "differs from launch to launch, so it is not compared",
+    "tie": "gets different results from the configs, and none has a majority, so all compete",
+}
+
+
+class KernelCheck:
+    def __init__(
+        self, call: KernelCall, arena: Arena, launched: Callable[..., AbstractContextManager[list[Tensor]]]
+    ) -> None:
+        self._call, self._arena, self._launched = call, arena, launched
+        self._overrule = call.checking.overrule or Overrule()
+        if odd := [name for name in self._overrule.ignore if name not in call.arguments | arena.before]:
+            raise BadReference(
+                f"{call.problem.op} has no {odd[0]} to ignore; its tensors are {', '.join(arena.before)}"
+            )
+        self._observer = Observer(arena, self._overrule.ignore)
+        self._footprints: dict[Candidate, Footprint] = {}
+        self._skipped_zeros: set[str] = set()
+        self._reference: Judge | None = None
+
+    def check(self, candidate: Candidate, consensus: Consensus, repeats: int) -> Outcome:
+        launched = partial(self._launched, candidate)
+        if self._overrule.off:
+            with launched():
+                return Outcome()
+        if self._call.checking.reference:
+            self._reference = self._reference or self._by_reference(candidate)
+            return self._reference.check(launched, repeats)
+        left_out = [*dict(consensus.left_out)]
+        if isinstance(found := self.compare(candidate, [consensus.leader], left_out), Outcome):
+            return found
+        for name, (kind, error, detail) in (item for item in found[0].items() if not item[1].agrees):
+            return failed(
+                "unstable" if kind == "unsteady" else "wrong", f"{name}: {detail}", error if 0 < error < inf else None
+            )
+        self._skipped_zeros.update(name for name, finding in found[0].items() if finding.kind == "zeros")
+        if repeats > 1:
+            own, leaders = self._footprints[candidate], self._footprints[consensus.leader]
+            limits = {name: self._limit(name, written, leaders.get(name, written)) for name, written in own.items()}
+            right, loose = {name: written.content for name, written in own.items()}, [*left_out, *self._overrule.ignore]
+            judge = Judge(self._arena, right, lambda name: limits.get(name, 0.0), loose)
+            if (outcome := judge.check(launched, repeats)).failure:
+                return outcome
+        return Outcome(error=max((finding.error for finding in found[0].values()), default=None))
+
+    def compare(
+        self, candidate: Candidate, others: Sequence[Candidate], left_out: Collection[str]
+    ) -> list[dict[str, Finding]] | Outcome:
+        """For each of the others: how what the candidate writes stands to that, tensor by tensor."""
+        footprints = [self._footprint(config) for config in (*others, candidate)]
+        if (ours := footprints.pop()) is None:
+            return failed("overrun", "wrote outside its arguments")
+        return [self._findings(ours, theirs or {}, left_out) for theirs in footprints]
+
+    def assess(self, consensus: Consensus) -> Check:
+        """What `check` has shown of the configs that passed it."""
+        if self._overrule.off:
+            return Check("unchecked", "the check was turned off")
+        if self._call.checking.reference:
+            return Check("reference")
+        left_out = dict(consensus.left_out)
+        written = [name for name, found in (self._footprint(consensus.leader) or {}).items() if found.extent.any()]
+        doubts = [f"{name} {_LEFT_OUT[reason]}" for name, reason in left_out.items()]
+        doubts += [
+            f"only some configs write the zeros of {name}, so it must start as zeros" for name in self._skipped_zeros
+        ]
+        doubts += filter(None, [consensus.split])
+        if tables := [name for name, tensor in self._arena.before.items() if holds_addresses(tensor)]:
+            doubts.append(f"what it writes through the pointers in {', '.join(tables)} cannot be seen")
+        elif not written and not left_out:
+            doubts.append("it writes into none of the arguments that are compared")
+        is_checked = {*written} - {*left_out} and "tie" not in left_out.values()
+        return Check("agreement" if is_checked else "unchecked", "; ".join(doubts))
+
+    def _footprint(self, candidate: Candidate) -> Footprint | None:
+        if (found := self._footprints.pop(candidate, None)) is None:
+            self._footprints = dict([*self._footprints.items()][-MAX_CAMPS:])
+            found = self._observer.observe(partial(self._launched, candidate))
+        if found is not None:
+            self._footprints[candidate] = found
+        return found
+
+    def _findings(self, ours: Footprint, theirs: Footprint, left_out: Collection[str]) -> dict[str, Finding]:
+        pairs = {
+            name: [side.get(name) or self._observer.untouched(name) for side in (ours, theirs)]
+            for name in {**theirs, **ours}
+            if name not in left_out
+        }
+        found = {name: compare(a, b, self._limit(name, a, b)) for name, (a, b) in pairs.items()}
+        for side, kind in ((ours, "shorter"), (theirs, "longer")):  # one that writes nothing has no layout of its own
+            if not all(f.agrees for f in found.values()) and not any(written.extent.any() for written in side.values()):
+                return {name: f if f.agrees else f._replace(kind=kind) for name, f in found.items()}  # type: ignore[arg-type]
+        return found
+
+    def _limit(self, name: str, *sides: Written) -> float:
+        dtype = self._arena.before[name].dtype
+        given = self._call.checking.tolerance if self._overrule.tolerance is None else self._overrule.tolerance
+        if given is not None and dtype.is_floating_point:
+            return given
+        tolerance = kernel_tolerance(dtype, (tensor.dtype for tensor in self._arena.before.values()))
+        if any(side.is_read for side in sides) and self._call.identity.code.mentions("atomic_add"):
+            tolerance = max(tolerance, ATOMIC_STEPS * STEPS.get(dtype, 0))
+        return noisy_limit(tolerance, *sides) if sides else tolerance
+
+    def _by_reference(self, first: Candidate) -> Judge:
+        arena, op, reference = self._arena, self._call.problem.op, self._call.checking.reference
+        # In an output that holds the result already, a config that skips a part of it would pass.
+        for name, written in (self._observer.observe(partial(self._launched, first)) or {}).items():
+            if not written.is_read and not differences(written.content, arena.before[name]).any():
+                arena.before[name].fill_(torch.nan)
+        arena.restore()
+        args, keywords = self._call.split(arena.sets[0])
+        named = self._call.launcher.named(args, keywords, next(iter(self._call.grids.values())))
+        try:
+            given = reference and reference(named | dict(zip(self._call.arguments, arena.sets[0], strict=True)))
+        except Exception as error:
+            raise BadReference(f"the reference of {op} raised {error!r}") from error
+        if not isinstance(given, Mapping) or not given or not given.keys() <= arena.before.keys():
+            raise BadReference(f"the reference of {op} must give a dict with some of: {', '.join(arena.before)}")
+        for name, content in given.items():
+            if not isinstance(content, Tensor) or content.shape != arena.before[name].shape:
+                raise BadReference(f"the reference of {op} must give {name} the shape {[*arena.before[name].shape]}")
+        right = {name: content.to(arena.device, copy=True) for name, content in given.items()}
+        loose = [name for name in arena.before if name not in right or name in self._overrule.ignore]
+        return Judge(arena, right, self._limit, loose)
