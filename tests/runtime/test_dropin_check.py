@@ -164,12 +164,12 @@ def test_partial_sums_alone_are_unchecked_and_a_resumed_final_keeps_them(tuning,
 
 
 def test_atomics_in_float16_all_compete_but_a_dropped_row_does_not(tuning, db):
-    x = torch.randn(128, 256, generator=torch.Generator().manual_seed(0)).to(DEVICE, torch.float16)
-    listing = [triton.Config({"SHARES": n}) for n in (1, 16, 64, 128)] + [
+    x = torch.randn(512, 256, generator=torch.Generator().manual_seed(0)).to(DEVICE, torch.float16)
+    listing = [triton.Config({"SHARES": n}) for n in (1, 16, 64, 512)] + [
         triton.Config({"SHARES": 8, "FAULT": "last row"})
     ]
     kernel = tunedb.autotune(listing, ["rows"])(column_sums)
-    kernel[lambda meta: (meta["SHARES"],)](x, torch.zeros_like(x[0]), 128, 256)
+    kernel[lambda meta: (meta["SHARES"],)](x, torch.zeros_like(x[0]), 512, 256)
     assert failures(db) == {"last row": "wrong"}
     assert query(db, "SELECT max(error) AS most FROM timings WHERE failure IS NULL")[0]["most"] > 4 * 2**-10
 

@@ -12,6 +12,7 @@ from tunedb.core.records import now
 from tunedb.runtime import serving, torch_adapter
 from tunedb.runtime.dropin import kernel as dropin
 from tunedb.runtime.dropin.tensors import regions
+from tunedb.tuner import on_demand
 
 pytestmark = marks
 
@@ -29,6 +30,7 @@ def new_process(monkeypatch, **settings):
     tunedb.configure(**settings)
     serving._counts.clear()
     serving._tried_tuning.clear()
+    on_demand._monitor.cache_clear()
 
 
 def block_for(n, decorator=patched, dtype=torch.float32):

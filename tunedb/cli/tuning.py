@@ -61,6 +61,9 @@ def tune(
     workload: WorkloadFile = None,
     replay: Replay = None,
     model: Model = None,
+    engine: Annotated[
+        str | None, typer.Option(metavar="vllm|sglang", help="Tune that engine's own MoE and block-fp8 kernels.")
+    ] = None,
     tensor_parallel: TensorParallel = None,
     quantize: Quantize = None,
     dtype: Dtype = None,
@@ -126,6 +129,7 @@ def tune(
                 max_batch=max_batch,
                 max_context=max_context,
                 check=checks_of(tolerances, ignored, unchecked),
+                engine=engine,
             )
     except KeyboardInterrupt:
         raise TunedbError("interrupted") from None

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 from ..core import hardware
 from ..core.kernel_names import BACKEND
-from ..core.records import Batch, Candidate, Item, OpSpec, Tuning, Value
+from ..core.records import Batch, Candidate, Item, OpSpec, Problem, Tuning, Value
 from ..core.shapes import dtype_of, parse_value, size_of
+from ..lookup.buckets import top
 from ..lookup.ranking import standings
 from ..lookup.staleness import version_number
 from ..store import codec
@@ -22,6 +23,8 @@ log = logging.getLogger("tunedb")
 
 NAME = "vLLM or SGLang"
 MOE, BLOCK_FP8 = "vllm_fused_moe", "vllm_block_fp8"
+ENGINES = "vllm", "sglang"
+BATCHES = [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 1536, 2048, 3072, 4096, 8192]  # in a tuned file
 KNOBS = (
     "BLOCK_SIZE_M",
     "BLOCK_SIZE_N",
@@ -36,7 +39,7 @@ _TRAITS: dict[str, Value] = {"dtype": None, "block_shape": None, "per_channel_qu
 _FILE = re.compile(r"(E=\d+,N=\d+|N=\d+,K=\d+),device_name=([^,]*?)((?:,\w+=(?:\[[\d, ]*\]|[^,]+?))*?)(_down)?\.json")
 
 
-class _Name(NamedTuple):
+class Name(NamedTuple):
     op: str
     sizes: dict[str, int]
     device: str
@@ -47,23 +50,40 @@ class _Name(NamedTuple):
         return self.device if hardware.canonical(self.device) else "unnamed"  # some ROCm builds report no name
 
 
-def _parse_name(name: str) -> _Name | None:
+def parse_name(name: str) -> Name | None:
     if not (found := _FILE.fullmatch(name)):
         return None
     sizes = {size: int(value) for size, value in re.findall(r"(\w)=(\d+)", found[1])}
     traits: dict[str, Value] = {"down": bool(found[4])}
     for trait, value in re.findall(r",(\w+)=(\[[^]]*\]|[^,]+)", found[3]):
         traits[trait] = "x".join(re.findall(r"\d+", value)) if value.startswith("[") else parse_value(value)
-    return _Name(MOE if "E" in sizes else BLOCK_FP8, sizes, found[2], traits)
+    return Name(MOE if "E" in sizes else BLOCK_FP8, sizes, found[2], traits)
 
 
-def _spec(name: _Name) -> OpSpec:
+def _spec(name: Name) -> OpSpec:
     traits = dict.fromkeys(name.traits) | _TRAITS
     return spec_for(name.op, ["M", *name.sizes], traits, [BACKEND, FALLBACK.backend], traits)
 
 
+def kernel_ops(engine: str) -> tuple[str, str]:
+    """The ops that tune the engine's own two kernels, as `MOE` and `BLOCK_FP8` hold its files."""
+    return f"{engine}_moe_kernel", f"{engine}_block_fp8_kernel"
+
+
+def file_traits(problem: Problem) -> dict[str, Value]:
+    """Those in the name of the file that serves a problem of `kernel_ops`."""
+    scales = problem["scales"] or ""
+    traits = {"dtype": scales and "fp8_w8a8", "block_shape": "x" in scales and scales}
+    traits["per_channel_quant"] = scales == "channel" and problem.op.startswith("sglang")
+    return {name: value for name, value in traits.items() if value}
+
+
+def _is_tuned(tuning: Tuning) -> bool:
+    return tuning.problem.op not in (MOE, BLOCK_FP8)
+
+
 def recognises(source: Source) -> bool:
-    return _parse_name(source.name) is not None
+    return parse_name(source.name) is not None
 
 
 def looks_alike(source: Source) -> bool:
@@ -72,7 +92,7 @@ def looks_alike(source: Source) -> bool:
 
 
 def read(source: Source, hints: Hints) -> Iterator[Item]:
-    name = _parse_name(source.name)
+    name = parse_name(source.name)
     assert name is not None
     body = parse_json(source.text())
     if type(body) is not dict:
@@ -106,7 +126,7 @@ def files(tunings: Iterable[Tuning], sglang: bool, typed_gpu: str | None = None)
             skipped += 1
             continue
         path = PurePath(_file_name(tuning, sglang, typed_gpu))
-        if sglang and tuning.problem.op == MOE:
+        if sglang and "E" in tuning.problem.shape:
             version = re.findall(r"\d+", tuning.target.triton or hardware.installed("triton") or "")
             path = "configs" / PurePath("_".join(["triton", *version[:3]])) / path
         groups[path].append(tuning)
@@ -121,9 +141,10 @@ def files(tunings: Iterable[Tuning], sglang: bool, typed_gpu: str | None = None)
     for path, group in groups.items():
         group.sort(key=standing)
         last = group[-1]
+        serving = _whole(path, group) if _is_tuned(last) else [t for t in group if not _is_tuned(t)]
         winners = {
             tuning.problem["M"]: None if m.candidate == FALLBACK else m.candidate.config
-            for tuning in group
+            for tuning in serving
             if tuning.run == last.run or last.run.origin not in ("vLLM", "SGLang")
             for m in standings(tuning, finalists_only=True).ranked[:1]
         }
@@ -136,9 +157,26 @@ def files(tunings: Iterable[Tuning], sglang: bool, typed_gpu: str | None = None)
     return bodies
 
 
+def _whole(path: PurePath, group: list[Tuning]) -> list[Tuning]:
+    """Those of the last model that was tuned, if they cover every batch.
+
+    An engine takes the nearest M however far it is, so a file with a gap could be far slower than none.
+    """
+
+    def model(tuning: Tuning) -> object:
+        return tuning.problem.op, tuning.problem.traits, tuning.sizes[1:], tuning.target
+
+    kept = [t for t in group if model(t) == model(group[-1]) and standings(t, finalists_only=True).ranked]
+    if missing := sorted({*BATCHES} - {top(BATCHES, tuning.problem["M"]) for tuning in kept}):
+        batches = ", ".join(map(str, missing))
+        log.warning("%s is not written, since M=%s is not tuned. Run the same `tunedb tune` again", path.name, batches)
+        return []
+    return kept
+
+
 def _file_name(tuning: Tuning, sglang: bool, typed_gpu: str | None) -> str:
-    problem, imported = tuning.problem, _parse_name(tuning.run.label or "")
-    traits = dict(problem.traits)
+    problem, imported = tuning.problem, parse_name(tuning.run.label or "")
+    traits, is_moe = file_traits(problem) if _is_tuned(tuning) else dict(problem.traits), "E" in problem.shape
     if imported and hardware.described(imported.gpu).gpu == tuning.target.gpu:
         device = imported.device
     else:
@@ -146,9 +184,9 @@ def _file_name(tuning: Tuning, sglang: bool, typed_gpu: str | None) -> str:
         if dtype_of(traits.get("dtype")) in ("bfloat16", "float16"):  # which have no part in a name
             del traits["dtype"]
         traits = {name: value for name, value in traits.items() if value not in (None, False)}
-    if not sglang and problem.op == MOE and "H200" in device.split("_"):
+    if not sglang and is_moe and "H200" in device.split("_"):
         device = "NVIDIA_H200"
-    fields = [f"{size}={problem[size]}" for size in ("EN" if problem.op == MOE else "NK")] + [f"device_name={device}"]
+    fields = [f"{size}={problem[size]}" for size in ("EN" if is_moe else "NK")] + [f"device_name={device}"]
     down = "_down" if traits.pop("down", False) else ""
     if block := traits.get("block_shape"):
         traits["block_shape"] = f"[{(', ' if sglang else ',').join(re.findall(r'[0-9]+', str(block)))}]"

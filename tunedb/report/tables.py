@@ -11,7 +11,7 @@ from ..lookup.narrowing import Loss
 from ..lookup.neighbours import NEIGHBOURS
 from .results import JobReport, Result
 
-NOTABLE = 1.03  # a rejected config had only a short look, which may be off by so much
+NOTABLE = 1.03  # one run may differ from the next by so much
 
 
 def plain(value: object) -> str:
@@ -58,6 +58,8 @@ def print_results(results: Sequence[Result]) -> None:
         notes = []
         if gains := [row.gain for row in rows if row.gain]:
             notes.append(f"Gain over the default: {geometric_mean(gains):.2f}x (geomean).")
+            if gains[1:] and geometric_mean(gains) < NOTABLE and max(gains) < NOTABLE**3:
+                notes.append("That is no gain to speak of.")
         if failed := sum(row.failed for row in rows):
             notes.append(f"Failed candidates: {failed}; `tunedb explain` gives the reasons.")
         notes += import_notes(rows) + _check_notes(rows)
@@ -92,7 +94,10 @@ def _result_row(result: Result) -> list[str]:
 
 
 def print_job(report: JobReport) -> None:
-    print_results(report.results)
+    def place(result: Result) -> tuple[object, ...]:
+        return result.gpu, result.op, [str(value).rjust(20) for value in reversed(result.shape.values())]
+
+    print_results(sorted(report.results, key=place))
     if unreached := report.problems - len(report.results):
         say(f"The budget did not reach {unreached} of the {report.problems} problems.")
     say(f"Tried {report.timed} of {report.candidates} candidates in {report.seconds:.1f} s. Database: {report.db}")

@@ -5,7 +5,7 @@ import itertools
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, TypeVar, cast
 
 import torch
@@ -45,6 +45,7 @@ class Backend:
     constraint: Constraint | None
     devices: Sequence[str]
     default: bool
+    heuristic: Callable[[Problem, Target], list[Candidate]] | None
     batch_invariant: Callable[[Problem, Target], Config] | None
     is_reference: bool
     spec: BackendSpec
@@ -117,6 +118,7 @@ class Op:
         splits: Mapping[str, str] | None = None,
         batch_invariant: Callable[[Problem, Target], Config] | None = None,
         is_reference: bool = False,
+        heuristic: Callable[[Problem, Target], Iterable[Config]] | None = None,
     ) -> Callable[[Builder], Builder]:
         """Decorate `build(plan, config, *args)`, which describes one implementation through a `Plan`.
 
@@ -133,6 +135,9 @@ class Op:
 
         `is_reference` says that it launches just what the op's reference does. Where it is chosen and gradients are
         needed, the reference itself runs, with PyTorch's own backward, which costs the host less than any formula.
+
+        `heuristic(problem, target)` gives the configs that a library would pick by itself, the likeliest first. They
+        are legal whatever `configs` and the constraint say, and every search tries them. The first is the default.
         """
         if name in self.backends:
             raise UsageError(f"{self.name} already has a back end called {name!r}")
@@ -153,10 +158,13 @@ class Op:
         smallest = {size: min(c[knob] for c in candidates.values()) for size, knob in (tiles | steps).items()}
         spec = BackendSpec(vendor, tiles, steps, splits, smallest)
 
+        @lru_cache(maxsize=1024)
+        def picks(problem: Problem, target: Target) -> list[Candidate]:
+            return [Candidate.of(name, config) for config in heuristic(problem, target)] if heuristic else []
+
         def register(build: Builder) -> Builder:
-            self.backends[name] = Backend(
-                build, candidates, constraint, (*devices,), default, batch_invariant, is_reference, spec, Source(build)
-            )
+            rules = constraint, (*devices,), default, heuristic and picks, batch_invariant, is_reference
+            self.backends[name] = Backend(build, candidates, *rules, spec, Source(build))
             self.modules.append(calling_module())
             self.__dict__.pop("spec", None)
             return build
@@ -188,20 +196,30 @@ class Op:
     def accepts(self, candidate: Candidate, problem: Problem, target: Target) -> bool:
         """Whether the candidate is in a config space of today's code, and legal here."""
         backend = self.backends.get(candidate.backend)
-        if backend is None or target.device not in backend.devices or candidate not in backend.configs:
+        if backend is None or target.device not in backend.devices:
             return False
-        return backend.constraint is None or backend.constraint(problem, backend.configs[candidate], target)
+        if backend.heuristic and candidate in backend.heuristic(problem, target):
+            return True
+        config = backend.configs.get(candidate)
+        return config is not None and (backend.constraint is None or backend.constraint(problem, config, target))
 
     def every_candidate(self) -> Iterator[Candidate]:
         return (candidate for backend in self.backends.values() for candidate in backend.configs)
 
+    def picks(self, problem: Problem, target: Target) -> list[Candidate]:
+        """Those of its heuristics."""
+        heuristics = (b.heuristic for b in self.backends.values() if b.heuristic and target.device in b.devices)
+        return [candidate for heuristic in heuristics for candidate in heuristic(problem, target)]
+
     def candidates(self, problem: Problem, target: Target) -> list[Candidate]:
-        return [candidate for candidate in self.every_candidate() if self.accepts(candidate, problem, target)]
+        listed = (candidate for candidate in self.every_candidate() if self.accepts(candidate, problem, target))
+        return [*dict.fromkeys([*self.picks(problem, target), *listed])]
 
     def default(self, problem: Problem, target: Target) -> Candidate | None:
-        """The first legal config of a default back end; failing that, of any."""
+        """A heuristic's first pick; or the first legal config of a default back end; failing that, of any."""
         backends = sorted(self.backends.values(), key=lambda backend: not backend.default)
-        return next((c for backend in backends for c in backend.configs if self.accepts(c, problem, target)), None)
+        legal = (c for backend in backends for c in backend.configs if self.accepts(c, problem, target))
+        return next(itertools.chain(self.picks(problem, target), legal), None)
 
     def batch_invariant(self, problem: Problem, target: Target) -> Candidate:
         for name, backend in self.backends.items():

@@ -23,7 +23,7 @@ from .anonymity import anonymous
 from .contents import Counts, Thin, items_of, write
 from .importing import opened
 
-FORMATS = ("db", "jsonl", "csv", "vllm", "sglang")
+FORMATS = ("db", "jsonl", "csv", *vllm.ENGINES)
 _SUFFIXES = {".db": "db", ".sqlite": "db", ".sqlite3": "db", ".jsonl": "jsonl", ".csv": "csv"}
 _HOLDS = {"db": DATABASE, "jsonl": EXPORT, "csv": SPREADSHEET}
 
@@ -54,11 +54,11 @@ def export(
     kind = (kind or _SUFFIXES.get(out.suffix.lower(), "")).lower()
     if kind not in FORMATS:
         raise UsageError(f"cannot tell a format for {out}: give --format, as one of {', '.join(FORMATS)}")
-    if max_configs is not None and (max_configs < 1 or compact is False or kind in ("vllm", "sglang")):
+    if max_configs is not None and (max_configs < 1 or compact is False or kind in vllm.ENGINES):
         raise UsageError("--max-configs takes a number from 1, and goes neither with --all nor with vllm or sglang")
     with Catalog(db or settings.layers()) as catalog:  # which are named, so that none is skipped
         names = [catalog.spec(op).name for op in ops]
-        if kind in ("vllm", "sglang"):
+        if kind in vllm.ENGINES:
             return _to_folder(catalog, out, kind, names, gpu, force)
         layers = catalog.readers
         expendable = partial(earlier.database_is_expendable, layers) if kind == "db" else lambda _: True
@@ -142,11 +142,15 @@ def _as_one(layers: Sequence[Reader], folder: Path) -> Iterator[Reader]:
 
 
 def _to_folder(catalog: Catalog, out: Path, kind: str, ops: Sequence[str], gpu: str | None, force: bool) -> Exported:
-    names = [op for op in (vllm.MOE, vllm.BLOCK_FP8) if op in (ops or catalog.op_names())]
+    known = vllm.MOE, vllm.BLOCK_FP8, *vllm.kernel_ops(kind)
+    names = [op for op in known if op in (ops or catalog.op_names())]
     model = gpu and catalog.target(gpu).gpu
     tunings = [tuning for op in names for tuning in catalog.tunings(op) if model in (None, tuning.target.gpu)]
     if not (files := vllm.files(tunings, sglang=kind == "sglang", typed_gpu=gpu)):
-        raise UsageError(f"only rows of {vllm.MOE} and {vllm.BLOCK_FP8} can be written for {kind}, and there are none")
+        raise UsageError(
+            f"only rows of {', '.join(known)} can be written for {kind}, and there are "
+            f"{'too few' if tunings else 'none'}. `tunedb tune --engine {kind} --model CONFIG` makes them"
+        )
     if out.exists() and not out.is_dir():
         raise UsageError(f"{out} is a file; these are written into a folder, under names of their own")
     outputs = {}

@@ -12,7 +12,7 @@ from ..workloads import models
 from ..workloads import workload as workloads
 from .execute.processes import IN_CHILD
 from .options import Options, Progress, seconds_of, shard_of
-from .selection import select
+from .selection import select, select_of_engine
 from .start import tune_selection
 from .supervisor import tune_program
 
@@ -43,6 +43,7 @@ def tune(
     max_context: int | None = None,
     replay: settings.PathLike | None = None,
     check: GivenChecks | None = None,
+    engine: str | None = None,
 ) -> JobReport:
     """Check and time every legal candidate of `ops` on `shapes`, and store the results. Stored work is not repeated.
 
@@ -66,6 +67,7 @@ def tune(
     tensor_parallel, quantize, dtype, max_batch, max_context: how the model will be run.
     replay: a folder from `tunedb record --replay`. It names code to import, so it must be one that you trust.
     check: overrules the check of the kernels that it names, as for `patch_triton`.
+    engine: `"vllm"` or `"sglang"`. Tune that engine's own kernels for `model` or `shapes`, at every batch.
     """
     if IN_CHILD in os.environ:
         raise UsageError("tune() was called inside one of its own workers")
@@ -77,6 +79,10 @@ def tune(
     listed = [shapes] if isinstance(shapes, str | Mapping) else list(shapes)
     how = models.Serving(tensor_parallel, quantize, dtype, max_batch, max_context)
     how.require(model)
+    if engine is not None:
+        if (workload, replay, command) != (None, None, None) or patch_triton:
+            raise UsageError("--engine takes its problems from --model or --shape: give no workload, replay or command")
+        return tune_selection(select_of_engine(engine, names, listed, model, how).overruled(options.overrules), options)
     if command is None:
         if patch_triton:
             raise UsageError("--patch-triton is for a program: tunedb tune --patch-triton -- python train.py")

@@ -9,8 +9,9 @@ from ..core.checks import Overrules, overrule_for, unmatched
 from ..core.errors import UsageError
 from ..core.kernel_names import plain_name
 from ..core.records import Problem
-from ..core.shapes import Shape
-from ..workloads import models, replay_folder
+from ..core.shapes import Shape, parse_pairs
+from ..formats import vllm
+from ..workloads import engine_models, models, replay_folder
 from ..workloads import workload as workloads
 
 log = logging.getLogger("tunedb")
@@ -72,6 +73,27 @@ def select(
         with workloads.located(line):
             registry.require(line.op)
     return Selection(names, shapes, lines, calls)
+
+
+def select_of_engine(
+    engine: str, names: Sequence[str], shapes: Sequence[Shape], model: settings.PathLike | None, how: models.Serving
+) -> Selection:
+    """Every batch of a config file, for the model's layers and for the shapes. This imports the engine's two ops."""
+    if (engine := engine.lower()) not in vllm.ENGINES:
+        raise UsageError(f"--engine takes {' or '.join(vllm.ENGINES)}, and not {engine!r}")
+    moe, block_fp8 = ops = vllm.kernel_ops(engine)
+    if (model is None and not shapes) or not {*names} <= {*ops}:
+        raise UsageError(f"--engine {engine} needs --model or --shape, and its only ops are {moe} and {block_fp8}")
+    derived = [] if model is None else engine_models.shapes_of(models.read_config(model), how, engine)
+    lines = []
+    for shape in (*derived, *(parse_pairs(shape) if isinstance(shape, str) else shape for shape in shapes)):
+        given = {str(name).upper() for name in shape}
+        batches = {} if "M" in given else {"M": vllm.BATCHES}
+        lines.append(workloads.Line("", moe if "E" in given else block_fp8, {**shape, **batches}))
+    if not (lines := [line for line in lines if line.op in (names or ops)]):
+        raise UsageError(f"there is no problem of {names[0]} to tune")
+    registry.import_ops(f"tunedb.integrations.engines.{engine}")
+    return Selection(lines=lines)
 
 
 def read_lines(

@@ -75,6 +75,10 @@ class Case(ABC):
     def candidates(self, target: Target) -> list[Candidate]:
         """The legal ones, the default first."""
 
+    def picks(self, target: Target) -> list[Candidate]:
+        """Those that even the shortest search tries."""
+        return []
+
     @abstractmethod
     def offers(self, target: Target, catalog: Catalog) -> Iterator[Offer]:
         """What would serve it, best first."""

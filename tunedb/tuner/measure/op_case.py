@@ -50,6 +50,9 @@ class OpCase(Case):
         default = self.op.default(self.problem, target)
         return [*dict.fromkeys([default, *self.op.candidates(self.problem, target)])] if default else []
 
+    def picks(self, target: Target) -> list[Candidate]:
+        return self.op.picks(self.problem, target)
+
     def offers(self, target: Target, catalog: Catalog) -> Iterator[Offer]:
         return serving.offers(self.op, self.problem, target, catalog)
 
@@ -86,9 +89,8 @@ class OpHarness(Harness):
         clock = WallClock if device.type == "cpu" else GraphClock
         if op.mutates:
             self.clock = clock(device, arena.sets, arena.restore)
-        else:  # each set has data of its own, such as a routing
-            count = ceil(bytes_to_evict(device) / max(sum(tensor.nbytes for tensor in tensors(made)), 1))
-            self.clock = clock(device, [op.inputs(problem, device) for _ in range(min(count, MAX_LAUNCHES))])
+        else:
+            self.clock = clock(device, _sets(op, problem, device, made))
         self.judge = _by_reference(op, problem, arena, made)
         self._last: tuple[Candidate, Trace, Bound] | None = None
 
@@ -122,6 +124,14 @@ class OpHarness(Harness):
                 raise UsageError("ran under Triton's interpreter, whose times mean nothing")
             self._last = candidate, plan, bind(plan, self.arena.device, self.arena.empty)
         return self._last[1:]
+
+
+def _sets(op: Op, problem: Problem, device: torch.device, made: Sequence[Any]) -> list[Sequence[Any]]:
+    """Each has data of its own, such as a routing. A tensor that they share is a table, of which each reads a part."""
+    first, shared = op.inputs(problem, device), {*map(id, tensors(made))}
+    own = sum(tensor.nbytes for tensor in tensors(first) if id(tensor) not in shared)
+    count = min(ceil(bytes_to_evict(device) / max(own, 1)), MAX_LAUNCHES)
+    return [first, *(op.inputs(problem, device) for _ in range(count - 1))]
 
 
 def _by_reference(op: Op, problem: Problem, arena: Arena, made: Sequence[Any]) -> Judge:

@@ -66,7 +66,7 @@ def task_for(
     # Running out of memory says more about the moment than about the candidate.
     known = {c: m for c, m in latest(current).items() if m.failure != "memory"}
     screens = latest(m for m in current if m.stage == "screen")
-    hinted = closest(legal, suggested)
+    hinted = [*case.picks(target), *closest(legal, suggested)]
     wanted = dict.fromkeys([*legal[:1], *hinted, *(_sample(legal) if quick else legal)])
     missing = [c for c in wanted if c not in known or (c not in screens and not known[c].failure)]
     screened = {c: m for c, m in screens.items() if c in known and not known[c].failure}

@@ -1,0 +1,1 @@
+"""Other projects' kernels, declared through the public interface."""
