@@ -45,11 +45,10 @@ def _scales(quantization: Any, asked: str | None) -> str | None:
         return "tensor" if asked else None
     method, block = quantization.get("quant_method"), quantization.get("weight_block_size")
     if method == "compressed-tensors" and isinstance(groups := quantization.get("config_groups"), Mapping) and groups:
-        group = next(iter(groups.values()))
-        weights = group.get("weights") or {}
-        if (weights.get("type"), weights.get("num_bits")) == ("float", 8) and group.get("input_activations"):
-            method = "fbgemm_fp8" if weights.get("strategy") == "channel" else "fp8"
-            block = weights.get("block_structure")
+        match next(iter(groups.values())):
+            case {"weights": {"type": "float", "num_bits": 8} as weights, "input_activations": {"num_bits": 8}}:
+                method = "fbgemm_fp8" if weights.get("strategy") == "channel" else "fp8"
+                block = weights.get("block_structure")
     if method == "fbgemm_fp8":
         return "channel"
     if method == "fp8" or (method == "modelopt" and quantization.get("quant_algo") == "FP8"):

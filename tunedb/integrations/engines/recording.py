@@ -33,9 +33,11 @@ class Recording(TorchFunctionMode):
             self._plan.launch(kernel, grid, *args, **keywords)
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
-        super().__exit__(kind, error, traceback)
+        super().__exit__(kind, error, traceback)  # type: ignore[no-untyped-call]
         if isinstance(error, NameError | AttributeError | TypeError | ImportError):
-            raise UsageError(f"this version of the engine cannot be tuned, since its code has changed: {error}") from error
+            raise UsageError(
+                f"this version of the engine cannot be tuned, since its code has changed: {error}"
+            ) from error
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         keywords = kwargs or {}
