@@ -18,7 +18,7 @@ _ops = {}
 
 def install_toy(folder):
     layers = folder / "vllm/model_executor/layers"
-    for name in ("fused_moe/fused_moe.py", "fused_moe/utils.py", "quantization/utils/fp8_utils.py"):
+    for name in ("fused_moe/fused_moe.py", "quantization/utils/fp8_utils.py"):
         (layers / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(TESTS / "toy_engine.py", layers / name)
     (folder / "vllm/__init__.py").write_text("raise ImportError('it needs its compiled extensions')")

@@ -53,10 +53,6 @@ def grouped(
     tl.store(c + places[:, None] * N + columns[None, :], total.to(c.dtype.element_ty), live[:, None])
 
 
-def enable_swap_ab(*_):
-    return False
-
-
 def from_file(folder, name):
     paths = [Path(place, name) for place in (folder, Path(__file__).with_name("configs")) if place]
     logger.info("looking for %s", name)

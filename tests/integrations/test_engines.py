@@ -124,8 +124,8 @@ def test_options_that_do_not_fit_are_refused(given, message):
 def test_an_engine_that_is_absent_or_has_changed_is_named(tmp_path):
     words = "tune", "--engine", "vllm", "--shape", "N=128,K=128"
     assert "vllm is not installed" in cli(*words, expect=2).stderr
-    (install_toy(tmp_path) / "vllm/model_executor/layers/fused_moe/utils.py").unlink()
-    assert "utils.py has no enable_swap_ab" in cli(*words, env={"PYTHONPATH": tmp_path}, expect=2).stderr
+    (install_toy(tmp_path) / "vllm/model_executor/layers/fused_moe/fused_moe.py").unlink()
+    assert "fused_moe.py has no invoke_fused_moe" in cli(*words, env={"PYTHONPATH": tmp_path}, expect=2).stderr
     with pytest.raises(UsageError, match="code has changed: name 'novelty'"), Recording():
         eval("novelty")
 

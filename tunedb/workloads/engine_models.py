@@ -10,7 +10,7 @@ from .models import Serving
 # The families' names for one thing.
 _EXPERTS = "n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts"
 _TOP_K = "num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_k"
-_WIDTH = "moe_intermediate_size", "expert_intermediate_size", "intermediate_size"
+_WIDTH = "moe_intermediate_size", "expert_intermediate_size", "expert_ffn_hidden_size", "intermediate_size"
 
 Sizes = dict[str, Any]
 

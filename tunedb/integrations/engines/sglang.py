@@ -1,4 +1,4 @@
-"""SGLang's kernels, as the ops `sglang_moe_kernel` and `sglang_block_fp8_kernel`. Written against SGLang 1.0."""
+"""SGLang's kernels, as the ops `sglang_moe_kernel` and `sglang_block_fp8_kernel`."""
 
 from collections.abc import Callable
 from types import SimpleNamespace

@@ -1,4 +1,4 @@
-"""vLLM's kernels, as the ops `vllm_moe_kernel` and `vllm_block_fp8_kernel`. Written against vLLM 0.35."""
+"""vLLM's kernels, as the ops `vllm_moe_kernel` and `vllm_block_fp8_kernel`."""
 
 import os
 from collections.abc import Callable
@@ -21,7 +21,7 @@ _MOE = Excerpt(
     "get_moe_configs",
     "get_default_config",
 )
-_SWAP = Excerpt(_LAYERS / "fused_moe/utils.py", "enable_swap_ab")
+_SWAP = Excerpt(_LAYERS / "fused_moe/utils.py", *["enable_swap_ab"] * ("enable_swap_ab" in _MOE.text))
 _FP8 = Excerpt(_LAYERS / "quantization/utils/fp8_utils.py", "w8a8_triton_block_scaled_mm")
 
 
@@ -29,6 +29,7 @@ def _surroundings(target: Target) -> dict[str, Any]:
     """What the excerpts take from the rest of vLLM, on this GPU and with its default settings."""
     capability = int((target.arch or "sm_0")[3:])
     platform = SimpleNamespace(
+        get_device_name=lambda: shipped.device_name(target),
         is_cuda=lambda: True,
         is_rocm=lambda: False,
         is_integrated_gpu=lambda index: False,
@@ -38,7 +39,7 @@ def _surroundings(target: Target) -> dict[str, Any]:
     folder = os.environ.get("VLLM_TUNED_CONFIG_FOLDER")
     return {
         "current_platform": platform,
-        "enable_swap_ab": _SWAP.bound(current_platform=platform)["enable_swap_ab"],
+        "enable_swap_ab": _SWAP.bound(current_platform=platform).get("enable_swap_ab"),
         "envs": SimpleNamespace(VLLM_BATCH_INVARIANT=False, VLLM_TUNED_CONFIG_FOLDER=folder),
         "get_device_name_as_file_name": lambda: shipped.device_name(target),
         "resolve_moe_use_td": lambda: False,
