@@ -128,6 +128,12 @@ def test_zeros_that_a_config_skips_are_no_evidence_against_it(tuning, db):
     assert "y, so it must start as zeros" in listed(db)["doubts"]
 
 
+def test_partial_sums_that_are_all_zero_are_no_dropped_tail(tuning, db):
+    x, y, sums = torch.tensor([1.0, -1.0] * 32, device=DEVICE), vectors(64)[1], torch.ones(4, device=DEVICE)
+    tunedb.autotune(faulty("", "", ""), ["n"])(scaled_and_summed)[blocks(64)](x, y, sums, 64)
+    assert (failures(db), listed(db)["check"]) == ({}, "agreement")
+
+
 def test_a_tail_that_is_left_out_of_a_sum_splits_the_vote(tuning, db, caplog):
     listing = [
         triton.Config({"BLOCK": block, "FAULT": fault}) for block, fault in ((64, "half"), (128, "half"), (256, ""))

@@ -1,8 +1,9 @@
-"""Forward and backward passes through the commonest parts of flash-linear-attention and Liger Kernel, unmodified.
+"""Forward and backward passes through the commonest parts of public Triton libraries, unmodified.
 
 python -m tools.benchmarks.library_passes [--parallel] [NAME...]
 """
 
+import os
 import subprocess
 import sys
 from collections.abc import Callable
@@ -16,10 +17,11 @@ from torch import Tensor
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TOKENS = 2, 2048, 16  # sequences, their length, and heads
 WIDTH = 2048
+DTYPE = getattr(torch, os.environ.get("PASSES_DTYPE", "bfloat16"))
 
 
 def _random(*shape: int, scale: float = 1.0) -> Tensor:
-    return (scale * torch.randn(shape, device=DEVICE, dtype=torch.bfloat16)).requires_grad_()
+    return (scale * torch.randn(shape, device=DEVICE, dtype=DTYPE)).requires_grad_()
 
 
 def _qkv(size: int = 128) -> list[Tensor]:
@@ -31,7 +33,7 @@ def _decay(*size: int) -> Tensor:
 
 
 def _layer(name: str, *args: Any, **keywords: Any) -> Any:
-    return resolve_name(f"fla.modules:{name}")(*args, **keywords).to(DEVICE, torch.bfloat16)
+    return resolve_name(f"fla.modules:{name}")(*args, **keywords).to(DEVICE, DTYPE)
 
 
 def _weights(*shape: int) -> Tensor:
@@ -51,6 +53,35 @@ def _moe() -> Any:
     return resolve_name("liger_kernel.ops.fused_moe:LigerFusedMoEFunction.apply")(*operands)
 
 
+def _state_space() -> Any:
+    x, steps = _random(*TOKENS, 64), _random(*TOKENS, scale=0.1)
+    decay, b, c = -_random(TOKENS[2]).float().exp(), *(_random(*TOKENS[:2], 1, 128, scale=0.1) for _ in range(2))
+    scan = resolve_name("mamba_ssm.ops.triton.ssd_combined:mamba_chunk_scan_combined")
+    return scan(x, steps, decay, b, c, min(256, TOKENS[1] // 2), D=_random(TOKENS[2]).float(), dt_softplus=True)
+
+
+def _int4(m: int) -> Any:
+    resolve_name("gemlite:reset_config")()  # or it would take a config that it ships, and tune nothing
+    size = 2 * WIDTH
+    nibbles, scales = torch.randint(16, (size, size), dtype=torch.uint8), torch.rand(size * size // 128, 1).to(DTYPE)
+    packer = resolve_name("gemlite.helper:A16Wn")(device=DEVICE, dtype=DTYPE)
+    layer = packer.from_weights(nibbles, scales / 64, torch.full_like(scales, 8), 4, 128)
+    return layer(_random(m, size).detach())
+
+
+def _cross_entropy() -> Any:
+    os.environ["CCE_AUTOTUNE"] = "1"
+    targets = torch.randint(16 * WIDTH, TOKENS[:2], device=DEVICE)
+    loss = resolve_name("cut_cross_entropy:linear_cross_entropy")
+    return loss(_random(*TOKENS[:2], WIDTH), _weights(16 * WIDTH, WIDTH), targets)
+
+
+def _int8() -> Any:
+    a, b = (torch.randint(-128, 128, (WIDTH, WIDTH), dtype=torch.int8, device=DEVICE) for _ in range(2))
+    scales = (_random(WIDTH, scale=2**-8).detach() for _ in range(2))
+    return resolve_name("torchao.prototype.quantized_training.int8_mm:scaled_int8_mm")(a, b.T, *scales)
+
+
 PASSES: dict[str, Callable[[], Any]] = {
     "delta_rule": lambda: resolve_name("fla.ops:chunk_delta_rule")(*_qkv(), _random(*TOKENS).sigmoid()),
     "gated_delta_rule": _packed_gated_delta_rule,
@@ -68,21 +99,39 @@ PASSES: dict[str, Callable[[], Any]] = {
         _random(2, 1024, WIDTH), _weights(5632, WIDTH), _weights(5632, WIDTH), _weights(WIDTH, 5632)
     ),
     "moe": _moe,
+    "state_space": _state_space,
+    "int4_decoding": lambda: _int4(1),
+    "int4_batch": lambda: _int4(32),
+    "cross_entropy": _cross_entropy,
+    "int8": _int8,
+}
+LIBRARIES = {
+    "fla": [*PASSES][:9],
+    "liger_kernel": ["dyt", "mlp", "moe"],
+    "mamba_ssm": ["state_space"],
+    "gemlite": ["int4_decoding", "int4_batch"],
+    "cut_cross_entropy": ["cross_entropy"],
+    "torchao": ["int8"],
 }
 
 
+def run(name: str) -> None:
+    torch.manual_seed(0)
+    try:
+        y = result[0] if isinstance(result := PASSES[name](), tuple) else result
+        if y.requires_grad:
+            y.backward(torch.randn_like(y))
+    except RuntimeError as error:  # a library refuses some of its kernels on some versions of Triton
+        print(f"{name} stopped: {error}")
+
+
 def main(words: list[str]) -> None:
-    names = [word for word in words if word != "--parallel"] or [*PASSES]
+    names = [word for word in words if word != "--parallel"] or LIBRARIES["fla"] + LIBRARIES["liger_kernel"]
     if "--parallel" in words:
         processes = [subprocess.Popen([sys.executable, "-m", __spec__.name, name]) for name in names]
         raise SystemExit(any([process.wait() for process in processes]))  # noqa: C419 (each is waited for)
     for name in names:
-        torch.manual_seed(0)
-        try:
-            y = result[0] if isinstance(result := PASSES[name](), tuple) else result
-            y.backward(torch.randn_like(y))
-        except RuntimeError as error:  # a library refuses some of its kernels on some versions of Triton
-            print(f"{name} stopped: {error}")
+        run(name)
 
 
 if __name__ == "__main__":

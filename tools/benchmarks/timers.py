@@ -17,11 +17,12 @@ LONG_US = 2000  # one launch that takes this long is a sample by itself
 
 
 def arguments(op: str, shape: Mapping[str, Any], most: int = 512) -> Operands:
-    """Random arguments of an op, in enough copies to fill the L2 four times."""
+    """Random arguments of an op, in enough copies to fill the L2 four times. What they share does not count."""
     declared = load(op)
     make = partial(declared.inputs, problem_of(declared.spec, shape), torch.device("cuda"))
-    first = tuple(make())
-    size = sum(argument.nbytes for argument in first if isinstance(argument, torch.Tensor))
+    first, second = tuple(make()), make()
+    own = (a for a, b in zip(first, second, strict=True) if isinstance(a, torch.Tensor) and a is not b)
+    size = sum(argument.nbytes for argument in own)
     copies = min(most, ceil(4 * torch.cuda.get_device_properties().L2_cache_size / size))
     return [first, *(tuple(make()) for _ in range(copies - 1))]
 

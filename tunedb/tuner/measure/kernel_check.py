@@ -15,7 +15,7 @@ from ...runtime.dropin.tensors import holds_addresses
 from .arena import Arena, differences
 from .case import BadReference, Consensus
 from .footprint import Finding, Footprint, Observer, Written, compare, noisy_limit
-from .judge import STEPS, Judge, kernel_tolerance
+from .judge import STEPS, Judge, kernel_tolerance, widened
 from .outcome import Outcome, failed
 
 MAX_CAMPS = 6  # different results that are held at once
@@ -115,6 +115,11 @@ class KernelCheck:
         for side, kind in ((ours, "shorter"), (theirs, "longer")):  # one that writes nothing has no layout of its own
             if not all(f.agrees for f in found.values()) and not any(written.extent.any() for written in side.values()):
                 return {name: f if f.agrees else f._replace(kind=kind) for name, f in found.items()}  # type: ignore[arg-type]
+        if any(finding.agrees and pairs[name][0].extent.any() for name, finding in found.items()):
+            for name in (name for name, finding in found.items() if finding.kind in ("shorter", "longer")):
+                # Beside a right result, fewer zeros may be fewer partial sums, which only happen to be equal.
+                if not any(widened(side.content)[side.extent].any() for side in pairs[name]):
+                    found[name] = found[name]._replace(kind="layout")
         return found
 
     def _limit(self, name: str, *sides: Written) -> float:

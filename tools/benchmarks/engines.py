@@ -1,0 +1,87 @@
+"""`tunedb tune --engine vllm`: each exported file, re-timed against what vLLM would have launched."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Mapping
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
+
+from tunedb.core.records import Candidate, to_text
+from tunedb.core.shapes import problem_of
+from tunedb.formats.vllm import BATCHES, kernel_ops
+from tunedb.integrations.engines.excerpt import folder_of
+from tunedb.integrations.engines.shipped import nearest, plain
+from tunedb.runtime import devices
+from tunedb.runtime.op import load
+from tunedb.sharing.exporting import export
+
+from .races import Shape, forced, race
+from .results import print_table
+from .timers import arguments
+
+BETWEEN = [3, 12, 40, 80, 180, 200, 380, 700, 1280, 6000]  # which an engine serves from the nearest M of a file
+MOE, BLOCK_FP8 = kernel_ops("vllm")
+SHIPPED_FOR_THE_H100: list[Shape] = [  # Mixtral on four GPUs, Qwen3-30B on two, and Qwen3-Next in block fp8 on two
+    {"E": 8, "N": 3584, "K": 4096, "top_k": 2},
+    {"E": 128, "N": 384, "K": 2048, "top_k": 8},
+    {"E": 512, "N": 256, "K": 2048, "top_k": 10, "scales": "128x128"},
+]
+
+
+def moe(folder: Path) -> None:
+    """A whole MoE file that vLLM lacks, from a cold compile cache. Needs vLLM's source files on the path."""
+    _compare(folder / "moe", [{"E": 128, "N": 768, "K": 2048, "top_k": 8}], "100s")
+
+
+def block_fp8(folder: Path) -> None:
+    """The block-fp8 product, against vLLM's default."""
+    _compare(folder / "fp8", [{"N": 14336, "K": 4096}, {"N": 4096, "K": 14336}], "60s")
+
+
+def shipped(folder: Path) -> None:
+    """Against three files that vLLM ships for the H100. The search sees no file of their sizes, for any GPU."""
+    hidden = [f"E={shape['E']},N={shape['N']},*" for shape in SHIPPED_FOR_THE_H100]
+    shutil.copytree(_vllm(), folder / "hidden/vllm", ignore=shutil.ignore_patterns(*hidden), copy_function=os.symlink)
+    _compare(folder / "shipped", SHIPPED_FOR_THE_H100, "90s", str(folder / "hidden"))
+
+
+def _vllm() -> Path:
+    if not find_spec("vllm"):
+        raise ModuleNotFoundError("No module named 'vllm'")
+    return folder_of("vllm")
+
+
+def _compare(folder: Path, shapes: list[Any], budget: str, first_on_the_path: str | None = None) -> None:
+    _vllm()
+    import_module("tunedb.integrations.engines.vllm")
+    path = os.pathsep.join(filter(None, [first_on_the_path, os.environ.get("PYTHONPATH")]))
+    environment, rows = os.environ | {"TRITON_CACHE_DIR": str(folder / "cache"), "PYTHONPATH": path}, []
+    for number, shape in enumerate(shapes):
+        db, started = folder / f"{number}.db", time.monotonic()
+        words = "tune", "--engine", "vllm", "--shape", to_text(shape), "--budget", budget, "--db", str(db)
+        subprocess.run([sys.executable, "-m", "tunedb", *words], env=environment, check=True, stdout=subprocess.DEVNULL)
+        seconds, [file] = time.monotonic() - started, export(folder / str(number), db=db, kind="vllm").files
+        gains = {m: _gain(shape | {"M": m}, json.loads(file.read_text())) for m in sorted(BATCHES + BETWEEN)}
+        print(to_text(shape), {m: round(gain, 2) for m, gain in gains.items()}, flush=True)
+        groups = ([gains[m] for m in batches] for batches in (BATCHES, BETWEEN))
+        rows.append(
+            [to_text(shape), f"{seconds:.0f}", *(f"{f(g):.3f}x" for g in groups for f in (geometric_mean, min))]
+        )
+    print_table(["shape", "tuning s", "at the file's M", "worst", "between them", "worst"], rows, 1)
+
+
+def _gain(shape: Shape, file: Mapping[str, Any]) -> float:
+    op = load(MOE if "E" in shape else BLOCK_FP8)
+    theirs = op.default(problem_of(op.spec, shape), devices.target_of(devices.pick(None)))
+    if not theirs or theirs == (ours := Candidate.of("triton", plain(nearest(file, shape["M"])))):
+        return 1.0
+    sets = arguments(op.name, shape, most=64 if shape["M"] <= 64 else 8)
+    times = race({"theirs": forced(op.name, theirs, sets), "ours": forced(op.name, ours, sets)})
+    return times["theirs"] / times["ours"]
