@@ -151,7 +151,7 @@ def test_an_engines_kernels_compile_with_no_gpu(engine, tmp_path_factory):
     for op, shape, launches in zip(ops_of(engine, tmp_path_factory), shapes, (2, 1), strict=True):
         problem = problem_of(op.spec, shape)
         binaries = op.plan(op.default(problem, H100), problem, H100, op.inputs(problem, torch.device("meta"))).binaries
-        binaries[-1].prepare(binary_only=True)
+        binaries[-1].prepare(binary_only=False)
         assert (len(binaries), binaries[-1].is_compiled()) == (launches, True)
 
 
