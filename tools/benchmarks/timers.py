@@ -20,11 +20,11 @@ def arguments(op: str, shape: Mapping[str, Any], most: int = 512) -> Operands:
     """Random arguments of an op, in enough copies to fill the L2 four times. What they share does not count."""
     declared = load(op)
     make = partial(declared.inputs, problem_of(declared.spec, shape), torch.device("cuda"))
-    first, second = tuple(make()), make()
+    first, second = tuple(make()), tuple(make())
     own = (a for a, b in zip(first, second, strict=True) if isinstance(a, torch.Tensor) and a is not b)
     size = sum(argument.nbytes for argument in own)
     copies = min(most, ceil(4 * torch.cuda.get_device_properties().L2_cache_size / size))
-    return [first, *(tuple(make()) for _ in range(copies - 1))]
+    return [first, second, *(tuple(make()) for _ in range(copies - 2))][:copies]
 
 
 def operands(shape: Mapping[str, Any]) -> Operands:

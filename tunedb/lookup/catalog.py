@@ -1,7 +1,7 @@
 """Layered databases, and the questions asked of them."""
 
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Self
@@ -124,6 +124,10 @@ class Catalog:
 
     def kernels_called(self, name: str) -> list[str]:
         return [op for op in self.op_names() if name and plain_name(op) == name]
+
+    def every_version(self, names: Sequence[str]) -> list[str]:
+        """The ops that these name. A kernel's plain name stands for all that are called so."""
+        return [op for name in names for op in self.kernels_called(name) or [self.spec(name).name]]
 
     def kernel_with_source(self, name: str, sizes: Collection[str], source: str) -> str | None:
         """The stored op of a kernel called `name` that has these sizes, and rows of this very code."""

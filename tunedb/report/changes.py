@@ -36,8 +36,7 @@ def between(a: Catalog, b: Catalog, threshold: float, ops: list[str], gpu: str |
     """The changes, and how many problems have none. A time has changed if by over `threshold` and over its noise."""
     old, new = _standing(a, b), _standing(b, a)
     both = Catalog([reader.path for side in (a, b) for reader in side.readers])
-    names = {name for op in ops for name in both.kernels_called(op) or [both.spec(op).name]}
-    model = gpu and both.target(gpu).gpu
+    names, model = {*both.every_version(ops)}, gpu and both.target(gpu).gpu
     keys = [
         key
         for key in old | new

@@ -6,6 +6,7 @@ from itertools import groupby
 from statistics import geometric_mean
 from typing import Any
 
+from ..core.checks import Check
 from ..core.records import to_text
 from ..lookup.narrowing import Loss
 from ..lookup.neighbours import NEIGHBOURS
@@ -132,7 +133,7 @@ def print_explanation(found: Mapping[str, Any]) -> None:
     if found["origin"]:
         say(f"  origin: imported from {found['origin']}, and unchecked")
     elif found["measured"]:
-        say(f"  check:  {': '.join(filter(None, [found['check'], found['doubts']]))}")
+        say(f"  check:  {Check(found['check'], found['doubts'] or '')}")
     if found["time_us"] is not None:
         say(f"  time:   {micros(found['time_us'])} µs")
     if gain := found["gain"]:

@@ -19,9 +19,7 @@ def prune(db: Path | None, ops: Sequence[str], *, stale: bool, losing: bool, dry
     """Drop the rows that a later run replaced, and those asked for. Gives the measurements dropped, by reason."""
     path, counts = db or settings.writable_database(), Counter[str]()
     with Catalog(path) as catalog:
-        names = [
-            name for op in ops for name in catalog.kernels_called(op) or [catalog.spec(op).name]
-        ] or catalog.op_names()
+        names = catalog.every_version(ops) or catalog.op_names()
         specs = [*filter(None, map(catalog.stored_spec, names))]
         is_stale = _stale_test(catalog, specs, ops) if stale else None
     with closing(Reader(path)) as reader:

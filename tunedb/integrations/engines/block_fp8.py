@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from tunedb import Config, Plan, Problem, Target, UsageError
 
 from ...formats.vllm import BATCHES, KNOBS
 from . import scaling, shipped
+from .excerpt import Excerpt
 from .recording import Recording
 
 # The engine's function of (x, w, x_scale, w_scale, block, dtype), which takes this config; or, given None, its own.
@@ -29,8 +29,19 @@ CONFIGS = tunedb.space(
 )
 
 
-def declare(name: str, launcher: Launcher, source: str, files: Path, more: Sequence[Config] = ()) -> Any:
-    """`source` is the engine's code, which rows go stale with. `files` is its folder of configs."""
+def declare(
+    name: str,
+    code: Excerpt,
+    function: str,
+    surroundings: Callable[[Target], dict[str, Any]],
+    more: Sequence[Config] = (),
+) -> Any:
+    """`function` is the engine's launcher in `code`, which rows go stale with. Its folder of configs is beside that."""
+    files = code.path.with_name("configs")
+
+    def launcher(recording: Recording, target: Target, config: Config | None) -> Any:
+        forced = {"get_w8a8_block_fp8_configs": lambda *_: {1: config}} if config else {}
+        return code.bound(recording.wrap, **surroundings(target), **forced)[function]
 
     def heuristic(problem: Problem, target: Target) -> Iterator[Config]:
         with Recording() as recording:
@@ -52,7 +63,7 @@ def declare(name: str, launcher: Launcher, source: str, files: Path, more: Seque
     )(_reference)
     tiling: dict[str, Any] = {"tiles": {"M": "BLOCK_SIZE_M", "N": "BLOCK_SIZE_N"}, "steps": {"K": "BLOCK_SIZE_K"}}
     op.backend("triton", configs=[*CONFIGS, *more], constraint=_worth_trying, heuristic=heuristic, **tiling)(
-        partial(_build, launcher, source)
+        partial(_build, launcher, code.text)
     )
     return op
 

@@ -1,10 +1,7 @@
 """SGLang's kernels, as the ops `sglang_moe_kernel` and `sglang_block_fp8_kernel`."""
 
-from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
-
-from torch import Tensor
 
 from tunedb import Config, Plan, Problem, Target, UsageError
 
@@ -17,7 +14,8 @@ _MOE = Excerpt(_ROOT / "kernels/ops/moe/fused_moe_triton_kernels.py", "invoke_fu
 _CHOICE = Excerpt(
     _ROOT / "srt/layers/moe/moe_runner/triton_utils/fused_moe_triton_config.py", "get_moe_configs", "get_default_config"
 )
-_FP8 = Excerpt(_ROOT / "kernels/ops/gemm/fp8_kernel.py", "w8a8_block_fp8_matmul_triton")
+_PRODUCT = "w8a8_block_fp8_matmul_triton"
+_FP8 = Excerpt(_ROOT / "kernels/ops/gemm/fp8_kernel.py", _PRODUCT)
 
 # For few rows on Hopper, it has a second kernel that can swap the operands and split the sum.
 _HOPPER = [
@@ -64,7 +62,7 @@ class _Moe(moe.Engine):
                 "single file might be slower. To tune only the dense layers, name the op sglang_block_fp8_kernel"
             )
         if configs := names["get_moe_configs"](*file):
-            return {knob: v for knob, v in shipped.nearest(configs, problem["M"]).items() if knob != "USE_TMA"}
+            return shipped.without_tma(shipped.nearest(configs, problem["M"]))
         sizes = (problem[size] for size in (*"MENK", "top_k"))
         config: Config = names["get_default_config"](*sizes, dtype, False, block)
         return config
@@ -84,10 +82,5 @@ class _Moe(moe.Engine):
         )
 
 
-def _block_fp8(recording: Recording, target: Target, config: Config | None) -> Callable[..., Tensor]:
-    forced = {"get_w8a8_block_fp8_configs": lambda *_: {1: config}} if config else {}
-    return _FP8.bound(recording.wrap, **_surroundings(target), **forced)["w8a8_block_fp8_matmul_triton"]  # type: ignore[no-any-return]
-
-
 moe.declare("sglang_moe_kernel", _Moe())
-block_fp8.declare("sglang_block_fp8_kernel", _block_fp8, _FP8.text, _FP8.path.with_name("configs"), _HOPPER)
+block_fp8.declare("sglang_block_fp8_kernel", _FP8, _PRODUCT, _surroundings, _HOPPER)

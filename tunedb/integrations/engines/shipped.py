@@ -33,6 +33,10 @@ def plain(config: Config) -> dict[str, Any]:
     return _UNSAID | {knob: value for knob, value in config.items() if (knob, value) not in _IDLE.items()}
 
 
+def without_tma(config: Config) -> dict[str, Any]:
+    return {knob: value for knob, value in config.items() if knob != "USE_TMA"}
+
+
 def suggestions(folder: Path, problem: Problem, target: Target) -> list[dict[str, Any]]:
     """From the files most like it. In a mixture, the batch is the one that gives an expert as many tokens."""
     wanted = vllm.file_traits(problem)
@@ -53,7 +57,7 @@ def suggestions(folder: Path, problem: Problem, target: Target) -> list[dict[str
     for name, path in nsmallest(FILES, alike, key=lambda file: distance(file[0])):
         m = problem["M"] * name.sizes.get("E", 1) / problem.shape.get("E", 1)
         if config := nearest(json.loads(path.read_bytes()), m):
-            found.append(plain({knob: value for knob, value in config.items() if knob != "USE_TMA"}))
+            found.append(plain(without_tma(config)))
     return found
 
 

@@ -1,7 +1,6 @@
 """vLLM's kernels, as the ops `vllm_moe_kernel` and `vllm_block_fp8_kernel`."""
 
 import os
-from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -22,7 +21,8 @@ _MOE = Excerpt(
     "get_default_config",
 )
 _SWAP = Excerpt(_LAYERS / "fused_moe/utils.py", *["enable_swap_ab"] * ("enable_swap_ab" in _MOE.text))
-_FP8 = Excerpt(_LAYERS / "quantization/utils/fp8_utils.py", "w8a8_triton_block_scaled_mm")
+_PRODUCT = "w8a8_triton_block_scaled_mm"
+_FP8 = Excerpt(_LAYERS / "quantization/utils/fp8_utils.py", _PRODUCT)
 
 
 def _surroundings(target: Target) -> dict[str, Any]:
@@ -75,10 +75,5 @@ class _Moe(moe.Engine):
         )
 
 
-def _block_fp8(recording: Recording, target: Target, config: Config | None) -> Callable[..., Tensor]:
-    forced = {"get_w8a8_block_fp8_configs": lambda *_: {1: config}} if config else {}
-    return _FP8.bound(recording.wrap, **_surroundings(target), **forced)["w8a8_triton_block_scaled_mm"]  # type: ignore[no-any-return]
-
-
 moe.declare("vllm_moe_kernel", _Moe())
-block_fp8.declare("vllm_block_fp8_kernel", _block_fp8, _FP8.text, _FP8.path.with_name("configs"))
+block_fp8.declare("vllm_block_fp8_kernel", _FP8, _PRODUCT, _surroundings)

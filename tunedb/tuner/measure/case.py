@@ -42,6 +42,7 @@ class Harness(ABC):
 
     arena: Arena
     clock: Clock
+    times_rejected = False  # whether a candidate is timed even if its result is rejected
     interpreted = False  # then launches have no races, and their times mean nothing
 
     @abstractmethod

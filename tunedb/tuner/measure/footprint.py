@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .arena import BITS, Arena, differences
-from .judge import STEPS, Expectation, widened
+from .judge import STEPS, Expectation, over_tolerance, widened
 
 NOISE_LAUNCHES, NOISE_MARGIN = 6, 3  # so many more launches size the noise, and results may differ by so many times it
 MAX_NOISE = 1 / 8  # the order of a sum explains no more than this
@@ -139,7 +139,7 @@ def compare(ours: Written, theirs: Written, limit: float) -> Finding:
     is_exact = not (ours.is_read or theirs.is_read)
     if not lacking and not extra:
         if error > limit:
-            return Finding("different", error, f"error {error:.3g} is over the tolerance of {limit:.3g}")
+            return Finding("different", error, over_tolerance(error, limit))
         return Finding("zeros" if is_exact and not same_extent else "same", error)
     if not min(counts):  # a workspace, unless it is an input that one of them spoils
         return Finding("different" if (ours if counts[0] else theirs).is_read else "layout", detail=extents)
@@ -147,7 +147,7 @@ def compare(ours: Written, theirs: Written, limit: float) -> Finding:
         return Finding("shorter" if lacking else "longer", error, extents)
     if is_exact or abs(counts[0] - counts[1]) > OTHER_EXTENT * max(counts):
         return Finding("layout", error, extents)
-    return Finding("different", error, f"error {error:.3g} is over the tolerance of {limit:.3g}")
+    return Finding("different", error, over_tolerance(error, limit))
 
 
 def _left_out(config: Written, other: Written, wrong: Tensor) -> bool:

@@ -37,6 +37,10 @@ def kernel_tolerance(dtype: torch.dtype, among: Iterable[torch.dtype]) -> float:
     return 4 * max(STEPS.get(dtype) or torch.finfo(dtype).eps / 2, *(STEPS.get(other, 0) for other in among))
 
 
+def over_tolerance(error: float, limit: float) -> str:
+    return f"error {error:.3g} is over the tolerance of {limit:.3g}"
+
+
 class Expectation:
     """One tensor's right content.
 
@@ -60,7 +64,7 @@ class Expectation:
             if lost := int((errors := self.errors(output)).isinf().sum()):
                 return failed("wrong", f"{lost} of {errors.numel()} elements are unwritten, NaN or infinite")
             if (error := errors.max().item()) > limit:
-                return failed("wrong", f"error {error:.3g} is over the tolerance of {limit:.3g}", error)
+                return failed("wrong", over_tolerance(error, limit), error)
         return Outcome(error=error)
 
     def errors(self, output: Tensor) -> Tensor:

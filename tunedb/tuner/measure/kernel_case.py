@@ -51,6 +51,8 @@ class KernelCase(Case):
 
 
 class KernelHarness(Harness):
+    times_rejected = True  # so that the cost of the check is known
+
     def __init__(self, call: KernelCall, device: torch.device) -> None:
         index = call.launcher.current_device()()
         self._call, self._checking, self.interpreted = call, call.checking, index < 0

@@ -112,8 +112,10 @@ class KernelCheck:
             if name not in left_out
         }
         found = {name: compare(a, b, self._limit(name, a, b)) for name, (a, b) in pairs.items()}
+        if all(finding.agrees for finding in found.values()):
+            return found
         for side, kind in ((ours, "shorter"), (theirs, "longer")):  # one that writes nothing has no layout of its own
-            if not all(f.agrees for f in found.values()) and not any(written.extent.any() for written in side.values()):
+            if not any(written.extent.any() for written in side.values()):
                 return {name: f if f.agrees else f._replace(kind=kind) for name, f in found.items()}  # type: ignore[arg-type]
         if any(finding.agrees and pairs[name][0].extent.any() for name, finding in found.items()):
             for name in (name for name, finding in found.items() if finding.kind in ("shorter", "longer")):

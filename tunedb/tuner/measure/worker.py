@@ -47,12 +47,9 @@ class Worker:
         self.__dict__.pop("_harness", None)
 
     def screen(self, candidate: Candidate, consensus: Consensus) -> Outcome:
-        """Check the candidate once, and take one short look at its time.
-
-        A kernel's config is timed even if its result is rejected, so that the cost of the check is known.
-        """
+        """Check the candidate once, and take one short look at its time."""
         outcome = self._checked(candidate, consensus, repeats=1)
-        if outcome.failure and not (outcome.failure in REJECTED and isinstance(self._harness, KernelHarness)):
+        if outcome.failure and not (outcome.failure in REJECTED and self._harness.times_rejected):
             return outcome
         run = self._harness.bind(candidate)
         launches = self._launches(run, SCREEN_US, SCREEN_LAUNCHES)
@@ -64,7 +61,7 @@ class Worker:
         repeats = max(MIN_REPEATS, min(REPEATS, int(REPEATS_S * 1e6 / screened_us)))
         outcome = self._checked(candidate, consensus, repeats if stressed and not self._harness.interpreted else 1)
         if outcome.failure:
-            return outcome._replace(time_us=screened_us) if isinstance(self._harness, KernelHarness) else outcome
+            return outcome._replace(time_us=screened_us) if self._harness.times_rejected else outcome
         run, clock = self._harness.bind(candidate), self._harness.clock
         most = min(MAX_LAUNCHES, ceil(FAR_BEHIND * FINAL_US / screened_us))
         self._finalists[candidate] = clock.sampler(run, self._launches(run, FINAL_US, most))
