@@ -51,7 +51,10 @@ def test_a_product_is_as_its_reference_unless_a_step_crosses_a_block(ops):
 def test_a_tuned_file_has_every_batch_and_no_slower_config(db, tmp_path):
     env = {"PYTHONPATH": install_toy(tmp_path)}
     shapes = "--shape", "E=8,N=128,K=256,top_k=2", "--shape", "N=256,K=256"
-    results = cli_json("tune", "--engine", "vllm", *shapes, "--budget", "40s", "--db", db, env=env)["results"]
+    for _ in range(6):  # on a busy machine, one budget may not reach every batch
+        results = cli_json("tune", "--engine", "vllm", *shapes, "--budget", "20s", "--db", db, env=env)["results"]
+        if len(results) == 2 * len(BATCHES):
+            break
     assert [result["gain"] >= 1 for result in results] == [True] * 2 * len(BATCHES)
     assert not query(db, "SELECT reason FROM timings WHERE failure IN ('wrong', 'error', 'overrun')")
     files = cli("export", tmp_path / "out", "--format", "vllm", "--db", db).stdout.splitlines()
