@@ -27,6 +27,7 @@ from .benchmarks import (
     serving,
     sharing,
     sweeps,
+    torch_compile,
     tuning,
     unseen,
 )
@@ -48,6 +49,7 @@ SECTIONS = {
     "rows": rows.rows,
     "model": model.model,
     "model-compiled": model.compiled,
+    "torch-compile": torch_compile.torch_compile,
     "perplexity": quality.perplexity,
     "host": calls.host,
     "sweeps": sweeps.sweeps,

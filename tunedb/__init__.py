@@ -12,6 +12,7 @@ from .core.version import __version__ as __version__
 if TYPE_CHECKING:
     from .core.errors import DatabaseError, MissError, TunedbError, UsageError
     from .core.records import Choice, Config, Problem, Target
+    from .integrations.inductor.backend import patch_inductor
     from .lookup.database import Database
     from .runtime.definition import op
     from .runtime.dropin.decorator import autotune
@@ -36,6 +37,7 @@ __all__ = [
     "autotune",
     "configure",
     "op",
+    "patch_inductor",
     "patch_triton",
     "space",
     "stats",
@@ -44,6 +46,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "integrations.inductor.backend": ["patch_inductor"],
     "lookup.database": ["Database"],
     "core.errors": ["DatabaseError", "MissError", "TunedbError", "UsageError"],
     "core.records": ["Choice", "Config", "Problem", "Target"],

@@ -395,7 +395,7 @@ def test_inside_torch_compile_the_lookup_happens_at_run_time(tuning):
 
 
 @on_a_gpu
-def test_a_launch_that_torch_compile_traces_is_right_and_warned_of(caplog):
+def test_a_launch_that_torch_compile_traces_is_right_and_if_untuned_warned_of(caplog):
     kernel = tunedb.autotune(configs(16, 32), ["n"])(scale)
 
     @torch.compile(fullgraph=True)
@@ -406,7 +406,7 @@ def test_a_launch_that_torch_compile_traces_is_right_and_warned_of(caplog):
 
     x = vectors(100)[0]
     assert torch.equal(doubled(x), 2 * x)
-    assert "torch.library.custom_op" in caplog.text
+    assert "torch.compile benchmarks its configs. Run: tunedb tune" in caplog.text
 
 
 @on_a_gpu

@@ -70,6 +70,9 @@ def tune(
     max_batch: MaxBatch = None,
     max_context: MaxContext = None,
     patch_triton: PatchTriton = False,
+    patch_inductor: Annotated[
+        bool, typer.Option("--patch-inductor", help="Also tune what the program compiles with torch.compile.")
+    ] = False,
     tolerances: Tolerances = None,
     ignored: Ignored = None,
     unchecked: Unchecked = None,
@@ -111,6 +114,7 @@ def tune(
                 replay=replay,
                 command=command,
                 patch_triton=patch_triton,
+                patch_inductor=patch_inductor,
                 db=db,
                 device=device,
                 quick=quick,

@@ -2,4 +2,4 @@
 
 from collections.abc import Callable
 
-tune_now: Callable[..., int]  # takes a problem and a device, or a kernel's call; gives the number of candidates tried
+tune_now: Callable[..., int]  # of what to tune, and a device; gives the number of candidates tried

@@ -18,6 +18,7 @@ OnMiss = Literal["nearest", "default", "error", "tune"]
 RECORD = "TUNEDB_RECORD"  # set by `tunedb record` for the program that it runs
 REPLAY = "_TUNEDB_REPLAY"  # and with --replay
 JOB = "_TUNEDB_JOB"  # and by `tunedb tune -- COMMAND`
+PATCHES = "_TUNEDB_PATCHES"  # and by --patch-triton and --patch-inductor
 
 _configured: dict[str, Any] = {}  # what `tunedb.configure` set; it outranks the environment
 
@@ -32,6 +33,11 @@ class ProgramJob(NamedTuple):
     timeout_s: float
     label: str | None
     overrules: Mapping[str, Any]
+
+    @property
+    def traced(self) -> Path:
+        """Exists once `torch.compile` has traced a kernel, which is then never launched in a way that tunes it."""
+        return Path(self.folder, "traced")
 
 
 class Policy(NamedTuple):

@@ -42,9 +42,13 @@ def target_of(device: torch.device) -> Target:
     )
 
 
+def device_at(index: int) -> torch.device:
+    return torch.device("cpu") if index < 0 else torch.device("cuda", index)
+
+
 def target_at(index: int) -> Target:
     """A kernel's: that of the GPU with this number, or for -1 the interpreter."""
-    return INTERPRETER if index < 0 else target_of(torch.device("cuda", index))
+    return INTERPRETER if index < 0 else target_of(device_at(index))
 
 
 def uuid_of(device: torch.device) -> str:

@@ -213,7 +213,7 @@ def tune_if_asked(
 
 def _plan(op: Op, problem: Problem, device: torch.device, args: Sequence[Any]) -> Planned:
     target = devices.target_of(device)
-    if tune_if_asked(problem, target, offers(op, problem, target), problem, device) is not None:
+    if tune_if_asked(problem, target, offers(op, problem, target), [problem], device) is not None:
         forget()
     if target not in _greeted and target.device != "cpu" and op.name in registry.announced():
         _greet(target)

@@ -1,7 +1,10 @@
 """Every use of a private name of torch, each with the public way that serves where the name is gone."""
 
+import sys
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from copy import copy
 from functools import cache, reduce
 from operator import or_
 from typing import Any, NamedTuple
@@ -115,6 +118,64 @@ def example(value: Any) -> Any:
     """The value that a symbolic number had when it was traced. Unlike `int`, this does not tie the graph to it."""
     symbolic = isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
     return getattr(getattr(value, "node", None), "hint", None) or 1 if symbolic else value
+
+
+def stand_in(value: Any) -> Any:
+    """A traced value as a meta tensor or a plain number, with the sizes that it had when it was traced."""
+    if not isinstance(value, torch.Tensor):
+        return example(value)
+    sizes, strides = ([*map(example, part)] for part in (value.shape, value.stride()))
+    with _no_modes():
+        return torch.empty_strided(sizes, strides, dtype=value.dtype, device="meta")
+
+
+_no_modes = private("torch.utils._python_dispatch:_disable_current_modes", nullcontext)
+_TRACER = "torch._higher_order_ops.triton_kernel_wrap"
+
+
+def narrow_traced_launches(kind: type) -> None:
+    """For kernels of this kind, `narrow(args, keywords, configs)` then says which configs a traced graph gets."""
+    if _TRACER in sys.modules:  # it is slow to import, and until then nothing traces
+        _hook_tracer(kind)
+
+
+@cache
+def _hook_tracer(kind: type) -> None:
+    if not (stock := private(f"{_TRACER}:TritonHOPifier.call_triton_kernel")):
+        return
+    table = private(f"{_TRACER}:kernel_side_table")
+
+    def traced(value: Any) -> Any:
+        """Dynamo wraps each argument."""
+        if not hasattr(value, "as_python_constant"):
+            return stand_in(value)
+        is_constant = value.is_python_constant()
+        return value.as_python_constant() if is_constant else stand_in(value.as_proxy().node.meta["example_value"])
+
+    def call_triton_kernel(tracer: Any, variable: Any, args: Any, kwargs: Any, *rest: Any) -> Any:
+        kernel: Any = variable.kernel
+        if not isinstance(kernel, kind) or "call_HOP" in vars(tracer):  # it calls itself, once pruning is done
+            return stock(tracer, variable, args, kwargs, *rest)
+        try:
+            values = [*map(traced, args)], {name: traced(value) for name, value in kwargs.items()}
+        except (AttributeError, KeyError, NotImplementedError):  # as for a tensor descriptor
+            return stock(tracer, variable, args, kwargs, *rest)
+
+        def call_hop(variable: Any, grids: Any, *rest: Any) -> Any:
+            if len(configs := variable.kernel.configs) > 1:
+                places = kernel.narrow(*values, configs)  # type: ignore[attr-defined]
+                variable, fewer, grids = copy(variable), copy(variable.kernel), [grids[place] for place in places]
+                fewer.configs = [configs[place] for place in places]
+                variable.kernel, variable.kernel_idx = fewer, table.add_kernel(fewer)
+            return type(tracer).call_HOP(tracer, variable, grids, *rest)
+
+        tracer.call_HOP = call_hop
+        try:
+            return stock(tracer, variable, args, kwargs, *rest)
+        finally:
+            del tracer.call_HOP
+
+    private(f"{_TRACER}:TritonHOPifier").call_triton_kernel = call_triton_kernel
 
 
 def was_written(value: Any) -> bool:

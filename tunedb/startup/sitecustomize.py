@@ -1,8 +1,9 @@
-"""`--patch-triton` puts this folder on `PYTHONPATH`, so every Python process of the program runs this first.
+"""The `--patch` options put this folder on `PYTHONPATH`, so every Python process of the program runs this first.
 
-It waits for the process to import Triton: one that never does pays nothing.
+It waits for the process to import what is to be patched: one that never does pays nothing.
 """
 
+import os
 import sys
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec, module_from_spec
@@ -10,13 +11,15 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+_MODULES = {"triton": "triton", "inductor": "torch._inductor.compile_fx"}
 
-class _AfterTriton:
-    def __init__(self) -> None:
-        self._finding = False
+
+class _AfterImport:
+    def __init__(self, patch: str) -> None:
+        self._patch, self._finding = patch, False
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
-        if name != "triton" or self._finding:
+        if name != _MODULES[self._patch] or self._finding:
             return None
         self._finding = True
         try:
@@ -31,7 +34,7 @@ class _AfterTriton:
                 execute(module)
                 import tunedb
 
-                tunedb.patch_triton()
+                getattr(tunedb, f"patch_{self._patch}")()
 
             loader.exec_module = execute_and_patch
         return spec
@@ -45,5 +48,5 @@ def _run_the_one_that_this_hides() -> None:
 
 
 if __name__ == "sitecustomize":
-    sys.meta_path.insert(0, _AfterTriton())
+    sys.meta_path[:0] = map(_AfterImport, os.environ.get("_TUNEDB_PATCHES", "").split())
     _run_the_one_that_this_hides()

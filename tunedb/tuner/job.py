@@ -44,6 +44,7 @@ def tune(
     replay: settings.PathLike | None = None,
     check: GivenChecks | None = None,
     engine: str | None = None,
+    patch_inductor: bool = False,
 ) -> JobReport:
     """Check and time every legal candidate of `ops` on `shapes`, and store the results. Stored work is not repeated.
 
@@ -52,7 +53,7 @@ def tune(
         a budget and no op, the problems that teach most about the GPU.
     workload: a file or a list of entries. Its problems are tuned costliest first; `ops` narrows it.
     command: a program and its arguments, in place of the three above. All that it calls is tuned.
-    patch_triton: run `command` as if it began with `tunedb.patch_triton()`.
+    patch_triton, patch_inductor: run `command` as if it began with a call of the function of that name.
     db: by default, the first writable database that is not shipped.
     device: `"cpu"`, `"cuda"` or `"cuda:1"`. By default every GPU, or else the CPU.
     quick: try a sample of each back end's configs. A later full run adds the rest.
@@ -79,13 +80,14 @@ def tune(
     listed = [shapes] if isinstance(shapes, str | Mapping) else list(shapes)
     how = models.Serving(tensor_parallel, quantize, dtype, max_batch, max_context)
     how.require(model)
+    patches = ["triton"] * patch_triton + ["inductor"] * patch_inductor
     if engine is not None:
-        if (workload, replay, command) != (None, None, None) or patch_triton:
+        if (workload, replay, command) != (None, None, None) or patches:
             raise UsageError("--engine takes its problems from --model or --shape: give no workload, replay or command")
         return tune_selection(select_of_engine(engine, names, listed, model, how).overruled(options.overrules), options)
     if command is None:
-        if patch_triton:
-            raise UsageError("--patch-triton is for a program: tunedb tune --patch-triton -- python train.py")
+        if flag := patches and f"--patch-{patches[0]}":
+            raise UsageError(f"{flag} is for a program: tunedb tune {flag} -- python train.py")
         return tune_selection(select(names, listed, workload, replay, model, how).overruled(options.overrules), options)
     if names or listed or (workload, model, replay) != (None, None, None) or device or dry_run:
         raise UsageError(
@@ -96,4 +98,4 @@ def tune(
             "--budget, --ray and --shard need the problems in advance: run `tunedb record --replay DIR -- COMMAND`, "
             "and tune with --replay DIR"
         )
-    return tune_program(command, patch_triton, options)
+    return tune_program(command, patches, options)

@@ -27,31 +27,33 @@ from .execute.journal import Journal, Reached
 from .execute.processes import ForkServer
 from .execute.write_buffer import WriteBuffer
 from .job import tune
+from .measure.case import Case
 from .measure.monitor import Monitor
 from .measure.worker import Worker
 from .provenance import new_run
-from .search.order import Exhaustive
+from .search.order import Descent
 from .search.task import Task, task_for
 
 log = logging.getLogger("tunedb")
 
 
-def tune_now(what: Problem | KernelCall, where: Any) -> int:
-    """An op's problem on a device, or a kernel's call on a GPU's number. Gives the number of candidates tried."""
-    problem, job = what if isinstance(what, Problem) else what.problem, settings.policy().job
+def tune_now(what: list[Problem] | KernelCall | Case, device: torch.device) -> int:
+    """Problems of declared ops, or work that cannot leave this process. Gives the number of candidates tried."""
+    work, job = LiveCase(what) if isinstance(what, KernelCall) else what, settings.policy().job
+    problem = work.problem if isinstance(work, Case) else " and ".join(map(str, work))
     if job and not Path(job.folder).is_dir():  # a process may outlive its job
         job = None
-    if what is not problem and where >= 0 and torch.cuda.is_current_stream_capturing():
+    if isinstance(work, Case) and device.type != "cpu" and torch.cuda.is_current_stream_capturing():
         log.warning("%s stays untuned: its first call is inside a CUDA graph capture", problem)
         return 0
     if job:
         with Journal(job).turn():
-            return _tune(what, where, job)
+            return _tune(work, device, job)
     if settings.policy().tunes:
         log.warning("tuning %s now, since on_miss is 'tune'", problem)
     try:
         with exclusively(settings.writable_database()):  # so ranks take turns, and the later ones find it tuned
-            return _tune(what, where, None)
+            return _tune(work, device, None)
     except (DatabaseError, OSError) as error:
         if settings.policy().tunes:
             raise
@@ -59,8 +61,8 @@ def tune_now(what: Problem | KernelCall, where: Any) -> int:
         return 0
 
 
-def _tune(what: Problem | KernelCall, where: Any, job: settings.ProgramJob | None) -> int:
-    return _tune_op(what, where, job) if isinstance(what, Problem) else _tune_kernel(what, where, job)
+def _tune(work: list[Problem] | Case, device: torch.device, job: settings.ProgramJob | None) -> int:
+    return _tune_case(work, device, job) if isinstance(work, Case) else _tune_ops(work, device, job)
 
 
 @cache
@@ -68,7 +70,7 @@ def _say_where(path: Path) -> None:
     log.warning("patched kernels that have no rows are tuned at their first call, and stored in %s", path)
 
 
-def _tune_op(problem: Problem, device: torch.device, job: settings.ProgramJob | None) -> int:
+def _tune_ops(problems: list[Problem], device: torch.device, job: settings.ProgramJob | None) -> int:
     how: dict[str, Any] = {}
     if job:
         how = {
@@ -79,21 +81,23 @@ def _tune_op(problem: Problem, device: torch.device, job: settings.ProgramJob | 
             "label": job.label,
         }
     try:
-        report = tune(problem.op, problem.shape, device=str(device), **how)
+        report = tune(workload=[{"op": p.op, "shape": p.shape} for p in problems], device=str(device), **how)
     except TunedbError as error:
-        log.warning("%s stays untuned: %s", problem, error)
+        log.warning("%s stays untuned: %s", " and ".join(map(str, problems)), error)
         return 0
     if job:
-        Journal(job).note(Reached(problem, devices.target_of(device), report.candidates, report.timed))
+        for problem in problems:
+            counts = (report.candidates, report.timed) if problem is problems[0] else (0, 0)
+            Journal(job).note(Reached(problem, devices.target_of(device), *counts))
     if report.interrupted:
         raise KeyboardInterrupt
     return report.timed
 
 
-def _tune_kernel(call: KernelCall, index: int, job: settings.ProgramJob | None) -> int:
-    case, target, journal = LiveCase(call), devices.target_at(index), job and Journal(job)
+def _tune_case(case: Case, device: torch.device, job: settings.ProgramJob | None) -> int:
+    target, journal = case.target_on(devices.target_of(device)), job and Journal(job)
     with Writer(Path(job.db) if job else settings.writable_database()) as writer, ExitStack() as stack, torch.no_grad():
-        writer.declare(call.op.spec)
+        writer.declare(case.op.spec)
         with closing(Reader(writer.path)) as reader:
             problem, task = _task(case, target, reader, job)
             kin = [op for op in reader.op_names() if plain_name(op) == plain_name(problem.op)]
@@ -107,9 +111,9 @@ def _tune_kernel(call: KernelCall, index: int, job: settings.ProgramJob | None) 
             return 0
         if not settings.policy().tunes:
             _say_where(writer.path)
-        worker = stack.enter_context(closing(Worker(torch.device("cpu") if index < 0 else torch.device("cuda", index))))
+        worker = stack.enter_context(closing(Worker(device)))
         try:
-            monitor = _monitor(case.function, worker.open(case), index, job and job.label)
+            monitor = _monitor(case.function, worker.open(case), device, job and job.label)
         except TunedbError as error:  # as when there is no memory for two more copies of its arguments
             log.warning("%s stays untuned: %s", problem, error)
             return 0
@@ -118,20 +122,19 @@ def _tune_kernel(call: KernelCall, index: int, job: settings.ProgramJob | None) 
             triton_adapter.prepare_to_compile()
             forks = stack.enter_context(ForkServer(inherit=True))
         (pool := stack.enter_context(CompilePool(forks, (), target))).submit(case, task.missing)
-        tuning = TaskRun(
-            InProgramClient(worker, task, monitor.run, writer, journal), pool, monitor, task, Exhaustive(task)
-        )
+        client = InProgramClient(worker, task, monitor.run, writer, journal)
+        tuning = TaskRun(client, pool, monitor, task, Descent(task))
         buffer = stack.enter_context(WriteBuffer(writer))
         for step in (tuning.screens, tuning.final):
             for batch in step():
                 buffer.add(batch)
             buffer.save()  # a finalist may take the program with it
     if journal:
-        journal.note(Reached(problem, target, len(task.legal), buffer.screens, pool.needed))
+        journal.note(Reached(problem, target, max(len(task.legal), buffer.screens), buffer.screens, pool.needed))
     return buffer.screens
 
 
-def _task(case: LiveCase, target: Target, reader: Reader, job: settings.ProgramJob | None) -> tuple[Problem, Task]:
+def _task(case: Case, target: Target, reader: Reader, job: settings.ProgramJob | None) -> tuple[Problem, Task]:
     """The call's own; or that of another problem of its bucket, if one is tuned and up to date."""
 
     def task(problem: Problem) -> tuple[Problem, Task]:
@@ -145,7 +148,7 @@ def _task(case: LiveCase, target: Target, reader: Reader, job: settings.ProgramJ
 
 
 @cache
-def _monitor(function: Any, method: str, index: int, label: str | None) -> Monitor:
+def _monitor(function: Any, method: str, device: torch.device, label: str | None) -> Monitor:
     """A kernel's tunings in one process are one run."""
-    uuid = devices.uuid_of(torch.device("cuda", index)) if index >= 0 else None
+    uuid = None if device.type == "cpu" else devices.uuid_of(device)
     return Monitor(new_run([function], method, label), uuid, workers=0)

@@ -23,8 +23,10 @@ from .start import tune_selection
 
 log = logging.getLogger("tunedb")
 
+PATCHABLE = {"triton": "kernels under @triton.autotune", "inductor": "torch.compile"}
 
-def tune_program(command: Sequence[str], patch_triton: bool, options: Options) -> JobReport:
+
+def tune_program(command: Sequence[str], patches: Sequence[str], options: Options) -> JobReport:
     started, since = time.monotonic(), now() if options.retune else None
     with Writer(options.path):
         pass  # the program reads it from its first call on
@@ -32,18 +34,23 @@ def tune_program(command: Sequence[str], patch_triton: bool, options: Options) -
         job = settings.ProgramJob(
             str(folder), str(options.path), options.quick, since, options.timeout_s, options.label, options.overrules
         )
-        status = _run_to_the_end(command, patch_triton, job, options.progress)
+        status = _run_to_the_end(command, patches, job, options.progress, {})
+        if status == 0 and job.traced.exists():
+            log.warning("running %s again without torch.compile, to tune the kernels that it traced", command[0])
+            status = _run_to_the_end(command, patches, job, options.progress, {"TORCHDYNAMO_DISABLE": "1"})
         reached, calls = Journal(job).reached(), call_counts.collected(folder)
 
     report = _report(options.path, reached)
     # Any other op was tuned on the spot, by the program that declares it.
-    if installed := [line for line in counted(calls.items()) if line["op"] in registry.announced()]:
+    tuned = [(entry.problem.op, entry.problem.shape) for entry in reached]
+    lines = (line for line in counted(calls.items()) if (line["op"], line["shape"]) not in tuned)
+    if installed := [line for line in lines if line["op"] in registry.announced()]:
         ops = tune_selection(select((), workload=installed), options)
         for total in ("problems", "candidates", "timed", "compiled", "results"):
             setattr(report, total, getattr(report, total) + getattr(ops, total))
         report.gpu, report.interrupted = ops.gpu, ops.interrupted
     if not report.problems:
-        hint = "" if patch_triton else ". For kernels under @triton.autotune, add --patch-triton"
+        hint = "".join(f". For {work}, add --patch-{name}" for name, work in PATCHABLE.items() if name not in patches)
         raise TunedbError(f"{command[0]} ended with status {status or 0} and called nothing to tune{hint}")
     if complaint := unmatched(options.overrules, {result.op for result in report.results}):
         log.warning("%s", complaint)
@@ -52,7 +59,7 @@ def tune_program(command: Sequence[str], patch_triton: bool, options: Options) -
 
 
 def _run_to_the_end(
-    command: Sequence[str], patch_triton: bool, job: settings.ProgramJob, progress: Progress
+    command: Sequence[str], patches: Sequence[str], job: settings.ProgramJob, progress: Progress, more: dict[str, str]
 ) -> int | None:
     journal, known = Journal(job), set[object]()
 
@@ -61,9 +68,9 @@ def _run_to_the_end(
         for reached in journal.reached():
             progress(0.0, str(reached.problem))
 
-    variables = {settings.JOB: json.dumps(job), settings.RECORD: job.folder}
+    variables = {settings.JOB: json.dumps(job), settings.RECORD: job.folder, **more}
     while True:
-        status = programs.run(command, variables, patch_triton=patch_triton, watch=watch)
+        status = programs.run(command, variables, patches=patches, watch=watch)
         if status is None:  # a person stopped it, which is no candidate's fault
             return None
         with journal.turn():

@@ -89,7 +89,7 @@ def record(
     output = out and Output(out, WORKLOAD, [*map(Path, command), *settings.layers()], force).checked()
     with scratch() as folder, replay_folder.drafting(replay, force) if replay else nullcontext() as draft:
         variables = {settings.RECORD: str(folder), settings.REPLAY: str(draft or "")}
-        status, calls = programs.run(command, variables, patch_triton=patch_triton) or 0, collected(folder)
+        status, calls = programs.run(command, variables, patches=["triton"] * patch_triton) or 0, collected(folder)
         text = as_text(counted(sorted(calls.items(), key=lambda call: (-call[1], call[0]))))
         if calls and draft:
             (draft / replay_folder.WORKLOAD).write_text(text, encoding="utf-8")

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from ..core import settings
 from ..core.errors import UsageError
 
 WATCH_EVERY_S = 0.1
@@ -18,17 +19,18 @@ def run(
     command: Sequence[str],
     variables: Mapping[str, str],
     *,
-    patch_triton: bool,
+    patches: Sequence[str],
     watch: Callable[[], None] = lambda: None,
 ) -> int | None:
-    """Its exit status, or None if it was stopped through us.
+    """Its exit status, or None if it was stopped through us. `patches` may have `triton` and `inductor`.
 
     Stopping a server with a signal is the usual way to end it, so a signal ends only the program.
     """
     if isinstance(command, str) or not command:
         raise UsageError("give a program and its arguments, as in: -- python train.py")
     environment = os.environ | dict(variables)
-    if patch_triton:
+    if patches:
+        environment[settings.PATCHES] = " ".join(patches)
         paths = [str(Path(__file__).parents[1] / "startup"), os.environ.get("PYTHONPATH")]
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     try:

@@ -16,6 +16,7 @@ from ...core.errors import UsageError
 from ...core.records import Candidate, Target, now
 from ...workloads import call_counts
 from .. import devices, serving, torch_adapter, triton_adapter
+from . import tracing
 from .call import Checking, KernelCall
 from .identity import Identity, Naming, candidates_of
 from .launcher import Launch, Launcher
@@ -57,19 +58,16 @@ class Kernel(Autotuner):  # type: ignore[misc]
 
     @property
     def configs(self) -> Any:
+        torch_adapter.narrow_traced_launches(Kernel)  # a tracer reads this before it comes to the launch
         if not torch_adapter.is_compiling():
             return self._configs
-        self._say_once(
-            "is traced by torch.compile, which benchmarks its configs itself. "
-            "Launch it inside a torch.library.custom_op to have it looked up at run time"
-        )
         with serving.lock:
             suspects = self._identity.ever_unsafe(serving.rows())
         return [config for c, config in candidates_of(self._configs).items() if c not in suspects] or self._configs
 
     @configs.setter
     def configs(self, configs: Any) -> None:
-        self._configs = configs
+        self._configs, self._chosen = configs, {}  # a new dict, since a tracer sets these on a shallow copy
         self.clear()
 
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
@@ -96,6 +94,16 @@ class Kernel(Autotuner):  # type: ignore[misc]
                 return compiled
         with serving.lock:
             return self._choose_and_launch(key, args, keywords, grid, warmup)
+
+    def narrow(self, args: Sequence[Any], keywords: dict[str, Any], traced: Sequence[Any]) -> Sequence[int]:
+        """For a tracer, whose arguments hold no data: the places of the configs to keep."""
+        with serving.lock:
+            call = self._call(args, keywords, None, self._configs)
+            places, is_chosen = tracing.narrowed(call, self._launcher.current_device()(), traced)
+        if not (is_chosen or settings.policy().job or settings.policy().disabled):
+            way = serving.how_to_tune(call.problem)
+            self._say_once(f"is not tuned, so torch.compile benchmarks its configs. Run: {way}")
+        return places
 
     def clear(self) -> None:
         """Forget which config each key got."""
@@ -140,11 +148,11 @@ class Kernel(Autotuner):  # type: ignore[misc]
         self, key: Sequence[Any], stock_key: Any, args: Sequence[Any], keywords: dict[str, Any], grid: Any, warmup: bool
     ) -> Any:
         started, is_new = time.monotonic(), not warmup and stock_key not in self.cache
-        call = self._call(args, keywords, grid, warmup)
+        call = self._call(args, keywords, grid, self._pruned(args, keywords | {"grid": grid, "warmup": warmup}))
         problem, target, policy = call.problem, devices.target_at(key[0]), settings.policy()
         is_due = not warmup and self._is_due(call, target)
-        ladder = call.offers(target, serving.rows())
-        tuned = not warmup and serving.tune_if_asked(problem, target, ladder, call, key[0], is_due=is_due)
+        ladder, device = call.offers(target, serving.rows()), devices.device_at(key[0])
+        tuned = not warmup and serving.tune_if_asked(problem, target, ladder, call, device, is_due=is_due)
         if policy.replay and not warmup:
             recorder.record(call, self, policy.replay)
         if is_due and next(call.offers(target, serving.rows())).match == "default" and _triton_can_tune(call, key[0]):
@@ -199,9 +207,9 @@ class Kernel(Autotuner):  # type: ignore[misc]
                 f"finished after {seconds:.2f}s,\nbest config selected: {self.best_config};"
             )
 
-    def _call(self, args: Sequence[Any], keywords: dict[str, Any], grid: Any, warmup: bool) -> KernelCall:
+    def _call(self, args: Sequence[Any], keywords: dict[str, Any], grid: Any, pruned: Sequence[Any]) -> KernelCall:
         _, default, checking, overrules, _ = self.tunedb_options
-        legal = candidates_of(self._pruned(args, keywords | {"grid": grid, "warmup": warmup}))
+        legal = candidates_of(pruned)
         for config in legal.values():
             if both := keywords.keys() & config.all_kwargs().keys():
                 raise UsageError(f"Conflicting meta-parameters: {', '.join(sorted(both))} is set by the configs too")

@@ -1,7 +1,7 @@
 """A worker inside the user's program, for a kernel's call that cannot leave it."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -44,8 +44,8 @@ class LiveCase(KernelCase):
         self.call = replace(self.call, args=args, keywords=keywords)  # from now on, hooks see only the copies
         return harness
 
-    def specialise(self, target: Target, candidates: list[Candidate]) -> list[Binary]:
-        """Once it is open, and before any fork, since hooks and heuristics may use the GPU."""
+    def specialise(self, target: Target, candidates: Sequence[Candidate]) -> list[Binary]:
+        """Before any fork, since hooks and heuristics may use the GPU."""
         for candidate in candidates:
             with suppress(Exception):  # its screen will meet the same error
                 self._binaries[candidate] = super().binaries(candidate, target)

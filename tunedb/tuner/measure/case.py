@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from ...core.checks import Overrule
+from ...core.checks import Check, Overrule
 from ...core.errors import UsageError
 from ...core.records import Candidate, Declared, Problem, Target
 from ...lookup.catalog import Catalog
@@ -60,6 +60,10 @@ class Harness(ABC):
     def shared_bytes(self, candidate: Candidate) -> int | None:
         """Of the candidate that was launched last."""
 
+    def assess(self, consensus: Consensus) -> Check:
+        """What its checks can vouch for."""
+        return Check("reference")
+
 
 class Case(ABC):
     """It holds no data, and is pickled to reach workers and compilers."""
@@ -78,6 +82,14 @@ class Case(ABC):
 
     def picks(self, target: Target) -> list[Candidate]:
         """Those that even the shortest search tries."""
+        return []
+
+    def neighbours(self, candidate: Candidate) -> list[Candidate]:
+        """In a space too large to list: those to try as well if this one leads."""
+        return []
+
+    def specialise(self, target: Target, candidates: Sequence[Candidate]) -> list[Binary]:
+        """Inside a program, once it is open: get ready for these, and give what the compile pool should build."""
         return []
 
     @abstractmethod

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...core.checks import Check
 from ...core.records import Candidate, Target
 from ...lookup.catalog import Catalog
 from ...lookup.ladder import Offer
@@ -73,6 +74,9 @@ class KernelHarness(Harness):
 
     def check(self, candidate: Candidate, consensus: Consensus, repeats: int) -> Outcome:
         return self.checker.check(candidate, consensus, repeats)
+
+    def assess(self, consensus: Consensus) -> Check:
+        return self.checker.assess(consensus)
 
     def bind(self, candidate: Candidate) -> Bound:
         def run(*values: Any) -> None:

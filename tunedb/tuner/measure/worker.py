@@ -77,8 +77,7 @@ class Worker:
         return self._harness.checker.compare(candidate, others, left_out)
 
     def assess(self, leader: Candidate, consensus: Consensus) -> Check:
-        assert isinstance(self._harness, KernelHarness)
-        return self._harness.checker.assess(consensus)
+        return self._harness.assess(consensus)
 
     def contained(self, step: Callable[..., R], *args: Any) -> R | Outcome:
         """Run one of the steps above, and turn its exception into the candidate's failure.

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
+from math import inf
 
 from ...core.records import Candidate
 from ...lookup.ranking import time_of
@@ -36,6 +37,22 @@ class Exhaustive:
         return False
 
 
+class Descent(Exhaustive):
+    """Then the leader's neighbours, until it has none left to try."""
+
+    def __init__(self, task: Task) -> None:
+        super().__init__(task)
+        self._times = dict.fromkeys({*task.legal} - {*task.missing}, inf)
+        self._times |= {candidate: time_of(m) for candidate, m in task.screened.items()}
+
+    def observe(self, candidate: Candidate, time_us: float) -> None:
+        super().observe(candidate, time_us)
+        self._times[candidate], case = time_us, self._task.case
+        if not self.waiting and self._times[leader := min(self._times, key=self._times.__getitem__)] < inf:
+            self.again(c for c in case.neighbours(leader) if c not in self._times)
+            case.specialise(self._task.target, [*self.waiting])
+
+
 class Search(Exhaustive):
     """Against the clock: first what won elsewhere, then whatever looks most promising.
 
@@ -56,7 +73,7 @@ class Search(Exhaustive):
     def observe(self, candidate: Candidate, time_us: float) -> None:
         super().observe(candidate, time_us)
         self._surrogate.observe(candidate, time_us)
-        self._any_passed, self._looks = self._any_passed or time_us < float("inf"), self._looks + 1
+        self._any_passed, self._looks = self._any_passed or time_us < inf, self._looks + 1
 
     def again(self, candidates: Iterable[Candidate]) -> None:
         self._first += (listed := [*candidates])

@@ -58,7 +58,10 @@ def task_for(
         return run.started_at >= since and run.method.endswith(str(case.overrule or ""))
 
     rows, tunings = [m for m in rows if counts(m.run)], [t for t in tunings if counts(t[0])]
-    allowed = set(legal := case.candidates(target))
+    legal, stored = case.candidates(target), {m.candidate for m in rows}
+    for candidate in legal:  # and what an earlier descent reached from them
+        legal += [c for c in case.neighbours(candidate) if c in stored and c not in legal]
+    allowed = set(legal)
     current = [m for m in rows if m.candidate in allowed and case.op.is_current(m)]
     # Rows with different fingerprints are not ranked together, so only those like the newest count.
     sources = {m.candidate.backend: m.source for m in sorted(current, key=lambda m: m.run.age)}

@@ -1,0 +1,1 @@
+"""`torch.compile` with Inductor's choices, and our own ops, taken from the database."""

@@ -1,0 +1,111 @@
+"""Choosing a back end for each fusion of a graph."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+import torch
+from torch.fx import Graph
+
+from ...core import callbacks, settings
+from ...core.errors import UsageError
+from ...core.records import Candidate, Problem, Target
+from ...lookup.ladder import Offer
+from ...runtime import devices, serving
+from ...runtime.op import load
+from ...tuner.measure.op_case import OpCase
+from . import adapter, rows
+from .fusion_case import OURS, FusionCase, apply
+from .fusions import Fusion, fusions_of
+from .graphs import is_static
+
+log = logging.getLogger("tunedb")
+
+# Back ends of ours that launch what Inductor would. Its norms are far ahead of the vendor's, so only a race can tell.
+LIKE_INDUCTOR = {"cublas", "cublaslt", "cublas_triton", "torch", "sdpa", "sdpa_general"}
+PREDICTABLE = "linear", "gated_linear", "attention"
+
+
+class Open(NamedTuple):
+    """A fusion, and the problem that our op would be given, if it takes the call."""
+
+    fusion: Fusion
+    ours: Problem | None
+
+
+def rewrite(graph: Graph) -> None:
+    found = [Open(fusion, _our_problem(fusion)) for fusion in fusions_of(graph)]
+    if settings.policy().tunes:
+        _tune_our_ops(found)
+    cases = [FusionCase(f, bool(ours)) if is_static(f.region) else None for f, ours in found]
+    firsts = {case.problem: case for case in reversed(cases) if case}
+    due = [case for case in reversed(firsts.values()) if case.is_due()]
+    for case in due:  # so that Inductor's processes compile for all while the first is timed
+        case.specialise(case.target, case.candidates(case.target))
+    for case in firsts.values() if settings.policy().tunes else ():
+        for candidate in case.candidates(case.target) if case in due else ():
+            case.compiled(candidate)
+        case.tune_if_asked()
+    choices = [_choice(open_, case and firsts[case.problem]) for open_, case in zip(found, cases, strict=True)]
+    for (fusion, _), choice in reversed([*zip(found, choices, strict=True)]):
+        if choice:
+            apply(fusion, choice)
+    for problem, device in {
+        (o.ours, o.fusion.device) for o, choice in zip(found, choices, strict=True) if choice == OURS
+    }:
+        if problem and device.type != "cpu":
+            adapter.in_background(_compile, problem, _our_offer(problem, device).candidate, devices.target_of(device))
+
+
+def _our_problem(fusion: Fusion) -> Problem | None:
+    """Our float32 kernels never use TF32, and a package that is to run without Python cannot call them."""
+    policy = settings.policy()
+    if fusion.swap and not (adapter.is_ahead_of_time() or policy.batch_invariant or policy.disabled):
+        with suppress(UsageError), adapter.on_real_tensors():
+            problem = load(fusion.swap.op).problem(fusion.swap.stand_ins)
+            if problem["layout"] != "strided" and (problem["dtype"] != "float32" or fusion.device.type == "cpu"):
+                return problem
+    return None
+
+
+def _our_offer(problem: Problem, device: torch.device) -> Offer:
+    return next(serving.offers(load(problem.op), problem, devices.target_of(device)))
+
+
+def _tune_our_ops(found: Sequence[Open]) -> None:
+    """Now, and not once the program has ended, since the graph depends on how fast they are."""
+    for device in {fusion.device for fusion, _ in found}:
+        problems = dict.fromkeys(ours for fusion, ours in found if ours and fusion.device == device)
+        if missing := [problem for problem in problems if not rows.is_tuned(_our_offer(problem, device))]:
+            with serving.lock, adapter.on_real_tensors():
+                callbacks.tune_now(missing, device)
+                serving.reread()
+
+
+def _choice(open_: Open, case: FusionCase | None) -> Candidate | None:
+    """What won its race; or else our op, where its own rows put it ahead; or else what won nearby.
+
+    A graph for any size takes no template, whose config would be fixed for all of them. Our ops choose at run time.
+    """
+    offer = case and rows.choose(case.op, case.problem, case.target, case.is_legal)
+    if offer and rows.is_tuned(offer):
+        return offer.candidate
+    if _is_predicted_ahead(*open_):
+        return OURS
+    return offer.candidate if offer and offer.match != "default" else None
+
+
+def _is_predicted_ahead(fusion: Fusion, problem: Problem | None) -> bool:
+    if not problem or problem.op not in PREDICTABLE:
+        return False
+    offer = _our_offer(problem, fusion.device)
+    backend, is_vendor = offer.candidate.backend, load(problem.op).spec.is_vendor(offer.candidate)
+    if backend in LIKE_INDUCTOR or backend == f"sdpa_{fusion.traits.get('kernel')}":
+        return False
+    return rows.is_tuned(offer) or (not is_vendor and rows.is_sure(offer))
+
+
+def _compile(problem: Problem, candidate: Candidate, target: Target) -> None:
+    for binary in OpCase(problem).binaries(candidate, target):
+        binary.prepare(binary_only=True)
