@@ -304,13 +304,15 @@ def rms_norm(root: Node, order: Order) -> Swap | None:
     if value(steps[-1]).dtype != value(x).dtype or not is_stored(steps[-1]) or not is_closed(region, steps[-1:]):
         return None
     terms = x.args if calls(x, aten.add.Tensor) and not x.kwargs else ()
-    is_sum = len(terms) == 2 and all(_is_in_memory(term) and _is_alike(term, x) for term in terms)
+    is_sum = len(terms) == 2 and all(_is_in_memory(term, [x]) and _is_alike(term, x) for term in terms)
     if is_sum and all(user in region or order.place[user] > order.place[steps[-1]] for user in x.users):
         return Swap("add_rms_norm", [*terms, weight, eps], [x, *region], [steps[-1], x])
-    return Swap("rms_norm", [x, weight, eps], region, steps[-1:]) if _is_in_memory(x) else None
+    return Swap("rms_norm", [x, weight, eps], region, steps[-1:]) if _is_in_memory(x, region) else None
 
 
-def _is_in_memory(node: Any) -> bool:
+def _is_in_memory(node: Any, norm: Sequence[Node]) -> bool:
     """Otherwise Inductor would compute it inside its own norm, and ours would cost a kernel more."""
     source = before(node, *RESHAPES, operator.getitem)
-    return isinstance(source, Node) and (source.op == "placeholder" or is_opaque(source) or len(source.users) > 1)
+    if not isinstance(source, Node):
+        return False
+    return bool(source.op == "placeholder" or is_opaque(source) or source.users.keys() - {*norm, node})

@@ -1,0 +1,133 @@
+"""Which parts of a graph are taken for our ops. The graphs are Inductor's own, and are run without being compiled."""
+
+from collections import Counter
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._inductor import compile_fx, config
+from torch._inductor.virtualized import V
+
+from tunedb.integrations.inductor import adapter
+from tunedb.integrations.inductor.fusions import fusions_of
+
+pytestmark = pytest.mark.torch
+
+
+def swapped(function, *args, dynamic=False):
+    """Its result with every swap made, and the fusions that were found."""
+    found = []
+
+    def swap_all(graph):
+        found.extend(fusions := fusions_of(graph))
+        for fusion in reversed(fusions):
+            if fusion.swap:
+                fusion.swap.apply()
+
+    def uncompiled(module, inputs, **_):
+        compile_fx.view_to_reshape(module)
+        mode = compile_fx.fake_tensor_prop(module, inputs)
+        with V.set_fake_mode(mode), config.patch(post_grad_custom_post_pass=swap_all):
+            compile_fx.post_grad_passes(module, True)
+        return make_boxed_func(module.forward)
+
+    def backend(module, inputs):
+        return compile_fx.compile_fx(module, inputs, uncompiled)
+
+    assert adapter.install()
+    torch.compiler.reset()
+    with config.patch({"fx_graph_cache": False, "cpp.vec_isa_ok": False}), torch.no_grad():
+        result = torch.compile(function, backend=backend, dynamic=dynamic, fullgraph=True)(*args)
+        torch.testing.assert_close(result, function(*args), rtol=1e-4, atol=1e-4)
+    return found
+
+
+def calls(fusions):
+    """Each op, with its arguments that are not tensors and the number of those that are."""
+    return [
+        (f.swap.op, sum(isinstance(a, torch.fx.Node | tuple) for a in f.swap.args), *filter(is_word, f.swap.args))
+        for f in fusions
+        if f.swap
+    ]
+
+
+def is_word(arg):
+    return isinstance(arg, str)
+
+
+def spelt_out(x):
+    return 0.5 * x * (1 + torch.tanh(0.7978845608 * (x + 0.044715 * x**3)))
+
+
+def norm(x, weight=1):
+    return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * weight
+
+
+torch.manual_seed(0)
+X, W, U, B = torch.randn(2, 5, 8), torch.randn(8, 8), torch.randn(8, 8), torch.randn(8)
+PLAIN, BIASED = ("linear", 2), ("linear", 3)
+PRODUCTS = {
+    "a bias and an activation": (lambda x, w, u, b: F.gelu(F.linear(x, w, b)), [("linear", 3, "gelu")]),
+    "an activation spelt out": (lambda x, w, u, b: spelt_out(x @ w + b), [("linear", 3, "gelu_tanh")]),
+    "all three": (lambda x, w, u, b: x + F.linear(x, w, b).relu(), [("linear", 4, "relu")]),
+    "a residual alone": (lambda x, w, u, b: F.linear(x, w) + x, [("linear", 3)]),
+    "a gate": (lambda x, w, u, b: F.linear(x, u) * F.silu(F.linear(x, w)), [("gated_linear", 3, "silu")]),
+    "an activation that differs only far out": (lambda x, w, u, b: (x @ w).clamp(0, 3e4), [PLAIN]),
+    "a near miss of GELU": (lambda x, w, u, b: (y := x @ w) * (1.702 * y).sigmoid(), [PLAIN]),
+    "a scaled residual": (lambda x, w, u, b: torch.add(x @ w, x, alpha=2), [PLAIN]),
+    "a bias by row": (lambda x, w, u, b: ((x @ w).view(2, 8, 5) + b[:, None]).relu(), [PLAIN]),
+    "a residual before the activation": (lambda x, w, u, b: (x @ w + x).relu(), [PLAIN]),
+    "a rounding on the way": (lambda x, w, u, b: (x @ w).int().float().relu(), [PLAIN]),
+    "a value that is also returned": (lambda x, w, u, b: (y := F.linear(x, w, b), y.relu()), [BIASED]),
+    "an epilogue that rides in a norm": (lambda x, w, u, b: F.layer_norm(x @ w + x, [8]), [PLAIN]),
+    "a gate of another input": (lambda x, w, u, b: F.silu(x @ w) * (x.cos() @ u), [PLAIN, PLAIN]),
+    "a scaled product": (lambda x, w, u, b: torch.addmm(b, x[0], w, alpha=2), []),
+    "a norm": (lambda x, w, u, b: norm(x, b), [("rms_norm", 2)]),
+    "a norm of a sum": (lambda x, w, u, b: (y := norm(total := w + u, b), total - y), [("add_rms_norm", 3)]),
+    "a norm of columns": (lambda x, w, u, b: w * torch.rsqrt(w.pow(2).mean(0, keepdim=True) + 1e-6), []),
+    "a norm with a scale by row": (lambda x, w, u, b: norm(w, b[:, None]), []),
+    "a norm that Inductor fuses more into": (lambda x, w, u, b: norm(x.sin(), b), []),
+}
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_a_product_or_a_norm_is_swapped_with_just_what_the_op_computes(name):
+    function, expected = PRODUCTS[name]
+    assert calls(swapped(function, X, W, U, B)) == expected
+
+
+def test_so_it_is_in_a_graph_for_any_size():
+    def block(x, w, u, b):
+        return x + (F.silu(x @ w) * (x @ u)) @ w
+
+    found = swapped(block, X, torch.nn.Parameter(W), torch.nn.Parameter(U), B, dynamic=True)
+    assert calls(found) == [("gated_linear", 3, "silu"), ("linear", 3)]
+
+
+def test_attention_gets_its_boolean_mask_and_its_key_heads_back_and_keeps_any_other_mask():
+    def model(q, k, mask):
+        keys, values = (x[:, :, None].expand(2, 2, 3, 5, 8).reshape(2, 6, 5, 8) for x in (k, k + 1))
+        lowest = torch.where(mask, 0.0, torch.finfo(torch.float32).min)
+        return [F.scaled_dot_product_attention(q, keys, values, mask), F.scaled_dot_product_attention(q, q, q, lowest)]
+
+    mask = torch.rand(2, 1, 5, 5) > 0.4
+    mask[0, 0, 1] = False
+    [fusion] = swapped(model, torch.randn(2, 6, 5, 8), torch.randn(2, 2, 5, 8), mask)
+    assert (fusion.traits["mask"], fusion.traits["group"]) == ("boolean", 3)
+
+
+@pytest.mark.parametrize(
+    ("family", "expected"),
+    [
+        ("gemma3_text", {"linear": 5, "gated_linear": 1, "attention": 1}),
+        ("gpt2", {"linear": 4, "attention": 1}),
+    ],
+)
+def test_a_model_that_accelerate_does_not_know_gets_our_ops(family, expected):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 4}
+    sizes |= {"num_key_value_heads": 2, "head_dim": 8, "vocab_size": 50, "use_cache": False}
+    model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(family, **sizes)).eval()
+    found = swapped(lambda ids: model(ids)[0], torch.randint(1, 50, (2, 6)))
+    assert Counter(op for op, *_ in calls(found) if "norm" not in op) == expected

@@ -1,0 +1,131 @@
+"""Decorated and patched kernels whose launch `torch.compile` traces."""
+
+import sys
+
+import pytest
+import torch
+import triton
+from helpers import cli, query, run, store
+from plain_kernels import DEVICE, blocks, configs, marked, scale, vectors
+from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import tunedb
+from tunedb.runtime import devices, serving
+from tunedb.runtime.dropin.identity import candidates_of
+from tunedb.runtime.dropin.launcher import Launcher
+
+pytestmark = [pytest.mark.torch, pytest.mark.triton]
+
+
+@pytest.fixture(autouse=True)
+def traceable(monkeypatch):
+    """Tracing needs no GPU, but Dynamo and the kernel each look for one."""
+    if DEVICE == "cpu":
+        monkeypatch.setattr("torch.utils._triton.has_triton", lambda: True)
+        monkeypatch.setattr(Launcher, "current_device", lambda self: lambda: -1)
+    torch.compiler.reset()
+
+
+def blocks_in(graph):
+    [node] = [node for node in graph.graph.nodes if "kernel_idx" in node.kwargs]
+    found = [config.kwargs["BLOCK"] for config in kernel_side_table.get_kernel(node.kwargs["kernel_idx"]).configs]
+    assert [grid[0] for grid in node.kwargs["grid"]] == [triton.cdiv(100, block) for block in found]
+    return found
+
+
+def by_dynamo(kernel):
+    def backend(graph, inputs):
+        seen.extend(blocks_in(graph))
+        return lambda *_: inputs[:1]
+
+    def launch(x, y):
+        kernel[lambda meta: (triton.cdiv(100, meta["BLOCK"]),)](x, y, 100)
+        return y + 1
+
+    seen = []
+    torch.compiler.reset()
+    torch.compile(launch, backend=backend, fullgraph=True)(*vectors(100))
+    return seen
+
+
+def as_in_a_triton_op(kernel):
+    def launch(x, y):
+        torch.library.wrap_triton(kernel)[blocks(100)](x, y, 100)
+
+    return blocks_in(make_fx(launch, tracing_mode="fake")(*vectors(100)))
+
+
+def tuned(db, kernel, times, n=100):
+    call = kernel._call([*vectors(n), n], {}, None, kernel.configs)
+    by_block = {config.kwargs["BLOCK"]: candidate for candidate, config in candidates_of(kernel.configs).items()}
+    target, sources = devices.target_at(-1 if DEVICE == "cpu" else 0), {"triton": call.op.source("triton")}
+    times = {by_block[block]: time for block, time in times.items()}
+    store(db, call.problem.shape, times, spec=call.op.spec, target=target, sources=sources)
+    tunedb.configure(db=db)
+
+
+WRONG = {"stage": "screen", "failure": "wrong"}
+
+
+@pytest.mark.parametrize("trace", [by_dynamo, as_in_a_triton_op])
+def test_the_graph_gets_the_databases_choice_and_with_no_rows_all_the_configs(db, trace, caplog):
+    kernel = tunedb.autotune(configs(16, 32, 64), ["n"])(scale)
+    assert trace(kernel) == [16, 32, 64]
+    assert "torch.compile benchmarks its configs" in caplog.text
+    tuned(db, kernel, {16: WRONG, 32: 2.0, 64: 1.0}, n=90)
+    assert trace(kernel) == [64]
+    tuned(db, kernel, {16: WRONG, 32: 1.0, 64: 2.0})
+    assert trace(kernel) == [32]
+    [counts] = tunedb.stats().values()
+    assert (counts["nearest"], counts["exact"], len(kernel.configs)) == (1, 1, 3)
+
+
+def test_so_does_a_patched_kernel_with_heuristics_and_pruning(db):
+    with tunedb.patch_triton():
+        pruning = {"early_config_prune": lambda configs, named, **_: configs[:2]}
+        beneath = triton.heuristics({"EVEN": lambda named: named["n"] % named["BLOCK"] == 0})(marked)
+        kernel = triton.autotune(configs(16, 32, 64), ["n"], pruning)(beneath)
+        tuned(db, kernel, {16: 3.0, 32: 2.0, 64: 1.0})
+        assert as_in_a_triton_op(kernel) == [32]
+
+
+def test_a_config_that_was_wrong_for_another_key_is_not_left_to_inductor(db):
+    kernel = tunedb.autotune(configs(16, 32, 64), ["n"], interpolate=False)(scale)
+    tuned(db, kernel, {16: WRONG, 32: 1.0}, n=50)
+    serving.forget()
+    assert by_dynamo(kernel) == [32, 64]
+
+
+@pytest.mark.gpu
+def test_a_compiled_program_is_tuned_and_then_launches_the_winner_alone(db, tmp_path):
+    (program := tmp_path / "program.py").write_text("""
+import sys, torch, triton, tunedb
+from plain_kernels import scale, vectors
+from torch._inductor.utils import run_and_get_code
+
+listing = [triton.Config({"BLOCK": 128, "FAULT": fault}) for fault in ("half", "", "")]
+listing[2].kwargs["BLOCK"] = 256
+kernel = tunedb.autotune(listing, ["n"])(scale)
+
+@torch.library.triton_op("tests::doubled", mutates_args=())
+def doubled(x: torch.Tensor) -> torch.Tensor:
+    y = torch.zeros_like(x)
+    torch.library.wrap_triton(kernel)[lambda meta: (triton.cdiv(1000, meta["BLOCK"]),)](x, y, 1000, 2.0)
+    return y
+
+x = vectors(1000)[0]
+y, codes = run_and_get_code(torch.compile(lambda x: doubled(x), backend="tunedb"), x)
+if sys.argv[1:]:
+    assert torch.equal(y, 2 * x) and "'FAULT': 'half'" not in codes[-1]
+    assert [counts["exact"] for op, counts in tunedb.stats().items() if "scale" in op] != [0]
+""")
+    assert "again without torch.compile" in cli("tune", "--db", db, "--", sys.executable, program).stderr
+    assert query(db, "SELECT failure FROM timings WHERE failure NOT NULL") == [{"failure": "wrong"}]
+    run(
+        program,
+        "check",
+        env={
+            "TUNEDB_DB": db,
+        },
+    )
