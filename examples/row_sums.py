@@ -24,7 +24,7 @@ def row_sums_kernel(x, y, columns, BLOCK: tl.constexpr):
     tl.store(y + row, tl.sum(total))
 
 
-# Only for torch.compile: inside a custom op the launch stays opaque, so the lookup happens at run time.
+# Only for torch.compile: inside a custom op the launch stays opaque, so each size gets its own config.
 @torch.library.custom_op("example::row_sums", mutates_args=())
 def row_sums(x: torch.Tensor) -> torch.Tensor:
     y = x.new_empty(len(x))

@@ -83,7 +83,7 @@ def test_a_tuned_graph_is_served_with_no_benchmark_after_inductors_cache_is_gone
     torch.testing.assert_close(compiled(model, *args)[0], model(*args), **CLOSE)
     tried = {(row["op"].partition(".")[0], row["backend"]) for row in query(db, "SELECT op, backend FROM timings")}
     assert {("inductor_addmm", backend) for backend in ("inductor", "template", "tunedb")} <= tried
-    assert ("inductor_reduction_native_layer_norm", "triton") in tried
+    assert ("inductor_reduction_layer_norm", "triton") in tried
     assert not query(db, "SELECT reason FROM timings WHERE failure IN ('wrong', 'error', 'overrun', 'compile')")
 
     serve(db, on_miss="error")

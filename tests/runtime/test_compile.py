@@ -38,7 +38,7 @@ def test_forks_of_a_program_compile_its_kernels_and_report_those_that_fail(tmp_p
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(Launcher, "current_device", lambda _: lambda: 0)
     kernel, args = tunedb.autotune(configs(16, 24, 32, 64), ["n"])(scale), (torch.ones(8), torch.ones(8), 8)
-    case, target = LiveCase(kernel._call(args, {}, (1,), False)), hardware.find("H100", [])
+    case, target = LiveCase(kernel._call(args, {}, (1,), kernel.configs)), hardware.find("H100", [])
     specialised = case.specialise(target, candidates := case.candidates(target))
     specialised[0].compile()
     with ForkServer(inherit=True) as forks, CompilePool(forks, (), target) as pool:

@@ -18,9 +18,38 @@ from .case import InductorCase
 
 KINDS = "pointwise", "reduction", "persistent_reduction", "cooperative_reduction", "split_scan"
 TO_TUNE = "# tunedb tunes this kernel at its first launch\n"
-MAX_WARPS, MAX_NAME = 32, 48
+MAX_WARPS, NAME_WORDS = 32, 8
 
-_VIEWS = re.compile(r"_(_unsafe_view|view|t|transpose|permute|expand|unsqueeze|squeeze|slice|select|_to_copy)(?=_|$)")
+# Views, and the parts of ATen's names that tell a reader nothing.
+_IDLE = {
+    "view",
+    "unsafe",
+    "t",
+    "transpose",
+    "permute",
+    "expand",
+    "unsqueeze",
+    "squeeze",
+    "slice",
+    "select",
+    "to",
+    "copy",
+}
+_IDLE |= {
+    "",
+    "native",
+    "legit",
+    "no",
+    "training",
+    "scaled",
+    "dot",
+    "product",
+    "flash",
+    "cudnn",
+    "efficient",
+    "for",
+    "cpu",
+}
 _INDEX = re.compile(r"[xyz]\d+|r\d+_\d+|tmp(?=\d)")
 _TYPES = {"bf": "bfloat", "fp": "float", "i": "int", "u": "uint"}
 _SPECIAL = "tma_min_block_sizes", "min_xblock", "min_rblock"  # limits on the blocks, which only Inductor's configs meet
@@ -60,6 +89,11 @@ class Source:
     def fixed_sizes(self) -> dict[str, int]:
         return {axis: int(size) for axis, size in re.findall(r"^    (\w+?)numel = (\d+)$", self.text, re.MULTILINE)}
 
+    def fused(self) -> list[str]:
+        """Its kind, and the words of the ops in it."""
+        ops = re.sub(r"^.*?triton_[a-z]{3}(_fused)?|_\d+$", "", self.given("inductor_meta", "kernel_name"))
+        return [self.kind.rpartition("_")[2], *(word for word in ops.split("_") if word not in _IDLE)]
+
     def accesses(self) -> str:
         """What each load and store is indexed by. That outlasts a change of sizes, and most changes of Inductor."""
         calls = (node for node in ast.walk(self.function) if isinstance(node, ast.Call) and node.args)
@@ -96,8 +130,7 @@ class GeneratedCase(InductorCase):
         self._hints: dict[str, int] = source.given("size_hints")
         is_dynamic = not self._hints.keys() <= source.fixed_sizes.keys()
         pointers = [kind[1:] for kind in source.given("triton_meta", "signature").values() if kind.startswith("*")]
-        fused = re.sub(r"^.*?triton_[a-z]{3}(_fused)?|_+\d+$", "", source.given("inductor_meta", "kernel_name"))
-        name = re.sub("_+", "_", source.kind.rpartition("_")[2] + _VIEWS.sub("", fused))[:MAX_NAME].rstrip("_")
+        name = source.fused()
         sizes: Any = {
             axis.rstrip("_"): (source.fixed_sizes.get(axis, hint), "pow2") for axis, hint in self._hints.items()
         }
@@ -106,7 +139,8 @@ class GeneratedCase(InductorCase):
         blocks = {axis.rstrip("_"): knob for axis in self._hints if (knob := f"{axis.upper()}BLOCK") in source.knobs}
         tiles = {axis: knob for axis, knob in blocks.items() if not axis.startswith("r")}
         backend = BackendSpec(tiles=tiles, steps={axis: blocks[axis] for axis in blocks.keys() - tiles.keys()})
-        super().__init__(*rows.problem_of(name, sizes, traits, {BACKEND: backend}, source.accesses()), source.device)
+        short, body = "_".join(name[:NAME_WORDS]), f"{name}\n{source.accesses()}"
+        super().__init__(*rows.problem_of(short, sizes, traits, {BACKEND: backend}, body), source.device)
         # A config that is best for one size may be far behind on another, so a kernel for any size keeps to Inductor's.
         self._is_dynamic = is_dynamic
         limited = any(source.given("inductor_meta", name) for name in _SPECIAL) or source.given("min_elem_per_thread")
