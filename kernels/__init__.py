@@ -17,6 +17,7 @@ else:
     from .gemm.linear import linear
     from .gemm.matmul import matmul
     from .models.accelerate import accelerate
+    from .models.loading import from_pretrained
     from .moe.moe import moe
     from .quant.quant_linear import quant_linear
     from .quant.weights import QuantizedWeight, quantize
@@ -28,6 +29,7 @@ __all__ = [
     "accelerate",
     "attention",
     "decode_attention",
+    "from_pretrained",
     "gated_linear",
     "linear",
     "matmul",

@@ -55,10 +55,23 @@ def _int_mm(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _scaled_mm(
-    a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, bias: Tensor | None = None, *, out_dtype: torch.dtype
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor,
+    b_scale: Tensor,
+    bias: Tensor | None = None,
+    *,
+    out_dtype: torch.dtype,
+    out: Tensor | None = None,
 ) -> Tensor:
-    y = a.float() @ b.float() * a_scale * b_scale
-    return (y if bias is None else y + bias).to(out_dtype)
+    def scaled(matrix: Tensor, scale: Tensor) -> Tensor:
+        for axis, size in enumerate(scale.shape):  # a scale may be for a block
+            scale = scale.repeat_interleave(matrix.shape[axis] // size, axis)
+        return matrix.float() * scale
+
+    y = scaled(a, a_scale) @ scaled(b, b_scale)
+    y = (y if bias is None else y + bias).to(out_dtype)
+    return y if out is None else out.copy_(y)
 
 
 def _softmax_backward_data(grad: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
@@ -114,6 +127,10 @@ def version_of(tensor: Tensor) -> object:
 def parameters_of(module: nn.Module) -> Any:
     """By name. Reading one as an attribute takes ten times as long."""
     return module._parameters
+
+
+def buffers_of(module: nn.Module) -> Any:
+    return module._buffers
 
 
 def children_of(module: nn.Module) -> Any:

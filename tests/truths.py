@@ -107,3 +107,18 @@ def rms_norm(x, weight=None, eps=1e-5):
 def softmax_backward(grad, y, dim=-1):
     products = grad.double() * y.double()
     return products - y.double() * products.sum(dim, keepdim=True)
+
+
+def packed(name, n, k, **options):
+    """A weight of that form, with random codes, for results of the size of 1."""
+    from tunedb_kernels.quant.packing import FORMS
+    from tunedb_kernels.quant.weights import QuantizedWeight
+
+    scheme, size, in_blocks = FORMS[name]
+    scales = (torch.rand(-(-n // 128) if in_blocks else n, -(-k // (size or k))) + 0.5) * k**-0.5
+    if scheme == "fp8":
+        return QuantizedWeight.from_codes(torch.randn(n, k).to(E4M3), scales, scheme, size, **options)
+    if scheme == "int8":
+        return QuantizedWeight.from_codes(torch.randint(-128, 128, (n, k)), scales / 74, scheme, size, **options)
+    zeros = torch.randint(16, scales.shape)
+    return QuantizedWeight.from_codes(torch.randint(16, (n, k)), scales / 6, scheme, size, zeros=zeros, **options)

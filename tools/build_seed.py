@@ -48,7 +48,7 @@ def _is_worth_its_rows(problem: Problem) -> bool:
     if problem.op == "attention":
         batch = 1 if problem["mask"] == "causal" else PADDED_BATCH
         return bool(problem["B"] == batch and batch * problem["L"] <= MAX_TOKENS)
-    if problem.op == "quant_linear":
+    if problem.op in ("quant_linear", "quant_gated_linear"):
         return problem["M"] in QUANTISED_ROWS
     of_a_head = problem.op == "rms_norm" and problem["N"] in HEAD_SIZES
     return bool(problem.shape.get("M", 0) <= MAX_TOKENS * (HEADS if of_a_head else 1))

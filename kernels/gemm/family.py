@@ -15,20 +15,31 @@ TILING: dict[str, Any] = {"tiles": {"M": "BLOCK_M", "N": "BLOCK_N"}, "steps": {"
 
 
 class Family:
-    """`product(plan, *args)` describes a call of `op`, and `operands(problem)` a problem of it, or gives None."""
+    """`product(plan, *args)` describes a call of `op`, and `operands(problem)` a problem of it, or gives None.
+
+    `runs` is a further constraint on all of its back ends.
+    """
 
     def __init__(
-        self, op: Any, product: Callable[..., Product], operands: Callable[[Problem], Operands | None]
+        self,
+        op: Any,
+        product: Callable[..., Product],
+        operands: Callable[[Problem], Operands | None],
+        runs: Callable[[Problem, Target], bool] | None = None,
     ) -> None:
-        self._op, self._product, self._operands = op, product, operands
+        self._op, self._product, self._operands, self._runs = op, product, operands, runs
 
     def add(self, name: str, module: Any, configs: Iterable[Config] | None = None, **options: Any) -> None:
         """`module` has `CONFIGS`, `legal(operands, problem, config, target)` and `build(plan, config, product)`."""
-        operands_of, legal = self._operands, module.legal
+        operands_of, legal, runs = self._operands, module.legal, self._runs
 
         def constraint(problem: Problem, config: Config, target: Target) -> bool:
             operands = operands_of(problem)
-            return operands is not None and legal(operands, problem, config, target)
+            return (
+                operands is not None
+                and (not runs or runs(problem, target))
+                and legal(operands, problem, config, target)
+            )
 
         register = self._op.backend(name, configs=configs or module.CONFIGS, constraint=constraint, **options)
         register(partial(_build, module.build, self._product))

@@ -10,22 +10,26 @@ from torch import nn
 
 from tunedb import UsageError
 
+from ..checkpoints.layers import SIGNS
 from ..quant import weights
-from ..quant.packing import GROUP_SIZES, name_of
+from ..quant.packing import FORMS
 from ..tensors import DTYPES
-from .modules import Overlay, QuantizedLinear, TunedExperts, TunedLinear, TunedMLP, TunedRMSNorm, stock_class
+from .converting import conversions, forget_the_library
+from .modules import Overlay, TunedExperts, TunedLinear, TunedMLP, TunedRMSNorm, stock_class
 from .proof import Unproven, is_stock, require_stock
 from .quant_skip import spared
+from .quantized import QuantizedExperts, QuantizedLinear, become_linear
+from .saving import make_saveable
 from .warm_up import warm_up
+from .workload import FAMILIES
 
-FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
 OVERLAYS: dict[str, tuple[type[Overlay], str]] = {  # by the end of a class's name
     "RMSNorm": (TunedRMSNorm, "rms_norm"),
     "MLP": (TunedMLP, "gated_linear"),
     "Experts": (TunedExperts, "moe"),
 }
 SCHEMES = {"int8": ("int8", None), "fp8": ("fp8", None), "int4": ("int4", 128)} | {
-    name_of("int4", size): ("int4", size) for size in GROUP_SIZES
+    name: ("int4", form.group_size) for name, form in FORMS.items() if form.scheme == "int4"
 }
 
 
@@ -54,8 +58,10 @@ def accelerate(model: nn.Module, quantize: str | None = None, *, warmup: bool = 
     it is also the attention, the rotary embedding, the norms, the feed-forwards and the experts. A module is
     replaced only if it runs its library's own code, and that gives the op's result on a small probe.
 
+    Layers that another library has loaded from a quantised checkpoint are converted, as by `from_pretrained`.
+
     quantize: "int8", "fp8", "int4" (groups of 128), "int4_g64" or "int4_g32". It replaces the weights of the linear
-    layers, but for the LM head and any weight that is shared, or that another module reads.
+    layers, but for the LM head, LoRA's layers, and any weight that is shared or that another module reads.
     warmup: if the model is on a GPU, compile and load now, on all cores, what its calls may launch.
     """
     if not isinstance(model, nn.Module):
@@ -64,8 +70,9 @@ def accelerate(model: nn.Module, quantize: str | None = None, *, warmup: bool = 
         raise UsageError(f"accelerate cannot quantize to {quantize!r}; it takes {', '.join(map(repr, SCHEMES))}")
     report, modules = Acceleration(), dict(model.named_modules())
     exact = spared(model) if quantize else set()
-    obstacles = {name: _obstacle(m) for name, m in modules.items() if isinstance(m, nn.Linear)}
     # Everything that can fail comes first, so that an error leaves the model as it was.
+    steps = conversions(model, unconverted := dict[str, str]())
+    obstacles = {name: _obstacle(m) for name, m in modules.items() if isinstance(m, nn.Linear)} | unconverted
     packed = {
         name: weights.quantize(
             modules[name].get_parameter("weight"), *SCHEMES[quantize], zero_points="int4" in quantize
@@ -73,15 +80,20 @@ def accelerate(model: nn.Module, quantize: str | None = None, *, warmup: bool = 
         for name, obstacle in obstacles.items()
         if quantize and not obstacle and modules[name] not in exact
     }
+    for step in steps:
+        step()
+    if steps and not unconverted:
+        forget_the_library(model)
     for module in modules.values():  # an earlier call's work is proved afresh
         if stock_class(module) is not type(module):
             module.__class__ = stock_class(module)
     for name, module in modules.items():
         if name in packed:
-            del module.weight
-            module.__class__, module.weight = QuantizedLinear, packed[name]
+            become_linear(module, packed[name], module.bias)
         if isinstance(module, QuantizedLinear):
             report.replaced[name] = f"quant_linear, {module.weight.scheme}"
+        elif isinstance(module, QuantizedExperts):
+            report.replaced[name] = f"quant_moe, {module.down_proj.scheme}"
         elif obstacle := obstacles.get(name):
             report.left[name] = obstacle
         elif name in obstacles:
@@ -90,7 +102,8 @@ def accelerate(model: nn.Module, quantize: str | None = None, *, warmup: bool = 
     for name, module in modules.items():
         for overlay, op in (found for ending, found in OVERLAYS.items() if _is_a(module, ending)):
             if _has_parts_to_fuse(module) and _cover(overlay, name, module, report):
-                report.replaced[name] = op + " (not quantised)" * bool(quantize and op == "moe")
+                is_packed = isinstance(getattr(module, "gate_proj", None), QuantizedLinear)
+                report.replaced[name] = "quant_" * is_packed + op + " (not quantised)" * bool(quantize and op == "moe")
                 ops.add(op)
         is_notable = next(module.parameters(recurse=False), None) is not None or type(module).__name__.endswith(
             "Attention"
@@ -100,6 +113,8 @@ def accelerate(model: nn.Module, quantize: str | None = None, *, warmup: bool = 
     report.replaced, report.left = (
         {n: found[n] for n in modules if n in found} for found in (report.replaced, report.left)
     )
+    if not unconverted:
+        make_saveable(model)
     if warmup:
         warm_up(model, ops)
     return report
@@ -117,6 +132,8 @@ def _obstacle(layer: nn.Linear) -> str | None:
         return f"no tuned op for this {type(layer).__name__}"
     if "forward" in vars(layer) or not is_stock(nn.Linear.forward):
         return "something else has replaced its forward"
+    if any(hasattr(layer, name) for name in SIGNS):
+        return "another library has quantised it"
     if "weight" not in dict(layer.named_parameters(recurse=False)):
         return "its weight is computed, as after pruning"
     return _odd_parameters(layer)
@@ -132,8 +149,11 @@ def _odd_parameters(module: nn.Module) -> str | None:
 
 
 def _has_parts_to_fuse(module: nn.Module) -> bool:
-    """Not a feed-forward whose layers are quantised, wrapped or have a bias. They are in the report themselves."""
-    layers = [layer for name, layer in module.named_children() if name in ("gate_proj", "up_proj")]
+    """Not a feed-forward whose layers differ, are wrapped or have a bias. They are in the report themselves."""
+    layers: list[Any] = [layer for name, layer in module.named_children() if name in ("gate_proj", "up_proj")]
+    if {*map(type, layers)} == {QuantizedLinear}:
+        gate, up = (layer.weight for layer in layers)
+        return gate.form == up.form and gate.order is up.order is None and all(layer.bias is None for layer in layers)
     return all(type(layer) is TunedLinear and layer.bias is None for layer in layers)
 
 

@@ -13,7 +13,11 @@ from ..attention.call import HEAD_SIZES
 from ..gemm import gated_linear as _gated_linear
 from ..gemm import linear as _linear
 from ..moe import moe as _moe
+from ..moe import quant_moe as _quant_moe
+from ..moe.experts import MAX_EXPERTS, MAX_TOP_K
+from ..quant import quant_gated_linear as _quant_gated_linear
 from ..quant import quant_linear as _quant_linear
+from ..quant.packing import rows_of
 from ..rows import rms_norm as _rms_norm
 from ..tensors import DTYPES
 
@@ -55,8 +59,24 @@ def gated_linear(x: Any, gate: Any, up: Any, activation: str) -> bool:
 
 
 @_quant_linear.op.where
-def quant_linear(x: Any, data: Tensor, scales: Tensor, bias: Any, *_: None) -> bool:
+def quant_linear(x: Any, data: Tensor, scales: Tensor, bias: Any, *_: Any) -> bool:
     return (is_plain(x) if bias is None else _are_alike(x, bias)) and autocast_dtype(x) in (None, x.dtype)
+
+
+@_quant_gated_linear.op.where
+def quant_gated_linear(x: Any, gate: Tensor, gate_scales: Tensor, up: Tensor, up_scales: Tensor, *_: Any) -> bool:
+    is_alike = (gate.shape, gate.dtype, gate_scales.shape) == (up.shape, up.dtype, up_scales.shape)
+    return is_alike and is_plain(x) and not _need_gradients(x) and autocast_dtype(x) in (None, x.dtype)
+
+
+@_quant_moe.op.where
+def quant_moe(
+    x: Any, w1: Tensor, scales1: Tensor, w2: Tensor, scales2: Tensor, weights: Tensor, ids: Tensor, _: str
+) -> bool:
+    if not (is_plain(x) and is_plain(weights)) or _need_gradients(x, weights):
+        return False
+    within = rows_of(w2, scales2) <= MAX_EXPERTS * x.shape[-1] and ids.shape[-1] <= MAX_TOP_K
+    return within and (x.is_cpu or x.element_size() == 2)
 
 
 @_rms_norm.op.where
@@ -69,7 +89,7 @@ def rms_norm(x: Any, weight: Any, eps: float) -> bool:
 def moe(x: Any, first: Any, second: Any, weights: Tensor, ids: Tensor, activation: str) -> bool:
     if not (_are_alike(x, first, second) and is_plain(weights)) or _need_gradients(x, first, second, weights):
         return False
-    within = len(first) <= _moe.MAX_EXPERTS and ids.shape[-1] <= _moe.MAX_TOP_K
+    within = len(first) <= MAX_EXPERTS and ids.shape[-1] <= MAX_TOP_K
     return within and (x.is_cpu or x.element_size() == 2)
 
 

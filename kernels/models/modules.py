@@ -7,18 +7,16 @@ may change a model at any time, and that the op takes the call.
 from functools import cache, partial
 from typing import Any, ClassVar
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..adapter import children_of, is_watched, parameters_of
+from ..adapter import buffers_of, children_of, is_watched, parameters_of
 from ..gemm import gated_linear
 from ..moe import moe
-from ..quant.quant_linear import quant_linear
-from ..quant.weights import QuantizedWeight
 from ..rows import rms_norm
 from . import calls
 from .proof import Unproven, activation_of, at_every_scale, random, require_alike, stand_in
+from .quantized import QuantizedLinear  # where version 0.1 had it, and its pickles look for it
 
 WIDTH = 16  # of a probe's weights
 EXPERTS = (None, "auto", "eager", "batched_mm", "grouped_mm")  # the ways of `transformers` that `moe` stands for
@@ -71,23 +69,6 @@ class TunedLinear(nn.Linear):
         return super().forward(input)
 
 
-class QuantizedLinear(nn.Module):
-    weight: QuantizedWeight
-    bias: Tensor | None
-
-    def forward(self, input: Tensor) -> Tensor:
-        weight, bias = self.weight, self.bias
-        if input.size(-1) == weight.shape[1]:
-            y = calls.quant_linear(input, weight.data, weight.scales, bias, None, None)
-            if y is not None:
-                return y  # type: ignore[no-any-return]
-        if calls.is_plain(input) and (dtype := calls.autocast_dtype(input)):
-            return quant_linear(input.to(dtype), weight, None if bias is None else bias.to(dtype))
-        if input.dtype is torch.float8_e4m3fn:
-            return quant_linear(input, weight, bias)
-        return F.linear(input, weight.dequantize(input.dtype), bias)
-
-
 class TunedRMSNorm(Overlay):
     variance_epsilon: float
 
@@ -113,7 +94,7 @@ class _Gated(Overlay):
         module.act_fn.tunedb_activation = name = activation_of(module.act_fn)
         return name
 
-    def _activation(self) -> str | None:
+    def fused_activation(self) -> str | None:
         """None if the module is no longer as it was proved."""
         function = children_of(self).get("act_fn")
         if function is None or is_watched(function) or self._stock.forward is not self._proven[0]:
@@ -134,13 +115,26 @@ class TunedMLP(_Gated):
 
     def forward(self, x: Tensor) -> Tensor:
         own, hidden = children_of(self), None
-        if activation := self._activation():
-            hidden = calls.gated_linear(
-                x, _bare_weight(own.get("gate_proj")), _bare_weight(own.get("up_proj")), activation
-            )
+        if activation := self.fused_activation():
+            gate, up = own.get("gate_proj"), own.get("up_proj")
+            if type(gate) is type(up) is QuantizedLinear:
+                hidden = _packed_gate(x, gate, up, activation)
+            else:
+                hidden = calls.gated_linear(x, _bare_weight(gate), _bare_weight(up), activation)
         if hidden is None:
             return super().forward(x)  # type: ignore[no-any-return]
         return own["down_proj"](hidden)  # type: ignore[no-any-return]
+
+
+def _packed_gate(x: Tensor, gate: Any, up: Any, activation: str) -> Any:
+    if any(is_watched(layer) or parameters_of(layer).get("bias") is not None for layer in (gate, up)):
+        return None
+    weight = children_of(gate)["weight"]
+    first, second = buffers_of(weight), buffers_of(children_of(up)["weight"])
+    if "order" in first or "order" in second or x.size(-1) != weight.shape[1]:
+        return None
+    packed = first["data"], first["scales"], second["data"], second["scales"]
+    return calls.quant_gated_linear(x, *packed, activation, weight.rounds_activations)
 
 
 def _bare_weight(layer: Any) -> Any:
@@ -160,6 +154,13 @@ class TunedExperts(_Gated):
             raise Unproven(f"its implementation is {way!r}")
         if not module.down_proj.is_cpu and module.down_proj.element_size() != 2:
             raise Unproven("on a GPU, moe takes only 16-bit weights")
+        cls.probe(module)
+
+    @classmethod
+    def probe(cls, module: Any) -> str:
+        """Gives its activation."""
+        if not hasattr(module, "act_fn"):
+            raise Unproven("it has no activation that moe knows")
         name, count = cls._probe_activation(module), len(module.down_proj)
         x, first, second = (
             at_every_scale(7, WIDTH),
@@ -171,10 +172,11 @@ class TunedExperts(_Gated):
         require_alike(
             "moe", partial(theirs, x, ids, weights), partial(moe.op.reference, x, first, second, weights, ids, name)
         )
+        return name
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         x, own = hidden_states, parameters_of(self)
-        if (activation := self._activation()) and self.config._experts_implementation in EXPERTS:
+        if (activation := self.fused_activation()) and self.config._experts_implementation in EXPERTS:
             weights = top_k_weights if top_k_weights.dtype is x.dtype else top_k_weights.float()  # as under autocast
             y = calls.moe(x, own.get("gate_up_proj"), own.get("down_proj"), weights, top_k_index, activation)
             if y is not None:

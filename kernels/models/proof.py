@@ -31,13 +31,13 @@ def is_stock(code: Any) -> bool:
 
 
 def require_stock(module: nn.Module) -> None:
-    """Neither its class nor any method is someone else's."""
+    """Neither its class nor any method is someone else's. How it is saved does not matter."""
     kind = type(module)
     if not is_stock(kind):
         raise Unproven(f"it is of the class {kind.__module__}.{kind.__qualname__}, which may compute something else")
     for name in (name for name in (*vars(module), *vars(kind)) if not name.startswith("__") or name == "__call__"):
         method = getattr(kind, name, None)
-        if inspect.isfunction(method) and (name in vars(module) or not is_stock(method)):
+        if inspect.isfunction(method) and name != "save_pretrained" and (name in vars(module) or not is_stock(method)):
             raise Unproven(f"something else has replaced its {name}")
 
 

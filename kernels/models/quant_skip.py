@@ -13,9 +13,12 @@ from .modules import stock_class
 
 
 def spared(model: nn.Module) -> set[nn.Module]:
-    """LM heads, modules that share a weight, and those whose weight is read by a module around them."""
+    """LM heads, adapters, modules that share a weight, and those whose weight is read by a module around them."""
     uses = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
     found = {module for module in model.modules() if any(uses[id(p)] > 1 for p in module.parameters(recurse=False))}
+    found.update(
+        module for name, module in model.named_modules() if any(p.startswith("lora_") for p in name.split("."))
+    )
     for module in model.modules():
         if hasattr(module, "get_output_embeddings"):
             found.add(module.get_output_embeddings())  # type: ignore[operator]

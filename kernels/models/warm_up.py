@@ -11,9 +11,8 @@ from torch import nn
 
 import tunedb
 
-from ..quant.packing import name_of
 from ..tensors import DTYPES
-from .modules import QuantizedLinear, TunedLinear, TunedMLP
+from . import products
 from .workload import MAX_BATCH, MAX_CONTEXT, Line, workload_of
 
 log = logging.getLogger("tunedb")
@@ -33,24 +32,13 @@ def warm_up(model: nn.Module, ops: Collection[str]) -> None:
 
 
 def calls_by_device(model: nn.Module, ops: Collection[str]) -> dict[str, list[Line]]:
-    """Those of its linear layers, and of the other `ops` that it now calls."""
+    """Its products, and those of the other `ops` that it now calls."""
     dtype = next((DTYPES[p.dtype] for p in model.parameters() if p.dtype in DTYPES), "bfloat16")
-    fused = {part for m in model.modules() if isinstance(m, TunedMLP) for part in (m.gate_proj, m.up_proj)}
     found: dict[str, dict[str, Line]] = defaultdict(dict)
-    for layer in model.modules():
-        if isinstance(layer, TunedLinear | QuantizedLinear) and layer not in fused:
-            line = _product(layer, dtype)
-            found[str(layer.weight.data.device)][repr(line)] = line
-    others = [line for line in _derived(model, dtype) if line["op"] in ops] if ops else []
+    for _, device, op, shape in products.products_of(model, dtype):
+        found[device][repr((op, shape))] = {"op": op, "shape": {"M": ROWS, **shape}}
+    others = [line for line in _derived(model, dtype) if line["op"] in {*ops} - {*products.OPS}] if ops else []
     return {device: [*lines.values(), *others] for device, lines in found.items()}
-
-
-def _product(layer: TunedLinear | QuantizedLinear, dtype: str) -> Line:
-    shape = {"M": ROWS, **dict(zip("NK", layer.weight.shape, strict=True))}
-    if isinstance(layer, QuantizedLinear):
-        weights = name_of(layer.weight.scheme, layer.weight.group_size)
-        return {"op": "quant_linear", "shape": shape | {"dtype": dtype, "weights": weights}}
-    return {"op": "linear", "shape": shape | {"dtype": DTYPES[layer.weight.dtype], "bias": layer.bias is not None}}
 
 
 def _derived(model: nn.Module, dtype: str) -> Iterator[Line]:

@@ -1,4 +1,4 @@
-"""What a model calls after `accelerate`, from its `config.json` alone. `tunedb tune --model` asks for this."""
+"""What a plain model of a known family calls after `accelerate`, from its `config.json` alone."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -7,9 +7,11 @@ from tunedb import UsageError
 
 from ..attention.attention import op as attention
 
+FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
 ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh", "relu": "relu"}
 MAX_BATCH, MAX_CONTEXT = 8, 4096  # by default
 STEPS = 256  # of decoding for each prompt, which is how their counts are weighed
+RECORD = "Run `tunedb record -o FILE -- COMMAND`, and tune with --workload FILE"
 
 Line = dict[str, Any]
 
@@ -32,53 +34,70 @@ def _prompt_lengths(longest: int) -> list[int]:
     return [length for length in (*(edge for edge in edges if edge < longest), longest) if length > 1]
 
 
-class _Model:
+class Served:
     """Sizes are those on one GPU of a tensor-parallel group."""
 
     def __init__(self, config: Mapping[str, Any], serving: Mapping[str, Any]) -> None:
         def option(name: str, default: int) -> int:
             return _whole(name, default if (value := serving[name]) is None else value)
 
-        self._config, self._family, self._ranks = config, config["model_type"], option("tensor_parallel", 1)
-        self._batch = option("max_batch", MAX_BATCH)
+        self._config, self._family, self.ranks = config, config["model_type"], option("tensor_parallel", 1)
+        self.batch = option("max_batch", MAX_BATCH)
         self._context = option("max_context", min(MAX_CONTEXT, self._size("max_position_embeddings", MAX_CONTEXT)))
-        self._dtype = serving["dtype"] or config.get("dtype") or config.get("torch_dtype") or "bfloat16"
-        self._weights = "int4_g128" if serving["quantize"] == "int4" else serving["quantize"]
+        self.dtype = serving["dtype"] or config.get("dtype") or config.get("torch_dtype") or "bfloat16"
+        self.weights = "int4_g128" if serving["quantize"] == "int4" else serving["quantize"]
+
+    def per_token(self, op: str, calls: int, rows: int = 1, /, **shape: Any) -> Iterator[Line]:
+        """Decoding, and then prompts. A token makes so many `rows`."""
+        decoded, most = self.batch * rows, self.batch * self._context * rows
+        yield self.line(op, STEPS * calls, M=f"{rows}..{decoded}", **shape)
+        if most > decoded:
+            yield self.line(op, calls, M=f"{decoded + 1}..{most}", **shape)
+
+    def line(self, op: str, count: int, /, **shape: Any) -> Line:
+        return {"op": op, "shape": {**shape, "dtype": shape.get("dtype", self.dtype)}, "count": count}
+
+    def _size(self, name: str, default: int | None = None) -> int:
+        if (value := self._config.get(name)) is None and (value := default) is None:
+            raise UsageError(f"the model's config has no {name}")
+        return _whole(name, value)
+
+
+class _Model(Served):
+    def __init__(self, config: Mapping[str, Any], serving: Mapping[str, Any]) -> None:
+        super().__init__(config, serving)
         self._hidden, self._layers = self._size("hidden_size"), self._size("num_hidden_layers")
         if (activation := ACTIVATIONS.get(str(name := config.get("hidden_act", "silu")))) is None:
-            raise UsageError(
-                f"the model's hidden_act is {name!r}, and not one of {', '.join(ACTIVATIONS)}. "
-                "For any other, run `tunedb record -o FILE -- COMMAND`, and tune with --workload FILE"
-            )
+            raise UsageError(f"the model's hidden_act is {name!r}, and not one of {', '.join(ACTIVATIONS)}. {RECORD}")
         self._activation = activation
 
     def lines(self) -> Iterator[Line]:
         yield from self._attention()
         yield from self._feed_forward()
-        yield from self._per_token("rms_norm", 2 * self._layers + 1, N=self._hidden)
-        vocabulary = -(-self._size("vocab_size") // self._ranks)
-        yield self._line("linear", STEPS, M=f"1..{self._batch}", N=vocabulary, K=self._hidden)
+        yield from self.per_token("rms_norm", 2 * self._layers + 1, N=self._hidden)
+        vocabulary = -(-self._size("vocab_size") // self.ranks)
+        yield self.line("linear", STEPS, M=f"1..{self.batch}", N=vocabulary, K=self._hidden)
 
     def _attention(self) -> Iterator[Line]:
         qwen3, all_heads = self._family.startswith("qwen3"), self._size("num_attention_heads")
         size = self._size("head_dim", 128 if self._family == "qwen3" else self._hidden // all_heads)
         heads, kv_heads = self._share("num_attention_heads"), self._size("num_key_value_heads", all_heads)
-        kv_heads = 1 if self._ranks % kv_heads == 0 else self._share("num_key_value_heads", all_heads)
+        kv_heads = 1 if self.ranks % kv_heads == 0 else self._share("num_key_value_heads", all_heads)
         bias = bool(self._config.get("attention_bias")) and (qwen3 or self._family == "llama")
         for count, calls in ((heads, 1), (kv_heads, 2)):
             yield from self._projection(
                 calls * self._layers, count * size, self._hidden, bias or self._family == "qwen2"
             )
             if qwen3:
-                yield from self._per_token("rms_norm", self._layers, count, N=size)
+                yield from self.per_token("rms_norm", self._layers, count, N=size)
         yield from self._projection(self._layers, self._hidden, heads * size, bias)
-        yield from self._per_token("rotary", self._layers, Hq=heads, Hkv=kv_heads, D=size)
+        yield from self.per_token("rotary", self._layers, Hq=heads, Hkv=kv_heads, D=size)
 
-        shape = {"B": f"1..{self._batch}", "Hq": heads, "Hkv": kv_heads, "D": size}
-        yield self._line("decode_attention", STEPS * self._layers, **shape, S=f"1..{self._context}")
+        shape = {"B": f"1..{self.batch}", "Hq": heads, "Hkv": kv_heads, "D": size}
+        yield self.line("decode_attention", STEPS * self._layers, **shape, S=f"1..{self._context}")
         for length in _prompt_lengths(self._context):
             for mask in ("causal", "boolean"):  # a padded batch has a mask tensor
-                yield self._line("attention", self._layers, **shape, L=length, S=length, mask=mask)
+                yield self.line("attention", self._layers, **shape, L=length, S=length, mask=mask)
 
     def _feed_forward(self) -> Iterator[Line]:
         sparse = self._layers if self._family == "mixtral" else 0
@@ -89,39 +108,25 @@ class _Model:
             experts = self._size("num_experts" if self._config.get("num_experts") else "num_local_experts")
             width = self._share("intermediate_size" if self._family == "mixtral" else "moe_intermediate_size")
             shape = {"E": experts, "N": width, "K": self._hidden, "top_k": self._size("num_experts_per_tok")}
-            yield from self._per_token("moe", sparse, **shape, activation=self._activation)
+            yield from self.per_token("moe", sparse, **shape, activation=self._activation)
         if (layers := self._layers - sparse) > 0:
             width, bias = (
                 self._share("intermediate_size"),
                 self._family == "llama" and bool(self._config.get("mlp_bias")),
             )
-            if self._weights or bias:
+            if self.weights or bias:
                 yield from self._projection(2 * layers, width, self._hidden, bias)
-            else:
-                yield from self._per_token("gated_linear", layers, N=width, K=self._hidden, activation=self._activation)
+            if not bias:
+                op, form = ("quant_gated_linear", {"weights": self.weights}) if self.weights else ("gated_linear", {})
+                yield from self.per_token(op, layers, N=width, K=self._hidden, activation=self._activation, **form)
             yield from self._projection(layers, self._hidden, width, bias)
 
     def _projection(self, calls: int, n: int, k: int, bias: bool) -> Iterator[Line]:
-        if self._weights:
-            return self._per_token("quant_linear", calls, N=n, K=k, weights=self._weights)
-        return self._per_token("linear", calls, N=n, K=k, bias=bias)
-
-    def _per_token(self, op: str, calls: int, rows: int = 1, /, **shape: Any) -> Iterator[Line]:
-        """Decoding, and then prompts. A token makes so many `rows`."""
-        decoded, most = self._batch * rows, self._batch * self._context * rows
-        yield self._line(op, STEPS * calls, M=f"{rows}..{decoded}", **shape)
-        if most > decoded:
-            yield self._line(op, calls, M=f"{decoded + 1}..{most}", **shape)
-
-    def _line(self, op: str, count: int, /, **shape: Any) -> Line:
-        return {"op": op, "shape": shape | {"dtype": self._dtype}, "count": count}
-
-    def _size(self, name: str, default: int | None = None) -> int:
-        if (value := self._config.get(name)) is None and (value := default) is None:
-            raise UsageError(f"the model's config has no {name}")
-        return _whole(name, value)
+        if self.weights:
+            return self.per_token("quant_linear", calls, N=n, K=k, weights=self.weights)
+        return self.per_token("linear", calls, N=n, K=k, bias=bias)
 
     def _share(self, name: str, default: int | None = None) -> int:
-        if (size := self._size(name, default)) % self._ranks:
-            raise UsageError(f"the model's {name}, {size}, cannot be divided among {self._ranks} GPUs")
-        return size // self._ranks
+        if (size := self._size(name, default)) % self.ranks:
+            raise UsageError(f"the model's {name}, {size}, cannot be divided among {self.ranks} GPUs")
+        return size // self.ranks

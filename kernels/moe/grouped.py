@@ -17,11 +17,14 @@ import tunedb
 from tunedb import Config, Plan, Problem, Target
 
 from ..gemm.activations import NAMES, activate
+from ..gemm.product import as_bytes
 from ..gemm.tiles import load_rows
 from ..gemm.widening import multiply_add, zeros_for
 from ..primitives import locate
+from ..quant import packed
+from ..quant.packed import add_tile, point_at
 from ..targets import has_tma, is_sm90, overlapped
-from ..tensors import MAX_SIZE, cdiv, copied, row_stride
+from ..tensors import MAX_SIZE, cdiv, copied, dense, row_stride
 from . import routing
 
 
@@ -32,6 +35,7 @@ def multiply_by_experts(
     y: tl.tensor,
     x_tiles: tl.tensor,
     w_tiles: tl.tensor,
+    scales: tl.tensor,
     order: tl.tensor,
     bounds: tl.tensor,
     activation: tl.tensor,
@@ -50,20 +54,23 @@ def multiply_by_experts(
     BLOCK_K: tl.constexpr,
     EVEN_K: tl.constexpr,
     ALIGN: tl.constexpr,
+    GROUP: tl.constexpr,
+    IN_BLOCKS: tl.constexpr,
+    STAGES: tl.constexpr,
     SM90: tl.constexpr,
 ) -> None:
     """One tile of one expert's product, N columns wide. The grid allows for any routing, so some programs are idle.
 
     With an activation this is the first product: rows of x are gathered by token, w has N gate rows and then N up
     rows, and y is in sorted order. Without, x is in sorted order, and rows of y are scattered by pair. `x_tiles` and
-    `w_tiles` are descriptors that replace the pointers, or None.
+    `w_tiles` are descriptors that replace the pointers, or None. With `scales`, w is packed, and has no strides.
     """
     if ALIGN > 1:  # a no-op that tells the compiler how wide its loads may be
         N, K, x_row = N // ALIGN * ALIGN, K // ALIGN * ALIGN, x_row // ALIGN * ALIGN
         w_expert, w_row = w_expert // ALIGN * ALIGN, w_row // ALIGN * ALIGN
     GATED: tl.constexpr = activation is not None
     WIDTH: tl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
-    SWAP: tl.constexpr = BLOCK_M < 64
+    SWAP: tl.constexpr = BLOCK_M < 64 or scales is not None
     experts = tl.arange(0, EXPERTS)
     if SM90:
         gdc_wait()
@@ -82,23 +89,35 @@ def multiply_by_experts(
     live = rows < tl.sum(tl.where(own, stops, 0))
     pairs = tl.load(order + rows, live, 0)
 
-    lanes, ks = tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)[None, :]
+    lanes, ks = tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K if scales is None else 128)[None, :]
     columns = left + lanes % WIDTH if GATED else left + lanes
     x += (pairs // top_k if GATED else rows).to(tl.int64)[:, None] * x_row + ks
-    w += (
-        expert.to(tl.int64) * w_expert
-        + (lanes // WIDTH * N + columns).to(tl.int64)[:, None] * w_row
-        + ks.to(tl.int64) * w_col
-    )
     total = zeros_for(x.dtype.element_ty, w.dtype.element_ty, BLOCK_M, BLOCK_N, SWAP)
     tl.assume(K > 0)
-    for k in range(0, K, BLOCK_K):
-        x_tile = load_rows(x + k, live, K - k, EVEN_K) if x_tiles is None else x_tiles.load([top, k])
-        if w_tiles is None:
-            w_tile = load_rows(w + tl.cast(k, tl.int64) * w_col, columns < N, K - k, EVEN_K)
-        else:
-            w_tile = w_tiles.load([expert, 0, left, k]).reshape(BLOCK_N, BLOCK_K)
-        total = multiply_add(total, x_tile, w_tile, SWAP, SM90)
+    if scales is None:
+        w += (
+            expert.to(tl.int64) * w_expert
+            + (lanes // WIDTH * N + columns).to(tl.int64)[:, None] * w_row
+            + ks.to(tl.int64) * w_col
+        )
+        for k in range(0, K, BLOCK_K):
+            x_tile = load_rows(x + k, live, K - k, EVEN_K) if x_tiles is None else x_tiles.load([top, k])
+            if w_tiles is None:
+                w_tile = load_rows(w + tl.cast(k, tl.int64) * w_col, columns < N, K - k, EVEN_K)
+            else:
+                w_tile = w_tiles.load([expert, 0, left, k]).reshape(BLOCK_N, BLOCK_K)
+            total = multiply_add(total, x_tile, w_tile, SWAP, SM90)
+    else:
+        height = 2 * N if GATED else N
+        w, scales = point_at(w, scales, expert * height + lanes // WIDTH * N + tl.minimum(columns, N - 1), K, IN_BLOCKS)
+        between = 1 if IN_BLOCKS else E * height
+        for block in tl.range(0, tl.cdiv(K, BLOCK_K), num_stages=STAGES):
+            for inner in tl.static_range(BLOCK_K // 128):
+                tile = block * (BLOCK_K // 128) + inner
+                x_tile = load_rows(x + tile * 128, live, K - tile * 128, EVEN_K)
+                total = add_tile(total, x_tile, w, scales, tile, K, between, GROUP, EVEN_K, SM90)
+        if not GROUP:
+            total *= tl.load(scales)
 
     if SWAP:
         total = total.T
@@ -130,8 +149,8 @@ CONFIGS = tunedb.space(
 CONFIGS.sort(key=lambda c: (-c["BLOCK_SIZE_M"], c["BLOCK_SIZE_M"] * c["BLOCK_SIZE_N"] < 128 * 256))
 
 
-def legal(problem: Problem, config: Config, target: Target) -> bool:
-    m, n, k = config["BLOCK_SIZE_M"], config["BLOCK_SIZE_N"], config["BLOCK_SIZE_K"]
+def suits(problem: Problem, m: int, n: int, target: Target) -> bool:
+    """Whether tiles of m x n can index the problem, and fit an expert's rows."""
     pairs, widest = problem["M"] * problem["top_k"], max(2 * problem["N"], problem["K"])
     if (
         not problem.work
@@ -141,9 +160,13 @@ def legal(problem: Problem, config: Config, target: Target) -> bool:
         return False
     share = pairs / problem["E"]  # an expert's rows, if the routing were even
     tallest = 128 if (target.shared_memory or 0) >= 96 << 10 else 32
-    suits = (m == 16 or m <= 8 * share) and (m == tallest or share <= 2 * m)
+    return bool((m == 16 or m <= 8 * share) and (m == tallest or share <= 2 * m))
+
+
+def legal(problem: Problem, config: Config, target: Target) -> bool:
+    m, n, k = config["BLOCK_SIZE_M"], config["BLOCK_SIZE_N"], config["BLOCK_SIZE_K"]
     staged = (m + n) * k * 2 * config["num_stages"]
-    return bool(suits and staged <= (target.shared_memory or staged))
+    return bool(suits(problem, m, n, target) and staged <= (target.shared_memory or staged))
 
 
 def legal_with_tma(problem: Problem, config: Config, target: Target) -> bool:
@@ -170,22 +193,28 @@ def build(
     activation: str,
     *,
     tma: bool,
+    scales: tuple[Tensor, Tensor] | tuple[None, None] = (None, None),
 ) -> Tensor:
     e, top_k = plan.problem["E"], plan.problem["top_k"]
     block_m, block_n, block_k = config["BLOCK_SIZE_M"], config["BLOCK_SIZE_N"], config["BLOCK_SIZE_K"]
     x = x if x.stride(-1) == 1 and row_stride(x) is not None else copied(plan, x)
     routes = routing.route(plan, x, weights, ids)
 
-    def multiply(x: Tensor, w: Tensor, activation: int | None) -> Tensor:
-        parts = 2 if activation else 1
-        n, k = w.shape[1] // parts, w.shape[2]
+    def multiply(x: Tensor, w: Tensor, scales: Tensor | None, activation: int | None) -> Tensor:
+        parts, n, k = (
+            (2, plan.problem["N"], plan.problem["K"]) if activation else (1, plan.problem["K"], plan.problem["N"])
+        )
+        strides, form = w.stride(), {"GROUP": 0, "IN_BLOCKS": False, "STAGES": 0}
+        if scales is not None:
+            w, scales, strides = as_bytes(dense(plan, w)), dense(plan, scales), (0, 0, 0)
+            form = packed.constants(packed.form_of(plan.problem)) | {"STAGES": config["num_stages"]}
         y, x_tiles, w_tiles = plan.empty((ids.numel(), n), x.dtype), None, None
         if tma:
             w_tiles = TensorDescriptor(
                 w, [e, parts, n, k], [parts * n * k, n * k, k, 1], [1, parts, block_n // parts, block_k]
             )
             x_tiles = None if activation else TensorDescriptor.from_tensor(x, [block_m, block_k])
-        align = gcd(n, k, row_stride(x) or 0, *w.stride()[:2], 16)
+        align = gcd(n, k, row_stride(x) or 0, *strides[:2], 16)
         named: dict[str, Any] = {
             "group": config["GROUP_SIZE_M"],
             "EXPERTS": 1 << (e - 1).bit_length(),
@@ -193,19 +222,18 @@ def build(
             "BLOCK_N": block_n,
             "BLOCK_K": block_k,
             "EVEN_K": k % block_k == 0,
+            **form,
             "ALIGN": align if align < 16 else 1,  # Triton finds multiples of 16 by itself
             "num_warps": config["num_warps"],
             "num_stages": config["num_stages"],
             **overlapped(is_sm90(plan.target)),
         }
         grid = (_row_tiles(plan.problem, block_m) * cdiv(n * parts, block_n),)
-        tensors = x, w, y, x_tiles, w_tiles, routes.order, routes.bounds
-        plan.launch(
-            multiply_by_experts, grid, *tensors, activation, top_k, e, n, k, row_stride(x), *w.stride(), **named
-        )
+        tensors = x, w, y, x_tiles, w_tiles, scales, routes.order, routes.bounds
+        plan.launch(multiply_by_experts, grid, *tensors, activation, top_k, e, n, k, row_stride(x), *strides, **named)
         return y
 
-    results = multiply(multiply(x, w1, NAMES.index(activation)), w2, None)
+    results = multiply(multiply(x, w1, scales[0], NAMES.index(activation)), w2, scales[1], None)
     y = plan.empty(x.shape, x.dtype)
     routing.combine(plan, results, routes, y)
     return y

@@ -14,30 +14,20 @@ from tunedb import Config, Plan, Problem, Target, UsageError
 from ..checking import random, tolerance
 from ..gemm import activations
 from ..gemm.product import M_BUCKETS
+from ..quant.weights import QuantizedWeight
 from ..tensors import DTYPES, HALVES, in_rows
-from . import grouped
-
-MAX_EXPERTS, MAX_TOP_K = 1024, 64
+from . import grouped, quant_moe
+from .experts import dtypes_on, expert_by_expert, gate, require_routing, uneven_routing
 
 
 def _problem(x: Tensor, w1: Tensor, w2: Tensor, weights: Tensor, ids: Tensor, activation: str) -> dict[str, Any]:
     if not x.ndim or w2.ndim != 3 or w1.shape != (len(w2), 2 * w2.shape[2], x.shape[-1]) or w2.shape[1] != x.shape[-1]:
         got = ", ".join(str([*tensor.shape]) for tensor in (x, w1, w2))
         raise UsageError(f"moe needs x of shape [..., K], w1 of shape [E, 2 N, K] and w2 of shape [E, K, N]; got {got}")
-    if ids.ndim != x.ndim or ids.shape[:-1] != x.shape[:-1] or weights.shape != ids.shape:
-        got = f"{[*weights.shape]} and {[*ids.shape]}"
-        raise UsageError(f"moe needs topk_weights and topk_ids of shape {[*x.shape[:-1]]} + [top_k]; got {got}")
-    dtypes = [*DTYPES] if x.device.type != "cuda" else [torch.bfloat16, torch.float16]
-    if x.dtype not in dtypes or not x.dtype == w1.dtype == w2.dtype:
+    if x.dtype not in dtypes_on(x.device) or not x.dtype == w1.dtype == w2.dtype:
         got = ", ".join(str(tensor.dtype) for tensor in (x, w1, w2))
         raise UsageError(f"moe needs x, w1 and w2 in one dtype: bfloat16, float16 or, on the CPU, float32; got {got}")
-    if ids.dtype not in (torch.int32, torch.int64) or weights.dtype not in (torch.float32, x.dtype):
-        got = f"{weights.dtype} and {ids.dtype}"
-        raise UsageError(f"moe needs topk_weights in float32 or {x.dtype}, and topk_ids in int32 or int64; got {got}")
-    if len(w1) > MAX_EXPERTS or ids.shape[-1] > MAX_TOP_K:
-        raise UsageError(
-            f"moe takes up to {MAX_EXPERTS} experts, and {MAX_TOP_K} a token; got {len(w1)} and {ids.shape[-1]}"
-        )
+    require_routing(x, len(w1), weights, ids)
     return {
         "M": prod(x.shape[:-1]),
         "E": w2.shape[0],
@@ -48,15 +38,6 @@ def _problem(x: Tensor, w1: Tensor, w2: Tensor, weights: Tensor, ids: Tensor, ac
         "activation": activations.require("moe", activation, activations.GATES),
         "layout": "rows" if in_rows(x) and all(w.is_contiguous() and in_rows(w) for w in (w1, w2)) else "strided",
     }
-
-
-def uneven_routing(m: int, experts: int, top_k: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Weights and ids under which an expert's popularity falls with the root of its rank, in a random order."""
-    if device.type == "meta":
-        return tuple(torch.empty((m, top_k), dtype=dtype, device=device) for dtype in (torch.float32, torch.int64))  # type: ignore[return-value]
-    popularity = (1 + torch.randperm(experts, device=device)).float().rsqrt()
-    ids = torch.multinomial(popularity.expand(m, -1), top_k, replacement=top_k > experts)
-    return torch.randn(m, top_k, dtype=torch.float32, device=device).softmax(1), ids
 
 
 def _inputs(problem: Problem, device: torch.device) -> tuple[Any, ...]:
@@ -71,25 +52,10 @@ def _inputs(problem: Problem, device: torch.device) -> tuple[Any, ...]:
     return random((m, k), dtype, device), weights(2 * n, k), weights(k, n), *routing, problem["activation"]
 
 
-def _gate(both: Tensor, activation: str) -> Tensor:
-    n = both.shape[-1] // 2
-    return activations.apply(both[..., :n], activation) * both[..., n:]
-
-
 def _expert_by_expert(
     x: Tensor, w1: Tensor, w2: Tensor, weights: Tensor, ids: Tensor, activation: str, upcast: bool = False
 ) -> Tensor:
-    wide = torch.promote_types(x.dtype, torch.float32)
-    dtype, m = wide if upcast else x.dtype, prod(x.shape[:-1])
-    rows, ids, weights = (tensor.reshape(m, tensor.shape[-1]) for tensor in (x, ids, weights))
-    y = rows.new_zeros(rows.shape, dtype=wide)
-    for expert in ids[(ids >= 0) & (ids < len(w1))].unique().tolist():
-        tokens, choices = torch.where(ids == expert)
-        hidden = _gate(F.linear(rows[tokens].to(dtype), w1[expert].to(dtype)), activation)
-        y.index_add_(
-            0, tokens, F.linear(hidden, w2[expert].to(dtype)).to(wide) * weights[tokens, choices, None].to(wide)
-        )
-    return y.to(x.dtype).view(x.shape)
+    return expert_by_expert(x, len(w1), w1.__getitem__, w2.__getitem__, weights, ids, activation, upcast)
 
 
 @tunedb.op(
@@ -109,16 +75,33 @@ def op(x: Tensor, w1: Tensor, w2: Tensor, topk_weights: Tensor, topk_ids: Tensor
     return _expert_by_expert(x, w1, w2, topk_weights, topk_ids, activation)
 
 
-def moe(x: Tensor, w1: Tensor, w2: Tensor, topk_weights: Tensor, topk_ids: Tensor, activation: str = "silu") -> Tensor:
+def moe(
+    x: Tensor,
+    w1: Tensor | QuantizedWeight,
+    w2: Tensor | QuantizedWeight,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    activation: str = "silu",
+) -> Tensor:
     """For each token, the sum over its chosen experts e of weight * w2[e] @ (activation(gate) * up).
 
     x is [..., K]. w1 is [E, 2 N, K]: its first N rows give `gate`, and the rest `up`. w2 is [E, K, N]. `topk_weights`
     and `topk_ids` are [..., top_k], as `torch.topk` gives them. An id outside 0 to E - 1 adds nothing.
+
+    Both weights may be packed, as [E * 2 N, K] and [E * K, N].
     """
+    if isinstance(w1, QuantizedWeight) or isinstance(w2, QuantizedWeight):
+        if not (isinstance(w1, QuantizedWeight) and isinstance(w2, QuantizedWeight) and w1.order is w2.order is None):
+            raise UsageError("moe needs both weights packed, or neither; and none with activation order")
+        if x.shape[-1:] != w1.shape[1:] or w1.shape[0] * w1.shape[1] != 2 * w2.shape[0] * w2.shape[1]:
+            got = f"{[*x.shape]}, {[*w1.shape]} and {[*w2.shape]}"
+            raise UsageError(
+                f"moe needs x of shape [..., K], and packed weights [E * 2 N, K] and [E * K, N]; got {got}"
+            )
+        packed = w1.data, w1.scales, w2.data, w2.scales
+        return quant_moe.op(x, *packed, topk_weights, topk_ids, activation)  # type: ignore[no-any-return]
     return op(x, w1, w2, topk_weights, topk_ids, activation)  # type: ignore[no-any-return]
 
-
-_overload = torch.ops.tunedb.moe.default
 
 _TILING: dict[str, Any] = {"tiles": {"N": "BLOCK_SIZE_N"}, "steps": {"K": "BLOCK_SIZE_K"}, "configs": grouped.CONFIGS}
 op.backend("triton", constraint=grouped.legal, default=True, **_TILING)(partial(grouped.build, tma=False))
@@ -140,7 +123,7 @@ def _grouped(x: Tensor, w1: Tensor, w2: Tensor, weights: Tensor, ids: Tensor, ac
     k, top_k, valid = x.shape[-1], ids.shape[-1], ids.clamp(0, len(w1) - 1)
     experts, order = valid.flatten().sort()
     ends = torch.searchsorted(experts, torch.arange(len(w1), device=x.device), right=True, out_int32=True)
-    hidden = _gate(F.grouped_mm(x.reshape(-1, k)[order // top_k], w1.mT, offs=ends), activation)
+    hidden = gate(F.grouped_mm(x.reshape(-1, k)[order // top_k], w1.mT, offs=ends), activation)
     results = F.grouped_mm(hidden, w2.mT, offs=ends)
     by_token = torch.empty_like(results).index_copy_(0, order, results).view(-1, top_k, k)
     # A padding token's input and weights may be NaN, which a product with zero would keep.

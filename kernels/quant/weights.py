@@ -1,6 +1,6 @@
 """`quantize`, and the module that holds its result."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -8,53 +8,173 @@ from torch import Tensor
 
 from tunedb import UsageError
 
-from ..adapter import KeepsDtypes
+from ..adapter import KeepsDtypes, buffers_of
+from . import codes as coding
 from . import packing
-from .packing import GROUP_SIZES, SCHEMES, TILE_N, VERSION
+from .codes import Codes, Packed
+from .packing import FORMS, GROUP_SIZES, SCHEMES, Form
 
-CHUNK = 1 << 24  # values quantised at once, which bounds the temporary memory
+VERSION = 2
+PARTS = "header", "data", "scales", "low_bits", "order"
 
 
 class _Header(NamedTuple):
-    scheme: str
+    """Layout 1 has the first three, and only forms with a scale for each row, or int4."""
+
+    form: Form
     n: int
     k: int
-    group_size: int | None
+    rounds_activations: bool = False
+    low_bits: int = 0  # those of int4's scales are: 0, the zero points; 1, zeros; 2, in a tensor of their own
+    is_reordered: bool = False
+
+    @property
+    def numbers(self) -> list[int]:
+        first = [[*SCHEMES].index(self.form.scheme), self.n, self.k, self.form.group_size or 0]
+        later = [*map(int, (self.form.in_blocks, *self[3:]))]
+        is_old = not any(later) and (self.form.scheme == "int4" or not self.form.group_size)
+        return [1, *first] if is_old else [2, *first, *later]
 
     def __str__(self) -> str:
-        return f"{self.n} x {self.k} {self.scheme}" + (f" in groups of {self.group_size}" if self.group_size else "")
+        scheme, size, in_blocks = self.form
+        return f"{self.n} x {self.k} {scheme}" + (
+            f" in {'blocks' if in_blocks else 'groups'} of {size}" if size else ""
+        )
 
 
 class QuantizedWeight(KeepsDtypes):
-    """A packed weight for `quant_linear`. Make one with `quantize` or `from_state_dict`.
+    """A packed weight for `quant_linear` and `moe`. Make one with `quantize`, `from_codes` or `from_state_dict`.
 
-    It is a module whose state is the tensors `header`, `data` and `scales`, so it is saved, loaded and moved with the
-    model that holds it. `scheme`, `group_size` and `shape` describe it.
+    It is a module whose state is a few tensors, so it is saved, loaded and moved with the model that holds it.
+    `scheme`, `group_size` and `shape` describe it.
     """
 
     data: Tensor
     scales: Tensor
+    # What a weight that version 0.1 pickled lacks.
+    rounds_activations = False
+    _low_bits = 0
 
-    def __init__(self, header: _Header, data: Tensor, scales: Tensor) -> None:
+    def __init__(self, header: _Header, data: Tensor, scales: Tensor, *optional: Tensor | None) -> None:
         super().__init__()
-        self.scheme, self.group_size, self.shape = header.scheme, header.group_size, (header.n, header.k)
-        numbers = [VERSION, [*SCHEMES].index(self.scheme), *self.shape, self.group_size or 0]
-        self.register_buffer("header", torch.tensor(numbers, device=data.device))
-        self.register_buffer("data", data.contiguous())
-        self.register_buffer("scales", scales.contiguous())
+        self._become(header, data, scales, *optional)
         self.register_load_state_dict_pre_hook(_refuse_another_weight)  # type: ignore[no-untyped-call]
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Tensor], prefix: str = "") -> Self:
         """The weight whose tensors are `prefix + "header"` and so on. They are not copied."""
-        return cls(_checked(state, prefix), state[prefix + "data"], state[prefix + "scales"])
+        return cls(_checked(state, prefix), *(state.get(prefix + name) for name in PARTS[1:]))  # type: ignore[arg-type]
+
+    @classmethod
+    def from_codes(
+        cls,
+        codes: Tensor,
+        scales: Tensor,
+        scheme: str,
+        group_size: int | None = None,
+        *,
+        zeros: Tensor | int = 0,
+        g_idx: Tensor | None = None,
+        round_activations: bool = False,
+    ) -> Self:
+        """The weight `(codes[n, k] - zeros[n, g]) * scales[n, g]`, where g is `k // group_size`. Nothing is rounded.
+
+        codes: [N, K], one value in each element. Integers, signed or not, or for "fp8" `float8_e4m3fn`.
+        scales, zeros: [N, groups], or one value for all. fp8 in groups of 128 may have a row of scales for 128 rows.
+        scheme: "int4", "int8" or "fp8".
+        group_size: a multiple of 32. By default a group is a whole row.
+        g_idx: each column's group, in place of `k // group_size`, as GPTQ's activation order has it.
+        round_activations: let products round x to 8 bits too, where that is faster. It has no effect with groups.
+        """
+        packed = coding.pack(Codes(codes, scales, scheme, group_size, zeros, g_idx))
+        return cls._of(packed, codes.shape[1], round_activations and packed.form.takes_8_bit_x)
+
+    @classmethod
+    def _of(cls, packed: Packed, k: int, rounds_activations: bool) -> Self:
+        form, data, scales, bits, order = packed
+        if bits is None or (not bits.is_meta and bits.equal(packing.low_bits(scales).to(bits.dtype))):
+            kind = 0
+        else:
+            kind = 2 if not bits.is_meta and bits.any() else 1
+        header = _Header(form, packing.rows_of(data, scales), k, rounds_activations, kind, order is not None)
+        return cls(header, data, scales, bits if kind == 2 else None, order)
+
+    @property
+    def form(self) -> Form:
+        return packing.form_of(self.data, self.scales, self.shape[1]) or Form(self.scheme, self.group_size)
+
+    @property
+    def order(self) -> Tensor | None:
+        """With activation order: the column of the weight that each column of `data` is."""
+        return buffers_of(self).get("order")  # type: ignore[no-any-return]
+
+    @property
+    def device(self) -> torch.device:
+        return self.data.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of its scales, and by default of `dequantize`. Libraries that add adapters ask for it."""
+        return self.scales.dtype
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The values [N, K] that `quant_linear` multiplies by."""
+        if self._low_bits or self.order is not None:
+            return coding.dequantize(codes_of(self), dtype)
         return packing.unpack(self.data, self.scales, self.shape[1], dtype)
 
     def extra_repr(self) -> str:
-        return str(_Header(self.scheme, *self.shape, self.group_size))
+        return str(_Header(self.form, *self.shape))
+
+    def _become(self, header: _Header, *tensors: Tensor | None) -> None:
+        (self.scheme, self.group_size, _), self.shape = header.form, (header.n, header.k)
+        self.rounds_activations, self._low_bits = header.rounds_activations, header.low_bits
+        numbers = torch.tensor(header.numbers, device=tensors[0].device)  # type: ignore[union-attr]
+        buffers_of(self).clear()
+        buffers_of(self).update(
+            {n: t.contiguous() for n, t in zip(PARTS, (numbers, *tensors), strict=False) if t is not None}
+        )
+
+
+def _packed(weight: QuantizedWeight) -> Packed:
+    bits = buffers_of(weight).get("low_bits")
+    if weight._low_bits == 1:
+        bits = torch.zeros_like(weight.scales, dtype=torch.uint8)
+    return Packed(weight.form, weight.data, weight.scales, bits, weight.order)
+
+
+def codes_of(weight: QuantizedWeight) -> Codes:
+    return coding.unpack(_packed(weight), weight.shape[1])
+
+
+def blank(form: Form, n: int, k: int, rounds_activations: bool = False) -> QuantizedWeight:
+    """On the meta device."""
+    shapes = zip(form.shapes(n, k), (SCHEMES[form.scheme], torch.float32), strict=True)
+    tensors = (torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in shapes)
+    return QuantizedWeight(_Header(form, n, k, rounds_activations and form.takes_8_bit_x), *tensors)
+
+
+def stacked(weights: Sequence[QuantizedWeight]) -> QuantizedWeight:
+    """Their rows, one weight after another. They must be alike, and have no activation order."""
+    (n, k), form = weights[0].shape, weights[0].form
+    if any((w.shape, w.form, w.order) != ((n, k), form, None) for w in weights):
+        raise UsageError("a layer's experts must be quantised alike, and without activation order")
+    rounds = weights[0].rounds_activations
+    tile = packing.BLOCK if form.in_blocks else packing.TILE_N if form.scheme == "int4" else 1
+    if n % tile:  # one would straddle two weights
+        parts = [*map(codes_of, weights)]
+        each = [p.scales.repeat_interleave(packing.BLOCK, 0)[:n] if form.in_blocks else p.scales for p in parts]
+        zeros = torch.cat([p.zeros for p in parts]) if form.scheme == "int4" else 0  # type: ignore[misc]
+        return QuantizedWeight.from_codes(
+            torch.cat([p.codes for p in parts]), torch.cat(each), *form[:2], zeros=zeros, round_activations=rounds
+        )
+    packed, axis = [*map(_packed, weights)], 0 if form.in_blocks else -1
+    scales, bits = torch.cat([p.scales for p in packed], axis), None
+    if form.scheme == "int4":
+        bits = torch.cat(
+            [packing.low_bits(p.scales).byte() if p.low_bits is None else p.low_bits for p in packed], axis
+        )
+    return QuantizedWeight._of(Packed(form, torch.cat([p.data for p in packed]), scales, bits), k, rounds)
 
 
 def quantize(w: Tensor, scheme: str, group_size: int | None = None, *, zero_points: bool = False) -> QuantizedWeight:
@@ -75,45 +195,53 @@ def quantize(w: Tensor, scheme: str, group_size: int | None = None, *, zero_poin
         )
     (n, k), group = w.shape, int(group_size or 128) if scheme == "int4" else None
     parts = []
-    for rows in w.detach().split(TILE_N * max(1, CHUNK // (TILE_N * k))):
+    for rows in w.detach().split(coding.rows_at_once(k)):
         rows = rows.to(torch.float32, memory_format=torch.contiguous_format)
         if not rows.is_meta and not rows.isfinite().all():
             raise UsageError("cannot quantize weights that hold NaN or an infinity")
         parts.append(
-            packing.pack_4_bit(rows, group, zero_points) if group else packing.pack_8_bit(rows, SCHEMES[scheme])
+            packing.round_4_bit(rows, group, zero_points) if group else packing.round_8_bit(rows, SCHEMES[scheme])
         )
     data, scales = zip(*parts, strict=True)
-    return QuantizedWeight(_Header(scheme, n, k, group), torch.cat(data), torch.cat(scales, -1))
+    return QuantizedWeight(_Header(Form(scheme, group), n, k), torch.cat(data), torch.cat(scales, -1))
 
 
 def _checked(state: Mapping[str, Tensor], prefix: str) -> _Header:
     """The header of a stored weight whose tensors agree with it."""
-    if missing := [prefix + name for name in ("header", "data", "scales") if prefix + name not in state]:
+    if missing := [prefix + name for name in PARTS[:3] if prefix + name not in state]:
         raise UsageError(f"the state of a quantised weight lacks {', '.join(missing)}")
     header = state[prefix + "header"]
-    version, *fields = header.tolist() if header.dtype == torch.int64 and header.ndim == 1 and len(header) else [0]
-    if version > VERSION:
+    numbers = header.tolist() if header.dtype == torch.int64 and header.ndim == 1 and len(header) else [0]
+    if numbers[0] > VERSION:
         raise UsageError(
-            f"{prefix}header has packed layout {version}, and this tunedb reads up to {VERSION}: upgrade it"
+            f"{prefix}header has packed layout {numbers[0]}, and this tunedb reads up to {VERSION}: upgrade it"
         )
-    known = [(number, size) for number, name in enumerate(SCHEMES) for size in (GROUP_SIZES if name == "int4" else [0])]
-    if version < 1 or len(fields) != 4 or (fields[0], fields[3]) not in known:
+    _, scheme, n, k, size, in_blocks, rounds, bits, is_reordered = [*numbers, *[0] * 8][:9]
+    form = Form(dict(enumerate(SCHEMES)).get(scheme, ""), size or None, bool(in_blocks))
+    found = _Header(form, n, k, bool(rounds), bits, bool(is_reordered))
+    if form not in FORMS.values() or bits not in (0, 1, 2) or found.numbers != numbers:
         raise UsageError(f"{prefix}header is not the header of a quantised weight. Was it converted to another dtype?")
-    found = _Header([*SCHEMES][fields[0]], fields[1], fields[2], fields[3] or None)
-    dtypes = {"data": SCHEMES[found.scheme], "scales": torch.float32}
-    for (name, dtype), shape in zip(dtypes.items(), packing.shapes(*found), strict=True):
-        if (tensor := state[prefix + name]).shape != shape or tensor.dtype != dtype:
-            got = f"{[*tensor.shape]} in {tensor.dtype}"
-            raise UsageError(f"{prefix}{name} of a {found} weight must be {[*shape]} in {dtype}; got {got}")
+    data, scales = form.shapes(n, k)
+    wanted = {"data": (data, SCHEMES[form.scheme]), "scales": (scales, torch.float32)}
+    wanted |= {"low_bits": (scales, torch.uint8)} if bits == 2 else {}
+    wanted |= {"order": ((k,), torch.int32)} if is_reordered else {}
+    for name in PARTS[1:]:
+        tensor = state.get(prefix + name)
+        if (got := None if tensor is None else (tensor.shape, tensor.dtype)) != wanted.get(name):
+            right, wrong = (f"{[*x[0]]} in {x[1]}" if x else "absent" for x in (wanted.get(name), got))
+            raise UsageError(f"{prefix}{name} of a {found} weight must be {right}; got {wrong}")
     return found
 
 
 def _refuse_another_weight(weight: QuantizedWeight, state: Mapping[str, Tensor], prefix: str, *_: Any) -> None:
     """Loading casts in silence, which would turn one scheme's data into nonsense in another's."""
-    if not any(prefix + name in state for name in ("header", "data", "scales")):
+    if not any(prefix + name in state for name in PARTS):
         return
-    if (found := str(_checked(state, prefix))) != weight.extra_repr():
+    if str(found := _checked(state, prefix)) != weight.extra_repr():
         raise UsageError(
             f"{prefix}header is of a {found} weight, and cannot be loaded into a {weight.extra_repr()} one. "
             "Quantize with the same arguments, or use QuantizedWeight.from_state_dict"
         )
+    optional = (state.get(prefix + name) for name in PARTS[3:])
+    room = [None if tensor is None else torch.empty_like(tensor, device=weight.device) for tensor in optional]
+    weight._become(found, weight.data, weight.scales, *room)

@@ -32,6 +32,10 @@ random = partial(truths.random, dtype=BF16, device="cuda")
         ("matmul", "batch=3,M=80,N=200,K=32768,a=float8_e5m2,b=fp16,layout=tn"),
         ("quant_linear", "M=17,N=1001,K=4100,dtype=fp16,weights=int4_g64"),
         ("quant_linear", "M=60,N=1008,K=2048,dtype=fp16,weights=fp8,fp8_x=true"),
+        ("quant_linear", "M=70,N=1024,K=1152,dtype=bf16,weights=fp8_block,round_x=true"),
+        ("quant_linear", "M=70,N=1008,K=2064,dtype=bf16,weights=int8,round_x=true"),
+        ("quant_gated_linear", "M=17,N=1001,K=1100,dtype=bf16,weights=int4_g128"),
+        ("quant_moe", "M=90,E=7,N=384,K=512,top_k=3,dtype=bf16,weights=fp8_block"),
         ("moe", "M=90,E=7,N=328,K=520,top_k=3,dtype=fp16"),
     ],
 )

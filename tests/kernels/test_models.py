@@ -233,7 +233,9 @@ def test_tune_takes_a_models_folder(db, tmp_path):
 @pytest.mark.parametrize(
     ("text", "options", "message"),
     [
-        ('{"model_type": "gpt2"}', {}, "type is 'gpt2'.*tunedb record"),
+        ('{"model_type": "unheard_of"}', {}, "unheard_of.*tunedb record"),
+        ("{}", {}, "type is None.*tunedb record"),
+        (json.dumps(LLAMA_70B | {"quantization_config": {"quant_method": "hqq"}}), {}, "method 'hqq'. It runs GPTQ"),
         ('{"model_type": "llama"}', {}, "has no hidden_size"),
         (json.dumps(LLAMA_70B | {"hidden_act": "SiLU"}), {}, "hidden_act is 'SiLU'"),
         ("[]", {}, "not a JSON object"),

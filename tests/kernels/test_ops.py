@@ -178,7 +178,7 @@ def test_each_ops_example_is_tuned_and_then_served_exactly(db, device):
         assert served(op.name) == {"exact": 1}
 
 
-@pytest.mark.parametrize("name", ["linear", "gated_linear", "matmul", "quant_linear", "moe"])
+@pytest.mark.parametrize("name", ["linear", "gated_linear", "matmul", "quant_linear", "quant_gated_linear", "moe"])
 def test_every_problem_has_a_default_and_inputs_that_make_it(name):
     op, targets = registry.load(name), [hardware.find(gpu, []) for gpu in ("H100", "A100", "L4", "MI300X")]
     for values, m in itertools.product(itertools.product(*op.traits.values()), (2, 300)):
@@ -187,7 +187,7 @@ def test_every_problem_has_a_default_and_inputs_that_make_it(name):
         try:
             made = op.problem(op.inputs(problem, torch.device("meta")))
         except UsageError:  # types that do not go together
-            assert name == "matmul" or problem["fp8_x"]
+            assert name == "matmul" or problem["round_x"] or problem["fp8_x"]
             continue
         assert made == problem
         assert (name, problem.shape.get("dtype")) == ("moe", "float32") or all(op.default(problem, t) for t in targets)

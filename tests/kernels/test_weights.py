@@ -8,7 +8,7 @@ from torch import nn
 
 from tunedb import UsageError
 from tunedb_kernels import QuantizedWeight, quant_linear, quantize
-from tunedb_kernels.quant import weights
+from tunedb_kernels.quant import codes
 
 pytestmark = pytest.mark.torch
 
@@ -41,7 +41,7 @@ def test_int4_is_within_half_a_step_in_every_group_and_a_short_last_one(group_si
 @pytest.mark.parametrize("how", SCHEMES, ids=str)
 def test_packing_depends_neither_on_the_chunks_nor_on_the_strides(how, monkeypatch):
     whole = quantize(uneven(200), *how)
-    monkeypatch.setattr(weights, "CHUNK", 1)
+    monkeypatch.setattr(codes, "CHUNK", 1)
     assert torch.equal(quantize(uneven(200).T.contiguous().T, *how).dequantize(), whole.dequantize())
 
 
@@ -84,7 +84,7 @@ def test_a_model_is_cast_saved_and_loaded_with_its_weights_intact(how, device):
     ("change", "message"),
     [
         (lambda s: quantize(uneven(), "int8").state_dict(), "70 x 200 int8 weight, and cannot be loaded into a .* fp8"),
-        (lambda s: s | {"header": torch.tensor([2, 9])}, "packed layout 2, and this tunedb reads up to 1: upgrade"),
+        (lambda s: s | {"header": torch.tensor([3, 9])}, "packed layout 3, and this tunedb reads up to 2: upgrade"),
         (lambda s: {name: tensor.bfloat16() for name, tensor in s.items()}, "converted to another dtype"),
         (lambda s: s | {"scales": s["scales"].half()}, r"must be \[70\] in torch.float32; got \[70\] in torch.float16"),
         (lambda s: s | {"data": s["data"][:5]}, r"must be \[70, 200\]"),

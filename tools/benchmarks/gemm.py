@@ -14,7 +14,7 @@ import torch.nn.functional as F
 import tunedb
 from tunedb.core import registry
 from tunedb.lookup import overrides
-from tunedb_kernels.moe.moe import uneven_routing
+from tunedb_kernels.moe.experts import uneven_routing
 
 from . import gemm_baselines as stock
 from .races import DATABASE, Case, Shape, race, tune

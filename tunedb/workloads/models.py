@@ -71,11 +71,14 @@ def _download(name: str) -> Path:
 
 
 def workload_of(config: Mapping[str, Any], serving: Serving) -> list[dict[str, Any]]:
-    """A package announces, under the name of each `model_type` that it knows, a function that gives its workload."""
-    known = registry.entry_points("models")
-    if str(family := config.get("model_type")) not in known:
+    """A package announces, under the name of each `model_type` that it knows, a function that gives its workload.
+
+    The one named "default" is asked for any other type.
+    """
+    known, family = registry.entry_points("models"), config.get("model_type")
+    if not isinstance(family, str) or not (entry := known.get(family) or known.get("default")):
         raise UsageError(
-            f"the model's type is {family!r}, and only these can be derived: {', '.join(sorted(known))}. "
-            "For any other, run `tunedb record -o FILE -- COMMAND`, and tune with --workload FILE"
+            f"the model's type is {family!r}, from which nothing can be derived. "
+            "Run `tunedb record -o FILE -- COMMAND`, and tune with --workload FILE"
         )
-    return list(known[str(family)].load()(config, **asdict(serving)))
+    return list(entry.load()(config, **asdict(serving)))

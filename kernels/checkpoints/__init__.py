@@ -1,0 +1,1 @@
+"""Other libraries' formats for quantised layers."""

@@ -1,0 +1,85 @@
+"""Building a model from its config alone, on the meta device, as one GPU of a group would hold it."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from tunedb import UsageError
+
+from ..checkpoints.config import Quantization
+from ..quant.weights import blank
+from .converting import sizes_of
+from .modules import TunedExperts
+from .proof import Unproven
+from .quantized import ROLES, become_experts, become_linear
+from .quantizer import model_class, without_quantization
+from .workload import RECORD
+
+
+def built(fields: Mapping[str, Any], dtype: str, ranks: int) -> Any:
+    try:
+        config, quantization = without_quantization(transformers.AutoConfig.for_model(**fields))
+        with torch.device("meta"):
+            kind = model_class(config)
+            model = getattr(kind, "from_config", None) or kind._from_config
+            model = model(config, dtype=getattr(torch, dtype))
+    except UsageError:
+        raise
+    except Exception as error:  # its errors have no common class
+        raise UsageError(f"transformers cannot build the model: {str(error).strip()[:200]}. {RECORD}") from error
+    if ranks > 1:
+        _divide(model, ranks)
+    if quantization:
+        _quantise(model, quantization)
+    return model
+
+
+def _divide(model: Any, ranks: int) -> None:
+    """By the architecture's own plan. Where there are more GPUs than heads of keys, each has one head."""
+    if not (plan := model.tp_plan):
+        raise UsageError(f"transformers has no plan to divide a {type(model).__name__} among GPUs")
+
+    def share(name: str, size: int) -> int:
+        if size % ranks:
+            raise UsageError(f"the model's {name}, of size {size}, cannot be divided among {ranks} GPUs")
+        return size // ranks
+
+    heads = getattr(model.config.get_text_config(), "num_key_value_heads", None) or ranks
+    for name, parameter in [*model.named_parameters()]:
+        owner, _, own = name.rpartition(".")
+        style = str(next(filter(None, (plan.get(re.sub(r"\b\d+\b", "*", key)) for key in (name, owner))), ""))
+        module, shape = model.get_submodule(owner), [*parameter.shape]
+        if (
+            parameter.ndim > 1
+            and not isinstance(module, nn.Embedding)
+            and (axis := {"col": -2, "row": -1}.get(_way(style)))
+        ):
+            is_replicated = owner.endswith(("k_proj", "v_proj")) and ranks % heads == 0
+            is_head = module is model.get_output_embeddings()
+            size = shape[axis]
+            shape[axis] = size // heads if is_replicated else -(-size // ranks) if is_head else share(name, size)
+            setattr(module, own, nn.Parameter(parameter.new_empty(shape)))
+
+
+def _way(style: str) -> str:
+    return next((way for way in ("col", "row") if f"{way}wise" in style), "")
+
+
+def _quantise(model: Any, quantization: Quantization) -> None:
+    for name, module in [*model.named_modules()]:
+        if getattr(getattr(module, "down_proj", None), "ndim", 0) == 3:
+            if scheme := quantization.scheme_of(f"{name}.0.{ROLES[0]}"):
+                try:
+                    activation = TunedExperts.probe(module)
+                except Unproven as reason:
+                    raise UsageError(f"tunedb cannot run the quantised experts of {name}: {reason}") from None
+                e, k, n = module.down_proj.shape
+                weights = blank(scheme.form(k), e * 2 * n, k), blank(scheme.form(n), e * k, n)
+                become_experts(module, weights, activation, e)
+        elif (sizes := sizes_of(module)) and (scheme := quantization.scheme_of(name)):
+            n, k = module.weight.shape if isinstance(module, nn.Linear) else sizes
+            become_linear(module, blank(scheme.form(k), n, k, scheme.rounds_activations), module.bias)

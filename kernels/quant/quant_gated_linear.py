@@ -1,0 +1,110 @@
+"""`quant_gated_linear`: `gated_linear` for two packed weights."""
+
+from math import prod
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import tunedb
+from tunedb import Config, Plan, Problem, Target, UsageError
+
+from ..checking import random, tolerance
+from ..gemm import activations
+from ..gemm.family import FP8_SUMS, TILING
+from ..gemm.product import M_BUCKETS, Operands, Product
+from ..tensors import DTYPES, HALVES
+from . import packed, packing, quant_linear, rounding
+from .packing import FORMS
+
+
+def _problem(
+    x: Tensor, gate: Tensor, gate_scales: Tensor, up: Tensor, up_scales: Tensor, activation: str, round_x: bool
+) -> dict[str, Any]:
+    form = quant_linear.require_form("gated_linear", x, gate, gate_scales)
+    if x.dtype not in DTYPES or (up.shape, up.dtype, up_scales.shape) != (gate.shape, gate.dtype, gate_scales.shape):
+        raise UsageError("gated_linear needs x in bfloat16, float16 or float32, and two weights that are packed alike")
+    return {
+        "M": prod(x.shape[:-1]),
+        "N": packing.rows_of(gate, gate_scales),
+        "K": x.shape[-1],
+        "dtype": DTYPES[x.dtype],
+        "weights": form.name,
+        "activation": activations.require("gated_linear", activation, activations.GATES),
+        "round_x": round_x and form.takes_8_bit_x and x.element_size() == 2,
+    }
+
+
+def _inputs(problem: Problem, device: torch.device) -> tuple[Any, ...]:
+    (m, n, k), form = (problem[size] for size in "MNK"), packed.form_of(problem)
+    x = random((m, k), getattr(torch, problem["dtype"]), device)
+    if problem["round_x"]:
+        rounding.make_exact(x, form)
+    gate, up = (quant_linear.random_weights(form, n, k, device) for _ in range(2))
+    return x, *gate, *up, problem["activation"], problem["round_x"]
+
+
+def _tolerance(problem: Problem) -> float:
+    """As for `gated_linear`, each factor's error is multiplied by the other."""
+    return 3 * (tolerance(getattr(torch, problem["dtype"]), 2, problem["K"]) + FP8_SUMS * bool(problem["round_x"]))
+
+
+@tunedb.op(
+    "quant_gated_linear",
+    sizes={"M": M_BUCKETS, "N": "exact", "K": "exact"},
+    traits={
+        "dtype": [*DTYPES.values()],
+        "weights": [*FORMS],
+        "activation": activations.GATES,
+        "round_x": [False, True],
+    },
+    trait_defaults={"activation": "silu", "round_x": False},
+    alike={"dtype": HALVES, "weights": quant_linear.INT4, "activation": activations.GATES},
+    problem=_problem,
+    inputs=_inputs,
+    tolerance=_tolerance,
+    examples=["M=16,N=1536,K=768,dtype=bfloat16,weights=int4_g128"],
+    fake=lambda x, gate, scales, *_: x.new_empty((*x.shape[:-1], packing.rows_of(gate, scales))),
+)
+def op(
+    x: Tensor,
+    gate: Tensor,
+    gate_scales: Tensor,
+    up: Tensor,
+    up_scales: Tensor,
+    activation: str = "silu",
+    round_x: bool = False,
+) -> Tensor:
+    w_gate, w_up = (packing.unpack(*w, x.shape[-1], x.dtype) for w in ((gate, gate_scales), (up, up_scales)))
+    return activations.apply(F.linear(x, w_gate), activation) * F.linear(x, w_up)
+
+
+@op.backend("separate", devices=["cuda", "cpu"], default=True, vendor=True)
+def _separate(plan: Plan, config: Config, x: Tensor, *args: Any) -> Tensor:
+    """Two calls of `quant_linear`, each as it is tuned."""
+    *weights, activation, round_x = args
+    gate, up = (plan.call(quant_linear.op, x, *w, None, None, None, round_x) for w in (weights[:2], weights[2:]))
+    return plan.call(Tensor.mul_, plan.call(activations.apply, gate, activation), up)
+
+
+def _legal(problem: Problem, config: Config, target: Target) -> bool:
+    fits = config["BLOCK_M"] * config["BLOCK_N"] <= 64 * 32 * config["num_warps"]  # two sums, in registers
+    operands = Operands(4 if problem["dtype"] == "float32" else 2, 1, weights=2)
+    return bool(fits and packed.legal(operands, problem, config, target))
+
+
+@op.backend("triton", configs=packed.CONFIGS, constraint=_legal, splits={"K": "SPLIT_K"}, **TILING)
+def _fused(
+    plan: Plan,
+    config: Config,
+    x: Tensor,
+    gate: Tensor,
+    scales: Tensor,
+    up: Tensor,
+    up_scales: Tensor,
+    name: str,
+    _: bool,
+) -> Tensor:
+    shape = (*x.shape[:-1], plan.problem["N"])
+    return packed.build(plan, config, Product(shape, x.dtype, x, gate, None, name, up=up, w_scale=scales), up_scales)
