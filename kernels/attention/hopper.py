@@ -26,24 +26,12 @@ from tunedb import Config, Plan, Problem, Target
 
 from ..primitives import locate
 from ..tensors import cdiv, copied
+from ..warp_groups import ROWS, await_turn, barrier, give_turn, load_tile, new_barriers, next_slot, store_tile, sums
 from .call import TENSOR_MASKS, Attention, padded
 from .flash import BANDS, is_causal, suits
 from .online import FLOOR
 
-# Triton 3.9 renamed these three.
-_load = getattr(tma, "async_load", tma.async_copy_global_to_shared)
-_store = getattr(tma, "async_store", tma.async_copy_shared_to_global)
-_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
-
-ROWS = gl.constexpr(64)  # of one group
 _TO_BF16, _TO_FP16 = (gl.constexpr(f"cvt.rn.{half}x2.f32 $0, $3, $2; mov.b32 $1, 0;") for half in ("bf16", "f16"))
-_TURNS = gl.constexpr(8)  # the first hardware barrier that Triton leaves unused
-
-
-@gluon.constexpr_function
-def _sums(columns: int) -> Any:
-    """The layout of a group's accumulator."""
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
 
 
 @gluon.jit
@@ -70,20 +58,14 @@ def _tile(step: gl.tensor, work: gl.tensor, BLOCK_M: gl.constexpr, BLOCK_N: gl.c
 
 
 @gluon.jit
-def _next(slot: gl.tensor, phase: gl.tensor, SLOTS: gl.constexpr) -> tuple[gl.tensor, ...]:
-    wraps = slot == SLOTS - 1
-    return gl.where(wraps, 0, slot + 1), phase ^ wraps.to(gl.int32)
-
-
-@gluon.jit
 def _feed(
     source: gl.tensor, where: gl.tensor, ring: gl.tensor, slot: gl.tensor, phase: gl.tensor
 ) -> tuple[gl.tensor, ...]:
     tiles, full, free = ring
     mbarrier.wait(free.index(slot), phase)
     mbarrier.expect(full.index(slot), source.block_type.nbytes)
-    _load(source, [where[0], where[1], where[2], 0], full.index(slot), tiles.index(slot))
-    return _next(slot, phase, tiles.shape[0])  # type: ignore[no-any-return]
+    load_tile(source, [where[0], where[1], where[2], 0], full.index(slot), tiles.index(slot))
+    return next_slot(slot, phase, tiles.shape[0])  # type: ignore[no-any-return]
 
 
 @gluon.jit
@@ -101,11 +83,6 @@ def _produce(
             slot, phase = _feed(k, where, ring, slot, phase)
             slot, phase = _feed(v, before, ring, slot, phase)
             before = where
-
-
-@gluon.jit
-def _signal(code: gl.constexpr, group: gl.tensor) -> None:
-    gl.inline_asm_elementwise(code, "=r,r", [gl.to_tensor(_TURNS + group)], gl.int32, False, 1)
 
 
 @gluon.jit
@@ -139,17 +116,17 @@ def _multiply(
 ) -> tuple[gl.tensor, ...]:
     """In this group's turn, start on a block's scores, and on adding the values of the block before it."""
     tiles, full, _ = ring
-    v_slot, v_phase = _next(k_slot, k_phase, tiles.shape[0])
+    v_slot, v_phase = next_slot(k_slot, k_phase, tiles.shape[0])
     mbarrier.wait(full.index(k_slot), k_phase)
     if TURNS:
-        _signal("bar.sync $1, 256;", group)
-    scores = gl.zeros(weights.shape, gl.float32, _sums(weights.shape[1]))
+        await_turn(group)
+    scores = gl.zeros(weights.shape, gl.float32, sums(weights.shape[1]))
     scores = warpgroup_mma(queries, _flat(tiles.index(k_slot)).permute((1, 0)), scores, use_acc=False, is_async=True)
     mbarrier.wait(full.index(v_slot), v_phase)
     weights = gl.convert_layout(_unpack(weights, tiles.dtype), gl.DotOperandLayout(0, values.type.layout, 2))
     values = warpgroup_mma(weights, _flat(tiles.index(v_slot)), values, is_async=True)
     if TURNS:
-        _signal("bar.arrive $1, 256;", (group + 1) % GROUPS)
+        give_turn((group + 1) % GROUPS)
     return scores, values
 
 
@@ -166,7 +143,7 @@ def _weigh(
 ) -> tuple[gl.tensor, ...]:
     """Finish what `_multiply` started, as `online.weigh` does. Each row sees the first `limits` keys of the block."""
     tiles, _, free = ring
-    v_slot, v_phase = _next(k_slot, k_phase, tiles.shape[0])
+    v_slot, v_phase = next_slot(k_slot, k_phase, tiles.shape[0])
     scores = warpgroup_mma_wait(1, [started[0]])
     mbarrier.arrive(free.index(k_slot))
     if limits is not None:
@@ -178,7 +155,7 @@ def _weigh(
     total = total * shrink + gl.sum(scores, 1)
     values, scores = warpgroup_mma_wait(0, [started[1], scores])
     mbarrier.arrive(free.index(v_slot))
-    slot, phase = _next(v_slot, v_phase, tiles.shape[0])
+    slot, phase = next_slot(v_slot, v_phase, tiles.shape[0])
     return _pack(scores, tiles.dtype), values, shrink, higher, total, slot, phase
 
 
@@ -194,7 +171,7 @@ def _request(
     """A group fetches its own queries, a tile ahead, into one of its two buffers."""
     buffer, arrived = own[0].index(2 * group + step % 2), own[1].index(2 * group + step % 2)
     mbarrier.expect(arrived, q.block_type.nbytes, wanted)
-    _load(q, [tile[0], tile[1], tile[2] + group * ROWS, 0], arrived, buffer, wanted)
+    load_tile(q, [tile[0], tile[1], tile[2] + group * ROWS, 0], arrived, buffer, wanted)
 
 
 @gluon.jit
@@ -214,18 +191,18 @@ def _consume(
     BLOCK_M: gl.constexpr = ROWS * GROUPS
     BLOCK_N: gl.constexpr = ring[0].shape[3]
     D: gl.constexpr = q.block_shape[3]
-    of_rows: gl.constexpr = gl.SliceLayout(1, _sums(BLOCK_N))
+    of_rows: gl.constexpr = gl.SliceLayout(1, sums(BLOCK_N))
     q_tiles, q_full, out_tiles = own
     S, reach, staged = work[4], work[5], out_tiles.index(group)
 
-    weights = gl.zeros((ROWS, BLOCK_N), gl.int32, _sums(BLOCK_N))
-    values, total = gl.zeros((ROWS, D), gl.float32, _sums(D)), gl.zeros((ROWS,), gl.float32, of_rows)
+    weights = gl.zeros((ROWS, BLOCK_N), gl.int32, sums(BLOCK_N))
+    values, total = gl.zeros((ROWS, D), gl.float32, sums(D)), gl.zeros((ROWS,), gl.float32, of_rows)
     slot, phase = gl.to_tensor(0), gl.to_tensor(0)
     tile = _tile(0, work, BLOCK_M, BLOCK_N)
     before = (slot, slot, slot)  # anything but `tile`, or Triton 3.6 would think that the loop leaves it unchanged
     _request(q, own, tile, group, 0, True)
     if TURNS and group == GROUPS - 1:
-        _signal("bar.arrive $1, 256;", 0)
+        give_turn(0)
 
     for step in range(steps + 1):
         batch, head, top, blocks = tile
@@ -243,11 +220,11 @@ def _consume(
         )
         if step > 0:
             tma.store_wait(0)
-            _barrier()
+            barrier()
             _flat(staged).store(_by_row(1 / gl.where(finished == 0, 1.0, finished), values).to(q.dtype))
             fence_async_shared()
-            _barrier()
-            _store(out, [before[0], before[1], before[2] + group * ROWS, 0], staged)
+            barrier()
+            store_tile(out, [before[0], before[1], before[2] + group * ROWS, 0], staged)
         values, before = gl.zeros_like(values), (batch, head, top)
 
         rest = gl.where(more, blocks - 1, 0)
@@ -263,16 +240,8 @@ def _consume(
                 )
                 values = _by_row(shrink, values)
     if TURNS and group == 0:
-        _signal("bar.sync $1, 256;", 0)
+        await_turn(0)
     tma.store_wait(0)
-
-
-@gluon.jit
-def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.tensor:
-    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    for place in gl.static_range(COUNT):
-        mbarrier.init(barriers.index(place), ARRIVALS)
-    return barriers
 
 
 @gluon.jit
@@ -300,8 +269,8 @@ def attend_in_turns(
     TURNS: gl.constexpr,
 ) -> None:
     """An `Attention` without a mask tensor, over descriptors of [batch, head, position, D]."""
-    ring = (_tiles(k, SLOTS), _barriers(SLOTS, 1), _barriers(SLOTS, GROUPS))
-    own = (_tiles(q, 2 * GROUPS), _barriers(2 * GROUPS, 1), _tiles(out, GROUPS))
+    ring = (_tiles(k, SLOTS), new_barriers(SLOTS, 1), new_barriers(SLOTS, GROUPS))
+    own = (_tiles(q, 2 * GROUPS), new_barriers(2 * GROUPS, 1), _tiles(out, GROUPS))
     fence_async_shared()
     work = (heads, all_heads, group, L, S, reach, band, run)
     count = all_heads * gl.cdiv(L, ROWS * GROUPS)

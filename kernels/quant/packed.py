@@ -61,7 +61,7 @@ def _beside(left: tl.tensor, right: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _unpack(
+def unpack_tile(
     words: tl.tensor, scales: tl.tuple, SCALED: tl.constexpr, dtype: tl.constexpr, SM90: tl.constexpr
 ) -> tl.tensor:
     """[rows, 128], given a column of scales for each group."""
@@ -114,7 +114,7 @@ def add_tile(
         factors = [tl.load(groups + tl.cast(i, tl.int64) * between) for i in (0, 1, 2, 3)[: 128 // GROUP]]
     if data.dtype.element_ty == tl.int16:
         words = tl.load(data + tl.cast(tile, tl.int64) * 2048 + tl.arange(0, 32)[None, :])
-        values = _unpack(words, factors, not SUMS, x_tile.dtype, SM90)
+        values = unpack_tile(words, factors, not SUMS, x_tile.dtype, SM90)
     else:
         ks = tile * 128 + tl.arange(0, 128)[None, :]
         codes = tl.load(data + ks) if EVEN_K else tl.load(data + ks, ks < K, 0.0)

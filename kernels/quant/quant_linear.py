@@ -281,6 +281,10 @@ def _stock(plan: Plan, config: Config, *args: Any) -> Tensor:
 _8_bit.add("triton", tiled, tiled.FEWER_CONFIGS, **TILING)
 _8_bit.add("triton_tma", persistent, **TILING)
 _8_bit.add("torch_blocked", cpu, devices=["cpu"])
+if _hopper := adapter.experimental(".hopper", __package__):
+    _family(lambda form: form.scheme == "int4" or not form.group_size).add(
+        "gluon", _hopper, splits={"K": "SPLIT_K"}, **TILING
+    )
 _rounded = Family(op, _rounded_product, _if_rounded, rounding.can_round)
 _rounded.add("triton_rounded", tiled, tiled.FEWER_CONFIGS, **TILING)
 _rounded.add("triton_tma_rounded", persistent, **TILING)

@@ -27,6 +27,18 @@ def test_8_bit_weights_in_groups_and_blocks(candidate, form):
         assert_close(y, truths.quant_linear(x, w, bias), half, 4)
 
 
+@pytest.mark.skipif(not GPU or torch.cuda.get_device_capability() != (9, 0), reason="needs Hopper")
+@each("form", ["int4_g32", "int4_g128", "int8", "fp8"])
+@each("tile", [(128, 256, 1, True), (256, 128, 1, False), (64, 128, 2, True), (64, 256, 4, False)])
+def test_groups_of_warps_that_take_turns(tile, form):
+    config = dict(zip(("BLOCK_M", "BLOCK_N", "SPLIT_K", "TURNS"), tile, strict=True)) | {"BLOCK_K": 128}
+    for half, (m, n, k) in zip(HALVES, [(2300, 4104, 1040), (130, 72, 512)], strict=True):
+        w, x = weight(form, n, k), random(2, m, k + 8, dtype=half)[..., 8:]
+        bias = random(n, dtype=half) if half == HALF else None
+        y = run("quant_linear", Candidate.of("gluon", config), x, w.data, w.scales, bias)
+        assert_close(y, truths.quant_linear(x, w, bias), half, 4)
+
+
 ROUNDING = [(c._replace(backend=f"{c.backend}_rounded"), form) for c in (TILED, TMA) for form in ("int8", "fp8")]
 ROUNDING += [(Candidate("cublaslt"), "fp8"), (Candidate("cublaslt_blocks"), "fp8_block")] * GPU
 

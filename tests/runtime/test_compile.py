@@ -79,6 +79,9 @@ OTHERS = [
     ("matmul", "batch=1,M=256,N=4096,K=4096,a=bf16,b=bf16,layout=tn", "triton_tma"),
     ("quant_linear", "M=256,N=4096,K=4096,dtype=bf16,weights=int8", "triton_tma"),
     ("quant_linear", "M=64,N=4096,K=4096,dtype=bf16,weights=int4_g64", "triton_int4"),
+    ("quant_linear", "M=512,N=4096,K=4096,dtype=fp16,weights=int4_g128", "gluon"),
+    ("quant_gated_linear", "M=16,N=4096,K=4096,dtype=bf16,weights=fp8_block", "triton"),
+    ("quant_moe", "M=256,E=8,N=512,K=512,top_k=2,dtype=fp16,weights=int4_g64", "triton"),
     ("moe", "M=256,E=8,N=512,K=512,top_k=2,dtype=fp16", "triton_tma"),
     ("attention", "B=1,Hq=8,Hkv=2,L=512,S=512,D=80,dtype=fp16,mask=causal", "gluon"),
     ("decode_attention", "B=1,Hq=8,Hkv=2,S=4096,D=128,dtype=bf16,page=16", "triton"),
@@ -92,7 +95,7 @@ def test_the_other_ops_compile_and_leave_no_product_reading_registers_in_flight(
     other, target = registry.load(name), hardware.find(gpu, [])
     problem = problem_of(other.spec, shape)
     legal = other.candidates(problem, target)
-    candidate = next(c for wanted in (backend, "triton") for c in legal if c.backend == wanted)
+    candidate = next(c for wanted in (backend, "triton", "cublas_triton") for c in legal if c.backend == wanted)
     compiled = [b.compile() for b in other.plan(candidate, problem, target, other.inputs(problem, META)).binaries]
     assert 0 <= max(kernel.metadata.shared for kernel in compiled) <= target.shared_memory
     if gpu == "H100":
@@ -100,9 +103,9 @@ def test_the_other_ops_compile_and_leave_no_product_reading_registers_in_flight(
         in_registers = [
             ir for kernel in compiled if re.search(r"warp_group_dot .*: tensor<", ir := kernel.asm["ttgir"])
         ]
-        assert len(in_registers) == (name in ("quant_linear", "attention"))
+        assert len(in_registers) == (2 if name == "quant_moe" else name.startswith(("quant", "attention")))
         waits = {*re.findall(r"warp_group_dot_wait .*pendings = (\d+)", "".join(in_registers))}
-        assert waits == {"quant_linear": {"0"}, "attention": {"0", "1"}}.get(name, set())
+        assert waits == ({"0", "1"} if name == "attention" else {"0"} if in_registers else set())
 
 
 @pytest.mark.triton
