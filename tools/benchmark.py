@@ -56,6 +56,7 @@ SECTIONS = {
     "model-compiled": model.compiled,
     "torch-compile": torch_compile.torch_compile,
     "perplexity": quality.perplexity,
+    "calibrated": quality.calibrated,
     "host": calls.host,
     "sweeps": sweeps.sweeps,
     "borrowing": borrowing.borrowing,
@@ -80,7 +81,7 @@ SECTIONS = {
     "sharing-x10": sharing.ten_times,
     "verify": sweeps.verify,
 }
-ON_ANY_MACHINE = ("perplexity", "sweeps", "borrowing", "crew", "database", "sharing", "sharing-x10")
+ON_ANY_MACHINE = ("perplexity", "calibrated", "sweeps", "borrowing", "crew", "database", "sharing", "sharing-x10")
 
 
 def main() -> None:

@@ -37,7 +37,7 @@ def fields(words: Tensor, bits: int) -> Tensor:
     """The unsigned values in each word of the last dimension, from the lowest bits up."""
     if words.dtype != torch.int32:
         raise refuse(f"codes that are packed into {words.dtype}, and not int32")
-    octets = words.contiguous().view(torch.uint8)
+    octets = words.contiguous().flatten().view(torch.uint8).view(*words.shape[:-1], -1)
     return octets if bits == 8 else torch.stack([octets & 15, octets >> 4], -1).flatten(-2)
 
 

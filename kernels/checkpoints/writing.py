@@ -65,7 +65,8 @@ def _tensors(given: Codes, kind: Kind) -> dict[str, Tensor]:
 
 def _words(signed: Tensor, bits: int) -> Tensor:
     octets = F.pad((signed.short() + (1 << bits - 1)).to(torch.uint8), (0, -signed.shape[1] % (32 // bits)))
-    return (octets if bits == 8 else octets[:, ::2] | octets[:, 1::2] << 4).contiguous().view(torch.int32)
+    octets = octets if bits == 8 else octets[:, ::2] | octets[:, 1::2] << 4
+    return octets.flatten().view(torch.int32).view(len(signed), -1)
 
 
 def config_of(kinds: Mapping[str, Kind], others: Iterable[str]) -> dict[str, Any]:

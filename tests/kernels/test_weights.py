@@ -64,6 +64,58 @@ def test_layout_1_as_the_manual_describes_it_is_read():
         assert QuantizedWeight.from_state_dict(state).dequantize().tolist() == [[0.5, -1], [6, 8]]
 
 
+def test_layout_2_as_the_manual_describes_it_is_read():
+    def read(header, **tensors):
+        return QuantizedWeight.from_state_dict({"header": torch.tensor(header), **tensors})
+
+    ones, scales = torch.ones(129, 130), torch.tensor([[1.0, 2], [3, 4]])
+    blocks = read([2, 1, 129, 130, 128, 1, 1, 0, 0], data=ones.to(torch.float8_e4m3fn), scales=scales)
+    assert blocks.rounds_activations
+    assert torch.equal(blocks.dequantize()[127:, 127:129], scales)
+    groups = read([2, 0, 2, 128, 64, 0, 0, 0, 0], data=ones[:2, :128].char(), scales=scales)
+    assert torch.equal(groups.dequantize()[:, 63:65], scales.T)
+    data, bits = torch.zeros(1, 1, 64, 32, dtype=torch.int16), torch.tensor([[0x3F800002]], dtype=torch.int32)
+    data[0, 0, 0, 0] = 7
+    optional = {"low_bits": torch.tensor([[8]], dtype=torch.uint8), "order": torch.tensor([2, 0, 1], dtype=torch.int32)}
+    ordered = read([2, 2, 1, 3, 128, 0, 0, 2, 1], data=data, scales=bits.view(torch.float32), **optional)
+    assert torch.equal(ordered.dequantize(), torch.tensor([[-2, -2, 5]]) * (1 + 2.0**-20))
+
+
+@pytest.mark.parametrize("is_ordered", [False, True])
+@pytest.mark.parametrize("group_size", [32, 96, 128, 256, None])
+@pytest.mark.parametrize(
+    ("scheme", "low", "high"), [("int4", 0, 16), ("int4", -8, 8), ("int8", -64, 64), ("fp8", 0, 1)]
+)
+def test_codes_and_scales_are_packed_exactly(scheme, low, high, group_size, is_ordered):
+    torch.manual_seed(0)
+    g_idx = torch.arange(300) // (group_size or 300)
+    g_idx, shape = g_idx[torch.randperm(300)] if is_ordered else g_idx, (70, int(g_idx[-1]) + 1)
+    values = torch.randn(70, 300).to(torch.float8_e4m3fn) if scheme == "fp8" else torch.randint(low, high, (70, 300))
+    scales, zeros, x = torch.randn(shape), torch.randint(low, high, shape), torch.randn(3, 300)
+    w = QuantizedWeight.from_codes(values, scales, scheme, group_size, zeros=zeros, g_idx=g_idx)
+    expected = (values.float() - zeros[:, g_idx]) * scales[:, g_idx]
+    assert torch.equal(QuantizedWeight.from_state_dict(w.state_dict()).dequantize(), expected)
+    assert (quant_linear(x, w) - x @ expected.T).norm() < 1e-5 * (x @ expected.T).norm()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"codes": torch.full((2, 64), 16)}, "at most 16 values"),
+        ({"codes": torch.ones(2, 64)}, "an integer dtype"),
+        ({"scales": torch.ones(2, 3)}, r"scales of shape \[2, 2\]"),
+        ({"scales": torch.tensor(torch.nan)}, "NaN"),
+        ({"zeros": torch.tensor(0.5)}, "whole numbers"),
+        ({"group_size": 48}, "multiple of 32"),
+        ({"g_idx": torch.zeros(64)}, "each group 32 columns"),
+    ],
+)
+def test_codes_that_cannot_be_packed_are_explained(changes, message):
+    given = {"codes": torch.ones(2, 64).int(), "scales": torch.ones(2, 2), "scheme": "int4", "group_size": 32}
+    with pytest.raises(UsageError, match=message):
+        QuantizedWeight.from_codes(**given | changes)
+
+
 @pytest.mark.parametrize("how", SCHEMES, ids=str)
 def test_a_model_is_cast_saved_and_loaded_with_its_weights_intact(how, device):
     def model(w):

@@ -2,14 +2,16 @@
 
 import copy
 from importlib import import_module
+from inspect import getdoc
 from math import exp
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 import torch
 
 from tunedb.runtime import devices
-from tunedb_kernels import accelerate
+from tunedb_kernels import accelerate, from_pretrained
 
 from .results import print_table
 
@@ -18,25 +20,59 @@ SCHEMES = (None, "int8", "fp8", "int4_g32", "int4_g64", "int4")
 WINDOWS, LENGTH = 32, 512
 
 
+def _windows() -> torch.Tensor:
+    text = "\n\n".join(topics[name] for name in sorted(topics))
+    tokenizer = import_module("transformers").AutoTokenizer.from_pretrained(MODEL)
+    tokens: torch.Tensor = tokenizer(text, return_tensors="pt", verbose=False).input_ids[0]
+    return tokens.unfold(0, LENGTH, (len(tokens) - LENGTH) // (WINDOWS - 1))[:WINDOWS, None]
+
+
+def _read(model: Any, windows: torch.Tensor) -> tuple[float, torch.Tensor]:
+    """Its perplexity, and its likeliest tokens."""
+    outputs = (model(window, labels=window, use_cache=False) for window in windows.to(model.device))
+    losses, guesses = zip(*((output.loss.item(), output.logits.argmax(-1)) for output in outputs), strict=True)
+    return exp(sum(losses) / WINDOWS), torch.cat(guesses)
+
+
 @torch.no_grad()
 def perplexity(folder: Path) -> None:
     """SmolLM2-135M in float32, on 32 passages of 512 tokens from the language reference that comes with Python."""
     transformers, device = import_module("transformers"), devices.pick(None)
-    text = "\n\n".join(topics[name] for name in sorted(topics))
-    tokens = transformers.AutoTokenizer.from_pretrained(MODEL)(text, return_tensors="pt", verbose=False).input_ids[0]
-    windows = tokens.unfold(0, LENGTH, (len(tokens) - LENGTH) // (WINDOWS - 1))[:WINDOWS, None].to(device)
-    stock = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(device)
-
-    def read(model: torch.nn.Module) -> tuple[float, torch.Tensor]:
-        outputs = (model(window, labels=window, use_cache=False) for window in windows)
-        losses, guesses = zip(*((output.loss.item(), output.logits.argmax(-1)) for output in outputs), strict=True)
-        return exp(sum(losses) / WINDOWS), torch.cat(guesses)
-
-    base, expected = read(stock)
+    stock, windows = (
+        transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(device),
+        _windows(),
+    )
+    base, expected = _read(stock, windows)
     rows = [["stock", f"{base:.3f}", "", ""]]
     for scheme in SCHEMES:
         accelerate(model := copy.deepcopy(stock), scheme)
-        value, guesses = read(model)
+        value, guesses = _read(model, windows)
         same = (guesses == expected).float().mean()
         rows.append([scheme or "accelerated", f"{value:.3f}", f"{value / base:.3f}x", f"{same:.1%}"])
     print_table(["weights", "perplexity", "of stock's", "same likeliest token"], rows, 1)
+
+
+@torch.no_grad()
+def calibrated(folder: Path) -> None:
+    """The same model and text, from a checkpoint that GPTQModel calibrates and writes. Needs `pip install gptqmodel`.
+
+    It is int4 in groups of 64, with zero points and activation order. Both sides run in float32, on the CPU.
+    """
+    library, transformers = import_module("gptqmodel"), import_module("transformers")
+    if not (saved := folder / "calibrated").exists():
+        how = library.QuantizeConfig(bits=4, group_size=64, sym=False, desc_act=True, offload_to_disk=False)
+        model = library.GPTQModel.load(MODEL, how, device="cpu", dtype=torch.float16)
+        text = getdoc(import_module("pdb")), getdoc(import_module("difflib").SequenceMatcher), getdoc(torch.nn.LSTM)
+        model.quantize([*text])
+        model.save(str(saved))
+    loaded = library.GPTQModel.load(str(saved), device="cpu", backend="torch", dtype=torch.float16).model
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    for name, layer in loaded.named_modules():
+        if hasattr(layer, "dequantize_weight"):
+            theirs.get_submodule(name).weight.data = layer.dequantize_weight().t().float()
+    ours, windows = from_pretrained(saved, dtype=torch.float32), _windows()
+    (base, expected), (value, guesses) = _read(theirs, windows), _read(ours, windows)
+    same = (guesses == expected).float().mean()
+    print(
+        f"Perplexity {value:.4f}, against GPTQModel's {base:.4f}: {value / base:.5f}x. Same likeliest token: {same:.2%}"
+    )
