@@ -66,6 +66,13 @@ def test_the_models_examples_run(smol, capsys):
     assert "to time" in cli(*words, "--max-batch", 1, "--dry-run").stdout
 
 
+def test_the_quantised_examples_run(smol, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = names_after("docs/quantised.md")
+    assert names["model"].model.layers[29].mlp.up_proj.weight.scheme == "int8"
+    assert names["y"].shape == (5, 64)
+
+
 def test_the_example_op_is_tuned_and_served():
     [words] = commands("docs/declaring.md")
     cli(*words, cwd=ROOT)
