@@ -115,7 +115,7 @@ def compressed(folder: Path, preset: str, **changes: Any) -> Any:
     scheme.weights = scheme.weights.model_copy(update=changes)
     tools.apply_quantization_config(model, tools.QuantizationConfig(config_groups={"all": scheme}, ignore=["lm_head"]))
     for _, layer in _linears(model):
-        (rows, columns), (n, k) = (*layer.weight_scale.shape, 1)[:2], layer.weight.shape
+        (rows, columns), (n, k) = (*layer.get_parameter("weight_scale").shape, 1)[:2], layer.weight.shape
         parts = layer.weight.data.view(rows, n // rows, columns, k // columns)
         found = tools.utils.calculate_qparams(parts.amin((1, 3)), parts.amax((1, 3)), scheme.weights)
         for name, value in zip(
