@@ -14,7 +14,9 @@ check() {
 }
 
 marked() {
-    "$python" -m pytest --quiet -m release
+    TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES= "$python" -m pytest --quiet -m "release and interpretable"
+    local interpreted=$?
+    "$python" -m pytest --quiet -m release && return $interpreted
 }
 
 newest_torch() {

@@ -16,6 +16,7 @@ assert "tunedb" not in sys.modules
 """
 
 
+@pytest.mark.release
 def test_a_package_is_tuned_as_it_is_built_and_runs_without_tunedb(device, db, tmp_path):
     [example] = re.findall(r"```python\n([^`]*aoti_compile[^`]*)```", (TESTS.parent / "docs/compile.md").read_text())
     dtype = "torch.bfloat16" if device == "cuda" else "torch.float32"

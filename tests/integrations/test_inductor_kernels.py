@@ -198,6 +198,7 @@ def test_a_training_step_is_tuned_forward_and_backward_and_the_random_state_is_l
     assert tunedb.stats() == {}
 
 
+@pytest.mark.release
 def test_a_program_is_tuned_unmodified_and_every_command_reads_its_rows(db, tmp_path):
     program = "import inductor_helpers as h, torch; h.interpret(); "
     program += f"torch.compile(lambda x: x * 2 + 1)(torch.ones(2048, device='{DEVICE}'))"

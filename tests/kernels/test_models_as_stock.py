@@ -139,7 +139,7 @@ def test_the_activation_is_the_modules_and_not_the_configs():
     model = plain_llama()
     layer(model).mlp.act_fn = nn.GELU("tanh")
     assert accelerate(model).replaced["model.layers.1.mlp"] == "gated_linear"
-    assert [block.mlp._activation() for block in model.model.layers] == ["silu", "gelu_tanh"]
+    assert [block.mlp.fused_activation() for block in model.model.layers] == ["silu", "gelu_tanh"]
 
 
 def test_library_code_that_computes_something_else_is_caught_by_the_probe(monkeypatch):

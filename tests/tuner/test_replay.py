@@ -141,6 +141,7 @@ def test_shards_and_a_budget_split_a_recording_and_a_name_narrows_it(recording, 
     assert tunedb.tune(["copied", "described"], **options, budget="1h").timed in (2, 3)
 
 
+@pytest.mark.release
 def test_a_cluster_of_its_own_is_sent_the_calls_their_code_and_a_budget(recording, db, tmp_path):
     pytest.importorskip("ray")
     words = "tune", "own", "copied", "--replay", recording[0], "--db", db, "--ray", "local", "--budget", "1h"
