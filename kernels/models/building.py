@@ -12,6 +12,7 @@ from tunedb import UsageError
 
 from ..checkpoints.config import Quantization
 from ..quant.weights import blank
+from ..tensors import cdiv
 from .converting import sizes_of
 from .modules import TunedExperts
 from .proof import Unproven
@@ -25,8 +26,8 @@ def built(fields: Mapping[str, Any], dtype: str, ranks: int) -> Any:
         config, quantization = without_quantization(transformers.AutoConfig.for_model(**fields))
         with torch.device("meta"):
             kind = model_class(config)
-            model = getattr(kind, "from_config", None) or kind._from_config
-            model = model(config, dtype=getattr(torch, dtype))
+            build = getattr(kind, "from_config", None) or kind._from_config
+            model = build(config, dtype=getattr(torch, dtype))
     except UsageError:
         raise
     except Exception as error:  # its errors have no common class
@@ -61,7 +62,7 @@ def _divide(model: Any, ranks: int) -> None:
             is_replicated = owner.endswith(("k_proj", "v_proj")) and ranks % heads == 0
             is_head = module is model.get_output_embeddings()
             size = shape[axis]
-            shape[axis] = size // heads if is_replicated else -(-size // ranks) if is_head else share(name, size)
+            shape[axis] = size // heads if is_replicated else cdiv(size, ranks) if is_head else share(name, size)
             setattr(module, own, nn.Parameter(parameter.new_empty(shape)))
 
 

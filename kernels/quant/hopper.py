@@ -29,7 +29,7 @@ from ..gemm.widening import widen
 from ..primitives import locate
 from ..tensors import cdiv, dense, row_stride
 from ..warp_groups import ROWS, await_turn, barrier, give_turn, load_tile, new_barriers, next_slot, store_tile, sums
-from .packed import form_of, unpack_tile
+from .packed import form_of, staged_bytes, unpack_tile
 from .packing import TILE_K, WORDS
 
 BAND = gl.constexpr(16)  # tiles of x that stay in the L2 while the weights go by
@@ -207,7 +207,7 @@ CONFIGS = tunedb.space(
 
 def _slots(problem: Problem, config: Config, target: Target) -> int:
     """As many as fit beside the results, up to 8."""
-    slot = TILE_K * (2 * config["BLOCK_M"] + config["BLOCK_N"] // (2 if form_of(problem).scheme == "int4" else 1))
+    slot = staged_bytes(form_of(problem), config["BLOCK_M"], config["BLOCK_N"], TILE_K, 1)
     return int(min(8, ((target.shared_memory or 0) - 1024 - 256 * config["BLOCK_M"]) // slot))
 
 

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 import tunedb
 from tunedb_kernels import accelerate, from_pretrained
 from tunedb_kernels.moe.experts import uneven_routing
+from tunedb_kernels.tensors import cdiv
 
 from . import model
 from .gemm import LARGEST, MODELS, sized, title
@@ -71,7 +72,7 @@ def eight_bit(folder: Path) -> None:
     """Block fp8 and int8 with 8-bit activations. Our time includes rounding x; that of `_scaled_mm` does not."""
 
     def peer(shape: Shape, sets: Operands) -> dict[str, Any]:
-        rows, k = -(-shape["M"] // 4) * 4, shape["K"]
+        rows, k = cdiv(shape["M"], 4) * 4, shape["K"]
         x_scales = torch.ones(k // 128, rows, device="cuda").t()
         rounded = [
             (x.new_empty(rows, k).normal_().to(w.dtype), w.t(), x_scales, s.t()) for x, w, s, *_ in sets if s.ndim == 2
