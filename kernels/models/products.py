@@ -25,11 +25,11 @@ def products_of(model: Any, dtype: str) -> Iterator[Product]:
     fused, top_k = set(), None
     for layer in model.modules():
         top_k = getattr(getattr(layer, "config", None), "num_experts_per_tok", top_k)
-        if isinstance(layer, TunedMLP):
+        if isinstance(layer, TunedMLP) and (activation := layer.fused_activation()):
             gate: Any = layer.gate_proj
             op, shape = _linear(gate, dtype)
             shape.pop("bias", None)
-            shape["activation"] = layer.fused_activation()
+            shape["activation"] = activation
             yield Product(layer, str(gate.weight.device), op.replace("linear", "gated_linear"), shape)
             # Packed ones may still be multiplied one by one.
             fused |= {gate, layer.up_proj} if isinstance(gate, TunedLinear) else set()

@@ -89,6 +89,12 @@ def test_any_architectures_workload_is_derived(family, monkeypatch):
     assert_derived(called, config.to_dict(), dtype="float32", quantize="int8")
 
 
+def test_a_built_model_takes_a_dtypes_short_name():
+    config = models.read_config(FOLDER / "w8a8")
+    short, full = (models.workload_of(config, models.Serving(dtype=name)) for name in ("bf16", "bfloat16"))
+    assert short == full
+
+
 def assert_derived(called, config, **how):
     lines = workload.read(models.workload_of(config, models.Serving(**how, max_batch=1, max_context=16)))
     derived = workload.to_tune(workload.entry_of(line, registry.spec) for line in lines)

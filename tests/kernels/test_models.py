@@ -190,6 +190,15 @@ def test_the_warm_up_covers_every_binary_that_generating_needs_on_an_h100(family
     assert needed <= {binary for case in cases for binary in case.binaries(choice(case.op, case.problem), target)}
 
 
+def test_a_feed_forward_with_a_hook_on_its_activation_is_warmed_up_unfused():
+    model = build("qwen3", num_hidden_layers=1)
+    model.model.layers[0].mlp.act_fn.register_forward_hook(lambda *_: None)
+    accelerate(model)
+    [lines] = warm_up.calls_by_device(model, ()).values()
+    assert {line["op"] for line in lines} == {"linear"}
+    assert (96, 64) in {(line["shape"]["N"], line["shape"]["K"]) for line in lines}
+
+
 @pytest.mark.gpu
 def test_after_accelerate_no_call_compiles():
     accelerate(model := build("qwen3", "cuda", torch.bfloat16, hidden_size=256, head_dim=128))

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..core import registry, settings
 from ..core.errors import TunedbError, UsageError
+from ..core.shapes import dtype_of
 from . import workload
 
 MAX_BYTES = 1 << 20
@@ -81,4 +82,5 @@ def workload_of(config: Mapping[str, Any], serving: Serving) -> list[dict[str, A
             f"the model's type is {family!r}, from which nothing can be derived. "
             "Run `tunedb record -o FILE -- COMMAND`, and tune with --workload FILE"
         )
-    return list(entry.load()(config, **asdict(serving)))
+    dtype = dtype_of(serving.dtype) or serving.dtype
+    return list(entry.load()(config, **asdict(replace(serving, dtype=dtype))))
