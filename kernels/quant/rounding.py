@@ -70,22 +70,21 @@ def can_round(problem: Problem, target: Target) -> bool:
 
 
 def suits_blocks(problem: Problem, config: Config, target: Target) -> bool:
-    """cuBLAS has such products on Hopper alone, from CUDA 12.9."""
+    """cuBLAS has such products on Hopper alone, from CUDA 12.9. It takes the blocks along K four at a time."""
     version = [int(part) for part in (target.runtime or "CUDA 13.0").removeprefix("CUDA ").split(".") if part.isdigit()]
     is_there = target.arch == "sm_90" and version >= [12, 9] and problem["layout"] == "rows"
-    in_blocks = problem["weights"] == "fp8_block" and problem["N"] % BLOCK == problem["K"] % BLOCK == 0
+    in_blocks = problem["weights"] == "fp8_block" and problem["N"] % BLOCK == problem["K"] % (4 * BLOCK) == 0
     return bool(is_there and in_blocks and problem["round_x"] and indexable(problem))
 
 
 def multiply_blocks(plan: Plan, product: Product) -> Tensor:
-    """cuBLAS wants the rows of x, and the blocks along K, in multiples of four."""
+    """cuBLAS wants the rows of x in multiples of four."""
     (m, n, k), w_scale = (plan.problem[size] for size in "MNK"), product.w_scale
     rows, blocks = cdiv(m, 4) * 4, k // BLOCK
     codes, scales = plan.empty((rows, k), FP8), plan.empty((blocks, rows), torch.float32)
     _rounded(plan, product.x, codes, scales, BLOCK, 16)
-    if w_scale is not None and (blocks % 4 or not w_scale.is_contiguous() or w_scale.storage_offset()):
-        w_scale = plan.empty((n // BLOCK, cdiv(blocks, 4) * 4), torch.float32)[:, :blocks]
-        plan.call(Tensor.copy_, w_scale, product.w_scale)
+    if w_scale is not None and (not w_scale.is_contiguous() or w_scale.storage_offset()):
+        w_scale = copied(plan, w_scale)
     padded = plan.empty((rows, n), product.dtype)
     operands = codes, product.w.t(), scales.t(), w_scale.t()  # type: ignore[union-attr]
     plan.call(adapter.scaled_mm, *operands, out_dtype=product.dtype, out=padded)

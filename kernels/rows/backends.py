@@ -113,7 +113,8 @@ def _one_pass(plan: Plan, config: Config, named: dict[str, Any]) -> None:
 
 
 def _fits_two_passes(m: int, n: int, config: Config, target: Target) -> bool:
-    return bool(n > config["BLOCK"] and config["num_warps"] * _lanes(target) <= MAX_THREADS)
+    """On ragged rows its loads are narrow, so its win on the other rows of their bucket would be a loss."""
+    return bool(n > config["BLOCK"] and n % 4 == 0 and config["num_warps"] * _lanes(target) <= MAX_THREADS)
 
 
 def _two_passes(plan: Plan, config: Config, named: dict[str, Any]) -> None:

@@ -55,9 +55,9 @@ def test_151936_columns(candidate):
 
 def test_the_tuned_gradient_of_softmax_agrees_with_finite_differences(db):
     for op in ("softmax", "softmax_backward"):
-        store_for(registry.load(op), db, "M=3,N=130,dtype=fp32", {ONE_PASS: 1.0}, "cuda")
+        store_for(registry.load(op), db, "M=3,N=132,dtype=fp32", {ONE_PASS: 1.0}, "cuda")
     tunedb.configure(db=db)
-    x = random(3, 130, dtype=torch.float32).requires_grad_()
+    x = random(3, 132, dtype=torch.float32).requires_grad_()
     with pytest.warns(UserWarning, match="not a double precision"):
         assert torch.autograd.gradcheck(softmax, x, eps=1e-2, atol=1e-5, rtol=1e-2)
     assert tunedb.stats()["softmax_backward"]["exact"]

@@ -47,7 +47,7 @@ ROUNDING += [(Candidate("cublaslt"), "fp8"), (Candidate("cublaslt_blocks"), "fp8
 def test_rounding_x_loses_only_what_8_bits_must(candidate, form):
     if GPU and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs Hopper")
-    w, x, bias = weight(form, 256, 384), random(3, 7, 384), random(256)
+    w, x, bias = weight(form, 256, 512), random(3, 7, 512), random(256)
     x[0, 1], x[0, 2] = 0, x[0, 2] * 100
 
     def product():
@@ -58,7 +58,7 @@ def test_rounding_x_loses_only_what_8_bits_must(candidate, form):
     limit = 0.015 if form == "int8" else 0.04 if GPU else 0.2
     assert ((product() - exact).norm(dim=-1) <= limit * exact.norm(dim=-1)).all()
     x[0, 2] = x[0, 3]
-    rounding.make_exact(x.view(-1, 384), w.form)
+    rounding.make_exact(x.view(-1, 512), w.form)
     assert_close(product(), truths.quant_linear(x, w, bias), HALF, 4)
     x[1, 1, 5] = torch.nan
     assert product().isnan().all(-1).nonzero().tolist() == [[1, 1]]

@@ -351,3 +351,10 @@ def test_the_designs_example_is_served_by_the_shipped_seed():
     choice = Database().lookup("linear", {"M": 24, "N": 4096, "K": 4096, "dtype": "bfloat16"}, gpu="H100")
     assert (choice.match, "source" in choice.stale) == ("bucket", False)
     assert Candidate.of(choice.backend, choice.config) in linear.backends["triton_split_k"].configs
+
+
+@pytest.mark.parametrize("k", [128, 256, 384])
+def test_where_the_shortlist_is_illegal_a_candidate_far_behind_the_default_does_not_serve(k):
+    registry.load("quant_linear")
+    shape = {"M": 4, "N": 768, "K": k, "dtype": "bfloat16", "weights": "int4_g128"}
+    assert Catalog(TESTS.parent / "seeds/h100-sxm.db").lookup("quant_linear", shape, "H100").backend != "cublas"

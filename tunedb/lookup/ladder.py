@@ -31,6 +31,8 @@ from .ranking import passed, standings
 if TYPE_CHECKING:
     from .interpolation import Interpolator, Prediction
 
+FAR_BEHIND = 2  # a time over the default's
+
 
 class Offer(NamedTuple):
     """A choice, and the tunings behind it."""
@@ -207,12 +209,19 @@ class Ladder:
                 rows = [table.rows[candidate] for table in map(self.standings, neighbours) if candidate in table.rows]
                 roams = self._spec.backends.get(candidate.backend, BackendSpec()).interpolate
                 usable = roams and all(passed(row) and self._fits(row) for row in rows)
+                usable = usable and (bool(self._overrides) or not self._far_behind_default(candidate, neighbours))
                 stale = self._staleness(neighbours, rows) + ["traits"] * borrowed
                 known[candidate] = (
                     Offer(candidate, "nearest", stale, None, neighbours, gains.get(candidate)) if usable else None
                 )
             if offer := known[candidate]:
                 yield offer
+
+    def _far_behind_default(self, candidate: Candidate, neighbours: Sequence[Tuning]) -> bool:
+        """Then the default is the better guess, should all that lead it be illegal here. A ban may leave no other."""
+        tables = [(self.standings(tuning).times, tuning.default) for tuning in neighbours]
+        ratios = [us[candidate] / us[default] for us, default in tables if default in us and candidate in us]
+        return min(ratios, default=0) > FAR_BEHIND
 
     def _prediction(self, bucket: Sizes, without: Sizes | None) -> tuple["Prediction", dict[Candidate, Offer | None]]:
         return self._interpolator.predict(bucket, without), {}
