@@ -10,7 +10,7 @@ import pytest
 from helpers import GEMM, H100, TESTS, VENDOR, new_run, shape, store, tiled
 
 from tunedb import Database, UsageError
-from tunedb.core import hardware
+from tunedb.core import hardware, registry
 from tunedb.core.records import BackendSpec, Candidate
 from tunedb.core.shapes import problem_of
 from tunedb.lookup import buckets, overrides
