@@ -13,6 +13,7 @@ if __name__ == "kernels":
 else:
     from .attention.attention import attention
     from .attention.decode_attention import decode_attention
+    from .attention.varlen_attention import varlen_attention
     from .gemm.gated_linear import gated_linear
     from .gemm.linear import linear
     from .gemm.matmul import matmul
@@ -38,4 +39,5 @@ __all__ = [
     "quantize",
     "rms_norm",
     "softmax",
+    "varlen_attention",
 ]

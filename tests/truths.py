@@ -122,3 +122,15 @@ def packed(name, n, k, **options):
         return QuantizedWeight.from_codes(torch.randint(-128, 128, (n, k)), scales / 74, scheme, size, **options)
     zeros = torch.randint(16, scales.shape)
     return QuantizedWeight.from_codes(torch.randint(16, (n, k)), scales / 6, scheme, size, zeros=zeros, **options)
+
+
+def one_sequence(q, k, v, left=None, right=None, softcap=None, sinks=None, scale=None):
+    """Of q, [L, Hq, D], whose last query stands at the last of k and v, [S, Hkv, D]. With the log-sum-exp."""
+    q, k, v = (x.double().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (q, k, v))
+    scores = torch.einsum("lhd,shd->hls", q, k) * (q.shape[2] ** -0.5 if scale is None else scale)
+    scores, seen = softcap * torch.tanh(scores / softcap) if softcap else scores, q.new_ones(len(q), len(k))
+    seen = seen if right is None else seen.tril(len(k) - len(q) + right)
+    seen = seen if left is None else seen.triu(len(k) - len(q) - left)
+    powers = scores.exp() * seen
+    totals = powers.sum(2) + (0 if sinks is None else sinks.double().exp()[:, None])
+    return torch.einsum("hls,shd->lhd", powers / totals.clamp_min(1e-300)[..., None], v), totals.log()

@@ -31,8 +31,8 @@ class Attention(NamedTuple):
     scale: float
 
 
-def require_heads(op: str, q: Tensor, k: Tensor, v: Tensor) -> None:
-    if q.dtype not in DTYPES or not q.dtype == k.dtype == v.dtype:
+def require_heads(op: str, q: Tensor, k: Tensor, v: Tensor, cache_type: torch.dtype | None = None) -> None:
+    if q.dtype not in DTYPES or not (cache_type or q.dtype) == k.dtype == v.dtype:
         got = ", ".join(str(tensor.dtype) for tensor in (q, k, v))
         raise UsageError(f"{op} needs q, k and v in one dtype, of bfloat16, float16 and float32; got {got}")
     if q.shape[-1] not in HEAD_SIZES:
@@ -41,6 +41,16 @@ def require_heads(op: str, q: Tensor, k: Tensor, v: Tensor) -> None:
         raise UsageError(
             f"{op} needs the query heads to be a multiple of the key heads; got {q.shape[1]} and {k.shape[1]}"
         )
+
+
+def require_numbers(op: str, count: int, **tensors: Tensor | None) -> None:
+    for name, tensor in tensors.items():
+        dims = 1 + (name == "block_table")
+        if tensor is not None and (
+            tensor.ndim != dims or len(tensor) != count or tensor.dtype not in (torch.int32, torch.int64)
+        ):
+            wanted, got = f"[{count}{', pages' * (dims - 1)}]", f"{[*tensor.shape]} in {tensor.dtype}"
+            raise UsageError(f"{op} needs {name} of shape {wanted}, in int32 or int64; got {got}")
 
 
 def aligned(tensor: Tensor) -> bool:

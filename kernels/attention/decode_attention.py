@@ -8,28 +8,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import tunedb
-from tunedb import Config, Plan, Problem, Target, UsageError
+from tunedb import Config, Plan, Problem, UsageError
 
 from ..checking import random, tolerance
-from ..tensors import DTYPES, HALVES, MAX_SIZE, cdiv
-from . import split_kv
-from .call import HEAD_SIZES, aligned, padded, require_heads, with_positive_scale
-from .split_kv import Decode
-
-MAX_SPLITS = 128
-MAX_KEYS = 2**27  # so that a count of blocks times one of splits stays in int32
-GROUP_ROWS = 16  # the least that a matrix unit takes
+from ..tensors import DTYPES, HALVES, cdiv
+from . import split_kv, varlen_attention
+from .call import HEAD_SIZES, aligned, require_heads, require_numbers, with_positive_scale
+from .ragged import MAX_KEYS, Ragged, mixed_lengths
 
 
-def _problem(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    lengths: Tensor | None,
-    block_table: Tensor | None,
-    starts: Tensor | None,
-    scale: float | None,
-) -> dict[str, Any]:
+def _require_shapes(q: Tensor, k: Tensor, v: Tensor, block_table: Tensor | None) -> None:
     one_token = q.ndim == 3 or (q.ndim == 4 and q.shape[2] == 1)
     if (
         not one_token
@@ -43,13 +31,20 @@ def _problem(
             "decode_attention needs q of shape [B, Hq, D] or [B, Hq, 1, D], and k and v of shape [B, Hkv, S, D], "
             f"or with a block_table [pages, Hkv, page, D]; got {got}"
         )
+
+
+def _problem(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    lengths: Tensor | None,
+    block_table: Tensor | None,
+    starts: Tensor | None,
+    scale: float | None,
+) -> dict[str, Any]:
+    _require_shapes(q, k, v, block_table)
     require_heads("decode_attention", q, k, v)
-    for name, tensor, dims in (("lengths", lengths, 1), ("starts", starts, 1), ("block_table", block_table, 2)):
-        if tensor is not None and (
-            tensor.ndim != dims or len(tensor) != len(q) or tensor.dtype not in (torch.int32, torch.int64)
-        ):
-            wanted, got = f"[{len(q)}{', pages' * (dims - 1)}]", f"{[*tensor.shape]} in {tensor.dtype}"
-            raise UsageError(f"decode_attention needs {name} of shape {wanted}, in int32 or int64; got {got}")
+    require_numbers("decode_attention", len(q), lengths=lengths, starts=starts, block_table=block_table)
     keys = k.shape[2] * (1 if block_table is None else block_table.shape[1] * bool(len(k)))
     if keys > MAX_KEYS:
         raise UsageError(f"decode_attention takes at most {MAX_KEYS:,} keys a sequence; got room for {keys:,}")
@@ -66,7 +61,7 @@ def _problem(
 
 
 def _inputs(problem: Problem, device: torch.device) -> tuple[Any, ...]:
-    """Every sequence is all but full. Pages are in a random order, and hold each token's heads side by side."""
+    """Lengths are mixed. Pages are in a random order, and hold each token's heads side by side."""
     batch, heads, keys, page, size = (problem[name] for name in ("B", "Hkv", "S", "page", "D"))
     if device.type == "meta" and type(page) is int and page > 0:  # a warm-up asks for any size in a range
         keys = cdiv(keys, page) * page
@@ -86,7 +81,7 @@ def _inputs(problem: Problem, device: torch.device) -> tuple[Any, ...]:
         for _ in "kv"
     )
     if device.type != "meta":
-        lengths.fill_(keys)[1:].random_(max(1, keys - 3), keys + 1)
+        lengths.copy_(torch.tensor(mixed_lengths(batch, keys)))
         starts.zero_()
         if table is not None:
             table.view(-1).copy_(torch.randperm(len(k), device=device))
@@ -150,13 +145,35 @@ def decode_attention(
     *,
     starts: Tensor | None = None,
     scale: float | None = None,
-) -> Tensor:
+    window: int | None = None,
+    softcap: float = 0.0,
+    sinks: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    return_softmax_lse: bool = False,
+) -> Any:
     """Attention of q, [B, Hq, D] or [B, Hq, 1, D], over caches k and v of shape [B, Hkv, S, D]; shaped as q.
 
     Sequence b sees the keys from `starts[b]` up to `lengths[b]`; by default, all. With a `block_table` of shape
     [B, pages a sequence], the caches are [pages, Hkv, page, D]. A sequence that sees no key gives zeros.
+
+    With a `window` it sees at most so many of its last keys. The other options, and a cache in float8_e4m3fn, are as
+    in `varlen_attention`, whose op serves such calls. The log-sum-exp is [B, Hq].
     """
-    return op(q, k, v, lengths, block_table, starts, scale)  # type: ignore[no-any-return]
+    is_plain = window is sinks is k_descale is v_descale is None and not (softcap or return_softmax_lse)
+    if is_plain and k.dtype is not varlen_attention.FP8:
+        return op(q, k, v, lengths, block_table, starts, scale)
+    _require_shapes(q, k, v, block_table)
+    if window is not None and window < 1:
+        raise UsageError(f"decode_attention needs a window of at least one key, or None; got {window}")
+    room = k.shape[2] * (1 if block_table is None else block_table.shape[1])
+    heads, where = (
+        (q if q.ndim == 3 else q[:, :, 0], k.transpose(1, 2), v.transpose(1, 2)),
+        (lengths, block_table, starts),
+    )
+    options = scale, (window or 0) - 1, 0, float(softcap), sinks, k_descale, v_descale
+    out, lse = varlen_attention.op(*heads, None, None, *where, 1, room, *options)
+    return (out.view(q.shape), lse.T) if return_softmax_lse else out.view(q.shape)
 
 
 @op.backend("zeros", constraint=lambda problem, *_: not problem.work, devices=["cuda", "cpu"])
@@ -167,44 +184,6 @@ def _zeros(plan: Plan, config: Config, q: Tensor, *_: Any) -> Tensor:
 @op.backend("sdpa", constraint=lambda problem, *_: problem.work > 0, devices=["cpu"], default=True, vendor=True)
 def _stock(plan: Plan, config: Config, *args: Any) -> Tensor:
     return plan.call(_by_sdpa, *args)
-
-
-def _staged(problem: Problem, config: Config) -> int:
-    width = 4 if problem["dtype"] == "float32" else 2
-    rows = 2 * config["BLOCK_S"] * max(1, config["num_stages"] - 1) + 2 * GROUP_ROWS
-    return int(rows * padded(problem["D"]) * width)
-
-
-def _programs(rows: int, problem: Problem) -> int:
-    return int(problem["B"] * problem["Hkv"] * cdiv(problem["Hq"] // problem["Hkv"], rows))
-
-
-def splits_for(rows: int, problem: Problem, config: Config, target: Target) -> int:
-    """The config's split count, or if that is 0, the one that ends soonest by a simple model.
-
-    A partly filled wave of programs takes as long as a full one, and a program as long as its blocks and one more.
-    """
-    blocks = cdiv(problem["S"], config["BLOCK_S"])
-    if config["SPLITS"]:
-        return int(config["SPLITS"])
-    resident = max(1, min((target.shared_memory or 0) // _staged(problem, config), 8 // config["num_warps"]))
-    wave, programs = resident * (target.sm_count or 4), _programs(rows, problem)
-    counts = range(1, max(1, min(blocks, MAX_SPLITS, cdiv(4 * wave, programs))) + 1)
-    return min(counts, key=lambda splits: cdiv(programs * splits, wave) * (cdiv(blocks, splits) + 1))
-
-
-def _legal(rows: int, problem: Problem, config: Config, target: Target) -> bool:
-    """A split count must give between a few programs and a few waves; the largest block, work for every SM."""
-    if not problem.work or problem["B"] * problem["Hq"] > MAX_SIZE or problem["Hq"] % problem["Hkv"]:
-        return False
-    programs, blocks, sms = _programs(rows, problem), cdiv(problem["S"], config["BLOCK_S"]), target.sm_count or 1
-    splits, held = config["SPLITS"], config["BLOCK_S"] * padded(problem["D"]) // (32 * config["num_warps"])
-    sensible = not splits or (splits <= blocks and min(sms // 4, blocks) <= programs * splits <= max(8 * sms, programs))
-    fits = _staged(problem, config) <= (target.shared_memory or 2**20) and held <= (32 if rows == 1 else 128)
-    if problem["layout"] == "strided":  # narrow loads go through registers, which a larger block would spill
-        fits = fits and config["BLOCK_S"] * padded(problem["D"]) <= 4096
-    useful = rows > 1 or problem["Hq"] <= 4 * problem["Hkv"]
-    return sensible and fits and useful and (config["BLOCK_S"] < 128 or programs * blocks >= sms)
 
 
 def _build(
@@ -221,20 +200,14 @@ def _build(
 ) -> Tensor:
     out = plan.empty(q.shape, q.dtype)
     q, scale = with_positive_scale(plan, q, scale)
-    call = Decode(q if q.ndim == 3 else q[:, :, 0], k, v, lengths, block_table, starts, scale)
-    split_kv.launch(plan, config, call, out, rows, splits_for(rows, plan.problem, config, plan.target))
+    call = Ragged(q if q.ndim == 3 else q[:, :, 0], k, v, lengths, block_table, starts, scale)
+    split_kv.launch(plan, config, call.made_dense(plan), out, rows=rows)
     return out
 
 
-def _space(*tiles: tuple[int, int, int]) -> list[dict[str, int]]:
-    return [
-        {"BLOCK_S": block, "SPLITS": splits, "num_warps": warps, "num_stages": stages}
-        for splits in (0, 1, 2, 3, 4, 6, 8, 16, 32, 64, MAX_SPLITS)
-        for block, warps, stages in tiles
-    ]
-
-
-_TILED = _space((128, 4, 3), (64, 4, 3), (64, 4, 4), (128, 4, 2), (32, 2, 3), (16, 2, 2))
-_VECTOR = _space((32, 8, 1), (16, 4, 1))
-op.backend("triton", configs=_TILED, constraint=partial(_legal, GROUP_ROWS), default=True)(partial(_build, GROUP_ROWS))
-op.backend("triton_vector", configs=_VECTOR, constraint=partial(_legal, 1))(partial(_build, 1))
+for _name, _rows, _configs in (
+    ("triton", split_kv.GROUP_ROWS, split_kv.CONFIGS),
+    ("triton_vector", 1, split_kv.space((32, 8, 1), (16, 4, 1))),
+):
+    _register = op.backend(_name, configs=_configs, constraint=partial(split_kv.legal, _rows), default=_rows > 1)
+    _register(partial(_build, _rows))

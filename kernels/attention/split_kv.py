@@ -1,6 +1,8 @@
-"""Attention of one query a sequence over a cache. Programs share the keys, and a second kernel merges their results."""
+"""Attention of a few queries a sequence over a cache. Programs share the keys, and a second kernel merges the shares.
 
-from typing import NamedTuple
+The blocks of keys of SEQS sequences are laid end to end, and cut into equal stretches, one for each program. So no
+length matters but their sum. Program p leaves its share of the sequence s in slot p + s, which no other pair has.
+"""
 
 import torch
 import triton
@@ -8,228 +10,333 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from tunedb import Config, Plan
+from tunedb import Config, Plan, Problem, Target
 
-from ..primitives import prefetch
-from ..targets import is_sm90, overlapped
-from ..tensors import cdiv, dense, power_of_two
-from .call import alignment, hinted, padded, strides_of
+from ..primitives import prefetch, settled
+from ..tensors import MAX_SIZE, cdiv, power_of_two
+from .call import padded
 from .online import FLOOR, inverse, weigh
+from .ragged import EXTENTS, OPERANDS, Ragged, cache_strides, extent, fetch, find, vectors
+from .scores import first_sums, log_of, prepared, scale_of, scored
 
+MAX_SPLITS = 128
+GROUP_ROWS = 16  # the least that a matrix unit takes
+POOLS = 64, 512  # sequences whose keys are shared out together; the first is for batches that it holds
 _AHEAD = tl.constexpr(64)  # keys that are requested before the kernel that precedes this one has ended
 
 
-class Decode(NamedTuple):
-    """q is [B, Hq, D]. k and v are [B, Hkv, S, D], or with a `table` [pages, Hkv, page, D]."""
-
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    lengths: Tensor | None
-    table: Tensor | None
-    starts: Tensor | None
-    scale: float  # as in `Attention`
+@triton.jit
+def _blocks(found: tl.tensor, few: tl.tensor, BLOCK_S: tl.constexpr) -> tl.tensor:
+    """A sequence with no key has a block, so that something writes its zeros. One with many queries is not ours."""
+    _, count, start, end = found
+    return tl.where((count > 0) & (count <= few), tl.maximum(tl.cdiv(end - start, BLOCK_S), 1), 0)
 
 
 @triton.jit
-def _share(
-    lengths: tl.tensor, starts: tl.tensor, batch: tl.tensor, S: tl.tensor, BLOCK_S: tl.constexpr
-) -> tuple[tl.tensor, ...]:
-    """This program's first key, and the one after its last. The lengths are read here, so a graph follows them."""
-    start, end = 0, S
-    if lengths is not None:
-        end = tl.minimum(tl.maximum(tl.load(lengths + batch, volatile=True), 0), S).to(tl.int32)
-    if starts is not None:
-        start = tl.minimum(tl.maximum(tl.load(starts + batch, volatile=True), 0), end).to(tl.int32)
-    blocks, split, splits = tl.cdiv(end - start, BLOCK_S), tl.program_id(1), tl.num_programs(1)
-    first, last = split * blocks // splits, (split + 1) * blocks // splits
-    return start + first * BLOCK_S, tl.minimum(start + last * BLOCK_S, end)
+def _stretch(program: tl.tensor, blocks: tl.tensor, programs: tl.tensor) -> tl.tensor:
+    """Where a program's stretch begins. The first programs take a block more than the others."""
+    return program * (blocks // programs) + tl.minimum(program, blocks % programs)
 
 
 @triton.jit
-def _find(
-    table: tl.tensor,
-    batch: tl.tensor,
-    keys: tl.tensor,
-    end: tl.tensor,
-    pages: tl.tensor,
-    PAGE: tl.constexpr,
-    EARLY: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
-    """Each key's index along the cache's first and third dimensions, and whether it is there."""
-    if table is None:
-        outer, inner, there = batch, keys, keys < end
-    else:
-        outer = tl.load(table + keys // PAGE, keys < end, 0, volatile=EARLY)
-        inner, there = keys % PAGE, (keys < end) & (outer >= 0) & (outer < pages)
-    return outer.to(tl.int64), inner.to(tl.int64), there
+def _owner(block: tl.tensor, blocks: tl.tensor, programs: tl.tensor) -> tl.tensor:
+    each, longer = blocks // programs, blocks % programs
+    return tl.where(block < longer * (each + 1), block // (each + 1), (block - longer) // tl.maximum(each, 1))
 
 
-@triton.jit
-def _vectors(cache: tl.tensor, strides: tl.tensor, outer: tl.tensor, inner: tl.tensor, dims: tl.tensor) -> tl.tensor:
-    return cache + (outer * strides[0] + inner * strides[2])[:, None] + dims[None, :] * strides[3]
-
-
-@triton.jit(do_not_specialize=["kv_heads", "group", "S", "pages", "table_row"])
+@triton.jit(do_not_specialize=[*EXTENTS, *OPERANDS, "few"])
 def attend_to_share(
     q: tl.tensor,
     k: tl.tensor,
     v: tl.tensor,
+    tops: tl.tensor,
+    offsets: tl.tensor,
     lengths: tl.tensor,
     starts: tl.tensor,
     table: tl.tensor,
+    sinks: tl.tensor,
+    k_scale: tl.tensor,
+    v_scale: tl.tensor,
     out: tl.tensor,
+    lse: tl.tensor,
     shares: tl.tensor,
     logs: tl.tensor,
     q_strides: tl.tensor,
     k_strides: tl.tensor,
     v_strides: tl.tensor,
+    scale_strides: tl.tensor,
+    B: tl.tensor,
+    T: tl.tensor,
+    S: tl.tensor,
+    left: tl.tensor,
+    right: tl.tensor,
+    few: tl.tensor,
     kv_heads: tl.tensor,
     group: tl.tensor,
-    S: tl.tensor,
     pages: tl.tensor,
     table_row: tl.tensor,
     scale: tl.tensor,
+    cap: tl.tensor,
     D: tl.constexpr,
     BLOCK_D: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK_S: tl.constexpr,
+    SEQS: tl.constexpr,
     PAGE: tl.constexpr,
     STAGES: tl.constexpr,
     ALIGN: tl.constexpr,
+    SAME: tl.constexpr,
     SM90: tl.constexpr,
 ) -> None:
-    """A program takes ROWS query heads that share their keys over one share of those keys.
+    """A program takes ROWS pairs of a query and a head, which all have the same keys, over its stretch of those.
 
     With one row it uses no matrix unit, and keeps a softmax for each of the BLOCK_S places, so that its threads need
-    not talk until the end. With several shares it leaves its result in `shares`, and the log of its total in `logs`.
+    not talk until the end. Of a sequence that it shares, it leaves its result in `shares`, and its total in `logs`.
     """
-    if ALIGN > 1:
-        k_strides, v_strides = hinted(k_strides, ALIGN), hinted(v_strides, ALIGN)
-    tiles = tl.cdiv(group, ROWS)
-    head, members = tl.program_id(0) // tiles, tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)
-    rows = head.to(tl.int64) * group + members
-    batch, head = (head // kv_heads).to(tl.int64), (head % kv_heads).to(tl.int64)
-    k, v = k + head * k_strides[1], v + head * v_strides[1]
-    if table is not None:
-        table += batch * table_row
-    dims = tl.arange(0, BLOCK_D).to(tl.int64)
+    k_strides, v_strides = cache_strides(k_strides, v_strides, ALIGN, SAME)
+    sizes, tiles, program, programs = (B, T, S, left), tl.cdiv(few * group, ROWS), tl.program_id(1), tl.num_programs(1)
+    pool, head = tl.program_id(0) // tiles // kv_heads, tl.program_id(0) // tiles % kv_heads
+    rows, dims = tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS), tl.arange(0, BLOCK_D).to(tl.int64)
+    numbers, heads = (
+        (tl.zeros_like(rows), head * group + rows) if tops is None else (rows // group, head * group + rows % group)
+    )
+    k, v = k + head.to(tl.int64) * k_strides[1], v + head.to(tl.int64) * v_strides[1]
+    if table is None:
+        table_row = 1
     if SM90:
-        first, end = _share(lengths, starts, batch, S, BLOCK_S)  # they may yet change, which only wastes the request
-        early = _find(table, batch, first + tl.arange(0, _AHEAD), end, pages, PAGE, True)
-        lines = tl.minimum(tl.arange(0, (BLOCK_D + 63) // 64) * 64, D - 1)
-        prefetch(tl.where(early[2][:, None], _vectors(k, k_strides, early[0], early[1], lines), k))
-        prefetch(tl.where(early[2][:, None], _vectors(v, v_strides, early[0], early[1], lines), v))
+        if SEQS == 1:  # the lengths may yet change, which only wastes the request
+            guess = extent(pool, tops, offsets, lengths, starts, sizes, PAGE, True)
+            ahead = (
+                guess[2] + _stretch(program, _blocks(guess, few, BLOCK_S), programs) * BLOCK_S + tl.arange(0, _AHEAD)
+            )
+            early = find(table, pool.to(tl.int64) * table_row, ahead, guess[3], pages, PAGE, True)
+            lines = tl.minimum(tl.arange(0, (BLOCK_D + 63) // 64) * 64, D - 1)
+            prefetch(tl.where(early[2][:, None], vectors(k, k_strides, early[0], early[1], lines), k))
+            prefetch(tl.where(early[2][:, None], vectors(v, v_strides, early[0], early[1], lines), v))
         gdc_wait()
         gdc_launch_dependents()
-    first, end = _share(lengths, starts, batch, S, BLOCK_S)
-    live = (members < group)[:, None] & (dims < D)[None, :]
-    q += batch * q_strides[0] + (head * group + members)[:, None] * q_strides[1] + dims[None, :] * q_strides[2]
-    queries = tl.load(q, live, 0.0)
-
-    SUMS: tl.constexpr = BLOCK_S if ROWS == 1 else ROWS
-    peak, total = tl.full((SUMS,), FLOOR, tl.float32), tl.zeros((SUMS,), tl.float32)
-    values = tl.zeros((SUMS, BLOCK_D), tl.float32)
-    for left in tl.range(first, end, BLOCK_S, num_stages=STAGES):
-        outer, inner, there = _find(table, batch, left + tl.arange(0, BLOCK_S), end, pages, PAGE, False)
-        inside = there[:, None] & (dims < D)[None, :]
-        if table is None:  # the same addresses, from a part that the loop does not change
-            step, inner = tl.cast(left, tl.int64), tl.arange(0, BLOCK_S).to(tl.int64)
-        else:
-            step = 0
-        k_tile = tl.load(_vectors(k, k_strides, outer, inner, dims) + step * k_strides[2], inside, 0.0)
-        v_tile = tl.load(_vectors(v, v_strides, outer, inner, dims) + step * v_strides[2], inside, 0.0)
-        if ROWS == 1:
-            scores = tl.sum(k_tile.to(tl.float32) * queries.to(tl.float32), 1, keep_dims=True)
-            weights, shrink, peak, total = weigh(tl.where(there[:, None], scores, float("-inf")), scale, peak, total)
-            values = values * shrink[:, None] + weights * v_tile.to(tl.float32)
-        else:
-            scores = tl.where(there[None, :], tl.dot(queries, k_tile.T, input_precision="ieee"), float("-inf"))
-            weights, shrink, peak, total = weigh(scores, scale, peak, total)
-            values = tl.dot(weights.to(v_tile.dtype), v_tile, values * shrink[:, None], "ieee")
-    if ROWS == 1:
-        highest = tl.max(peak, 0, keep_dims=True)
-        shrink, peak = tl.exp2(peak - highest), highest
-        values, total = tl.sum(values * shrink[:, None], 0, keep_dims=True), tl.sum(total * shrink, 0, keep_dims=True)
-
-    values *= inverse(total)[:, None]
-    if tl.num_programs(1) == 1:
-        tl.store(out + rows[:, None] * D + dims[None, :], values.to(out.dtype.element_ty), live)
+    if SEQS == 1:
+        blocks = _blocks(extent(pool, tops, offsets, lengths, starts, sizes, PAGE), few, BLOCK_S)
     else:
-        places = rows * tl.num_programs(1) + tl.program_id(1)
-        tl.store(shares + places[:, None] * D + dims[None, :], values, live)
-        tl.store(logs + places, tl.where(total == 0, FLOOR, peak + tl.log2(total + (total == 0))), members < group)
+        pooled = pool * SEQS + tl.arange(0, SEQS)
+        ends = tl.cumsum(_blocks(extent(pooled, tops, offsets, lengths, starts, sizes, PAGE), few, BLOCK_S), 0)
+        blocks = tl.max(ends)
+    at, stop = _stretch(program, blocks, programs), _stretch(program + 1, blocks, programs)
+    while at < stop:
+        if SEQS == 1:
+            place, before = 0, 0
+        else:
+            place, before = tl.sum((ends <= at).to(tl.int32)), tl.max(tl.where(ends <= at, ends, 0))
+        found = extent(pool * SEQS + place, tops, offsets, lengths, starts, sizes, PAGE)
+        top, count, start, end = found
+        batch = (pool * SEQS + place).to(tl.int64)
+        after = before + _blocks(found, few, BLOCK_S)
+        last = tl.minimum(start + (tl.minimum(stop, after) - before) * BLOCK_S, end)
+        wanted, tokens = rows < count * group, (top + numbers).to(tl.int64)
+        live = wanted[:, None] & (dims < D)[None, :]
+        places = (tokens * q_strides[0] + heads.to(tl.int64) * q_strides[1])[:, None] + dims[None, :] * q_strides[2]
+        k_factor = scale_of(k_scale, batch * scale_strides[0] + head * scale_strides[1])
+        queries, factors = prepared(tl.load(q + places, live, 0.0), k.dtype.element_ty, k_factor)
+
+        SUMS: tl.constexpr = BLOCK_S if ROWS == 1 else ROWS
+        peak, total = first_sums(
+            sinks, tl.broadcast_to(heads, (SUMS,)), rows < tl.where(at == before, count * group, 0)
+        )
+        values, caches = tl.zeros((SUMS, BLOCK_D), tl.float32), (k, v, k_strides, v_strides, pages)
+        for first in tl.range(start + (at - before) * BLOCK_S, last, BLOCK_S, num_stages=STAGES):
+            k_tile, v_tile, there = fetch(
+                caches, table, batch * table_row, first, last, PAGE, BLOCK_S, D, BLOCK_D, True
+            )
+            if ROWS == 1:
+                scores = tl.sum(k_tile.to(tl.float32) * queries.to(tl.float32), 1, keep_dims=True)
+                scores = tl.where(there[:, None], scores, float("-inf"))
+                weights, shrink, peak, total = weigh(scores, scale, peak, total)
+                values = values * shrink[:, None] + weights * v_tile.to(tl.float32)
+            else:
+                seen = there[None, :]
+                if tops is not None:
+                    ahead_by = (first + tl.arange(0, BLOCK_S))[None, :] - (end - count + numbers)[:, None]
+                    seen &= (ahead_by <= right) & (ahead_by >= -left)
+                scores = tl.where(seen, scored(queries, factors, k_tile, scale, cap), float("-inf"))
+                weights, shrink, peak, total = weigh(scores, scale if cap is None else cap, peak, total)
+                values = tl.dot(weights.to(queries.dtype), v_tile.to(queries.dtype), values * shrink[:, None], "ieee")
+                if SM90 and ROWS >= 64:
+                    values = settled(values)
+        if ROWS == 1:
+            highest = tl.max(peak, 0, keep_dims=True)
+            rescale = tl.exp2(peak - highest)
+            result = tl.sum(values * rescale[:, None], 0, keep_dims=True)
+            weight = tl.sum(total * rescale, 0, keep_dims=True)
+        else:
+            result, highest, weight = values, peak, total
+
+        result *= inverse(weight)[:, None] * scale_of(v_scale, batch * scale_strides[2] + head * scale_strides[3])
+        if (at == before) & (after <= stop):
+            tl.store(
+                out + (tokens * kv_heads * group + heads)[:, None] * D + dims, result.to(out.dtype.element_ty), live
+            )
+            if lse is not None:
+                tl.store(lse + heads.to(tl.int64) * T + tokens, log_of(highest, weight), wanted)
+        else:
+            slot = pool.to(tl.int64) * (programs + SEQS - 1) + program + place
+            spots = (slot * few + numbers) * kv_heads * group + heads
+            tl.store(shares + spots[:, None] * D + dims, result, live)
+            tl.store(
+                logs + spots, tl.where(weight == 0, float("-inf"), highest + tl.log2(weight + (weight == 0))), wanted
+            )
+        at = after
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit(do_not_specialize=[*EXTENTS, "few", "heads", "programs"])
 def merge_shares(
+    tops: tl.tensor,
+    offsets: tl.tensor,
+    lengths: tl.tensor,
+    starts: tl.tensor,
     shares: tl.tensor,
     logs: tl.tensor,
     out: tl.tensor,
-    splits: tl.tensor,
+    lse: tl.tensor,
+    B: tl.tensor,
+    T: tl.tensor,
+    S: tl.tensor,
+    left: tl.tensor,
+    few: tl.tensor,
+    heads: tl.tensor,
+    programs: tl.tensor,
     D: tl.constexpr,
     BLOCK_D: tl.constexpr,
-    SPLITS: tl.constexpr,
+    AT_ONCE: tl.constexpr,
+    BLOCK_S: tl.constexpr,
+    SEQS: tl.constexpr,
+    PAGE: tl.constexpr,
+    ALONE: tl.constexpr,
     SM90: tl.constexpr,
 ) -> None:
-    """One head's shares, averaged by their totals, for BLOCK_D of its values."""
-    row, dims = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
-    peak, total, values = tl.full((), FLOOR, tl.float32), 0.0, tl.zeros((1, BLOCK_D), tl.float32)
+    """One query's and head's shares, averaged by their totals, for BLOCK_D of its values.
+
+    It also gives zeros to the tokens that follow the last sequence. If no kernel takes the sequences of many queries,
+    since there were to be none, it gives those NaN.
+    """
+    lanes = few if ALONE else 1  # beside long sequences, most of the others have one query
+    b, lane, head = tl.program_id(0) // heads // lanes, tl.program_id(0) // heads % lanes, tl.program_id(0) % heads
+    sizes, dims = (B, T, S, left), tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
     if SM90:
         gdc_launch_dependents()
+    # The lengths are final: this kernel starts only once the one before it has waited for them.
+    found = extent(b, tops, offsets, lengths, starts, sizes, PAGE, True)
+    own = _blocks(found, few, BLOCK_S)
+    if SEQS == 1:
+        before, blocks = 0, own
+    else:
+        pooled = b // SEQS * SEQS + tl.arange(0, SEQS)
+        each = _blocks(extent(pooled, tops, offsets, lengths, starts, sizes, PAGE, True), few, BLOCK_S)
+        before, blocks = tl.sum(tl.where(pooled < b, each, 0)), tl.sum(each)
+    earliest = _owner(before, blocks, programs)
+    count = _owner(before + own - 1, blocks, programs) - earliest + 1
+    slot = (b // SEQS).to(tl.int64) * (programs + SEQS - 1) + earliest + b % SEQS
+    if SM90:
         gdc_wait()
-    for first in range(0, splits, SPLITS):
-        numbers = first + tl.arange(0, SPLITS)[:, None]
-        places, there = row * splits + numbers, numbers < splits
-        theirs = tl.load(logs + places, there, FLOOR)
-        tile = tl.load(shares + places * D + dims, there & (dims < D), 0.0)
-        higher = tl.maximum(peak, tl.max(theirs))
-        weights, shrink, peak = tl.exp2(theirs - higher), tl.exp2(peak - higher), higher
-        total, values = total * shrink + tl.sum(weights), values * shrink + tl.sum(weights * tile, 0, keep_dims=True)
-    tl.store(out + row * D + dims, (values / total).to(out.dtype.element_ty), dims < D)
+    for number in range(lane, tl.where((own > 0) & (count > 1), found[1], 0), lanes):
+        peak, total, values = tl.full((), FLOOR, tl.float32), 0.0, tl.zeros((1, BLOCK_D), tl.float32)
+        for first in range(0, count, AT_ONCE):
+            taken = first + tl.arange(0, AT_ONCE)[:, None]
+            spots = ((slot + taken) * few + number) * heads + head
+            theirs = tl.load(logs + spots, taken < count, float("-inf"))
+            tile = tl.load(shares + spots * D + dims, (taken < count) & (dims < D), 0.0)
+            higher = tl.maximum(peak, tl.max(theirs))
+            weights, shrink, peak = tl.exp2(theirs - higher), tl.exp2(peak - higher), higher
+            total = total * shrink + tl.sum(weights)
+            values = values * shrink + tl.sum(weights * tile, 0, keep_dims=True)
+        token = (found[0] + number).to(tl.int64)
+        tl.store(out + (token * heads + head) * D + dims, (values * inverse(total)).to(out.dtype.element_ty), dims < D)
+        if lse is not None:
+            tl.store(lse + head.to(tl.int64) * T + token, log_of(peak, total))
+    if tops is not None:
+        after = found[0] + found[1]
+        lowest = tl.where(found[1] > few, found[0], after) if ALONE else after
+        for row in range(lowest + lane, tl.where(b == B - 1, T, after), lanes):
+            filler, row_64 = tl.where(row < after, float("nan"), 0.0), tl.cast(row, tl.int64)
+            tl.store(out + (row_64 * heads + head) * D + dims, filler.to(out.dtype.element_ty), dims < D)
+            tl.store(lse + head.to(tl.int64) * T + row_64, filler - float("inf"))
 
 
-def launch(plan: Plan, config: Config, call: Decode, out: Tensor, rows: int, splits: int) -> None:
-    (batch, heads, size), (pages, kv_heads, page, _) = call.q.shape, call.k.shape
-    group, table, sm90 = heads // kv_heads, dense(plan, call.table), is_sm90(plan.target)
-    count = batch * heads * splits if splits > 1 else 1
+def staged_bytes(problem: Problem, config: Config, rows: int) -> int:
+    width = 4 if problem["dtype"] == "float32" else 2
+    tiles = 2 * config["BLOCK_S"] * max(1, config["num_stages"] - 1) * (1 if problem.shape.get("fp8_cache") else width)
+    return int((tiles + 2 * max(rows, GROUP_ROWS) * width) * padded(problem["D"]))
+
+
+def space(*tiles: tuple[int, int, int]) -> list[dict[str, int]]:
+    return [
+        {"BLOCK_S": block, "SPLITS": splits, "num_warps": warps, "num_stages": stages}
+        for splits in (0, 1, 2, 3, 4, 6, 8, 16, 32, 64, MAX_SPLITS)
+        for block, warps, stages in tiles
+    ]
+
+
+CONFIGS = space((128, 4, 3), (64, 4, 3), (64, 4, 4), (128, 4, 2), (64, 4, 5), (32, 2, 3), (16, 2, 2))
+
+
+def legal(rows: int, problem: Problem, config: Config, target: Target) -> bool:
+    """A split count must give between a few programs and a few waves; the largest block, work for every SM."""
+    if not problem.work or problem["B"] * problem["Hq"] > MAX_SIZE or problem["Hq"] % problem["Hkv"]:
+        return False
+    programs = problem["B"] * problem["Hkv"] * cdiv(problem["Hq"] // problem["Hkv"], rows)
+    blocks, sms = cdiv(problem["S"], config["BLOCK_S"]), target.sm_count or 1
+    splits, held = config["SPLITS"], config["BLOCK_S"] * padded(problem["D"]) // (32 * config["num_warps"])
+    sensible = not splits or (splits <= blocks and min(sms // 4, blocks) <= programs * splits <= max(8 * sms, programs))
+    fits = staged_bytes(problem, config, rows) <= (target.shared_memory or 2**20) and held <= {
+        1: 32,
+        GROUP_ROWS: 128,
+    }.get(rows, 64)
+    if problem["layout"] == "strided":  # narrow loads go through registers, which a larger block would spill
+        fits = fits and config["BLOCK_S"] * padded(problem["D"]) <= 4096
+    useful = rows > 1 or problem["Hq"] <= 4 * problem["Hkv"]
+    return sensible and fits and useful and (config["BLOCK_S"] < 128 or programs * blocks >= sms)
+
+
+def _programs(problem: Problem, config: Config, target: Target, rows: int, seqs: int, teams: int, blocks: int) -> int:
+    """For each of the `teams`, which have so many `blocks`. With SPLITS at 0, as many as end soonest by a simple model.
+
+    A partly filled wave of programs takes as long as a full one, and a program as long as its blocks and one more.
+    """
+    if config["SPLITS"]:
+        return int(min(config["SPLITS"] * seqs, 2**16 - 1))
+    resident = max(1, min((target.shared_memory or 0) // staged_bytes(problem, config, rows), 8 // config["num_warps"]))
+    wave = resident * (target.sm_count or 4)
+    counts = [max(1, min(waves * wave // teams, blocks, MAX_SPLITS * seqs)) for waves in range(1, 5)]
+    best = min(counts, key=lambda count: cdiv(teams * count, wave) * (cdiv(blocks, count) + 1))
+    return cdiv(blocks, cdiv(blocks, best)) if seqs == 1 else best
+
+
+def launch(
+    plan: Plan,
+    config: Config,
+    call: Ragged,
+    out: Tensor,
+    lse: Tensor | None = None,
+    *,
+    rows: int = GROUP_ROWS,
+    few: int = 1,
+    alone: bool = True,
+) -> None:
+    """For the sequences that have at most `few` queries. With `alone`, there are to be no others."""
+    (_, heads, size), batch, kv_heads, block = call.q.shape, call.batch, call.k.shape[1], config["BLOCK_S"]
+    blocks = max(1, cdiv(min(plan.problem["S"], call.left + few), block))
+    may_differ = any(numbers is not None for numbers in (call.lengths, call.starts, call.tops))
+    pool = POOLS[batch > POOLS[0]]
+    pool = pool if may_differ and batch > 1 and min(batch, pool) * cdiv(call.room, block) <= MAX_SIZE else 1
+    pools, seqs = cdiv(batch, pool), min(batch, pool)
+    teams = pools * kv_heads * cdiv(few * (heads // kv_heads), rows)
+    programs = _programs(plan.problem, config, plan.target, rows, seqs, teams, seqs * blocks)
+    count = ((pools - 1) * (programs + pool - 1) + programs + seqs - 1) * few * heads if programs > 1 else 1
     work = plan.empty((count * size + count,), torch.float32)  # one allocation is quicker than two
-    shares, logs = work, work[-count:]
-    plan.launch(
-        attend_to_share,
-        (batch * kv_heads * cdiv(group, rows), splits),
-        *(call.q, call.k, call.v, dense(plan, call.lengths), dense(plan, call.starts), table, out, shares, logs),
-        *map(strides_of, (call.q, call.k, call.v)),
-        kv_heads=kv_heads,
-        group=group,
-        S=plan.problem["S"],
-        pages=pages,
-        table_row=0 if table is None else table.shape[1],
-        scale=call.scale,
-        D=size,
-        BLOCK_D=padded(size),
-        ROWS=rows,
-        BLOCK_S=config["BLOCK_S"],
-        PAGE=0 if table is None else page,
-        STAGES=config["num_stages"],
-        ALIGN=alignment(call.k, call.v),
-        num_warps=config["num_warps"],
-        **overlapped(sm90),
-    )
+    both = {"shares": work, "logs": work[-count:], "few": few, "BLOCK_S": block, "SEQS": pool, **call.extents(plan)}
+    options = {"ROWS": rows, "STAGES": config["num_stages"], "num_warps": config["num_warps"]}
+    plan.launch(attend_to_share, (teams, programs), **both, **call.operands(out, lse), **options)
     # One warp a program needs no barrier. Few heads are cut finely, so that all of their shares arrive at once.
     at_once, width = (64, 8) if power_of_two(batch) * heads <= 128 else (8, padded(size))
-    grid = (batch * heads * (splits > 1), cdiv(size, width))
-    plan.launch(
-        merge_shares,
-        grid,
-        shares,
-        logs,
-        out,
-        splits,
-        size,
-        width,
-        at_once,
-        num_warps=1,
-        num_stages=1,
-        **overlapped(sm90),
-    )
+    grid = (batch * (few if alone else 1) * heads * (programs > 1 or call.tops is not None), cdiv(size, width))
+    sizes = {"heads": heads, "programs": programs, "D": size, "BLOCK_D": width, "AT_ONCE": at_once, "ALONE": alone}
+    plan.launch(merge_shares, grid, out=out, lse=lse, **both, **sizes, num_warps=1, num_stages=1)

@@ -1,0 +1,332 @@
+"""`varlen_attention`: packed sequences of any lengths, each over its own keys, with FlashAttention's arguments."""
+
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import tunedb
+from tunedb import Config, Plan, Problem, Target, UsageError
+
+from ..checking import random, tolerance
+from ..targets import has_fp8
+from ..tensors import DTYPES, HALVES, MAX_SIZE, cdiv, power_of_two
+from . import prefill, split_kv
+from .call import HEAD_SIZES, aligned, padded, require_heads, require_numbers, with_positive_scale
+from .flash import BANDS
+from .ragged import MAX_KEYS, UNBOUNDED, Ragged, mixed_lengths
+
+NAME = "varlen_attention"
+FP8 = torch.float8_e4m3fn
+FEW = 16  # queries of a sequence. Up to so many, programs share its keys; beyond, its queries
+QUERIES, KEYS = [1, 4, FEW, *(1 << power for power in range(6, 18))], [1 << power for power in range(7, 18)]
+MAX_PROMPTS = 8192  # tokens. A batch that is made for tuning decodes its other sequences, as a server's would
+STEP = 512  # queries whose scores the reference holds at once
+
+
+def _call(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor | None,
+    cu_seqlens_k: Tensor | None,
+    lengths: Tensor | None,
+    block_table: Tensor | None,
+    starts: Tensor | None,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    scale: float | None,
+    left: int,
+    right: int,
+    *more: Any,
+) -> Ragged:
+    k, v = ((cache if cache.ndim == 4 else cache[None]).transpose(1, 2) for cache in (k, v))
+    left, right = (UNBOUNDED if side < 0 else min(side, UNBOUNDED) for side in (left, right))
+    scale = q.shape[2] ** -0.5 if scale is None else scale
+    return Ragged(q, k, v, lengths, block_table, starts, scale, cu_seqlens_q, cu_seqlens_k, left, right, *more)
+
+
+def _problem(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> dict[str, Any]:
+    tops, offsets, lengths, table, starts, longest, keys, _, left, right, softcap, *_ = rest
+    if q.ndim != 3 or k.shape != v.shape or k.shape[-1:] != q.shape[2:] or k.ndim not in (4, 3 + (table is not None)):
+        got = ", ".join(str([*tensor.shape]) for tensor in (q, k, v))
+        raise UsageError(
+            f"{NAME} needs q of shape [tokens, Hq, D], and k and v of shape [tokens, Hkv, D], "
+            f"or with a block_table [pages, page, Hkv, D]; got {got}"
+        )
+    if tops is not None and (tops.ndim != 1 or not len(tops)):
+        raise UsageError(f"{NAME} needs cu_seqlens_q of shape [B + 1]; got {[*tops.shape]}")
+    call, in_fp8 = _call(q, k, v, *rest), k.dtype == v.dtype == FP8 and q.element_size() == 2
+    require_heads(NAME, q, call.k, call.v, FP8 if in_fp8 else None)
+    require_numbers(NAME, call.batch + 1, cu_seqlens_q=tops, cu_seqlens_k=offsets)
+    require_numbers(NAME, call.batch, seqused_k=lengths, starts=starts, block_table=table)
+    if table is None and (offsets is None if k.ndim == 3 else offsets is not None or len(k) != call.batch):
+        raise UsageError(f"{NAME} needs cu_seqlens_k for packed keys, and a block_table for keys in pages")
+    _require_options(call, in_fp8)
+    if max(call.room, len(q)) > MAX_KEYS or call.batch + len(q) // 16 > prefill.MAX_COUNT or min(longest, keys) < 0:
+        raise UsageError(
+            f"{NAME} takes up to {MAX_KEYS:,} keys, {prefill.MAX_COUNT:,} sequences and 16 times as many tokens, and "
+            f"no negative length; got room for {call.room:,}, {call.batch:,}, {len(q):,} and {min(longest, keys)}"
+        )
+    return {
+        "B": call.batch,
+        "Hq": q.shape[1],
+        "Hkv": call.k.shape[1],
+        "L": max(longest, 1) * bool(len(q)),
+        "S": max(keys, 1),
+        "D": q.shape[2],
+        "dtype": DTYPES[q.dtype],
+        "fp8_cache": in_fp8,
+        "page": 0 if table is None else k.shape[1],
+        "mask": "window" if left >= 0 else "causal" if right >= 0 else None,
+        "softcap": softcap > 0,
+        "layout": "rows" if all(map(aligned, (q, k, v))) else "strided",
+    }
+
+
+def _require_options(call: Ragged, in_fp8: bool) -> None:
+    if not 0 <= call.softcap < torch.inf:
+        raise UsageError(f"attention needs a softcap that is positive, or 0 for none; got {call.softcap}")
+    if call.sinks is not None and (call.sinks.shape != call.q.shape[1:2] or call.sinks.dtype not in DTYPES):
+        got = f"{[*call.sinks.shape]} in {call.sinks.dtype}"
+        raise UsageError(f"attention needs sinks of shape [{call.q.shape[1]}], one float for each head; got {got}")
+    heads = call.k.shape[1], call.batch
+    for scale in (scale for scale in (call.k_scale, call.v_scale) if scale is not None):
+        fits = scale.ndim <= 2 and all(n in (1, full) for n, full in zip(scale.shape[::-1], heads, strict=False))
+        if not (in_fp8 and fits and scale.dtype == torch.float32):
+            raise UsageError(
+                f"attention takes scales only for a cache in {FP8}, in float32, that broadcast to {[*heads[::-1]]}; "
+                f"got {[*scale.shape]} in {scale.dtype}, for a cache in {call.k.dtype}"
+            )
+
+
+def _inputs(problem: Problem, device: torch.device) -> tuple[Any, ...]:
+    """Lengths are mixed. Pages are in a random order, and a window is a quarter of the longest sequence."""
+    batch, longest, room, page, heads = (problem[name] for name in ("B", "L", "S", "page", "Hkv"))
+    if type(page) is not int or page < 0:
+        raise UsageError(f"{NAME} needs a page of 0, for none, or more; got page={page}")
+    keys, dtype = mixed_lengths(batch, room), getattr(torch, problem["dtype"])
+    counts = [longest] * batch if longest <= FEW else mixed_lengths(batch, longest)
+    counts = [
+        n if n == longest or total <= MAX_PROMPTS else 1 for n, total in zip(counts, accumulate(counts), strict=True)
+    ]
+    skipped, used = int(problem["layout"] == "strided"), [cdiv(count, page or 1) for count in keys]
+
+    def vectors(*shape: int, dtype: torch.dtype = dtype, scale: float = 1.0) -> Tensor:
+        return random((*shape, problem["D"] + skipped), dtype, device, scale)[..., skipped:]
+
+    def sums(numbers: list[int]) -> Tensor:
+        return torch.tensor([0, *accumulate(numbers)], dtype=torch.int32, device=device)
+
+    shape = (sum(used), page, heads) if page else (sum(keys), heads)
+    k, v = (vectors(*shape, dtype=FP8 if problem["fp8_cache"] else dtype) for _ in "kv")
+    table = torch.empty((batch, cdiv(room, page)), dtype=torch.int32, device=device) if page else None
+    if table is not None and not table.is_meta:
+        in_use = torch.arange(table.shape[1], device=device) < torch.tensor(used, device=device)[:, None]
+        table.zero_().masked_scatter_(in_use, torch.randperm(len(k), device=device).int())
+    scales = [torch.full((), value, device=device) if problem["fp8_cache"] else None for value in (0.75, 1.5)]
+    window = {None: (-1, -1), "causal": (-1, 0), "window": (room // 4, 0)}[problem["mask"]]
+    q, options = vectors(sum(counts), problem["Hq"], scale=3), (None, *window, 10.0 * problem["softcap"], None, *scales)
+    return q, k, v, sums(counts), sums(keys), None, table, None, longest, room, *options
+
+
+def _one_by_one(*args: Any) -> tuple[Tensor, Tensor]:
+    """In at least float32. It reads the lengths on the host."""
+    call = _call(*args)
+    (tokens, heads, _), wide = call.q.shape, torch.promote_types(call.q.dtype, torch.float32)
+    out, lse = call.q.new_zeros(call.q.shape), call.q.new_full((heads, tokens), -torch.inf, dtype=torch.float32)
+    tops = range(tokens + 1) if call.tops is None else call.tops.clamp(0, tokens).tolist()
+    sinks = call.q.new_full((heads,), -torch.inf) if call.sinks is None else call.sinks
+    for b in range(call.batch if heads else 0):
+        places, end, k, v = _keys_of(call, b, tops[b + 1] - tops[b], wide)
+        for top in range(tops[b], tops[b + 1], STEP):
+            rows = slice(top, min(top + STEP, tops[b + 1]))
+            ahead = places - torch.arange(rows.start, rows.stop, device=places.device)[:, None] - (end - tops[b + 1])
+            scores = call.q[rows].to(wide).unflatten(1, (len(k), -1)).permute(1, 2, 0, 3) @ k[:, None].mT * call.scale
+            scores = (scores / call.softcap).tanh() * call.softcap if call.softcap else scores
+            scores = scores.masked_fill_((ahead > call.right) | (ahead < -call.left), -torch.inf)
+            logs = scores.logsumexp(3).logaddexp(sinks.to(wide).view(len(k), -1, 1))
+            weights = scores.sub_(logs.nan_to_num(torch.nan, neginf=0)[..., None]).exp_()
+            out[rows], lse[:, rows] = (weights @ v[:, None]).flatten(0, 1).transpose(0, 1), logs.flatten(0, 1)
+    return out, lse
+
+
+def _keys_of(call: Ragged, b: int, count: int, wide: torch.dtype) -> tuple[Tensor, int, Tensor, Tensor]:
+    """The places of the keys that a sequence sees, the place after its last, and those keys and values by head."""
+    start, end = 0, call.room if call.offsets is None else int(call.offsets[b + 1] - call.offsets[b])
+    end = end if call.lengths is None else int(call.lengths[b])
+    if call.offsets is not None and call.table is None:
+        start, end = int(call.offsets[b]), int(call.offsets[b]) + end
+    end = max(0, min(end, call.room))
+    start = max(0, start, end - count - call.left, 0 if call.starts is None else int(call.starts[b]))
+    places = inner = torch.arange(min(start, end), end, device=call.q.device)
+    outer = torch.full_like(places, b if call.offsets is None else 0)
+    if call.table is not None:
+        outer = call.table[b, places // call.k.shape[2]]
+        outer, places = (numbers[(outer >= 0) & (outer < len(call.k))] for numbers in (outer, places))
+        inner = places % call.k.shape[2]
+
+    def gathered(cache: Tensor, scale: Tensor | None) -> Tensor:
+        found = cache[outer, :, inner].to(wide).transpose(0, 1)
+        return found if scale is None else found * scale.expand(call.batch, len(found))[b, :, None, None]
+
+    return places, end, gathered(call.k, call.k_scale), gathered(call.v, call.v_scale)
+
+
+@tunedb.op(
+    NAME,
+    sizes={"B": "pow2", "Hq": "exact", "Hkv": "exact", "L": QUERIES, "S": KEYS},
+    traits={
+        "D": HEAD_SIZES,
+        "dtype": [*DTYPES.values()],
+        "fp8_cache": [False, True],
+        "page": [],
+        "mask": [None, "causal", "window"],
+        "softcap": [False, True],
+        "layout": ["rows", "strided"],
+    },
+    trait_defaults={"fp8_cache": False, "page": 0, "mask": None, "softcap": False, "layout": "rows"},
+    alike={"dtype": HALVES, "mask": ["causal", "window"], "softcap": [False, True]},
+    problem=_problem,
+    inputs=_inputs,
+    tolerance=lambda problem: 3 * tolerance(getattr(torch, problem["dtype"]), 1, max(problem["S"], 1024)),
+    examples=["B=4,Hq=8,Hkv=2,L=256,S=256,D=64,dtype=bfloat16,mask=causal"],
+    fake=lambda q, *_: (q.new_empty(q.shape), q.new_empty(q.shape[1::-1], dtype=torch.float32)),
+)
+def op(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor | None,
+    cu_seqlens_k: Tensor | None,
+    lengths: Tensor | None,
+    block_table: Tensor | None,
+    starts: Tensor | None,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    scale: float | None = None,
+    left: int = -1,
+    right: int = -1,
+    softcap: float = 0.0,
+    sinks: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    lengths_and_places = cu_seqlens_q, cu_seqlens_k, lengths, block_table, starts, max_seqlen_q, max_seqlen_k
+    return _one_by_one(q, k, v, *lengths_and_places, scale, left, right, softcap, sinks, k_scale, v_scale)
+
+
+def varlen_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    *,
+    block_table: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    sinks: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Attention of q, [tokens, Hq, D], whose sequence b is the tokens from `cu_seqlens_q[b]` to `cu_seqlens_q[b + 1]`.
+
+    k and v are packed alike, [tokens, Hkv, D], or with a `block_table` are [pages, page, Hkv, D]. The result is shaped
+    as q. With `return_softmax_lse` it is a pair, whose second is each query's log-sum-exp, [Hq, tokens] in float32.
+    """
+    if dropout_p:
+        raise UsageError(f"{NAME} has no dropout; got dropout_p={dropout_p}")
+    if cu_seqlens_q is None or (cu_seqlens_k is None and seqused_k is None):
+        raise UsageError(f"{NAME} needs cu_seqlens_q, and cu_seqlens_k or seqused_k")
+    if max_seqlen_k is None:
+        max_seqlen_k = len(k) if block_table is None else block_table.shape[-1] * k.shape[1]
+    longest = _rounded(len(q) if max_seqlen_q is None else int(max_seqlen_q)), _rounded(int(max_seqlen_k))
+    where, (left, right) = (cu_seqlens_q, cu_seqlens_k, seqused_k, block_table, None), window_size
+    options = softmax_scale, left, 0 if causal else right, float(softcap), sinks, k_descale, v_descale
+    result = op(q, k, v, *where, *longest, *options)
+    return result if return_softmax_lse else result[0]
+
+
+def _rounded(length: int) -> int:
+    """So that a sequence may grow for a long time under one plan."""
+    return length if length <= FEW else power_of_two(length)
+
+
+@op.backend("torch", devices=["cpu"], default=True, vendor=True)
+@op.backend("zeros", constraint=lambda problem, *_: not problem.work)
+def _stock(plan: Plan, config: Config, *args: Any) -> tuple[Tensor, Tensor]:
+    out, lse = plan.empty(args[0].shape, args[0].dtype), plan.empty(args[0].shape[1::-1], torch.float32)
+    plan.call(_fill, out, lse, *(args if plan.problem.work else ()))
+    return out, lse
+
+
+def _fill(out: Tensor, lse: Tensor, *args: Any) -> None:
+    out[...], lse[...] = _one_by_one(*args) if args else (0, -torch.inf)
+
+
+def _few(problem: Problem) -> tuple[int, int]:
+    """The most queries of a sequence whose keys are shared out, and the rows of a tile of them."""
+    group = problem["Hq"] // problem["Hkv"]
+    few = problem["L"] if problem["L"] <= FEW else max(1, min(4, 32 // group))
+    most = 64 if problem["dtype"] != "float32" and problem["D"] <= 128 else 32
+    return few, max(split_kv.GROUP_ROWS, min(power_of_two(few * group), most))
+
+
+def _is_taken(problem: Problem, target: Target) -> bool:
+    indexable = problem.work and problem["B"] * problem["Hq"] * FEW <= MAX_SIZE and not problem["Hq"] % problem["Hkv"]
+    return bool(indexable and (has_fp8(target) or not problem["fp8_cache"]))
+
+
+def _can_split(problem: Problem, config: Config, target: Target) -> bool:
+    return (
+        _is_taken(problem, target) and problem["L"] <= FEW and split_kv.legal(_few(problem)[1], problem, config, target)
+    )
+
+
+def _can_tile(problem: Problem, config: Config, target: Target) -> bool:
+    m, n, d, width = config["BLOCK_M"], config["BLOCK_N"], padded(problem["D"]), 2 + 2 * (problem["dtype"] == "float32")
+    fits = m * (d + n) // (32 * config["num_warps"]) <= (192 if width == 2 else 48)
+    fits = fits and (m + 2 * n * (config["num_stages"] + problem["fp8_cache"])) * d * width <= (
+        target.shared_memory or 2**20
+    )
+    return _is_taken(problem, target) and problem["L"] > FEW and fits and (m > 32 or width == 4 or d > 128)
+
+
+def _build(plan: Plan, config: Config, *args: Any) -> tuple[Tensor, Tensor]:
+    call, problem = _call(*args).made_dense(plan), plan.problem
+    out, lse = plan.empty(call.q.shape, call.q.dtype), plan.empty(call.q.shape[1::-1], torch.float32)
+    q, scale = with_positive_scale(plan, call.q, call.scale)
+    call, (few, rows), alone = call._replace(q=q, scale=scale), _few(problem), problem["L"] <= FEW
+    if not alone:
+        if call.tops is not None:
+            prefill.launch(plan, config, call, out, lse, few)
+        config = next(c for c in split_kv.CONFIGS if split_kv.legal(rows, problem, c, plan.target))
+    split_kv.launch(plan, config, call, out, lse, rows=rows, few=few, alone=alone)
+    return out, lse
+
+
+_TILES = [
+    (128, 64, 8, 3),
+    (128, 128, 8, 3),
+    (64, 64, 4, 3),
+    (64, 64, 4, 2),
+    (64, 32, 4, 3),
+    (32, 32, 4, 2),
+    (16, 16, 8, 1),
+]
+_TILED = [
+    {"BLOCK_M": m, "BLOCK_N": n, "BAND": band, "num_warps": warps, "num_stages": stages}
+    for m, n, warps, stages in _TILES
+    for band in BANDS[:0:-1]
+]
+op.backend("triton", configs=_TILED, constraint=_can_tile, default=True, steps={"L": "BLOCK_M", "S": "BLOCK_N"})(_build)
+op.backend("triton_split", configs=split_kv.CONFIGS, constraint=_can_split, default=True)(_build)
