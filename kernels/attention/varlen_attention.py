@@ -169,7 +169,7 @@ def _keys_of(call: Ragged, b: int, count: int, wide: torch.dtype) -> tuple[Tenso
 
     def gathered(cache: Tensor, scale: Tensor | None) -> Tensor:
         found = cache[outer, :, inner].to(wide).transpose(0, 1)
-        return found if scale is None else found * scale.expand(call.batch, len(found))[b, :, None, None]
+        return found if scale is None else found * scale.to(wide).expand(call.batch, len(found))[b, :, None, None]
 
     return places, end, gathered(call.k, call.k_scale), gathered(call.v, call.v_scale)
 
