@@ -3,17 +3,14 @@
 from typing import Any
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 import tunedb
-from tunedb import Config, Plan, Problem, Target, UsageError
+from tunedb import Config, Plan, Problem, UsageError
 
 from ..checking import random, tolerance
-from ..targets import is_sm90, overlapped
-from ..tensors import DTYPES, HALVES, MAX_SIZE, cdiv, dense, power_of_two
+from ..tensors import DTYPES, HALVES
+from . import rotating
 from .call import HEAD_SIZES
 
 
@@ -63,76 +60,7 @@ def _stock(plan: Plan, config: Config, q: Tensor, k: Tensor, cos: Tensor, sin: T
     return plan.call(_rotated, q, cos, sin), plan.call(_rotated, k, cos, sin)
 
 
-@triton.jit
-def _rotate_rows(
-    x: tl.tensor,
-    y: tl.tensor,
-    cos: tl.tensor,
-    sin: tl.tensor,
-    rows: tl.tensor,
-    tokens: tl.tensor,
-    heads: tl.tensor,
-    period: tl.tensor,
-    D: tl.constexpr,
-    HALF: tl.constexpr,
-) -> None:
-    columns = tl.arange(0, HALF)[None, :]
-    inside = (rows < tokens * heads)[:, None] & (columns < D // 2)
-    places = rows.to(tl.int64)[:, None] * D + columns
-    angles = (rows // heads % period).to(tl.int64)[:, None] * D + columns
-    low, high = tl.load(x + places, inside).to(tl.float32), tl.load(x + places + D // 2, inside).to(tl.float32)
-    first = low * tl.load(cos + angles, inside) - high * tl.load(sin + angles, inside)
-    second = high * tl.load(cos + angles + D // 2, inside) + low * tl.load(sin + angles + D // 2, inside)
-    tl.store(y + places, first.to(y.dtype.element_ty), inside)
-    tl.store(y + places + D // 2, second.to(y.dtype.element_ty), inside)
-
-
-@triton.jit(do_not_specialize=["tokens", "q_heads", "k_heads", "period"])
-def rotate_heads(
-    q: tl.tensor,
-    k: tl.tensor,
-    q_out: tl.tensor,
-    k_out: tl.tensor,
-    cos: tl.tensor,
-    sin: tl.tensor,
-    tokens: tl.tensor,
-    q_heads: tl.tensor,
-    k_heads: tl.tensor,
-    period: tl.tensor,
-    D: tl.constexpr,
-    HALF: tl.constexpr,
-    ROWS: tl.constexpr,
-    SM90: tl.constexpr,
-) -> None:
-    """y = x cos + (-x_high, x_low) sin, in fp32, for contiguous tensors whose rows are one head of one token.
-
-    A program takes ROWS rows of q or else of k, so one launch serves both. A token's heads lie side by side, and find
-    its angles in the L1. The tables repeat after `period` tokens.
-    """
-    program, of_q = tl.program_id(0), tl.cdiv(tokens * q_heads, ROWS)
-    if SM90:
-        gdc_wait()
-        gdc_launch_dependents()
-    if program < of_q:
-        _rotate_rows(q, q_out, cos, sin, program * ROWS + tl.arange(0, ROWS), tokens, q_heads, period, D, HALF)
-    else:
-        _rotate_rows(k, k_out, cos, sin, (program - of_q) * ROWS + tl.arange(0, ROWS), tokens, k_heads, period, D, HALF)
-
-
-def _indexable(problem: Problem, config: Config, target: Target) -> bool:
-    return bool(problem.work and problem["M"] * (problem["Hq"] + problem["Hkv"]) <= MAX_SIZE)
-
-
-@op.backend("triton", configs=tunedb.space(PAIRS=[4, 8, 16], num_warps=[1, 4, 8]), constraint=_indexable)
-def _fused(plan: Plan, config: Config, *args: Tensor) -> tuple[Tensor, Tensor]:
-    """PAIRS counts the pairs of values that a thread rotates."""
-    q, k, cos, sin = (dense(plan, tensor) for tensor in args)
-    tokens, size, outputs = plan.problem["M"], plan.problem["D"], [plan.empty(x.shape, x.dtype) for x in (q, k)]
-    half, heads = power_of_two(size // 2), (q.shape[2], k.shape[2])
-    rows = config["PAIRS"] * 32 * config["num_warps"] // half
-    named = {"num_warps": config["num_warps"], **overlapped(is_sm90(plan.target))}
-    grid = (sum(cdiv(tokens * count, rows) for count in heads),)
-    plan.launch(
-        rotate_heads, grid, q, k, *outputs, cos, sin, tokens, *heads, len(cos) * q.shape[1], size, half, rows, **named
-    )
-    return outputs[0], outputs[1]
+@op.backend("triton", configs=rotating.CONFIGS, constraint=rotating.legal)
+def _fused(plan: Plan, config: Config, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    keys = plan.empty(k.shape, k.dtype)
+    return rotating.launch(plan, config, keys.transpose(1, 2), q=q, k=k, cos=cos, sin=sin), keys

@@ -94,7 +94,12 @@ def attend_to_share(
     not talk until the end. Of a sequence that it shares, it leaves its result in `shares`, and its total in `logs`.
     """
     k_strides, v_strides = cache_strides(k_strides, v_strides, ALIGN, SAME)
-    sizes, tiles, program, programs = (B, T, S, left), tl.cdiv(few * group, ROWS), tl.program_id(1), tl.num_programs(1)
+    sizes, tiles, program, programs = (
+        (B, T, S, left),
+        tl.cdiv(few * group, ROWS),
+        tl.program_id(1),
+        tl.numprograms_for(1),
+    )
     pool, head = tl.program_id(0) // tiles // kv_heads, tl.program_id(0) // tiles % kv_heads
     rows, dims = tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS), tl.arange(0, BLOCK_D).to(tl.int64)
     numbers, heads = (
@@ -296,7 +301,9 @@ def legal(rows: int, problem: Problem, config: Config, target: Target) -> bool:
     return sensible and fits and useful and (config["BLOCK_S"] < 128 or programs * blocks >= sms)
 
 
-def _programs(problem: Problem, config: Config, target: Target, rows: int, seqs: int, teams: int, blocks: int) -> int:
+def programs_for(
+    problem: Problem, config: Config, target: Target, rows: int, seqs: int, teams: int, blocks: int
+) -> int:
     """For each of the `teams`, which have so many `blocks`. With SPLITS at 0, as many as end soonest by a simple model.
 
     A partly filled wave of programs takes as long as a full one, and a program as long as its blocks and one more.
@@ -329,7 +336,7 @@ def launch(
     pool = pool if may_differ and batch > 1 and min(batch, pool) * cdiv(call.room, block) <= MAX_SIZE else 1
     pools, seqs = cdiv(batch, pool), min(batch, pool)
     teams = pools * kv_heads * cdiv(few * (heads // kv_heads), rows)
-    programs = _programs(plan.problem, config, plan.target, rows, seqs, teams, seqs * blocks)
+    programs = programs_for(plan.problem, config, plan.target, rows, seqs, teams, seqs * blocks)
     count = ((pools - 1) * (programs + pool - 1) + programs + seqs - 1) * few * heads if programs > 1 else 1
     work = plan.empty((count * size + count,), torch.float32)  # one allocation is quicker than two
     both = {"shares": work, "logs": work[-count:], "few": few, "BLOCK_S": block, "SEQS": pool, **call.extents(plan)}

@@ -14,8 +14,9 @@ from ..checking import tolerance
 from ..tensors import DTYPES, HALVES
 from . import activations, cpu, persistent, split_k, tiled, unfused
 from .family import TILING, Family
-from .linear import LAYOUTS, layout_of, operands_of, random_operands
+from .linear import LAYOUTS, layout_of, linear, operands_of, random_operands
 from .product import M_BUCKETS, Product
+from .training import need_gradients, unless_missed
 
 
 def _problem(x: Tensor, w_gate: Tensor, w_up: Tensor, activation: str) -> dict[str, Any]:
@@ -78,12 +79,27 @@ def op(x: Tensor, w_gate: Tensor, w_up: Tensor, activation: str = "silu") -> Ten
     return activations.apply(F.linear(x, w_gate), activation) * F.linear(x, w_up)
 
 
+@op.where
+def _call(x: Tensor, w_gate: Tensor, w_up: Tensor, activation: str) -> bool:
+    """The op's backward would compute both products again."""
+    is_valid = activation in activations.GATES and w_gate.shape == w_up.shape
+    return not (is_valid and need_gradients(x, w_gate, w_up))
+
+
 def gated_linear(x: Tensor, w_gate: Tensor, w_up: Tensor, activation: str = "silu") -> Tensor:
     """`activation(x @ w_gate.T) * (x @ w_up.T)` for x of shape [..., K] and weights of shape [N, K].
 
     "silu" makes it SwiGLU, "gelu" or "gelu_tanh" GeGLU, and "relu" ReGLU. The weights may be halves of one tensor.
     """
-    return op(x, w_gate, w_up, activation)  # type: ignore[no-any-return]
+    y = _call(x, w_gate, w_up, activation)
+    return _in_steps(x, w_gate, w_up, activation) if y is None else y
+
+
+def _in_steps(x: Tensor, w_gate: Tensor, w_up: Tensor, activation: str) -> Tensor:
+    return unless_missed(
+        lambda: activations.apply(linear(x, w_gate), activation) * linear(x, w_up),
+        lambda: op(x, w_gate, w_up, activation),
+    )
 
 
 @op.backend("cublas", default=True, vendor=True, is_reference=True)

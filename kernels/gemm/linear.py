@@ -1,5 +1,6 @@
 """`linear`: y = activation(x @ w.T + bias) + residual, with the conventions of `torch.nn.functional.linear`."""
 
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -16,6 +17,7 @@ from ..tensors import DTYPES, HALVES, in_rows
 from . import activations, cpu, cudnn, persistent, split_k, tiled, unfused
 from .family import TILING, Family
 from .product import M_BUCKETS, Operands, Product
+from .training import need_gradients, times, unless_missed
 
 LAYOUTS = {"rows": "nt", "w_transposed": "nn", "strided": "strided"}
 
@@ -85,8 +87,8 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     inner = activations.backward(grad, F.linear(x, w, bias), ctx.activation) if ctx.activation else grad
     rows = inner.reshape(prod(x.shape[:-1]), w.shape[0])
     return (
-        inner @ w if need_x else None,
-        rows.t() @ x.reshape(rows.shape[0], w.shape[1]) if need_w else None,
+        times(rows, w).view(x.shape) if need_x else None,
+        times(rows.t(), x.reshape(rows.shape[0], w.shape[1])) if need_w else None,
         rows.sum(0) if need_bias else None,
         None,
         grad if need_residual else None,
@@ -120,7 +122,10 @@ def op(
     return y if residual is None else y + residual
 
 
-_call = op.where(lambda *_: True)  # a function, which Python calls sooner than an object
+@op.where
+def _call(x: Tensor, w: Tensor, bias: Tensor | None, activation: str | None, _: Tensor | None) -> bool:
+    """The op's backward would compute the activation's input again."""
+    return activation not in activations.GATES or not need_gradients(x, w, bias)
 
 
 def linear(
@@ -130,7 +135,19 @@ def linear(
 
     `activation` is None, "relu", "gelu", "gelu_tanh" or "silu". `bias` has shape [N], and `residual` the result's.
     """
-    return _call(x, w, bias, activation, residual)  # type: ignore[no-any-return]
+    y = _call(x, w, bias, activation, residual)
+    return _in_steps(x, w, bias, activation, residual) if y is None else y
+
+
+def _in_steps(x: Tensor, w: Tensor, bias: Tensor | None, activation: str | None, residual: Tensor | None) -> Tensor:
+    def steps() -> Tensor:
+        y = activations.apply(linear(x, w, bias), activation)
+        if residual is None or (residual.shape, residual.dtype) == (y.shape, y.dtype):
+            return y if residual is None else y + residual
+        return fused()  # which casts the residual, or refuses it
+
+    fused = partial(op, x, w, bias, activation, residual)
+    return unless_missed(steps, fused)
 
 
 def _vendor_product(plan: Plan, function: list[Any], x: Tensor, w: Tensor, **options: Any) -> Tensor:

@@ -9,9 +9,11 @@ from ..adapter import PLAIN_TENSORS, is_transformed
 from ..attention import attention as _attention
 from ..attention import decode_attention as _decode_attention
 from ..attention import rotary as _rotary
+from ..attention import rotary_append as _rotary_append
 from ..attention.call import HEAD_SIZES
 from ..gemm import gated_linear as _gated_linear
 from ..gemm import linear as _linear
+from ..gemm.training import need_gradients
 from ..moe import moe as _moe
 from ..moe import quant_moe as _quant_moe
 from ..moe.experts import MAX_EXPERTS, MAX_TOP_K
@@ -42,20 +44,29 @@ def _are_factors(x: Any, *others: Any) -> bool:
     return _are_alike(x, *others) or (all(is_plain(t) for t in (x, *others)) and autocast_dtype(x) is not None)
 
 
-def _need_gradients(*tensors: Tensor) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-
-
 @_linear.op.where
-def linear(x: Any, w: Any, bias: Any, *_: None) -> bool:
-    if bias is None:
-        return _are_factors(x, w) and w.ndim == 2
-    return _are_factors(x, w, bias) and w.ndim == 2 and bias.shape == w.shape[:1]
+def linear(x: Any, w: Any, bias: Any, activation: str | None, residual: Any) -> bool:
+    if not _are_factors(x, w) or w.ndim != 2:
+        return False
+    if bias is not None and not (_are_factors(x, w, bias) and bias.shape == w.shape[:1]):
+        return False
+    if residual is not None and not (_are_alike(x, residual) and residual.shape == (*x.shape[:-1], len(w))):
+        return False
+    return activation is None or not need_gradients(x, w, bias)
+
+
+def _are_gated(x: Any, gate: Any, up: Any) -> bool:
+    return _are_factors(x, gate, up) and gate.shape == up.shape
 
 
 @_gated_linear.op.where
-def gated_linear(x: Any, gate: Any, up: Any, activation: str) -> bool:
-    return _are_factors(x, gate, up) and gate.shape == up.shape
+def _gated(x: Any, gate: Any, up: Any, activation: str) -> bool:
+    return _are_gated(x, gate, up) and not need_gradients(x, gate, up)
+
+
+def gated_linear(x: Any, gate: Any, up: Any, activation: str) -> Tensor | None:
+    y = _gated(x, gate, up, activation)
+    return _gated_linear.gated_linear(x, gate, up, activation) if y is None and _are_gated(x, gate, up) else y
 
 
 @_quant_linear.op.where
@@ -66,14 +77,14 @@ def quant_linear(x: Any, data: Tensor, scales: Tensor, bias: Any, *_: Any) -> bo
 @_quant_gated_linear.op.where
 def quant_gated_linear(x: Any, gate: Tensor, gate_scales: Tensor, up: Tensor, up_scales: Tensor, *_: Any) -> bool:
     is_alike = (gate.shape, gate.dtype, gate_scales.shape) == (up.shape, up.dtype, up_scales.shape)
-    return is_alike and is_plain(x) and not _need_gradients(x) and autocast_dtype(x) in (None, x.dtype)
+    return is_alike and is_plain(x) and not need_gradients(x) and autocast_dtype(x) in (None, x.dtype)
 
 
 @_quant_moe.op.where
 def quant_moe(
     x: Any, w1: Tensor, scales1: Tensor, w2: Tensor, scales2: Tensor, weights: Tensor, ids: Tensor, _: str
 ) -> bool:
-    if not (is_plain(x) and is_plain(weights)) or _need_gradients(x, weights):
+    if not (is_plain(x) and is_plain(weights)) or need_gradients(x, weights):
         return False
     within = rows_of(w2, scales2) <= MAX_EXPERTS * x.shape[-1] and ids.shape[-1] <= MAX_TOP_K
     return within and (x.is_cpu or x.element_size() == 2)
@@ -85,9 +96,19 @@ def rms_norm(x: Any, weight: Any, eps: float) -> bool:
     return _are_alike(x, weight) and x.shape[-1:] == weight.shape
 
 
+@_rms_norm.op.where
+def rms_norm_in_float32(x: Any, weight: Tensor, eps: float) -> bool:
+    return is_plain(x) and x.shape[-1:] == weight.shape
+
+
+@_rms_norm.add_op.where
+def add_rms_norm(x: Any, residual: Any, weight: Any, eps: float) -> bool:
+    return _are_alike(x, residual, weight) and x.shape == residual.shape and x.shape[-1:] == weight.shape
+
+
 @_moe.op.where
 def moe(x: Any, first: Any, second: Any, weights: Tensor, ids: Tensor, activation: str) -> bool:
-    if not (_are_alike(x, first, second) and is_plain(weights)) or _need_gradients(x, first, second, weights):
+    if not (_are_alike(x, first, second) and is_plain(weights)) or need_gradients(x, first, second, weights):
         return False
     within = len(first) <= MAX_EXPERTS and ids.shape[-1] <= MAX_TOP_K
     return within and (x.is_cpu or x.element_size() == 2)
@@ -95,14 +116,21 @@ def moe(x: Any, first: Any, second: Any, weights: Tensor, ids: Tensor, activatio
 
 @_rotary.op.where
 def rotary(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> bool:
-    if not _are_alike(q, k, cos, sin) or _need_gradients(q, k, cos, sin):
+    if not _are_alike(q, k, cos, sin) or need_gradients(q, k, cos, sin) or not q.ndim == k.ndim == 4:
         return False
     batch, length, _, size = q.shape
     return cos.shape == sin.shape and cos.shape in ((1, length, size), (batch, length, size))
 
 
+@_rotary_append.op.where
+def rotary_append(*args: Any) -> bool:
+    *tensors, _, q_weight, k_weight, _ = args
+    tensors += [weight for weight in (q_weight, k_weight) if weight is not None]
+    return _are_alike(*tensors) and not need_gradients(*tensors) and _rotary_append.fits(*args)
+
+
 def _are_heads(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    if not _are_alike(q, k, v) or _need_gradients(q, k, v) or autocast_dtype(q) not in (None, q.dtype):
+    if not _are_alike(q, k, v) or need_gradients(q, k, v) or autocast_dtype(q) not in (None, q.dtype):
         return False
     (batch, heads, _, size), (_, kv_heads, keys, _) = q.shape, k.shape
     return (batch, kv_heads, keys, size) == k.shape == v.shape and size in HEAD_SIZES and heads % kv_heads == 0

@@ -40,3 +40,4 @@ def _products(config: Mapping[str, Any], served: Served) -> Iterator[Line]:
             yield served.line(op, STEPS, M=f"1..{served.batch}", **dict(shape))
         else:
             yield from served.per_token(op, calls, **dict(shape))
+    yield from products.attention_of(model, served)

@@ -29,7 +29,7 @@ _IDLE |= {"output_hidden_states", "output_router_logits"}
 def prove(layer: Any) -> None:
     if (way := layer.config._attn_implementation) not in ("sdpa", NAME):
         raise Unproven(f"its implementation is {way!r}, and the tuned ops stand only for 'sdpa'")
-    if layer.head_dim not in HEAD_SIZES:
+    if getattr(layer, "head_dim", HEAD_SIZES[0]) not in HEAD_SIZES:
         raise Unproven(f"attention takes no head of {layer.head_dim}")
     if not is_stock(stock := ALL_ATTENTION_FUNCTIONS["sdpa"]) or not is_stock(ALL_MASK_ATTENTION_FUNCTIONS["sdpa"]):
         raise Unproven("something else is registered as 'sdpa'")
@@ -45,8 +45,8 @@ def make_mask(**named: Any) -> Tensor | None:
     `tunedb_starts` and `tunedb_ends` are for one query: where the keys that each sequence sees begin and end.
     `tunedb_prompt` is the mask up to a prompt's last key, where a static cache has more.
     """
-    unbroken = named.get("attention_mask") is None and named.get("mask_function") is causal_mask_function
-    if unbroken and named.get("allow_is_causal_skip") and named["q_length"] == named["kv_length"]:
+    padding, is_causal = named.get("attention_mask"), named.get("mask_function") is causal_mask_function
+    if padding is None and is_causal and named.get("allow_is_causal_skip") and named["q_length"] == named["kv_length"]:
         return None  # which the stock function does not dare to say while it is traced or captured
     mask: Any = ALL_MASK_ATTENTION_FUNCTIONS["sdpa"](**named)
     if mask is None or mask.dtype != torch.bool or not (mask.is_cuda or mask.is_cpu) or mask.shape[1] != 1:
@@ -62,6 +62,9 @@ def make_mask(**named: Any) -> Tensor | None:
         seen = mask[:, 0, 0]
         starts = seen.byte().argmax(1)
         ends = starts + seen.sum(1)
+        # A pattern that the model's caller adds to a window makes `transformers` use vmap.
+        is_one_stretch = is_causal or (named.get("local_size") and not named.get("use_vmap"))
+        unbroken = is_one_stretch and (padding is None or hasattr(padding, "tunedb_is_left_padded"))
         if unbroken or (may_wait and torch.equal(_between(starts, ends, keys), seen)):
             mask.tunedb_starts, mask.tunedb_ends = starts.int(), ends.int()
     elif keys > length and may_wait and not mask[..., length:].any():

@@ -20,14 +20,19 @@ _HUB = (
 
 
 def from_pretrained(
-    path_or_id: str | os.PathLike[str], *, quantize: str | None = None, warmup: bool = True, **kwargs: Any
+    path_or_id: str | os.PathLike[str],
+    *,
+    quantize: str | None = None,
+    warmup: bool = True,
+    graphs: bool = False,
+    **kwargs: Any,
 ) -> Any:
     """An accelerated `transformers` model, from a plain or a quantised checkpoint.
 
     A quantised one may be GPTQ, AWQ, compressed-tensors or FP8. It needs no other library, and its weights are packed
     as they are, without ever being widened. Its class is the one that the checkpoint names.
 
-    `quantize` and `warmup` are those of `accelerate`. All else goes to `from_pretrained` of `transformers`.
+    `quantize`, `warmup` and `graphs` are those of `accelerate`. All else goes to `from_pretrained` of `transformers`.
     """
     try:
         import transformers
@@ -55,5 +60,5 @@ def from_pretrained(
     if missing := sorted(info["missing_keys"]):
         more = f" and {len(missing) - 1} more" * (len(missing) > 1)
         raise UsageError(f"{path_or_id} lacks {missing[0]}{more}, which would be random")
-    accelerate(model, quantize, warmup=warmup)
+    accelerate(model, quantize, warmup=warmup, graphs=graphs)
     return (model, info) if wants_info else model

@@ -10,15 +10,15 @@ from typing import Any, ClassVar
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tunedb import MissError
+
 from ..adapter import buffers_of, children_of, is_watched, parameters_of
-from ..gemm import gated_linear
 from ..moe import moe
-from ..rows import rms_norm
 from . import calls
 from .proof import Unproven, activation_of, at_every_scale, random, require_alike, stand_in
 from .quantized import QuantizedLinear  # where version 0.1 had it, and its pickles look for it
+from .recognition import WIDTH, FeedForward, Norm, feed_forward_of, norm_of, parts_of
 
-WIDTH = 16  # of a probe's weights
 EXPERTS = (None, "auto", "eager", "batched_mm", "grouped_mm")  # the ways of `transformers` that `moe` stands for
 
 _linear_forward = nn.Linear.forward
@@ -40,6 +40,9 @@ class Overlay(nn.Module):
         cls.prove(module)
         module.__class__ = _subclass(cls, module.__class__, module.__class__.forward)
 
+    def is_as_proven(self) -> bool:
+        return self._stock.forward is self._proven[0]
+
     def __reduce__(self: Any) -> tuple[Any, ...]:
         """The class is made at run time, so a pickle names its two bases."""
         return _blank, type(self).__bases__, self.__getstate__()
@@ -47,8 +50,9 @@ class Overlay(nn.Module):
 
 @cache
 def _subclass(overlay: Any, stock: Any, forward: Any) -> Any:
-    """`transformers` finds a model's layers by their class, and by its name."""
-    return type(stock.__name__, (overlay, stock), {"_stock": stock, "_proven": (forward,)})
+    """`transformers` finds a model's layers by their class, and by its name and module."""
+    own = {"_stock": stock, "_proven": (forward,), "__module__": stock.__module__}
+    return type(stock.__name__, (overlay, stock), own)
 
 
 def _blank(overlay: Any, stock: Any) -> object:
@@ -69,34 +73,67 @@ class TunedLinear(nn.Linear):
         return super().forward(input)
 
 
-class TunedRMSNorm(Overlay):
-    variance_epsilon: float
+class TunedConv1D(Overlay):
+    """GPT-2's linear layer, whose weight is transposed."""
 
     @classmethod
     def prove(cls, module: Any) -> None:
-        x, weight = at_every_scale(2, 7, module.weight.numel()), random(module.weight.numel(), seed=1)
-        theirs = partial(stand_in(module, weight=weight).forward, x)
-        require_alike("rms_norm", theirs, lambda: rms_norm.op.reference(x, weight, module.variance_epsilon))
+        x, weight, bias = random(2, 7, WIDTH), random(WIDTH, 8, seed=1), random(8, seed=2)
+        theirs = partial(stand_in(module, weight=weight, bias=bias, nf=8).forward, x)
+        require_alike("linear", theirs, partial(F.linear, x, weight.t(), bias))
 
-    def forward(self, hidden_states: Tensor) -> Tensor:
-        if self._stock.forward is self._proven[0]:
-            y = calls.rms_norm(hidden_states, parameters_of(self).get("weight"), self.variance_epsilon)
+    def operands(self) -> tuple[Any, Any]:
+        own = parameters_of(self)
+        is_whole = own.get("weight") is not None and "bias" in own
+        return (own["weight"].t(), own["bias"]) if is_whole and self.is_as_proven() else (None, None)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = calls.linear(x, *self.operands(), None, None)
+        return super().forward(x) if y is None else y  # type: ignore[no-any-return]
+
+
+def bare(layer: Any) -> tuple[Any, Any]:
+    """Its weight and bias. Both are None if it must be called itself: it may have got an adapter or a hook since."""
+    if type(layer) is TunedLinear and not is_watched(layer) and nn.Linear.forward is _linear_forward:
+        own = parameters_of(layer)
+        return (own.get("weight"), own["bias"]) if "bias" in own else (None, None)
+    return layer.operands() if isinstance(layer, TunedConv1D) and not is_watched(layer) else (None, None)
+
+
+class TunedRMSNorm(Overlay):
+    tunedb_norm = Norm()
+
+    @classmethod
+    def prove(cls, module: Any) -> None:
+        module.tunedb_norm = norm_of(module)
+
+    def forward(self, *args: Any, **named: Any) -> Tensor:
+        if len(args) == 1 and not named and self._stock.forward is self._proven[0]:
+            (eps, adds_one), weight = self.tunedb_norm, parameters_of(self).get("weight")
+            if not adds_one:
+                y = calls.rms_norm(args[0], weight, getattr(self, eps))
+            elif calls.is_plain(weight):
+                y = calls.rms_norm_in_float32(args[0], weight.float() + 1, getattr(self, eps))
+            else:
+                y = None
             if y is not None:
                 return y  # type: ignore[no-any-return]
-        return super().forward(hidden_states)  # type: ignore[no-any-return]
+        return super().forward(*args, **named)  # type: ignore[no-any-return]
 
 
 class _Gated(Overlay):
-    """What fuses its module's `act_fn`. The probe's finding is kept on that, so another in its place has none."""
+    """What fuses its module's activation. The probe's finding is kept on that, so another in its place has none."""
+
+    tunedb_roles = FeedForward()
 
     @staticmethod
-    def _probe_activation(module: Any) -> str:
-        module.act_fn.tunedb_activation = name = activation_of(module.act_fn)
+    def _probe_activation(function: Any) -> str:
+        function.tunedb_activation = name = activation_of(function)
         return name
 
     def fused_activation(self) -> str | None:
         """None if the module is no longer as it was proved."""
-        function = children_of(self).get("act_fn")
+        function = children_of(self).get(self.tunedb_roles.activation)
         if function is None or is_watched(function) or self._stock.forward is not self._proven[0]:
             return None
         return function.__dict__.get("tunedb_activation")  # type: ignore[no-any-return]
@@ -105,25 +142,52 @@ class _Gated(Overlay):
 class TunedMLP(_Gated):
     @classmethod
     def prove(cls, module: Any) -> None:
-        name, x = cls._probe_activation(module), at_every_scale(2, 7, WIDTH)
-        gate, up, down = (random(WIDTH, WIDTH, seed=seed) for seed in (1, 2, 3))
-        layers = {
-            f"{role}_proj": partial(F.linear, weight=w) for role, w in {"gate": gate, "up": up, "down": down}.items()
-        }
-        theirs = partial(stand_in(module, **layers, act_fn=module.act_fn.forward).forward, x)
-        require_alike("gated_linear", theirs, lambda: F.linear(gated_linear.op.reference(x, gate, up, name), down))
+        if len(others := parts_of(module)[2]) != 1:
+            raise Unproven("its activation is not a plain module")
+        function = cls._probe_activation(getattr(module, others[0]))
+        module.tunedb_roles = feed_forward_of(module, others[0], function)
 
-    def forward(self, x: Tensor) -> Tensor:
-        own, hidden = children_of(self), None
-        if activation := self.fused_activation():
-            gate, up = own.get("gate_proj"), own.get("up_proj")
-            if type(gate) is type(up) is QuantizedLinear:
-                hidden = _packed_gate(x, gate, up, activation)
-            else:
-                hidden = calls.gated_linear(x, _bare_weight(gate), _bare_weight(up), activation)
+    def forward(self, *args: Any, **named: Any) -> Tensor:
+        hidden = self.inner(args[0]) if len(args) == 1 and not named else None
         if hidden is None:
-            return super().forward(x)  # type: ignore[no-any-return]
-        return own["down_proj"](hidden)  # type: ignore[no-any-return]
+            return super().forward(*args, **named)  # type: ignore[no-any-return]
+        return children_of(self)[down](hidden) if (down := self.tunedb_roles.down) else hidden  # type: ignore[no-any-return]
+
+    def fused_op(self) -> str | None:
+        """None if its first layers differ or are wrapped, or are gated and have a bias."""
+        first, second = self.tunedb_roles[:2]
+        layers = [getattr(self, name) for name in (first, second) if name]
+        if second and any(layer.bias is not None for layer in layers):
+            return None
+        if all(isinstance(layer, TunedLinear | TunedConv1D) for layer in layers):
+            return "gated_linear" if second else "linear"
+        if {*map(type, layers)} == {QuantizedLinear} and second not in (None, first):
+            gate, up = (layer.weight for layer in layers)
+            return "quant_gated_linear" if gate.form == up.form and gate.order is up.order is None else None
+        return None
+
+    def inner(self, x: Tensor) -> Any:
+        """What its last layer takes, or None if the stock code must run."""
+        own, (first, second, _, _, dropouts) = children_of(self), self.tunedb_roles
+        if not (activation := self.fused_activation()) or not all(_is_idle(own.get(name)) for name in dropouts):
+            return None
+        gate, up = own.get(first), own.get(second)
+        if type(gate) is type(up) is QuantizedLinear and gate is not up:
+            return _packed_gate(x, gate, up, activation)
+        weight, bias = bare(gate)
+        if weight is None:
+            return None
+        if second is None:
+            try:
+                return calls.linear(x, weight, bias, activation, None)
+            except MissError:  # a database that must hold every call may have been tuned for the unfused one alone
+                return None
+        weight, other, other_bias = (*weight.chunk(2), None) if first == second else (weight, *bare(up))
+        return calls.gated_linear(x, weight, other, activation) if bias is other_bias is None else None
+
+
+def _is_idle(dropout: Any) -> bool:
+    return type(dropout) is nn.Dropout and not (dropout.training and dropout.p) and not is_watched(dropout)
 
 
 def _packed_gate(x: Tensor, gate: Any, up: Any, activation: str) -> Any:
@@ -135,14 +199,6 @@ def _packed_gate(x: Tensor, gate: Any, up: Any, activation: str) -> Any:
         return None
     packed = first["data"], first["scales"], second["data"], second["scales"]
     return calls.quant_gated_linear(x, *packed, activation, weight.rounds_activations)
-
-
-def _bare_weight(layer: Any) -> Any:
-    """None if the layer has a bias, or must be called itself: an adapter or a hook may have been added since."""
-    if type(layer) is not TunedLinear or is_watched(layer) or nn.Linear.forward is not _linear_forward:
-        return None
-    own = parameters_of(layer)
-    return own.get("weight") if own.get("bias", ...) is None else None
 
 
 class TunedExperts(_Gated):
@@ -161,7 +217,7 @@ class TunedExperts(_Gated):
         """Gives its activation."""
         if not hasattr(module, "act_fn"):
             raise Unproven("it has no activation that moe knows")
-        name, count = cls._probe_activation(module), len(module.down_proj)
+        name, count = cls._probe_activation(module.act_fn), len(module.down_proj)
         x, first, second = (
             at_every_scale(7, WIDTH),
             random(count, 2 * WIDTH, WIDTH),

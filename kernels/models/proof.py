@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..gemm import activations
+from ..tensors import DTYPES
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -39,6 +40,15 @@ def require_stock(module: nn.Module) -> None:
         method = getattr(kind, name, None)
         if inspect.isfunction(method) and name != "save_pretrained" and (name in vars(module) or not is_stock(method)):
             raise Unproven(f"something else has replaced its {name}")
+
+
+def odd_parameters(module: nn.Module) -> str | None:
+    for parameter in module.parameters(recurse=False):
+        if type(parameter) is not nn.Parameter or type(parameter.data) is not Tensor:
+            return f"its parameters are of the class {type(parameter).__name__}"
+        if parameter.dtype not in DTYPES or not parameter.numel():
+            return f"its parameters are {[*parameter.shape]} in {parameter.dtype}"
+    return None
 
 
 def stand_in(module: M, **parts: Any) -> M:

@@ -23,6 +23,8 @@ NAME = "apply_rotary_pos_emb"
 
 
 class TunedRotation(Overlay):
+    head_dim: int
+
     @classmethod
     def prove(cls, module: Any) -> None:
         function = inspect.unwrap(type(module).forward)
@@ -36,6 +38,17 @@ class TunedRotation(Overlay):
         if is_compiling() or self._stock.forward is not self._proven[0]:
             return super().forward(*args, **named)
         return _rebound(self._proven[0])(self, *args, **named)
+
+    def is_as_proven(self) -> bool:
+        return super().is_as_proven() and not _objection(_scope_of(self._proven[0]), self.head_dim)
+
+    def rotate(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Any:
+        return _rotate(_scope_of(self._proven[0]), q, k, cos, sin)
+
+
+@cache
+def _scope_of(function: Any) -> dict[str, Any]:
+    return inspect.unwrap(function).__globals__  # type: ignore[no-any-return]
 
 
 class _Globals(dict[str, Any]):

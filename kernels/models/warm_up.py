@@ -13,7 +13,7 @@ import tunedb
 
 from ..tensors import DTYPES
 from . import products
-from .workload import MAX_BATCH, MAX_CONTEXT, Line, workload_of
+from .workload import FAMILIES, MAX_BATCH, MAX_CONTEXT, Line, Served, workload_of
 
 log = logging.getLogger("tunedb")
 
@@ -43,9 +43,10 @@ def calls_by_device(model: nn.Module, ops: Collection[str]) -> dict[str, list[Li
 
 def _derived(model: nn.Module, dtype: str) -> Iterator[Line]:
     """From the config of each stack of layers in it, where that can be read."""
+    serving = dict.fromkeys(("tensor_parallel", "quantize", "max_batch", "max_context"))
+    yield from products.attention_of(model, Served({"model_type": None}, {**serving, "dtype": dtype}))
     for module in model.modules():
         config: Any = getattr(module, "config", None)
-        if hasattr(module, "layers") and hasattr(config, "to_dict"):
-            serving = dict.fromkeys(("tensor_parallel", "quantize", "max_batch", "max_context"))
+        if hasattr(module, "layers") and getattr(config, "model_type", None) in FAMILIES:
             with suppress(tunedb.UsageError):
                 yield from workload_of(config.to_dict(), **serving, dtype=dtype)

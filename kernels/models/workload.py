@@ -6,6 +6,7 @@ from typing import Any
 from tunedb import UsageError
 
 from ..attention.attention import op as attention
+from ..quant.packing import BLOCK
 
 FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
 ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh", "relu": "relu"}
@@ -54,6 +55,13 @@ class Served:
         if most > decoded:
             yield self.line(op, calls, M=f"{decoded + 1}..{most}", **shape)
 
+    def attention(self, layers: int, heads: int, kv_heads: int, size: int) -> Iterator[Line]:
+        shape = {"B": f"1..{self.batch}", "Hq": heads, "Hkv": kv_heads, "D": size}
+        yield self.line("decode_attention", STEPS * layers, **shape, S=f"1..{self._context}")
+        for length in _prompt_lengths(self._context):
+            for mask in ("causal", "boolean"):  # a padded batch has a mask tensor
+                yield self.line("attention", layers, **shape, L=length, S=length, mask=mask)
+
     def line(self, op: str, count: int, /, **shape: Any) -> Line:
         return {"op": op, "shape": {**shape, "dtype": shape.get("dtype", self.dtype)}, "count": count}
 
@@ -90,14 +98,15 @@ class _Model(Served):
             )
             if qwen3:
                 yield from self.per_token("rms_norm", self._layers, count, N=size)
-        yield from self._projection(self._layers, self._hidden, heads * size, bias)
+        if not self.weights or (heads * size % BLOCK, kv_heads * size % BLOCK) == (0, 0):
+            merged = (heads + 2 * kv_heads) * size
+            yield from self._projection(self._layers, merged, self._hidden, bias or self._family == "qwen2")
+        yield from self._last(self._layers, heads * size, bias)
+        if self.weights:
+            yield from self.per_token("add_rms_norm", self._layers, N=self._hidden)
         yield from self.per_token("rotary", self._layers, Hq=heads, Hkv=kv_heads, D=size)
-
-        shape = {"B": f"1..{self.batch}", "Hq": heads, "Hkv": kv_heads, "D": size}
-        yield self.line("decode_attention", STEPS * self._layers, **shape, S=f"1..{self._context}")
-        for length in _prompt_lengths(self._context):
-            for mask in ("causal", "boolean"):  # a padded batch has a mask tensor
-                yield self.line("attention", self._layers, **shape, L=length, S=length, mask=mask)
+        yield from self.per_token("rotary_append", self._layers, Hq=heads, Hkv=kv_heads, D=size, norm=qwen3)
+        yield from self.attention(self._layers, heads, kv_heads, size)
 
     def _feed_forward(self) -> Iterator[Line]:
         sparse = self._layers if self._family == "mixtral" else 0
@@ -119,7 +128,13 @@ class _Model(Served):
             if not bias:
                 op, form = ("quant_gated_linear", {"weights": self.weights}) if self.weights else ("gated_linear", {})
                 yield from self.per_token(op, layers, N=width, K=self._hidden, activation=self._activation, **form)
-            yield from self._projection(layers, self._hidden, width, bias)
+            yield from self._last(layers, width, bias, adds=not bias)
+
+    def _last(self, calls: int, k: int, bias: bool, adds: bool = True) -> Iterator[Line]:
+        """A product that ends half a layer. A lean layer has it add the residual; a compiled or hooked one does not."""
+        yield from self._projection(calls, self._hidden, k, bias)
+        if adds and not self.weights:
+            yield from self.per_token("linear", calls, N=self._hidden, K=k, bias=bias, residual=True)
 
     def _projection(self, calls: int, n: int, k: int, bias: bool) -> Iterator[Line]:
         if self.weights:

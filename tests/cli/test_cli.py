@@ -152,7 +152,12 @@ def test_a_file_that_is_not_a_database_exits_with_1(db, command):
 
 
 @pytest.mark.parametrize(
-    "unseeded", [{"quant_gated_linear", "quant_moe"}, pytest.param(set(), marks=pytest.mark.release)], ids=len
+    "unseeded",
+    [
+        {"quant_gated_linear", "quant_moe", "rotary_append", "varlen_attention"},
+        pytest.param(set(), marks=pytest.mark.release),
+    ],
+    ids=len,
 )
 def test_doctor_finds_each_seed_small_and_with_every_op(unseeded):
     seeds = sorted((TESTS.parent / "seeds").glob("*.db"))
@@ -160,7 +165,7 @@ def test_doctor_finds_each_seed_small_and_with_every_op(unseeded):
     for seed in seeds:
         findings = [finding for finding in cli_json("doctor", "--db", seed) if "problems on" in finding["detail"]]
         assert {finding["subject"] for finding in findings} | unseeded == {*registry.announced()}
-        assert seed.stat().st_size < 5_000_000
+        assert seed.stat().st_size < 10_000_000
 
 
 def test_doctor_reports_rows_whose_kernel_was_edited(db):

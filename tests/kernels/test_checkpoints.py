@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from tiny_models import build, prompts, transformers
+from tiny_models import build, prompts, transformers, unfused
 from torch import nn
 
 import tunedb
@@ -75,6 +75,8 @@ def test_the_derived_workload_follows_the_quantization_config(name, monkeypatch)
     called, model = set(), from_pretrained(FOLDER / name, dtype=torch.float16)
     monkeypatch.setattr(serving, "_refuse_miss", lambda problem, *_: called.add(problem))
     model.generate(IDS % 32, max_new_tokens=2)
+    with unfused(model):
+        model.generate(IDS % 32, max_new_tokens=2)
     assert_derived(called, models.read_config(FOLDER / name), dtype="float16")
 
 
@@ -108,12 +110,12 @@ def assert_derived(called, config, **how):
 
 @pytest.mark.parametrize("ranks", [2, 8])
 def test_a_built_model_is_divided_among_gpus_as_a_listed_one_is(ranks):
-    def sizes(config):
-        lines = models.workload_of(config, models.Serving(tensor_parallel=ranks))
+    def sizes(config, quantize=None):
+        lines = models.workload_of(config, models.Serving(tensor_parallel=ranks, quantize=quantize))
         return {(line["shape"]["N"], line["shape"]["K"]) for line in lines if "linear" in line["op"]}
 
     plain = build("qwen3", num_attention_heads=8, num_key_value_heads=4).config.to_dict()
-    assert sizes(plain | {"quantization_config": {"quant_method": "awq"}}) == sizes(plain)
+    assert sizes(plain | {"quantization_config": {"quant_method": "awq"}}) == sizes(plain, "int4")
 
 
 @pytest.mark.parametrize(

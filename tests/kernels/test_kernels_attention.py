@@ -134,3 +134,18 @@ def test_rotary_with_shared_angles_or_each_sequences_own(config, dtype):
         cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
         for y, x in zip(run("rotary", Candidate.of("triton", config), q, k, cos, sin), (q, k), strict=True):
             assert_close(y, truths.rotary(x, cos, sin), dtype)
+
+
+@each(("place", "normed"), [(None, False), (4, True), (7, False)])
+def test_rotary_append_writes_its_own_places_of_the_cache_and_no_others(place, normed):
+    q, k, v = random(2, 3, 7 * 80).split([3 * 80, 2 * 80, 2 * 80], 2)
+    angles, caches = random(2, 3, 40, dtype=torch.float32, scale=3).repeat(1, 1, 2), random(2, 2, 2, 9, 80)
+    tables, weights = [angles.cos().to(HALF), angles.sin().to(HALF)], [random(80) if normed else None for _ in "qk"]
+    heads, expected, first = [x.unflatten(2, (-1, 80)) for x in (q, k, v)], caches.double(), place or 0
+    for n, weight in enumerate(weights):
+        heads[n] = truths.rotary(truths.rms_norm(heads[n], weight) if normed else heads[n], *tables)
+    for cache, new in zip(expected, heads[1:], strict=True):
+        cache[:, :, first : first + 3] = new.transpose(1, 2)[:, :, : 9 - first]
+    where, fused = place and torch.tensor(place, device=DEVICE), Candidate.of("triton", {"PAIRS": 4, "num_warps": 4})
+    assert_close(run("rotary_append", fused, q, k, v, *tables, *caches, where, *weights, 1e-5), heads[0].flatten(2))
+    assert_close(caches, expected)

@@ -5,12 +5,13 @@ import json
 import pickle
 import re
 import runpy
-from itertools import pairwise
+from contextlib import nullcontext
+from itertools import pairwise, product
 
 import pytest
 import torch
 from helpers import TESTS, cli, cli_json, run
-from tiny_models import CLOSE, EXTRAS, SMALL, build, generated, prompts, transformers
+from tiny_models import CLOSE, EXTRAS, SMALL, build, generated, prompts, transformers, unfused
 from torch import nn
 
 import tunedb
@@ -22,7 +23,7 @@ from tunedb.runtime import serving
 from tunedb.tuner import warmup
 from tunedb.workloads import models, workload
 from tunedb_kernels import accelerate
-from tunedb_kernels.models import warm_up
+from tunedb_kernels.models import generating, warm_up
 
 pytestmark = pytest.mark.torch
 
@@ -125,7 +126,8 @@ def test_only_the_accelerated_model_calls_the_tuned_rotary_embedding(monkeypatch
     expected = stock(ids).logits
     accelerate(ours := copy.deepcopy(stock))
     monkeypatch.setattr(serving, "_refuse_miss", lambda problem, *_: called.append(problem.op))
-    ours(ids)
+    with unfused(ours):
+        ours(ids)
     assert "rotary" in called
     monkeypatch.setattr("tunedb_kernels.models.calls.rotary", None)
     assert torch.equal(stock(ids).logits, expected)
@@ -145,9 +147,10 @@ def test_the_derived_workload_is_what_the_accelerated_model_calls(family, quanti
     model.config.save_pretrained(tmp_path)
     monkeypatch.setattr(serving, "_refuse_miss", lambda problem, *_: called.add(problem))
     report = accelerate(model, quantize)
-    for prompt in prompts():
-        for cache in ("dynamic", "static"):
-            generated(model, prompt, cache_implementation=cache, disable_compile=True)
+    for way in (nullcontext(), unfused(model)):
+        with way:
+            for prompt, cache in product(prompts(), ("dynamic", "static")):
+                generated(model, prompt, cache_implementation=cache, disable_compile=True)
     how = models.Serving(quantize=quantize, max_batch=3, max_context=16)
     lines = workload.read(models.workload_of(models.read_config(tmp_path), how))
     derived = workload.to_tune(workload.entry_of(line, registry.spec) for line in lines)
@@ -160,16 +163,19 @@ def test_the_derived_workload_is_what_the_accelerated_model_calls(family, quanti
 
     assert buckets(called) <= buckets(derived)
     assert layers(called) == layers(derived)
-    assert {problem.op for problem in called} == {*re.findall(r"\w+", str(report.replaced))} & {*registry.names()}
+    assert {problem.op for problem in called} - {"add_rms_norm"} == {*re.findall(r"\w+", str(report.replaced))} & {
+        *registry.names()
+    }
 
 
-@pytest.mark.parametrize(("family", "quantize"), [("qwen3", None), ("qwen2", "int4")])
+@pytest.mark.parametrize(("family", "quantize"), [("qwen3", None), ("qwen2", "int4"), ("gemma3_text", None)])
 def test_the_warm_up_covers_every_binary_that_generating_needs_on_an_h100(family, quantize, monkeypatch):
     monkeypatch.setattr(warm_up, "ROWS", "1..64")
     model = build(family, dtype=torch.bfloat16, hidden_size=256, head_dim=128, max_position_embeddings=16)
     asked = []
     monkeypatch.setitem(accelerate.__globals__, "warm_up", lambda *args: asked.append(warm_up.calls_by_device(*args)))
-    accelerate(model, quantize)
+    monkeypatch.setattr(generating, "DEVICES", ["cpu"])
+    accelerate(model, quantize, graphs=True)
     [lines] = asked[0].values()
     catalog, needed, plan = Catalog(), set(), serving._plan
     target = catalog.target("H100")
@@ -184,6 +190,7 @@ def test_the_warm_up_covers_every_binary_that_generating_needs_on_an_h100(family
     monkeypatch.setattr(serving, "_plan", watched)
     for prompt in prompts():
         generated(model, prompt)
+        model.generate(**prompt, max_new_tokens=3)
     entries = [workload.entry_of(line, registry.spec) for line in workload.read(lines)]
     cases = warmup._op_cases(entries, target, catalog)
     assert len(needed) > 4
@@ -227,7 +234,7 @@ LLAMA_70B |= {"num_attention_heads": 64, "num_key_value_heads": 8, "vocab_size":
 def test_tensor_parallel_sizes(ranks, kv_heads):
     lines = models.workload_of(LLAMA_70B, models.Serving(tensor_parallel=ranks))
     sizes = {(line["shape"]["N"], line["shape"]["K"]) for line in lines if line["op"] == "linear"}
-    columns = [8192 // ranks, 128 * kv_heads, 128256 // ranks]
+    columns = [8192 // ranks, 128 * kv_heads, 8192 // ranks + 256 * kv_heads, 128256 // ranks]
     assert sizes == {*((n, 8192) for n in columns), (8192, 8192 // ranks), (8192, 28672 // ranks)}
 
 
@@ -326,7 +333,7 @@ def test_tune_takes_a_hugging_face_id(db, smol):
     assert result.shape == {"M": 1, "Hq": 9, "Hkv": 3, "D": 64, "dtype": "bfloat16"}
 
 
-def test_a_real_model_gives_the_same_greedy_tokens(smol):
+def test_a_real_model_gives_the_same_greedy_tokens(smol, monkeypatch):
     tokenizer = transformers.AutoTokenizer.from_pretrained(smol, padding_side="left", pad_token="<|endoftext|>")
     model = transformers.AutoModelForCausalLM.from_pretrained(smol, dtype=torch.float32)
     batch = tokenizer(
@@ -334,4 +341,7 @@ def test_a_real_model_gives_the_same_greedy_tokens(smol):
     )
     expected = model.generate(**batch, max_new_tokens=16, do_sample=False)
     assert set(accelerate(model).left) == {"model.embed_tokens"}
+    assert torch.equal(model.generate(**batch, max_new_tokens=16, do_sample=False), expected)
+    monkeypatch.setattr(generating, "DEVICES", ["cpu"])
+    assert accelerate(model, graphs=True).replaced[""] == "graphs"
     assert torch.equal(model.generate(**batch, max_new_tokens=16, do_sample=False), expected)

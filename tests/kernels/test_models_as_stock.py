@@ -108,6 +108,10 @@ CHANGES = {
     "a bias": (lambda m, _: setattr(layer(m).mlp.up_proj, "bias", nn.Parameter(torch.ones(96, device=m.device))), None),
     "a hook on a fused layer": (lambda m, _: layer(m).mlp.gate_proj.register_forward_hook(doubled), None),
     "a hook on an activation": (lambda m, _: layer(m).mlp.act_fn.register_forward_hook(doubled), None),
+    "a hook on a merged layer": (lambda m, _: layer(m).self_attn.k_proj.register_forward_hook(doubled), None),
+    "a hook on a layer that adds": (lambda m, _: layer(m).mlp.down_proj.register_forward_hook(doubled), None),
+    "a merged weight's values": (lambda m, _: layer(m).self_attn.v_proj.weight.data.mul_(2), None),
+    "a merged weight": (lambda m, _: setattr(w := layer(m).self_attn.k_proj.weight, "data", w.flip(0)), None),
     "a hook that writes to the mask": (
         lambda m, _: layer(m).register_forward_pre_hook(hide_a_key, with_kwargs=True),
         None,
@@ -144,10 +148,9 @@ def test_the_activation_is_the_modules_and_not_the_configs():
 
 def test_library_code_that_computes_something_else_is_caught_by_the_probe(monkeypatch):
     """As after a change in a later version of `transformers`."""
-    model, gemma = plain_llama(), transformers.models.gemma.modeling_gemma.GemmaRMSNorm
-    for name in ("forward", "_norm"):
-        monkeypatch.setattr(llama.LlamaRMSNorm, name, getattr(gemma, name), raising=False)
-    monkeypatch.setattr(llama.LlamaRMSNorm, "eps", 1e-6, raising=False)
+    model, stock = plain_llama(), llama.LlamaRMSNorm.forward
+    code = stock.__code__.replace(co_consts=tuple(4 if value == 2 else value for value in stock.__code__.co_consts))
+    monkeypatch.setattr(stock, "__code__", code)
     assert accelerate(model).left["model.norm"] == "it gives another result than rms_norm"
 
 

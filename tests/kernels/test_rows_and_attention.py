@@ -21,12 +21,14 @@ from tunedb.runtime.triton_adapter import Binary
 from tunedb.tuner import warmup
 from tunedb.tuner.warmup import compile_ahead
 from tunedb.workloads import workload
-from tunedb_kernels import attention, decode_attention, rms_norm, softmax
-from tunedb_kernels.attention.decode_attention import splits_for
+from tunedb_kernels import attention, decode_attention, rms_norm, softmax, varlen_attention
+from tunedb_kernels.attention.split_kv import programs_for
+from tunedb_kernels.targets import has_fp8
 
 pytestmark = pytest.mark.torch
 
 OPS = ["softmax", "softmax_backward", "rms_norm", "add_rms_norm", "attention", "decode_attention", "rotary"]
+OPS += ["varlen_attention", "rotary_append"]
 BF16, FP32 = torch.bfloat16, torch.float32
 ones = torch.ones
 
@@ -130,6 +132,28 @@ def test_opcheck(device, name):
     assert set(torch.library.opcheck(op.overload, args).values()) == {"SUCCESS"}
 
 
+def test_varlen_attention_takes_flash_attentions_arguments(random, device):
+    q, k, v = random(7, 4, 16), random(12, 2, 16), random(12, 2, 16)
+    tops, offsets = (torch.tensor(x, dtype=torch.int32, device=device) for x in ([0, 6, 7], [0, 8, 12]))
+    y, lse = varlen_attention(q, k, v, tops, offsets, 6, 8, 0.0, 0.3, True, (2, -1), 5.0, return_softmax_lse=True)
+    for rows, keys in [(slice(0, 6), slice(0, 8)), (slice(6, 7), slice(8, 12))]:
+        expected, logs = truths.one_sequence(q[rows], k[keys], v[keys], scale=0.3, left=2, right=0, softcap=5.0)
+        assert_close(y[rows], expected, BF16, 4)
+        torch.testing.assert_close(lse[:, rows].double(), logs, atol=2e-3, rtol=2e-3)
+
+
+def test_decode_attention_with_a_window_sinks_and_an_fp8_cache(random, device):
+    q, sinks, scale = random(2, 4, 16), random(4), torch.tensor(0.5, device=device)
+    k, v = (random(2, 2, 40, 16).to(truths.E4M3) for _ in "kv")
+    options = {"window": 9, "sinks": sinks, "k_descale": scale, "v_descale": scale, "return_softmax_lse": True}
+    y, lse = decode_attention(q, k, v, torch.tensor([40, 5], device=device), **options)
+    for b, length in enumerate([40, 5]):
+        keys, values = (cache[b, :, :length].double().transpose(0, 1) / 2 for cache in (k, v))
+        expected, logs = truths.one_sequence(q[b, None], keys, values, left=8, right=0, sinks=sinks)
+        assert_close(y[b, None], expected, BF16, 4)
+        torch.testing.assert_close(lse[b].double(), logs[:, 0], atol=2e-3, rtol=2e-3)
+
+
 def test_they_compile_into_one_graph_for_any_length(random):
     def layer(x, weight):
         y, total = rms_norm(x, weight, residual=x)
@@ -157,18 +181,19 @@ def test_every_problem_has_a_default_and_inputs_that_make_it(name):
     for values, size in itertools.product(itertools.product(*traits.values()), (32, 65600)):
         sizes = dict.fromkeys(op.sizes, 48) | {next(iter(op.sizes)): size} | ({"L": 9} if "L" in op.sizes else {})
         problem = problem_of(op.spec, sizes | dict(zip(traits, values, strict=True)))
+        if problem.shape.get("fp8_cache") and (problem["dtype"] == "float32" or problem["D"] == 8):  # never aligned
+            continue
         if not (problem.shape.get("wider_weight") and problem["dtype"] == "float32"):
             assert op.problem(op.inputs(problem, torch.device("meta"))) == problem
-        assert all(op.default(problem, target) for target in targets), problem
+        able = [target for target in targets if has_fp8(target) or not problem.shape.get("fp8_cache")]
+        assert all(op.default(problem, target) for target in able), problem
 
 
-@pytest.mark.parametrize(
-    ("batch", "keys", "splits"), [(1, 16384, 16), (1, 256, 2), (4, 16384, 4), (32, 4096, 1), (20, 4096, 4)]
-)
-def test_the_default_split_count_fills_the_last_wave(batch, keys, splits):
+@pytest.mark.parametrize(("batch", "keys", "programs"), [(1, 16384, 16), (1, 256, 2), (4, 16384, 16), (20, 4096, 16)])
+def test_the_default_count_of_programs_fills_a_wave_at_any_batch(batch, keys, programs):
     problem = problem_of(registry.spec("decode_attention"), f"B={batch},Hq=32,Hkv=8,S={keys},D=128,dtype=bf16")
-    config = {"BLOCK_S": 128, "SPLITS": 0, "num_warps": 4, "num_stages": 3}
-    assert splits_for(16, problem, config, hardware.find("H100", [])) == splits
+    config, target = {"BLOCK_S": 128, "SPLITS": 0, "num_warps": 4, "num_stages": 3}, hardware.find("H100", [])
+    assert programs_for(problem, config, target, 16, batch, 8, batch * keys // 128) == programs
 
 
 def test_a_range_is_stood_for_by_few_sizes_that_meet_every_kind_of_call():
@@ -194,7 +219,7 @@ def test_compiling_ahead_can_plan_the_buckets_that_the_seed_has_of_these_ops(tmp
     )
 
 
-Q, K = ones(2, 4, 3, 16), ones(2, 2, 5, 16)
+Q, K, TOPS = ones(2, 4, 3, 16), ones(2, 2, 5, 16), torch.tensor([0, 1, 4])
 
 
 @pytest.mark.parametrize(
@@ -217,6 +242,15 @@ Q, K = ones(2, 4, 3, 16), ones(2, 2, 5, 16)
         (lambda: decode_attention(Q, K, K), r"q of shape \[B, Hq, D\] or \[B, Hq, 1, D\]"),
         (lambda: decode_attention(Q[:, :, 0], K, K, ones(3).int()), r"lengths of shape \[2\]"),
         (lambda: decode_attention(Q[:, :, 0], K, K, None, ones(2, 1)), r"block_table of shape \[2, pages\], in int32"),
+        (lambda: decode_attention(Q[:, :, 0], K, K, window=0), "a window of at least one key"),
+        (lambda: decode_attention(Q[:, :, 0], K, K, sinks=ones(3)), r"sinks of shape \[4\]"),
+        (lambda: decode_attention(Q[:, :, 0], K, K, k_descale=ones(())), "scales only for a cache in torch.float8"),
+        (lambda: varlen_attention(Q, Q, Q, TOPS, TOPS), r"q of shape \[tokens, Hq, D\]"),
+        (lambda: varlen_attention(*[Q[0]] * 3, TOPS), "cu_seqlens_k or seqused_k"),
+        (lambda: varlen_attention(*[Q[0]] * 3, TOPS, TOPS[:2]), r"cu_seqlens_k of shape \[3\]"),
+        (lambda: varlen_attention(*[Q[0]] * 3, TOPS, TOPS, dropout_p=0.1), "has no dropout"),
+        (lambda: varlen_attention(*[Q[0]] * 3, TOPS, TOPS, softcap=-1), "a softcap that is positive"),
+        (lambda: torch.ops.tunedb.rotary_append(*[Q[0]] * 5, K, K), "rotary_append needs, in one dtype"),
         (lambda: torch.ops.tunedb.rotary(Q, Q, *[ones(3, 4, 16)] * 2), r"cos and sin of \[B or 1, L, D\]"),
         (lambda: torch.ops.tunedb.rotary(Q, Q.half(), *[ones(1, 4, 16)] * 2), "rotary needs its tensors in one dtype"),
         (lambda: torch.ops.tunedb.rotary(*[Q[..., :6]] * 2, *[ones(1, 4, 6)] * 2), "up to 256; got 6"),

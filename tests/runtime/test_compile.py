@@ -85,6 +85,8 @@ OTHERS = [
     ("moe", "M=256,E=8,N=512,K=512,top_k=2,dtype=fp16", "triton_tma"),
     ("attention", "B=1,Hq=8,Hkv=2,L=512,S=512,D=80,dtype=fp16,mask=causal", "gluon"),
     ("decode_attention", "B=1,Hq=8,Hkv=2,S=4096,D=128,dtype=bf16,page=16", "triton"),
+    ("varlen_attention", "B=4,Hq=8,Hkv=2,L=4,S=512,D=64,dtype=fp16,mask=window,softcap=true", "triton_split"),
+    ("rotary_append", "M=1,Hq=32,Hkv=8,D=64,dtype=bf16,norm=true", "triton"),
     ("rotary", "M=1,Hq=32,Hkv=8,D=80,dtype=bf16", "triton"),
     ("softmax", "M=8,N=131072,dtype=bf16", "triton_split"),
 ]

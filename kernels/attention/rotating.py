@@ -1,0 +1,162 @@
+"""The kernel that normalises and rotates a layer's heads, and puts them where attention will read them."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+import tunedb
+from tunedb import Config, Plan, Problem, Target
+
+from ..targets import is_sm90, overlapped
+from ..tensors import MAX_SIZE, cdiv, copied, dense, power_of_two, row_stride
+from .call import strides_of
+
+CONFIGS = tunedb.space(PAIRS=[4, 8, 16], num_warps=[1, 4, 8])  # PAIRS counts the pairs of values that a thread rotates
+UNIT = tl.constexpr(8)  # strides are counted in so many values, which tells the compiler how wide its loads may be
+
+
+@triton.jit
+def _move(
+    x: tl.tensor,
+    y: tl.tensor,
+    weight: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    rows: tl.tensor,
+    heads: tl.tensor,
+    pitch: tl.tensor,
+    steps: tl.tensor,
+    sizes: tl.tensor,
+    eps: tl.tensor,
+    D: tl.constexpr,
+    HALF: tl.constexpr,
+) -> None:
+    """A row is one head of one token. Without `steps`, y is contiguous; with them it is a cache."""
+    tokens, length, period, first, room = sizes
+    token, head, columns = rows // heads, (rows % heads).to(tl.int64), tl.arange(0, HALF)[None, :]
+    live, target = token < tokens, rows.to(tl.int64) * D
+    if steps is not None:
+        place = first + token % length
+        live &= (place >= 0) & (place < room)
+        target = ((token // length).to(tl.int64) * steps[0] + head * steps[1] + place.to(tl.int64) * steps[2]) * UNIT
+    inside = live[:, None] & (columns < D // 2)
+    x += (token.to(tl.int64) * pitch * UNIT + head * D)[:, None] + columns
+    low, high = tl.load(x, inside, 0.0).to(tl.float32), tl.load(x + D // 2, inside, 0.0).to(tl.float32)
+    if weight is not None:
+        scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / D + eps)
+        low *= scale * tl.load(weight + columns, columns < D // 2)
+        high *= scale * tl.load(weight + D // 2 + columns, columns < D // 2)
+    if cos is not None:
+        angles = (token % period).to(tl.int64)[:, None] * D + columns
+        turned = low * tl.load(cos + angles, inside) - high * tl.load(sin + angles, inside)
+        high = high * tl.load(cos + angles + D // 2, inside) + low * tl.load(sin + angles + D // 2, inside)
+        low = turned
+    tl.store(y + target[:, None] + columns, low.to(y.dtype.element_ty), inside)
+    tl.store(y + target[:, None] + columns + D // 2, high.to(y.dtype.element_ty), inside)
+
+
+_NUMBERS = ["placed", "tokens", "length", "period", "room", "q_heads", "k_heads", "q_pitch", "k_pitch", "v_pitch"]
+
+
+@triton.jit(do_not_specialize=[*_NUMBERS, "by_batch", "by_head", "by_place"])
+def rotate_heads(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    out: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    q_weight: tl.tensor,
+    k_weight: tl.tensor,
+    place: tl.tensor,
+    placed: tl.tensor,
+    tokens: tl.tensor,
+    length: tl.tensor,
+    period: tl.tensor,
+    room: tl.tensor,
+    q_heads: tl.tensor,
+    k_heads: tl.tensor,
+    q_pitch: tl.tensor,
+    k_pitch: tl.tensor,
+    v_pitch: tl.tensor,
+    by_batch: tl.tensor,
+    by_head: tl.tensor,
+    by_place: tl.tensor,
+    eps: tl.tensor,
+    D: tl.constexpr,
+    HALF: tl.constexpr,
+    ROWS: tl.constexpr,
+    SM90: tl.constexpr,
+) -> None:
+    """y = x cos + (-x_high, x_low) sin, in fp32.
+
+    A program takes ROWS heads of q, of k or of v, so one launch serves them all. A token's heads lie side by side, and
+    find its angles in the L1. The tables repeat after `period` tokens.
+    """
+    program, of_q, of_k = tl.program_id(0), tl.cdiv(tokens * q_heads, ROWS), tl.cdiv(tokens * k_heads, ROWS)
+    if SM90:
+        gdc_wait()
+        gdc_launch_dependents()
+    sizes = tokens, length, period, 0 if place is None else tl.load(place, placed != 0, 0), room
+    rows, steps = program * ROWS + tl.arange(0, ROWS), (by_batch, by_head, by_place)
+    if program < of_q:
+        _move(q, out, q_weight, cos, sin, rows, q_heads, q_pitch, None, sizes, eps, D, HALF)
+    elif program < of_q + of_k:
+        _move(k, keys, k_weight, cos, sin, rows - of_q * ROWS, k_heads, k_pitch, steps, sizes, eps, D, HALF)
+    elif v is not None:
+        _move(v, values, None, None, None, rows - (of_q + of_k) * ROWS, k_heads, v_pitch, steps, sizes, eps, D, HALF)
+
+
+def legal(problem: Problem, config: Config, target: Target) -> bool:
+    return bool(problem.work and problem["M"] * (problem["Hq"] + 2 * problem["Hkv"]) <= MAX_SIZE)
+
+
+def _by_token(plan: Plan, x: Tensor) -> tuple[Tensor, int]:
+    """With the distance between its tokens. Their heads may be a slice of a wider product."""
+    is_dense = x[0, 0].is_contiguous()
+    pitch = row_stride(x.flatten(2)) if is_dense else None
+    if pitch is None or pitch % UNIT.value:
+        x, pitch = copied(plan, x), x[0, 0].numel()
+    return x, pitch // UNIT.value
+
+
+def launch(plan: Plan, config: Config, keys: Tensor, eps: float = 0.0, **given: Any) -> Tensor:
+    """Gives the queries. `given` has the kernel's other tensors, and `keys` and `values` are laid out alike."""
+    tokens, size, q_heads, k_heads = (plan.problem[name] for name in ("M", "D", "Hq", "Hkv"))
+    (batch, _, room, _), half = keys.shape, power_of_two(size // 2)
+    named = {name: dense(plan, given.get(name)) for name in ("cos", "sin", "q_weight", "k_weight", "place")}
+    if "v" in given and named["place"] is None:  # which is not read, and lets one binary serve
+        named["place"] = plan.empty((1,), torch.int64)
+    for name in "qkv":
+        named[name], named[f"{name}_pitch"] = _by_token(plan, given[name]) if name in given else (None, 0)
+    steps = (stride // UNIT.value for stride in strides_of(keys))
+    out, rows = plan.empty(given["q"].shape, keys.dtype), config["PAIRS"] * 32 * config["num_warps"] // half
+    plan.launch(
+        rotate_heads,
+        (cdiv(tokens * q_heads, rows) + cdiv(tokens * k_heads, rows) * (1 + ("v" in given)),),
+        **named,
+        **dict(zip(("by_batch", "by_head", "by_place"), steps, strict=False)),
+        out=out,
+        keys=keys,
+        values=given.get("values"),
+        placed=int(given.get("place") is not None),
+        tokens=tokens,
+        length=tokens // batch,
+        period=len(given["cos"]) * tokens // batch,
+        room=room,
+        q_heads=q_heads,
+        k_heads=k_heads,
+        eps=float(eps),
+        D=size,
+        HALF=half,
+        ROWS=rows,
+        num_warps=config["num_warps"],
+        **overlapped(is_sm90(plan.target)),
+    )
+    return out
