@@ -13,6 +13,7 @@ CONFIGS = {
     "Llama-3-8B": _config("llama", (4096, 14336, 32, 32, 8), 128256),
     "Llama-3-70B": _config("llama", (8192, 28672, 80, 64, 8), 128256),
     "Llama-3.2-3B": _config("llama", (3072, 8192, 28, 24, 8), 128256),
+    "Llama-3.2-1B": _config("llama", (2048, 8192, 16, 32, 8), 128256, tie_word_embeddings=True),
     "Qwen2.5-1.5B": _config("qwen2", (1536, 8960, 28, 12, 2), 151936),
     "Qwen2.5-3B": _config("qwen2", (2048, 11008, 36, 16, 2), 151936),
     "Qwen2.5-7B": _config("qwen2", (3584, 18944, 28, 28, 4), 152064),

@@ -16,6 +16,8 @@ from . import split_kv, varlen_attention
 from .call import HEAD_SIZES, aligned, require_heads, require_numbers, with_positive_scale
 from .ragged import MAX_KEYS, Ragged, mixed_lengths
 
+AT_ONCE = 2**27  # values of a cache that the reference copies together
+
 
 def _require_shapes(q: Tensor, k: Tensor, v: Tensor, block_table: Tensor | None) -> None:
     one_token = q.ndim == 3 or (q.ndim == 4 and q.shape[2] == 1)
@@ -99,6 +101,14 @@ def _by_sdpa(
 ) -> Tensor:
     """The heads that share their keys go in as that many queries."""
     places = torch.arange(k.shape[2] * (1 if block_table is None else block_table.shape[1]), device=q.device)
+    if (step := max(1, AT_ONCE // max(1, len(places) * k.shape[1] * k.shape[3]))) < len(q):
+
+        def part(rows: slice) -> Tensor:
+            caches = (k[rows], v[rows]) if block_table is None else (k, v)
+            own_lengths, table, own_starts = (x if x is None else x[rows] for x in (lengths, block_table, starts))
+            return _by_sdpa(q[rows], *caches, own_lengths, table, own_starts, scale)
+
+        return torch.cat([part(slice(first, first + step)) for first in range(0, len(q), step)])
     seen = (places >= (0 if starts is None else starts[:, None])).expand(len(q), -1)
     if lengths is not None:
         seen = seen & (places < lengths[:, None])
@@ -160,7 +170,7 @@ def decode_attention(
     With a `window` it sees at most so many of its last keys. The other options, and a cache in float8_e4m3fn, are as
     in `varlen_attention`, whose op serves such calls. The log-sum-exp is [B, Hq].
     """
-    is_plain = window is sinks is k_descale is v_descale is None and not (softcap or return_softmax_lse)
+    is_plain = window is None and sinks is k_descale is v_descale is None and not (softcap or return_softmax_lse)
     if is_plain and k.dtype is not varlen_attention.FP8:
         return op(q, k, v, lengths, block_table, starts, scale)
     _require_shapes(q, k, v, block_table)

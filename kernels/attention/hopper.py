@@ -4,6 +4,8 @@ One warp feeds a ring of K and V tiles through the tensor memory accelerator. Ea
 owns 64 queries. A group starts one block's scores together with the previous block's P @ V, and takes its softmax while
 the matrix unit works for the next group; with TURNS, barriers hold them to that order. The overlap carries on from one
 tile of queries into the next, which is what short sequences need.
+
+Packed sequences use the same kernel, with their tiles read from a list. See `_describe` for how each is kept apart.
 """
 
 from typing import Any
@@ -27,10 +29,15 @@ from tunedb import Config, Plan, Problem, Target
 from ..primitives import locate
 from ..tensors import cdiv, copied
 from ..warp_groups import ROWS, await_turn, barrier, give_turn, load_tile, new_barriers, next_slot, store_tile, sums
+from . import tile_list
 from .call import TENSOR_MASKS, Attention, padded
 from .flash import BANDS, is_causal, suits
 from .online import FLOOR
+from .ragged import Ragged
+from .scores import LOG2_E
+from .tile_list import ENTRY
 
+_FAR = gl.constexpr(2**30)
 _TO_BF16, _TO_FP16 = (gl.constexpr(f"cvt.rn.{half}x2.f32 $0, $3, $2; mov.b32 $1, 0;") for half in ("bf16", "f16"))
 
 
@@ -45,16 +52,32 @@ def _place(step: gl.tensor, run: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _tile(step: gl.tensor, work: gl.tensor, BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr) -> tuple[gl.tensor, ...]:
-    """Its batch, head and first query; how many blocks of keys it sees.
+    """Where its queries and its keys begin; their number, how many its first query may see, and in how many blocks.
 
     In runs of two, a head's tiles go longest, shortest, second longest and so on, so that all pairs take equally long.
     """
-    heads, all_heads, _, L, S, reach, band, run = work
-    tiles = gl.cdiv(L, BLOCK_M)
+    heads, all_heads, group, tiles, S, reach, band, run, listed = work
     head, tile = locate(gl.minimum(_place(step, run), all_heads * tiles - 1), all_heads, tiles, band)
-    top = gl.where(tile % run == 0, tiles - 1 - tile // run, tile // run) * BLOCK_M
-    blocks = gl.maximum(gl.cdiv(gl.minimum(S, top + BLOCK_M + reach), BLOCK_N), 1)
-    return head // heads, head % heads, top, blocks
+    if listed is None:
+        top = gl.where(tile % run == 0, tiles - 1 - tile // run, tile // run) * BLOCK_M
+        queries, keys = (head // heads, head % heads, top), (head // heads, head % heads // group, top * 0)
+        count, seen = S, top + reach + 1
+    else:
+        entry = listed + tile * ENTRY
+        rest, end = gl.load(entry + 2), gl.load(entry + 4)
+        count = gl.where(rest > 0, end - gl.load(entry + 3), 0)
+        queries, keys = (gl.load(entry + 1) + rest, head, _FAR - rest), (end, head // group, _FAR - count)
+        seen = count - rest + reach + 1
+    return queries, keys, count, seen, gl.maximum(gl.cdiv(gl.minimum(count, seen + BLOCK_M - 1), BLOCK_N), 1)
+
+
+@gluon.jit
+def _load(source: gl.tensor, where: gl.tensor, arrived: gl.tensor, buffer: gl.tensor, wanted: gl.tensor) -> None:
+    mbarrier.expect(arrived, source.block_type.nbytes, wanted)
+    if len(source.block_shape) == 4:
+        load_tile(source, [where[0], where[1], where[2], 0], arrived, buffer, wanted)
+    else:
+        load_tile(source, [_FAR, where[0], where[1], where[2], 0], arrived, buffer, wanted)
 
 
 @gluon.jit
@@ -63,8 +86,7 @@ def _feed(
 ) -> tuple[gl.tensor, ...]:
     tiles, full, free = ring
     mbarrier.wait(free.index(slot), phase)
-    mbarrier.expect(full.index(slot), source.block_type.nbytes)
-    load_tile(source, [where[0], where[1], where[2], 0], full.index(slot), tiles.index(slot))
+    _load(source, where, full.index(slot), tiles.index(slot), True)
     return next_slot(slot, phase, tiles.shape[0])  # type: ignore[no-any-return]
 
 
@@ -73,13 +95,14 @@ def _produce(
     k: gl.tensor, v: gl.tensor, ring: gl.tensor, work: gl.tensor, steps: gl.tensor, BLOCK_M: gl.constexpr
 ) -> None:
     """Each block of K is followed by the V of the block before it. The very first V and last K are placeholders."""
-    BLOCK_N: gl.constexpr = k.block_shape[2]
+    BLOCK_N: gl.constexpr = k.block_shape[-2]
     slot, phase = gl.to_tensor(0), gl.to_tensor(1)
     before = (slot, slot, gl.to_tensor(-BLOCK_N))
     for step in range(steps + 1):
-        batch, head, _, blocks = _tile(step, work, BLOCK_M, BLOCK_N)
-        for back in range(gl.where(step < steps, blocks, 1)):
-            where = (batch, head // work[2], gl.where(step < steps, blocks - 1 - back, -1) * BLOCK_N)
+        tile = _tile(step, work, BLOCK_M, BLOCK_N)
+        outer, head, first = tile[1]
+        for back in range(gl.where(step < steps, tile[4], 1)):
+            where = (outer, head, gl.where(step < steps, first + (tile[4] - 1 - back) * BLOCK_N, -BLOCK_N))
             slot, phase = _feed(k, where, ring, slot, phase)
             slot, phase = _feed(v, before, ring, slot, phase)
             before = where
@@ -87,7 +110,7 @@ def _produce(
 
 @gluon.jit
 def _flat(tile: gl.tensor) -> gl.tensor:
-    return tile.reshape([tile.shape[2], tile.shape[3]])
+    return tile.reshape([tile.shape[-2], tile.shape[-1]])
 
 
 @gluon.jit
@@ -170,8 +193,37 @@ def _request(
 ) -> None:
     """A group fetches its own queries, a tile ahead, into one of its two buffers."""
     buffer, arrived = own[0].index(2 * group + step % 2), own[1].index(2 * group + step % 2)
-    mbarrier.expect(arrived, q.block_type.nbytes, wanted)
-    load_tile(q, [tile[0], tile[1], tile[2] + group * ROWS, 0], arrived, buffer, wanted)
+    _load(q, (tile[0][0], tile[0][1], tile[0][2] + group * ROWS), arrived, buffer, wanted)
+
+
+@gluon.jit
+def _finish(
+    out: gl.tensor,
+    where: gl.tensor,
+    staged: gl.tensor,
+    values: gl.tensor,
+    peak: gl.tensor,
+    total: gl.tensor,
+    more: gl.tensor,
+) -> None:
+    sinks, lse, tokens = more
+    shrink = 1.0
+    if sinks is not None:
+        sink = gl.load(sinks + where[1]).to(gl.float32) * LOG2_E
+        higher = gl.maximum(peak, sink)
+        shrink = gl.exp2(peak - higher)
+        peak, total = higher, total * shrink + gl.exp2(sink - higher)
+    tma.store_wait(0)
+    barrier()
+    _flat(staged).store(_by_row(shrink / gl.where(total == 0, 1.0, total), values).to(out.dtype))
+    fence_async_shared()
+    barrier()
+    if lse is None:
+        store_tile(out, [where[0], where[1], where[2], 0], staged)
+    else:
+        store_tile(out, [_FAR, where[0], where[1], where[2], 0], staged)
+        rows = where[2] - _FAR + gl.arange(0, ROWS, total.type.layout)
+        gl.store(lse + where[1].to(gl.int64) * tokens + where[0] + rows, (peak + gl.log2(total)) / LOG2_E, rows < 0)
 
 
 @gluon.jit
@@ -183,21 +235,22 @@ def _consume(
     work: gl.tensor,
     steps: gl.tensor,
     scale: gl.tensor,
+    extras: gl.tensor,
     group: gl.constexpr,
     GROUPS: gl.constexpr,
     TURNS: gl.constexpr,
 ) -> None:
     """Keys go from last to first, so the masked blocks come first. Step `steps` only finishes the tile before it."""
     BLOCK_M: gl.constexpr = ROWS * GROUPS
-    BLOCK_N: gl.constexpr = ring[0].shape[3]
-    D: gl.constexpr = q.block_shape[3]
+    BLOCK_N: gl.constexpr = ring[0].shape[-2]
+    D: gl.constexpr = q.block_shape[-1]
     of_rows: gl.constexpr = gl.SliceLayout(1, sums(BLOCK_N))
     q_tiles, q_full, out_tiles = own
-    S, reach, staged = work[4], work[5], out_tiles.index(group)
+    staged = out_tiles.index(group)
 
     weights = gl.zeros((ROWS, BLOCK_N), gl.int32, sums(BLOCK_N))
     values, total = gl.zeros((ROWS, D), gl.float32, sums(D)), gl.zeros((ROWS,), gl.float32, of_rows)
-    slot, phase = gl.to_tensor(0), gl.to_tensor(0)
+    peak, slot, phase = gl.zeros((ROWS,), gl.float32, of_rows), gl.to_tensor(0), gl.to_tensor(0)
     tile = _tile(0, work, BLOCK_M, BLOCK_N)
     before = (slot, slot, slot)  # anything but `tile`, or Triton 3.6 would think that the loop leaves it unchanged
     _request(q, own, tile, group, 0, True)
@@ -205,7 +258,7 @@ def _consume(
         give_turn(0)
 
     for step in range(steps + 1):
-        batch, head, top, blocks = tile
+        queries_at, S, seen, blocks = tile[0], tile[2], tile[3], tile[4]
         more, buffer = step < steps, 2 * group + step % 2
         mbarrier.wait(q_full.index(buffer), step // 2 % 2, more)
         queries = _flat(q_tiles.index(buffer))
@@ -213,23 +266,18 @@ def _consume(
         tile = _tile(step + 1, work, BLOCK_M, BLOCK_N)
         _request(q, own, tile, group, step + 1, step + 1 < steps)
 
-        ends = gl.minimum(S, top + group * ROWS + reach + 1 + gl.arange(0, ROWS, of_rows))
-        finished, peak, limits = total, gl.full((ROWS,), FLOOR, gl.float32, of_rows), ends - (blocks - 1) * BLOCK_N
+        ends = gl.minimum(S, seen + group * ROWS + gl.arange(0, ROWS, of_rows))
+        finished, lowest = (peak, total), gl.full((ROWS,), FLOOR, gl.float32, of_rows)
         weights, values, _, peak, total, slot, phase = _weigh(
-            started, peak, gl.zeros_like(peak), ring, slot, phase, limits, scale
+            started, lowest, gl.zeros_like(peak), ring, slot, phase, ends - (blocks - 1) * BLOCK_N, scale
         )
         if step > 0:
-            tma.store_wait(0)
-            barrier()
-            _flat(staged).store(_by_row(1 / gl.where(finished == 0, 1.0, finished), values).to(q.dtype))
-            fence_async_shared()
-            barrier()
-            store_tile(out, [before[0], before[1], before[2] + group * ROWS, 0], staged)
-        values, before = gl.zeros_like(values), (batch, head, top)
+            _finish(out, before, staged, values, finished[0], finished[1], extras)
+        values, before = gl.zeros_like(values), (queries_at[0], queries_at[1], queries_at[2] + group * ROWS)
 
         rest = gl.where(more, blocks - 1, 0)
         # Not taken from `tile`: Triton 3.6 drops a loop's variable if only an inner loop's bounds use it.
-        whole = gl.maximum(gl.minimum(S, top + reach + 1), 0) // BLOCK_N
+        whole = gl.maximum(gl.minimum(S, seen), 0) // BLOCK_N
         masked = gl.maximum(rest - whole, 0)
         for edge in gl.static_range(1, -1, -1):
             for back in range(masked if edge else rest - masked):
@@ -244,9 +292,14 @@ def _consume(
     tma.store_wait(0)
 
 
+@gluon.constexpr_function
+def _stacked(count: int, shape: list[int]) -> list[int]:
+    return [count, *shape]
+
+
 @gluon.jit
 def _tiles(like: gl.tensor, COUNT: gl.constexpr) -> gl.tensor:
-    return gl.allocate_shared_memory(like.dtype, [COUNT, 1, 1, like.block_shape[2], like.block_shape[3]], like.layout)
+    return gl.allocate_shared_memory(like.dtype, _stacked(COUNT, like.block_shape), like.layout)
 
 
 @gluon.jit(do_not_specialize=["heads", "all_heads", "group", "L", "S", "reach", "band", "run"])
@@ -255,6 +308,10 @@ def attend_in_turns(
     k: gl.tensor,
     v: gl.tensor,
     out: gl.tensor,
+    listed: gl.tensor,
+    busy: gl.tensor,
+    sinks: gl.tensor,
+    lse: gl.tensor,
     heads: gl.tensor,
     all_heads: gl.tensor,
     group: gl.tensor,
@@ -268,21 +325,26 @@ def attend_in_turns(
     SLOTS: gl.constexpr,
     TURNS: gl.constexpr,
 ) -> None:
-    """An `Attention` without a mask tensor, over descriptors of [batch, head, position, D]."""
+    """An `Attention` without a mask tensor, over descriptors of [batch, head, position, D].
+
+    Or with a list of tiles, the L tokens of a `Ragged` whose keys are packed. `reach` is then its `right`.
+    """
     ring = (_tiles(k, SLOTS), new_barriers(SLOTS, 1), new_barriers(SLOTS, GROUPS))
     own = (_tiles(q, 2 * GROUPS), new_barriers(2 * GROUPS, 1), _tiles(out, GROUPS))
     fence_async_shared()
-    work = (heads, all_heads, group, L, S, reach, band, run)
-    count = all_heads * gl.cdiv(L, ROWS * GROUPS)
-    steps = count // (run * gl.num_programs(0)) * run
-    steps += gl.minimum(gl.maximum(count - _place(steps, run), 0), run)
     gdc_wait()
     gdc_launch_dependents()
+    tiles = gl.cdiv(L, ROWS * GROUPS) if listed is None else gl.maximum(gl.load(busy), 1)
+    work, extras = (heads, all_heads, group, tiles, S, reach, band, run, listed), (sinks, lse, L)
+    steps = all_heads * tiles // (run * gl.num_programs(0)) * run
+    steps += gl.minimum(gl.maximum(all_heads * tiles - _place(steps, run), 0), run)
+    if steps == 0:
+        return
     if GROUPS == 2:
         gl.warp_specialize(
             [
-                (_consume, (q, out, own, ring, work, steps, scale, 0, GROUPS, TURNS)),
-                (_consume, (q, out, own, ring, work, steps, scale, 1, GROUPS, TURNS)),
+                (_consume, (q, out, own, ring, work, steps, scale, extras, 0, GROUPS, TURNS)),
+                (_consume, (q, out, own, ring, work, steps, scale, extras, 1, GROUPS, TURNS)),
                 (_produce, (k, v, ring, work, steps, ROWS * GROUPS)),
             ],
             [4, 1],
@@ -291,9 +353,9 @@ def attend_in_turns(
     else:
         gl.warp_specialize(
             [
-                (_consume, (q, out, own, ring, work, steps, scale, 0, GROUPS, TURNS)),
-                (_consume, (q, out, own, ring, work, steps, scale, 1, GROUPS, TURNS)),
-                (_consume, (q, out, own, ring, work, steps, scale, 2, GROUPS, TURNS)),
+                (_consume, (q, out, own, ring, work, steps, scale, extras, 0, GROUPS, TURNS)),
+                (_consume, (q, out, own, ring, work, steps, scale, extras, 1, GROUPS, TURNS)),
+                (_consume, (q, out, own, ring, work, steps, scale, extras, 2, GROUPS, TURNS)),
                 (_produce, (k, v, ring, work, steps, ROWS * GROUPS)),
             ],
             [4, 4, 1],
@@ -322,39 +384,56 @@ def _slots(problem: Problem, config: Config, target: Target) -> int:
     return int(min(8, (rows - 3 * config["BLOCK_M"]) // config["BLOCK_N"]))
 
 
-def legal(problem: Problem, config: Config, target: Target) -> bool:
+def fits(problem: Problem, config: Config, target: Target) -> bool:
     if target.arch != "sm_90" or problem["dtype"] == "float32" or problem["layout"] != "rows":
         return False
     held = _width(problem["D"]) // 2 + 3 * config["BLOCK_N"] // 4  # registers: the sums, the scores and the weights
-    fits = _slots(problem, config, target) >= 4 and held <= (200 if config["BLOCK_M"] == 128 else 128)
-    return (
-        fits
-        and suits(problem, config)
-        and problem["mask"] not in TENSOR_MASKS
-        and (is_causal(problem) or not config["PAIRED"])
-    )
+    return _slots(problem, config, target) >= 4 and held <= (200 if config["BLOCK_M"] == 128 else 128)
 
 
-def _describe(plan: Plan, tensor: Tensor, rows: int) -> Any:
+def legal(problem: Problem, config: Config, target: Target) -> bool:
+    is_plain = problem["mask"] not in TENSOR_MASKS and (is_causal(problem) or not config["PAIRED"])
+    return fits(problem, config, target) and suits(problem, config) and is_plain
+
+
+def _describe(plan: Plan, tensor: Tensor, rows: int, packed: bool) -> Any:
+    """`tensor` is [batch, head, position, D], with a batch of one if it is `packed`.
+
+    The accelerator knows only where a tensor ends, and reads zeros beyond. So a packed one is described with _FAR
+    positions, whose end an outer index can slide to the end of any sequence. One more index, which is always _FAR,
+    takes those positions off again: its stride wraps the address around at 2^64.
+    """
     if any(size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)):
         tensor = copied(plan, tensor)
-    strides = [
-        stride if size > 1 else tensor.shape[3] for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    ]
-    tile = [1, 1, rows, _width(tensor.shape[3])]
-    return TensorDescriptor(tensor, [*tensor.shape], strides, tile, gl.NVMMASharedLayout(128, 16, rank=4))
+    shape, far = [*tensor.shape], _FAR.value
+    strides = [stride if size > 1 else shape[3] for size, stride in zip(shape, tensor.stride(), strict=True)]
+    if packed:
+        shape, strides = [far + 1, far, shape[1], far, shape[3]], [2**64 // far - strides[2], strides[2], *strides[1:]]
+    tile = [*[1] * (len(shape) - 2), rows, _width(shape[-1])]
+    return TensorDescriptor(tensor, shape, strides, tile, gl.NVMMASharedLayout(128, 16, rank=len(shape)))
 
 
 def launch(plan: Plan, config: Config, call: Attention, out: Tensor) -> None:
-    (batch, heads, length, _), run = call.q.shape, 1 + config["PAIRED"]
-    runs = cdiv(batch * heads * cdiv(length, config["BLOCK_M"]), run)
+    nothing = dict.fromkeys(("listed", "busy", "sinks", "lse"))
+    _launch(plan, config, call, out, cdiv(call.q.shape[2], config["BLOCK_M"]), **nothing)
+
+
+def launch_packed(plan: Plan, config: Config, call: Ragged, out: Tensor, lse: Tensor, few: int) -> None:
+    """For the sequences that have more than `few` queries."""
+    listed, tiles = tile_list.listed(plan, call, config["BLOCK_M"], few)
+    q, out = (tokens[None].transpose(1, 2) for tokens in (call.q, out))
+    whole = Attention(q, call.k, call.v, None, call.right, call.scale)
+    _launch(plan, config, whole, out, tiles, listed=listed, busy=listed[-1:], sinks=call.sinks, lse=lse)
+
+
+def _launch(plan: Plan, config: Config, call: Attention, out: Tensor, tiles: int, **more: Tensor | None) -> None:
+    (batch, heads, length, _), run = call.q.shape, 1 + config.get("PAIRED", False)
+    blocks = (call.q, ROWS.value), (call.k, config["BLOCK_N"]), (call.v, config["BLOCK_N"]), (out, ROWS.value)
     plan.launch(
         attend_in_turns,
-        (min(runs, plan.target.sm_count or 1),),
-        _describe(plan, call.q, ROWS.value),
-        _describe(plan, call.k, config["BLOCK_N"]),
-        _describe(plan, call.v, config["BLOCK_N"]),
-        _describe(plan, out, ROWS.value),
+        (min(cdiv(batch * heads * tiles, run), plan.target.sm_count or 1),),
+        *(_describe(plan, tensor, rows, more["listed"] is not None) for tensor, rows in blocks),
+        **more,
         heads=heads,
         all_heads=batch * heads,
         group=heads // call.k.shape[1],

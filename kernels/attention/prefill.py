@@ -1,6 +1,5 @@
-"""Flash attention over packed sequences of many queries. A first kernel lists their tiles, the longest first."""
+"""Flash attention over packed sequences of many queries, through pointers, for any GPU and any cache."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -9,69 +8,19 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from tunedb import Config, Plan
 
 from ..primitives import locate, settled
-from ..tensors import cdiv
+from ..targets import is_sm90, overlapped
+from . import tile_list
 from .online import inverse, weigh
-from .ragged import EXTENTS, OPERANDS, UNBOUNDED, Ragged, cache_strides, extent, fetch
+from .ragged import OPERANDS, UNBOUNDED, Ragged, cache_strides, fetch
 from .scores import first_sums, log_of, prepared, scale_of, scored
-
-SORTED = 128  # tiles that are put in order together
-_BITS = tl.constexpr(22)  # of a sequence's number, and of a tile's, in an entry of the list
-MAX_COUNT = 2**22
+from .tile_list import ENTRY
 
 
-@triton.jit
-def _mark(tops: tl.tensor, b: tl.tensor, T: tl.tensor, BLOCK_M: tl.constexpr) -> tl.tensor:
-    """A place in the list from which there is room for a sequence's tiles. It takes no sum over those before."""
-    return tl.minimum(tl.maximum(tl.load(tops + b), 0), T).to(tl.int32) // BLOCK_M + b
-
-
-@triton.jit(do_not_specialize=[*EXTENTS, "right", "few"])
-def list_tiles(
-    tops: tl.tensor,
-    offsets: tl.tensor,
-    lengths: tl.tensor,
-    starts: tl.tensor,
-    listed: tl.tensor,
-    B: tl.tensor,
-    T: tl.tensor,
-    S: tl.tensor,
-    left: tl.tensor,
-    right: tl.tensor,
-    few: tl.tensor,
-    BLOCK_M: tl.constexpr,
-    SORTED: tl.constexpr,
-    PAGE: tl.constexpr,
-    SM90: tl.constexpr,
-) -> None:
-    """An entry has a tile's cost, its sequence and its number, or is negative."""
-    places = tl.program_id(0) * SORTED + tl.arange(0, SORTED)
-    if SM90:
-        gdc_wait()
-        gdc_launch_dependents()
-    b, span = tl.zeros_like(places), B
-    while span > 1:
-        higher = b + span // 2
-        b, span = tl.where(_mark(tops, higher, T, BLOCK_M) <= places, higher, b), span - span // 2
-    tile = places - _mark(tops, b, T, BLOCK_M)
-    _, count, start, end = extent(b, tops, offsets, lengths, starts, (B, T, S, left), PAGE)
-    own = end - count + tile * BLOCK_M
-    cost = tl.maximum(tl.minimum(end, own + BLOCK_M + right) - tl.maximum(start, own - left), 0) // 64
-    entries = (tl.minimum(cost, 2**18).to(tl.int64) << 2 * _BITS) | (b.to(tl.int64) << _BITS) | tile
-    entries = tl.where((count > few) & (tile >= 0) & (tile * BLOCK_M < count), entries, -1 - places)
-    tl.store(
-        listed + tl.program_id(0) * SORTED + tl.sum((entries[:, None] < entries[None, :]).to(tl.int32), 1), entries
-    )
-
-
-@triton.jit(do_not_specialize=[*EXTENTS, *OPERANDS, "tiles", "band"])
+@triton.jit(do_not_specialize=[*OPERANDS, "T", "left", "tiles", "band"])
 def attend_to_listed(
     q: tl.tensor,
     k: tl.tensor,
     v: tl.tensor,
-    tops: tl.tensor,
-    offsets: tl.tensor,
-    lengths: tl.tensor,
-    starts: tl.tensor,
     table: tl.tensor,
     sinks: tl.tensor,
     k_scale: tl.tensor,
@@ -83,9 +32,7 @@ def attend_to_listed(
     k_strides: tl.tensor,
     v_strides: tl.tensor,
     scale_strides: tl.tensor,
-    B: tl.tensor,
     T: tl.tensor,
-    S: tl.tensor,
     left: tl.tensor,
     right: tl.tensor,
     kv_heads: tl.tensor,
@@ -112,12 +59,12 @@ def attend_to_listed(
     if SM90:
         gdc_wait()
         gdc_launch_dependents()
-    entry = tl.load(listed + place)
-    if entry < 0:
+    entry = listed + place * ENTRY
+    batch, top, count = tl.load(entry).to(tl.int64), tl.load(entry + 1), tl.load(entry + 2)
+    start, end, kv_head = tl.load(entry + 3), tl.load(entry + 4), head // group
+    if count == 0:
         return
-    batch, row, kv_head = entry >> _BITS & 2**_BITS - 1, (entry & 2**_BITS - 1).to(tl.int32) * BLOCK_M, head // group
-    top, count, start, end = extent(batch.to(tl.int32), tops, offsets, lengths, starts, (B, T, S, left), PAGE)
-    rows, dims = row + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D).to(tl.int64)
+    rows, dims = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D).to(tl.int64)
     tokens, live = (top + rows).to(tl.int64), (rows < count)[:, None] & (dims < D)[None, :]
     q += head.to(tl.int64) * q_strides[1] + tokens[:, None] * q_strides[0] + dims[None, :] * q_strides[2]
     k_factor = scale_of(k_scale, batch * scale_strides[0] + kv_head * scale_strides[1])
@@ -125,7 +72,7 @@ def attend_to_listed(
     k, v = k + kv_head.to(tl.int64) * k_strides[1], v + kv_head.to(tl.int64) * v_strides[1]
     caches, outer = (k, v, k_strides, v_strides, pages), batch if table is None else batch * table_row
 
-    own = end - count + row  # the first query's key
+    own = end - count  # the first query's key
     low, high = tl.maximum(start, own - left), tl.minimum(end, own + BLOCK_M + right)
     blocks = tl.cdiv(tl.maximum(high - low, 0), BLOCK_N)
     # Every query sees the blocks from `entered` up to `whole` in full.
@@ -141,9 +88,9 @@ def attend_to_listed(
             if PAGE:
                 scores = tl.where(there[None, :], scores, float("-inf"))
             if edge:
-                seen = keys < (tl.minimum(end, end - count + rows + right + 1) - first)[:, None]
+                seen = keys < (tl.minimum(end, own + rows + right + 1) - first)[:, None]
                 if WINDOW:
-                    seen &= keys >= (end - count + rows - left - first)[:, None]
+                    seen &= keys >= (own + rows - left - first)[:, None]
                 scores = tl.where(seen, scores, float("-inf"))
             weights, shrink, peak, total = weigh(scores, scale if cap is None else cap, peak, total)
             values = tl.dot(weights.to(queries.dtype), v_tile.to(queries.dtype), values * shrink[:, None], "ieee")
@@ -156,18 +103,18 @@ def attend_to_listed(
 
 def launch(plan: Plan, config: Config, call: Ragged, out: Tensor, lse: Tensor, few: int) -> None:
     """For the sequences that have more than `few` queries."""
-    (tokens, heads, _), rows = call.q.shape, config["BLOCK_M"]
-    places = tokens // rows + call.batch
-    listed = plan.empty((cdiv(places, SORTED) * SORTED,), torch.int64)
-    both = {"listed": listed, "BLOCK_M": rows, **call.extents(plan)}
-    plan.launch(list_tiles, (len(listed) // SORTED,), right=call.right, few=few, SORTED=SORTED, **both, num_warps=8)
+    heads, (listed, tiles) = call.q.shape[1], tile_list.listed(plan, call, config["BLOCK_M"], few)
     plan.launch(
         attend_to_listed,
-        (heads * places,),
-        **both,
+        (heads * tiles,),
         **call.operands(out, lse),
-        tiles=places,
+        **overlapped(is_sm90(plan.target)),
+        listed=listed,
+        T=len(call.q),
+        left=call.left,
+        tiles=tiles,
+        PAGE=call.page,
         band=min(config["BAND"], heads),
         WINDOW=call.left < UNBOUNDED,
-        **{name: config[name] for name in ("BLOCK_N", "num_warps", "num_stages")},
+        **{name: config[name] for name in ("BLOCK_M", "BLOCK_N", "num_warps", "num_stages")},
     )

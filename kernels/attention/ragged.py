@@ -48,6 +48,10 @@ class Ragged(NamedTuple):
         return len(self.q) if self.tops is None else len(self.tops) - 1
 
     @property
+    def page(self) -> int:
+        return 0 if self.table is None else self.k.shape[2]
+
+    @property
     def room(self) -> int:
         return self.k.shape[2] * (1 if self.table is None else self.table.shape[1] * bool(len(self.k)))
 
@@ -60,7 +64,7 @@ class Ragged(NamedTuple):
         """The arguments of a kernel that calls `extent`."""
         named = {name: getattr(self, name) for name in ("tops", "offsets", "lengths", "starts", "left")}
         sizes = {"B": self.batch, "T": len(self.q), "S": self.room}
-        return named | sizes | {"PAGE": 0 if self.table is None else self.k.shape[2]} | overlapped(is_sm90(plan.target))
+        return named | sizes | {"PAGE": self.page} | overlapped(is_sm90(plan.target))
 
     def operands(self, out: Tensor, lse: Tensor | None) -> dict[str, Any]:
         """The further arguments of a kernel that attends."""

@@ -36,7 +36,7 @@ def _inputs(problem: Problem, device: torch.device) -> list[Tensor]:
     return heads + (tables if device.type == "meta" else [tables[0].cos_(), tables[1].sin_()])
 
 
-def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     low, high = x.chunk(2, -1)
     return (x * cos[:, :, None] + torch.cat([-high, low], -1) * sin[:, :, None]).contiguous()
 
@@ -52,12 +52,12 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     examples=["M=64,Hq=8,Hkv=2,D=64,dtype=bfloat16"],
 )
 def op(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    return _rotated(q, cos, sin), _rotated(k, cos, sin)
+    return rotated(q, cos, sin), rotated(k, cos, sin)
 
 
 @op.backend("torch", devices=["cuda", "cpu"], default=True, vendor=True)
 def _stock(plan: Plan, config: Config, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    return plan.call(_rotated, q, cos, sin), plan.call(_rotated, k, cos, sin)
+    return plan.call(rotated, q, cos, sin), plan.call(rotated, k, cos, sin)
 
 
 @op.backend("triton", configs=rotating.CONFIGS, constraint=rotating.legal)

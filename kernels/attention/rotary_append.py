@@ -96,7 +96,7 @@ def op(
     q, k, v = (x.unflatten(2, (-1, keys.shape[3])) for x in (q, k, v))
     if q_weight is not None:
         q, k = (F.rms_norm(x, x.shape[3:], weight, eps) for x, weight in ((q, q_weight), (k, k_weight)))
-    q, k = rotary.op.reference(q, k, cos, sin)
+    q, k = (rotary.rotated(x, cos, sin) for x in (q, k))
     places = torch.arange(q.shape[1], device=q.device) + (0 if place is None else place)
     keys.index_copy_(2, places, k.transpose(1, 2))
     values.index_copy_(2, places, v.transpose(1, 2))

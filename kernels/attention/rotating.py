@@ -130,7 +130,9 @@ def launch(plan: Plan, config: Config, keys: Tensor, eps: float = 0.0, **given: 
     """Gives the queries. `given` has the kernel's other tensors, and `keys` and `values` are laid out alike."""
     tokens, size, q_heads, k_heads = (plan.problem[name] for name in ("M", "D", "Hq", "Hkv"))
     (batch, _, room, _), half = keys.shape, power_of_two(size // 2)
-    named = {name: dense(plan, given.get(name)) for name in ("cos", "sin", "q_weight", "k_weight", "place")}
+    named: dict[str, Any] = {
+        name: dense(plan, given.get(name)) for name in ("cos", "sin", "q_weight", "k_weight", "place")
+    }
     if "v" in given and named["place"] is None:  # which is not read, and lets one binary serve
         named["place"] = plan.empty((1,), torch.int64)
     for name in "qkv":

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from .online import FLOOR
 
-_LOG2_E = tl.constexpr(1.4426950408889634)
+LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
@@ -35,9 +35,7 @@ def scored(queries: tl.tensor, factors: tl.tensor, keys: tl.tensor, scale: tl.te
     if keys.dtype.primitive_bitwidth == 8:
         scores *= factors
     if cap is not None:
-        scores = 1 - 2 / (
-            tl.exp2(tl.minimum(scores * (2 * _LOG2_E * scale / cap), 64, tl.PropagateNan.ALL)) + 1
-        )  # tanh
+        scores = 1 - 2 / (tl.exp2(tl.minimum(scores * (2 * LOG2_E * scale / cap), 64, tl.PropagateNan.ALL)) + 1)  # tanh
     return scores
 
 
@@ -46,7 +44,7 @@ def first_sums(sinks: tl.tensor, heads: tl.tensor, wanted: tl.tensor) -> tuple[t
     """The rows' peaks and totals before any key. A sink is a key whose value is zero."""
     peak, total = tl.full(heads.shape, FLOOR, tl.float32), tl.zeros(heads.shape, tl.float32)
     if sinks is not None:
-        sink = tl.where(wanted, tl.load(sinks + heads, wanted, 0.0).to(tl.float32) * _LOG2_E, float("-inf"))
+        sink = tl.where(wanted, tl.load(sinks + heads, wanted, 0.0).to(tl.float32) * LOG2_E, float("-inf"))
         peak = tl.maximum(sink, FLOOR)
         total = tl.exp2(sink - peak)
     return peak, total
@@ -55,4 +53,4 @@ def first_sums(sinks: tl.tensor, heads: tl.tensor, wanted: tl.tensor) -> tuple[t
 @triton.jit
 def log_of(peak: tl.tensor, total: tl.tensor) -> tl.tensor:
     """The natural logarithm of a row's sum."""
-    return tl.where(total == 0, float("-inf"), (peak + tl.log2(total + (total == 0))) / _LOG2_E)
+    return tl.where(total == 0, float("-inf"), (peak + tl.log2(total + (total == 0))) / LOG2_E)

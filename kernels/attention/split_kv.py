@@ -98,7 +98,7 @@ def attend_to_share(
         (B, T, S, left),
         tl.cdiv(few * group, ROWS),
         tl.program_id(1),
-        tl.numprograms_for(1),
+        tl.num_programs(1),
     )
     pool, head = tl.program_id(0) // tiles // kv_heads, tl.program_id(0) // tiles % kv_heads
     rows, dims = tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS), tl.arange(0, BLOCK_D).to(tl.int64)

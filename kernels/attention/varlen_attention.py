@@ -1,5 +1,6 @@
 """`varlen_attention`: packed sequences of any lengths, each over its own keys, with FlashAttention's arguments."""
 
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -9,10 +10,11 @@ from torch import Tensor
 import tunedb
 from tunedb import Config, Plan, Problem, Target, UsageError
 
+from ..adapter import experimental
 from ..checking import random, tolerance
 from ..targets import has_fp8
 from ..tensors import DTYPES, HALVES, MAX_SIZE, cdiv, power_of_two
-from . import prefill, split_kv
+from . import prefill, split_kv, tile_list
 from .call import HEAD_SIZES, aligned, padded, require_heads, require_numbers, with_positive_scale
 from .flash import BANDS
 from .ragged import MAX_KEYS, UNBOUNDED, Ragged, mixed_lengths
@@ -64,9 +66,9 @@ def _problem(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> dict[str, Any]:
     if table is None and (offsets is None if k.ndim == 3 else offsets is not None or len(k) != call.batch):
         raise UsageError(f"{NAME} needs cu_seqlens_k for packed keys, and a block_table for keys in pages")
     _require_options(call, in_fp8)
-    if max(call.room, len(q)) > MAX_KEYS or call.batch + len(q) // 16 > prefill.MAX_COUNT or min(longest, keys) < 0:
+    if max(call.room, len(q)) > MAX_KEYS or call.batch + len(q) // 16 > tile_list.MAX_COUNT or min(longest, keys) < 0:
         raise UsageError(
-            f"{NAME} takes up to {MAX_KEYS:,} keys, {prefill.MAX_COUNT:,} sequences and 16 times as many tokens, and "
+            f"{NAME} takes up to {MAX_KEYS:,} keys, {tile_list.MAX_COUNT:,} sequences and 16 times as many tokens, and "
             f"no negative length; got room for {call.room:,}, {call.batch:,}, {len(q):,} and {min(longest, keys)}"
         )
     return {
@@ -301,14 +303,14 @@ def _can_tile(problem: Problem, config: Config, target: Target) -> bool:
     return _is_taken(problem, target) and problem["L"] > FEW and fits and (m > 32 or width == 4 or d > 128)
 
 
-def _build(plan: Plan, config: Config, *args: Any) -> tuple[Tensor, Tensor]:
+def _build(launch: Any, plan: Plan, config: Config, *args: Any) -> tuple[Tensor, Tensor]:
     call, problem = _call(*args).made_dense(plan), plan.problem
     out, lse = plan.empty(call.q.shape, call.q.dtype), plan.empty(call.q.shape[1::-1], torch.float32)
     q, scale = with_positive_scale(plan, call.q, call.scale)
     call, (few, rows), alone = call._replace(q=q, scale=scale), _few(problem), problem["L"] <= FEW
     if not alone:
         if call.tops is not None:
-            prefill.launch(plan, config, call, out, lse, few)
+            launch(plan, config, call, out, lse, few)
         config = next(c for c in split_kv.CONFIGS if split_kv.legal(rows, problem, c, plan.target))
     split_kv.launch(plan, config, call, out, lse, rows=rows, few=few, alone=alone)
     return out, lse
@@ -328,5 +330,26 @@ _TILED = [
     for m, n, warps, stages in _TILES
     for band in BANDS[:0:-1]
 ]
-op.backend("triton", configs=_TILED, constraint=_can_tile, default=True, steps={"L": "BLOCK_M", "S": "BLOCK_N"})(_build)
-op.backend("triton_split", configs=split_kv.CONFIGS, constraint=_can_split, default=True)(_build)
+_STEPS, _by_pointers = {"L": "BLOCK_M", "S": "BLOCK_N"}, partial(_build, prefill.launch)
+op.backend("triton", configs=_TILED, constraint=_can_tile, default=True, steps=_STEPS)(_by_pointers)
+op.backend("triton_split", configs=split_kv.CONFIGS, constraint=_can_split, default=True)(_by_pointers)
+
+_hopper: Any = experimental(".hopper", __package__)
+
+
+def _suits_hopper(problem: Problem, config: Config, target: Target) -> bool:
+    is_plain = not (problem["page"] or problem["fp8_cache"] or problem["softcap"] or problem["mask"] == "window")
+    return is_plain and _is_taken(problem, target) and problem["L"] > FEW and _hopper.fits(problem, config, target)
+
+
+def _on_hopper(plan: Plan, config: Config, call: Ragged, *rest: Any) -> None:
+    """The problem does not say whether its keys are packed, or whether there are any."""
+    if call.offsets is None or not call.room:
+        prefill.launch(plan, _TILED[0], call, *rest)
+    else:
+        _hopper.launch_packed(plan, config, call, *rest)
+
+
+if _hopper:
+    _configs = tunedb.space(BLOCK_M=[128, 192], BLOCK_N=[128, 64], TURNS=[True, False], BAND=BANDS[:0:-1])
+    op.backend("gluon", configs=_configs, constraint=_suits_hopper, steps=_STEPS)(partial(_build, _on_hopper))

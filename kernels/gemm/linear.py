@@ -144,7 +144,7 @@ def _in_steps(x: Tensor, w: Tensor, bias: Tensor | None, activation: str | None,
         y = activations.apply(linear(x, w, bias), activation)
         if residual is None or (residual.shape, residual.dtype) == (y.shape, y.dtype):
             return y if residual is None else y + residual
-        return fused()  # which casts the residual, or refuses it
+        return fused()  # type: ignore[no-any-return]  # which casts the residual, or refuses it
 
     fused = partial(op, x, w, bias, activation, residual)
     return unless_missed(steps, fused)

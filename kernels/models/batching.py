@@ -50,7 +50,7 @@ def attend(
     if tops is not None:
         kind = "sliding_attention" if sliding_window else "full_attention"
         longest = (named.get(f"max_length_{side}", named.get(f"max_seqlen_{side}")) for side in "qk")
-        lengths = [x[kind] if isinstance(x, dict) else x for x in (named["cu_seq_lens_k"], *longest)]
+        lengths: Any = [x[kind] if isinstance(x, dict) else x for x in (named["cu_seq_lens_k"], *longest)]
     elif LAYERS_UPDATE and mask is None and length == k.shape[2]:  # as when the manager looks what the model caches
         lengths = [tops := torch.arange(batch + 1, dtype=torch.int32, device=q.device) * length, length, length]
     else:
@@ -59,7 +59,7 @@ def attend(
         k, v = (x.transpose(1, 2).flatten(0, 1) for x in (k, v))
     else:
         k, v = named["cache"].update(k, v, module.layer_idx, named["read_index"], named["write_index"])
-    options = 0.0, scaling, True, ((sliding_window or 0) - 1, 0), softcap or 0.0
+    options: Any = 0.0, scaling, True, ((sliding_window or 0) - 1, 0), softcap or 0.0
     out = varlen_attention(q.transpose(1, 2).flatten(0, 1), k, v, tops, *lengths, *options, sinks=s_aux)
     return out.unflatten(0, (batch, length)), None
 

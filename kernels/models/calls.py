@@ -93,12 +93,18 @@ def quant_moe(
 @_rms_norm.op.where
 def rms_norm(x: Any, weight: Any, eps: float) -> bool:
     """With a wider weight, the stock module's result is wider too."""
-    return _are_alike(x, weight) and x.shape[-1:] == weight.shape
+    return _are_alike(x, weight) and x.shape[-1:] == weight.shape and not need_gradients(x, weight)
+
+
+def rms_norm_for_training(x: Any, weight: Any, eps: float) -> Tensor | None:
+    """PyTorch's, whose backward is fused too."""
+    is_taken = _are_alike(x, weight) and x.shape[-1:] == weight.shape and not autocast_dtype(x)
+    return torch.nn.functional.rms_norm(x, weight.shape, weight, eps) if is_taken else None
 
 
 @_rms_norm.op.where
 def rms_norm_in_float32(x: Any, weight: Tensor, eps: float) -> bool:
-    return is_plain(x) and x.shape[-1:] == weight.shape
+    return is_plain(x) and x.shape[-1:] == weight.shape and not need_gradients(x, weight)
 
 
 @_rms_norm.add_op.where

@@ -39,7 +39,7 @@ class TunedLayer(Overlay):
         norms = {name: random(8, seed=i) for i, name in enumerate(HEAD_NORMS) if name in children_of(own)}
         parts: dict[str, Any] = {name: partial(F.linear, weight=weight / 4) for name, weight in weights.items()}
         parts |= {name: partial(F.rms_norm, normalized_shape=[8], weight=w, eps=0.1) for name, w in norms.items()}
-        config = stand_in(own.config, _attn_implementation_internal="sdpa")
+        config = stand_in(module.self_attn.config, _attn_implementation_internal="sdpa")
         inner = stand_in(own, **parts, head_dim=8, num_key_value_groups=2, config=config, training=False)
         outer = {"input_layernorm": torch.sin, "post_attention_layernorm": torch.cos, "mlp": torch.tanh}
         layer = stand_in(module, **outer, self_attn=partial(own._stock.forward, inner))
@@ -48,7 +48,7 @@ class TunedLayer(Overlay):
             """The cache halves what it is given, so that attention must read what comes back."""
             given: list[Tensor] = []
             cache = SimpleNamespace(update=lambda k, v, *_, **__: given.extend([k, v]) or (k / 2, v / 2))  # type: ignore[func-returns-value]
-            return layer.forward(x, **{_cache_name(type(module)): cache}, position_embeddings=(cos, sin)), *given
+            return layer.forward(x, **{_cache_name(module.__class__): cache}, position_embeddings=(cos, sin)), *given
 
         def ours() -> tuple[Tensor, ...]:
             keys, values = x.new_empty(2, 2, 1, 5, 8)
@@ -114,7 +114,9 @@ class TunedLayer(Overlay):
             return self._added(children_of(mlp)[down], inner, hidden)
         return hidden + mlp(x)
 
-    def _heads(self, own: Any, x: Tensor, angles: Any, cache: Any, others: dict[str, Any]) -> tuple[Tensor, ...]:
+    def _heads(
+        self, own: Any, x: Tensor, angles: Any, cache: Any, others: dict[str, Any]
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """The queries, and all the keys and values."""
         parts, (batch, length, _), size = children_of(own), x.shape, own.head_dim
         layers, norms = [parts[name] for name in PROJECTIONS], [parts.get(name) for name in HEAD_NORMS]

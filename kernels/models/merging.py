@@ -48,7 +48,7 @@ def on_its_own(tensor: Any) -> Any:
     storage, start = tensor.untyped_storage(), tensor.storage_offset() * tensor.element_size()
     if storage.nbytes() == tensor.nbytes:
         return tensor
-    return tensor.new_empty(0).set_(storage[start : start + tensor.nbytes], 0, tensor.shape)
+    return tensor.new_empty(0).set_(storage[start : start + tensor.nbytes], 0, tensor.shape, tensor.stride())
 
 
 def _joined(first: Tensor, *others: Tensor) -> Tensor | None:

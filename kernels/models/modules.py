@@ -112,6 +112,7 @@ class TunedRMSNorm(Overlay):
             (eps, adds_one), weight = self.tunedb_norm, parameters_of(self).get("weight")
             if not adds_one:
                 y = calls.rms_norm(args[0], weight, getattr(self, eps))
+                y = calls.rms_norm_for_training(args[0], weight, getattr(self, eps)) if y is None else y
             elif calls.is_plain(weight):
                 y = calls.rms_norm_in_float32(args[0], weight.float() + 1, getattr(self, eps))
             else:

@@ -31,8 +31,8 @@ def products_of(model: Any, dtype: str) -> Iterator[Product]:
         if hasattr(layer, "tunedb_is_lean"):
             yield from _lean(layer, dtype)
         elif isinstance(layer, TunedMLP) and (activation := layer.fused_activation()) and (op := layer.fused_op()):
-            gate, up = (name and getattr(layer, name) for name in layer.tunedb_roles[:2])
-            shape = _linear(gate, dtype)[1] | {"activation": activation}
+            gate, up = getattr(layer, layer.tunedb_roles.gate), getattr(layer, layer.tunedb_roles.up or "", None)
+            shape: dict[str, Any] = _linear(gate, dtype)[1] | {"activation": activation}
             if up:
                 shape.pop("bias", None)
                 shape["N"] //= 1 + (gate is up)

@@ -60,7 +60,7 @@ class Stepper:
         if self._length >= self._room:
             self._grow()  # this step runs by itself, and so compiles and loads what the graph will need
         elif self._replay is None and self.is_capturable:
-            self._replay = _captured(self._step, tokens.device)
+            self._replay = captured(self._step, tokens.device)
             self.is_capturable = self._replay is not None
         self._length += 1
         return (self._replay or self._step)()
@@ -82,7 +82,7 @@ class Stepper:
         return logits  # type: ignore[no-any-return]
 
 
-def _captured(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor] | None:
+def captured(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor] | None:
     """A thread keeps its last graph, whose pool of memory the next one takes over."""
     stream, last = vars(_local).pop(f"{device}", None) or (torch.cuda.Stream(device), None)
     graph = torch.cuda.CUDAGraph()

@@ -133,13 +133,13 @@ def _is_a_plain_decoder(model: Any, layers: list[Any]) -> bool:
     inner = (module is not model and hasattr(module, "set_attn_implementation") for module in model.modules())
     is_causal = all(layer.is_causal is True and getattr(layer, "config", None) is model.config for layer in layers)
     is_alone = not (any(inner) or model.config.sub_configs or model.config.is_encoder_decoder)
-    return bool(layers and is_causal and is_alone and model._supports_attention_backend) and _is_neutral(type(model))
+    home = next(kind.__module__ for kind in type(model).__mro__ if kind.__module__.startswith("transformers.models."))
+    return bool(layers and is_causal and is_alone and model._supports_attention_backend) and _is_neutral(home)
 
 
 @cache
-def _is_neutral(kind: Any) -> bool:
-    """Whether its code never asks if its attention is SDPA."""
-    home = next(base.__module__ for base in kind.__mro__ if base.__module__.startswith("transformers.models."))
+def _is_neutral(home: str) -> bool:
+    """Whether a model's code never asks if its attention is SDPA."""
     return '"sdpa"' not in inspect.getsource(sys.modules[home])
 
 

@@ -9,7 +9,7 @@ from test_kernels import DEVICE, GPU, HALF, each, pytestmark, random, run, seede
 from test_kernels_attention import assert_close, decoder, heads
 
 from tunedb.core.records import Candidate
-from tunedb_kernels.attention import prefill, split_kv, varlen_attention
+from tunedb_kernels.attention import split_kv, tile_list, varlen_attention
 
 TILED = Candidate.of("triton", {"BLOCK_M": 64, "BLOCK_N": 32, "BAND": 4, "num_warps": 4, "num_stages": 3})
 MIXED = [(70, 70), (1, 150), (0, 9), (3, 41), (130, 200), (2, 0), (40, 17)]  # each sequence's queries and keys
@@ -28,7 +28,9 @@ def sums(counts):
     return torch.tensor([0, *accumulate(counts)], dtype=torch.int32, device=DEVICE)
 
 
-def packed(batch, sizes=(4, 2, 32), dtype=HALF, page=0, fp8=False, used=False, sinks=False, **options):
+def packed(
+    batch, sizes=(4, 2, 32) if GPU else (2, 1, 32), dtype=HALF, page=0, fp8=False, used=False, sinks=False, **options
+):
     """The op's arguments, and its results. Two tokens pad q, and NaN fills every slot that no sequence has."""
     (counts, keys), (q_heads, kv_heads, size) = zip(*batch, strict=True), sizes
     room = -(-max(keys) // 48) * 48
@@ -66,11 +68,23 @@ def assert_both_close(results, expected, dtype=HALF):
 @each("options", OPTIONS)
 @pytest.mark.parametrize(("candidate", "batch"), BATCHES, ids=["mixed", "whole", "split"])
 def test_prompts_and_decoding_in_one_batch(candidate, batch, options):
+    if not GPU and candidate.config.get("SPLITS") == 1 and options != OPTIONS[-1]:
+        pytest.skip("the interpreter is slow")
     if GPU and options.get("fp8") and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("needs fp8")
     args, expected = packed(batch, **options)
     assert_both_close(run("varlen_attention", candidate, *args), expected)
     assert_both_close(varlen_attention.op.reference(*args), expected)
+
+
+@pytest.mark.skipif(not GPU or torch.cuda.get_device_capability() != (9, 0), reason="needs Hopper")
+@each("options", [{}, {"right": 0, "sinks": True}, {"right": 3, "used": True, "scale": -0.2}])
+@each(("rows", "sizes"), [(128, (4, 2, 128)), (192, (6, 1, 40))])
+def test_hoppers_kernel_keeps_each_sequence_from_its_neighbours(rows, sizes, options):
+    candidate = Candidate.of("gluon", {"BLOCK_M": rows, "BLOCK_N": 64, "TURNS": True, "BAND": 4})
+    for batch in ([*MIXED, (300, 20), (50, 0), (700, 700)] * 5, [(1, 9), (2, 40)]):
+        args, expected = packed(batch, sizes, **options)
+        assert_both_close(run("varlen_attention", candidate, *args[:8], 700, *args[9:]), expected)
 
 
 @each(("sizes", "dtype"), [((3, 1, 72), HALF), ((1, 1, 8), torch.float32), ((17, 1, 16), HALF)])
@@ -82,7 +96,8 @@ def test_other_heads(sizes, dtype):
 
 def test_more_sequences_than_a_pool_and_more_tiles_than_are_sorted_together(monkeypatch):
     monkeypatch.setattr(split_kv, "POOLS", (2, 2))
-    monkeypatch.setattr(prefill, "SORTED", 4)
+    monkeypatch.setattr(tile_list, "BLOCK", 2)
+    monkeypatch.setattr(tile_list, "SORTED", 8)
     for candidate, batch in BATCHES[::2]:
         args, expected = packed(batch, (2, 1, 16), right=0)
         assert_both_close(run("varlen_attention", candidate, *args), expected)

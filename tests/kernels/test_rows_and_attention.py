@@ -102,7 +102,9 @@ def test_attention_by_default_and_by_every_stock_back_end(random, lengths, dtype
             assert_close(y.contiguous(), truths.attention(*args), dtype, 6)
 
 
-def test_decode_attention_over_a_contiguous_and_a_paged_cache(random, device):
+@pytest.mark.parametrize("at_once", [1, 2**27])
+def test_decode_attention_over_a_contiguous_and_a_paged_cache(random, device, at_once, monkeypatch):
+    monkeypatch.setitem(decode_attention.__globals__, "AT_ONCE", at_once)
     q, k, v = random(3, 6, 1, 32), random(3, 2, 48, 32), random(3, 2, 48, 32)
     assert_close(decode_attention(q, k, v), truths.attention(q, k, v), BF16, 4)
     lengths, starts = torch.tensor([[48, 0, 21], [40, 0, 3]], device=device)

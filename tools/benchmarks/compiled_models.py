@@ -78,7 +78,7 @@ def _images(batch: int, side: int) -> list[Tensor]:
 
 
 _LLAMA = _decoder("llama", 2048, 8192, 32, 8, 64)
-_WHISPER = {"d_model": 768, "encoder_attention_heads": 12, "encoder_ffn_dim": 3072, "decoder_attention_heads": 12}
+WHISPER = {"d_model": 768, "encoder_attention_heads": 12, "encoder_ffn_dim": 3072, "decoder_attention_heads": 12}
 BF16, FP16 = torch.bfloat16, torch.float16
 MODELS = {
     "Llama": Model(_LLAMA, _tokens, BF16, (2, 16), (2, 40)),
@@ -86,7 +86,7 @@ MODELS = {
     "BERT": Model(lambda: First("bert", num_hidden_layers=LAYERS), _tokens, FP16, (8, 128), (6, 80)),
     "ViT": Model(lambda: First("vit", num_hidden_layers=LAYERS), _images, BF16, (16, 224), (6, 224)),
     "Whisper": Model(
-        lambda: First("whisper", "encoder", **_WHISPER, encoder_layers=LAYERS, decoder_layers=1),
+        lambda: First("whisper", "encoder", **WHISPER, encoder_layers=LAYERS, decoder_layers=1),
         lambda batch, frames: [torch.randn(batch, 80, frames)],
         FP16,
         (1, 3000),

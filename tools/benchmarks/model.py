@@ -1,5 +1,6 @@
 """Whole `transformers` models with random weights, before and after `accelerate`, from the shipped databases."""
 
+import inspect
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -16,6 +17,7 @@ import tunedb
 from tunedb_kernels import accelerate
 
 from ..models import CONFIGS
+from .attention import PEAK
 from .results import print_table
 from .timers import interleaved
 
@@ -47,14 +49,17 @@ def graphed(step: Callable[[], object], reset: Callable[[], object]) -> Timer:
     step()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         step()
+    return timer(graph.replay, reset)
 
+
+def timer(replay: Callable[[], object], reset: Callable[[], object] = int) -> Timer:
     def milliseconds() -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         reset()
-        graph.replay()
+        replay()
         start.record()
         for _ in range(REPLAYS):
-            graph.replay()
+            replay()
         end.record()
         end.synchronize()
         return float(start.elapsed_time(end) / REPLAYS)
@@ -77,6 +82,17 @@ def decoding(model: Any, batch: int, context: int) -> Callable[..., Timer]:
             layer.cumulative_length.fill_(context - 2 * REPLAYS)
 
     return lambda forward=model: graphed(partial(forward, **named), reset)
+
+
+def stepping(model: Any, context: int) -> Timer:
+    """The step that `generate()` replays, at batch 1. It has room to be timed ten times."""
+    transformers, ids = import_module("transformers"), torch.randint(1000, (1, context - 64), device="cuda")
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    model(ids, **{name: (cache := transformers.DynamicCache())}, logits_to_keep=1)
+    stepper = import_module("tunedb_kernels.models.stepping").Stepper
+    step = partial(stepper(model, name, cache, ids.new_full((1, 1), ids.shape[1]), None, context), ids[:, 0])
+    step()
+    return timer(step)
 
 
 def prefilling(model: Any, tokens: int) -> Callable[[], Timer]:
@@ -140,6 +156,38 @@ def model(folder: Path) -> None:
     print("Signatures that were interpolated:", sum(counts["nearest"] for counts in tunedb.stats().values()))
 
 
+def _token_ms(model: Any, tokens: int = 256) -> float:
+    """All that the further tokens add to a call, the capture included."""
+
+    def once(count: int) -> float:
+        start = time.perf_counter()
+        model.generate(torch.ones((1, 900), dtype=torch.int64, device="cuda"), max_new_tokens=count).cpu()
+        return (time.perf_counter() - start) * 1e3
+
+    whole, first = (min(once(count) for _ in range(3)) for count in (1 + tokens, 1))
+    return (whole - first) / tokens
+
+
+@torch.no_grad()
+def _step_row(model: Any, quantize: str | None) -> list[str]:
+    accelerate(model, quantize, warmup=False, graphs=True)
+    config, weights = model.config, [*model.model.layers.state_dict().values(), model.lm_head.weight]
+    cache = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * 1000 * 2
+    limit = (sum(tensor.nbytes for tensor in weights) + cache) / PEAK / 1e3
+    ms, token = interleaved({"": stepping(model, 1024)}, rounds=9)[""], _token_ms(model)
+    return [quantize or "bf16", f"{ms:.3f}", f"{limit / ms:.1%}", f"{token:.3f}", f"{token / ms:.3f}"]
+
+
+def step(folder: Path) -> None:
+    """A step at batch 1 and 1k keys against the memory's speed, and a token of `generate()` with `graphs=True`."""
+    tunedb.configure(db=[])
+    rows = []
+    for name, schemes in (("Llama-3.2-1B", [None]), ("Llama-3-8B", [None, "int4"])):
+        model = build(name)
+        rows += [[name, *_step_row(model, quantize)] for quantize in schemes]
+    print_table(["model", "weights", "step, ms", "of 3.0 TB/s", "token, ms", "over the step"], rows, 2)
+
+
 def compiled_forward(model: Any, *, descent: bool = False) -> Any:
     """With coordinate descent, Inductor tunes its own kernels, and writes the products of one row itself."""
     return torch.compile(model.forward, fullgraph=True, dynamic=False, options={"coordinate_descent_tuning": descent})
@@ -151,19 +199,17 @@ def _compiled_rows(name: str) -> list[list[str]]:
     model = build(name)
     capture = decoding(model, 1, 16384)
     model.config._attn_implementation = "unmasked"
-    timers = {"plain": capture(compiled_forward(model)), "descent": capture(compiled_forward(model, descent=True))}
+    timers = {"descent": capture(compiled_forward(model, descent=True))}
     model.set_attn_implementation("sdpa")
     accelerate(model, warmup=False)
-    with on_defaults():
-        timers["accelerate, on its defaults"] = capture()
-    timers |= {"accelerate": capture(), "accelerate, then torch.compile": capture(compiled_forward(model))}
+    timers |= {"accelerate, on a static cache": capture(), "the step of graphs=True": stepping(model, 16384)}
     times = interleaved(timers, rounds=5)
-    theirs = times.pop("plain"), times.pop("descent")
-    return [[name, way, f"{ms:.2f}", *(f"{other / ms:.2f}x" for other in theirs)] for way, ms in times.items()]
+    theirs = times.pop("descent")
+    return [[name, way, f"{ms:.2f}", f"{theirs / ms:.3f}x"] for way, ms in times.items()]
 
 
 def compiled(folder: Path) -> None:
     """Decoding at batch 1 and 16k, against the whole unmasked model under `torch.compile`; all in CUDA graphs."""
     tunedb.configure(db=[])
     for name in MODELS:
-        print_table(["model", "way", "ms", "against torch.compile", "with coordinate descent"], _compiled_rows(name), 2)
+        print_table(["model", "way", "ms", "against torch.compile with coordinate descent"], _compiled_rows(name), 2)

@@ -1,0 +1,124 @@
+"""Ten families of `transformers`, before and after `accelerate`: random weights at real widths, cut to a few layers."""
+
+import copy
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
+
+import torch
+
+import tunedb
+from tunedb_kernels import accelerate
+
+from .compiled_models import LAYERS, WHISPER
+from .model import Timer, timer
+from .results import print_table
+from .timers import interleaved
+
+
+def _decoder(width: int, wide: int, heads: int, kv_heads: int, head: int, **more: int) -> dict[str, Any]:
+    sizes = {"hidden_size": width, "intermediate_size": wide, "head_dim": head, "vocab_size": 32000, "pad_token_id": 0}
+    return {**sizes, "num_attention_heads": heads, "num_key_value_heads": kv_heads, **more}
+
+
+DECODERS = {
+    "llama": _decoder(2048, 8192, 32, 8, 64),
+    "qwen3": _decoder(2560, 9728, 32, 8, 128),
+    "qwen3_moe": _decoder(2048, 6144, 32, 4, 128, num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768),
+    "gemma3_text": _decoder(2560, 10240, 8, 4, 256),
+    "phi3": _decoder(5120, 17920, 40, 10, 128),
+    "gpt_oss": _decoder(2880, 2880, 64, 8, 64, num_local_experts=32, num_experts_per_tok=4),
+    "gpt2": {},
+}
+ENCODERS: dict[str, tuple[dict[str, Any], Callable[[], torch.Tensor]]] = {
+    "bert": ({}, lambda: torch.randint(1000, (8, 128))),
+    "vit": ({}, lambda: torch.randn(16, 3, 224, 224)),
+    "whisper": (WHISPER, lambda: torch.randn(1, 80, 3000)),
+}
+TRAINED = "llama", "gemma3_text", "gpt2"
+
+
+def both(family: str, dtype: torch.dtype) -> tuple[Any, Any]:
+    """The stock model, and an accelerated copy."""
+    transformers, fields = (
+        import_module("transformers"),
+        DECODERS[family] if family in DECODERS else ENCODERS[family][0],
+    )
+    config = transformers.AutoConfig.for_model(family, **fields, num_hidden_layers=LAYERS, eos_token_id=None)
+    with torch.device("cuda"):
+        kind = transformers.AutoModelForCausalLM if family in DECODERS else transformers.AutoModel
+        stock = kind.from_config(config, dtype=dtype).eval()
+    stock = stock.encoder if family == "whisper" else stock
+    accelerate(ours := copy.deepcopy(stock), warmup=False)
+    return stock, ours
+
+
+def _eager(call: Callable[[], object]) -> Timer:
+    def milliseconds() -> float:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        call()
+        torch.cuda.synchronize()
+        return (time.perf_counter() - start) * 1e3
+
+    call()
+    return milliseconds
+
+
+def _graphed(call: Callable[[], object]) -> Timer | None:
+    """None if the model waits for the host."""
+    call()
+    replay = import_module("tunedb_kernels.models.stepping").captured(call, torch.device("cuda", 0))
+    return timer(lambda: (replay(), call)) if replay else None  # `call` holds the tensors that the graph uses
+
+
+def timers_of(family: str, model: Any) -> Iterator[tuple[str, Timer | None]]:
+    torch.manual_seed(0)
+    if family in ENCODERS:
+        x = ENCODERS[family][1]().cuda()
+        forward = partial(model, x.to(model.dtype) if x.is_floating_point() else x)
+    else:
+        forward = partial(model, ids := torch.randint(1, 1000, (2, 256), device="cuda"), logits_to_keep=1)
+    yield "forward", _eager(forward)
+    yield "in a graph", _graphed(forward)
+    if family in DECODERS:
+        yield "generate", _eager(partial(model.generate, ids, attention_mask=ids > 0, max_new_tokens=8))
+        cache = import_module("transformers").StaticCache(model.config, max_cache_len=512)
+        model(ids, past_key_values=cache)
+        yield "a step in a graph", _graphed(partial(model, ids[:, :1].clone(), past_key_values=cache))
+
+
+def families(folder: Path) -> None:
+    """From the shipped databases: a forward pass and decoding, each eager and in a CUDA graph; and a training step."""
+    tunedb.configure(db=[])
+    cases, rows, gains = ["forward", "in a graph", "generate", "a step in a graph", "training"], [], list[float]()
+    for family in (*DECODERS, *ENCODERS):
+        for dtype in (torch.bfloat16, torch.float16):
+            models = both(family, dtype)
+            with torch.no_grad():
+                theirs, ours = (dict(timers_of(family, model)) for model in models)
+                found = {case: _gain(theirs[case], ours[case]) for case in ours}
+            gains += filter(None, found.values())
+            if family in TRAINED:
+                found["training"] = _gain(*(_eager(partial(train, model.train())) for model in models))
+            ratios = (f"{gain:.2f}x" if (gain := found.get(case)) else "" for case in cases)
+            rows.append([family, str(dtype).removeprefix("torch."), *ratios])
+    print_table(["family", "dtype", *cases], rows, 2)
+    print(f"Without training: geomean {geometric_mean(gains):.3f}x, worst {min(gains):.3f}x")
+
+
+def _gain(theirs: Timer | None, ours: Timer | None) -> float | None:
+    if theirs is None or ours is None:
+        return None
+    times = interleaved({"theirs": theirs, "ours": ours}, rounds=9)
+    return times["theirs"] / times["ours"]
+
+
+def train(model: Any) -> None:
+    ids = torch.randint(1, 1000, (4, 1024), device="cuda")
+    model(ids, labels=ids).loss.backward()
+    model.zero_grad()
