@@ -192,6 +192,7 @@ def fetch(
     D: tl.constexpr,
     BLOCK_D: tl.constexpr,
     EDGE: tl.constexpr,
+    PAIRS: tl.constexpr = False,
 ) -> tuple[tl.tensor, ...]:
     """COUNT keys and values from `first`, and which are there. With a table, `batch` is where its row begins."""
     k, v, k_strides, v_strides, pages = caches
@@ -205,5 +206,10 @@ def fetch(
     else:
         step = 0
     k_tile = tl.load(vectors(k, k_strides, outer, inner, dims) + step * k_strides[2], inside, 0.0)
-    v_tile = tl.load(vectors(v, v_strides, outer, inner, dims) + step * v_strides[2], inside, 0.0)
+    if PAIRS:
+        halves = tl.arange(0, BLOCK_D // 2)[None, :]
+        rows = (v + outer * v_strides[0] + (inner + step) * v_strides[2]).to(tl.pointer_type(tl.int16))
+        v_tile = tl.load(tl.multiple_of(rows, 16)[:, None] + halves, there[:, None] & (halves < D // 2), 0)
+    else:
+        v_tile = tl.load(vectors(v, v_strides, outer, inner, dims) + step * v_strides[2], inside, 0.0)
     return k_tile, v_tile, there

@@ -23,6 +23,10 @@ MAX_SPLITS = 128
 GROUP_ROWS = 16  # the least that a matrix unit takes
 POOLS = 64, 512  # sequences whose keys are shared out together; the first is for batches that it holds
 _AHEAD = tl.constexpr(64)  # keys that are requested before the kernel that precedes this one has ended
+_WIDEN = tl.constexpr(
+    "{ .reg .b32 t; .reg .b16 a, b; prmt.b32 t, $2, 0, 0x3120; mov.b32 {a, b}, t; "
+    "cvt.rn.f16x2.e4m3x2 $0, a; cvt.rn.f16x2.e4m3x2 $1, b; }"
+)
 
 
 @triton.jit
@@ -42,6 +46,12 @@ def _stretch(program: tl.tensor, blocks: tl.tensor, programs: tl.tensor) -> tl.t
 def _owner(block: tl.tensor, blocks: tl.tensor, programs: tl.tensor) -> tl.tensor:
     each, longer = blocks // programs, blocks % programs
     return tl.where(block < longer * (each + 1), block // (each + 1), (block - longer) // tl.maximum(each, 1))
+
+
+@triton.jit
+def _widened(pairs: tl.tensor) -> tuple[tl.tensor, ...]:
+    """The low and the high bytes, from e4m3 to float16."""
+    return tl.inline_asm_elementwise(_WIDEN, "=r,=r,r", [pairs], (tl.float16, tl.float16), True, 2)  # type: ignore[no-any-return]
 
 
 @triton.jit(do_not_specialize=[*EXTENTS, *OPERANDS, "few"])
@@ -86,12 +96,16 @@ def attend_to_share(
     STAGES: tl.constexpr,
     ALIGN: tl.constexpr,
     SAME: tl.constexpr,
+    PAIRS: tl.constexpr,
     SM90: tl.constexpr,
 ) -> None:
     """A program takes ROWS pairs of a query and a head, which all have the same keys, over its stretch of those.
 
     With one row it uses no matrix unit, and keeps a softmax for each of the BLOCK_S places, so that its threads need
     not talk until the end. Of a sequence that it shares, it leaves its result in `shares`, and its total in `logs`.
+
+    Shared memory can be read transposed only in units of 16 bits. So with PAIRS, values in fp8 are read two at a time,
+    and the even and the odd ones are summed apart.
     """
     k_strides, v_strides = cache_strides(k_strides, v_strides, ALIGN, SAME)
     sizes, tiles, program, programs = (
@@ -147,10 +161,14 @@ def attend_to_share(
         peak, total = first_sums(
             sinks, tl.broadcast_to(heads, (SUMS,)), rows < tl.where(at == before, count * group, 0)
         )
-        values, caches = tl.zeros((SUMS, BLOCK_D), tl.float32), (k, v, k_strides, v_strides, pages)
+        values, caches = (
+            tl.zeros((SUMS, BLOCK_D // 2 if PAIRS else BLOCK_D), tl.float32),
+            (k, v, k_strides, v_strides, pages),
+        )
+        odd = tl.zeros_like(values)
         for first in tl.range(start + (at - before) * BLOCK_S, last, BLOCK_S, num_stages=STAGES):
             k_tile, v_tile, there = fetch(
-                caches, table, batch * table_row, first, last, PAGE, BLOCK_S, D, BLOCK_D, True
+                caches, table, batch * table_row, first, last, PAGE, BLOCK_S, D, BLOCK_D, True, PAIRS
             )
             if ROWS == 1:
                 scores = tl.sum(k_tile.to(tl.float32) * queries.to(tl.float32), 1, keep_dims=True)
@@ -164,7 +182,11 @@ def attend_to_share(
                     seen &= (ahead_by <= right) & (ahead_by >= -left)
                 scores = tl.where(seen, scored(queries, factors, k_tile, scale, cap), float("-inf"))
                 weights, shrink, peak, total = weigh(scores, scale if cap is None else cap, peak, total)
-                values = tl.dot(weights.to(queries.dtype), v_tile.to(queries.dtype), values * shrink[:, None], "ieee")
+                weights = weights.to(queries.dtype)
+                if PAIRS:
+                    v_tile, high = _widened(v_tile)
+                    odd = tl.dot(weights, high, odd * shrink[:, None])
+                values = tl.dot(weights, v_tile.to(queries.dtype), values * shrink[:, None], "ieee")
                 if SM90 and ROWS >= 64:
                     values = settled(values)
         if ROWS == 1:
@@ -173,7 +195,7 @@ def attend_to_share(
             result = tl.sum(values * rescale[:, None], 0, keep_dims=True)
             weight = tl.sum(total * rescale, 0, keep_dims=True)
         else:
-            result, highest, weight = values, peak, total
+            result, highest, weight = tl.interleave(values, odd) if PAIRS else values, peak, total
 
         result *= inverse(weight)[:, None] * scale_of(v_scale, batch * scale_strides[2] + head * scale_strides[3])
         if (at == before) & (after <= stop):
@@ -340,7 +362,13 @@ def launch(
     count = ((pools - 1) * (programs + pool - 1) + programs + seqs - 1) * few * heads if programs > 1 else 1
     work = plan.empty((count * size + count,), torch.float32)  # one allocation is quicker than two
     both = {"shares": work, "logs": work[-count:], "few": few, "BLOCK_S": block, "SEQS": pool, **call.extents(plan)}
-    options = {"ROWS": rows, "STAGES": config["num_stages"], "num_warps": config["num_warps"]}
+    in_pairs = call.v.element_size() == 1 and plan.problem["layout"] == "rows" and size > 16 and rows < 64
+    options = {
+        "PAIRS": in_pairs and both["SM90"],
+        "ROWS": rows,
+        "STAGES": config["num_stages"],
+        "num_warps": config["num_warps"],
+    }
     plan.launch(attend_to_share, (teams, programs), **both, **call.operands(out, lse), **options)
     # One warp a program needs no barrier. Few heads are cut finely, so that all of their shares arrive at once.
     at_once, width = (64, 8) if power_of_two(batch) * heads <= 128 else (8, padded(size))
