@@ -101,8 +101,8 @@ def rotate_heads(
     """
     program, of_q, of_k = tl.program_id(0), tl.cdiv(tokens * q_heads, ROWS), tl.cdiv(tokens * k_heads, ROWS)
     if SM90:
+        gdc_launch_dependents()  # attention still waits for this kernel, but can fetch its keys meanwhile
         gdc_wait()
-        gdc_launch_dependents()
     sizes = tokens, length, period, 0 if place is None else tl.load(place, placed != 0, 0), room
     rows, steps = program * ROWS + tl.arange(0, ROWS), (by_batch, by_head, by_place)
     if program < of_q:

@@ -20,7 +20,7 @@ from ..gemm.epilogue import finish
 from ..gemm.product import Operands, Product, as_bytes, indexable
 from ..gemm.unfused import multiplied
 from ..gemm.widening import widen
-from ..primitives import settled
+from ..primitives import prefetch, settled
 from ..targets import is_sm90, overlapped
 from ..tensors import cdiv, copied, dense, row_stride
 from .packing import FORMS, TILE_K, TILE_N, Form
@@ -129,6 +129,17 @@ def add_tile(
     return total
 
 
+@triton.jit
+def _fetch_early(
+    data: tl.tensor, scales: tl.tensor, first: tl.tensor, K: tl.tensor, between: tl.tensor, GROUP: tl.constexpr
+) -> None:
+    """Four tiles of each row, while the kernel before this one ends."""
+    tiles = tl.minimum(first + tl.arange(0, 4), tl.cdiv(K, 128) - 1).to(tl.int64)[None, :]
+    prefetch(data + tiles * (2048 if data.dtype.element_ty == tl.int16 else 128))
+    if GROUP:
+        prefetch(scales + tiles * (128 // GROUP) * between)
+
+
 @triton.jit(do_not_specialize=["M"])
 def multiply_packed(
     x: tl.tensor,
@@ -170,6 +181,10 @@ def multiply_packed(
         up_data, up_scales = point_at(up_data, up_scales, stored, K, IN_BLOCKS)
     x += rows.to(tl.int64)[:, None] * x_row
     if SM90:
+        if BLOCK_M <= 16:
+            _fetch_early(data, scales, first * (BLOCK_K // 128), K, between, GROUP)
+            if up_data is not None:
+                _fetch_early(up_data, up_scales, first * (BLOCK_K // 128), K, between, GROUP)
         gdc_wait()
         gdc_launch_dependents()
     total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)

@@ -18,6 +18,8 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from ..primitives import prefetch
+
 LOWEST = tl.constexpr(-3.4028234663852886e38)  # the least peak: unlike -inf, it may be subtracted from itself
 _EMPTY = tl.constexpr(-1)  # a note that is not written yet
 
@@ -138,7 +140,11 @@ def rows_in_one_pass(
     rows, columns = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
     head, length = _body(rows, N, RAGGED)
     where = (rows, head, columns, (rows < M) & (columns < length))
-    _begin(SM90)
+    if SM90:
+        gdc_launch_dependents()  # the next kernel still waits for this one, but can fetch its weights meanwhile
+        if weight is not None and tl.program_id(0) == 0:
+            prefetch(weight + tl.minimum(tl.arange(0, (BLOCK + 31) // 32) * 32, N - 1))
+        gdc_wait()
     weights = _weights(weight, N, (rows, head, columns, columns < length))
     kept, b_tile, peak, total = _piece(inputs, where, MEASURE, RAGGED, "")
     _write(kept_out, N, where, kept, RAGGED, "")
