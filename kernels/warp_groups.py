@@ -6,10 +6,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-# Triton 3.9 renamed these three.
+# Triton 3.9 renamed these.
 load_tile = getattr(tma, "async_load", tma.async_copy_global_to_shared)
 store_tile = getattr(tma, "async_store", tma.async_copy_shared_to_global)
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
 
 ROWS = gl.constexpr(64)  # that a group multiplies at once
 _TURNS = gl.constexpr(8)  # the first hardware barrier that Triton leaves unused

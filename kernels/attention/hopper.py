@@ -8,6 +8,7 @@ tile of queries into the next, which is what short sequences need.
 Packed sequences use the same kernel, with their tiles read from a list. See `_describe` for how each is kept apart.
 """
 
+from math import gcd
 from typing import Any
 
 from torch import Tensor
@@ -28,7 +29,18 @@ from tunedb import Config, Plan, Problem, Target
 
 from ..primitives import locate
 from ..tensors import cdiv, copied
-from ..warp_groups import ROWS, await_turn, barrier, give_turn, load_tile, new_barriers, next_slot, store_tile, sums
+from ..warp_groups import (
+    ROWS,
+    await_turn,
+    barrier,
+    give_turn,
+    load_tile,
+    new_barriers,
+    next_slot,
+    reinterpret,
+    store_tile,
+    sums,
+)
 from . import tile_list
 from .call import TENSOR_MASKS, Attention, padded
 from .flash import BANDS, is_causal, suits
@@ -38,6 +50,7 @@ from .scores import LOG2_E
 from .tile_list import ENTRY
 
 _FAR = gl.constexpr(2**30)
+_LINE = gl.constexpr(64)  # values in a line of shared memory
 _TO_BF16, _TO_FP16 = (gl.constexpr(f"cvt.rn.{half}x2.f32 $0, $3, $2; mov.b32 $1, 0;") for half in ("bf16", "f16"))
 
 
@@ -56,7 +69,7 @@ def _tile(step: gl.tensor, work: gl.tensor, BLOCK_M: gl.constexpr, BLOCK_N: gl.c
 
     In runs of two, a head's tiles go longest, shortest, second longest and so on, so that all pairs take equally long.
     """
-    heads, all_heads, group, tiles, S, reach, band, run, listed = work
+    heads, all_heads, group, tiles, S, reach, band, run, listed, pages = work
     head, tile = locate(gl.minimum(_place(step, run), all_heads * tiles - 1), all_heads, tiles, band)
     if listed is None:
         top = gl.where(tile % run == 0, tiles - 1 - tile // run, tile // run) * BLOCK_M
@@ -67,6 +80,8 @@ def _tile(step: gl.tensor, work: gl.tensor, BLOCK_M: gl.constexpr, BLOCK_N: gl.c
         rest, end = gl.load(entry + 2), gl.load(entry + 4)
         count = gl.where(rest > 0, end - gl.load(entry + 3), 0)
         queries, keys = (gl.load(entry + 1) + rest, head, _FAR - rest), (end, head // group, _FAR - count)
+        if pages[0] is not None:
+            keys = (gl.load(entry), head // group, end * 0)
         seen = count - rest + reach + 1
     return queries, keys, count, seen, gl.maximum(gl.cdiv(gl.minimum(count, seen + BLOCK_M - 1), BLOCK_N), 1)
 
@@ -81,30 +96,80 @@ def _load(source: gl.tensor, where: gl.tensor, arrived: gl.tensor, buffer: gl.te
 
 
 @gluon.jit
+def _gather(
+    source: gl.tensor,
+    where: gl.tensor,
+    pages: gl.tensor,
+    ring: gl.tensor,
+    slot: gl.tensor,
+    phase: gl.tensor,
+    PAGE: gl.constexpr,
+) -> None:
+    """A tile, in pieces that each lie within one page and one line of shared memory. What no key fills is zeros."""
+    tiles, full, free = ring
+    table, table_row, count, step = pages
+    PIECE: gl.constexpr = source.block_shape[-2]
+    PIECES: gl.constexpr = tiles.shape[-2] // PIECE
+    LINES: gl.constexpr = tiles.shape[-1] // _LINE
+    pieces = reinterpret(
+        tiles, tiles.dtype, _stacked(tiles.shape[0] * LINES * PIECES, source.block_shape), source.layout
+    )
+    table += where[0].to(gl.int64) * table_row
+    found = ()
+    for piece in gl.static_range(PIECES):
+        key = where[2] + piece * PIECE
+        found += (gl.load(table + key.to(gl.uint32) // PAGE, (key >= 0) & (key < where[3]), -1),)
+    mbarrier.wait(free.index(slot), phase)
+    mbarrier.expect(full.index(slot), source.block_type.nbytes * PIECES * LINES)
+    for piece in gl.static_range(PIECES):
+        key, page = where[2] + piece * PIECE, found[piece]
+        keys = gl.where((page >= 0) & (page < count), gl.minimum(where[3] - key, PIECE), 0)
+        end = page.to(gl.int32) * step + (key.to(gl.uint32) % PAGE).to(gl.int32) + keys
+        for line in gl.static_range(LINES):
+            buffer = pieces.index((slot * LINES + line) * PIECES + piece)
+            load_tile(source, [_FAR, end, where[1], _FAR - keys, line * _LINE], full.index(slot), buffer)
+
+
+@gluon.jit
 def _feed(
-    source: gl.tensor, where: gl.tensor, ring: gl.tensor, slot: gl.tensor, phase: gl.tensor
+    source: gl.tensor,
+    where: gl.tensor,
+    pages: gl.tensor,
+    ring: gl.tensor,
+    slot: gl.tensor,
+    phase: gl.tensor,
+    PAGE: gl.constexpr,
 ) -> tuple[gl.tensor, ...]:
     tiles, full, free = ring
-    mbarrier.wait(free.index(slot), phase)
-    _load(source, where, full.index(slot), tiles.index(slot), True)
+    if PAGE:
+        _gather(source, where, pages, ring, slot, phase, PAGE)
+    else:
+        mbarrier.wait(free.index(slot), phase)
+        _load(source, where, full.index(slot), tiles.index(slot), True)
     return next_slot(slot, phase, tiles.shape[0])  # type: ignore[no-any-return]
 
 
 @gluon.jit
 def _produce(
-    k: gl.tensor, v: gl.tensor, ring: gl.tensor, work: gl.tensor, steps: gl.tensor, BLOCK_M: gl.constexpr
+    k: gl.tensor,
+    v: gl.tensor,
+    ring: gl.tensor,
+    work: gl.tensor,
+    steps: gl.tensor,
+    BLOCK_M: gl.constexpr,
+    PAGE: gl.constexpr,
 ) -> None:
     """Each block of K is followed by the V of the block before it. The very first V and last K are placeholders."""
-    BLOCK_N: gl.constexpr = k.block_shape[-2]
+    BLOCK_N: gl.constexpr = ring[0].shape[-2]
     slot, phase = gl.to_tensor(0), gl.to_tensor(1)
-    before = (slot, slot, gl.to_tensor(-BLOCK_N))
+    before = (slot, slot, gl.to_tensor(-BLOCK_N), slot)
     for step in range(steps + 1):
         tile = _tile(step, work, BLOCK_M, BLOCK_N)
         outer, head, first = tile[1]
         for back in range(gl.where(step < steps, tile[4], 1)):
-            where = (outer, head, gl.where(step < steps, first + (tile[4] - 1 - back) * BLOCK_N, -BLOCK_N))
-            slot, phase = _feed(k, where, ring, slot, phase)
-            slot, phase = _feed(v, before, ring, slot, phase)
+            where = (outer, head, gl.where(step < steps, first + (tile[4] - 1 - back) * BLOCK_N, -BLOCK_N), tile[2])
+            slot, phase = _feed(k, where, work[9], ring, slot, phase, PAGE)
+            slot, phase = _feed(v, before, work[9], ring, slot, phase, PAGE)
             before = where
 
 
@@ -293,16 +358,30 @@ def _consume(
 
 
 @gluon.constexpr_function
-def _stacked(count: int, shape: list[int]) -> list[int]:
-    return [count, *shape]
+def _stacked(count: int, shape: list[int], rows: int = 0) -> list[int]:
+    return [count, *shape[:-2], rows or shape[-2], shape[-1]]
 
 
 @gluon.jit
-def _tiles(like: gl.tensor, COUNT: gl.constexpr) -> gl.tensor:
-    return gl.allocate_shared_memory(like.dtype, _stacked(COUNT, like.block_shape), like.layout)
+def _tiles(like: gl.tensor, COUNT: gl.constexpr, ROWS: gl.constexpr = 0) -> gl.tensor:
+    return gl.allocate_shared_memory(like.dtype, _stacked(COUNT, like.block_shape, ROWS), like.layout)
 
 
-@gluon.jit(do_not_specialize=["heads", "all_heads", "group", "L", "S", "reach", "band", "run"])
+@gluon.jit(
+    do_not_specialize=[
+        "table_row",
+        "pages",
+        "page_step",
+        "heads",
+        "all_heads",
+        "group",
+        "L",
+        "S",
+        "reach",
+        "band",
+        "run",
+    ]
+)
 def attend_in_turns(
     q: gl.tensor,
     k: gl.tensor,
@@ -312,6 +391,10 @@ def attend_in_turns(
     busy: gl.tensor,
     sinks: gl.tensor,
     lse: gl.tensor,
+    table: gl.tensor,
+    table_row: gl.tensor,
+    pages: gl.tensor,
+    page_step: gl.tensor,
     heads: gl.tensor,
     all_heads: gl.tensor,
     group: gl.tensor,
@@ -322,20 +405,23 @@ def attend_in_turns(
     run: gl.tensor,
     scale: gl.tensor,
     GROUPS: gl.constexpr,
+    BLOCK_N: gl.constexpr,
+    PAGE: gl.constexpr,
     SLOTS: gl.constexpr,
     TURNS: gl.constexpr,
 ) -> None:
     """An `Attention` without a mask tensor, over descriptors of [batch, head, position, D].
 
-    Or with a list of tiles, the L tokens of a `Ragged` whose keys are packed. `reach` is then its `right`.
+    Or with a list of tiles, the L tokens of a `Ragged` whose keys are packed or in pages. `reach` is then its `right`.
     """
-    ring = (_tiles(k, SLOTS), new_barriers(SLOTS, 1), new_barriers(SLOTS, GROUPS))
+    ring = (_tiles(q, SLOTS, BLOCK_N), new_barriers(SLOTS, 1), new_barriers(SLOTS, GROUPS))
     own = (_tiles(q, 2 * GROUPS), new_barriers(2 * GROUPS, 1), _tiles(out, GROUPS))
     fence_async_shared()
     gdc_wait()
     gdc_launch_dependents()
     tiles = gl.cdiv(L, ROWS * GROUPS) if listed is None else gl.maximum(gl.load(busy), 1)
-    work, extras = (heads, all_heads, group, tiles, S, reach, band, run, listed), (sinks, lse, L)
+    paging = (table, table_row, pages, page_step)
+    work, extras = (heads, all_heads, group, tiles, S, reach, band, run, listed, paging), (sinks, lse, L)
     steps = all_heads * tiles // (run * gl.num_programs(0)) * run
     steps += gl.minimum(gl.maximum(all_heads * tiles - _place(steps, run), 0), run)
     if steps == 0:
@@ -345,7 +431,7 @@ def attend_in_turns(
             [
                 (_consume, (q, out, own, ring, work, steps, scale, extras, 0, GROUPS, TURNS)),
                 (_consume, (q, out, own, ring, work, steps, scale, extras, 1, GROUPS, TURNS)),
-                (_produce, (k, v, ring, work, steps, ROWS * GROUPS)),
+                (_produce, (k, v, ring, work, steps, ROWS * GROUPS, PAGE)),
             ],
             [4, 1],
             [232, 40],
@@ -356,7 +442,7 @@ def attend_in_turns(
                 (_consume, (q, out, own, ring, work, steps, scale, extras, 0, GROUPS, TURNS)),
                 (_consume, (q, out, own, ring, work, steps, scale, extras, 1, GROUPS, TURNS)),
                 (_consume, (q, out, own, ring, work, steps, scale, extras, 2, GROUPS, TURNS)),
-                (_produce, (k, v, ring, work, steps, ROWS * GROUPS)),
+                (_produce, (k, v, ring, work, steps, ROWS * GROUPS, PAGE)),
             ],
             [4, 4, 1],
             [160, 160, 32],
@@ -375,7 +461,7 @@ CONFIGS = tunedb.space(
 
 def _width(head_size: int) -> int:
     """At least one 128-byte line of shared memory. The accelerator fills what is past a head with zeros."""
-    return max(64, padded(head_size))
+    return max(_LINE.value, padded(head_size))
 
 
 def _slots(problem: Problem, config: Config, target: Target) -> int:
@@ -396,8 +482,8 @@ def legal(problem: Problem, config: Config, target: Target) -> bool:
     return fits(problem, config, target) and suits(problem, config) and is_plain
 
 
-def _describe(plan: Plan, tensor: Tensor, rows: int, packed: bool) -> Any:
-    """`tensor` is [batch, head, position, D], with a batch of one if it is `packed`.
+def _describe(plan: Plan, tensor: Tensor, block: tuple[int, int], packed: bool) -> Any:
+    """`tensor` is [batch, head, position, D], or if it is `packed`, positions that go on from one batch to the next.
 
     The accelerator knows only where a tensor ends, and reads zeros beyond. So a packed one is described with _FAR
     positions, whose end an outer index can slide to the end of any sequence. One more index, which is always _FAR,
@@ -409,31 +495,46 @@ def _describe(plan: Plan, tensor: Tensor, rows: int, packed: bool) -> Any:
     strides = [stride if size > 1 else shape[3] for size, stride in zip(shape, tensor.stride(), strict=True)]
     if packed:
         shape, strides = [far + 1, far, shape[1], far, shape[3]], [2**64 // far - strides[2], strides[2], *strides[1:]]
-    tile = [*[1] * (len(shape) - 2), rows, _width(shape[-1])]
+    tile = [*[1] * (len(shape) - 2), *block]
     return TensorDescriptor(tensor, shape, strides, tile, gl.NVMMASharedLayout(128, 16, rank=len(shape)))
 
 
 def launch(plan: Plan, config: Config, call: Attention, out: Tensor) -> None:
-    nothing = dict.fromkeys(("listed", "busy", "sinks", "lse"))
-    _launch(plan, config, call, out, cdiv(call.q.shape[2], config["BLOCK_M"]), **nothing)
+    _launch(plan, config, call, out, cdiv(call.q.shape[2], config["BLOCK_M"]))
+
+
+def takes(call: Ragged) -> bool:
+    """Packed keys; or pages that lie a whole number of keys apart, and whose keys are read from the first."""
+    if call.table is None:
+        return call.offsets is not None and call.room > 0
+    steps = {cache.stride(0) / max(cache.stride(2), 1) for cache in (call.k, call.v)}
+    is_regular = len(steps) == 1 and (step := steps.pop()).is_integer() and 0 < step * len(call.k) < _FAR.value
+    return is_regular and call.starts is None and call.room > 0 and all(call.k.stride() + call.v.stride())
 
 
 def launch_packed(plan: Plan, config: Config, call: Ragged, out: Tensor, lse: Tensor, few: int) -> None:
     """For the sequences that have more than `few` queries."""
     listed, tiles = tile_list.listed(plan, call, config["BLOCK_M"], few)
     q, out = (tokens[None].transpose(1, 2) for tokens in (call.q, out))
-    whole = Attention(q, call.k, call.v, None, call.right, call.scale)
-    _launch(plan, config, whole, out, tiles, listed=listed, busy=listed[-1:], sinks=call.sinks, lse=lse)
+    more: dict[str, Any] = {"listed": listed, "busy": listed[-1:], "sinks": call.sinks, "lse": lse}
+    if call.table is not None:
+        more |= {"table": call.table, "table_row": call.table.shape[1], "pages": len(call.k), "PAGE": call.page}
+        more["page_step"] = call.k.stride(0) // call.k.stride(2)
+    _launch(plan, config, Attention(q, call.k, call.v, None, call.right, call.scale), out, tiles, **more)
 
 
-def _launch(plan: Plan, config: Config, call: Attention, out: Tensor, tiles: int, **more: Tensor | None) -> None:
-    (batch, heads, length, _), run = call.q.shape, 1 + config.get("PAIRED", False)
-    blocks = (call.q, ROWS.value), (call.k, config["BLOCK_N"]), (call.v, config["BLOCK_N"]), (out, ROWS.value)
+def _launch(plan: Plan, config: Config, call: Attention, out: Tensor, tiles: int, **more: Any) -> None:
+    (batch, heads, length, size), run = call.q.shape, 1 + config.get("PAIRED", False)
+    of_queries, of_keys = (ROWS.value, _width(size)), (config["BLOCK_N"], _width(size))
+    if "PAGE" in more:
+        of_keys = gcd(more["PAGE"], config["BLOCK_N"]), _LINE.value
+    blocks = (call.q, of_queries), (call.k, of_keys), (call.v, of_keys), (out, of_queries)
+    absent = dict.fromkeys(("listed", "busy", "sinks", "lse", "table", "table_row", "pages", "page_step"))
     plan.launch(
         attend_in_turns,
         (min(cdiv(batch * heads * tiles, run), plan.target.sm_count or 1),),
-        *(_describe(plan, tensor, rows, more["listed"] is not None) for tensor, rows in blocks),
-        **more,
+        *(_describe(plan, tensor, block, "listed" in more) for tensor, block in blocks),
+        **absent | {"PAGE": 0} | more,
         heads=heads,
         all_heads=batch * heads,
         group=heads // call.k.shape[1],
@@ -444,6 +545,7 @@ def _launch(plan: Plan, config: Config, call: Attention, out: Tensor, tiles: int
         run=run,
         scale=call.scale,
         GROUPS=config["BLOCK_M"] // ROWS.value,
+        BLOCK_N=config["BLOCK_N"],
         SLOTS=_slots(plan.problem, config, plan.target),
         TURNS=config["TURNS"],
         num_warps=4,

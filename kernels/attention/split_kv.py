@@ -4,6 +4,8 @@ The blocks of keys of SEQS sequences are laid end to end, and cut into equal str
 length matters but their sum. Program p leaves its share of the sequence s in slot p + s, which no other pair has.
 """
 
+from math import gcd
+
 import torch
 import triton
 import triton.language as tl
@@ -233,6 +235,7 @@ def merge_shares(
     programs: tl.tensor,
     D: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    HEADS: tl.constexpr,
     AT_ONCE: tl.constexpr,
     BLOCK_S: tl.constexpr,
     SEQS: tl.constexpr,
@@ -240,52 +243,57 @@ def merge_shares(
     ALONE: tl.constexpr,
     SM90: tl.constexpr,
 ) -> None:
-    """One query's and head's shares, averaged by their totals, for BLOCK_D of its values.
+    """One query's shares, averaged by their totals, for BLOCK_D of the values of HEADS heads.
 
     It also gives zeros to the tokens that follow the last sequence. If no kernel takes the sequences of many queries,
     since there were to be none, it gives those NaN.
     """
     lanes = few if ALONE else 1  # beside long sequences, most of the others have one query
-    b, lane, head = tl.program_id(0) // heads // lanes, tl.program_id(0) // heads % lanes, tl.program_id(0) % heads
-    sizes, dims = (B, T, S, left), tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
+    team, teams = tl.program_id(0), heads // HEADS
+    b, lane = team // teams // lanes, team // teams % lanes
+    head = (team % teams * HEADS + tl.arange(0, HEADS)).to(tl.int64)[None, :, None]
+    sizes, dims = (B, T, S, left), tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)[None, None, :]
     if SM90:
         gdc_launch_dependents()
+        if SEQS > 1:
+            gdc_wait()  # reads that come sooner must pass the L1 by, and thousands would queue for one line of the L2
     # The lengths are final: this kernel starts only once the one before it has waited for them.
-    found = extent(b, tops, offsets, lengths, starts, sizes, PAGE, True)
+    found = extent(b, tops, offsets, lengths, starts, sizes, PAGE, SEQS == 1)
     own = _blocks(found, few, BLOCK_S)
     if SEQS == 1:
         before, blocks = 0, own
     else:
         pooled = b // SEQS * SEQS + tl.arange(0, SEQS)
-        each = _blocks(extent(pooled, tops, offsets, lengths, starts, sizes, PAGE, True), few, BLOCK_S)
+        each = _blocks(extent(pooled, tops, offsets, lengths, starts, sizes, PAGE), few, BLOCK_S)
         before, blocks = tl.sum(tl.where(pooled < b, each, 0)), tl.sum(each)
     earliest = _owner(before, blocks, programs)
     count = _owner(before + own - 1, blocks, programs) - earliest + 1
     slot = (b // SEQS).to(tl.int64) * (programs + SEQS - 1) + earliest + b % SEQS
-    if SM90:
+    if SM90 and SEQS == 1:
         gdc_wait()
     for number in range(lane, tl.where((own > 0) & (count > 1), found[1], 0), lanes):
-        peak, total, values = tl.full((), FLOOR, tl.float32), 0.0, tl.zeros((1, BLOCK_D), tl.float32)
+        peak, values = tl.full((1, HEADS, 1), FLOOR, tl.float32), tl.zeros((1, HEADS, BLOCK_D), tl.float32)
+        total = tl.zeros_like(peak)
         for first in range(0, count, AT_ONCE):
-            taken = first + tl.arange(0, AT_ONCE)[:, None]
+            taken = first + tl.arange(0, AT_ONCE)[:, None, None]
             spots = ((slot + taken) * few + number) * heads + head
             theirs = tl.load(logs + spots, taken < count, float("-inf"))
             tile = tl.load(shares + spots * D + dims, (taken < count) & (dims < D), 0.0)
-            higher = tl.maximum(peak, tl.max(theirs))
+            higher = tl.maximum(peak, tl.max(theirs, 0, keep_dims=True))
             weights, shrink, peak = tl.exp2(theirs - higher), tl.exp2(peak - higher), higher
-            total = total * shrink + tl.sum(weights)
+            total = total * shrink + tl.sum(weights, 0, keep_dims=True)
             values = values * shrink + tl.sum(weights * tile, 0, keep_dims=True)
         token = (found[0] + number).to(tl.int64)
         tl.store(out + (token * heads + head) * D + dims, (values * inverse(total)).to(out.dtype.element_ty), dims < D)
         if lse is not None:
-            tl.store(lse + head.to(tl.int64) * T + token, log_of(peak, total))
+            tl.store(lse + head * T + token, log_of(peak, total))
     if tops is not None:
         after = found[0] + found[1]
         lowest = tl.where(found[1] > few, found[0], after) if ALONE else after
         for row in range(lowest + lane, tl.where(b == B - 1, T, after), lanes):
             filler, row_64 = tl.where(row < after, float("nan"), 0.0), tl.cast(row, tl.int64)
             tl.store(out + (row_64 * heads + head) * D + dims, filler.to(out.dtype.element_ty), dims < D)
-            tl.store(lse + head.to(tl.int64) * T + row_64, filler - float("inf"))
+            tl.store(lse + head * T + row_64, filler - float("inf"))
 
 
 def staged_bytes(problem: Problem, config: Config, rows: int) -> int:
@@ -302,7 +310,7 @@ def space(*tiles: tuple[int, int, int]) -> list[dict[str, int]]:
     ]
 
 
-CONFIGS = space((128, 4, 3), (64, 4, 3), (64, 4, 4), (128, 4, 2), (64, 4, 5), (32, 2, 3), (16, 2, 2))
+CONFIGS = space((128, 4, 3), (64, 4, 5), (64, 4, 3), (64, 4, 4), (128, 4, 2), (32, 2, 3), (16, 2, 2))
 
 
 def legal(rows: int, problem: Problem, config: Config, target: Target) -> bool:
@@ -319,6 +327,8 @@ def legal(rows: int, problem: Problem, config: Config, target: Target) -> bool:
     }.get(rows, 64)
     if problem["layout"] == "strided":  # narrow loads go through registers, which a larger block would spill
         fits = fits and config["BLOCK_S"] * padded(problem["D"]) <= 4096
+    if problem["page"] and config["BLOCK_S"] == 128:  # one program alone on an SM would wait for the table
+        fits = fits and 2 * staged_bytes(problem, config, rows) <= (target.shared_memory or 2**20)
     useful = rows > 1 or problem["Hq"] <= 4 * problem["Hkv"]
     return sensible and fits and useful and (config["BLOCK_S"] < 128 or programs * blocks >= sms)
 
@@ -332,6 +342,8 @@ def programs_for(
     """
     if config["SPLITS"]:
         return int(min(config["SPLITS"] * seqs, 2**16 - 1))
+    if problem["page"] and config["BLOCK_S"] < 128:  # reading the table takes half of the stages
+        config = {**config, "num_stages": (config["num_stages"] + 1) // 2}
     resident = max(1, min((target.shared_memory or 0) // staged_bytes(problem, config, rows), 8 // config["num_warps"]))
     wave = resident * (target.sm_count or 4)
     counts = [max(1, min(waves * wave // teams, blocks, MAX_SPLITS * seqs)) for waves in range(1, 5)]
@@ -370,8 +382,11 @@ def launch(
         "num_warps": config["num_warps"],
     }
     plan.launch(attend_to_share, (teams, programs), **both, **call.operands(out, lse), **options)
-    # One warp a program needs no barrier. Few heads are cut finely, so that all of their shares arrive at once.
-    at_once, width = (64, 8) if power_of_two(batch) * heads <= 128 else (8, padded(size))
-    grid = (batch * (few if alone else 1) * heads * (programs > 1 or call.tops is not None), cdiv(size, width))
-    sizes = {"heads": heads, "programs": programs, "D": size, "BLOCK_D": width, "AT_ONCE": at_once, "ALONE": alone}
-    plan.launch(merge_shares, grid, out=out, lse=lse, **both, **sizes, num_warps=1, num_stages=1)
+    # Few heads are cut finely, so that all of their shares arrive at once. Many are taken together, in one wave.
+    rows = power_of_two(batch) * (few if alone else 1) * heads
+    at_once, width = (64, 8) if rows <= 128 else (4 if rows > 512 else 8, padded(size))
+    together = gcd(heads, 8) if rows > 512 else 1
+    teams = batch * (few if alone else 1) * heads // together * (programs > 1 or call.tops is not None)
+    sizes = {"heads": heads, "programs": programs, "D": size, "BLOCK_D": width, "HEADS": together, "AT_ONCE": at_once}
+    options = {"ALONE": alone, "num_warps": min(together, 4), "num_stages": 1}
+    plan.launch(merge_shares, (teams, cdiv(size, width)), out=out, lse=lse, **both, **sizes, **options)

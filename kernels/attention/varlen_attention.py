@@ -338,16 +338,16 @@ _hopper: Any = experimental(".hopper", __package__)
 
 
 def _suits_hopper(problem: Problem, config: Config, target: Target) -> bool:
-    is_plain = not (problem["page"] or problem["fp8_cache"] or problem["softcap"] or problem["mask"] == "window")
+    is_plain = not (problem["page"] % 16 or problem["fp8_cache"] or problem["softcap"] or problem["mask"] == "window")
     return is_plain and _is_taken(problem, target) and problem["L"] > FEW and _hopper.fits(problem, config, target)
 
 
 def _on_hopper(plan: Plan, config: Config, call: Ragged, *rest: Any) -> None:
-    """The problem does not say whether its keys are packed, or whether there are any."""
-    if call.offsets is None or not call.room:
-        prefill.launch(plan, _TILED[0], call, *rest)
-    else:
+    """The problem does not say all about how its keys lie."""
+    if _hopper.takes(call):
         _hopper.launch_packed(plan, config, call, *rest)
+    else:
+        prefill.launch(plan, _TILED[0], call, *rest)
 
 
 if _hopper:

@@ -96,10 +96,12 @@ def rms_norm(x: Any, weight: Any, eps: float) -> bool:
     return _are_alike(x, weight) and x.shape[-1:] == weight.shape and not need_gradients(x, weight)
 
 
-def rms_norm_for_training(x: Any, weight: Any, eps: float) -> Tensor | None:
-    """PyTorch's, whose backward is fused too."""
-    is_taken = _are_alike(x, weight) and x.shape[-1:] == weight.shape and not autocast_dtype(x)
-    return torch.nn.functional.rms_norm(x, weight.shape, weight, eps) if is_taken else None
+def rms_norm_for_training(x: Any, weight: Any, eps: float, widened: bool) -> Tensor | None:
+    """PyTorch's, whose backward is fused too. With `widened`, the result has x's dtype whatever the weight's."""
+    is_alike = is_plain(x) if widened else _are_alike(x, weight)
+    if not is_alike or x.shape[-1:] != weight.shape or autocast_dtype(x):
+        return None
+    return torch.nn.functional.rms_norm(x.to(weight.dtype), weight.shape, weight, eps).to(x.dtype)
 
 
 @_rms_norm.op.where

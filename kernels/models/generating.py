@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers import DynamicCache, GenerationMixin
 
 from ..adapter import is_watched
+from ..quant.weights import QuantizedWeight
 from . import batching, calls, interface
 from .modules import Overlay
 from .proof import LIBRARIES
@@ -71,7 +72,8 @@ def _replayable(model: Any, ids: Tensor, config: Any, inputs: dict[str, Any]) ->
     ):
         return None
     for module in model.modules():
-        if module.training or is_watched(module) or type(module).__module__.partition(".")[0] not in _TRUSTED:
+        is_training = module.training and not isinstance(module, QuantizedWeight)  # which is made later than its model
+        if is_training or is_watched(module) or type(module).__module__.partition(".")[0] not in _TRUSTED:
             return None
     mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
     if positions is None or positions.ndim != 2 or model.device != ids.device:

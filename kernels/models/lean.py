@@ -17,6 +17,7 @@ from ..attention import attention, rotary_append
 from . import calls, interface, merging, rope_patch
 from .modules import Overlay, TunedLinear, TunedMLP, TunedRMSNorm, bare
 from .proof import Unproven, random, require_alike, stand_in
+from .quantized import QuantizedLinear
 from .stepping import StepLayer
 
 PROJECTIONS, HEAD_NORMS = ("q_proj", "k_proj", "v_proj"), ("q_norm", "k_norm")
@@ -143,6 +144,9 @@ class TunedLayer(Overlay):
 
     def _added(self, layer: Any, x: Tensor, residual: Tensor) -> Any:
         weight, bias = bare(layer)
+        if weight is None and type(layer) is QuantizedLinear and residual.numel() == layer.out_features:
+            is_free = not is_watched(layer) and parameters_of(layer).get("bias") is None and residual.dtype is x.dtype
+            return layer.with_bias(x, residual.reshape(-1)) if is_free else residual + layer(x)  # one row is a bias
         y = None if weight is None else self._fused(calls.linear, x, weight, bias, None, residual)
         return residual + layer(x) if y is None else y
 

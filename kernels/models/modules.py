@@ -110,13 +110,11 @@ class TunedRMSNorm(Overlay):
     def forward(self, *args: Any, **named: Any) -> Tensor:
         if len(args) == 1 and not named and self._stock.forward is self._proven[0]:
             (eps, adds_one), weight = self.tunedb_norm, parameters_of(self).get("weight")
-            if not adds_one:
-                y = calls.rms_norm(args[0], weight, getattr(self, eps))
-                y = calls.rms_norm_for_training(args[0], weight, getattr(self, eps)) if y is None else y
-            elif calls.is_plain(weight):
-                y = calls.rms_norm_in_float32(args[0], weight.float() + 1, getattr(self, eps))
-            else:
-                y = None
+            if adds_one and not calls.is_plain(weight):
+                return super().forward(*args)  # type: ignore[no-any-return]
+            call, weight = (calls.rms_norm_in_float32, weight.float() + 1) if adds_one else (calls.rms_norm, weight)
+            if (y := call(args[0], weight, getattr(self, eps))) is None:
+                y = calls.rms_norm_for_training(args[0], weight, getattr(self, eps), adds_one)
             if y is not None:
                 return y  # type: ignore[no-any-return]
         return super().forward(*args, **named)  # type: ignore[no-any-return]

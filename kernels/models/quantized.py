@@ -25,7 +25,10 @@ class QuantizedLinear(nn.Linear):
     weight: QuantizedWeight  # type: ignore[assignment]
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, bias = children_of(self)["weight"], parameters_of(self).get("bias")
+        return self.with_bias(input, parameters_of(self).get("bias"))
+
+    def with_bias(self, input: Tensor, bias: Tensor | None) -> Tensor:
+        weight = children_of(self)["weight"]
         if input.size(-1) == weight.shape[1]:
             own = buffers_of(weight)
             x = input.index_select(-1, own["order"]) if "order" in own else input

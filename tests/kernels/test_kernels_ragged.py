@@ -78,7 +78,7 @@ def test_prompts_and_decoding_in_one_batch(candidate, batch, options):
 
 
 @pytest.mark.skipif(not GPU or torch.cuda.get_device_capability() != (9, 0), reason="needs Hopper")
-@each("options", [{}, {"right": 0, "sinks": True}, {"right": 3, "used": True, "scale": -0.2}])
+@each("options", [{"sinks": True}, {"right": 3, "used": True, "scale": -0.2}, {"right": 0, "page": 48}])
 @each(("rows", "sizes"), [(128, (4, 2, 128)), (192, (6, 1, 40))])
 def test_hoppers_kernel_keeps_each_sequence_from_its_neighbours(rows, sizes, options):
     candidate = Candidate.of("gluon", {"BLOCK_M": rows, "BLOCK_N": 64, "TURNS": True, "BAND": 4})
@@ -101,6 +101,11 @@ def test_more_sequences_than_a_pool_and_more_tiles_than_are_sorted_together(monk
     for candidate, batch in BATCHES[::2]:
         args, expected = packed(batch, (2, 1, 16), right=0)
         assert_both_close(run("varlen_attention", candidate, *args), expected)
+
+
+def test_many_heads_are_merged_together():
+    args, expected = packed([(3, 90), (4, 2), (1, 70)], (48, 1, 16), right=0)
+    assert_both_close(run("varlen_attention", decoder("triton_split", 1), *args), expected)
 
 
 def test_a_sequence_of_more_queries_than_were_announced_gives_nan_and_spoils_no_other():

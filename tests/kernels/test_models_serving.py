@@ -86,6 +86,15 @@ def test_replayed_steps_give_the_stock_tokens_as_the_cache_grows(family, device,
         assert steps[0].is_capturable == (device == "cuda") or family in ("mixtral", "qwen3_moe")  # as float32 experts
 
 
+def test_a_quantised_models_steps_are_replayed(device, steps):
+    _, model, _ = pair("qwen2", device, "int8", graphs=True)
+    for prompt in prompts(device):
+        steps.clear()
+        replayed = model.generate(**prompt, max_new_tokens=6)
+        assert len(steps) == 5
+        assert torch.equal(replayed, model.generate(**prompt, max_new_tokens=6, return_dict_in_generate=True).sequences)
+
+
 def test_replayed_steps_sample_stop_and_stream_as_the_stock_loop_does(device, steps):
     class Streamer(list):
         put, end = list.append, lambda self: self.append(torch.zeros(()))

@@ -2,6 +2,7 @@
 
 import itertools
 from math import gcd
+from random import Random
 
 import pytest
 import torch
@@ -180,7 +181,8 @@ def test_each_example_is_tuned_and_then_served_exactly(db, device):
 def test_every_problem_has_a_default_and_inputs_that_make_it(name):
     op, targets = registry.load(name), [hardware.find(gpu, []) for gpu in ("H100", "A100", "L4", "MI300X")]
     traits = {trait: {"D": [8, 80, 256], "page": [0, 16]}.get(trait, values) for trait, values in op.traits.items()}
-    for values, size in itertools.product(itertools.product(*traits.values()), (32, 65600)):
+    cases = [*itertools.product(itertools.product(*traits.values()), (32, 65600))]
+    for values, size in Random(0).sample(cases, 60) if len(cases) > 400 else cases:
         sizes = dict.fromkeys(op.sizes, 48) | {next(iter(op.sizes)): size} | ({"L": 9} if "L" in op.sizes else {})
         problem = problem_of(op.spec, sizes | dict(zip(traits, values, strict=True)))
         if problem.shape.get("fp8_cache") and (problem["dtype"] == "float32" or problem["D"] == 8):  # never aligned

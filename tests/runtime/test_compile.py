@@ -106,9 +106,10 @@ def test_the_other_ops_compile_and_leave_no_product_reading_registers_in_flight(
         in_registers = [
             ir for kernel in compiled if re.search(r"warp_group_dot .*: tensor<", ir := kernel.asm["ttgir"])
         ]
-        assert len(in_registers) == (2 if name == "quant_moe" else name.startswith(("quant", "attention")))
+        overlaps = backend == "gluon" and name.endswith("attention")
+        assert len(in_registers) == (2 if name == "quant_moe" else name.startswith("quant") or overlaps)
         waits = {*re.findall(r"warp_group_dot_wait .*pendings = (\d+)", "".join(in_registers))}
-        assert waits == ({"0", "1"} if name == "attention" else {"0"} if in_registers else set())
+        assert waits == ({"0", "1"} if overlaps else {"0"} if in_registers else set())
 
 
 @pytest.mark.triton

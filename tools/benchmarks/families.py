@@ -82,7 +82,9 @@ def timers_of(family: str, model: Any) -> Iterator[tuple[str, Timer | None]]:
         x = ENCODERS[family][1]().cuda()
         forward = partial(model, x.to(model.dtype) if x.is_floating_point() else x)
     else:
-        forward = partial(model, ids := torch.randint(1, 1000, (2, 256), device="cuda"), logits_to_keep=1)
+        forward = partial(
+            model, ids := torch.randint(1, 1000, (2, 256), device="cuda"), logits_to_keep=1, use_cache=False
+        )
     yield "forward", _eager(forward)
     yield "in a graph", _graphed(forward)
     if family in DECODERS:

@@ -188,9 +188,9 @@ def step(folder: Path) -> None:
     print_table(["model", "weights", "step, ms", "of 3.0 TB/s", "token, ms", "over the step"], rows, 2)
 
 
-def compiled_forward(model: Any, *, descent: bool = False) -> Any:
+def compiled_forward(model: Any) -> Any:
     """With coordinate descent, Inductor tunes its own kernels, and writes the products of one row itself."""
-    return torch.compile(model.forward, fullgraph=True, dynamic=False, options={"coordinate_descent_tuning": descent})
+    return torch.compile(model.forward, fullgraph=True, dynamic=False, options={"coordinate_descent_tuning": True})
 
 
 @torch.no_grad()
@@ -199,7 +199,7 @@ def _compiled_rows(name: str) -> list[list[str]]:
     model = build(name)
     capture = decoding(model, 1, 16384)
     model.config._attn_implementation = "unmasked"
-    timers = {"descent": capture(compiled_forward(model, descent=True))}
+    timers = {"descent": capture(compiled_forward(model))}
     model.set_attn_implementation("sdpa")
     accelerate(model, warmup=False)
     timers |= {"accelerate, on a static cache": capture(), "the step of graphs=True": stepping(model, 16384)}
@@ -211,5 +211,5 @@ def _compiled_rows(name: str) -> list[list[str]]:
 def compiled(folder: Path) -> None:
     """Decoding at batch 1 and 16k, against the whole unmasked model under `torch.compile`; all in CUDA graphs."""
     tunedb.configure(db=[])
-    for name in MODELS:
-        print_table(["model", "way", "ms", "against torch.compile with coordinate descent"], _compiled_rows(name), 2)
+    columns = ["model", "way", "ms", "against torch.compile with coordinate descent"]
+    print_table(columns, _compiled_rows(MODELS[0]), 2)
