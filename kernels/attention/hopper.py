@@ -115,7 +115,7 @@ def _gather(
         tiles, tiles.dtype, _stacked(tiles.shape[0] * LINES * PIECES, source.block_shape), source.layout
     )
     table += where[0].to(gl.int64) * table_row
-    found = ()
+    found = ()  # type: Any
     for piece in gl.static_range(PIECES):
         key = where[2] + piece * PIECE
         found += (gl.load(table + key.to(gl.uint32) // PAGE, (key >= 0) & (key < where[3]), -1),)

@@ -91,7 +91,8 @@ class TunedLayer(Overlay):
         )
 
     def forward(self, *args: Any, **named: Any) -> Any:
-        is_plain = len(args) == 1 and not (is_compiling() or torch.is_grad_enabled()) and calls.is_plain(args[0])
+        is_recorded = is_compiling() or torch.is_grad_enabled() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+        is_plain = len(args) == 1 and not is_recorded and calls.is_plain(args[0])
         if not (is_plain and "position_embeddings" in named and self.is_lean()):
             return super().forward(*args, **named)
         parts, hidden, name = children_of(self), args[0], _cache_name(self._stock)
