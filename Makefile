@@ -6,7 +6,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxpro
 INTERPRETABLE := $(wildcard tests/kernels/test_kernels*.py tests/runtime/test_dropin*.py tests/integrations/*_kernels.py) \
 	tests/tuner/test_replay.py
 
-.PHONY: tune test lint release-check sanitize
+.PHONY: tune test lint docs release-check sanitize
 
 tune: $(VENV)/installed
 	$(BIN)/tunedb tune --quick
@@ -20,6 +20,9 @@ lint: $(VENV)/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
+
+docs: $(VENV)/installed
+	$(BIN)/sphinx-build --quiet --fail-on-warning docs build/site
 
 release-check: $(VENV)/installed
 	tools/release_check.sh $(BIN)/python

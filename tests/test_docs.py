@@ -3,18 +3,18 @@
 import json
 import re
 import shlex
+import sys
+from itertools import takewhile
 
 import pytest
 import torch
-import typer
 from helpers import TESTS, cli, query, run
 
-from tunedb.cli import app
 from tunedb.core import registry
 from tunedb.workloads import workload
 
 ROOT = TESTS.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page, language):
@@ -97,17 +97,27 @@ def test_the_example_queries_find_rows_in_the_seed():
     assert all(query(ROOT / "seeds/h100-sxm.db", sql) for sql in blocks("docs/database.md", "sql"))
 
 
-def test_every_command_and_option_is_in_the_manual():
-    manual = "".join(page.read_text() for page in PAGES)
-    for name, command in typer.main.get_command(app).commands.items():
-        assert f"tunedb {name}" in manual
-        for option in command.params:
-            assert option.param_type_name == "argument" or any(flag in manual for flag in option.opts), option.opts
+def test_the_tutorial_runs_and_prints_what_it_shows(tmp_path):
+    (tmp_path / "serve.py").write_text(*blocks("docs/tutorial.md", "python"))
+    shown = [block.splitlines() for block in blocks("docs/tutorial.md", "console")]
+    for command, *output in shown:
+        words = shlex.split(command.removeprefix("$ "))
+        env = dict(word.split("=") for word in takewhile(lambda word: "=" in word, words))
+        program, *rest = (sys.executable if word == "python" else word for word in words[len(env) :])
+        done = (cli if program == "tunedb" else run)(*rest, cwd=tmp_path, env=env | {"CUDA_VISIBLE_DEVICES": ""})
+        for line in output:  # times and winners vary, but not how a line begins
+            assert (line if line.startswith("{") else line.split()[0]) in done.stdout + done.stderr
+    assert blocks("docs/tutorial.md", "json")[0] in (tmp_path / "workload.jsonl").read_text()
+
+
+def test_the_reference_pages_are_those_of_the_source():
+    program = "from tools.reference import pages; print(*(p for p, text in pages().items() if p.read_text() != text))"
+    assert run("-c", program, cwd=ROOT).stdout.split() == [], "run `python -m tools.reference`"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_to_a_file_and_a_heading(page):
-    for file, heading in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+    for file, heading in re.findall(r"\]\(([^)#*]*)#?([^)*]*)\)", page.read_text()):
         text = (page.parent / file if file else page).read_text(errors="replace")
         assert not heading or heading in [
             re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in re.findall(r"^#+ (.*)", text, re.MULTILINE)

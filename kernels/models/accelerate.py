@@ -56,7 +56,7 @@ def accelerate(
     Layers that another library has loaded from a quantised checkpoint are converted, as by `from_pretrained`.
 
     quantize: "int8", "fp8", "int4" (groups of 128), "int4_g64" or "int4_g32". It replaces the weights of the linear
-    layers, but for the LM head, LoRA's layers, and any weight that is shared or that another module reads.
+        layers, except the LM head, LoRA's layers, and any weight that is shared or that another module reads.
     warmup: if the model is on a GPU, compile and load now, on all cores, what its calls may launch.
     graphs: `generate()` replays its decoding step from a CUDA graph, wherever its options allow that.
     """

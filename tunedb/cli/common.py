@@ -16,35 +16,46 @@ from ..core.files import descriptor_of
 
 NOTHING = "Nothing is tuned yet; `tunedb tune --quick` makes a start."
 
-Db = Annotated[Path | None, typer.Option("--db", metavar="FILE", help="Use this database alone.")]
-Gpu = Annotated[str | None, typer.Option("--gpu", metavar="NAME", help="A GPU such as H100. None is needed here.")]
+Db = Annotated[Path | None, typer.Option("--db", metavar="FILE", help="Use only this database.")]
+Gpu = Annotated[
+    str | None, typer.Option("--gpu", metavar="NAME", help="A GPU's name, such as H100. You need not have one.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Ops = Annotated[list[str] | None, typer.Argument(metavar="[OP]...", help="By default, all.", show_default=False)]
+Ops = Annotated[
+    list[str] | None, typer.Argument(metavar="[OP]...", help="The ops. By default, all.", show_default=False)
+]
 OnlyOps = Annotated[list[str] | None, typer.Option("--op", metavar="OP", help="Only this op; repeat for more.")]
-WorkloadFile = Annotated[Path | None, typer.Option("--workload", metavar="FILE", help="Problems, as JSON Lines.")]
+WorkloadFile = Annotated[
+    Path | None, typer.Option("--workload", metavar="FILE", help="A list of problems, as `record` writes.")
+]
 Replay = Annotated[
     Path | None,
-    typer.Option("--replay", metavar="DIR", help="A folder from `record --replay`. It names code to import: trust it."),
+    typer.Option(
+        "--replay", metavar="DIR", help="A folder from `record --replay`. It runs code, so use only one you trust."
+    ),
 ]
 Model = Annotated[
     str | None, typer.Option(metavar="CONFIG", help="A model's config.json, its folder, or a Hugging Face id.")
 ]
-TensorParallel = Annotated[int | None, typer.Option(metavar="N", help="The GPUs that share the model.")]
-Quantize = Annotated[str | None, typer.Option(metavar="int8|fp8|int4", help="As given to accelerate.")]
-Dtype = Annotated[str | None, typer.Option(metavar="bf16|fp16|fp32", help="By default, the config's.")]
-MaxBatch = Annotated[int | None, typer.Option(metavar="N", help="The model's largest batch; 8.")]
-MaxContext = Annotated[int | None, typer.Option(metavar="N", help="Its longest sequence; 4096.")]
+TensorParallel = Annotated[int | None, typer.Option(metavar="N", help="How many GPUs share the model.")]
+Quantize = Annotated[str | None, typer.Option(metavar="int8|fp8|int4", help="The model's `quantize` in accelerate.")]
+Dtype = Annotated[str | None, typer.Option(metavar="bf16|fp16|fp32", help="The model's dtype, if not its config's.")]
+MaxBatch = Annotated[int | None, typer.Option(metavar="N", help="The model's largest batch. 8 by default.")]
+MaxContext = Annotated[int | None, typer.Option(metavar="N", help="The model's longest sequence. 4096 by default.")]
 Device = Annotated[str | None, typer.Option(metavar="cpu|cuda:N", help="By default a GPU, or else the CPU.")]
-Timeout = Annotated[float, typer.Option(metavar="SECONDS", help="When a candidate counts as hung.")]
+Timeout = Annotated[float, typer.Option(metavar="SECONDS", help="Give up on a candidate after this long.")]
 PatchTriton = Annotated[bool, typer.Option("--patch-triton", help="Take over the program's triton.autotune kernels.")]
 Tolerances = Annotated[
     list[str] | None,
-    typer.Option("--tolerance", metavar="KERNEL=0.02", help="The largest error of that kernel's configs."),
+    typer.Option("--tolerance", metavar="KERNEL=0.02", help="Accept errors up to this size from that kernel."),
 ]
 Ignored = Annotated[
-    list[str] | None, typer.Option("--ignore", metavar="KERNEL=ARG,...", help="Arguments of a kernel not to compare.")
+    list[str] | None,
+    typer.Option("--ignore", metavar="KERNEL=ARG,...", help="Do not check these arguments of that kernel."),
 ]
-Unchecked = Annotated[list[str] | None, typer.Option("--no-check", metavar="KERNEL", help="Accept all of its configs.")]
+Unchecked = Annotated[
+    list[str] | None, typer.Option("--no-check", metavar="KERNEL", help="Do not check that kernel's results.")
+]
 Force = Annotated[bool, typer.Option("--force", help="Write over an input, a database or other results.")]
 Imports = Annotated[
     list[str] | None, typer.Option("--import", metavar="FILE", help="A .py file or a module that declares ops.")

@@ -33,7 +33,7 @@ from .common import (
 )
 from .tuning import show_progress
 
-Threshold = Annotated[float, typer.Option(metavar="PERCENT", min=0, help="A smaller change of time does not count.")]
+Threshold = Annotated[float, typer.Option(metavar="PERCENT", min=0, help="Ignore changes of time below this.")]
 
 
 def diff(

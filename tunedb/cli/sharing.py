@@ -60,12 +60,12 @@ def _print_exported(done: "Exported", as_json: bool) -> None:
 
 def import_files(
     paths: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Files or folders.")],
-    gpu: Annotated[str | None, typer.Option(metavar="NAME", help="For the files that do not name their GPU.")] = None,
+    gpu: Annotated[str | None, typer.Option(metavar="NAME", help="The GPU, for files that do not name theirs.")] = None,
     op: Annotated[
         str | None, typer.Option(metavar="NAME", help="The op of a table, or a new name for a kernel.")
     ] = None,
     sizes: Annotated[str, typer.Option(metavar="M,N,K", help="A table's columns that are sizes.")] = "",
-    traits: Annotated[str, typer.Option(metavar="dtype,...", help="Those that must match exactly.")] = "",
+    traits: Annotated[str, typer.Option(metavar="dtype,...", help="Its columns that must match exactly.")] = "",
     knobs: Annotated[
         str, typer.Option(metavar="A,B,...", help="Columns that are knobs, though they may not look it.")
     ] = "",
@@ -73,7 +73,8 @@ def import_files(
     time: Annotated[str | None, typer.Option(metavar="COLUMN[:UNIT]", help="By default, `us` or `ms`.")] = None,
     keys: Annotated[str, typer.Option(metavar="A,B,...", help="The key arguments of a Triton kernel.")] = "",
     out: Annotated[
-        Path | None, typer.Option("--out", "-o", metavar="FILE", help="For the workload of an untuned TunableOp file.")
+        Path | None,
+        typer.Option("--out", "-o", metavar="FILE", help="Where to write an untuned TunableOp file's workload."),
     ] = None,
     db: Db = None,
     force: Force = False,
@@ -101,7 +102,7 @@ def import_files(
 
 
 def merge(
-    out: Annotated[Path, typer.Argument(metavar="OUT", help="It is created, or keeps what it has.")],
+    out: Annotated[Path, typer.Argument(metavar="OUT", help="The database to add to. It may be new.")],
     inputs: Annotated[list[Path], typer.Argument(metavar="IN...", help="Databases, or JSON Lines exports.")],
     as_json: Json = False,
 ) -> None:

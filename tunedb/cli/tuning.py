@@ -79,7 +79,7 @@ def tune(
     db: Db = None,
     quick: Annotated[bool, typer.Option("--quick", help="Try a sample of the candidates.")] = False,
     retune: Annotated[bool, typer.Option("--retune", help="Measure again what is already stored.")] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only count and estimate.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only count the work, and estimate its time.")] = False,
     budget: Annotated[str | None, typer.Option(metavar="10m", help="Search for the best within this time.")] = None,
     ray: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Tune on a Ray cluster; `local` starts one.")
