@@ -77,13 +77,23 @@ def test_a_strict_database_that_has_only_the_unfused_calls_still_serves(monkeypa
 
 @pytest.mark.parametrize("family", [*EXTRAS, "gemma3_text", "gpt2"])
 def test_replayed_steps_give_the_stock_tokens_as_the_cache_grows(family, device, steps):
-    stock, ours, report = pair(family, device, graphs=True)
-    assert report.replaced[""] == "graphs"
+    stock, ours, _ = pair(family, device)
     for prompt in prompts(device):
+        assert accelerate(ours, warmup=False, graphs=True).replaced[""] == "graphs"
         steps.clear()
         assert torch.equal(*(model.generate(**prompt, max_new_tokens=14, do_sample=False) for model in (ours, stock)))
         assert len(steps) == 13
-        assert steps[0].is_capturable == (device == "cuda") or family in ("mixtral", "qwen3_moe")  # as float32 experts
+        waits = family in ("mixtral", "qwen3_moe")  # as the stock experts do in float32
+        assert steps[0].is_capturable == (device == "cuda" and not waits)
+
+
+@pytest.mark.gpu
+def test_the_step_of_a_mixture_in_16_bits_is_captured(steps):
+    model, prompt = pair("qwen3_moe", "cuda", graphs=True, dtype=torch.bfloat16)[1], prompts("cuda")[1]
+    replayed = model.generate(**prompt, max_new_tokens=6)
+    assert steps[0].is_capturable
+    logits = model(replayed[:1, :-1]).logits[0, 8:].float()
+    assert (logits.amax(1) - logits.gather(1, replayed[0, 9:, None])[:, 0]).max() < 0.3
 
 
 def test_a_quantised_models_steps_are_replayed(device, steps):

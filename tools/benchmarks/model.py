@@ -132,11 +132,13 @@ def _rows(name: str) -> list[list[str]]:
     model.config._attn_implementation = "unmasked"
     capture("unmasked", cases | narrow)
     model.set_attn_implementation("sdpa")
+    weights = [weight.data for weight in model.parameters()]  # the graphs still read them
     accelerate(model, warmup=False)
     capture_ours(cases)
     with on_defaults():
         defaults_ms = generating_ms(model)
-    tuned_ms, weights = generating_ms(model), [*model.parameters()]  # the graphs still read them
+    tuned_ms = generating_ms(model)
+    weights += [weight.data for weight in model.parameters()]
     accelerate(model, "int4", warmup=False)
     capture_ours(narrow)
     rows = []
@@ -201,10 +203,12 @@ def _compiled_rows(name: str) -> list[list[str]]:
     model.config._attn_implementation = "unmasked"
     timers = {"descent": capture(compiled_forward(model))}
     model.set_attn_implementation("sdpa")
+    weights = [weight.data for weight in model.parameters()]  # the graph still reads them
     accelerate(model, warmup=False)
     timers |= {"accelerate, on a static cache": capture(), "the step of graphs=True": stepping(model, 16384)}
     times = interleaved(timers, rounds=5)
     theirs = times.pop("descent")
+    del weights
     return [[name, way, f"{ms:.2f}", f"{theirs / ms:.3f}x"] for way, ms in times.items()]
 
 
