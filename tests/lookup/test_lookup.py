@@ -65,6 +65,12 @@ def test_within_noise_a_launch_that_outlasts_the_kernel_decides(db):
     assert ask(db, shape(32))[0] == tiled(32)
 
 
+def test_a_cheaper_launch_does_not_win_from_behind_a_noisy_default(db):
+    noisy = {"time_us": 11.3, "spread_us": 3, "launch_us": 18}
+    store(db, shape(32), {VENDOR: noisy, tiled(32): {"time_us": 12.1, "launch_us": 8}})
+    assert ask(db, shape(32))[0] == VENDOR
+
+
 def test_a_lucky_screen_a_failure_and_an_impossible_time_never_win(db):
     losers = {
         tiled(1): {"time_us": 1, "stage": "screen"},

@@ -65,10 +65,12 @@ def within_noise(other: Timed, best: Timed) -> bool:
 def rank_finalists(finalists: Iterable[Measurement], default: Candidate | None) -> list[Measurement]:
     """Fastest first. Among those within noise of the fastest, a cheaper launch leads, then the default.
 
-    A launch costs something only where it outlasts the kernel, so the longer of the two is compared.
+    A launch costs something only where it outlasts the kernel, so the longer of the two is compared. A CUDA graph pays
+    for no launch, so noise excuses no candidate that is behind the default.
     """
     by_time = fastest_first(finalists)
-    tied = [m for m in by_time if within_noise(m, by_time[0])]
+    limit = TIE * next((time_of(m) for m in by_time if m.candidate == default), inf)
+    tied = [m for m in by_time if within_noise(m, by_time[0]) and time_of(m) <= limit]
     eager = {m.candidate: max(time_of(m), m.launch_us or 0) for m in tied}
     cheap = min(eager.values(), default=0) * CHEAPER_LAUNCH
     tied.sort(key=lambda m: (m.launch_us is not None and eager[m.candidate] > cheap, m.candidate != default))
