@@ -3,10 +3,11 @@
 from dataclasses import replace
 
 import pytest
-from helpers import GEMM, H100, TESTS, VENDOR, query, shape, store, tiled
+from helpers import GEMM, H100, TESTS, VENDOR, cli, cli_json, query, shape, store, tiled
 
 from tunedb import Database
-from tunedb.core.records import BackendSpec, OpSpec
+from tunedb.core import registry
+from tunedb.core.records import BackendSpec, Candidate, OpSpec
 from tunedb.lookup.borrowing import Difference, trait_difference
 from tunedb.lookup.catalog import Catalog
 from tunedb.sharing.exporting import digest_of, export
@@ -21,6 +22,13 @@ SIBLING = replace(H100, gpu="H200")
 def fill(db, times=None, sizes=(16, 32, 64, 128), target=H100, **traits):
     for m in sizes:
         store(db, shape(m, **traits), times or {tiled(16): 7, VENDOR: 10}, spec=ALIKE, target=target)
+
+
+def fill_plain_linear(db, time):
+    op = registry.load("linear")
+    ours = next(c for c in op.candidates(op.spec.problem(shape(32)), H100) if c.backend == "triton")
+    for m in (16, 32, 64, 128):
+        store(db, shape(m), {ours: time, Candidate("cublas"): 10}, spec=op.spec)
 
 
 def ask(db, where, gpu="H100"):
@@ -58,6 +66,29 @@ def test_variants_lend_to_each_other_unless_the_vendor_may_fuse_one():
     assert trait_difference(spec, gelu, relu) == Difference(other_variant=1)
     fusing = replace(spec, backends={**spec.backends, "fused": BackendSpec(vendor=True)})
     assert [trait_difference(fusing, theirs, relu) for theirs in (gelu, ())] == [None, Difference(plainer=1)]
+
+
+@pytest.mark.parametrize(
+    ("traits", "time", "backend"),
+    [
+        ({"bias": True, "activation": "relu"}, 12, "cublaslt"),
+        ({"bias": True, "activation": "relu"}, 6, "triton"),
+        ({"bias": True, "activation": "gelu"}, 12, "cublas"),
+        ({"dtype": "float16"}, 12, "cublas"),
+    ],
+)
+def test_a_vendors_fusion_takes_the_place_of_the_default_that_plain_rows_choose(db, traits, time, backend):
+    fill_plain_linear(db, time)
+    assert Database(db).lookup("linear", shape(32, **traits), "H100").backend == backend
+
+
+def test_a_vendors_fusion_is_explained_without_an_import_and_can_be_banned(db):
+    fill_plain_linear(db, 12)
+    explain = ["explain", "linear", "--shape", "M=32,N=64,K=64,dtype=bf16,bias=true,activation=relu", "--gpu", "H100"]
+    chosen = cli_json(*explain, "--db", db, cold=True)
+    assert [chosen[key] for key in ("backend", "match", "check")] == ["cublaslt", "nearest", "unchecked"]
+    cli("ban", "linear", "--backend", "cublaslt", "--db", db)
+    assert cli_json(*explain, "--db", db)["backend"] == "cublas"
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ def _other_traits(seed: Catalog) -> Iterator[list[object]]:
             ladders = (
                 Ladder(spec, t.target, traits, [], borrowable=partial(_of_other_weights, lenders, t)) for t in truths
             )
-            yield [to_text(dict(traits)), *_scores(truths, ladders)]
+            yield [to_text(dict(traits)), *_scores(seed, truths, ladders)]
 
 
 def _of_other_weights(tunings: Sequence[Tuning], truth: Tuning) -> list[Tuning]:
@@ -47,15 +47,16 @@ def _other_gpu(sibling: Catalog, seed: Catalog, truths: Sequence[Tuning]) -> Ite
     spec, (_, traits, target, *_) = seed.spec("linear"), truths[0].origin
     own, lent = (catalog.readers[0].tunings(spec, traits) for catalog in (seed, sibling))
     for name, problems in {"held out": truths, "of its own seed": own}.items():
-        yield [name, *_scores(problems, [Ladder(spec, target, traits, lent)] * len(problems))]
+        yield [name, *_scores(seed, problems, [Ladder(spec, target, traits, lent)] * len(problems))]
 
 
-def _scores(truths: Sequence[Tuning], ladders: Iterable[Ladder]) -> list[object]:
+def _scores(seed: Catalog, truths: Sequence[Tuning], ladders: Iterable[Ladder]) -> list[object]:
     """A choice that the true rows lack is passed over."""
     regrets, gains = [], []
     for truth, ladder in zip(truths, ladders, strict=True):
         times = standings(truth).times
-        chosen = next(times[offer.candidate] for offer in ladder.offers(truth.problem) if offer.candidate in times)
+        offers = seed.offers(truth.problem, truth.target, ladder=ladder)
+        chosen = next(times[offer.candidate] for offer in offers if offer.candidate in times)
         regrets.append(chosen / min(times.values()))
         gains.append(min(time for c, time in times.items() if truth.origin.spec.is_vendor(c)) / chosen)
     regret = "{:.3f}, {:.2f}, {:.2f}".format(*summarise(regrets) or ())

@@ -52,12 +52,12 @@ def trait_difference(spec: OpSpec, theirs: Traits, ours: Traits) -> Difference |
             return None
         else:
             roles.append("other_variant" if name in dict(theirs) else "plainer")
-    if "other_variant" in roles and _has_special_vendor(spec):
+    if "other_variant" in roles and has_special_vendor(spec):
         return None
     return Difference(*map(roles.count, Difference._fields))
 
 
-def _has_special_vendor(spec: OpSpec) -> bool:
+def has_special_vendor(spec: OpSpec) -> bool:
     """The vendor's default has a second back end beside it. That may fuse one variant, and void another's gain."""
     defaults = {candidate.backend for candidate in spec.defaults.values()}
     return defaults < {name for name, backend in spec.backends.items() if backend.vendor}

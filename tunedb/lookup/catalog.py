@@ -9,7 +9,7 @@ from typing import Self
 from ..core import hardware, registry, settings
 from ..core.errors import DatabaseError, UsageError
 from ..core.kernel_names import plain_name
-from ..core.records import Candidate, Choice, Declared, OpSpec, Override, Problem, Target, Traits, Tuning
+from ..core.records import Candidate, Choice, Declared, DeclaredOp, OpSpec, Override, Problem, Target, Traits, Tuning
 from ..core.shapes import Shape, dtype_of, problem_of
 from ..store.reader import Reader
 from . import versions
@@ -178,18 +178,30 @@ class Catalog:
         """A vendor library takes every problem. Which of its own kernels an op falls back on, only it can say."""
         return not self.spec(op).is_vendor(default) and op in registry.announced()
 
-    def offers(self, problem: Problem, target: Target, *, interpolate: bool = True) -> Iterator[Offer]:
-        """The ladder, less what the op's own constraints refuse."""
+    def offers(
+        self, problem: Problem, target: Target, *, interpolate: bool = True, ladder: Ladder | None = None
+    ) -> Iterator[Offer]:
+        """The ladder, less what the op's own constraints refuse, and with the vendor's fusions that no lender timed."""
         op = registry.declared.get(problem.op)
-        ladder = self.ladder(problem, target)
+        ladder = ladder or self.ladder(problem, target)
         for offer in ladder.offers(problem, interpolate=interpolate, among=op.every_candidate() if op else ()):
             if op is None and offer.match == "default" and self._default_needs_code(problem.op, offer.candidate):
                 op = registry.load(problem.op)
+            if ladder.may_be_fused(offer) and (op or problem.op in registry.announced()):
+                op = op or registry.load(problem.op)
+                fusions = (c for c in _vendor_fusions(op, offer.basis) if op.accepts(c, problem, target))
+                yield from (offer._replace(candidate=c) for c in fusions if not ladder.is_banned([c], problem))
             if op is None or op.accepts(offer.candidate, problem, target):
                 yield offer
         if op and (default := op.default(problem, target)):
             yield Offer(default, "default")
         raise UsageError(f"{problem} has no tuned candidate and no default that can run on {target.gpu}")
+
+
+def _vendor_fusions(op: DeclaredOp, lenders: Sequence[Tuning]) -> Iterator[Candidate]:
+    """The vendor's back ends that take none of the lenders' problems."""
+    candidates = (Candidate.of(name, {}) for name, backend in op.spec.backends.items() if backend.vendor)
+    return (c for c in candidates if not any(op.accepts(c, lender.problem, lender.target) for lender in lenders))
 
 
 def _skip(error: DatabaseError) -> None:

@@ -155,6 +155,15 @@ class Ladder:
         if default := self._spec.defaults.get(self._target.device):
             yield Offer(default, "default")
 
+    def may_be_fused(self, offer: Offer) -> bool:
+        """Whether it is the default, chosen on plainer problems alone, which could time no fusion of the vendor's."""
+        return (
+            "traits" in offer.stale
+            and offer.candidate == self._spec.defaults.get(self._target.device)
+            and borrowing.has_special_vendor(self._spec)
+            and all(self.consulted.differences[tuning].plainer for tuning in offer.basis)
+        )
+
     def is_banned(self, spellings: Iterable[Candidate], problem: Problem) -> bool:
         return any(o.bans(candidate, problem, self._target) for candidate in spellings for o in self._overrides)
 
