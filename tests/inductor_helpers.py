@@ -22,7 +22,8 @@ def interpret():
 
     functions = SimpleNamespace(erf=lambda x: tl.erf(x), rsqrt=lambda x: tl.rsqrt(x), exp=lambda x: tl.exp(x))
     patches = [
-        patch.multiple("torch.utils._triton", has_triton=lambda: True, triton_hash_with_backend=lambda: "interpreter"),
+        patch("torch.utils._triton.has_triton", lambda **_: True),
+        patch("torch.utils._triton.triton_hash_with_backend", lambda: "interpreter"),
         patch.multiple(triton_helpers, set_driver_to_cpu=lambda: None, libdevice=functions),
         config.patch({"cpu_backend": "triton", "cpp.vec_isa_ok": False}),
     ]

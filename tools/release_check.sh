@@ -22,7 +22,8 @@ marked() {
 newest_torch() {
     "$python" -m venv "$scratch/env" && "$scratch/env/bin/pip" install --quiet --editable ".[models]" pytest pytest-xdist &&
         "$scratch/env/bin/python" -c "import torch; print('torch', torch.__version__)" &&
-        "$scratch/env/bin/python" -m pytest --quiet --numprocesses auto --maxprocesses 4 -m "torch and not release"
+        "$scratch/env/bin/python" -m pytest --quiet --numprocesses auto --maxprocesses 4 -m "torch and not release" &&
+        TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES= "$scratch/env/bin/python" -m pytest --quiet -m "torch and interpretable"
 }
 
 # conda-forge has no 3.31, so this takes the release before it. tunedb needs 3.31 for `trusted_schema` alone.

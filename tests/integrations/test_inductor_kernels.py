@@ -157,7 +157,7 @@ def test_each_back_end_of_a_fusion_serves_when_it_has_won(tuning, db, benchmarks
             counters.clear()
             y, code = compiled(layer, *args, mode=mode)
             torch.testing.assert_close(y, layer(*args), **CLOSE)
-            assert [other for other in signs.values() if other in code[code.index("async_compile = ") :]] == [sign]
+            assert [other for other in signs.values() if other in code.split("async_compile = ", 1)[-1]] == [sign]
             assert len(baked(code)) == (winner == rows.DEFAULT)  # the others take the epilogue in
             assert not counters["inductor"]["select_algorithm_autotune"]
 
@@ -218,17 +218,18 @@ def test_a_program_is_tuned_unmodified_and_every_command_reads_its_rows(db, tmp_
 
 def test_the_programs_own_pass_and_options_still_apply():
     seen = []
-    options = {"post_grad_custom_post_pass": seen.append, "triton.unique_kernel_names": False}
-    assert "def triton_(" in compiled(scaled, random(64), options=options)[1]
+    options = {"post_grad_custom_post_pass": seen.append, "size_asserts": False}
+    assert "assert_size_stride(" not in compiled(scaled, random(64), options=options)[1]
     assert (len(seen), matches("inductor_pointwise_add_mul")) == (1, {"default"})
+    assert "assert_size_stride(" in compiled(scaled, random(64))[1]
 
 
 def test_where_inductors_hooks_differ_it_compiles_as_plain_inductor_with_one_warning(monkeypatch, caplog):
     monkeypatch.setitem(adapter._NAMES, "Selector", "torch._inductor.select_algorithm:Gone")
     monkeypatch.setattr(adapter, "install", adapter.install.__wrapped__)
     for size in (64, 96):
-        y, code = compiled(scaled, x := random(size), options={"triton.unique_kernel_names": False})
-        assert (torch.equal(y, scaled(x)), "def triton_(" in code, tunedb.stats()) == (True, True, {})
+        y, code = compiled(scaled, x := random(size), options={"size_asserts": False})
+        assert (torch.equal(y, scaled(x)), "assert_size_stride(" in code, tunedb.stats()) == (True, False, {})
     assert caplog.text.count("Inductor's own choices serve") == 1
     adapter.surprises.clear()
 

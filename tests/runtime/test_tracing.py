@@ -22,7 +22,7 @@ pytestmark = [pytest.mark.torch, pytest.mark.triton]
 def traceable(monkeypatch):
     """Tracing needs no GPU, but Dynamo and the kernel each look for one."""
     if DEVICE == "cpu":
-        monkeypatch.setattr("torch.utils._triton.has_triton", lambda: True)
+        monkeypatch.setattr("torch.utils._triton.has_triton", lambda **_: True)
         monkeypatch.setattr(Launcher, "current_device", lambda self: lambda: -1)
     torch.compiler.reset()
 
