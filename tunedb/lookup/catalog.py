@@ -174,9 +174,9 @@ class Catalog:
             self._ladders[key] = Ladder(op.spec, target, problem.traits, tunings, overrides, op.is_current)
         return self._ladders[key] if self._ladders[key].points else None
 
-    def _default_needs_code(self, op: str, default: Candidate) -> bool:
+    def _default_needs_code(self, op: str, offer: Offer) -> bool:
         """A vendor library takes every problem. Which of its own kernels an op falls back on, only it can say."""
-        return not self.spec(op).is_vendor(default) and op in registry.announced()
+        return offer.match == "default" and not self.spec(op).is_vendor(offer.candidate)
 
     def offers(
         self, problem: Problem, target: Target, *, interpolate: bool = True, ladder: Ladder | None = None
@@ -185,10 +185,11 @@ class Catalog:
         op = registry.declared.get(problem.op)
         ladder = ladder or self.ladder(problem, target)
         for offer in ladder.offers(problem, interpolate=interpolate, among=op.every_candidate() if op else ()):
-            if op is None and offer.match == "default" and self._default_needs_code(problem.op, offer.candidate):
+            may_be_fused = ladder.may_be_fused(offer)
+            needs_code = op is None and (may_be_fused or self._default_needs_code(problem.op, offer))
+            if needs_code and problem.op in registry.announced():
                 op = registry.load(problem.op)
-            if ladder.may_be_fused(offer) and (op or problem.op in registry.announced()):
-                op = op or registry.load(problem.op)
+            if op and may_be_fused:
                 fusions = (c for c in _vendor_fusions(op, offer.basis) if op.accepts(c, problem, target))
                 yield from (offer._replace(candidate=c) for c in fusions if not ladder.is_banned([c], problem))
             if op is None or op.accepts(offer.candidate, problem, target):
@@ -200,7 +201,7 @@ class Catalog:
 
 def _vendor_fusions(op: DeclaredOp, lenders: Sequence[Tuning]) -> Iterator[Candidate]:
     """The vendor's back ends that take none of the lenders' problems."""
-    candidates = (Candidate.of(name, {}) for name, backend in op.spec.backends.items() if backend.vendor)
+    candidates = (Candidate(name) for name, backend in op.spec.backends.items() if backend.vendor)
     return (c for c in candidates if not any(op.accepts(c, lender.problem, lender.target) for lender in lenders))
 
 
