@@ -2,9 +2,8 @@
 
 The blocks of keys of SEQS sequences are laid end to end, and cut into equal stretches, one for each program. So no
 length matters but their sum. Program p leaves its share of the sequence s in slot p + s, which no other pair has.
+If that is the first of several shares, it also leaves a note, which tells the second kernel what to merge.
 """
-
-from math import gcd
 
 import torch
 import triton
@@ -73,6 +72,7 @@ def attend_to_share(
     lse: tl.tensor,
     shares: tl.tensor,
     logs: tl.tensor,
+    notes: tl.tensor,
     q_strides: tl.tensor,
     k_strides: tl.tensor,
     v_strides: tl.tensor,
@@ -99,6 +99,7 @@ def attend_to_share(
     ALIGN: tl.constexpr,
     SAME: tl.constexpr,
     PAIRS: tl.constexpr,
+    BESIDE: tl.constexpr,
     SM90: tl.constexpr,
 ) -> None:
     """A program takes ROWS pairs of a query and a head, which all have the same keys, over its stretch of those.
@@ -108,6 +109,8 @@ def attend_to_share(
 
     Shared memory can be read transposed only in units of 16 bits. So with PAIRS, values in fp8 are read two at a time,
     and the even and the odd ones are summed apart.
+
+    With BESIDE, the kernel before it has waited for the inputs and writes other rows, so the two may run together.
     """
     k_strides, v_strides = cache_strides(k_strides, v_strides, ALIGN, SAME)
     sizes, tiles, program, programs = (
@@ -134,14 +137,17 @@ def attend_to_share(
             lines = tl.minimum(tl.arange(0, (BLOCK_D + 63) // 64) * 64, D - 1)
             prefetch(tl.where(early[2][:, None], vectors(k, k_strides, early[0], early[1], lines), k))
             prefetch(tl.where(early[2][:, None], vectors(v, v_strides, early[0], early[1], lines), v))
-        gdc_wait()
+        if not BESIDE:
+            gdc_wait()
         gdc_launch_dependents()
     if SEQS == 1:
         blocks = _blocks(extent(pool, tops, offsets, lengths, starts, sizes, PAGE), few, BLOCK_S)
     else:
         pooled = pool * SEQS + tl.arange(0, SEQS)
         ends = tl.cumsum(_blocks(extent(pooled, tops, offsets, lengths, starts, sizes, PAGE), few, BLOCK_S), 0)
-        blocks = tl.max(ends)
+        blocks, notes = tl.max(ends), notes + (pool * programs + program) * 4
+        writes = tl.program_id(0) % (tiles * kv_heads) == 0
+        tl.store(notes + 1, 0, writes)
     at, stop = _stretch(program, blocks, programs), _stretch(program + 1, blocks, programs)
     while at < stop:
         if SEQS == 1:
@@ -213,7 +219,21 @@ def attend_to_share(
             tl.store(
                 logs + spots, tl.where(weight == 0, float("-inf"), highest + tl.log2(weight + (weight == 0))), wanted
             )
+            if SEQS > 1:
+                note = (top, count, slot.to(tl.int32), _owner(after - 1, blocks, programs) - program + 1)
+                for field in tl.static_range(4):
+                    tl.store(notes + field, note[field], writes & (at == before))
         at = after
+    if SM90 and BESIDE:
+        gdc_wait()  # so that whatever waits for this kernel waits for both
+
+
+@triton.jit
+def _fill(out: tl.tensor, lse: tl.tensor, rows: tl.tensor, value: tl.tensor, where: tl.tensor, D: tl.constexpr) -> None:
+    head, heads, dims, T = where
+    for row in range(rows[0], rows[1], rows[2]):
+        tl.store(out + (tl.cast(row, tl.int64) * heads + head) * D + dims, value, dims < D)
+        tl.store(lse + head.to(tl.int64) * T + row, value - float("inf"))
 
 
 @triton.jit(do_not_specialize=[*EXTENTS, "few", "heads", "programs"])
@@ -224,6 +244,7 @@ def merge_shares(
     starts: tl.tensor,
     shares: tl.tensor,
     logs: tl.tensor,
+    notes: tl.tensor,
     out: tl.tensor,
     lse: tl.tensor,
     B: tl.tensor,
@@ -235,7 +256,6 @@ def merge_shares(
     programs: tl.tensor,
     D: tl.constexpr,
     BLOCK_D: tl.constexpr,
-    HEADS: tl.constexpr,
     AT_ONCE: tl.constexpr,
     BLOCK_S: tl.constexpr,
     SEQS: tl.constexpr,
@@ -243,57 +263,49 @@ def merge_shares(
     ALONE: tl.constexpr,
     SM90: tl.constexpr,
 ) -> None:
-    """One query's shares, averaged by their totals, for BLOCK_D of the values of HEADS heads.
+    """One query's and head's shares, averaged by their totals, for BLOCK_D of its values.
+
+    A program takes one sequence, or where sequences are pooled, one note.
 
     It also gives zeros to the tokens that follow the last sequence. If no kernel takes the sequences of many queries,
     since there were to be none, it gives those NaN.
     """
     lanes = few if ALONE else 1  # beside long sequences, most of the others have one query
-    team, teams = tl.program_id(0), heads // HEADS
-    b, lane = team // teams // lanes, team // teams % lanes
-    head = (team % teams * HEADS + tl.arange(0, HEADS)).to(tl.int64)[None, :, None]
-    sizes, dims = (B, T, S, left), tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)[None, None, :]
+    job, jobs = tl.program_id(0) // heads // lanes, tl.num_programs(0) // heads // lanes
+    lane, head = tl.program_id(0) // heads % lanes, tl.program_id(0) % heads
+    sizes, dims = (B, T, S, left), tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
+    if SEQS == 1:  # the lengths are final: this kernel starts only once the one before it has waited for them
+        found = extent(job, tops, offsets, lengths, starts, sizes, PAGE, True)
+        top, slot, count = found[0], job * programs, tl.minimum(_blocks(found, few, BLOCK_S), programs)
+        queries = tl.where(count > 1, found[1], 0)
     if SM90:
-        gdc_launch_dependents()
-        if SEQS > 1:
-            gdc_wait()  # reads that come sooner must pass the L1 by, and thousands would queue for one line of the L2
-    # The lengths are final: this kernel starts only once the one before it has waited for them.
-    found = extent(b, tops, offsets, lengths, starts, sizes, PAGE, SEQS == 1)
-    own = _blocks(found, few, BLOCK_S)
-    if SEQS == 1:
-        before, blocks = 0, own
-    else:
-        pooled = b // SEQS * SEQS + tl.arange(0, SEQS)
-        each = _blocks(extent(pooled, tops, offsets, lengths, starts, sizes, PAGE), few, BLOCK_S)
-        before, blocks = tl.sum(tl.where(pooled < b, each, 0)), tl.sum(each)
-    earliest = _owner(before, blocks, programs)
-    count = _owner(before + own - 1, blocks, programs) - earliest + 1
-    slot = (b // SEQS).to(tl.int64) * (programs + SEQS - 1) + earliest + b % SEQS
-    if SM90 and SEQS == 1:
         gdc_wait()
-    for number in range(lane, tl.where((own > 0) & (count > 1), found[1], 0), lanes):
-        peak, values = tl.full((1, HEADS, 1), FLOOR, tl.float32), tl.zeros((1, HEADS, BLOCK_D), tl.float32)
-        total = tl.zeros_like(peak)
+        gdc_launch_dependents()  # any sooner, the next kernel's programs would crowd onto the SMs that are free
+    if SEQS > 1:
+        note = notes + job * 4
+        top, queries, slot, count = tl.load(note), tl.load(note + 1), tl.load(note + 2), tl.load(note + 3)
+    for number in range(lane, queries, lanes):
+        peak, total, values = tl.full((), FLOOR, tl.float32), 0.0, tl.zeros((1, BLOCK_D), tl.float32)
         for first in range(0, count, AT_ONCE):
-            taken = first + tl.arange(0, AT_ONCE)[:, None, None]
-            spots = ((slot + taken) * few + number) * heads + head
+            taken = first + tl.arange(0, AT_ONCE)[:, None]
+            spots = ((slot.to(tl.int64) + taken) * few + number) * heads + head
             theirs = tl.load(logs + spots, taken < count, float("-inf"))
             tile = tl.load(shares + spots * D + dims, (taken < count) & (dims < D), 0.0)
-            higher = tl.maximum(peak, tl.max(theirs, 0, keep_dims=True))
+            higher = tl.maximum(peak, tl.max(theirs))
             weights, shrink, peak = tl.exp2(theirs - higher), tl.exp2(peak - higher), higher
-            total = total * shrink + tl.sum(weights, 0, keep_dims=True)
+            total = total * shrink + tl.sum(weights)
             values = values * shrink + tl.sum(weights * tile, 0, keep_dims=True)
-        token = (found[0] + number).to(tl.int64)
+        token = (top + number).to(tl.int64)
         tl.store(out + (token * heads + head) * D + dims, (values * inverse(total)).to(out.dtype.element_ty), dims < D)
         if lse is not None:
-            tl.store(lse + head * T + token, log_of(peak, total))
+            tl.store(lse + head.to(tl.int64) * T + token, log_of(peak, total))
     if tops is not None:
-        after = found[0] + found[1]
-        lowest = tl.where(found[1] > few, found[0], after) if ALONE else after
-        for row in range(lowest + lane, tl.where(b == B - 1, T, after), lanes):
-            filler, row_64 = tl.where(row < after, float("nan"), 0.0), tl.cast(row, tl.int64)
-            tl.store(out + (row_64 * heads + head) * D + dims, filler.to(out.dtype.element_ty), dims < D)
-            tl.store(lse + head * T + row_64, filler - float("inf"))
+        where, last = (head, heads, dims, T), extent(job * 0 + B - 1, tops, None, None, None, sizes, PAGE)
+        _fill(out, lse, (last[0] + last[1] + job * lanes + lane, T, jobs * lanes), 0.0, where, D)
+        if ALONE:
+            for b in range(job * lanes + lane, B, jobs * lanes):
+                own = extent(job * 0 + b, tops, None, None, None, sizes, PAGE)
+                _fill(out, lse, (own[0], own[0] + tl.where(own[1] > few, own[1], 0), 1), float("nan"), where, D)
 
 
 def staged_bytes(problem: Problem, config: Config, rows: int) -> int:
@@ -362,7 +374,7 @@ def launch(
     few: int = 1,
     alone: bool = True,
 ) -> None:
-    """For the sequences that have at most `few` queries. With `alone`, there are to be no others."""
+    """For the sequences of at most `few` queries. Unless they are `alone`, the others' launch comes just before."""
     (_, heads, size), batch, kv_heads, block = call.q.shape, call.batch, call.k.shape[1], config["BLOCK_S"]
     blocks = max(1, cdiv(min(plan.problem["S"], call.left + few), block))
     may_differ = any(numbers is not None for numbers in (call.lengths, call.starts, call.tops))
@@ -374,6 +386,7 @@ def launch(
     count = ((pools - 1) * (programs + pool - 1) + programs + seqs - 1) * few * heads if programs > 1 else 1
     work = plan.empty((count * size + count,), torch.float32)  # one allocation is quicker than two
     both = {"shares": work, "logs": work[-count:], "few": few, "BLOCK_S": block, "SEQS": pool, **call.extents(plan)}
+    both["notes"] = plan.empty((pools * programs, 4), torch.int32) if pool > 1 else None
     in_pairs = call.v.element_size() == 1 and plan.problem["layout"] == "rows" and size > 16 and rows < 64
     options = {
         "PAIRS": in_pairs and both["SM90"],
@@ -381,12 +394,11 @@ def launch(
         "STAGES": config["num_stages"],
         "num_warps": config["num_warps"],
     }
+    options["BESIDE"] = not alone and call.tops is not None
     plan.launch(attend_to_share, (teams, programs), **both, **call.operands(out, lse), **options)
-    # Few heads are cut finely, so that all of their shares arrive at once. Many are taken together, in one wave.
-    rows = power_of_two(batch) * (few if alone else 1) * heads
-    at_once, width = (64, 8) if rows <= 128 else (4 if rows > 512 else 8, padded(size))
-    together = gcd(heads, 8) if rows > 512 else 1
-    teams = batch * (few if alone else 1) * heads // together * (programs > 1 or call.tops is not None)
-    sizes = {"heads": heads, "programs": programs, "D": size, "BLOCK_D": width, "HEADS": together, "AT_ONCE": at_once}
-    options = {"ALONE": alone, "num_warps": min(together, 4), "num_stages": 1}
-    plan.launch(merge_shares, (teams, cdiv(size, width)), out=out, lse=lse, **both, **sizes, **options)
+    # One warp a program needs no barrier. Few heads are cut finely, so that all of their shares arrive at once.
+    at_once, width = (64, 8) if pool == 1 and power_of_two(batch) * heads <= 128 else (8, padded(size))
+    jobs = (batch if pool == 1 else pools * programs) * (programs > 1 or call.tops is not None)
+    sizes = {"heads": heads, "programs": programs, "D": size, "BLOCK_D": width, "AT_ONCE": at_once, "ALONE": alone}
+    grid = (jobs * (few if alone else 1) * heads, cdiv(size, width))
+    plan.launch(merge_shares, grid, out=out, lse=lse, **both, **sizes, num_warps=1, num_stages=1)
