@@ -1,7 +1,7 @@
 """What quantised checkpoints call, against bfloat16 and against other libraries; and loading one."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections import ChainMap, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -10,15 +10,18 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 import tunedb
 from tunedb_kernels import accelerate, from_pretrained
 from tunedb_kernels.moe.experts import uneven_routing
+from tunedb_kernels.quant.rounding import round_rows
+from tunedb_kernels.targets import overlapped
 from tunedb_kernels.tensors import cdiv
 
 from . import model
 from .gemm import LARGEST, MODELS, sized, title
-from .races import Shape, race, tune
+from .races import Shape, Ways, race, tune
 from .results import print_table
 from .timers import Operands, arguments, operands
 
@@ -27,21 +30,24 @@ DEEPSEEK = [(7168, 16384)]  # its attention's output
 EXPERTS = {"Qwen3-30B-A3B": MODELS["Qwen3-30B-A3B"], "DeepSeek-V3 / 8": {"E": 256, "N": 256, "K": 7168, "top_k": 8}}
 
 
-def _against(folder: Path, shapes: list[Shape], peer: Any, name: str) -> None:
+def _against(folder: Path, shapes: list[Shape], peers: Mapping[str, Callable[[Shape, Operands], Ways]]) -> None:
+    """Each of the peers is a column, and gives its ways to compute a shape. The fastest of them counts."""
     winner, rows = tune(folder, [("quant_linear", shape) for shape in shapes]), []
-    gains: dict[str, list[float]] = defaultdict(list)
+    gains: dict[tuple[str, str], list[float]] = defaultdict(list)
     for shape in shapes:
         sets = arguments("quant_linear", shape)
-        ways = {"ours": (torch.ops.tunedb.quant_linear, [(*s[:3], None, *s[4:]) for s in sets])}
-        times = race(ways | {"bf16": (F.linear, operands(shape))} | peer(shape, sets))
-        ours, bf16 = times.pop("ours"), times.pop("bf16")
-        gains[shape["weights"]] += (theirs := [min(times.values()) / ours] if times else [])
-        numbers = [f"{ours:.1f}", f"{bf16 / ours:.2f}x", f"{theirs[0]:.2f}x" if theirs else ""]
-        rows.append([shape["weights"], title(shape), winner("quant_linear", shape), *numbers])
-    print_table(["weights", "M x N x K", "winner", "µs", "against bf16", f"against {name}"], rows, 3)
-    for weights, found in gains.items():
-        if found:
-            print(f"{weights} against {name}: geomean {geometric_mean(found):.3f}x, worst {min(found):.3f}x")
+        ways: Ways = {"ours": (torch.ops.tunedb.quant_linear, [(*s[:3], None, *s[4:]) for s in sets])}
+        theirs = {name: peer(shape, sets) for name, peer in peers.items()}
+        times = race(ChainMap(ways, {"bf16": (F.linear, operands(shape))}, *theirs.values()))
+        cells = [f"{times['ours']:.1f}", f"{times['bf16'] / times['ours']:.2f}x"]
+        for name, named in theirs.items():
+            if best := min(named, key=times.__getitem__, default=None):
+                gains[shape["weights"], name].append(gain := times[best] / times["ours"])
+            cells.append(f"{gain:.2f}x" if best else "")
+        rows.append([shape["weights"], title(shape), winner("quant_linear", shape), *cells])
+    print_table(["weights", "M x N x K", "winner", "µs", *(f"against {name}" for name in ("bf16", *peers))], rows, 3)
+    for (weights, name), found in gains.items():
+        print(f"{weights} against {name}: geomean {geometric_mean(found):.3f}x, worst {min(found):.3f}x")
 
 
 def humming(folder: Path) -> None:
@@ -58,30 +64,49 @@ def humming(folder: Path) -> None:
 
     layers = {size: [layer(*size) for _ in range(7)] for size in LARGEST}  # four times the L2
 
-    def peer(shape: Shape, sets: Operands) -> dict[str, Any]:
+    def peer(shape: Shape, sets: Operands) -> Ways:
         pairs = [(made, x) for made, (x, *_) in zip(layers[shape["N"], shape["K"]], sets, strict=False)]
         return {"Humming": (lambda made, x: made(x), pairs)} if shape["weights"] != "int8" else {}
 
     shapes = [sized(m, *size, weights="int4_g128") for size in LARGEST for m in ROWS]
-    _against(
-        folder, shapes + [sized(m, *size, weights="int8") for size in LARGEST for m in (512, 4096)], peer, "Humming"
-    )
+    shapes += [sized(m, *size, weights="int8") for size in LARGEST for m in (512, 4096)]
+    _against(folder, shapes, {"Humming": peer})
+
+
+def _block_fp8_peers(rounds: bool, shape: Shape, sets: Operands) -> Ways:
+    """With `rounds`, each first rounds x with our kernel. Without, it is handed a rounded x."""
+    if shape["weights"] != "fp8_block":
+        return {}
+    deep_gemm, (m, n, k) = import_module("deep_gemm"), (shape[size] for size in "MNK")
+    rows = cdiv(m, 4) * 4
+
+    def round_into(codes: Tensor, scales: Tensor, x: Tensor) -> None:
+        round_rows[rows, cdiv(k, 2048)](x, codes, scales, m, k, k, rows, 448.0, 16, 128, **overlapped(True))
+
+    def run(product: Callable[..., object], x: Tensor, codes: Tensor, scales: Tensor, *weights: Tensor) -> None:
+        if rounds:
+            round_into(codes, scales, x)
+        product((codes, scales), weights, x.new_empty(rows, n))
+
+    def scaled_mm(x: Sequence[Tensor], w: Sequence[Tensor], y: Tensor) -> None:
+        torch._scaled_mm(x[0], w[0].t(), x[1], w[1].t(), out_dtype=y.dtype, out=y)
+
+    given = [(x, w.new_empty(rows, k), s.new_empty(k // 128, rows).t(), w, s) for x, w, s, *_ in sets]
+    for x, codes, scales, *_ in given:
+        round_into(codes, scales, x)
+    products: dict[str, Any] = {"_scaled_mm": scaled_mm, "DeepGEMM": partial(deep_gemm.fp8_gemm_nt, compiled_dims="nk")}
+    return {name + " after rounding" * rounds: (partial(run, product), given) for name, product in products.items()}
 
 
 def eight_bit(folder: Path) -> None:
-    """Block fp8 and int8 with 8-bit activations. Our time includes rounding x; that of `_scaled_mm` does not."""
+    """Block fp8 and int8, with the rounding of x in our time. Needs `pip install sgl-deep-gemm`.
 
-    def peer(shape: Shape, sets: Operands) -> dict[str, Any]:
-        rows, k = cdiv(shape["M"], 4) * 4, shape["K"]
-        x_scales = torch.ones(k // 128, rows, device="cuda").t()
-        rounded = [
-            (x.new_empty(rows, k).normal_().to(w.dtype), w.t(), x_scales, s.t()) for x, w, s, *_ in sets if s.ndim == 2
-        ]
-        return {"_scaled_mm": (partial(torch._scaled_mm, out_dtype=torch.bfloat16), rounded)} if rounded else {}
-
+    The peers are DeepGEMM and `torch._scaled_mm`.
+    """
+    peers = {"the best peer": partial(_block_fp8_peers, True), "its product alone": partial(_block_fp8_peers, False)}
     kinds = {"fp8_block": LARGEST + DEEPSEEK, "int8": LARGEST}
     shapes = [sized(m, *size, weights=w, round_x=True) for w in kinds for size in kinds[w] for m in (1, 16, 256, 4096)]
-    _against(folder, shapes, peer, "_scaled_mm")
+    _against(folder, shapes, peers)
 
 
 def experts(folder: Path) -> None:

@@ -20,6 +20,7 @@ from .timers import Operands, Replay, interleaved
 
 Shape = dict[str, Any]
 Case = tuple[str, Shape]
+Ways = dict[str, tuple[Callable[..., Any], Operands]]
 DATABASE = "ops.db"
 
 

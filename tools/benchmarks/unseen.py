@@ -1,11 +1,10 @@
 """Shapes that were never tuned: against stock PyTorch, and against tuning each of them."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from statistics import geometric_mean
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -20,14 +19,13 @@ from tunedb.lookup.staleness import same_gpu
 from tunedb.runtime.op import load
 
 from . import attention, gemm_baselines, rows
-from .races import Shape, forced, race
+from .races import Shape, Ways, forced, race
 from .results import print_table
 from .timers import Operands, arguments, operands
 from .unseen_shapes import DTYPES, GROUPS, draw
 
 SEED = 3  # change it with the seeds, so that no shape had a part in making them
 LOSS = 0.99
-Ways = dict[str, tuple[Callable[..., Any], Operands]]
 
 
 def unseen(folder: Path) -> None:
