@@ -15,8 +15,17 @@ from .. import adapter
 from ..checking import random, tolerance
 from ..targets import is_sm80
 from ..tensors import DTYPES, HALVES
-from . import flash
-from .call import HEAD_SIZES, LENGTHS, TENSOR_MASKS, Attention, aligned, require_heads, with_positive_scale
+from . import blind_rows, flash
+from .call import (
+    HEAD_SIZES,
+    LENGTHS,
+    PADDED_TO_128,
+    TENSOR_MASKS,
+    Attention,
+    aligned,
+    require_heads,
+    with_positive_scale,
+)
 
 MASKS = [None, "causal", "lower_right", *TENSOR_MASKS]
 
@@ -106,7 +115,7 @@ def _laid_out(out: Tensor, by_token: bool) -> Tensor:
     sizes={"B": "pow2", "Hq": "exact", "Hkv": "exact", "L": [1, 16, *LENGTHS], "S": LENGTHS},
     traits={"D": HEAD_SIZES, "dtype": [*DTYPES.values()], "mask": MASKS, "layout": ["rows", "strided"]},
     trait_defaults={"mask": None, "layout": "rows"},
-    alike={"dtype": HALVES},
+    alike={"dtype": HALVES, "D": PADDED_TO_128},
     problem=_problem,
     inputs=_inputs,
     # The weights are rounded, and the first rows under a causal mask are several times the typical size.
@@ -205,24 +214,20 @@ def _stock(
     *_: bool,
 ) -> Tensor:
     """Whichever kernel PyTorch picks."""
+    keys, is_on_a_gpu = k.shape[2], plan.target.device != "cpu"
     if plan.problem["mask"] == "lower_right":
-        mask, is_causal = plan.call(_lower_right, q, k.shape[2]), False
-    elif mask is not None:
-        mask = mask[(None,) * (4 - mask.ndim)]
+        plan.call(_lower_right, mask := plan.empty((q.shape[2], keys), torch.bool))
+        is_causal = False
+    mask = None if mask is None else mask[(None,) * (4 - mask.ndim)]
     named = {"is_causal": is_causal, "scale": scale, "enable_gqa": q.shape[1] != k.shape[1]}
-    out = plan.call(F.scaled_dot_product_attention, q, k, v, mask, **named)
-    if mask is not None and plan.target.device != "cpu":
-        out = plan.call(_without_blind_rows, out, mask)
-    return plan.call(_laid_out, out, _by_token(q))
+    out = plan.call(_laid_out, plan.call(F.scaled_dot_product_attention, q, k, v, mask, **named), _by_token(q))
+    if mask is not None and is_on_a_gpu:
+        blind_rows.clear(plan, out, q, mask.expand(*q.shape[:3], keys), _by_token(q))
+    return out
 
 
-def _without_blind_rows(out: Tensor, mask: Tensor) -> Tensor:
-    """Not all of PyTorch's kernels give zeros for a query that sees no key."""
-    return out.masked_fill_(~(mask if mask.dtype == torch.bool else mask != -torch.inf).any(-1, keepdim=True), 0)
-
-
-def _lower_right(q: Tensor, keys: int) -> Tensor:
-    return q.new_ones((q.shape[2], keys), dtype=torch.bool).tril_(keys - q.shape[2])
+def _lower_right(mask: Tensor) -> None:
+    mask.fill_(True).tril_(mask.shape[1] - mask.shape[0])
 
 
 def _first(results: tuple[Tensor, ...], by_token: bool) -> Tensor:

@@ -13,6 +13,7 @@ from tunedb import Plan, UsageError
 from ..tensors import DTYPES, power_of_two
 
 HEAD_SIZES = range(8, 257, 8)
+PADDED_TO_128 = range(72, 129, 8)  # by our kernels and by cuDNN's, so these sizes take alike times
 TENSOR_MASKS = ("boolean", "additive")
 LENGTHS = [size for power in range(6, 18) for size in (1 << power, 3 << power - 1)]
 

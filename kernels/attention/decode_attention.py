@@ -13,7 +13,7 @@ from tunedb import Config, Plan, Problem, UsageError
 from ..checking import random, tolerance
 from ..tensors import DTYPES, HALVES, cdiv
 from . import split_kv, varlen_attention
-from .call import HEAD_SIZES, aligned, require_heads, require_numbers, with_positive_scale
+from .call import HEAD_SIZES, PADDED_TO_128, aligned, require_heads, require_numbers, with_positive_scale
 from .ragged import MAX_KEYS, Ragged, mixed_lengths
 
 AT_ONCE = 2**27  # values of a cache that the reference copies together
@@ -127,7 +127,7 @@ def _by_sdpa(
     sizes={"B": "pow2", "Hq": "exact", "Hkv": "exact", "S": [1 << power for power in range(7, 18)]},
     traits={"D": HEAD_SIZES, "dtype": [*DTYPES.values()], "page": [], "layout": ["rows", "strided"]},
     trait_defaults={"page": 0, "layout": "rows"},
-    alike={"dtype": HALVES},
+    alike={"dtype": HALVES, "D": PADDED_TO_128},
     problem=_problem,
     inputs=_inputs,
     tolerance=lambda problem: 2 * tolerance(getattr(torch, problem["dtype"]), 1, max(problem["S"], 1024)),

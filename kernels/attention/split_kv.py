@@ -23,6 +23,7 @@ from .scores import first_sums, log_of, prepared, scale_of, scored
 MAX_SPLITS = 128
 GROUP_ROWS = 16  # the least that a matrix unit takes
 POOLS = 64, 512  # sequences whose keys are shared out together; the first is for batches that it holds
+POOLED_BYTES = 512 << 20  # of a contiguous cache. Pooling costs 3 to 8 µs, and a smaller one is read too soon to gain
 _AHEAD = tl.constexpr(64)  # keys that are requested before the kernel that precedes this one has ended
 _WIDEN = tl.constexpr(
     "{ .reg .b32 t; .reg .b16 a, b; prmt.b32 t, $2, 0, 0x3120; mov.b32 {a, b}, t; "
@@ -363,6 +364,15 @@ def programs_for(
     return cdiv(blocks, cdiv(blocks, best)) if seqs == 1 else best
 
 
+def _is_worth_pooling(call: Ragged) -> bool:
+    """Sizes are rounded up, so that a whole bucket runs as the problem that it was tuned on did."""
+    if call.batch == 1 or call.lengths is call.starts is call.tops is None:
+        return False
+    keys = power_of_two(call.batch) * power_of_two(call.room)
+    size = 2 * keys * call.k.shape[1] * call.k.shape[3] * call.k.element_size()
+    return call.table is not None or call.tops is not None or size >= POOLED_BYTES
+
+
 def launch(
     plan: Plan,
     config: Config,
@@ -377,9 +387,8 @@ def launch(
     """For the sequences of at most `few` queries. Unless they are `alone`, the others' launch comes just before."""
     (_, heads, size), batch, kv_heads, block = call.q.shape, call.batch, call.k.shape[1], config["BLOCK_S"]
     blocks = max(1, cdiv(min(plan.problem["S"], call.left + few), block))
-    may_differ = any(numbers is not None for numbers in (call.lengths, call.starts, call.tops))
     pool = POOLS[batch > POOLS[0]]
-    pool = pool if may_differ and batch > 1 and min(batch, pool) * cdiv(call.room, block) <= MAX_SIZE else 1
+    pool = pool if _is_worth_pooling(call) and min(batch, pool) * cdiv(call.room, block) <= MAX_SIZE else 1
     pools, seqs = cdiv(batch, pool), min(batch, pool)
     teams = pools * kv_heads * cdiv(few * (heads // kv_heads), rows)
     programs = programs_for(plan.problem, config, plan.target, rows, seqs, teams, seqs * blocks)

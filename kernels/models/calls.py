@@ -1,9 +1,11 @@
 """The ops as a model's modules call them. Each gives None for a call that it does not take, and the stock code runs."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from ..adapter import PLAIN_TENSORS, is_transformed
 from ..attention import attention as _attention
@@ -44,8 +46,7 @@ def _are_factors(x: Any, *others: Any) -> bool:
     return _are_alike(x, *others) or (all(is_plain(t) for t in (x, *others)) and autocast_dtype(x) is not None)
 
 
-@_linear.op.where
-def linear(x: Any, w: Any, bias: Any, activation: str | None, residual: Any) -> bool:
+def _takes_linear(x: Any, w: Any, bias: Any, activation: str | None, residual: Any) -> bool:
     if not _are_factors(x, w) or w.ndim != 2:
         return False
     if bias is not None and not (_are_factors(x, w, bias) and bias.shape == w.shape[:1]):
@@ -53,6 +54,15 @@ def linear(x: Any, w: Any, bias: Any, activation: str | None, residual: Any) -> 
     if residual is not None and not (_are_alike(x, residual) and residual.shape == (*x.shape[:-1], len(w))):
         return False
     return activation is None or not need_gradients(x, w, bias)
+
+
+def _kind_of_layer(x: Any, w: Any, bias: Any, *_: None) -> Hashable:
+    is_real = type(x) is Tensor and type(w) is Parameter
+    return (x.numel(), w.shape, w.dtype, w.device, bias is None) if is_real else None
+
+
+linear = _linear.op.where(_takes_linear)
+linear_unless_stock = _linear.op.where(_takes_linear, _kind_of_layer)
 
 
 def _are_gated(x: Any, gate: Any, up: Any) -> bool:

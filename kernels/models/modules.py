@@ -66,10 +66,9 @@ def stock_class(module: nn.Module) -> Any:
 class TunedLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         own = parameters_of(self)
-        if "bias" in own and nn.Linear.forward is _linear_forward:
-            y = calls.linear(input, own.get("weight"), own["bias"], None, None)
-            if y is not None:
-                return y  # type: ignore[no-any-return]
+        if "weight" in own and "bias" in own and nn.Linear.forward is _linear_forward:
+            y = calls.linear_unless_stock(input, own["weight"], own["bias"], None, None)
+            return F.linear(input, own["weight"], own["bias"]) if y is None else y
         return super().forward(input)
 
 
@@ -168,7 +167,7 @@ class TunedMLP(_Gated):
     def inner(self, x: Tensor) -> Any:
         """What its last layer takes, or None if the stock code must run."""
         own, (first, second, _, _, dropouts) = children_of(self), self.tunedb_roles
-        if not (activation := self.fused_activation()) or not all(_is_idle(own.get(name)) for name in dropouts):
+        if not (activation := self.fused_activation()) or (dropouts and not all(map(_is_idle, map(own.get, dropouts)))):
             return None
         gate, up = own.get(first), own.get(second)
         if type(gate) is type(up) is QuantizedLinear and gate is not up:

@@ -18,6 +18,8 @@ from . import sweeps
 SIZES: dict[str, Any] = {"M": "pow2", "N": [size for power in range(6, 21) for size in (1 << power, 3 << power - 1)]}
 PATIENCE = 256  # looks for the other pieces of a row, of about a microsecond each
 MAX_THREADS = 1024
+SMALL = 1 << 20  # values of a call
+SHORT = 64  # a ragged row of no more values is mostly fringe, so it is read a value at a time
 
 
 class Rows(NamedTuple):
@@ -86,7 +88,7 @@ def _lanes(target: Target) -> int:
 def _ragged(plan: Plan, named: dict[str, Any]) -> dict[str, Any]:
     """It pays where rows would start at odd addresses, and works where they do so alike in every tensor."""
     n, weight, strides = named["N"], named["weight"], [named[f"{name}_row"] for name in "ab" if named[name] is not None]
-    ragged = bool(n > 16 and n % 4 and all((stride - n) % 8 == 0 for stride in strides))
+    ragged = bool(n > SHORT and n % 4 and all((stride - n) % 8 == 0 for stride in strides))
     return {"RAGGED": ragged, "weight": _shifted(plan, weight) if ragged and weight is not None else weight}
 
 
@@ -98,9 +100,14 @@ def _shifted(plan: Plan, weight: Tensor) -> Tensor:
 
 
 def _fits_one_pass(m: int, n: int, config: Config, target: Target) -> bool:
-    """Warps that share several short, ragged rows each read every fringe, which nearly doubles their instructions."""
+    """Warps that share several short, ragged rows each read every fringe, which nearly doubles their instructions.
+
+    A ragged row costs a thread so many that a small call, which waits for one program, needs few values a thread.
+    """
+    if n % 4 and config["VALUES"] > (8 if n <= SHORT else 16 if m * n <= SMALL and n <= 16384 else 64):
+        return False
     shared = config["num_warps"] > max(1, power_of_two(n) // (config["VALUES"] * _lanes(target)))
-    return bool(n <= MAX_THREADS * config["VALUES"] and n <= 32768 and not (shared and 16 < n < 1024 and n % 4))
+    return bool(n <= MAX_THREADS * config["VALUES"] and n <= 32768 and not (shared and SHORT < n < 1024 and n % 4))
 
 
 def _one_pass(plan: Plan, config: Config, named: dict[str, Any]) -> None:

@@ -1,10 +1,15 @@
 """The attention kernels on awkward calls: on the GPU, or else, but for Gluon's, under Triton's interpreter."""
 
+import pytest
 import torch
 import truths
 from test_kernels import DEVICE, GPU, HALF, HALVES, each, pytestmark, random, run, seeded  # noqa: F401
 
 from tunedb.core.records import Candidate
+from tunedb.runtime import devices
+from tunedb.runtime.codegen import bind
+from tunedb.runtime.plan import trace
+from tunedb_kernels.attention import blind_rows
 
 FLASH = Candidate.of("triton", {"BLOCK_M": 64, "BLOCK_N": 32, "BAND": 8, "num_warps": 4, "num_stages": 2})
 GLUON = [
@@ -149,3 +154,28 @@ def test_rotary_append_writes_its_own_places_of_the_cache_and_no_others(place, n
     where, fused = place and torch.tensor(place, device=DEVICE), Candidate.of("triton", {"PAIRS": 4, "num_warps": 4})
     assert_close(run("rotary_append", fused, q, k, v, *tables, *caches, where, *weights, 1e-5), heads[0].flatten(2))
     assert_close(caches, expected)
+
+
+@each("mask_shape", [(2, 1, 9, 600), (1, 3, 9, 600), (2, 1, 1, 1)])
+@each("by_token", [False, True])
+def test_only_the_rows_that_see_no_key_are_cleared(mask_shape, by_token):
+    seen = torch.zeros(mask_shape, dtype=torch.bool, device=DEVICE)
+    seen[0, 0, ::2, -1] = seen[-1, -1, 1::4, 0] = True
+
+    def build(plan, _, q, mask):
+        blind_rows.clear(plan, out := plan.call(torch.clone, q), q, mask.expand(2, 3, 9, mask_shape[3]), by_token)
+        return out
+
+    q = random(2, 9, 3, 24).transpose(1, 2) if by_token else random(2, 3, 9, 24)
+    for mask in (seen, torch.where(seen, 0, -torch.inf).to(HALF)):
+        plan = trace(build, {}, None, devices.target_of(q.device), (q, mask), may_return_none=False)
+        assert torch.equal(bind(plan, q.device)(q, mask), q * seen.any(3, keepdim=True))
+
+
+@pytest.mark.skipif(not GPU, reason="needs a GPU")
+def test_the_vendors_kernel_gives_zeros_to_a_query_that_sees_no_key():
+    q, k, v = heads(2, 4, 4, 90, 70, 64)
+    mask = random(2, 1, 90, 70) > 2
+    for rest in [(mask,), (None, True, None, True, True)]:
+        y = run("attention", Candidate("sdpa_general"), q, k, v, *rest)
+        assert_close(y, truths.attention(q, k, v, *rest))

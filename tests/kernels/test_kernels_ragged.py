@@ -111,7 +111,8 @@ def test_a_sequence_of_more_queries_than_were_announced_gives_nan_and_spoils_no_
 
 
 @each("splits", [0, 1, 2])
-def test_one_long_sequence_among_short_ones_is_shared(splits):
+def test_one_long_sequence_among_short_ones_is_shared(splits, monkeypatch):
+    monkeypatch.setattr(split_kv, "POOLED_BYTES", 0)
     q, k, v = heads(6, 2, 1, 1, 700, 16)
     lengths = torch.tensor([3, 700, 0, 32, 33, 1], device=DEVICE)
     y = run("decode_attention", decoder("triton", splits), q, k, v, lengths)

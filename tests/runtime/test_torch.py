@@ -260,3 +260,19 @@ def test_where_asks_of_each_new_kind_of_call_and_gives_none_for_those_refused(tu
     assert len(asked) == 2
     assert narrow(x.float(), w.float(), None, None, None) is None
     assert narrow(x.clone().requires_grad_(), w, None, None, None) is None
+
+
+def test_where_leaves_a_kind_of_call_to_its_caller_once_the_reference_has_served_it(db):
+    store_for(op, db, "M=8,N=48,K=320,dtype=bf16", {blocked(256): 1})
+    tunedb.configure(db=db, on_miss="default")
+    call = op.where(lambda *_: True, lambda x, *_: len(x))
+
+    def served_calls(rows):
+        x, w = torch.ones(rows, 320).bfloat16(), torch.ones(48, 320).bfloat16()
+        return [call(x, w, None, None, None) is not None for _ in range(5)]
+
+    assert served_calls(8) == [True] * 5
+    assert served_calls(100) == [True, True, False, False, False]
+    tunedb.configure(on_miss="error")
+    with pytest.raises(tunedb.MissError):
+        served_calls(100)

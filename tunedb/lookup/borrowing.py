@@ -36,7 +36,7 @@ def trait_difference(spec: OpSpec, theirs: Traits, ours: Traits) -> Difference |
     lender, borrower = ({**spec.trait_defaults, **dict(traits)} for traits in (theirs, ours))
     if lender.keys() != borrower.keys():
         return None
-    roles = []
+    roles, may_be_fused = [], False
     for name, value in borrower.items():
         if (other := lender[name]) == value:
             continue
@@ -52,7 +52,8 @@ def trait_difference(spec: OpSpec, theirs: Traits, ours: Traits) -> Difference |
             return None
         else:
             roles.append("other_variant" if name in dict(theirs) else "plainer")
-    if "other_variant" in roles and has_special_vendor(spec):
+            may_be_fused |= name in dict(theirs) and type(value) is not int  # a number is a size, and no fusion
+    if may_be_fused and has_special_vendor(spec):
         return None
     return Difference(*map(roles.count, Difference._fields))
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, cached_property, lru_cache, partial
 from itertools import chain
-from math import log
+from math import exp, inf, log
 from operator import attrgetter, call
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -27,6 +27,7 @@ from .buckets import top
 from .imported import speller
 from .neighbours import NEIGHBOURS, Neighbourhood, Sizes, sizes_of
 from .ranking import passed, standings
+from .waves import Waves
 
 if TYPE_CHECKING:
     from .interpolation import Interpolator, Prediction
@@ -95,7 +96,7 @@ class Ladder:
         self._offer = cache(self._offer_of)
         self._in_order = lru_cache(maxsize=4096)(self._by_closeness)
         self._predict = lru_cache(maxsize=4096)(self._prediction)
-        self._traits, self._borrowable = traits, borrowable
+        self._traits, self._borrowable, self._waves = traits, borrowable, Waves(spec, target)
         own, lent = _own_and_lent(tunings, target)
         self._tunings = own + lent
         self._by_bucket: dict[Sizes, list[Tuning]] = defaultdict(list)
@@ -137,10 +138,10 @@ class Ladder:
         if problem.work:  # nothing that was measured says anything about an empty problem
             sizes = sizes_of(problem)
             bucket, without = tuple(map(call, self._tops, sizes)), sizes if hold_out else None
-            if bucket in self._by_bucket:
-                rungs.append(self._in_bucket(sizes, bucket, without))
-            if interpolate:
-                rungs.append(self._nearest(bucket, without))
+            makers = [partial(self._in_bucket, sizes, bucket, without)] * (bucket in self._by_bucket)
+            makers += [partial(self._nearest, bucket, without)] * interpolate
+            minds = self._waves.may_matter(sizes)
+            rungs += (self._minding_waves(make, sizes, bucket) if minds else make() for make in makers)
         seen: set[Candidate] = set()
         spelt = None
         for offer in chain(*rungs):
@@ -172,6 +173,23 @@ class Ladder:
         near = self.neighbourhood.nearest(sizes_of(problem), NEIGHBOURS)
         failed = {m.candidate for _, tuning in near for m in self.standings(tuning).failed}
         return sorted(candidates, key=lambda c: c in failed or self.is_banned([c], problem))
+
+    def _minding_waves(self, rung: Callable[[], Iterator[Offer]], sizes: Sizes, bucket: Sizes) -> Iterator[Offer]:
+        """The rung's first untiled offer goes ahead of any whose lead over it is lost to an empty last wave."""
+        for offer in rung():
+            is_predicted = offer.match == "nearest"
+            if loss := self._waves.slowdown(offer.candidate, sizes, bucket if is_predicted else offer.basis[0].sizes):
+                rival = next((other for other in rung() if not self._waves.tiling(other.candidate)[0]), None)
+                if rival and self._lead(offer, rival) < exp(loss):
+                    yield rival
+            yield offer
+
+    def _lead(self, offer: Offer, rival: Offer) -> float:
+        """Its speed over the rival's, as measured, or else by the pessimistic predictions."""
+        if offer.match == "nearest":
+            return offer.gain.low / (rival.gain.low if rival.gain else 1) if offer.gain else inf
+        times = self.standings(offer.basis[0]).times
+        return times.get(rival.candidate, inf) / (times.get(offer.candidate) or inf)
 
     def _in_bucket(self, sizes: Sizes, bucket: Sizes, without: Sizes | None) -> Iterator[Offer]:
         offers, first = self._measured(sizes, bucket, without), self._by_bucket[bucket][0]

@@ -5,7 +5,7 @@ only a hint, made of element counts and scalars, and one call into C++ confirms 
 `torch.compile` uses, which also sees the dispatcher's state. Signatures with the same hint form a short chain.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -48,7 +48,7 @@ _HINTS = {
 
 class HotPath:
     """`kernel` takes an op's arguments. It runs a remembered plan, or else `slow`, as it does while any of
-    `interceptors` is true.
+    `interceptors` is true. With `kind`, it notes the kinds of call whose plan only runs the op's reference.
     """
 
     def __init__(
@@ -56,8 +56,10 @@ class HotPath:
         parameters: Sequence[Parameter],
         slow: Callable[..., Any],
         interceptors: Sequence[Callable[[], object]] = (torch_adapter.dispatch_modes,),
+        kind: Callable[..., Hashable] | None = None,
     ) -> None:
-        self._slow = slow
+        self._slow, self._kind = slow, kind
+        self.left_to_the_caller: set[Hashable] = set()
         self._chains: dict[Any, Bound] = {}
         self._lengths: dict[Any, int] = {}
         names = [f"a{place}" for place in range(len(parameters))]
@@ -85,8 +87,10 @@ class HotPath:
         }
         self._hint, self.kernel = define(text, "kernels", scope)()
 
-    def remember(self, args: Sequence[Any], plan: Code) -> None:
+    def remember(self, args: Sequence[Any], plan: Code, is_reference: bool = False) -> None:
         """Run `plan` at once for later calls that look exactly like this one."""
+        if is_reference and self._kind and (kind := self._kind(*args)) and len(self.left_to_the_caller) < MAX_HINTS:
+            self.left_to_the_caller.add(kind)
         if not torch_adapter.SEES_DISPATCHER:
             return
         hint = self._hint(*args)
@@ -105,6 +109,7 @@ class HotPath:
     def clear(self) -> None:
         self._chains.clear()
         self._lengths.clear()
+        self.left_to_the_caller.clear()
 
 
 def _guard(args: Sequence[Any], first: int) -> str:

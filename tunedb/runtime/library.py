@@ -2,7 +2,7 @@
 
 import inspect
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from operator import call
 from typing import Any
@@ -23,8 +23,8 @@ def register(
     autocast: bool,
     backward: Callable[..., Any] | None,
     setup_context: Callable[..., Any] | None,
-) -> tuple[Any, Callable[[Callable[..., bool] | None], Callable[..., Any]]]:
-    """Define the op in torch.library. Gives its overload, and a maker of functions that skip the dispatcher."""
+) -> tuple[Any, Callable[..., HotPath]]:
+    """Define the op in torch.library. Gives its overload, and a maker of hot paths that skip the dispatcher."""
     parameters = _parameters(op)
     try:
         schema = torch.library.infer_schema(op.reference, mutates_args=op.mutates)
@@ -48,7 +48,7 @@ def register(
                 return serving.resolve(op, args, autograd_path, recorded if needs_gradients else None)(*args)
         return differentiable(*args, below_autograd) if needs_gradients or has_tangents else below_autograd(*args)
 
-    def direct(accepts: Callable[..., bool] | None) -> Callable[..., Any]:
+    def direct(accepts: Callable[..., bool] | None, kind: Callable[..., Hashable] | None) -> HotPath:
         def on_call(*args: Any) -> Any:
             if torch_adapter.has_default_device():
                 return torch_adapter.without_default_device(path.kernel, args)
@@ -58,8 +58,8 @@ def register(
                 return serving.resolve(op, args, path, recorded if _need_gradients(tensors) else None)(*args)
             return overload(*args)
 
-        path = HotPath(parameters, on_call, torch_adapter.INTERCEPTORS)
-        return path.kernel  # type: ignore[no-any-return]
+        path = HotPath(parameters, on_call, torch_adapter.INTERCEPTORS, kind)
+        return path
 
     device_path, autograd_path = HotPath(parameters, on_device), HotPath(parameters, on_autograd)
 

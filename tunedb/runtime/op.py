@@ -3,7 +3,7 @@
 import inspect
 import itertools
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any, TypeVar, cast
@@ -73,7 +73,7 @@ class Op:
     backends: dict[str, Backend] = field(default_factory=dict)
     modules: list[str] = field(default_factory=list)  # what a worker imports to declare it again
     overload: Any = None
-    make_direct: Any = None  # gives a function like the overload, which skips the dispatcher where it can
+    make_direct: Any = None  # gives a hot path whose kernel is like the overload, but may skip the dispatcher
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         if keywords or is_dynamo_compiling():
@@ -82,25 +82,29 @@ class Op:
 
     @cached_property
     def _direct(self) -> Any:
-        return self.make_direct(None)
+        return self.make_direct(None, None).kernel
 
     @cached_property
     def parameters(self) -> list[str]:
         return [*inspect.signature(self.reference).parameters]
 
-    def where(self, accepts: Callable[..., bool]) -> Callable[..., Any]:
+    def where(self, accepts: Callable[..., bool], kind: Callable[..., Hashable] | None = None) -> Callable[..., Any]:
         """The op as a function that gives None unless `accepts(*args)`, for a caller that has another way.
 
         It is not asked again of a call like one that it accepted, so it costs a warm call nothing. It may look at the
         tensors' classes, dtypes, devices, shapes, strides and need of gradients, and at PyTorch's modes; not at data.
         Pass every argument, by position.
+
+        Give `kind` if the other way is the op's reference. `kind(*args)` sums a call up cheaply, or gives None. Once a
+        back end with `is_reference` has served calls of a kind, those give None too, and save the trip through the op.
         """
-        direct, overload = self.make_direct(accepts), self.overload
+        path, overload = self.make_direct(accepts, kind), self.overload
+        direct, left = path.kernel, path.left_to_the_caller
 
         def call(*args: Any) -> Any:
             if is_dynamo_compiling():
                 return overload(*args) if accepts(*args) else None
-            return direct(*args)
+            return None if left and kind(*args) in left else direct(*args)  # type: ignore[misc]
 
         return call
 

@@ -113,8 +113,8 @@ class Plan:
     def call(self, function: Callable[..., Any], /, *args: Any, **keywords: Any) -> torch.Tensor:
         """Run `function` on the real tensors in each call.
 
-        Its result has no shape yet: return it, or pass it to another `call`. To feed a kernel, have `function` fill a
-        tensor from `empty`.
+        Its result has no shape or dtype yet: return it, or pass it to another `call`. A kernel sees only its address.
+        To feed a kernel a typed tensor, have `function` fill one from `empty`.
         """
         if not all(map(str.isidentifier, keywords)):
             raise UsageError(f"plan.call takes keywords that are names, not {', '.join(map(repr, keywords))}")

@@ -126,7 +126,7 @@ def resolve(op: Op, args: Sequence[Any], hot_path: HotPath, autograd: Bound | No
             code = calling(op.reference, len(args)) if planned.is_reference else calling(autograd, len(args), code)
         if known:
             remember_to_forget(hot_path)
-            hot_path.remember(args, code)
+            hot_path.remember(args, code, planned.is_reference)
     return code.function()
 
 

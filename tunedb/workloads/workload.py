@@ -22,6 +22,7 @@ from ..core.kernel_names import is_kernel
 from ..core.records import OpSpec, Problem
 from ..core.shapes import named, size_of, trait_of
 from ..lookup.buckets import bucket_of, cover
+from ..lookup.waves import FEW_ROWS, rows_of
 
 log = logging.getLogger("tunedb")
 
@@ -29,6 +30,7 @@ Workload = settings.PathLike | Iterable[Mapping[str, Any]]
 
 MAX_BYTES = 64 << 20
 MAX_PROBLEMS = 1_000_000  # that one line may stand for
+NEW_TILES = range(FEW_ROWS + 1, 1 << 14, 64)
 PER_BUCKET = 4  # problems of one bucket that are tuned; the others match it as `bucket`
 
 
@@ -58,8 +60,9 @@ class Entry:
 
         Those change only at such a problem, a bucket's edge or a power of two, and with a size's factors of two. So
         on each side of each such place, the nearest size of each divisibility is enough. Exact sizes are all kept.
+        A size just into a new tile of rows wastes the most, so it meets whatever serves in place of a tiled candidate.
         """
-        shapes = [problem.shape for problem in known]
+        shapes, rows = [problem.shape for problem in known], rows_of(self.spec)
 
         def pick(name: str, span: range) -> Iterable[int]:
             if self.spec.sizes[name] == "exact":
@@ -67,7 +70,7 @@ class Entry:
             places = {span[0], *cover(self.spec.sizes[name], span[0], span[-1], MAX_PROBLEMS)}
             places |= {1 << power for power in range(span[-1].bit_length())} | {s[name] for s in shapes if name in s}
             near = {size for place in filter(span.__contains__, places) for size in _around(place)}
-            return sorted(filter(span.__contains__, near))
+            return sorted(filter(span.__contains__, near.union(NEW_TILES if name in rows else ())))
 
         return self._combine(pick)
 
