@@ -214,14 +214,14 @@ def _stock(
     *_: bool,
 ) -> Tensor:
     """Whichever kernel PyTorch picks."""
-    keys, is_on_a_gpu = k.shape[2], plan.target.device != "cpu"
+    keys = k.shape[2]
     if plan.problem["mask"] == "lower_right":
         plan.call(_lower_right, mask := plan.empty((q.shape[2], keys), torch.bool))
         is_causal = False
     mask = None if mask is None else mask[(None,) * (4 - mask.ndim)]
     named = {"is_causal": is_causal, "scale": scale, "enable_gqa": q.shape[1] != k.shape[1]}
     out = plan.call(_laid_out, plan.call(F.scaled_dot_product_attention, q, k, v, mask, **named), _by_token(q))
-    if mask is not None and is_on_a_gpu:
+    if mask is not None and is_sm80(plan.target):  # as is every GPU that it serves
         blind_rows.clear(plan, out, q, mask.expand(*q.shape[:3], keys), _by_token(q))
     return out
 
