@@ -234,7 +234,14 @@ def _first(results: tuple[Tensor, ...], by_token: bool) -> Tensor:
     return _laid_out(results[0], by_token)
 
 
-@op.backend("sdpa_flash", constraint=_suits_flash, default=True, vendor=True)
+def _may_flash_win(problem: Problem, config: Config, target: Target) -> bool:
+    """On Hopper it beats cuDNN only on small calls, and takes up to twice as long on the others."""
+    is_small = problem["L"] <= 128 or problem["B"] * problem["Hq"] * problem["L"] * problem["S"] <= 2**24
+    has_rival = target.arch == "sm_90" and _suits_cudnn(problem, config, target)
+    return _suits_flash(problem, config, target) and (is_small or not has_rival)
+
+
+@op.backend("sdpa_flash", constraint=_may_flash_win, default=True, vendor=True)
 def _vendor_flash(
     plan: Plan,
     config: Config,

@@ -133,8 +133,8 @@ def add_tile(
 def _fetch_early(
     data: tl.tensor, scales: tl.tensor, first: tl.tensor, K: tl.tensor, between: tl.tensor, GROUP: tl.constexpr
 ) -> None:
-    """Four tiles of each row, while the kernel before this one ends."""
-    tiles = tl.minimum(first + tl.arange(0, 4), tl.cdiv(K, 128) - 1).to(tl.int64)[None, :]
+    """Two tiles of each row, while the kernel before this one ends. More get in that one's way."""
+    tiles = tl.minimum(first + tl.arange(0, 2), tl.cdiv(K, 128) - 1).to(tl.int64)[None, :]
     prefetch(data + tiles * (2048 if data.dtype.element_ty == tl.int16 else 128))
     if GROUP:
         prefetch(scales + tiles * (128 // GROUP) * between)

@@ -18,8 +18,9 @@ from . import sweeps
 SIZES: dict[str, Any] = {"M": "pow2", "N": [size for power in range(6, 21) for size in (1 << power, 3 << power - 1)]}
 PATIENCE = 256  # looks for the other pieces of a row, of about a microsecond each
 MAX_THREADS = 1024
-SMALL = 1 << 20  # values of a call
-SHORT = 64  # a ragged row of no more values is mostly fringe, so it is read a value at a time
+SHORT = 256  # values of a row
+PROGRAMS = 1536  # of one warp, which an H100 launches in about 2 µs
+SMALL = 1 << 20  # values of a call that waits for memory once, where a long row's fringe would make that twice
 
 
 class Rows(NamedTuple):
@@ -88,7 +89,8 @@ def _lanes(target: Target) -> int:
 def _ragged(plan: Plan, named: dict[str, Any]) -> dict[str, Any]:
     """It pays where rows would start at odd addresses, and works where they do so alike in every tensor."""
     n, weight, strides = named["N"], named["weight"], [named[f"{name}_row"] for name in "ab" if named[name] is not None]
-    ragged = bool(n > SHORT and n % 4 and all((stride - n) % 8 == 0 for stride in strides))
+    is_small = n > 2 * SHORT and power_of_two(plan.problem["M"]) * power_of_two(n) <= SMALL
+    ragged = bool(n > 16 and n % 4 and not is_small and all((stride - n) % 8 == 0 for stride in strides))
     return {"RAGGED": ragged, "weight": _shifted(plan, weight) if ragged and weight is not None else weight}
 
 
@@ -102,10 +104,11 @@ def _shifted(plan: Plan, weight: Tensor) -> Tensor:
 def _fits_one_pass(m: int, n: int, config: Config, target: Target) -> bool:
     """Warps that share several short, ragged rows each read every fringe, which nearly doubles their instructions.
 
-    A ragged row costs a thread so many that a small call, which waits for one program, needs few values a thread.
+    Such rows also make a thread's values costly. So it takes the fewest with which the programs are soon launched.
     """
-    if n % 4 and config["VALUES"] > (8 if n <= SHORT else 16 if m * n <= SMALL and n <= 16384 else 64):
-        return False
+    if 16 < n <= SHORT and n % 4:
+        fewest = power_of_two(cdiv(m * power_of_two(n), PROGRAMS * _lanes(target)))
+        return bool(config["num_warps"] == 1 and config["VALUES"] == min(max(fewest, 8), 32))
     shared = config["num_warps"] > max(1, power_of_two(n) // (config["VALUES"] * _lanes(target)))
     return bool(n <= MAX_THREADS * config["VALUES"] and n <= 32768 and not (shared and SHORT < n < 1024 and n % 4))
 

@@ -141,10 +141,13 @@ def rows_in_one_pass(
     head, length = _body(rows, N, RAGGED)
     where = (rows, head, columns, (rows < M) & (columns < length))
     if SM90:
-        gdc_launch_dependents()  # the next kernel still waits for this one, but can fetch its weights meanwhile
-        if weight is not None and tl.program_id(0) == 0:
+        if weight is None:
+            gdc_launch_dependents()
+        elif tl.program_id(0) == 0:
             prefetch(weight + tl.minimum(tl.arange(0, (BLOCK + 31) // 32) * 32, N - 1))
         gdc_wait()
+        if weight is not None:  # any sooner, the product that follows a norm would crowd onto the SMs that are free
+            gdc_launch_dependents()
     weights = _weights(weight, N, (rows, head, columns, columns < length))
     kept, b_tile, peak, total = _piece(inputs, where, MEASURE, RAGGED, "")
     _write(kept_out, N, where, kept, RAGGED, "")

@@ -17,7 +17,8 @@ each_backend = each("candidate", [ONE_PASS, LOOPED, SPLIT, LAGGING])
 
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
-    """The interpreter runs one program at a time, so waiting for another is in vain."""
+    """The interpreter runs one program at a time, so waiting for another is in vain. And no call is small."""
+    monkeypatch.setattr(backends, "SMALL", 0)
     if not torch.cuda.is_available():
         monkeypatch.setattr(backends, "PATIENCE", 1)
 

@@ -32,7 +32,7 @@ from .waves import Waves
 if TYPE_CHECKING:
     from .interpolation import Interpolator, Prediction
 
-FAR_BEHIND = 2  # a time over the default's
+FAR_BEHIND = 1.1  # a time over the default's
 
 
 class Offer(NamedTuple):
