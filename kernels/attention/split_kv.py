@@ -5,6 +5,8 @@ length matters but their sum. Program p leaves its share of the sequence s in sl
 If that is the first of several shares, it also leaves a note, which tells the second kernel what to merge.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -23,6 +25,7 @@ from .scores import first_sums, log_of, prepared, scale_of, scored
 MAX_SPLITS = 128
 GROUP_ROWS = 16  # the least that a matrix unit takes
 POOLS = 64, 512  # sequences whose keys are shared out together; the first is for batches that it holds
+MERGE, SLACK = 3, 1.3  # the steps that a merge is worth; and how far behind the model's best a fixed count may be
 POOLED_BYTES = 512 << 20  # of a contiguous cache. Pooling costs 3 to 8 µs, and a smaller one is read too soon to gain
 _AHEAD = tl.constexpr(64)  # keys that are requested before the kernel that precedes this one has ended
 _WIDEN = tl.constexpr(
@@ -327,13 +330,19 @@ CONFIGS = space((128, 4, 3), (64, 4, 5), (64, 4, 3), (64, 4, 4), (128, 4, 2), (3
 
 
 def legal(rows: int, problem: Problem, config: Config, target: Target) -> bool:
-    """A split count must give between a few programs and a few waves; the largest block, work for every SM."""
+    """The largest block must give work for every SM. A split count must be near the best by the model of `Waves`.
+
+    A count that suits one batch may leave another with most SMs idle, or with a second wave that is nearly empty.
+    """
     if not problem.work or problem["B"] * problem["Hq"] > MAX_SIZE or problem["Hq"] % problem["Hkv"]:
         return False
     programs = problem["B"] * problem["Hkv"] * cdiv(problem["Hq"] // problem["Hkv"], rows)
     blocks, sms = cdiv(problem["S"], config["BLOCK_S"]), target.sm_count or 1
     splits, held = config["SPLITS"], config["BLOCK_S"] * padded(problem["D"]) // (32 * config["num_warps"])
     sensible = not splits or (splits <= blocks and min(sms // 4, blocks) <= programs * splits <= max(8 * sms, programs))
+    if splits and sensible and not 0.9 * sms < programs * splits <= sms:  # one for each SM does better than it says
+        waves = Waves(_wave(problem, config, target, rows), programs, blocks)
+        sensible = waves.steps(splits) + MERGE * (splits > 1) <= SLACK * (waves.steps(waves.best(MAX_SPLITS)) + MERGE)
     fits = staged_bytes(problem, config, rows) <= (target.shared_memory or 2**20) and held <= {
         1: 32,
         GROUP_ROWS: 128,
@@ -346,21 +355,36 @@ def legal(rows: int, problem: Problem, config: Config, target: Target) -> bool:
     return sensible and fits and useful and (config["BLOCK_S"] < 128 or programs * blocks >= sms)
 
 
-def programs_for(
-    problem: Problem, config: Config, target: Target, rows: int, seqs: int, teams: int, blocks: int
-) -> int:
-    """For each of the `teams`, which have so many `blocks`. With SPLITS at 0, as many as end soonest by a simple model.
+class Waves(NamedTuple):
+    """A simple model: a partly filled wave takes as long as a full one, and a program as its blocks and one more."""
 
-    A partly filled wave of programs takes as long as a full one, and a program as long as its blocks and one more.
-    """
-    if config["SPLITS"]:
-        return int(min(config["SPLITS"] * seqs, 2**16 - 1))
+    size: int
+    teams: int
+    blocks: int  # of each team
+
+    def steps(self, programs: int) -> int:
+        return cdiv(self.teams * programs, self.size) * (cdiv(self.blocks, programs) + 1)
+
+    def best(self, most: int) -> int:
+        """The programs for each team."""
+        return min((max(1, min(n * self.size // self.teams, self.blocks, most)) for n in range(1, 5)), key=self.steps)
+
+
+def _wave(problem: Problem, config: Config, target: Target, rows: int) -> int:
+    """The programs that the GPU holds at once."""
     if problem["page"] and config["BLOCK_S"] < 128:  # reading the table takes half of the stages
         config = {**config, "num_stages": (config["num_stages"] + 1) // 2}
     resident = max(1, min((target.shared_memory or 0) // staged_bytes(problem, config, rows), 8 // config["num_warps"]))
-    wave = resident * (target.sm_count or 4)
-    counts = [max(1, min(waves * wave // teams, blocks, MAX_SPLITS * seqs)) for waves in range(1, 5)]
-    best = min(counts, key=lambda count: cdiv(teams * count, wave) * (cdiv(blocks, count) + 1))
+    return int(resident * (target.sm_count or 4))
+
+
+def programs_for(
+    problem: Problem, config: Config, target: Target, rows: int, seqs: int, teams: int, blocks: int
+) -> int:
+    """For each of the `teams`, which have so many `blocks`. With SPLITS at 0, as many as end soonest by the model."""
+    if config["SPLITS"]:
+        return int(min(config["SPLITS"] * seqs, 2**16 - 1))
+    best = Waves(_wave(problem, config, target, rows), teams, blocks).best(MAX_SPLITS * seqs)
     return cdiv(blocks, cdiv(blocks, best)) if seqs == 1 else best
 
 

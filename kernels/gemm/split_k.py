@@ -13,6 +13,7 @@ from . import tiles
 from .product import Operands, Product
 
 MAX_ROWS = 256
+SHORTEST = 512  # K below which the second launch costs more than splitting gains
 AHEAD = 256  # about what memory can deliver while the kernel before ends; more only gets in its way
 
 CONFIGS = tunedb.space(
@@ -64,7 +65,7 @@ def splits_well(operands: Operands, problem: Problem, config: Config, target: Ta
     programs = operands.batch * cdiv(problem["M"], config["BLOCK_M"]) * cdiv(problem["N"], config["BLOCK_N"]) * shares
     if shares == 1:
         return bool(programs < 2**31)
-    return bool(shares * config["BLOCK_K"] <= problem["K"] and programs <= 16 * (target.sm_count or 128))
+    return bool(max(shares * config["BLOCK_K"], SHORTEST) <= problem["K"] and programs <= 16 * (target.sm_count or 128))
 
 
 def build(plan: Plan, config: Config, product: Product) -> Tensor:

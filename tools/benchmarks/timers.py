@@ -42,7 +42,7 @@ class Replay:
         function(*sets[0])
         torch.cuda.synchronize()
         self._launches = len(sets) * (1 if time.perf_counter() - start > LONG_US / 1e6 else ceil(4 / len(sets)))
-        self._graph = torch.cuda.CUDAGraph()
+        self._graph, self._sets = torch.cuda.CUDAGraph(), sets  # a graph does not keep its tensors alive
         with torch.cuda.graph(self._graph):
             for turn in range(self._launches):
                 function(*sets[turn % len(sets)])
