@@ -20,6 +20,7 @@ from tunedb.lookup.buckets import top
 from tunedb.runtime import devices
 from tunedb.runtime.triton_adapter import Binary
 from tunedb.tuner import warmup
+from tunedb.tuner.measure.op_case import OpCase
 from tunedb.tuner.warmup import compile_ahead
 from tunedb.workloads import workload
 from tunedb_kernels import attention, decode_attention, rms_norm, softmax, varlen_attention
@@ -46,14 +47,39 @@ def test_softmax_over_any_dimension(random, dtype):
         assert_close(softmax(tensor, dim), tensor.double().softmax(dim), dtype)
 
 
+def legal(name, shape, backend, knob):
+    """A knob's legal values on an H100."""
+    op = registry.load(name)
+    candidates = op.candidates(problem_of(op.spec, f"{shape},dtype=bf16"), hardware.find("H100", []))
+    return {c.config.get(knob) for c in candidates if c.backend == backend}
+
+
 def test_short_ragged_rows_get_no_more_warps_than_hold_one():
-    op, target = registry.load("softmax"), hardware.find("H100", [])
+    warps = [legal("softmax", f"M=4096,N={n}", "triton", "num_warps") for n in (457, 512, 1501)]
+    assert warps == [{1}, {1, 4, 8}, {1, 4, 8}]
 
-    def warps(n):
-        legal = op.candidates(problem_of(op.spec, f"M=4096,N={n},dtype=bf16"), target)
-        return {c.config["num_warps"] for c in legal if c.backend == "triton"}
 
-    assert [warps(n) for n in (457, 512, 1501)] == [{1}, {1, 4, 8}, {1, 4, 8}]
+def test_very_short_ragged_rows_get_more_values_a_thread_only_as_they_grow_many():
+    assert [legal("softmax", f"M={m},N=29", "triton", "VALUES") for m in (1, 16166, 10**6)] == [{8}, {16}, {32}]
+
+
+def test_pytorchs_flash_kernel_is_for_small_calls_on_hopper():
+    shapes = (f"B=4,Hq=8,Hkv=4,L={n},S={n},D=256" for n in (64, 1383))
+    assert [bool(legal("attention", shape, "sdpa_flash", "")) for shape in shapes] == [True, False]
+
+
+def test_no_split_count_leaves_most_of_the_gpu_idle_on_a_long_cache():
+    counts = legal("decode_attention", "B=4,Hq=14,Hkv=14,S=11259,D=96", "triton", "SPLITS")
+    assert (0 in counts, 4 in counts, 1 in counts) == (True, True, False)
+
+
+@pytest.mark.parametrize(("sizes", "pooled"), [("S=1024", False), ("S=32768", True), ("S=1024,page=16", True)])
+def test_sequences_share_their_programs_only_in_a_large_or_a_paged_cache(sizes, pooled):
+    op, target = registry.load("decode_attention"), hardware.find("H100", [])
+    case = OpCase(problem := problem_of(op.spec, f"B=16,Hq=32,Hkv=8,D=128,dtype=bf16,{sizes}"))
+    plan = op.plan(op.default(problem, target), problem, target, case.stand_ins)
+    grid = next(step.grid for step in plan.steps if hasattr(step, "grid"))
+    assert grid[0] == (8 if pooled else 16 * 8)
 
 
 def test_softmax_passes_a_gradient_check_twice_over(random):

@@ -68,6 +68,12 @@ def test_variants_lend_to_each_other_unless_the_vendor_may_fuse_one():
     assert [trait_difference(fusing, theirs, relu) for theirs in (gelu, ())] == [None, Difference(plainer=1)]
 
 
+def test_head_sizes_that_are_padded_alike_lend_to_each_other():
+    spec = registry.spec("attention")
+    found = [trait_difference(spec, (("D", size),), (("D", 88),)) for size in (128, 64)]
+    assert found == [Difference(other_variant=1), None]
+
+
 @pytest.mark.parametrize(
     ("traits", "time", "backend"),
     [
