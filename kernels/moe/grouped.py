@@ -7,6 +7,7 @@ up columns together.
 from math import gcd
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -16,8 +17,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 import tunedb
 from tunedb import Config, Plan, Problem, Target
 
+from ..gemm import epilogue
 from ..gemm.activations import NAMES, activate
-from ..gemm.product import as_bytes
+from ..gemm.product import Product, as_bytes
 from ..gemm.tiles import load_rows
 from ..gemm.widening import multiply_add, zeros_for
 from ..primitives import locate
@@ -28,11 +30,12 @@ from ..tensors import MAX_SIZE, cdiv, copied, dense, row_stride
 from . import routing
 
 
-@triton.jit(do_not_specialize=["activation", "top_k", "group"])
+@triton.jit(do_not_specialize=["activation", "top_k", "pair_count", "group"])
 def multiply_by_experts(
     x: tl.tensor,
     w: tl.tensor,
     y: tl.tensor,
+    up_shares: tl.tensor,
     x_tiles: tl.tensor,
     w_tiles: tl.tensor,
     scales: tl.tensor,
@@ -40,6 +43,7 @@ def multiply_by_experts(
     bounds: tl.tensor,
     activation: tl.tensor,
     top_k: tl.tensor,
+    pair_count: tl.tensor,
     E: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
@@ -64,6 +68,8 @@ def multiply_by_experts(
     With an activation this is the first product: rows of x are gathered by token, w has N gate rows and then N up
     rows, and y is in sorted order. Without, x is in sorted order, and rows of y are scattered by pair. `x_tiles` and
     `w_tiles` are descriptors that replace the pointers, or None. With `scales`, w is packed, and has no strides.
+
+    With `up_shares`, a program has one share of K. It leaves the gate's sums in y[share], and applies no activation.
     """
     if ALIGN > 1:  # a no-op that tells the compiler how wide its loads may be
         N, K, x_row = N // ALIGN * ALIGN, K // ALIGN * ALIGN, x_row // ALIGN * ALIGN
@@ -111,7 +117,11 @@ def multiply_by_experts(
         height = 2 * N if GATED else N
         w, scales = point_at(w, scales, expert * height + lanes // WIDTH * N + tl.minimum(columns, N - 1), K, IN_BLOCKS)
         between = 1 if IN_BLOCKS else E * height
-        for block in tl.range(0, tl.cdiv(K, BLOCK_K), num_stages=STAGES):
+        first, last = 0, tl.cdiv(K, BLOCK_K)
+        if up_shares is not None:
+            share, shares = tl.program_id(1), tl.num_programs(1)
+            first, last, rows = share * last // shares, (share + 1) * last // shares, share * pair_count + rows
+        for block in tl.range(first, last, num_stages=STAGES):
             for inner in tl.static_range(BLOCK_K // 128):
                 tile = block * (BLOCK_K // 128) + inner
                 x_tile = load_rows(x + tile * 128, live, K - tile * 128, EVEN_K)
@@ -123,8 +133,10 @@ def multiply_by_experts(
         total = total.T
     if GATED:
         gate, up = total.reshape(BLOCK_M, 2, WIDTH).permute(0, 2, 1).split()
-        total = activate(gate, activation) * up
+        total = activate(gate, activation) * up if up_shares is None else gate
     columns = left + tl.arange(0, WIDTH)[None, :]
+    if up_shares is not None:
+        tl.store(up_shares + rows.to(tl.int64)[:, None] * N + columns, up, live[:, None] & (columns < N))
     y += (rows if GATED else pairs).to(tl.int64)[:, None] * N + columns
     tl.store(y, total.to(y.dtype.element_ty), live[:, None] & (columns < N))
 
@@ -155,7 +167,7 @@ def suits(problem: Problem, m: int, n: int, target: Target) -> bool:
     if (
         not problem.work
         or problem["dtype"] == "float32"
-        or max(pairs, widest, _row_tiles(problem, m) * cdiv(widest, n)) > MAX_SIZE
+        or max(pairs, widest, row_tiles_for(problem, m) * cdiv(widest, n)) > MAX_SIZE
     ):
         return False
     share = pairs / problem["E"]  # an expert's rows, if the routing were even
@@ -175,7 +187,7 @@ def legal_with_tma(problem: Problem, config: Config, target: Target) -> bool:
     return has_tma(target) and aligned and config["BLOCK_SIZE_M"] >= 64 and legal(problem, config, target)
 
 
-def _row_tiles(problem: Problem, block: int) -> int:
+def row_tiles_for(problem: Problem, block: int) -> int:
     """The most that any routing needs: each expert in use may end in a tile of one row."""
     pairs = problem["M"] * problem["top_k"]
     used = min(pairs, problem["E"])
@@ -228,9 +240,17 @@ def build(
             "num_stages": config["num_stages"],
             **overlapped(is_sm90(plan.target)),
         }
-        grid = (_row_tiles(plan.problem, block_m) * cdiv(n * parts, block_n),)
-        tensors = x, w, y, x_tiles, w_tiles, scales, routes.order, routes.bounds
-        plan.launch(multiply_by_experts, grid, *tensors, activation, top_k, e, n, k, row_stride(x), *strides, **named)
+        programs = row_tiles_for(plan.problem, block_m) * cdiv(n * parts, block_n)
+        shares, out, up_shares = config.get("SPLIT_K", 1) if activation else 1, y, None
+        if shares > 1:
+            out, up_shares = (plan.empty((shares, *y.shape), torch.float32) for _ in range(2))
+        tensors = x, w, out, up_shares, x_tiles, w_tiles, scales, routes.order, routes.bounds
+        sizes = top_k, len(y) if shares > 1 else None, e, n, k, row_stride(x), *strides
+        plan.launch(multiply_by_experts, (programs, shares), *tensors, activation, *sizes, **named)
+        if activation and shares > 1:
+            epilogue.add_pass(
+                plan, Product(y.shape, y.dtype, x, w, activation=NAMES[activation]), y, out, up_shares, shares
+            )
         return y
 
     results = multiply(multiply(x, w1, scales[0], NAMES.index(activation)), w2, scales[1], None)

@@ -122,9 +122,19 @@ def _legal(problem: Problem, config: Config, target: Target) -> bool:
     )
 
 
-@op.backend(
-    "triton", configs=CONFIGS, constraint=_legal, default=True, tiles={"N": "BLOCK_SIZE_N"}, steps={"K": "BLOCK_SIZE_K"}
-)
+SPLIT_CONFIGS = [c | {"SPLIT_K": shares} for c in CONFIGS if c["BLOCK_SIZE_M"] == 16 for shares in (2, 4, 8)]
+TILING: dict[str, Any] = {"tiles": {"N": "BLOCK_SIZE_N"}, "steps": {"K": "BLOCK_SIZE_K"}}
+
+
+def _splits_well(problem: Problem, config: Config, target: Target) -> bool:
+    """For the few tokens whose first product has too few tiles to keep the memory busy."""
+    tiles = grouped.row_tiles_for(problem, 16) * cdiv(2 * problem["N"], config["BLOCK_SIZE_N"])
+    has_steps = problem["K"] >= 2 * config["SPLIT_K"] * config["BLOCK_SIZE_K"]
+    return _legal(problem, config, target) and has_steps and tiles * config["SPLIT_K"] <= 8 * (target.sm_count or 128)
+
+
+@op.backend("triton_split_k", configs=SPLIT_CONFIGS, constraint=_splits_well, splits={"K": "SPLIT_K"}, **TILING)
+@op.backend("triton", configs=CONFIGS, constraint=_legal, default=True, **TILING)
 def _ours(
     plan: Plan, config: Config, x: Tensor, w1: Tensor, scales1: Tensor, w2: Tensor, scales2: Tensor, *rest: Any
 ) -> Tensor:

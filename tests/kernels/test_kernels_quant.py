@@ -74,12 +74,15 @@ def test_gate_and_up_in_one_kernel(tile, form):
 
 @each("half", HALVES)
 @each("form", ["int4_g64", "int4_g128", "int8", "fp8", "fp8_block"])
-@each("rows", [16, 128] if GPU else [16])
-def test_packed_experts(rows, form, half):
+@each(("rows", "shares"), [(16, 1), (16, 2), *[(128, 1)] * GPU])
+def test_packed_experts(rows, shares, form, half):
     e, (n, k) = 3, (128, 256) if form in ("fp8_block", "int4_g128") else (72, 136)
     x, _, _, weights, ids = truths.moe_arguments((2, 9), e, n, k, 2, dtype=half, device=DEVICE)
     ids[0, :2], w1, w2 = -1, weight(form, e * 2 * n, k), weight(form, e * k, n)
     tile = {"BLOCK_SIZE_M": rows, "BLOCK_SIZE_N": 128, "BLOCK_SIZE_K": 128, "GROUP_SIZE_M": 16}
-    candidate = Candidate.of("triton", tile | {"num_warps": 4, "num_stages": 3})
+    tile |= {"num_warps": 4, "num_stages": 3}
+    candidate = (
+        Candidate.of("triton_split_k", tile | {"SPLIT_K": shares}) if shares > 1 else Candidate.of("triton", tile)
+    )
     y = run("quant_moe", candidate, x, w1.data, w1.scales, w2.data, w2.scales, weights, ids)
     assert_close(y, truths.moe(x, w1.dequantize().view(e, -1, k), w2.dequantize().view(e, k, n), weights, ids), half, 8)
