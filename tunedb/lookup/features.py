@@ -4,7 +4,7 @@ Each number has a *role*, which means the same in every op. So one table of weig
 """
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import compress
 from math import gcd, log, log2, prod
 from typing import NamedTuple
@@ -26,6 +26,24 @@ class Division(NamedTuple):
     tile: int
     split: int
     parallel: bool
+
+
+def divisions_of(spec: OpSpec, candidate: Candidate) -> list[Division]:
+    backend, config = _backend(spec, candidate), candidate.config
+
+    def knob(name: str | None) -> int:
+        value = config.get(name or "")
+        return value if type(value) is int and 0 < value < 2**62 else 0
+
+    return [
+        Division(place, tile, knob(backend.splits.get(name)) or 1, name in backend.tiles)
+        for place, name in enumerate(spec.sizes)
+        if (tile := knob(backend.tiles.get(name) or backend.steps.get(name)))
+    ]
+
+
+def _backend(spec: OpSpec, candidate: Candidate) -> BackendSpec:
+    return spec.backends.get(candidate.backend, BackendSpec())
 
 
 class Fit(NamedTuple):
@@ -54,7 +72,7 @@ class Features:
             ("tiled" if place in axes.fixed else "rows") if tiled else "stepped" if name in stepped else "other"
             for place, (name, tiled) in enumerate(zip(spec.sizes, axes.in_output, strict=True))
         ]
-        self.of_candidate, self._divisions = cache(self._of_candidate), cache(self._divisions_of)
+        self.of_candidate, self._divisions = cache(self._of_candidate), cache(partial(divisions_of, spec))
 
     def of_problem(self, sizes: Sizes, difference: Difference) -> Coordinates:
         axes, logs = self._axes, [log(size + floor) for size, floor in zip(sizes, self._axes.floors, strict=True)]
@@ -105,7 +123,7 @@ class Features:
 
     def _of_candidate(self, candidate: Candidate, shared_bytes: int | None) -> Coordinates:
         """A positive number counts by its doublings, and any other value is an axis of its own."""
-        backend, found = self._backend(candidate), {("backend", candidate.backend): 1.0}
+        backend, found = _backend(self._spec, candidate), {("backend", candidate.backend): 1.0}
         parts = {"tile": backend.tiles, "step": backend.steps, "split": backend.splits}
         roles = {knob: role for role, knobs in parts.items() for knob in knobs.values()}
         for name, value in candidate.config.items():
@@ -114,19 +132,3 @@ class Features:
             else:
                 found["option", f"{name}={value}"] = 1.0
         return found | {("shared", ""): log2(1 + max(shared_bytes or 0, 0) / RESERVED)}
-
-    def _divisions_of(self, candidate: Candidate) -> list[Division]:
-        backend, config = self._backend(candidate), candidate.config
-
-        def knob(name: str | None) -> int:
-            value = config.get(name or "")
-            return value if type(value) is int and 0 < value < 2**62 else 0
-
-        return [
-            Division(place, tile, knob(backend.splits.get(name)) or 1, name in backend.tiles)
-            for place, name in enumerate(self._spec.sizes)
-            if (tile := knob(backend.tiles.get(name) or backend.steps.get(name)))
-        ]
-
-    def _backend(self, candidate: Candidate) -> BackendSpec:
-        return self._spec.backends.get(candidate.backend, BackendSpec())

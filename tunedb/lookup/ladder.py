@@ -179,7 +179,7 @@ class Ladder:
         for offer in rung():
             is_predicted = offer.match == "nearest"
             if loss := self._waves.slowdown(offer.candidate, sizes, bucket if is_predicted else offer.basis[0].sizes):
-                rival = next((other for other in rung() if not self._waves.tiling(other.candidate)[0]), None)
+                rival = next((other for other in rung() if not self._waves.is_tiled(other.candidate)), None)
                 if rival and self._lead(offer, rival) < exp(loss):
                     yield rival
             yield offer
