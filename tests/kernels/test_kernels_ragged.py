@@ -103,6 +103,11 @@ def test_more_sequences_than_a_pool_and_more_tiles_than_are_sorted_together(monk
         assert_both_close(run("varlen_attention", candidate, *args), expected)
 
 
+def test_many_heads_are_merged():
+    args, expected = packed([(3, 90), (4, 2), (1, 70)], (48, 1, 16), right=0)
+    assert_both_close(run("varlen_attention", decoder("triton_split", 1), *args), expected)
+
+
 def test_a_sequence_of_more_queries_than_were_announced_gives_nan_and_spoils_no_other():
     args, (expected, _) = packed([(1, 50), (3, 9), (2, 70)], right=0)
     y, _ = run("varlen_attention", decoder("triton_split", 2), *args[:8], 2, *args[9:])

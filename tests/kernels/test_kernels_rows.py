@@ -44,6 +44,14 @@ def test_softmax_and_its_gradient(candidate, dtype):
         assert_close(run("softmax_backward", candidate, x, y), truths.softmax_backward(x, y), dtype)
 
 
+@each("candidate", [ONE_PASS, SPLIT])
+def test_a_small_call_reads_long_odd_rows_with_no_fringe(candidate, monkeypatch):
+    monkeypatch.setattr(backends, "SMALL", 4 * 1024)
+    x, weight = random(3, 601, scale=3), random(601)
+    assert_close(run("softmax", candidate, x), x.double().softmax(-1), HALF)
+    assert_close(run("rms_norm", candidate, x, weight, 0.25), truths.rms_norm(x, weight, 0.25), HALF)
+
+
 @each_backend
 def test_softmax_of_extreme_rows_is_pytorchs(candidate):
     x = random(7, 601, dtype=torch.float32)

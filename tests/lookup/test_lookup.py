@@ -359,9 +359,10 @@ def test_the_designs_example_is_served_by_the_shipped_seed():
     assert Candidate.of(choice.backend, choice.config) in linear.backends["triton_split_k"].configs
 
 
+@pytest.mark.parametrize(("m", "n"), [(4, 768), (21, 2688)])
 @pytest.mark.parametrize(("k", "weights"), [(128, "int4_g128"), (256, "int4_g128"), (384, "int4_g128"), (296, "fp8")])
-def test_where_the_shortlist_is_illegal_a_candidate_far_behind_the_default_does_not_serve(k, weights):
+def test_where_the_shortlist_is_illegal_a_candidate_far_behind_the_default_does_not_serve(m, n, k, weights):
     registry.load("quant_linear")
-    shape = {"M": 21, "N": 2688, "K": k, "dtype": "bfloat16", "weights": weights}
+    shape = {"M": m, "N": n, "K": k, "dtype": "bfloat16", "weights": weights}
     choice = Catalog(TESTS.parent / "seeds/h100-sxm.db").lookup("quant_linear", shape, "H100")
     assert (choice.backend.startswith("triton"), choice.config.get("SPLIT_K", 1)) == (True, 1)
