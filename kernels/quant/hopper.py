@@ -26,7 +26,7 @@ from tunedb import Config, Plan, Problem, Target
 from ..gemm import epilogue
 from ..gemm.product import Operands, Product, as_bytes, indexable
 from ..gemm.widening import widen
-from ..primitives import locate
+from ..primitives import locate, prefetch
 from ..tensors import cdiv, dense, row_stride
 from ..warp_groups import ROWS, await_turn, barrier, give_turn, load_tile, new_barriers, next_slot, store_tile, sums
 from .packed import form_of, staged_bytes, unpack_tile
@@ -46,13 +46,25 @@ def _tile(place: gl.tensor, sizes: gl.tensor, BLOCK_M: gl.constexpr, PARTS: gl.c
 
 @gluon.jit
 def _produce(
-    x: gl.tensor, w: gl.tensor, ring: gl.tensor, sizes: gl.tensor, count: gl.tensor, PARTS: gl.constexpr
+    x: gl.tensor,
+    w: gl.tensor,
+    scales: gl.tensor,
+    ring: gl.tensor,
+    sizes: gl.tensor,
+    count: gl.tensor,
+    GROUP: gl.constexpr,
+    PARTS: gl.constexpr,
 ) -> None:
+    """It also brings the scales into the L2. From memory, they would take longer to come than a short step lasts."""
     x_tiles, w_tiles, full, free = ring
-    slot, phase = gl.to_tensor(0), gl.to_tensor(1)
+    slot, phase, N = gl.to_tensor(0), gl.to_tensor(1), sizes[1]
+    lanes = gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0])) * (2 * PARTS * ROWS // 32)
     for place in range(gl.program_id(0), count, gl.num_programs(0)):
         top, left, _, first, last = _tile(place, sizes, x.block_shape[0], PARTS)
         for step in range(first, last):
+            if GROUP:
+                for group in gl.static_range(128 // GROUP):
+                    prefetch(scales + (step * (128 // GROUP) + group) * N + gl.minimum(left * ROWS + lanes, N - 1))
             mbarrier.wait(free.index(slot), phase)
             mbarrier.expect(full.index(slot), x.block_type.nbytes + 2 * PARTS * w.block_type.nbytes)
             for part in gl.static_range(2 * PARTS):
@@ -188,7 +200,7 @@ def multiply_in_turns(
         [
             (_consume, (y, summed, scales, bias, staged.index(0), ring, sizes, count, 0, GROUP, PARTS, TURNS)),
             (_consume, (y, summed, scales, bias, staged.index(1), ring, sizes, count, 1, GROUP, PARTS, TURNS)),
-            (_produce, (x, w, ring, sizes, count, PARTS)),
+            (_produce, (x, w, scales, ring, sizes, count, GROUP, PARTS)),
         ],
         [4, 1],
         [232, 40],
