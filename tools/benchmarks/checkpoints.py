@@ -23,7 +23,7 @@ from . import model
 from .gemm import LARGEST, MODELS, sized, title
 from .races import Shape, Ways, race, tune
 from .results import print_table
-from .timers import Operands, arguments, operands
+from .timers import Operands, arguments, interleaved, operands
 
 ROWS = 1, 16, 64, 256, 512, 4096
 DEEPSEEK = [(7168, 16384)]  # its attention's output
@@ -135,13 +135,14 @@ def experts(folder: Path) -> None:
 def loading(folder: Path) -> None:
     """Llama-3-8B in int4, saved as compressed-tensors: the memory that loading it takes, and eager `generate()`."""
     tunedb.configure(db=[])
-    accelerate(plain := model.build("Llama-3-8B"), warmup=False)
-    bf16_ms = model.generating_ms(plain)
-    accelerate(plain, "int4", warmup=False)
-    plain.save_pretrained(saved := folder / "int4")
+    plain, packed = model.build("Llama-3-8B"), model.build("Llama-3-8B")
+    accelerate(plain, warmup=False)
+    accelerate(packed, "int4", warmup=False)
+    packed.save_pretrained(saved := folder / "int4")
     torch.cuda.reset_peak_memory_stats()
     held, loaded = torch.cuda.memory_allocated(), from_pretrained(saved, device_map="cuda", warmup=False)
     peak, size = torch.cuda.max_memory_allocated() - held, sum(file.stat().st_size for file in saved.iterdir())
-    int4_ms = model.generating_ms(loaded)
+    timers = {"bf16": partial(model.generating_ms, plain), "int4": partial(model.generating_ms, loaded)}
+    bf16_ms, int4_ms = interleaved(timers, rounds=3).values()
     print(f"Peak memory while loading: {peak / size:.3f}x the checkpoint's {size / 1e9:.2f} GB")
     print(f"Eager generate: {int4_ms:.2f} ms a token, {bf16_ms / int4_ms:.2f}x our bfloat16")

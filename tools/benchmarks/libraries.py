@@ -1,64 +1,86 @@
 """Public libraries' kernels under `patch_triton`, against the same under `triton.autotune`.
 
-python -m tools.benchmarks.libraries stock|patched PASS...   prints each pass's time in Triton kernels
+Each side is a process. Several import their libraries at once, and they take turns at the GPU.
 """
 
 import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import geometric_mean, median
+from typing import Any
 
 import torch
 import triton
 from torch.profiler import ProfilerActivity, profile
 
 import tunedb
+from tunedb.core.files import exclusively
+from tunedb.lookup.catalog import Catalog
+from tunedb.report.results import listing
 
 from . import library_passes
+from .library_checks import Audit
 from .results import print_table
 
-REPEATS = 9
+REPEATS = 11
+LIBRARIES = {  # a module to import, and the passes
+    "fla": ("fla.ops", ["delta_rule", "convolution", "gated_norm"]),
+    "liger_kernel": ("liger_kernel.ops", ["dyt", "mlp"]),
+    "mamba_ssm": ("mamba_ssm", ["state_space"]),
+    "gemlite": ("gemlite", ["int4_decoding", "int4_batch"]),
+    "cut_cross_entropy": ("cut_cross_entropy", ["cross_entropy"]),
+    "torchao": ("torchao.prototype.quantized_training", ["int8"]),
+    "tutorials": ("triton", ["matmul", "attention", "groups"]),
+}
+SIDES = "stock", "empty", "tuned"  # the second leaves the database for the third
 
 
 def libraries(folder: Path) -> None:
     """Device time in each installed library's Triton kernels. LIBRARIES=fla,gemlite chooses among them."""
-    chosen = os.environ.get("LIBRARIES", ",".join(filter(find_spec, library_passes.LIBRARIES)))
-    if not chosen:
-        raise ModuleNotFoundError(f"none of {', '.join(library_passes.LIBRARIES)} is installed")
-    os.environ["FLA_CACHE_RESULTS"] = "0"
-    rows = []
-    for library in chosen.split(","):
-        passes, tuned = library_passes.LIBRARIES[library], folder / f"{library}.db"
-        program = [sys.executable, "-m", library_passes.__name__, *passes]
-        results = tunedb.tune(command=program, patch_triton=True, db=tuned).results
-        stock, ours = _times("stock", passes), _times("patched", passes, TUNEDB_DB=str(tuned))
-        empty = _times("patched", passes, TUNEDB_DB=str(folder / f"{library}-empty.db"))
-        half = {"PASSES_DTYPE": "float16", "TUNEDB_DB": str(tuned)}
-        races = (stock, ours), (stock, empty), (_times("stock", passes, **half), _times("patched", passes, **half))
-        gains = [[theirs[name] / mine[name] for name in passes if mine[name]] for theirs, mine in races]
-        cells = [f"{figure(gain):.2f}x" for gain in gains for figure in (geometric_mean, min)]
-        unchecked = sum(result.check == "unchecked" for result in results)
-        rows.append(
-            [library, len(results), unchecked, sum(result.rejected_us is not None for result in results), *cells]
-        )
-        print(library, {name: [round(side[name], 1) for side in (stock, ours, empty)] for name in passes}, flush=True)
-    columns = ["tuned", "worst", "empty database", "worst", "in float16", "worst"]
-    print_table(["library", "calls", "unchecked", "with a rejected config", *columns], rows, 1)
+    installed = [*filter(find_spec, LIBRARIES), *["tutorials"] * ("TRITON_TUTORIALS" in os.environ)]
+    if not (chosen := os.environ["LIBRARIES"].split(",") if "LIBRARIES" in os.environ else installed):
+        raise ModuleNotFoundError(f"none of {', '.join(LIBRARIES)} is installed")
+    with ThreadPoolExecutor(len(chosen)) as threads:
+        speeds, checks = zip(*threads.map(partial(_rows, folder), chosen), strict=True)
+    print_table(["library", "tuned", "worst", "empty database", "worst", "in float16", "worst"], [*speeds], 1)
+    columns = ["calls", "unchecked", "configs rejected", "right ones", "faults seeded", "crowned", "in silence"]
+    print_table(["library", *columns, "the pass went wrong"], [*checks], 1)
 
 
-def _times(side: str, passes: list[str], **variables: str) -> dict[str, float]:
-    words = [sys.executable, "-m", __name__, side, *passes]
-    done = subprocess.run(words, env=os.environ | variables, stdout=subprocess.PIPE, text=True, check=True)
-    return dict(json.loads(done.stdout.splitlines()[-1]))
+def _rows(folder: Path, library: str) -> tuple[list[Any], list[Any]]:
+    stock, empty, tuned = (_side(folder, library, side) for side in SIDES)
+    races = [(stock[dtype], ours[dtype]) for ours, dtype in ((tuned, "bf16"), (empty, "bf16"), (tuned, "fp16"))]
+    gains = [[theirs[name] / ours[name] for name in ours] for theirs, ours in races]
+    results, (rejected, (seeded, won, is_wrong)) = listing(Catalog(folder / f"{library}.db")), tuned["audit"]
+    print(library, "in µs:", races, *(line for line, _ in (*rejected, *won)), sep="\n", flush=True)
+    counts = [len(results), sum(result.check == "unchecked" for result in results)]
+    counts += [len(rejected), sum(not wrong for _, wrong in rejected)]
+    counts += [seeded, len(won), sum(not warned for _, warned in won)]
+    speeds = [f"{figure(gain):.3f}x" for gain in gains for figure in (geometric_mean, min)]
+    return [library, *speeds], [library, *counts, "yes" if is_wrong else "no"]
 
 
-def main(side: str, *passes: str) -> None:
-    if side == "patched":
+def _side(folder: Path, library: str, side: str) -> Any:
+    """What the folder holds already is not run again."""
+    if not (file := folder / f"{library}.{side}.json").exists():
+        words = [sys.executable, "-m", __name__, str(folder), library, side]
+        done = subprocess.run(words, stdout=subprocess.PIPE, text=True, check=True)
+        file.write_text(done.stdout.splitlines()[-1])
+    return json.loads(file.read_text())
+
+
+def _measure(folder: Path, library: str, side: str) -> dict[str, Any]:
+    (module, passes), db, kernels = LIBRARIES[library], folder / f"{library}.db", set[str]()
+    if side != "stock":
+        tunedb.configure(db=db)
         tunedb.patch_triton()
-    kernels: set[str] = set()
+    import_module(module)
     triton.knobs.runtime.kernel_load_start_hook.add(lambda module, function, name, *_: kernels.add(name))
 
     def once(name: str) -> float:
@@ -67,10 +89,22 @@ def main(side: str, *passes: str) -> None:
             torch.cuda.synchronize()
         return float(sum(event.device_time_total for event in profiled.key_averages() if event.key in kernels))
 
-    for name in passes:
-        library_passes.run(name)
-    print(json.dumps({name: median(once(name) for _ in range(REPEATS)) for name in passes}))
+    def times(dtype: torch.dtype) -> dict[str, float]:
+        library_passes.DTYPE = dtype
+        for name in passes:
+            library_passes.run(name)
+        return {name: round(median(once(name) for _ in range(REPEATS)), 2) for name in passes}
+
+    torch.zeros(8, 8, device=library_passes.DEVICE).mm(torch.zeros(8, 8, device=library_passes.DEVICE))
+    with exclusively(folder / "gpu"):
+        if side == "empty":
+            return {"bf16": times(torch.bfloat16)}
+        if side == "stock":
+            return {"bf16": times(torch.bfloat16), "fp16": times(torch.float16)}
+        audit, found = Audit(passes), dict[str, Any]()
+        found["fp16"], found["bf16"] = times(torch.float16), times(torch.bfloat16)
+        return found | {"audit": [audit.rejected(db), audit.seeded(folder / f"{library}-seeded.db")]}
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    print(json.dumps(_measure(Path(sys.argv[1]), *sys.argv[2:])))

@@ -1,12 +1,17 @@
 """Forward and backward passes through the commonest parts of public Triton libraries, unmodified.
 
 python -m tools.benchmarks.library_passes [--parallel] [NAME...]
+
+For Triton's tutorials, set TRITON_TUTORIALS to the folder `python/tutorials` of its source.
 """
 
+import ast
 import os
 import subprocess
 import sys
 from collections.abc import Callable
+from functools import cache
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
@@ -17,11 +22,15 @@ from torch import Tensor
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TOKENS = 2, 2048, 16  # sequences, their length, and heads
 WIDTH = 2048
-DTYPE = getattr(torch, os.environ.get("PASSES_DTYPE", "bfloat16"))
+DTYPE = torch.bfloat16
+os.environ |= {"CCE_AUTOTUNE": "1", "FLA_CACHE_RESULTS": "0"}  # or else their kernels are not tuned in each process
+
+_leaves: list[Tensor] = []  # of the pass that is running
 
 
 def _random(*shape: int, scale: float = 1.0) -> Tensor:
-    return (scale * torch.randn(shape, device=DEVICE, dtype=DTYPE)).requires_grad_()
+    _leaves.append((scale * torch.randn(shape, device=DEVICE, dtype=DTYPE)).requires_grad_())
+    return _leaves[-1]
 
 
 def _qkv(size: int = 128) -> list[Tensor]:
@@ -33,7 +42,9 @@ def _decay(*size: int) -> Tensor:
 
 
 def _layer(name: str, *args: Any, **keywords: Any) -> Any:
-    return resolve_name(f"fla.modules:{name}")(*args, **keywords).to(DEVICE, DTYPE)
+    layer = resolve_name(f"fla.modules:{name}")(*args, **keywords).to(DEVICE, DTYPE)
+    _leaves.extend(layer.parameters())
+    return layer
 
 
 def _weights(*shape: int) -> Tensor:
@@ -63,14 +74,14 @@ def _state_space() -> Any:
 def _int4(m: int) -> Any:
     resolve_name("gemlite:reset_config")()  # or it would take a config that it ships, and tune nothing
     size = 2 * WIDTH
-    nibbles, scales = torch.randint(16, (size, size), dtype=torch.uint8), torch.rand(size * size // 128, 1).to(DTYPE)
+    nibbles = torch.randint(16, (size, size), dtype=torch.uint8, device=DEVICE)
+    scales = torch.rand(size * size // 128, 1, dtype=DTYPE, device=DEVICE)
     packer = resolve_name("gemlite.helper:A16Wn")(device=DEVICE, dtype=DTYPE)
     layer = packer.from_weights(nibbles, scales / 64, torch.full_like(scales, 8), 4, 128)
     return layer(_random(m, size).detach())
 
 
 def _cross_entropy() -> Any:
-    os.environ["CCE_AUTOTUNE"] = "1"
     targets = torch.randint(16 * WIDTH, TOKENS[:2], device=DEVICE)
     loss = resolve_name("cut_cross_entropy:linear_cross_entropy")
     return loss(_random(*TOKENS[:2], WIDTH), _weights(16 * WIDTH, WIDTH), targets)
@@ -80,6 +91,26 @@ def _int8() -> Any:
     a, b = (torch.randint(-128, 128, (WIDTH, WIDTH), dtype=torch.int8, device=DEVICE) for _ in range(2))
     scales = (_random(WIDTH, scale=2**-8).detach() for _ in range(2))
     return resolve_name("torchao.prototype.quantized_training.int8_mm:scaled_int8_mm")(a, b.T, *scales)
+
+
+@cache
+def _tutorial(number: str, name: str) -> Any:
+    """Its file is run only as far as this name, since it goes on to run benchmarks."""
+    [path] = Path(os.environ["TRITON_TUTORIALS"]).glob(f"{number}-*.py")
+    statements, names = iter(ast.parse(path.read_bytes()).body), {"__name__": path.stem}
+    while name not in names:
+        exec(compile(ast.Module([next(statements)], []), path, "exec"), names)
+    return names[name]
+
+
+def _tutorial_attention() -> Any:
+    """This tutorial takes only float16, as does the next."""
+    return _tutorial("06", "attention")(*(_random(2, 16, 2048, 64).half() for _ in range(3)), True, 0.125, False)
+
+
+def _tutorial_groups() -> Any:
+    a, b = ([_weights(size, size).detach().half() for size in (1024, 512, 256, 128)] for _ in range(2))
+    return _tutorial("08", "group_gemm_fn")(a, b)[0]
 
 
 PASSES: dict[str, Callable[[], Any]] = {
@@ -104,29 +135,28 @@ PASSES: dict[str, Callable[[], Any]] = {
     "int4_batch": lambda: _int4(32),
     "cross_entropy": _cross_entropy,
     "int8": _int8,
+    "matmul": lambda: _tutorial("03", "matmul")(_random(2048, WIDTH), _weights(WIDTH, WIDTH)),
+    "attention": _tutorial_attention,
+    "groups": _tutorial_groups,
 }
-LIBRARIES = {
-    "fla": [*PASSES][:9],
-    "liger_kernel": ["dyt", "mlp", "moe"],
-    "mamba_ssm": ["state_space"],
-    "gemlite": ["int4_decoding", "int4_batch"],
-    "cut_cross_entropy": ["cross_entropy"],
-    "torchao": ["int8"],
-}
+REPLAYED = [*PASSES][:12]
 
 
-def run(name: str) -> None:
-    torch.manual_seed(0)
+def run(name: str, seed: int = 0) -> list[Tensor]:
+    """Gives the output and the gradients."""
+    torch.manual_seed(seed)
+    _leaves.clear()
+    y = result[0] if isinstance(result := PASSES[name](), tuple) else result
     try:
-        y = result[0] if isinstance(result := PASSES[name](), tuple) else result
         if y.requires_grad:
             y.backward(torch.randn_like(y))
     except RuntimeError as error:  # a library refuses some of its kernels on some versions of Triton
         print(f"{name} stopped: {error}")
+    return [y.detach(), *(leaf.grad for leaf in _leaves if leaf.grad is not None)]
 
 
 def main(words: list[str]) -> None:
-    names = [word for word in words if word != "--parallel"] or LIBRARIES["fla"] + LIBRARIES["liger_kernel"]
+    names = [word for word in words if word != "--parallel"] or REPLAYED
     if "--parallel" in words:
         processes = [subprocess.Popen([sys.executable, "-m", __spec__.name, name]) for name in names]
         raise SystemExit(any([process.wait() for process in processes]))  # noqa: C419 (each is waited for)
