@@ -107,6 +107,16 @@ def summed(x, y, n, BLOCK: tl.constexpr, FAULT: tl.constexpr = ""):
 
 
 @triton.jit
+def weighted_sum(x, weights, y, n, BLOCK: tl.constexpr):
+    """Only one of its loads is masked, so a BLOCK over n multiplies what follows the weights by zero."""
+    places = tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for first in range(0, n, BLOCK):
+        total += tl.load(x + first + places, first + places < n, 0.0) * tl.load(weights + first + places)
+    tl.store(y, tl.sum(total))
+
+
+@triton.jit
 def scaled_and_summed(x, y, sums, n, BLOCK: tl.constexpr, FAULT: tl.constexpr = ""):
     scale(x, y, n, 2.0, BLOCK, FAULT)
     summed(x, sums, n, BLOCK, "")

@@ -73,6 +73,11 @@ class Arena:
         changed = [differences(self.after[name], before).any() for name, before in self.before.items()]
         return [name for name, yes in zip(self.before, changed and torch.stack(changed).tolist(), strict=True) if yes]
 
+    def clear_guards(self) -> None:
+        """Until the next `restore`."""
+        for guard in self._guards:
+            guard.zero_()
+
     def overrun(self, arguments_too: bool = True) -> bool:
         guards = [guard for buffer in self._allocations for guard in (buffer[:GUARD], buffer[-GUARD:])]
         guards += self._guards if arguments_too else []

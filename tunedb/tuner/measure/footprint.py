@@ -14,6 +14,8 @@ NOISE_LAUNCHES, NOISE_MARGIN = 6, 3  # so many more launches size the noise, and
 MAX_NOISE = 1 / 8  # the order of a sum explains no more than this
 OTHER_EXTENT = 1 / 16  # where only changed elements can be counted, a smaller difference of counts may be chance
 
+STRAYS = "reads outside its arguments, and gives NaN if that memory holds any"
+
 Launch = Callable[[Callable[[], None]], AbstractContextManager[object]]  # of what to do just before the kernel runs
 Kind = Literal["same", "zeros", "shorter", "longer", "layout", "different", "unsteady"]
 
@@ -25,6 +27,7 @@ class Written(NamedTuple):
     extent: Tensor
     is_read: bool = True
     noise: float = 0.0  # the largest error between two launches
+    strays: bool = False  # whether it has NaN that came from outside the arguments
 
 
 Footprint = Mapping[str, Written]
@@ -63,7 +66,8 @@ class Observer:
                 return None
             self._outputs.update(arena.written())
             contents = {n: t.clone() for n, t in arena.after.items() if n in self._outputs and n not in self._ignored}
-        return self._with_noise(launch, {name: self._probed(launch, name, contents) for name in contents})
+        footprint = {name: self._probed(launch, name, contents) for name in contents}
+        return self._with_noise(launch, self._with_strays(launch, footprint))
 
     def untouched(self, name: str) -> Written:
         before = self._arena.before[name]
@@ -105,6 +109,15 @@ class Observer:
             is_read = torch.stack([(poisoned & changed[0] & ~content.isnan()).any(), *spread]).any()
             return Written(content, changed[0] | ~poisoned, bool(is_read))
 
+    def _with_strays(self, launch: Launch, footprint: dict[str, Written]) -> dict[str, Written]:
+        """The guard bands hold NaN. An unmasked load brings that into a sum, even if it is multiplied by zero."""
+        lost = {name: written.content.isnan() for name, written in footprint.items() if name in self._floats}
+        if not any(places.any() for places in lost.values()):
+            return footprint
+        with launch(self._arena.clear_guards):
+            healed = [name for name, places in lost.items() if (places & ~self._arena.after[name].isnan()).any()]
+        return footprint | {name: footprint[name]._replace(strays=True) for name in healed}
+
     def _with_noise(self, launch: Launch, footprint: dict[str, Written]) -> Footprint:
         for _ in range(NOISE_LAUNCHES if footprint else 0):
             with launch(lambda: None):
@@ -124,6 +137,9 @@ def noisy_limit(tolerance: float, ours: Written, theirs: Written) -> float:
 
 
 def compare(ours: Written, theirs: Written, limit: float) -> Finding:
+    if ours.strays != theirs.strays:  # as with a dropped tail, no majority makes that right
+        who = "it" if ours.strays else "the config that it is compared with"
+        return Finding("shorter" if ours.strays else "longer", detail=f"{who} {STRAYS}")
     if ours.noise > limit:
         return Finding("unsteady", ours.noise, f"it differs by {ours.noise:.3g} from launch to launch")
     if theirs.noise > limit:

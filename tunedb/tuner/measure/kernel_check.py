@@ -14,7 +14,7 @@ from ...runtime.dropin.call import KernelCall
 from ...runtime.dropin.tensors import holds_addresses
 from .arena import Arena, differences
 from .case import BadReference, Consensus
-from .footprint import Finding, Footprint, Observer, Written, compare, noisy_limit
+from .footprint import STRAYS, Finding, Footprint, Observer, Written, compare, noisy_limit
 from .judge import STEPS, Judge, kernel_tolerance, widened
 from .outcome import Outcome, failed
 
@@ -84,17 +84,20 @@ class KernelCheck:
         if self._call.checking.reference:
             return Check("reference")
         left_out = dict(consensus.left_out)
-        written = [name for name, found in (self._footprint(consensus.leader) or {}).items() if found.extent.any()]
+        footprint = self._footprint(consensus.leader) or {}
+        written = [name for name, found in footprint.items() if found.extent.any()]
+        strayed = [name for name, found in footprint.items() if found.strays]
         doubts = [f"{name} {_LEFT_OUT[reason]}" for name, reason in left_out.items()]
         doubts += [
             f"only some configs write the zeros of {name}, so it must start as zeros" for name in self._skipped_zeros
         ]
+        doubts += [f"for {name}, each config that passed {STRAYS}" for name in strayed]
         doubts += filter(None, [consensus.split])
         if tables := [name for name, tensor in self._arena.before.items() if holds_addresses(tensor)]:
             doubts.append(f"what it writes through the pointers in {', '.join(tables)} cannot be seen")
         elif not written and not left_out:
             doubts.append("it writes into none of the arguments that are compared")
-        is_checked = {*written} - {*left_out} and "tie" not in left_out.values()
+        is_checked = {*written} - {*left_out, *strayed} and "tie" not in left_out.values()
         return Check("agreement" if is_checked else "unchecked", "; ".join(doubts))
 
     def _footprint(self, candidate: Candidate) -> Footprint | None:
