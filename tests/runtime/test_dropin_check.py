@@ -19,6 +19,7 @@ from plain_kernels import (
     summed,
     through_pointers,
     vectors,
+    weighted_sum,
 )
 
 import tunedb
@@ -105,6 +106,32 @@ def test_a_dropped_tail_is_rejected_even_in_the_majority(tuning, db, faults, sta
     y = {"zeros": y, "noise": torch.randn_like(y), "the result": 2 * x, "integers": y.int()}[start]
     tunedb.autotune(faulty(*faults), ["n"])(scale)[blocks(128)](x, y, 128)
     assert (failures(db), y.tolist()) == ({"half": "wrong"}, (2 * x).tolist())
+
+
+def sum_of_48(sizes):
+    x, weights, y = (torch.ones(n, device=DEVICE) for n in (48, 48, 1))
+    tunedb.autotune(configs(*sizes), ["n"])(weighted_sum)[(1,)](x, weights, y, 48)
+
+
+@pytest.mark.parametrize("sizes", [(32, 64, 128, 16), (16, 32, 64), (64, 16)])
+def test_a_config_that_reads_outside_its_arguments_is_rejected_even_in_the_majority(tuning, db, sizes):
+    sum_of_48(sizes)
+    reasons = [row["reason"] for row in query(db, "SELECT reason FROM timings WHERE failure NOT NULL")]
+    assert reasons == ["y: it reads outside its arguments, and gives NaN if that memory holds any"] * (len(sizes) - 1)
+    assert (listed(db)["config"]["BLOCK"], listed(db)["check"]) == (16, "agreement")
+
+
+def test_configs_that_all_read_outside_their_arguments_are_unchecked(tuning, db, caplog):
+    sum_of_48((32, 64))
+    assert "is unchecked: for y, each config that passed reads outside its arguments" in caplog.text
+    assert not failures(db)
+
+
+def test_a_nan_among_the_inputs_is_no_read_outside_them(tuning, db):
+    x, y = vectors(64)
+    x[5] = torch.nan
+    tunedb.autotune(configs(16, 32), ["n"])(scale)[blocks(64)](x, y, 64)
+    assert (failures(db), listed(db)["check"], listed(db)["doubts"]) == ({}, "agreement", None)
 
 
 def test_a_reference_finds_a_dropped_tail_in_an_output_that_holds_the_result(tuning, db):
@@ -267,3 +294,16 @@ def test_two_configs_within_noise_give_one_winner_every_time(tmp_path, cheaper):
         kernel[lambda meta: seen.update(meta) or (1,)](*vectors(16), 16)
         winners.add(kernel.best_config.kwargs["BLOCK"])
     assert (winners, counts()) == ({16}, {"exact": 10, "benchmarks": 30})
+
+
+@pytest.mark.parametrize("slower", [(1.02, 1.02, 3), (0.8, 1.1, 1.4)])
+def test_disturbed_samples_do_not_tie_a_slower_config_with_the_fastest(tuning, slower):
+    seen, samples = {}, {64: itertools.repeat(2), 16: itertools.cycle(slower), 32: itertools.repeat(1)}
+
+    def do_bench(call, quantiles):
+        call()
+        return [next(samples[seen["BLOCK"]])] * 3
+
+    kernel = tunedb.autotune(configs(64, 16, 32), ["n"], do_bench=do_bench)(scale)
+    kernel[lambda meta: seen.update(meta) or (1,)](*vectors(16), 16)
+    assert kernel.best_config.kwargs["BLOCK"] == 32

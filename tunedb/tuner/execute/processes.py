@@ -14,6 +14,7 @@ import sys
 import tempfile
 import threading
 import warnings
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -116,6 +117,7 @@ class Child(Generic[Server]):
     def __init__(self, forks: ForkServer, make: Callable[[], Server], *, compiles: bool = False) -> None:
         self._forks = forks
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the child)
+        weakref.finalize(self, self._output.close)  # a pool leaves its children to end with the server
         ours, theirs = socket.socketpair()
         with theirs:
             self._pid = forks.ask(compiles, [theirs.fileno(), self._output.fileno()])

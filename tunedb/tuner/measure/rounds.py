@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from statistics import median, quantiles
+from statistics import quantiles
 from typing import NamedTuple
 
 from ...core.records import Candidate, Measurement
@@ -16,6 +16,7 @@ CONTENDER = 1.25  # a short look is never so far off that a candidate slower tha
 ROUNDS = 8
 BRIEF_ROUNDS = 2
 LONG_ROUNDS = 3  # where each sample is itself the median of many, as a `do_bench`'s is
+BEHIND = 1.03
 DOUBTFUL, REST = 1.02, 3  # see `_too_noisy`; and how many times its own length the GPU then rests after a sample
 
 
@@ -72,8 +73,10 @@ def _finalists(
 
 
 def _first_tied(order: Sequence[Candidate], outcomes: Mapping[Candidate, Outcome]) -> Candidate | None:
+    """However noisy the clock, one that is clearly behind does not tie."""
     best = min(outcomes.values(), key=time_of)
-    return next((candidate for candidate in order if within_noise(outcomes[candidate], best)), None)
+    close = (candidate for candidate in order if time_of(outcomes[candidate]) <= BEHIND * time_of(best))
+    return next((candidate for candidate in close if within_noise(outcomes[candidate], best)), None)
 
 
 def _lucky(
@@ -118,5 +121,7 @@ def _rounds(
 
 
 def _summarised(outcome: Outcome, samples: list[float]) -> Outcome:
-    low, _, high = quantiles(samples)
-    return outcome._replace(time_us=median(samples), spread_us=high - low, samples=len(samples))
+    """The quartiles of three samples are their ends, and one disturbed sample would then tie it with any other."""
+    low, middle, high = quantiles(samples)
+    spread = high - low if len(samples) > LONG_ROUNDS else 2 * min(high - middle, middle - low)
+    return outcome._replace(time_us=middle, spread_us=spread, samples=len(samples))
