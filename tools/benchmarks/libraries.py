@@ -50,20 +50,20 @@ def libraries(folder: Path) -> None:
         speeds, checks = zip(*threads.map(partial(_rows, folder), chosen), strict=True)
     print_table(["library", "tuned", "worst", "empty database", "worst", "in float16", "worst"], [*speeds], 1)
     columns = ["calls", "unchecked", "configs rejected", "right ones", "faults seeded", "crowned", "in silence"]
-    print_table(["library", *columns, "the pass went wrong"], [*checks], 1)
+    print_table(["library", *columns, "the passes moved by"], [*checks], 1)
 
 
 def _rows(folder: Path, library: str) -> tuple[list[Any], list[Any]]:
     stock, empty, tuned = (_side(folder, library, side) for side in SIDES)
     races = [(stock[dtype], ours[dtype]) for ours, dtype in ((tuned, "bf16"), (empty, "bf16"), (tuned, "fp16"))]
     gains = [[theirs[name] / ours[name] for name in ours] for theirs, ours in races]
-    results, (rejected, (seeded, won, is_wrong)) = listing(Catalog(folder / f"{library}.db")), tuned["audit"]
+    results, (rejected, (seeded, won, error)) = listing(Catalog(folder / f"{library}.db")), tuned["audit"]
     print(library, "in µs:", races, *(line for line, _ in (*rejected, *won)), sep="\n", flush=True)
     counts = [len(results), sum(result.check == "unchecked" for result in results)]
     counts += [len(rejected), sum(not wrong for _, wrong in rejected)]
     counts += [seeded, len(won), sum(not warned for _, warned in won)]
     speeds = [f"{figure(gain):.3f}x" for gain in gains for figure in (geometric_mean, min)]
-    return [library, *speeds], [library, *counts, "yes" if is_wrong else "no"]
+    return [library, *speeds], [library, *counts, f"{error:.1%}"]
 
 
 def _side(folder: Path, library: str, side: str) -> Any:

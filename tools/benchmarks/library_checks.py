@@ -20,7 +20,7 @@ from tunedb.runtime.dropin.identity import candidates_of
 
 from .library_passes import run
 
-WRONG = 0.02  # of a tensor's norm; another order of rounding moves a pass by less
+WRONG = 0.05  # of a tensor's norm; another order of rounding moves a pass by less
 RIVALS = 2  # of a seeded fault
 
 
@@ -52,19 +52,19 @@ class Audit:
                 found.append((f"{tuning.problem} {row.candidate}: {row.reason}; moves by {error:.3g}", error > WRONG))
         return found
 
-    def seeded(self, db: Path) -> tuple[int, list[tuple[str, bool]], bool]:
+    def seeded(self, db: Path) -> tuple[int, list[tuple[str, bool]], float]:
         """Tunes anew, while each kernel's first config runs only half of its programs, and so is the fastest too.
 
-        Gives the number of calls; those that it won, each with whether there was a warning; and if a pass went wrong.
+        Gives the count of calls, those that it won (each with whether it warned), and how far the passes moved.
         """
         right = self._results()
         tunedb.configure(db=db)
         for kernel in self._offered:
             kernel.prune_configs = partial(self._with_a_fault, kernel, kernel.prune_configs)
             kernel._run, kernel._do_bench = partial(self._launch, kernel._run), None
-        is_wrong, results = self._error(right) > WRONG, listing(Catalog(db))
+        error, results = self._error(right), listing(Catalog(db))
         won = [(f"{r.op} {r.shape}", bool(r.doubts)) for r in results if r.config in self._faults[plain_name(r.op)]]
-        return len(results), won, is_wrong
+        return len(results), won, error
 
     def _with_a_fault(self, kernel: Any, prune: Callable[..., list[Any]], keywords: dict[str, Any]) -> list[Any]:
         configs = [copy.copy(config) for config in prune(keywords)[: 1 + RIVALS]]

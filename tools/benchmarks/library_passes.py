@@ -71,14 +71,19 @@ def _state_space() -> Any:
     return scan(x, steps, decay, b, c, min(256, TOKENS[1] // 2), D=_random(TOKENS[2]).float(), dt_softplus=True)
 
 
-def _int4(m: int) -> Any:
+@cache
+def _int4_layer(dtype: torch.dtype) -> Any:
     resolve_name("gemlite:reset_config")()  # or it would take a config that it ships, and tune nothing
     size = 2 * WIDTH
     nibbles = torch.randint(16, (size, size), dtype=torch.uint8, device=DEVICE)
-    scales = torch.rand(size * size // 128, 1, dtype=DTYPE, device=DEVICE)
-    packer = resolve_name("gemlite.helper:A16Wn")(device=DEVICE, dtype=DTYPE)
-    layer = packer.from_weights(nibbles, scales / 64, torch.full_like(scales, 8), 4, 128)
-    return layer(_random(m, size).detach())
+    scales = torch.rand(size * size // 128, 1, dtype=dtype, device=DEVICE)
+    packer = resolve_name("gemlite.helper:A16Wn")(device=DEVICE, dtype=dtype)
+    return packer.from_weights(nibbles, scales / 64, torch.full_like(scales, 8), 4, 128)
+
+
+def _int4(m: int) -> Any:
+    x = _random(m, 2 * WIDTH).detach()
+    return _int4_layer(DTYPE)(x)
 
 
 def _cross_entropy() -> Any:
