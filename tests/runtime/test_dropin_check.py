@@ -298,7 +298,7 @@ def test_two_configs_within_noise_give_one_winner_every_time(tmp_path, cheaper):
 
 @pytest.mark.parametrize("slower", [(1.02, 1.02, 3), (0.8, 1.1, 1.4)])
 def test_disturbed_samples_do_not_tie_a_slower_config_with_the_fastest(tuning, slower):
-    seen, samples = {}, {64: itertools.repeat(2), 16: itertools.cycle(slower), 32: itertools.repeat(1)}
+    seen, samples = {}, {64: itertools.repeat(20), 16: itertools.cycle(slower), 32: itertools.repeat(1)}
 
     def do_bench(call, quantiles):
         call()
