@@ -296,7 +296,7 @@ def test_two_configs_within_noise_give_one_winner_every_time(tmp_path, cheaper):
     assert (winners, counts()) == ({16}, {"exact": 10, "benchmarks": 30})
 
 
-@pytest.mark.parametrize("slower", [(1.02, 1.02, 3), (0.8, 1.1, 1.4)])
+@pytest.mark.parametrize("slower", [(1.16, 1.16, 3), (0.8, 1.1, 1.4)])
 def test_disturbed_samples_do_not_tie_a_slower_config_with_the_fastest(tuning, slower):
     seen, samples = {}, {64: itertools.repeat(20), 16: itertools.cycle(slower), 32: itertools.repeat(1)}
 

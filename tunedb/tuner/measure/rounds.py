@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from math import inf
 from statistics import quantiles
 from typing import NamedTuple
 
@@ -16,8 +17,10 @@ CONTENDER = 1.25  # a short look is never so far off that a candidate slower tha
 ROUNDS = 8
 BRIEF_ROUNDS = 2
 LONG_ROUNDS = 3  # where each sample is itself the median of many, as a `do_bench`'s is
-BEHIND = 1.03
 DOUBTFUL, REST = 1.02, 3  # see `_too_noisy`; and how many times its own length the GPU then rests after a sample
+REMATCHES, BEHIND = 4, 1.04  # for a tie that is open; and how far behind one is in no tie, however noisy the clock
+
+Samples = dict[Candidate, list[float]]
 
 
 class Entry(NamedTuple):
@@ -51,9 +54,14 @@ def final(
             outcome = client.attempt(Worker.admit, candidate, consensus, time_of(screened[candidate]), stressed)
             (rejected if outcome.failure else admitted)[candidate] = outcome
         else:
-            timed, failure = _rounds(client, {c: admitted[c] for c in finalists}, BRIEF_ROUNDS if brief else rounds, 0)
-            if not failure and ((noisy := _too_noisy(default, timed)) or _nearly_tied(preferred, timed)):
-                timed, failure = _rounds(client, timed, rounds, rest=REST * noisy)
+            samples: Samples = {c: [] for c in finalists}
+            timed, failure = _rounds(client, admitted, samples, BRIEF_ROUNDS if brief else rounds)
+            if not failure and _too_noisy(default, timed):
+                samples = {c: [] for c in finalists}
+                timed, failure = _rounds(client, admitted, samples, rounds, REST)
+            for _ in range(REMATCHES):
+                if not failure and _is_open(preferred, timed):
+                    timed, failure = _rounds(client, admitted, samples, rounds)
             if not failure:
                 return rejected | timed, _lucky(preferred, timed, default)
             rejected |= failure
@@ -72,10 +80,11 @@ def _finalists(
     return [c for c in dict.fromkeys([default, *entrants]) if c is not None and c in screened]
 
 
-def _first_tied(order: Sequence[Candidate], outcomes: Mapping[Candidate, Outcome]) -> Candidate | None:
-    """However noisy the clock, one that is clearly behind does not tie."""
+def _first_tied(
+    order: Sequence[Candidate], outcomes: Mapping[Candidate, Outcome], behind: float = BEHIND
+) -> Candidate | None:
     best = min(outcomes.values(), key=time_of)
-    close = (candidate for candidate in order if time_of(outcomes[candidate]) <= BEHIND * time_of(best))
+    close = (candidate for candidate in order if time_of(outcomes[candidate]) <= behind * time_of(best))
     return next((candidate for candidate in close if within_noise(outcomes[candidate], best)), None)
 
 
@@ -90,10 +99,10 @@ def _lucky(
     return [c for c, outcome in outcomes.items() if c != winner and time_of(outcome) <= time_of(outcomes[winner])]
 
 
-def _nearly_tied(order: Sequence[Candidate], outcomes: Mapping[Candidate, Outcome]) -> bool:
-    """Whether twice the noise would give another winner. Bad luck seldom strikes twice."""
+def _is_open(order: Sequence[Candidate], outcomes: Mapping[Candidate, Outcome]) -> bool:
+    """Whether another would win with twice the noise, or if noise excused little. One bad sample can do either."""
     noisier = {c: outcome._replace(spread_us=2 * (outcome.spread_us or 0)) for c, outcome in outcomes.items()}
-    return _first_tied(order, noisier) != _first_tied(order, outcomes)
+    return _first_tied(order, noisier, inf) != _first_tied(order, outcomes, DOUBTFUL)
 
 
 def _too_noisy(default: Candidate | None, outcomes: Mapping[Candidate, Outcome]) -> bool:
@@ -105,10 +114,9 @@ def _too_noisy(default: Candidate | None, outcomes: Mapping[Candidate, Outcome])
 
 
 def _rounds(
-    client: Client, finalists: Mapping[Candidate, Outcome], rounds: int, rest: float
+    client: Client, admitted: Mapping[Candidate, Outcome], samples: Samples, rounds: int, rest: float = 0
 ) -> tuple[dict[Candidate, Outcome], dict[Candidate, Outcome]]:
-    """Their times, or one's failure. The order alternates, so that a drifting clock treats all alike."""
-    samples: dict[Candidate, list[float]] = {candidate: [] for candidate in finalists}
+    """Adds to the samples. Gives the times, or one's failure. The order alternates, so that a drifting clock treats all alike."""
     for turn in range(rounds):
         for candidate in reversed(samples) if turn % 2 else samples:
             started = time.monotonic()
@@ -117,11 +125,9 @@ def _rounds(
                 return {}, {candidate: result}
             samples[candidate] += result
             time.sleep(rest * (time.monotonic() - started))
-    return {c: _summarised(finalists[c], samples[c]) for c in finalists}, {}
+    return {c: _summarised(admitted[c], samples[c]) for c in samples}, {}
 
 
 def _summarised(outcome: Outcome, samples: list[float]) -> Outcome:
-    """The quartiles of three samples are their ends, and one disturbed sample would then tie it with any other."""
     low, middle, high = quantiles(samples)
-    spread = high - low if len(samples) > LONG_ROUNDS else 2 * min(high - middle, middle - low)
-    return outcome._replace(time_us=middle, spread_us=spread, samples=len(samples))
+    return outcome._replace(time_us=middle, spread_us=high - low, samples=len(samples))
