@@ -1,15 +1,21 @@
 """Which parts of a graph are taken for our ops. The graphs are Inductor's own, and are run without being compiled."""
 
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
+from helpers import H100, store
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor import compile_fx, config
 from torch._inductor.virtualized import V
 
-from tunedb.integrations.inductor import adapter
+import tunedb
+from tunedb.core import registry
+from tunedb.core.records import Candidate
+from tunedb.core.shapes import problem_of
+from tunedb.integrations.inductor import adapter, graph_pass
 from tunedb.integrations.inductor.fusions import fusions_of
 
 pytestmark = pytest.mark.torch
@@ -131,3 +137,22 @@ def test_a_model_that_accelerate_does_not_know_gets_our_ops(family, expected):
     model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(family, **sizes)).eval()
     found = swapped(lambda ids: model(ids)[0], torch.randint(1, 50, (2, 6)))
     assert Counter(op for op, *_ in calls(found) if "norm" not in op) == expected
+
+
+@pytest.mark.parametrize(
+    ("epilogue", "winner", "is_swapped"),
+    [
+        ("bias=true,activation=gelu_tanh", "cublaslt", True),
+        ("bias=true,activation=gelu_tanh", "cublas_triton", False),
+        ("bias=true,activation=relu,residual=true", "cublaslt", False),
+        ("residual=true", "cublaslt", False),
+    ],
+)
+def test_the_vendors_epilogue_is_swapped_in_where_it_saves_a_kernel(db, monkeypatch, epilogue, winner, is_swapped):
+    op, where = registry.load("linear"), f"M=512,N=4608,K=1152,dtype=bfloat16,{epilogue}"
+    times = {Candidate("cublas"): 2.0, Candidate(winner): 1.0}
+    store(db, where, times, spec=op.spec, sources={name: op.source(name) for name in op.backends})
+    tunedb.configure(db=db)
+    monkeypatch.setattr(graph_pass.devices, "target_of", lambda device: H100)
+    fusion = SimpleNamespace(device=torch.device("cuda", 0), traits={})
+    assert graph_pass._is_predicted_ahead(fusion, problem_of(op.spec, where)) == is_swapped

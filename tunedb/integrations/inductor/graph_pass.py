@@ -23,7 +23,7 @@ from .graphs import is_static
 log = logging.getLogger("tunedb")
 
 # Back ends of ours that launch what Inductor would. Its norms are far ahead of the vendor's, so only a race can tell.
-LIKE_INDUCTOR = {"cublas", "cublaslt", "cublas_triton", "torch", "sdpa", "sdpa_general"}
+LIKE_INDUCTOR = {"cublas", "cublas_triton", "torch", "sdpa", "sdpa_general"}
 PREDICTABLE = "linear", "gated_linear", "attention"
 
 
@@ -101,6 +101,8 @@ def _is_predicted_ahead(fusion: Fusion, problem: Problem | None) -> bool:
         return False
     offer = _our_offer(problem, fusion.device)
     backend, is_vendor = offer.candidate.backend, load(problem.op).spec.is_vendor(offer.candidate)
+    if backend == "cublaslt":  # it saves Inductor's kernel for the activation, unless a residual still needs one
+        return bool(problem["activation"] and not problem["residual"]) and offer.match != "default"
     if backend in LIKE_INDUCTOR or backend == f"sdpa_{fusion.traits.get('kernel')}":
         return False
     return rows.is_tuned(offer) or (not is_vendor and rows.is_sure(offer))
