@@ -225,3 +225,19 @@ def test_an_edited_kernel_is_compared_with_its_earlier_self_which_can_then_be_dr
     assert cli_json("prune", "--stale", "--db", db)["stale"]
     assert ops() == kept and len(kept) == 2
     assert "prune --stale" not in cli("doctor", "--db", db).stdout
+
+
+def test_a_program_that_is_stopped_while_it_tunes_says_so_and_blames_no_candidate(env, db, tmp_path):
+    command = program(
+        tmp_path,
+        """
+        import signal, tunedb
+        def stop(call, quantiles):
+            os.kill(os.getppid(), signal.SIGTERM)
+            time.sleep(30)
+        tunedb.autotune(configs(16, 32), ["n"], do_bench=stop)(scale)[blocks(50)](*vectors(50), 50)
+        """,
+    )
+    done = cli("tune", "--db", db, "--", *command, env=env, expect=1, cold=True)
+    assert "interrupted; what was finished is saved" in done.stderr
+    assert not query(db, "SELECT * FROM measurements")

@@ -54,6 +54,7 @@ def tune_program(command: Sequence[str], patches: Sequence[str], options: Option
         raise TunedbError(f"{command[0]} ended with status {status or 0} and called nothing to tune{hint}")
     if complaint := unmatched(options.overrules, {result.op for result in report.results}):
         log.warning("%s", complaint)
+    report.interrupted |= status is None and any(result.backend is None for result in report.results)
     report.status, report.seconds = status or 0, time.monotonic() - started
     return report
 
