@@ -116,7 +116,7 @@ def _too_noisy(default: Candidate | None, outcomes: Mapping[Candidate, Outcome])
 def _rounds(
     client: Client, admitted: Mapping[Candidate, Outcome], samples: Samples, rounds: int, rest: float = 0
 ) -> tuple[dict[Candidate, Outcome], dict[Candidate, Outcome]]:
-    """Adds to the samples. Gives the times, or one's failure. The order alternates, so that a drifting clock treats all alike."""
+    """Adds to the samples, and gives the times or one's failure. The order alternates, as the clock may drift."""
     for turn in range(rounds):
         for candidate in reversed(samples) if turn % 2 else samples:
             started = time.monotonic()
