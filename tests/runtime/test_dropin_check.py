@@ -23,6 +23,7 @@ from plain_kernels import (
 )
 
 import tunedb
+from tunedb.tuner.measure import rounds
 
 pytestmark = marks
 
@@ -279,8 +280,14 @@ def test_an_argument_to_ignore_must_exist(tuning, caplog):
     assert "no z to ignore; its tensors are x, y" in caplog.text
 
 
+@pytest.fixture
+def few_rounds(monkeypatch):
+    """As many as a kernel with its own `do_bench` gets on a GPU."""
+    monkeypatch.setattr(rounds, "ROUNDS", rounds.LONG_ROUNDS)
+
+
 @pytest.mark.parametrize("cheaper", [16, 32])
-def test_two_configs_within_noise_give_one_winner_every_time(tmp_path, cheaper):
+def test_two_configs_within_noise_give_one_winner_every_time(tmp_path, few_rounds, cheaper):
     rng, winners, seen = random.Random(cheaper), set(), {}
 
     def do_bench(call, quantiles):
@@ -297,7 +304,7 @@ def test_two_configs_within_noise_give_one_winner_every_time(tmp_path, cheaper):
 
 
 @pytest.mark.parametrize("slower", [(1.16, 1.16, 3), (0.8, 1.1, 1.4)])
-def test_disturbed_samples_do_not_tie_a_slower_config_with_the_fastest(tuning, slower):
+def test_disturbed_samples_do_not_tie_a_slower_config_with_the_fastest(tuning, few_rounds, slower):
     seen, samples = {}, {64: itertools.repeat(20), 16: itertools.cycle(slower), 32: itertools.repeat(1)}
 
     def do_bench(call, quantiles):
