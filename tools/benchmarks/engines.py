@@ -21,9 +21,7 @@ from tunedb.integrations.engines.shipped import nearest, plain
 from tunedb.runtime import devices
 from tunedb.runtime.op import load
 from tunedb.sharing.exporting import export
-from tunedb.tuner.execute.compile_pool import CompilePool
-from tunedb.tuner.execute.modules import modules_of
-from tunedb.tuner.execute.processes import ForkServer
+from tunedb.tuner.execute.compile_pool import compile_all
 from tunedb.tuner.measure.op_case import OpCase
 
 from .races import Shape, forced, race
@@ -66,12 +64,7 @@ def compile_every_config(shapes: list[Any]) -> None:
     """So that a budget goes to timing alone, however many cores there are."""
     problems = (problem_of(_op(shape).spec, shape | {"M": m}) for shape in shapes for m in BATCHES)
     cases, target = [*map(OpCase, problems)], devices.target_of(devices.pick(None))
-    with ForkServer() as forks, CompilePool(forks, modules_of(cases), target) as pool:
-        for case in cases:
-            pool.submit(case, case.candidates(target))
-        for case in cases:
-            for candidate in case.candidates(target):
-                pool.failure(case, candidate)
+    compile_all([(case, candidate) for case in cases for candidate in case.candidates(target)], target)
 
 
 def _op(shape: Shape) -> Any:

@@ -20,9 +20,7 @@ from ..runtime.triton_adapter import Binary
 from ..workloads import replay_folder
 from ..workloads import workload as workloads
 from ..workloads.models import Serving
-from .execute.compile_pool import CompilePool
-from .execute.modules import modules_of
-from .execute.processes import ForkServer
+from .execute.compile_pool import compile_all
 from .measure.case import Case
 from .measure.op_case import OpCase, tensors
 from .measure.replay_case import cases_of
@@ -166,9 +164,5 @@ def _prepare(cases: Sequence[Case], target: Target, catalog: Catalog, use: Use) 
     planned = binaries_after(lambda case, candidate: case.binaries(candidate, target))
     missing = [user for binary, user in planned.items() if not binary.is_compiled()]
     if len(missing) > IN_PROCESS:
-        with ForkServer() as forks, CompilePool(forks, modules_of(case for case, _ in missing), target) as pool:
-            for case, candidate in missing:
-                pool.submit(case, [candidate])
-            for case, candidate in missing:
-                pool.failure(case, candidate)
+        compile_all(missing, target)
     return {"binaries": len(binaries_after(use)), "compiled": len(missing)}

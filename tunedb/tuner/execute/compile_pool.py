@@ -3,7 +3,7 @@
 import os
 import threading
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from functools import partial
 from typing import Self
@@ -13,7 +13,7 @@ from ...core.records import Candidate, Target
 from ...runtime.triton_adapter import Binary
 from ..measure.case import Case
 from ..measure.outcome import Outcome, failed
-from .modules import Modules, import_modules
+from .modules import Modules, import_modules, modules_of
 from .processes import Child, ForkServer, Lost
 
 TIMEOUT_S = 300.0
@@ -119,3 +119,12 @@ class CompilePool:
         except Lost as lost:
             self._local.child = None
             return failed("compile", str(lost))
+
+
+def compile_all(wanted: Sequence[tuple[Case, Candidate]], target: Target) -> None:
+    """On every core, into Triton's cache. Whoever launches one that does not compile meets its error."""
+    with ForkServer() as forks, CompilePool(forks, modules_of(case for case, _ in wanted), target) as pool:
+        for case, candidate in wanted:
+            pool.submit(case, [candidate])
+        for case, candidate in wanted:
+            pool.failure(case, candidate)
