@@ -54,14 +54,7 @@ def final(
             outcome = client.attempt(Worker.admit, candidate, consensus, time_of(screened[candidate]), stressed)
             (rejected if outcome.failure else admitted)[candidate] = outcome
         else:
-            samples: Samples = {c: [] for c in finalists}
-            timed, failure = _rounds(client, admitted, samples, BRIEF_ROUNDS if brief else rounds)
-            if not failure and _too_noisy(default, timed):
-                samples = {c: [] for c in finalists}
-                timed, failure = _rounds(client, admitted, samples, rounds, REST)
-            for _ in range(REMATCHES):
-                if not failure and _is_open(preferred, timed):
-                    timed, failure = _rounds(client, admitted, samples, rounds)
+            timed, failure = _race(client, {c: admitted[c] for c in finalists}, default, preferred, brief, rounds)
             if not failure:
                 return rejected | timed, _lucky(preferred, timed, default)
             rejected |= failure
@@ -78,6 +71,27 @@ def _finalists(
     best_of_backend = {m.candidate.backend: m.candidate for m in reversed(ranked)}
     entrants = [*stored[:1], *leaders[:1]] if brief else [*stored[:FINALISTS], *leaders, *best_of_backend.values()]
     return [c for c in dict.fromkeys([default, *entrants]) if c is not None and c in screened]
+
+
+def _race(
+    client: Client,
+    finalists: Mapping[Candidate, Outcome],
+    default: Candidate | None,
+    order: Sequence[Candidate],
+    brief: bool,
+    rounds: int,
+) -> tuple[dict[Candidate, Outcome], dict[Candidate, Outcome]]:
+    """Their times, or one's failure. Where noise would decide, they are timed afresh with rests, or further."""
+    samples: Samples = {c: [] for c in finalists}
+    timed, failure = _rounds(client, finalists, samples, BRIEF_ROUNDS if brief else rounds)
+    if not failure and _too_noisy(default, timed):
+        samples = {c: [] for c in finalists}
+        timed, failure = _rounds(client, finalists, samples, rounds, REST)
+    for _ in range(REMATCHES):
+        if failure or not _is_open(order, timed):
+            break
+        timed, failure = _rounds(client, finalists, samples, rounds)
+    return timed, failure
 
 
 def _first_tied(
@@ -114,7 +128,7 @@ def _too_noisy(default: Candidate | None, outcomes: Mapping[Candidate, Outcome])
 
 
 def _rounds(
-    client: Client, admitted: Mapping[Candidate, Outcome], samples: Samples, rounds: int, rest: float = 0
+    client: Client, finalists: Mapping[Candidate, Outcome], samples: Samples, rounds: int, rest: float = 0
 ) -> tuple[dict[Candidate, Outcome], dict[Candidate, Outcome]]:
     """Adds to the samples, and gives the times or one's failure. The order alternates, as the clock may drift."""
     for turn in range(rounds):
@@ -125,7 +139,7 @@ def _rounds(
                 return {}, {candidate: result}
             samples[candidate] += result
             time.sleep(rest * (time.monotonic() - started))
-    return {c: _summarised(admitted[c], samples[c]) for c in samples}, {}
+    return {c: _summarised(finalists[c], samples[c]) for c in finalists}, {}
 
 
 def _summarised(outcome: Outcome, samples: list[float]) -> Outcome:
