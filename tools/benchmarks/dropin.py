@@ -1,8 +1,5 @@
 """`tunedb.autotune` against `triton.autotune`: a warm launch, and the first result of two public libraries."""
 
-import json
-import os
-import subprocess
 import sys
 from collections import Counter
 from functools import partial
@@ -18,6 +15,7 @@ from tunedb.report.tables import print_job
 from tunedb_kernels.gemm.tiles import multiply_tiles
 
 from . import stock
+from .processes import json_from
 from .results import print_table
 from .timers import host_us, interleaved
 
@@ -71,9 +69,7 @@ def _library(name: str, folder: Path) -> None:
         return [sys.executable, "-m", "tools.benchmarks.library_calls", name, keys, str(folder / f"{side}.pt")]
 
     def first_result(words: list[str], **variables: str) -> Any:
-        environment = os.environ | {"FLA_CACHE_RESULTS": "0"} | variables
-        done = subprocess.run(words, env=environment, stdout=subprocess.PIPE, text=True, check=True)
-        found = json.loads(done.stdout.splitlines()[-1])
+        found = json_from(words, FLA_CACHE_RESULTS="0", **variables)
         # A library may pass one kernel's winner to a plain kernel, which then compiles. A rerun finds that warm.
         again = found["compiles"] and "TRITON_CACHE_AUTOTUNING" not in variables
         return first_result(words, **variables) if again else found

@@ -5,7 +5,6 @@ Each side is a process. Several import their libraries at once, and they take tu
 
 import json
 import os
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -26,6 +25,7 @@ from tunedb.report.results import listing
 
 from . import library_passes
 from .library_checks import Audit
+from .processes import json_from, kept
 from .results import print_table
 
 REPEATS = 11
@@ -67,12 +67,8 @@ def _rows(folder: Path, library: str) -> tuple[list[Any], list[Any]]:
 
 
 def _side(folder: Path, library: str, side: str) -> Any:
-    """What the folder holds already is not run again."""
-    if not (file := folder / f"{library}.{side}.json").exists():
-        words = [sys.executable, "-m", __name__, str(folder), library, side]
-        done = subprocess.run(words, stdout=subprocess.PIPE, text=True, check=True)
-        file.write_text(done.stdout.splitlines()[-1])
-    return json.loads(file.read_text())
+    words = [sys.executable, "-m", __name__, str(folder), library, side]
+    return kept(folder / f"{library}.{side}.json", partial(json_from, words))
 
 
 def _measure(folder: Path, library: str, side: str) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -87,12 +87,11 @@ class Audit:
         return launch(halved, *args, **keywords)
 
     def _results(self) -> list[torch.Tensor]:
-        def each() -> Iterator[torch.Tensor]:
-            for name in self._passes:
-                run(name, seed=1)  # so that memory which a config leaves unwritten does not hold the right values
-                yield from (result.float() for result in run(name))
-
-        return [*each()]
+        results = []
+        for name in self._passes:
+            run(name, seed=1)  # so that memory which a config leaves unwritten does not hold the right values
+            results += [result.float() for result in run(name)]
+        return results
 
     def _error(self, right: Sequence[torch.Tensor]) -> float:
         errors = [(a - b).norm() / b.norm().clamp_min(1e-30) for a, b in zip(self._results(), right, strict=True)]

@@ -5,7 +5,6 @@ Several processes compile at once. Whatever uses the GPU, Inductor's own benchma
 
 import json
 import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -22,6 +21,7 @@ from tunedb.core import settings
 from tunedb.core.files import exclusively
 
 from .compiled_models import MODELS
+from .processes import json_from, kept
 from .results import print_table
 from .timers import Replay
 
@@ -71,20 +71,17 @@ def measure(folder: Path, runs: Iterable[Run]) -> dict[Run, dict[str, float]]:
     """What the folder holds already is not run again."""
 
     def result(run: Run) -> Any:
-        if not (file := folder / f"{'.'.join(run)}.json").exists():
-            file.write_text(_in_a_process(folder, run))
-        return json.loads(file.read_text())
+        return kept(folder / f"{'.'.join(run)}.json", lambda: _in_a_process(folder, run))
 
     with ThreadPoolExecutor(AT_ONCE) as threads:
         return dict(zip(listed := [*runs], threads.map(result, listed), strict=True))
 
 
-def _in_a_process(folder: Path, run: Run) -> str:
+def _in_a_process(folder: Path, run: Run) -> Any:
     with tempfile.TemporaryDirectory() as cache:
-        env = os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache, "TRITON_CACHE_DIR": f"{cache}/triton"}
+        env = {"TORCHINDUCTOR_CACHE_DIR": cache, "TRITON_CACHE_DIR": f"{cache}/triton"}
         env |= {"TUNEDB_DB": str(folder / "compiled.db")} if run[1] == "tuned" else {}
-        command = [sys.executable, "-m", __name__, str(folder), *run]
-        return subprocess.run(command, env=env, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()[-1]
+        return json_from([sys.executable, "-m", __name__, str(folder), *run], **env)
 
 
 def _one(folder: Path, name: str, side: str, size: str) -> dict[str, float]:

@@ -2,12 +2,12 @@
 
 import json
 import os
-import subprocess
 import sys
 import time
 from pathlib import Path
 from typing import Any
 
+from .processes import json_from
 from .results import print_table
 
 WEIGHTS = [(4096, 4096), (6144, 4096), (14336, 4096), (4096, 14336), (1024, 1024)]
@@ -16,11 +16,9 @@ SHAPES: list[dict[str, Any]] = [{"M": m, "N": n, "K": k, "dtype": "bfloat16"} fo
 
 def timed_process(module: str, cache: Path, *words: str) -> tuple[float, Any]:
     """The wall time of `python -m module`, and the JSON on its last line."""
-    environment = os.environ | {"TRITON_CACHE_DIR": str(cache)}
     start = time.perf_counter()
-    command = [sys.executable, "-m", module, *words]
-    done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True)
-    return time.perf_counter() - start, json.loads(done.stdout.splitlines()[-1])
+    found = json_from([sys.executable, "-m", module, *words], TRITON_CACHE_DIR=str(cache))
+    return time.perf_counter() - start, found
 
 
 def tuning(folder: Path) -> None:
