@@ -249,6 +249,18 @@ def test_cuda_graphs_replay_it(db, on_miss):
     assert not counters["inductor"]["cudagraph_skips"]
 
 
+def test_a_mask_that_is_broadcast_along_the_keys_gets_a_fused_kernel_and_the_same_gradient():
+    def model(q, rows):
+        return F.scaled_dot_product_attention(q, q / 2, q, rows.expand(2, 1, 16, 16))
+
+    q, rows = random(2, 2, 16, 16).requires_grad_(), random(2, 1, 16, 1) > 0
+    with torch.enable_grad():
+        (y, code), right = compiled(model, q, rows), model(q, rows)
+        gradients = [torch.autograd.grad(result, q, q.detach().cos()) for result in (y, right)]
+    torch.testing.assert_close([y, gradients[0]], [right, gradients[1]], **CLOSE)
+    assert "_scaled_dot_product" in code and '"-inf"' not in code
+
+
 @on_a_gpu
 @pytest.mark.parametrize("kind", ["convolution", "flex_attention", "padding"])
 def test_inductors_other_searches_are_stored_and_served(tuning, db, benchmarks, kind):

@@ -15,17 +15,18 @@ import tunedb
 from tunedb.core import registry
 from tunedb.core.records import Candidate
 from tunedb.core.shapes import problem_of
-from tunedb.integrations.inductor import adapter, graph_pass
+from tunedb.integrations.inductor import adapter, graph_pass, row_masks
 from tunedb.integrations.inductor.fusions import fusions_of
 
 pytestmark = pytest.mark.torch
 
 
-def swapped(function, *args, dynamic=False):
+def swapped(function, *args, dynamic=False, first=lambda graph: None):
     """Its result with every swap made, and the fusions that were found."""
     found = []
 
     def swap_all(graph):
+        first(graph)
         found.extend(fusions := fusions_of(graph))
         for fusion in reversed(fusions):
             if fusion.swap:
@@ -39,6 +40,7 @@ def swapped(function, *args, dynamic=False):
         return make_boxed_func(module.forward)
 
     def backend(module, inputs):
+        row_masks.rewrite(module)
         return compile_fx.compile_fx(module, inputs, uncompiled)
 
     assert adapter.install()
@@ -121,6 +123,31 @@ def test_attention_gets_its_boolean_mask_and_its_key_heads_back_and_keeps_any_ot
     mask[0, 0, 1] = False
     [fusion] = swapped(model, torch.randn(2, 6, 5, 8), torch.randn(2, 2, 5, 8), mask)
     assert (fusion.traits["mask"], fusion.traits["group"]) == ("boolean", 3)
+
+
+def test_a_boolean_mask_is_known_by_its_origin_where_pytorch_hides_keys_from_cudnn_by_a_finite_number():
+    def as_for_cudnn(graph):
+        for node in graph.nodes:
+            node.args = tuple(-65504.0 if arg == -torch.inf else arg for arg in node.args)
+
+    def model(q, mask):
+        return [F.scaled_dot_product_attention(q, q, q, m) for m in (mask, torch.where(~mask, 0.0, -65504.0))]
+
+    mask = torch.rand(2, 1, 5, 5) > 0.4
+    mask[0, 0, 1] = False
+    [fusion] = swapped(model, torch.randn(2, 6, 5, 8), mask, first=as_for_cudnn)
+    assert fusion.traits["mask"] == "boolean"
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_mask_that_is_broadcast_along_the_keys_is_dropped_and_its_blind_queries_give_zeros(dynamic):
+    def model(q, rows):
+        mask = rows.expand(-1, -1, -1, q.shape[2])
+        by_place = F.scaled_dot_product_attention(q, q, q, mask)
+        return by_place.view(-1), F.scaled_dot_product_attention(q, q / 2, q, attn_mask=mask, scale=0.2)
+
+    found = swapped(model, torch.randn(2, 6, 5, 8), torch.arange(10).view(2, 1, 5, 1) % 3 > 0, dynamic=dynamic)
+    assert [fusion.traits["mask"] for fusion in found] == ["", ""]
 
 
 @pytest.mark.parametrize(

@@ -62,6 +62,10 @@ class Policy(ABC):
         """Stands for all that the answers depend on, in the keys of Inductor's caches. None turns those off."""
 
     @abstractmethod
+    def rewrite_program(self, module: GraphModule) -> None:
+        """Before PyTorch's calls are taken apart, and before any cache is asked."""
+
+    @abstractmethod
     def rewrite_graph(self, graph: Graph) -> None: ...
 
     @abstractmethod
@@ -168,6 +172,8 @@ def _on_compile(stock: Any, model_: Any, example_inputs_: Any, *args: Any, **key
         keywords["config_patches"] = with_policy(keywords.get("config_patches"), everywhere[-1])
         if _policy():  # it calls itself once the patches are in
             keywords["config_patches"].pop(_SLOT, None)
+    if policy := _policy():
+        policy.rewrite_program(model_)
     compiled = stock(model_, example_inputs_, *args, **keywords)
     while _background:
         _background.pop().exception()

@@ -14,7 +14,7 @@ from ...core import registry, settings
 from ...core.errors import TunedbError
 from ...core.version import __version__
 from ...runtime import serving
-from . import adapter, generated, graph_pass, padding, swaps
+from . import adapter, generated, graph_pass, padding, row_masks, swaps
 
 log = logging.getLogger("tunedb")
 
@@ -31,6 +31,10 @@ class FromDatabase(adapter.Policy):
             return None
         files = [path for path in settings.layers() if path.is_file()]
         return repr([__version__, policy[:3], _digest(*((p, p.stat().st_size, p.stat().st_mtime_ns) for p in files))])
+
+    def rewrite_program(self, module: GraphModule) -> None:
+        if not settings.policy().disabled:
+            _or_inductors(row_masks.rewrite, module)
 
     def rewrite_graph(self, graph: Graph) -> None:
         _or_inductors(graph_pass.rewrite, graph)

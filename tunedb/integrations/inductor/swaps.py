@@ -246,7 +246,12 @@ def _boolean(mask: Node) -> list[Node] | None:
         if not is_whole or len(padded.args[1]) != 2 or padded.args[1][0] or cut.args[4:] not in ((), (1,)):
             return None
         steps[:0] = padded.args[0], padded
-    is_boolean = calls(steps[0], aten.where.self) and [*map(_constant, steps[0].args[1:])] == [0, -torch.inf]
+    if not calls(steps[0], aten.where.self):
+        return None
+    # For cuDNN, PyTorch may hide a key by a finite number. In a program's own mask, that would mean something else.
+    is_pytorchs = any(call is F.scaled_dot_product_attention for _, call in steps[0].meta.get("source_fn_stack", ()))
+    shown, hidden = map(_constant, steps[0].args[1:])
+    is_boolean = shown == 0 and (is_pytorchs or hidden == -torch.inf)
     return [steps[0].args[0], *steps] if is_boolean else None
 
 
