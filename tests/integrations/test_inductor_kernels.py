@@ -18,6 +18,7 @@ import tunedb
 from tunedb.core import registry
 from tunedb.core.records import Candidate
 from tunedb.integrations.inductor import adapter, rows
+from tunedb.integrations.inductor.fusion_case import FusionCase
 from tunedb.lookup.catalog import Catalog
 from tunedb.runtime import serving
 
@@ -162,6 +163,17 @@ def test_each_back_end_of_a_fusion_serves_when_it_has_won(tuning, db, benchmarks
             assert not counters["inductor"]["select_algorithm_autotune"]
 
 
+def test_a_gated_feed_forward_over_a_batch_races_our_op_on_the_same_input(tuning, db, monkeypatch):
+    def gated(x, w, u):
+        return F.silu(F.linear(x, w)) * F.linear(x, u)
+
+    monkeypatch.setattr(FusionCase, "_templates", [])
+    args = random(2, 8, 16), random(32, 16, scale=0.25), random(32, 16).flip(0) / 4
+    torch.testing.assert_close(compiled(gated, *args)[0], gated(*args), **CLOSE)
+    raced = query(db, "SELECT DISTINCT backend, failure FROM timings WHERE op LIKE 'inductor_gated_mm.%'")
+    assert {row["backend"]: row["failure"] for row in raced} == {"inductor": None, "tunedb": None}
+
+
 def test_our_op_is_swapped_in_for_any_size_where_its_own_rows_put_it_ahead(db):
     op, where = registry.load("linear"), f"M=16,N=16,K=16,dtype={str(DTYPE)[6:]},bias=true,activation=relu"
     own = next(c for c in op.every_candidate() if c.backend == ("triton" if DEVICE == "cuda" else "torch_blocked"))
@@ -259,6 +271,18 @@ def test_a_mask_that_is_broadcast_along_the_keys_gets_a_fused_kernel_and_the_sam
         gradients = [torch.autograd.grad(result, q, q.detach().cos()) for result in (y, right)]
     torch.testing.assert_close([y, gradients[0]], [right, gradients[1]], **CLOSE)
     assert "_scaled_dot_product" in code and '"-inf"' not in code
+
+
+@on_a_gpu
+def test_our_kernels_are_compiled_beside_inductors_and_not_in_the_first_call(db):
+    op, (x, w) = registry.load("linear"), (random(24, 208), random(272, 208) / 14)
+    own = next(c for c in op.every_candidate() if c.backend == "triton" and c.config["BLOCK_M"] == 32)
+    store_for(
+        op, db, "M=24,N=272,K=208,dtype=float16,activation=silu", {own: 1.0, op.spec.defaults[DEVICE]: 2.0}, DEVICE
+    )
+    serve(db)
+    torch.testing.assert_close(compiled(lambda x, w: F.silu(F.linear(x, w)), x, w)[0], F.silu(x @ w.T), **CLOSE)
+    assert (tunedb.stats()["linear"]["exact"], tunedb.stats()["linear"]["compiles"]) == (1, 0)
 
 
 @on_a_gpu

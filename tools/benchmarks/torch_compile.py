@@ -101,13 +101,9 @@ def _one(folder: Path, name: str, side: str, size: str) -> dict[str, float]:
     spec, turns = MODELS[name], Turns(folder / "gpu", tunes=bool(settings.policy().job))
     torch.manual_seed(0)
     torch.set_grad_enabled(spec.trains)
-    with torch.device("meta"):
-        spec.build()  # its imports need no turn
     with torch.device("cuda"):
-        torch.empty(1)  # nor does the context
-        with turns.holding():
-            model = spec.build().to(spec.dtype).train(spec.trains)
-            inputs = [x.to(spec.dtype) if x.is_floating_point() else x for x in spec.inputs(*getattr(spec, size))]
+        model = spec.build().to(spec.dtype).train(spec.trains)
+        inputs = [x.to(spec.dtype) if x.is_floating_point() else x for x in spec.inputs(*getattr(spec, size))]
     weights = [p for p in model.parameters() if p.ndim == 2][1:]
 
     def step(forward: Any) -> torch.Tensor:

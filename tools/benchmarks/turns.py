@@ -7,7 +7,12 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
+import torch
+
 from tunedb.core.files import exclusively
+
+INDUCTORS = "torch._inductor.runtime.benchmarking:benchmarker"
+CYCLES_PER_LAUNCH = 250_000
 
 
 class Turns:
@@ -16,7 +21,8 @@ class Turns:
     def __init__(self, path: Path, *, tunes: bool) -> None:
         self._path, self._held, self._is_held = path, ExitStack(), False
         self.benchmarks, self.waited_s = 0, 0.0
-        _wrap("torch._inductor.runtime.benchmarking:benchmarker", "benchmark_gpu", self._benchmark)
+        _wrap(INDUCTORS, "benchmark_gpu", self._benchmark)
+        _wrap(INDUCTORS, "get_event_pairs", _with_a_head_start)
         if tunes:  # or else a first call would find these imported
             _wrap("tunedb.tuner.session", "_tune", self._benchmark)
             _wrap("tunedb.tuner.on_demand", "_tune_case", self._benchmark)
@@ -54,6 +60,13 @@ class Turns:
             for candidate in candidates:
                 case.compiled(candidate)
         return binaries
+
+
+def _with_a_head_start(stock: Callable[..., Any], launches: int) -> Any:
+    """The GPU waits until Inductor has queued them. Otherwise it times the busy host, and makes poor choices."""
+    events = stock(launches)
+    torch.cuda._sleep(CYCLES_PER_LAUNCH * launches)
+    return events
 
 
 def _is_ready(started: Any) -> bool:

@@ -7,7 +7,7 @@ import inspect
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import cache, partial, wraps
@@ -202,9 +202,12 @@ _background: list[Future[Any]] = []
 
 
 def in_background(function: Callable[..., object], *args: object) -> None:
-    """On Inductor's compiling processes, if it has some. The compile ends only after this has."""
-    if _.AsyncCompile.use_process_pool():
-        _background.append(_.AsyncCompile.process_pool().submit(function, *args))
+    """On a thread. The compile ends only after this has, and whoever needs what it failed to do meets the error.
+
+    Inductor's own processes may use another assembler, and then this one would not find what they have compiled.
+    """
+    _background.append((threads := ThreadPoolExecutor(1)).submit(function, *args))
+    threads.shutdown(wait=False)
 
 
 # Templates

@@ -15,7 +15,7 @@ from ...runtime.codegen import Bound
 from . import adapter, rows
 from .case import InductorCase, random_like
 from .fusions import FLEX, Fusion, block_mask_of
-from .graphs import value
+from .graphs import RESHAPES, before, value
 
 TEMPLATE = "template"
 OURS = Candidate("tunedb")
@@ -53,8 +53,11 @@ class FusionCase(InductorCase):
         backends = {TEMPLATE: _TILED if "K" in fusion.sizes else BackendSpec(), OURS.backend: BackendSpec()}
         super().__init__(*rows.problem_of(fusion.name, fusion.sizes, fusion.traits, backends), fusion.device)
         read = [source for node in fusion.region for source in node.all_input_nodes if source not in fusion.region]
-        self._inputs = [node for node in dict.fromkeys(read) if node.op != "get_attr" or not _is_graph(node)]
-        self._graphs = [node for node in dict.fromkeys(read) if node not in self._inputs]
+        self._graphs = [node for node in dict.fromkeys(read) if node.op == "get_attr" and _is_graph(node)]
+        # Like views of one tensor are one input: a gated feed-forward has one for each product, and our op reads one.
+        firsts: dict[object, Node] = {}
+        self._input_of = {n: firsts.setdefault(_content(n), n) for n in read if n not in self._graphs}
+        self._inputs = [*firsts.values()]
 
     @cached_property
     def _templates(self) -> list[Candidate]:
@@ -86,7 +89,7 @@ class FusionCase(InductorCase):
 
     def arguments(self) -> Mapping[str, Any]:
         generator, fusion = torch.Generator(self.device).manual_seed(0), self._fusion
-        operands = {node for anchor in fusion.anchors for node in anchor.all_input_nodes}
+        operands = {self._input_of.get(node) for anchor in fusion.anchors for node in anchor.all_input_nodes}
         depth = fusion.sizes.get("K", (1,))[0]
         made = {
             node: random_like(
@@ -95,7 +98,7 @@ class FusionCase(InductorCase):
             for node in self._inputs
         }
         if fusion.name in FLEX:
-            _fill_block_mask(map_arg(block_mask_of(fusion.anchors[0])[2:10], made.__getitem__))
+            _fill_block_mask(map_arg(block_mask_of(fusion.anchors[0])[2:10], lambda node: made[self._input_of[node]]))
         return {f"input{place}": tensor for place, tensor in enumerate(made.values())}
 
     def _example(self, node: Node) -> Tensor:
@@ -116,6 +119,7 @@ class FusionCase(InductorCase):
         copies = {node: graph.placeholder(f"input{place}") for place, node in enumerate(self._inputs)}
         for node, copy in copies.items():
             copy.meta["val"] = self._example(node)
+        copies |= {node: copies[first] for node, first in self._input_of.items()}
         for node in (*self._graphs, *fusion.region):
             copies[node] = graph.node_copy(node, copies.__getitem__)
             adapter.move_value(copies[node], self._mode)
@@ -124,6 +128,10 @@ class FusionCase(InductorCase):
         change(copies)
         module.recompile()
         return adapter.Lowered(module, self._mode, bool(fusion.traits.get("channels_last")))
+
+
+def _content(node: Node) -> object:
+    return before(node, *RESHAPES), getattr(value(node), "shape", None)
 
 
 def _is_graph(node: Node) -> bool:

@@ -3,18 +3,17 @@
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph
 
 from ...core import callbacks, settings
 from ...core.errors import UsageError
-from ...core.records import Candidate, Problem, Target
+from ...core.records import Candidate, Problem
 from ...lookup.ladder import Offer
 from ...runtime import devices, serving
 from ...runtime.op import load
-from ...tuner.measure.op_case import OpCase
 from . import adapter, rows
 from .fusion_case import OURS, FusionCase, apply
 from .fusions import Fusion, fusions_of
@@ -48,14 +47,13 @@ def rewrite(graph: Graph) -> None:
             case.compiled(candidate)
         case.tune_if_asked()
     choices = [_choice(open_, case and firsts[case.problem]) for open_, case in zip(found, cases, strict=True)]
+    swapped = {ours: fusion for (fusion, ours), choice in zip(found, choices, strict=True) if choice == OURS}
+    for problem, fusion in swapped.items():
+        if problem and fusion.swap and fusion.device.type != "cpu":
+            _start_loading(problem, fusion.swap.stand_ins, fusion.device)
     for (fusion, _), choice in reversed([*zip(found, choices, strict=True)]):
         if choice:
             apply(fusion, choice)
-    for problem, device in {
-        (o.ours, o.fusion.device) for o, choice in zip(found, choices, strict=True) if choice == OURS
-    }:
-        if problem and device.type != "cpu":
-            adapter.in_background(_compile, problem, _our_offer(problem, device).candidate, devices.target_of(device))
 
 
 def _our_problem(fusion: Fusion) -> Problem | None:
@@ -108,6 +106,9 @@ def _is_predicted_ahead(fusion: Fusion, problem: Problem | None) -> bool:
     return rows.is_tuned(offer) or (not is_vendor and rows.is_sure(offer))
 
 
-def _compile(problem: Problem, candidate: Candidate, target: Target) -> None:
-    for binary in OpCase(problem).binaries(candidate, target):
-        binary.prepare(binary_only=True)
+def _start_loading(problem: Problem, args: Sequence[Any], device: torch.device) -> None:
+    """Our kernels compile while Inductor writes its own, and not one after another in the first call."""
+    with adapter.on_real_tensors():
+        plan = load(problem.op).plan(_our_offer(problem, device).candidate, problem, devices.target_of(device), args)
+    for binary in plan.binaries:
+        adapter.in_background(binary.load, device.index)
