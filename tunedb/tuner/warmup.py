@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import cache, partial
 from math import gcd
 from pathlib import Path
@@ -21,6 +21,7 @@ from ..workloads import replay_folder
 from ..workloads import workload as workloads
 from ..workloads.models import Serving
 from .execute.compile_pool import compile_all
+from .execute.processes import ForkServer
 from .measure.case import Case
 from .measure.op_case import OpCase, tensors
 from .measure.replay_case import cases_of
@@ -29,6 +30,7 @@ from .selection import read_lines, select
 Use = Callable[[Case, Candidate], list[Binary]]
 
 IN_PROCESS = 4  # so few binaries compile here sooner than a pool could start
+FEW_ENTRIES = 8
 
 
 def warmup(
@@ -59,8 +61,7 @@ def warmup(
         (), listed, replay, model, Serving(tensor_parallel, quantize, dtype, max_batch, max_context)
     )
     target, catalog = devices.target_of(where := devices.pick(None if device is None else str(device))), serving.rows()
-    cases = [*kernels, *_op_cases(entries, target, catalog)]
-    return _prepare(cases, target, catalog, lambda case, candidate: case.load(candidate, target, where))
+    return _prepare(entries, kernels, target, catalog, lambda case, candidate: case.load(candidate, target, where))
 
 
 def compile_ahead(
@@ -91,7 +92,7 @@ def compile_ahead(
         out.mkdir(parents=True, exist_ok=True)
         os.environ["TRITON_CACHE_DIR"] = str(out.absolute())
         rows = Catalog([]) if settings.policy().disabled else catalog
-        counts = _prepare([*kernels, *_op_cases(entries, target, rows)], target, rows, build)
+        counts = _prepare(entries, kernels, target, rows, build)
     return {"gpu": target.gpu, "folder": str(out), **counts}
 
 
@@ -152,7 +153,9 @@ def _variants(problem: Problem) -> list[OpCase]:
     return cases
 
 
-def _prepare(cases: Sequence[Case], target: Target, catalog: Catalog, use: Use) -> dict[str, int]:
+def _prepare(
+    entries: Sequence[workloads.Entry], kernels: Sequence[Case], target: Target, catalog: Catalog, use: Use
+) -> dict[str, int]:
     def binaries_after(act: Use) -> dict[Binary, tuple[Case, Candidate]]:
         found: dict[Binary, tuple[Case, Candidate]] = {}
         for case in cases:
@@ -161,8 +164,11 @@ def _prepare(cases: Sequence[Case], target: Target, catalog: Catalog, use: Use) 
             found |= dict.fromkeys(binaries, (case, offer.candidate))
         return found
 
-    planned = binaries_after(lambda case, candidate: case.binaries(candidate, target))
-    missing = [user for binary, user in planned.items() if not binary.is_compiled()]
-    if len(missing) > IN_PROCESS:
-        compile_all(missing, target)
+    # The choices for a whole model take seconds, and so do the compilers' imports.
+    with ForkServer() if len(entries) > FEW_ENTRIES and target.device != "cpu" else nullcontext() as forks:
+        cases = [*kernels, *_op_cases(entries, target, catalog)]
+        planned = binaries_after(lambda case, candidate: case.binaries(candidate, target))
+        missing = [user for binary, user in planned.items() if not binary.is_compiled()]
+        if len(missing) > IN_PROCESS:
+            compile_all(missing, target, forks)
     return {"binaries": len(binaries_after(use)), "compiled": len(missing)}

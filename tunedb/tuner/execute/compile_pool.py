@@ -5,6 +5,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import nullcontext
 from functools import partial
 from typing import Self
 
@@ -121,9 +122,12 @@ class CompilePool:
             return failed("compile", str(lost))
 
 
-def compile_all(wanted: Sequence[tuple[Case, Candidate]], target: Target) -> None:
+def compile_all(wanted: Sequence[tuple[Case, Candidate]], target: Target, started: ForkServer | None = None) -> None:
     """On every core, into Triton's cache. Whoever launches one that does not compile meets its error."""
-    with ForkServer() as forks, CompilePool(forks, modules_of(case for case, _ in wanted), target) as pool:
+    with (
+        nullcontext(started) if started else ForkServer() as forks,
+        CompilePool(forks, modules_of(case for case, _ in wanted), target) as pool,
+    ):
         for case, candidate in wanted:
             pool.submit(case, [candidate])
         for case, candidate in wanted:
