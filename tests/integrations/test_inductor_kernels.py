@@ -163,15 +163,22 @@ def test_each_back_end_of_a_fusion_serves_when_it_has_won(tuning, db, benchmarks
             assert not counters["inductor"]["select_algorithm_autotune"]
 
 
-def test_a_gated_feed_forward_over_a_batch_races_our_op_on_the_same_input(tuning, db, monkeypatch):
-    def gated(x, w, u):
-        return F.silu(F.linear(x, w)) * F.linear(x, u)
+@pytest.mark.parametrize("kind", ["gated_mm", "convolution"])
+def test_our_op_agrees_in_its_race_and_serves_where_it_takes_views(tuning, db, monkeypatch, kind):
+    def model(x, w):
+        if kind == "convolution":
+            return F.conv2d(x.view(2, 4, 4, 8), w.view(32, 4, 2, 2), stride=2)
+        return F.silu(F.linear(x, w)) * F.linear(x, w.flip(0))
 
     monkeypatch.setattr(FusionCase, "_templates", [])
-    args = random(2, 8, 16), random(32, 16, scale=0.25), random(32, 16).flip(0) / 4
-    torch.testing.assert_close(compiled(gated, *args)[0], gated(*args), **CLOSE)
-    raced = query(db, "SELECT DISTINCT backend, failure FROM timings WHERE op LIKE 'inductor_gated_mm.%'")
+    compiled(model, *(args := (random(2, 8, 16), random(32, 16, scale=0.25))))
+    raced = query(db, f"SELECT DISTINCT backend, failure FROM timings WHERE op LIKE 'inductor_{kind}.%'")
     assert {row["backend"]: row["failure"] for row in raced} == {"inductor": None, "tunedb": None}
+    rewritten(db, f"inductor_{kind}", {Candidate("tunedb"): 1.0, rows.DEFAULT: 2.0})
+    serve(db)
+    y, code = compiled(model, *args)
+    torch.testing.assert_close(y, model(*args), check_stride=True, **CLOSE)
+    assert "torch.ops.tunedb." in code
 
 
 def test_our_op_is_swapped_in_for_any_size_where_its_own_rows_put_it_ahead(db):

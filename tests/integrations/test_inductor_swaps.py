@@ -113,6 +113,26 @@ def test_so_it_is_in_a_graph_for_any_size():
     assert calls(found) == [("gated_linear", 3, "silu"), ("linear", 3)]
 
 
+@pytest.mark.parametrize(
+    ("pixels", "window", "options", "is_swapped"),
+    [
+        ((8, 12), (2, 3), {}, True),
+        ((8,), (4,), {}, True),
+        ((2, 4, 6), (1, 2, 3), {}, True),
+        ((9, 12), (2, 3), {}, False),
+        ((8, 12), (2, 3), {"stride": 2}, False),
+        ((8, 12), (2, 3), {"padding": 1}, False),
+        ((8, 12), (2, 3), {"dilation": 2}, False),
+        ((8, 12), (2, 3), {"groups": 2}, False),
+        ((8, 12), (1, 1), {}, False),
+    ],
+)
+def test_a_convolution_whose_windows_tile_the_image_is_a_product(pixels, window, options, is_swapped):
+    layer = getattr(torch.nn, f"Conv{len(window)}d")(4, 6, window, **{"stride": window, **options})
+    found = swapped(lambda x: layer(x).flatten(2).transpose(1, 2).relu(), torch.randn(3, 4, *pixels))
+    assert calls(found) == [("linear", 3)] * is_swapped
+
+
 def test_attention_gets_its_boolean_mask_and_its_key_heads_back_and_keeps_any_other_mask():
     def model(q, k, mask):
         keys, values = (x[:, :, None].expand(2, 2, 3, 5, 8).reshape(2, 6, 5, 8) for x in (k, k + 1))
@@ -181,5 +201,5 @@ def test_the_vendors_epilogue_is_swapped_in_where_it_saves_a_kernel(db, monkeypa
     store(db, where, times, spec=op.spec, sources={name: op.source(name) for name in op.backends})
     tunedb.configure(db=db)
     monkeypatch.setattr(graph_pass.devices, "target_of", lambda device: H100)
-    fusion = SimpleNamespace(device=torch.device("cuda", 0), traits={})
+    fusion = SimpleNamespace(name="addmm", device=torch.device("cuda", 0), traits={})
     assert graph_pass._is_predicted_ahead(fusion, problem_of(op.spec, where)) == is_swapped

@@ -62,7 +62,8 @@ def _gated(graph: Graph, order: Order) -> Iterator[Fusion]:
         if swap := swaps.gated_linear(node, order):
             anchors = [step for step in swap.region if calls(step, *PRODUCTS)]
             sizes, traits = _of_product(anchors[0])
-            yield Fusion("gated_mm", sizes, traits | {"activation": swap.args[-1]}, anchors, *swap[2:], swap)
+            traits["activation"] = swap.args[-1]
+            yield Fusion("gated_mm", sizes, traits, anchors, swap.region, swap.results, swap)
 
 
 def _anchored(graph: Graph, order: Order) -> Iterator[Fusion]:
@@ -74,7 +75,8 @@ def _anchored(graph: Graph, order: Order) -> Iterator[Fusion]:
                 "+".join(dict.fromkeys(map(_origin, filter(is_arithmetic, epilogue)))),
                 [node, *epilogue],
             )
-            yield Fusion(name, sizes, traits, [node], region, region[-1:], swaps.linear(node, epilogue))
+            swap = swaps.linear(node, epilogue) if node.target in PRODUCTS else swaps.patches(node)
+            yield Fusion(name, sizes, traits, [node], region, region[-1:], swap)
         elif (name := getattr(node.target, "__name__", "")) in FLEX:
             results = [user for user in node.users if isinstance(value(user), Tensor)]
             yield Fusion(name, *_of_flex(node), [node], order.sorted([node, *results]), order.sorted(results))
@@ -87,7 +89,7 @@ def _attention(graph: Graph, order: Order) -> Iterator[Fusion]:
             sizes, traits = _of_heads(q, k)
             kind = "boolean" if mask else "causal" if is_causal else ""
             traits |= {"mask": kind, "kernel": swaps.ATTENTIONS[node.target], "repeated": k not in node.args}
-            yield Fusion("attention", sizes, traits, [], *swap[2:], swap)
+            yield Fusion("attention", sizes, traits, [], swap.region, swap.results, swap)
 
 
 def _norm(graph: Graph, order: Order) -> Iterator[Fusion]:
@@ -95,7 +97,7 @@ def _norm(graph: Graph, order: Order) -> Iterator[Fusion]:
         if swap := swaps.rms_norm(node, order):
             *rows, width = shape(swap.args[0])
             sizes: Sizes = {"M": (prod(rows), "pow2"), "N": (width, "exact")}
-            yield Fusion(swap.op, sizes, _dtypes(*swap.args), [], *swap[2:], swap)
+            yield Fusion(swap.op, sizes, _dtypes(*swap.args), [], swap.region, swap.results, swap)
 
 
 def _origin(node: Node) -> str:

@@ -21,9 +21,10 @@ from .graphs import is_static
 
 log = logging.getLogger("tunedb")
 
-# Back ends of ours that launch what Inductor would. Its norms are far ahead of the vendor's, so only a race can tell.
+# Back ends of ours that launch what Inductor would.
 LIKE_INDUCTOR = {"cublas", "cublas_triton", "torch", "sdpa", "sdpa_general"}
-PREDICTABLE = "linear", "gated_linear", "attention"
+# Inductor's norms and convolutions are not what our ops were timed against, so there only a race can tell.
+PREDICTABLE = "mm", "addmm", "gated_mm", "attention"
 
 
 class Open(NamedTuple):
@@ -95,7 +96,7 @@ def _choice(open_: Open, case: FusionCase | None) -> Candidate | None:
 
 
 def _is_predicted_ahead(fusion: Fusion, problem: Problem | None) -> bool:
-    if not problem or problem.op not in PREDICTABLE:
+    if not problem or fusion.name not in PREDICTABLE:
         return False
     offer = _our_offer(problem, fusion.device)
     backend, is_vendor = offer.candidate.backend, load(problem.op).spec.is_vendor(offer.candidate)

@@ -3,6 +3,8 @@
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
+from itertools import chain
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +27,7 @@ from .graphs import (
     is_elementwise,
     is_opaque,
     is_same_size,
+    is_static,
     is_stored,
     named_arguments,
     shape,
@@ -49,27 +52,32 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class View(NamedTuple):
-    """An argument that is a view of a node."""
+    """An argument that is a view of a node, or of another view."""
 
     target: Any
-    node: Node
+    node: "Node | View"
     how: Sequence[Any]
 
 
+def _stand_in(arg: Any) -> Any:
+    return arg.target(_stand_in(arg.node), [*map(stand_in, arg.how)]) if isinstance(arg, View) else stand_in(arg)
+
+
 class Swap(NamedTuple):
-    """A call of our op that gives the `results`, and so makes the other nodes of the `region` needless."""
+    """A call of our op that gives the `results`, and so makes the other nodes of the `region` needless.
+
+    `views` are the targets and arguments of the steps from the op's result to the graph's, if a reshape will not do.
+    """
 
     op: str
     args: Sequence[Any]
     region: Sequence[Node]
     results: Sequence[Node]
+    views: Sequence[tuple[Any, Sequence[int]]] = ()
 
     @property
     def stand_ins(self) -> list[Any]:
-        return [
-            arg.target(stand_in(arg.node), [*map(stand_in, arg.how)]) if isinstance(arg, View) else stand_in(arg)
-            for arg in self.args
-        ]
+        return [*map(_stand_in, self.args)]
 
     def apply(self, copies: Mapping[Node, Node] | None = None) -> None:
         """To its own graph, or to one that has these copies of its nodes."""
@@ -83,12 +91,15 @@ class Swap(NamedTuple):
             return node
 
         def argument(arg: Any) -> Any:
-            return emit(arg.target, at(arg.node), map_arg(arg.how, at)) if isinstance(arg, View) else map_arg(arg, at)
+            is_view = isinstance(arg, View)
+            return emit(arg.target, argument(arg.node), map_arg(arg.how, at)) if is_view else map_arg(arg, at)
 
         with graph.inserting_before(last):
             call = emit(load(self.op).overload, *map(argument, self.args))
             for place, result in enumerate(map(at, self.results)):
                 found = emit(operator.getitem, call, place) if self.results[1:] else call
+                for target, how in self.views:
+                    found = emit(target, found, how)
                 if not is_same_size(value(found).shape, value(result).shape):
                     view = next(node for node in reversed(self.region) if calls(node, *RESHAPES))
                     found = emit(aten.reshape.default, found, map_arg(view.args[1], at))
@@ -183,6 +194,23 @@ def linear(product: Node, epilogue: Sequence[Node]) -> Swap | None:
     return Swap(
         "linear", [x, _weight(product), bias, None if name == "identity" else name, residual], region, region[-1:]
     )
+
+
+def patches(convolution: Node) -> Swap | None:
+    """A convolution whose windows tile its input, as in a vision transformer, is a product over those patches."""
+    named, reshape = named_arguments(convolution), aten.reshape.default
+    x, weight = convolution.args[:2]
+    (batch, channels, *pixels), (width, _, *window) = shape(x), shape(weight)
+    is_plain = named["groups"] == 1 and not (named["transposed"] or any(named["padding"]) or max(named["dilation"]) > 1)
+    tiles = [*named["stride"]] == window and not any(size % step for size, step in zip(pixels, window, strict=True))
+    if not (is_plain and tiles and max(window) > 1 and is_static([convolution])):
+        return None
+    counts, end = shape(convolution)[2:], 2 + 2 * len(window)
+    cut = View(reshape, x, [batch, channels, *chain(*zip(counts, window, strict=True))])
+    by_patch = View(aten.permute.default, cut, [0, *range(2, end, 2), 1, *range(3, end, 2)])
+    rows = View(reshape, by_patch, [batch * prod(counts), -1]), View(reshape, weight, [width, -1])
+    back = (reshape, [batch, *counts, width]), (aten.permute.default, [0, len(window) + 1, *range(1, len(window) + 1)])
+    return Swap("linear", [*rows, named["bias"], None, None], [convolution], [convolution], back)
 
 
 def _from_one_product(node: Any, order: Order) -> list[Node] | None:
