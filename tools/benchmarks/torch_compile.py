@@ -37,36 +37,42 @@ SIDES: dict[str, dict[str, Any]] = {
 }
 Run = tuple[str, str]  # a side, and `tuned` or `other` for the size
 BESIDE_TUNING = [("max-autotune", "tuned"), ("max-autotune", "other"), ("seeds", "tuned"), ("default", "other")]
-FIRST_CALLS = [("default", "tuned"), ("tuned", "tuned")]  # these run side by side
-LAST = [("tuned", "other"), ("no-pass", "tuned")]
+AFTER_TUNING = [("tuned", "other"), ("no-pass", "tuned")]
+FIRST_CALLS = [("default", "tuned"), ("tuned", "tuned")]  # side by side, once no search keeps the cores busy
 MODELS_AT_ONCE = 4
 
 
 def torch_compile(folder: Path) -> None:
     """Device time of a pass under a CUDA graph, and the time of the first call. `MODELS=BERT,ViT` narrows it."""
+    models = os.environ.get("MODELS", ",".join(MODELS)).split(",")
     with ThreadPoolExecutor(MODELS_AT_ONCE) as threads:
-        rows = [*threads.map(partial(_row, folder), os.environ.get("MODELS", ",".join(MODELS)).split(","))]
+        [*threads.map(partial(_search, folder), models)]
+        rows = [*threads.map(partial(_row, folder), models)]
     rows.append(["geomean", "", "", *map(geometric_mean, [*zip(*rows, strict=True)][3:])])
     columns = ["model", "default, µs", "our benchmarks", "max-autotune over default", "seeds over default"]
     columns += ["over best: without the graph pass", "with it", "another size"]
-    columns += ["first call: ours", "max-autotune's", "error over default's"]
+    columns += ["over default's: first call", "error"]
     print_table(columns, [[*row[:3], *(f"{ratio:.3f}x" for ratio in row[3:])] for row in rows], 1)
 
 
-def _row(folder: Path, model: str) -> list[Any]:
+def _search(folder: Path, model: str) -> None:
     with ThreadPoolExecutor(1) as beside:
         stock = beside.submit(_measure, folder, model, BESIDE_TUNING)
         print(kept(folder / f"{model}.json", partial(_in_a_process, folder, model)))
-        found = _measure(folder, model, [*FIRST_CALLS, *LAST]) | stock.result()
+        _measure(folder, model, AFTER_TUNING)
+        stock.result()
+
+
+def _row(folder: Path, model: str) -> list[Any]:
+    found = _measure(folder, model, [*BESIDE_TUNING, *AFTER_TUNING, *FIRST_CALLS])
     us = {run: result["us"] for run, result in found.items()}
     best = {size: min(us["default", size], us["max-autotune", size]) for size in ("tuned", "other")}
-    default, searched, ours = (found[side, "tuned"] for side in ("default", "max-autotune", "tuned"))
+    default, ours = (found[run] for run in FIRST_CALLS)
     ratios = [
         *(us["default", "tuned"] / us[side, "tuned"] for side in ("max-autotune", "seeds")),
         *(best["tuned"] / us[side, "tuned"] for side in ("no-pass", "tuned")),
         best["other"] / us["tuned", "other"],
-        *(side["first_s"] / default["first_s"] for side in (ours, searched)),
-        ours["error"] / default["error"],
+        *(ours[figure] / default[figure] for figure in ("first_s", "error")),
     ]
     return [model, f"{default['us']:.0f}", ours["benchmarks"], *ratios]
 

@@ -40,7 +40,8 @@ class Turns:
     def _hold(self, wanted: bool) -> None:
         if wanted and not self._is_held:
             start = time.perf_counter()
-            self._held.enter_context(exclusively(self._path))
+            with exclusively(self._path.with_suffix(".next")):  # or whoever had the last turn would take the next too
+                self._held.enter_context(exclusively(self._path))
             self.waited_s += time.perf_counter() - start
         elif not wanted:
             self._held.close()
