@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from statistics import median_low
 from typing import Any
 
@@ -18,6 +19,12 @@ log = logging.getLogger("tunedb")
 INTERVAL_S = 0.5
 # NVML's clock event reasons, less the harmless ones: idle, and clocks that were set on purpose.
 _CAUSES = {0x4: "power cap", 0x8: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "power brake"}
+
+
+@cache
+def _warn_of_others() -> None:
+    """Once, though a program has a run for each of its kernels."""
+    log.warning("another process is using the GPU, which disturbs the times; stop it, and add --retune")
 
 
 class Monitor:
@@ -55,8 +62,8 @@ class Monitor:
         # They are counted, not identified: inside a container, NVML reports the host's process ids.
         if (running := self._read(pynvml.nvmlDeviceGetComputeRunningProcesses)) is not None:
             others = max(0, len(running) - self._workers - torch.cuda.is_initialized())
-            if others and not self.run.other_processes:
-                log.warning("another process is using the GPU, which disturbs the times; stop it, and add --retune")
+            if others:
+                _warn_of_others()
             self.run = replace(self.run, other_processes=max(others, self.run.other_processes or 0))
 
     def _read(self, query: Callable[..., Any], *args: int) -> Any:
