@@ -30,7 +30,7 @@ from .selection import read_lines, select
 Use = Callable[[Case, Candidate], list[Binary]]
 
 IN_PROCESS = 4  # so few binaries compile here sooner than a pool could start
-FEW_ENTRIES = 8
+FEW_ENTRIES = 8  # with more, the compilers start before it is known whether any binary is missing
 
 
 def warmup(

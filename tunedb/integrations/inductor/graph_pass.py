@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.fx import Graph
@@ -48,10 +48,7 @@ def rewrite(graph: Graph) -> None:
             case.compiled(candidate)
         case.tune_if_asked()
     choices = [_choice(open_, case and firsts[case.problem]) for open_, case in zip(found, cases, strict=True)]
-    swapped = {ours: fusion for (fusion, ours), choice in zip(found, choices, strict=True) if choice == OURS}
-    for problem, fusion in swapped.items():
-        if problem and fusion.swap and fusion.device.type != "cpu":
-            _start_loading(problem, fusion.swap.stand_ins, fusion.device)
+    _start_loading([open_ for open_, choice in zip(found, choices, strict=True) if choice == OURS])
     for (fusion, _), choice in reversed([*zip(found, choices, strict=True)]):
         if choice:
             apply(fusion, choice)
@@ -107,9 +104,16 @@ def _is_predicted_ahead(fusion: Fusion, problem: Problem | None) -> bool:
     return rows.is_tuned(offer) or (not is_vendor and rows.is_sure(offer))
 
 
-def _start_loading(problem: Problem, args: Sequence[Any], device: torch.device) -> None:
+def _start_loading(swapped: Sequence[Open]) -> None:
     """Our kernels compile while Inductor writes its own, and not one after another in the first call."""
-    with adapter.on_real_tensors():
-        plan = load(problem.op).plan(_our_offer(problem, device).candidate, problem, devices.target_of(device), args)
-    for binary in plan.binaries:
-        adapter.in_background(binary.load, device.index)
+    started = set[tuple[object, torch.device]]()  # problems share binaries
+    for (problem, device), swap in {(ours, fusion.device): fusion.swap for fusion, ours in swapped}.items():
+        if not problem or not swap or device.type == "cpu":
+            continue
+        with adapter.on_real_tensors():
+            candidate = _our_offer(problem, device).candidate
+            plan = load(problem.op).plan(candidate, problem, devices.target_of(device), swap.stand_ins)
+        for binary in plan.binaries:
+            if (binary, device) not in started:
+                started.add((binary, device))
+                adapter.in_background(binary.load, device.index)
