@@ -64,7 +64,7 @@ def isolated(tmp_path, monkeypatch):
     if runner := sys.modules.get("tunedb.tuner.execute.gpu_runner"):
         runner._warn_once.cache_clear()
     if monitor := sys.modules.get("tunedb.tuner.measure.monitor"):
-        monitor._warn_of_others.cache_clear()
+        monitor._warn_once.cache_clear()
     torch.cuda.empty_cache()  # the tests' processes share one GPU
 
 

@@ -43,6 +43,6 @@ def test_throttling_and_another_process_are_each_warned_of_once_and_remembered(g
         gpu.update(reasons=reasons, processes=processes)
         watcher.look()
     assert (watcher.run.throttling, watcher.run.other_processes) == ("power cap", 1)
-    gpu.update(processes=["worker", "trainer"])
+    gpu.update(reasons=0x4, processes=["worker", "trainer"])
     monitor.Monitor(new_run(), "GPU-0").look()
     assert [message.split(" is ")[0] for message in caplog.messages] == ["the GPU", "another process"]

@@ -22,9 +22,9 @@ _CAUSES = {0x4: "power cap", 0x8: "hardware slowdown", 0x20: "heat", 0x40: "heat
 
 
 @cache
-def _warn_of_others() -> None:
-    """Once, though a program has a run for each of its kernels."""
-    log.warning("another process is using the GPU, which disturbs the times; stop it, and add --retune")
+def _warn_once(message: str) -> None:
+    """A program has a run for each of its kernels."""
+    log.warning("%s", message)
 
 
 class Monitor:
@@ -55,7 +55,7 @@ class Monitor:
 
         reasons = self._read(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons) or 0
         if causes := {cause for bit, cause in _CAUSES.items() if reasons & bit} - self._causes:
-            log.warning("the GPU is throttling (%s); close results may change", ", ".join(sorted(causes)))
+            _warn_once(f"the GPU is throttling ({', '.join(sorted(causes))}); close results may change")
             self._causes |= causes
             self.run = replace(self.run, throttling=", ".join(sorted(self._causes)))
 
@@ -63,7 +63,7 @@ class Monitor:
         if (running := self._read(pynvml.nvmlDeviceGetComputeRunningProcesses)) is not None:
             others = max(0, len(running) - self._workers - torch.cuda.is_initialized())
             if others:
-                _warn_of_others()
+                _warn_once("another process is using the GPU, which disturbs the times; stop it, and add --retune")
             self.run = replace(self.run, other_processes=max(others, self.run.other_processes or 0))
 
     def _read(self, query: Callable[..., Any], *args: int) -> Any:
