@@ -107,10 +107,6 @@ CONFIGS = tunedb.space(
     num_warps=[4, 8],
     num_stages=[3, 4, 5],
 )
-# Narrow experts give the second product so few steps that a program's start counts, and wide tiles have fewer of those.
-CONFIGS += tunedb.space(
-    BLOCK_SIZE_M=[16], BLOCK_SIZE_N=[128, 256], BLOCK_SIZE_K=[128], GROUP_SIZE_M=[16], num_warps=[8], num_stages=[2, 3]
-)
 
 
 def _legal(problem: Problem, config: Config, target: Target) -> bool:
@@ -126,9 +122,7 @@ def _legal(problem: Problem, config: Config, target: Target) -> bool:
     )
 
 
-SPLIT_CONFIGS = [
-    c | {"SPLIT_K": shares} for c in CONFIGS if (c["BLOCK_SIZE_M"], c["num_warps"]) == (16, 4) for shares in (2, 4, 8)
-]
+SPLIT_CONFIGS = [c | {"SPLIT_K": shares} for c in CONFIGS if c["BLOCK_SIZE_M"] == 16 for shares in (2, 4, 8)]
 TILING: dict[str, Any] = {"tiles": {"N": "BLOCK_SIZE_N"}, "steps": {"K": "BLOCK_SIZE_K"}}
 
 
