@@ -17,7 +17,7 @@ from torch._inductor.runtime.benchmarking import benchmarker
 import tunedb
 from tunedb.core import registry
 from tunedb.core.records import Candidate
-from tunedb.integrations.inductor import adapter, rows
+from tunedb.integrations.inductor import adapter, generated, rows
 from tunedb.integrations.inductor.fusion_case import FusionCase
 from tunedb.lookup.catalog import Catalog
 from tunedb.runtime import serving
@@ -140,6 +140,14 @@ def test_an_unseen_size_takes_a_sure_gain_from_nearby_and_otherwise_the_default_
         serve(tmp_path / name)
         y, code = compiled(scaled, x := random(size))
         assert (baked(code), torch.equal(y, scaled(x))) == ([expected], True)
+
+
+def test_a_descent_keeps_to_tiles_that_fit_in_the_registers(monkeypatch):
+    cases, stock = [], generated.GeneratedCase.served
+    monkeypatch.setattr(generated.GeneratedCase, "served", lambda case: cases.append(case) or stock(case))
+    compiled(scaled, random(8192))
+    near = cases[0].neighbours(Candidate.of("triton", {"XBLOCK": 4096, "num_stages": 1, "num_warps": 2}))
+    assert {(c.config["XBLOCK"], c.config["num_warps"]) for c in near} == {(2048, 2), (4096, 4), (2048, 1)}
 
 
 def test_each_back_end_of_a_fusion_serves_when_it_has_won(tuning, db, benchmarks):

@@ -4,6 +4,7 @@ import ast
 import re
 from collections.abc import Callable, Mapping
 from functools import cached_property
+from math import prod
 from typing import Any, cast
 
 import torch
@@ -19,6 +20,7 @@ from .case import InductorCase
 KINDS = "pointwise", "reduction", "persistent_reduction", "cooperative_reduction", "split_scan"
 TO_TUNE = "# tunedb tunes this kernel at its first launch\n"
 MAX_WARPS, NAME_WORDS = 32, 8
+MAX_PER_WARP = 2048  # elements. More would spill from the registers, and can take minutes to compile
 
 # Views, and the parts of ATen's names that tell a reader nothing.
 _IDLE = {
@@ -169,7 +171,8 @@ class GeneratedCase(InductorCase):
         config, knobs = candidate.config, self._source.knobs
         moves = [*([knob] for knob in (*knobs, "num_warps")), *([knob, "num_warps"] for knob in knobs)]
         moved = (config | {k: int(config[k] * factor) for k in move} for move in moves for factor in (2, 0.5))
-        return [self._candidate(config) for config in moved if self._fits(config)] if self._descends else []
+        small = (config for config in moved if self._tile(config) <= MAX_PER_WARP * config["num_warps"])
+        return [self._candidate(config) for config in small if self._fits(config)] if self._descends else []
 
     def is_legal(self, candidate: Candidate) -> bool:
         return (self._descends and self._fits(candidate.config)) or candidate in self._listed
@@ -195,6 +198,10 @@ class GeneratedCase(InductorCase):
 
     def _candidate(self, config: Config) -> Candidate:
         return stock if (stock := Candidate.of(rows.STOCK, config)) in self._stock else Candidate.of(BACKEND, config)
+
+    def _tile(self, config: Config) -> int:
+        """Its elements. A persistent reduction has no knob for its rows, and holds them whole."""
+        return int(prod(config.get(f"{axis.upper()}BLOCK", hint) for axis, hint in self._hints.items()))
 
     def _fits(self, config: Config) -> bool:
         limits = {f"{axis.upper()}BLOCK": min(hint, adapter.largest_block(axis)) for axis, hint in self._hints.items()}
