@@ -102,6 +102,7 @@ def test_a_programs_ops_are_tuned_too_and_its_failure_is_reported(db, tmp_path):
     ("words", "status", "message"),
     [
         (["--", sys.executable, "-c", "pass"], 1, "add --patch-triton"),
+        (["--", sys.executable, "-c", "exit(3)"], 1, "status 3 and called nothing to tune\n"),
         (["--", "no-such-program"], 2, "cannot run no-such-program"),
         (["--"], 2, "give a program"),
         (["linear", "--", "true"], 2, "give it no op"),

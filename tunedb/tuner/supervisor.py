@@ -51,7 +51,8 @@ def tune_program(command: Sequence[str], patches: Sequence[str], options: Option
         report.gpu, report.interrupted = ops.gpu, ops.interrupted
     if not report.problems:
         hint = "".join(f". For {work}, add --patch-{name}" for name, work in PATCHABLE.items() if name not in patches)
-        raise TunedbError(f"{command[0]} ended with status {status or 0} and called nothing to tune{hint}")
+        ended = f"{command[0]} ended with status {status or 0} and called nothing to tune"
+        raise TunedbError(ended if status else ended + hint)  # a program that failed needs mending, not a flag
     if complaint := unmatched(options.overrules, {result.op for result in report.results}):
         log.warning("%s", complaint)
     report.interrupted |= status is None and any(result.backend is None for result in report.results)
