@@ -67,10 +67,11 @@ def _gated(graph: Graph, order: Order) -> Iterator[Fusion]:
 
 
 def _anchored(graph: Graph, order: Order) -> Iterator[Fusion]:
+    channels_last = adapter.prefers_channels_last(graph)
     for node in graph.nodes:
         if calls(node, *PRODUCTS, aten.convolution.default):
             name, epilogue = node.target.__name__.partition(".")[0].lstrip("_"), order.epilogue(node)
-            sizes, traits = _of_product(node) if node.target in PRODUCTS else _of_convolution(node)
+            sizes, traits = _of_product(node) if node.target in PRODUCTS else _of_convolution(node, channels_last)
             traits["epilogue"], region = (
                 "+".join(dict.fromkeys(map(_origin, filter(is_arithmetic, epilogue)))),
                 [node, *epilogue],
@@ -130,7 +131,7 @@ def _of_product(node: Node) -> tuple[Sizes, dict[str, Value]]:
     return sizes, traits | {"adds": "" if not first else "bias" if value(node.args[0]).ndim == 1 else "matrix"}
 
 
-def _of_convolution(node: Node) -> tuple[Sizes, dict[str, Value]]:
+def _of_convolution(node: Node, channels_last: bool) -> tuple[Sizes, dict[str, Value]]:
     named, (batch, channels, *pixels) = named_arguments(node), shape(node)
     x, weight = stand_in(node.args[0]), shape(named["weight"])
     window = {name: "x".join(map(str, named[name])) for name in ("stride", "padding", "dilation")}
@@ -143,7 +144,7 @@ def _of_convolution(node: Node) -> tuple[Sizes, dict[str, Value]]:
         "groups": named["groups"] * (named["groups"] != 1),
         "transposed": named["transposed"],
         "bias": named["bias"] is not None,
-        "channels_last": x.stride(1) == 1 or (x.ndim == 4 and adapter.prefers_channels_last(node.graph)),
+        "channels_last": x.stride(1) == 1 or (x.ndim == 4 and channels_last),
         "tf32": x.dtype == torch.float32 and torch.backends.cudnn.fp32_precision == "tf32",
     }
     sizes: Sizes = {"M": (batch * prod(pixels), HALF_OCTAVES), "N": (channels, "exact"), "K": (weight[1], "exact")}
