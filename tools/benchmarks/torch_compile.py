@@ -18,6 +18,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+import triton
 
 import tunedb
 from tunedb.core import settings
@@ -39,7 +40,7 @@ Run = tuple[str, str]  # a side, and `tuned` or `other` for the size
 BESIDE_TUNING = [("max-autotune", "tuned"), ("max-autotune", "other"), ("seeds", "tuned"), ("default", "other")]
 AFTER_TUNING = [("tuned", "other"), ("no-pass", "tuned")]
 FIRST_CALLS = [("default", "tuned"), ("tuned", "tuned")]  # side by side, once no search keeps the cores busy
-MODELS_AT_ONCE = 4
+MODELS_AT_ONCE = 5
 
 
 def torch_compile(folder: Path) -> None:
@@ -88,9 +89,11 @@ def _measure(folder: Path, model: str, runs: Iterable[Run]) -> dict[Run, dict[st
 
 
 def _in_a_process(folder: Path, model: str, *run: str) -> Any:
-    """With no run, it is tuned. That alone may use what Triton's cache holds."""
+    """With no run, it is tuned. A search keeps to one core, and may use the binaries in Triton's cache."""
     with tempfile.TemporaryDirectory() as cache:
-        env = {"TORCHINDUCTOR_CACHE_DIR": cache} | ({"TRITON_CACHE_DIR": f"{cache}/triton"} if run else {})
+        env = {"TORCHINDUCTOR_CACHE_DIR": cache, "TRITON_CACHE_DIR": f"{cache}/triton"}
+        if not run or run[0] == "max-autotune":
+            env |= {"TORCHINDUCTOR_COMPILE_THREADS": "1", "TRITON_CACHE_DIR": triton.knobs.cache.dir}
         env |= {"TUNEDB_DB": str(folder / f"{model}.db")} if run and run[0] in ("tuned", "no-pass") else {}
         return json_from([sys.executable, "-m", __name__, str(folder), model, *run], **env)
 
