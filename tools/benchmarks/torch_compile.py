@@ -1,4 +1,4 @@
-"""`torch.compile(backend="tunedb")` against Inductor's two modes. Each figure is from a new process with empty caches.
+"""`torch.compile(backend="tunedb")` against Inductor's two modes. Each figure is from a new process.
 
 Several processes compile at once. Whatever times the GPU, Inductor's own benchmarks included, takes turns at a lock.
 The wait for that lock is taken off each first call. Building a model and its first passes take no turn.
