@@ -9,6 +9,7 @@ import warm
 
 import tunedb
 from tunedb.core import registry, settings
+from tunedb.tuner.notices import warn_once
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # PyTorch's threads spin while they wait, on cores that other tests need
     os.environ["OMP_NUM_THREADS"] = "1"
@@ -61,10 +62,7 @@ def isolated(tmp_path, monkeypatch):
         serving.forget()
         serving._counts.clear()
         serving._tried_tuning.clear()
-    if runner := sys.modules.get("tunedb.tuner.execute.gpu_runner"):
-        runner._warn_once.cache_clear()
-    if monitor := sys.modules.get("tunedb.tuner.measure.monitor"):
-        monitor._warn_once.cache_clear()
+    warn_once.cache_clear()
     torch.cuda.empty_cache()  # the tests' processes share one GPU
 
 

@@ -30,6 +30,7 @@ from .job import tune
 from .measure.case import Case
 from .measure.monitor import Monitor
 from .measure.worker import Worker
+from .notices import warn_once
 from .provenance import new_run
 from .search.order import Descent
 from .search.task import Task, task_for
@@ -63,11 +64,6 @@ def tune_now(what: list[Problem] | KernelCall | Case, device: torch.device) -> i
 
 def _tune(work: list[Problem] | Case, device: torch.device, job: settings.ProgramJob | None) -> int:
     return _tune_case(work, device, job) if isinstance(work, Case) else _tune_ops(work, device, job)
-
-
-@cache
-def _say_where(path: Path) -> None:
-    log.warning("patched kernels that have no rows are tuned at their first call, and stored in %s", path)
 
 
 def _tune_ops(problems: list[Problem], device: torch.device, job: settings.ProgramJob | None) -> int:
@@ -110,7 +106,7 @@ def _tune_case(case: Case, device: torch.device, job: settings.ProgramJob | None
                 log.warning("%s stays untuned: each config has failed before. --retune tries them again", problem)
             return 0
         if not settings.policy().tunes:
-            _say_where(writer.path)
+            warn_once(f"patched kernels that have no rows are tuned at their first call, and stored in {writer.path}")
         worker = stack.enter_context(closing(Worker(device)))
         try:
             monitor = _monitor(case.function, worker.open(case), device, job and job.label)

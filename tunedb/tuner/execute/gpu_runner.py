@@ -6,7 +6,6 @@ import uuid
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import replace
-from functools import cache
 from itertools import chain
 from math import inf
 from typing import NamedTuple
@@ -21,6 +20,7 @@ from ..measure.clocks import OwnClock
 from ..measure.monitor import Monitor
 from ..measure.outcome import Outcome
 from ..measure.worker import Client, Worker
+from ..notices import warn_once
 from ..search.budget import Share
 from ..search.order import Exhaustive, Search
 from ..search.task import Task
@@ -117,7 +117,7 @@ class TaskRun:
         if check.basis == "agreement" and len(self._screened) + len(self._rejected) < 2:
             check = Check("unchecked", "no other config ran")
         if check.doubts and case.by_agreement and self._task.legal[1:]:
-            _warn_once(case.problem.op, check)
+            _warn_of_doubts(case.problem.op, check)
         return check
 
     def _screens(self) -> Iterator[tuple[Candidate, Outcome]]:
@@ -164,8 +164,7 @@ class TaskRun:
         return Measurement(candidate, self._task.source(candidate), self._monitor.run, stage, *outcome)
 
 
-@cache
-def _warn_once(op: str, check: Check) -> None:
+def _warn_of_doubts(op: str, check: Check) -> None:
     how = "is unchecked" if check.basis == "unchecked" else "is checked by its configs' agreement, with doubts"
     way = "A `reference` in tunedb.autotune, or the kernel's own tests on each config, would decide"
-    log.warning("%s %s: %s. %s", op, how, check.doubts, way)
+    warn_once(f"{op} {how}: {check.doubts}. {way}")

@@ -1,11 +1,9 @@
 """Watching the GPU for what would spoil its times: other processes, and throttling."""
 
-import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
 from statistics import median_low
 from typing import Any
 
@@ -13,18 +11,11 @@ import pynvml
 import torch
 
 from ...core.records import Run
-
-log = logging.getLogger("tunedb")
+from ..notices import warn_once
 
 INTERVAL_S = 0.5
 # NVML's clock event reasons, less the harmless ones: idle, and clocks that were set on purpose.
 _CAUSES = {0x4: "power cap", 0x8: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "power brake"}
-
-
-@cache
-def _warn_once(message: str) -> None:
-    """A program has a run for each of its kernels."""
-    log.warning("%s", message)
 
 
 class Monitor:
@@ -55,7 +46,7 @@ class Monitor:
 
         reasons = self._read(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons) or 0
         if causes := {cause for bit, cause in _CAUSES.items() if reasons & bit} - self._causes:
-            _warn_once(f"the GPU is throttling ({', '.join(sorted(causes))}); close results may change")
+            warn_once(f"the GPU is throttling ({', '.join(sorted(causes))}); close results may change")
             self._causes |= causes
             self.run = replace(self.run, throttling=", ".join(sorted(self._causes)))
 
@@ -63,7 +54,7 @@ class Monitor:
         if (running := self._read(pynvml.nvmlDeviceGetComputeRunningProcesses)) is not None:
             others = max(0, len(running) - self._workers - torch.cuda.is_initialized())
             if others:
-                _warn_once("another process is using the GPU, which disturbs the times; stop it, and add --retune")
+                warn_once("another process is using the GPU, which disturbs the times; stop it, and add --retune")
             self.run = replace(self.run, other_processes=max(others, self.run.other_processes or 0))
 
     def _read(self, query: Callable[..., Any], *args: int) -> Any:
