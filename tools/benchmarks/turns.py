@@ -7,9 +7,8 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-import torch
-
 from tunedb.core.files import exclusively
+from tunedb.runtime.torch_adapter import spin
 
 INDUCTORS = "torch._inductor.runtime.benchmarking:benchmarker"
 CYCLES_PER_LAUNCH = 250_000
@@ -66,7 +65,7 @@ class Turns:
 def _with_a_head_start(stock: Callable[..., Any], launches: int) -> Any:
     """The GPU waits until Inductor has queued them. Otherwise it times the busy host, and makes poor choices."""
     events = stock(launches)
-    torch.cuda._sleep(CYCLES_PER_LAUNCH * launches)
+    spin(CYCLES_PER_LAUNCH * launches)
     return events
 
 
