@@ -104,7 +104,8 @@ def test_with_no_rows_the_code_is_the_default_modes():
     ours, theirs = (compiled(layer, *args, backend=backend)[1] for backend in ("tunedb", "inductor"))
     assert (body(ours), baked(ours), matches("inductor_")) == (body(theirs), [None], {"default"})
     tunedb.configure(on_miss="error")
-    with pytest.raises(Exception, match=r"inductor_\w*mm.* is not tuned .* Run: tunedb tune -- YOUR COMMAND"):
+    op = "inductor_mm" if DEVICE == "cuda" else "inductor_addmm"  # on a GPU, Inductor splits off a float32 bias
+    with pytest.raises(Exception, match=rf"{op}.* is not tuned .* Run: tunedb tune -- YOUR COMMAND"):
         compiled(layer, *args)
 
 
