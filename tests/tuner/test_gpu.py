@@ -12,11 +12,13 @@ from linear_cases import SPLIT, TILED, UNSPLIT, assert_right, cases, launch
 from triton import knobs
 
 import tunedb
-from tunedb.core import settings
+from tunedb.core import registry, settings
+from tunedb.core.records import Candidate
 from tunedb.core.shapes import problem_of
 from tunedb.runtime import triton_adapter
 from tunedb.tuner.execute.processes import ForkServer
 from tunedb.tuner.execute.worker_client import WorkerClient
+from tunedb.tuner.measure.clocks import IDLE_BYTES
 from tunedb.tuner.measure.op_case import OpCase
 from tunedb.tuner.measure.worker import Worker
 from tunedb_kernels import linear
@@ -95,6 +97,17 @@ def test_hundreds_of_failing_candidates_do_not_grow_gpu_memory():
             assert client.attempt(Worker.screen, candidate, None).failure == "wrong"
             reserved.append(client.ask(gpu_ops.reserved_bytes))
     assert (reserved[-1], client.restarts) == (reserved[2], 0)
+
+
+def test_the_memory_of_one_problems_graphs_is_not_kept_from_the_next():
+    spec = registry.load("softmax").spec
+    with ForkServer() as forks:
+        client = WorkerClient(forks, (), "cuda", 60)
+        for rows in range(1000, 5000, 100):  # no result fits in a block of those before it, and they add up to 7 GiB
+            client.open(OpCase(problem_of(spec, f"M={rows},N=32768,dtype=bf16")))
+            assert not client.attempt(Worker.screen, Candidate("torch"), None).failure
+        client.ask(Worker.close)
+        assert client.ask(gpu_ops.reserved_bytes) < IDLE_BYTES + (1 << 30)
 
 
 def test_views_are_right_after_a_plan_was_cached_for_the_aligned_case(serve):

@@ -15,6 +15,7 @@ Sampler = Callable[[int], list[float]]  # so many samples of the time of one lau
 
 CACHE_MULTIPLE = 3  # inputs rotate through this many times the cache, whose eviction is not strictly oldest first
 MAX_LAUNCHES = 128  # in one sample
+IDLE_BYTES = 4 << 30  # that may stay reserved between problems
 CYCLES_PER_US = 2000
 HOLD_US, MAX_HOLD_US = 50, 20_000  # for each queued launch at first, and in all at most
 
@@ -109,6 +110,15 @@ def _graph_tools(device: torch.device) -> tuple[torch.cuda.CUDAGraph, torch.Tens
     (filler := torch.zeros(bytes_to_evict(device) // 4, device=device)).sum()
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(4)]
     return _captured(filler.sum, torch.cuda.graph_pool_handle()), filler, events
+
+
+def free_graph_memory(device: torch.device) -> None:
+    """The graphs' pool keeps a block of every size that it was asked for, and lends none to other tensors."""
+    if device.type == "cuda" and _graph_tools.cache_info().currsize:
+        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        if idle > IDLE_BYTES:
+            _graph_tools.cache_clear()
+            torch.cuda.empty_cache()
 
 
 def _captured(work: Callable[[], object], pool: Any) -> torch.cuda.CUDAGraph:

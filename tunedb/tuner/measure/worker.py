@@ -12,7 +12,7 @@ from ...core.records import REJECTED, Candidate
 from ...runtime import triton_adapter
 from ...runtime.codegen import Bound
 from .case import BadReference, Case, Consensus
-from .clocks import MAX_LAUNCHES, BrokenCapture, NoClock, Sampler
+from .clocks import MAX_LAUNCHES, BrokenCapture, NoClock, Sampler, free_graph_memory
 from .footprint import Finding
 from .kernel_case import KernelHarness
 from .outcome import Outcome, failed
@@ -45,6 +45,7 @@ class Worker:
     def close(self) -> None:
         self._finalists: dict[Candidate, Sampler] = {}
         self.__dict__.pop("_harness", None)
+        free_graph_memory(self.device)
 
     def screen(self, candidate: Candidate, consensus: Consensus) -> Outcome:
         """Check the candidate once, and take one short look at its time."""
