@@ -11,8 +11,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from itertools import chain, islice, zip_longest
-from math import exp, log
-from statistics import fmean
+from math import exp, inf, log
+from statistics import fmean, median
 from typing import NamedTuple
 
 import numpy as np
@@ -27,7 +27,9 @@ from .regression import Evidence, Weights, fitted, likeliest
 CONSULTED, PROPOSING = 18, 10  # the nearest problems whose rows count; and those of them that put candidates forward
 LEADERS, MAX_ROWS = 4, 14  # of one neighbour: the rows that always count, and the most that do
 CAUTIOUS, PESSIMISTIC = 1.0, 1.5  # standard deviations: for the order, and for leaving the vendor
-WITNESSES, VETO = 2, 1.5  # no candidate leads a vendor that was so much faster on one of so many nearest problems
+WITNESSES, COVER = 5, 0.5  # to lead the vendor, a gain must cover this share of any loss on so many nearest problems
+NEXT_DOOR, VETO = 2, 1.5  # and no gain covers so large a loss on one of the very nearest
+OUTCLASSED = 2  # a vendor that is typically so many times slower nearby is no refuge on a bad day
 STRETCHES = 1, 8  # of the weights of a lender's differences
 SLOW, BEYOND = 0.35, 0.1  # a log slowdown past the first says little more than "slow", and counts by this share
 
@@ -86,8 +88,9 @@ class Interpolator:
         if not against_vendor:
             return Prediction([candidate for *_, candidate in rows], {}, neighbours)
         gains = {c: Gain(*(exp(min(-m + z * s, 50)) for z in (0, -PESSIMISTIC, PESSIMISTIC))) for _, m, s, c in rows}
-        vetoed = {c for tuning in neighbours[:WITNESSES] for c in self._far_behind_vendor(tuning)}
-        safe = [candidate for candidate, gain in gains.items() if gain.low > 1 and candidate not in vetoed]
+        needed = self._needed_gains(neighbours)
+        is_outclassed = median(map(self._vendors_slowdown, neighbours)) > log(OUTCLASSED)
+        safe = [c for c, gain in gains.items() if (gain.expected if is_outclassed else gain.low) > needed.get(c, 1)]
         return Prediction([*dict.fromkeys([*safe, *vendors, *gains])], gains, neighbours)
 
     def question(self, sizes: Sizes, without: Sizes | None = None) -> Question:
@@ -151,11 +154,19 @@ class Interpolator:
         baseline, slow = min(theirs.values(), default=0.0), SLOW + (ours[0][0] if ours else 0.0)
         return {c: min(slowdown, slow + BEYOND * (slowdown - slow)) - baseline for slowdown, c in ours}
 
-    def _far_behind_vendor(self, tuning: Tuning) -> list[Candidate]:
-        """The regression cannot tell: to it, a row is hardly slower than `SLOW`, which may still beat the vendor."""
-        table = self._slowdowns(tuning)
-        limit = log(VETO) + min(slowdown for c, slowdown in table.items() if self._is_vendor(c))
-        return [candidate for candidate, slowdown in table.items() if slowdown > limit]
+    def _needed_gains(self, neighbours: Sequence[Tuning]) -> dict[Candidate, float]:
+        """The regression smooths a loss away, and sees no row as much slower than `SLOW`, which may still be a gain."""
+        needed: dict[Candidate, float] = {}
+        for place, tuning in enumerate(neighbours[:WITNESSES]):
+            vendor = self._vendors_slowdown(tuning)
+            for candidate, slowdown in self._slowdowns(tuning).items():
+                is_vetoed = place < NEXT_DOOR and slowdown - vendor > log(VETO)
+                gain = inf if is_vetoed else exp(min(COVER * (slowdown - vendor), 50))
+                needed[candidate] = max(needed.get(candidate, 1), gain)
+        return needed
+
+    def _vendors_slowdown(self, tuning: Tuning) -> float:
+        return min(slowdown for c, slowdown in self._slowdowns(tuning).items() if self._is_vendor(c))
 
     def _vendors_among(self, found: Sequence[tuple[float, Tuning]]) -> list[Candidate]:
         """The vendor's back ends by their slowdown nearby, where they had a rival. The default leads a tie."""
