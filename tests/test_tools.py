@@ -1,12 +1,16 @@
 """The seed builder and the benchmark command, as far as they go without a GPU."""
 
 import json
+from dataclasses import replace
 
 import pytest
-from helpers import TESTS, query, run, store_for
+from helpers import TESTS, query, run, store, store_for
 
 from tunedb.core import registry
+from tunedb.core.hardware import cpu_target
 from tunedb.core.records import Candidate
+from tunedb.lookup.catalog import Catalog
+from tunedb.lookup.ranking import standings
 
 
 def in_the_checkout(program):
@@ -29,16 +33,34 @@ def test_a_seed_holds_one_gpus_rows_and_a_second_short_budget_adds_what_the_firs
     assert [row["gpu"] != "CPU of old" for row in query(seed, "SELECT gpu FROM winners")] == [True, True]
 
 
-def test_the_seeds_problems_cover_every_op_and_each_has_a_candidate_on_an_h100():
+@pytest.mark.parametrize(("rows", "stage", "missing"), [([1], "screen", 0), ([1, 8], "screen", 1), ([], "final", 1)])
+def test_a_seed_drops_the_rows_of_earlier_kernels_once_it_lacks_nothing(tmp_path, rows, stage, missing):
+    op, shape = registry.load("softmax"), {"M": 1, "N": 64, "dtype": "float32"}
+    times = {Candidate("torch"): 1.0, Candidate.of("triton", {"VALUES": 8}): {"time_us": 2.0, "stage": stage}}
+    target, sources = replace(cpu_target(), driver="another"), {"torch": op.source("torch"), "triton": "earlier"}
+    store(full := tmp_path / "full.db", shape, times, spec=op.spec, target=target, sources=sources)
+    lacking = in_the_checkout(f"""if True:
+        from pathlib import Path
+        from tools.build_seed import registry, ship
+        wanted = [registry.load("softmax").spec.problem({shape} | {{"M": m}}) for m in {rows}]
+        print(len(ship(wanted, Path({str(full)!r}), Path({str(tmp_path / "seed.db")!r}), {target.gpu!r})))
+    """)
+    assert lacking == missing
+    [tuning] = Catalog(tmp_path / "seed.db").tunings("softmax")
+    assert [candidate.backend for candidate in standings(tuning).times] == ["torch", "triton"][: 1 + missing]
+
+
+def test_the_seeds_problems_cover_every_op_in_both_16_bit_dtypes_and_each_has_a_candidate_on_an_h100():
     ops = in_the_checkout("""if True:
         import json
         from tools.build_seed import problems, registry
         from tunedb.core.hardware import find
         wanted, target = problems(), find("H100", [])
         assert all(registry.load(problem.op).default(problem, target) for problem in wanted)
-        print(json.dumps(sorted({problem.op for problem in wanted})))
+        dtypes = "bfloat16", "float16"
+        print(json.dumps([sorted({p.op for p in wanted if dtype in p.shape.values()}) for dtype in dtypes]))
     """)
-    assert ops == sorted(registry.announced())
+    assert ops == [sorted(registry.announced())] * 2
 
 
 @pytest.mark.release

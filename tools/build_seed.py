@@ -9,10 +9,14 @@ from typing import Any
 import tunedb
 from tunedb.cli.tuning import show_progress
 from tunedb.core import registry
-from tunedb.core.records import Problem
+from tunedb.core.records import Problem, Target, Tuning
+from tunedb.lookup.catalog import Catalog
+from tunedb.lookup.ranking import standings
+from tunedb.lookup.staleness import same_gpu, stale
 from tunedb.runtime import devices
 from tunedb.sharing.exporting import export
 from tunedb.sharing.importing import merge
+from tunedb.sharing.pruning import prune
 from tunedb.workloads import models, workload
 from tunedb_kernels.attention.call import HEAD_SIZES
 
@@ -55,10 +59,17 @@ def _is_worth_its_rows(problem: Problem) -> bool:
 
 
 def untuned(wanted: Sequence[Problem], full: Path, gpu: str) -> list[Problem]:
-    """Those that have no fresh winner of their own. Another driver's counts: users' drivers differ anyway."""
-    with tunedb.Database(full) as database:
-        choices = [database.lookup(problem.op, problem.shape, gpu) for problem in wanted]
-    return [p for p, c in zip(wanted, choices, strict=True) if c.match != "exact" or {*c.stale} - {"driver"}]
+    """Those of them, and of the file's own, that have no fresh final."""
+    with Catalog(full) as catalog:
+        here, tunings = catalog.target(gpu), (t for op in catalog.op_names() for t in catalog.tunings(op))
+        last = {t.problem: t for t in sorted(tunings, key=lambda t: t.run.age) if same_gpu(t.target, here)}
+        return [p for p in dict.fromkeys([*wanted, *last]) if p not in last or not _is_fresh(last[p], here)]
+
+
+def _is_fresh(tuning: Tuning, here: Target) -> bool:
+    """Every finalist counts, since an edited kernel may now win where it lost. Users' drivers differ anyway."""
+    op, finalists = registry.load(tuning.problem.op), standings(tuning, finalists_only=True).ranked
+    return all(map(op.is_current, finalists)) and {*stale(tuning.target, here)} <= {"driver"}
 
 
 def build(
@@ -78,20 +89,27 @@ def build(
         tune(workload=[{"op": problem.op, "shape": problem.shape} for problem in todo], budget=budget)
     if survey:
         tune(budget=survey)
+    return ship(wanted, full, seed, gpu)
+
+
+def ship(wanted: Sequence[Problem], full: Path, seed: Path, gpu: str) -> list[Problem]:
+    """Write the seed, and give what it lacks. Rows of earlier kernels stay for as long as they stand in for those."""
     export(seed, db=full, gpu=gpu, compact=True, force=True)
-    return untuned(wanted, seed, gpu)
+    if not (lacking := untuned(wanted, seed, gpu)):
+        prune(seed, (), stale=True, losing=False, dry_run=False, any_stack=True)
+    return lacking
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--full", type=Path, metavar="FILE", help="keep every measurement here, and resume from it")
-    parser.add_argument("--budget", metavar="TIME", help="search for this long, among the problems with no winner yet")
+    parser.add_argument("--budget", metavar="TIME", help="search for this long, among the missing and stale problems")
     parser.add_argument("--survey", metavar="TIME", help="then spend this long on the problems that teach the most")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         wanted, full = problems(), options.full or Path(scratch, "full.db")
         lacking = build(wanted, "cuda", full, SEEDS, options.budget, options.survey)
-    print(f"The seed has {len(wanted) - len(lacking)} of {len(wanted)} problems")
+    print(f"{len(lacking)} problems are missing or stale")
     raise SystemExit(bool(lacking))
 
 

@@ -24,7 +24,7 @@ from .results import print_table
 from .timers import Operands, arguments, operands
 from .unseen_shapes import DTYPES, GROUPS, draw
 
-SEED = 7  # change it with the seeds, so that no shape had a part in making them
+SEED = 9  # change it with the seeds, so that no shape had a part in making them
 LOSS = 0.99
 
 

@@ -15,13 +15,18 @@ from ..store.reader import Reader
 from .contents import Thin
 
 
-def prune(db: Path | None, ops: Sequence[str], *, stale: bool, losing: bool, dry_run: bool) -> dict[str, object]:
-    """Drop the rows that a later run replaced, and those asked for. Gives the measurements dropped, by reason."""
+def prune(
+    db: Path | None, ops: Sequence[str], *, stale: bool, losing: bool, dry_run: bool, any_stack: bool = False
+) -> dict[str, object]:
+    """Drop the rows that a later run replaced, and those asked for. Gives the measurements dropped, by reason.
+
+    With `any_stack`, only its source can make a row stale.
+    """
     path, counts = db or settings.writable_database(), Counter[str]()
     with Catalog(path) as catalog:
         names = catalog.every_version(ops) or catalog.op_names()
         specs = [*filter(None, map(catalog.stored_spec, names))]
-        is_stale = _stale_test(catalog, specs, ops) if stale else None
+        is_stale = _stale_test(catalog, specs, ops, any_stack) if stale else None
     with closing(Reader(path)) as reader:
         changes = (change for spec in specs for change in _changes(reader, spec, is_stale, losing, counts))
         if dry_run:
@@ -63,7 +68,7 @@ def _size(batches: Sequence[Batch]) -> int:
 
 
 def _stale_test(
-    catalog: Catalog, specs: Sequence[OpSpec], named: Sequence[str]
+    catalog: Catalog, specs: Sequence[OpSpec], named: Sequence[str], any_stack: bool
 ) -> Callable[[Batch, Measurement], bool]:
     """What would be labelled stale on this machine. Of another GPU's rows, only the source can be judged.
 
@@ -72,7 +77,7 @@ def _stale_test(
     replaced = versions.successors(catalog.readers, catalog.op_names(), vouched=named)
     sources = {spec.name: _last_source(catalog, spec.name) for spec in specs if is_kernel(spec.name)}
     ops = {spec.name: registry.load(spec.name) for spec in specs if spec.name in registry.names()}
-    here = [catalog.target(None), hardware.cpu_target()]
+    here = [] if any_stack else [catalog.target(None), hardware.cpu_target()]
 
     def is_stale(batch: Batch, m: Measurement) -> bool:
         if batch.run.origin:
