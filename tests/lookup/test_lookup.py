@@ -339,7 +339,7 @@ def test_aligned_problems_say_nothing_of_an_odd_size(db):
 
 @pytest.mark.parametrize(("k", "winner"), [(4104, VENDOR), (4992, tiled(16))])
 def test_a_size_that_is_a_multiple_of_8_but_not_of_16_follows_its_like(db, k, winner):
-    store(db, shape(16, k=4096), {tiled(16): 10.0, VENDOR: 13.0})
+    store(db, shape(16, k=4096), {tiled(16): 10.0, VENDOR: 14.0})
     store(db, shape(16, k=5000), {tiled(16): 13.0, VENDOR: 10.0})
     assert ask(db, shape(16, k=k))[0] == winner
 

@@ -111,7 +111,7 @@ def specialists(db):
     """Each problem has its own winner, and BLOCK=5 is nearly as good on all but the last."""
     for m in (1, 2, 4):
         store(db, shape(m), {VENDOR: 20.0, tiled(m): 10.0, tiled(5): {"stage": "screen", "time_us": 10.5}})
-    store(db, shape(8), {VENDOR: 10.0, tiled(5): 30.0})
+    store(db, shape(8), {VENDOR: 10.0, tiled(5): 13.0})
     store(db, shape(8, dtype="float16"), {VENDOR: 20.0, tiled(7): 10.0})
     return db
 
