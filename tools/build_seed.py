@@ -13,6 +13,7 @@ from tunedb.core.records import Problem, Target, Tuning
 from tunedb.lookup.catalog import Catalog
 from tunedb.lookup.ranking import standings
 from tunedb.lookup.staleness import same_gpu, stale
+from tunedb.report.results import newest
 from tunedb.runtime import devices
 from tunedb.sharing.exporting import export
 from tunedb.sharing.importing import merge
@@ -62,7 +63,7 @@ def untuned(wanted: Sequence[Problem], full: Path, gpu: str) -> list[Problem]:
     """Those of them, and of the file's own, that have no fresh final."""
     with Catalog(full) as catalog:
         here, tunings = catalog.target(gpu), (t for op in catalog.op_names() for t in catalog.tunings(op))
-        last = {t.problem: t for t in sorted(tunings, key=lambda t: t.run.age) if same_gpu(t.target, here)}
+        last = {t.problem: t for t in newest(t for t in tunings if same_gpu(t.target, here)).values()}
         return [p for p in dict.fromkeys([*wanted, *last]) if p not in last or not _is_fresh(last[p], here)]
 
 

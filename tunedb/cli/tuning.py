@@ -170,13 +170,14 @@ def show_progress(lines: bool = False) -> Iterator[Callable[[float, str], None]]
 
 def _line_printer() -> Callable[[float, str], None]:
     shown: set[str] = set()
-    first: tuple[float, float] | None = None  # when a share was first done, and which; a program may run long before
+    since, before = 0.0, 0.0  # when a share was first done, and which; a program may run long before
 
     def show(done: float, problem: str) -> None:
-        nonlocal first
+        nonlocal since, before
         if problem not in shown:
             shown.add(problem)
-            since, before = first = first if first and 0 < first[1] <= done else (time.monotonic(), done)
+            if not 0 < before <= done:
+                since, before = time.monotonic(), done
             rate = (time.monotonic() - since) / (done - before) if done - before >= 0.01 else None
             left = "" if rate is None else f", about {rate * (1 - done):.0f} s left"
             print(f"[{done:.0%}{left}] {problem}" if done else f"tuning {problem}", file=sys.stderr, flush=True)

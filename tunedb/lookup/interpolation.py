@@ -95,7 +95,7 @@ class Interpolator:
 
     def question(self, sizes: Sizes, without: Sizes | None = None) -> Question:
         found = self._neighbours(sizes, without)
-        compared = [(far, t) for far, t in found if any(map(self._is_vendor, self._slowdowns(t)))]
+        compared = [(far, t) for far, t in found if self._of_vendors(t)]
         against_vendor = 2 * len(compared) >= len(found)
         found = compared if against_vendor else found
         tables = [self.log_ratios(tuning, against_vendor) for _, tuning in found]
@@ -147,7 +147,7 @@ class Interpolator:
     def _log_ratios(self, tuning: Tuning, against_vendor: bool) -> dict[Candidate, float]:
         """Best first: each time over the best vendor's, whose own are left out; or else over the best of all."""
         table = self._slowdowns(tuning)
-        theirs = {c: slowdown for c, slowdown in table.items() if against_vendor and self._is_vendor(c)}
+        theirs = self._of_vendors(tuning) if against_vendor else {}
         # A screen that claims to match the finalists which it lost to had luck.
         lucky = {c for c, m in self._standings(tuning).rows.items() if m.stage == "screen" and table.get(c, 1) < 1e-6}
         ours = sorted((slowdown, c) for c, slowdown in table.items() if c not in theirs and c not in lucky)
@@ -165,14 +165,17 @@ class Interpolator:
                 needed[candidate] = max(needed.get(candidate, 1), gain)
         return needed
 
+    def _of_vendors(self, tuning: Tuning) -> dict[Candidate, float]:
+        return {c: slowdown for c, slowdown in self._slowdowns(tuning).items() if self._is_vendor(c)}
+
     def _vendors_slowdown(self, tuning: Tuning) -> float:
-        return min(slowdown for c, slowdown in self._slowdowns(tuning).items() if self._is_vendor(c))
+        return min(self._of_vendors(tuning).values())
 
     def _vendors_among(self, found: Sequence[tuple[float, Tuning]]) -> list[Candidate]:
         """The vendor's back ends by their slowdown nearby, where they had a rival. The default leads a tie."""
         votes, known = defaultdict(list), set[Candidate]()
         for distance, tuning in found:
-            table = {c: slowdown for c, slowdown in self._slowdowns(tuning).items() if self._is_vendor(c)}
+            table = self._of_vendors(tuning)
             known.update(table)
             for candidate, slowdown in table.items() if len(table) > 1 else ():
                 votes[candidate].append((slowdown - min(table.values()), (distance + 0.2) ** -3))
