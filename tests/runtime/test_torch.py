@@ -33,13 +33,13 @@ def blocked(block):
 def tuned(db, device, caplog):
     """Different winners at M=8 and M=2048; gives them, and a maker of arguments."""
     small, large = (SPLIT, TILED) if device == "cuda" else (blocked(256), blocked(1024))
-    store_for(op, db, "M=8,N=48,K=320,dtype=bf16", {small: 1, large: 2}, device)
-    store_for(op, db, "M=2048,N=48,K=320,dtype=bf16", {large: 1}, device)
+    store_for(op, db, "M=8,N=48,K=640,dtype=bf16", {small: 1, large: 2}, device)
+    store_for(op, db, "M=2048,N=48,K=640,dtype=bf16", {large: 1}, device)
     tunedb.configure(db=db)
     torch._dynamo.reset()
     caplog.set_level(logging.DEBUG, "tunedb")
-    w = torch.randn(48, 320, device=device).bfloat16() / 16
-    return small, large, lambda m: (torch.randn(m, 320, device=device).bfloat16(), w)
+    w = torch.randn(48, 640, device=device).bfloat16() / 25
+    return small, large, lambda m: (torch.randn(m, 640, device=device).bfloat16(), w)
 
 
 def test_compiled_at_one_size_and_called_at_another_uses_that_sizes_config_with_no_recompile(tuned, caplog):
@@ -50,8 +50,8 @@ def test_compiled_at_one_size_and_called_at_another_uses_that_sizes_config_with_
         x, w = arguments(m)
         assert_right(compiled(x, w), x, w)
     assert counter.frame_count == 1
-    assert f"M=2048,N=48,K=320,dtype=bfloat16: {large} (exact)" in caplog.text
-    assert f"M=8,N=48,K=320,dtype=bfloat16: {small} (exact)" in caplog.text
+    assert f"M=2048,N=48,K=640,dtype=bfloat16: {large} (exact)" in caplog.text
+    assert f"M=8,N=48,K=640,dtype=bfloat16: {small} (exact)" in caplog.text
 
 
 def test_compiled_gradients_equal_eager_ones(device):
@@ -155,7 +155,7 @@ def test_calls_that_differ_only_in_strides_alignment_or_aliasing_each_get_a_righ
             (x.T.contiguous().T, w),
             (shifted, w),
             (w, w),
-            (x.view(6, 8, 320), w),
+            (x.view(6, 8, 640), w),
             (x.half(), w.half()),
         ]:
             assert_right(linear(*args), *args)

@@ -15,7 +15,7 @@ import tunedb
 from tunedb.core import registry, settings
 from tunedb.core.records import Candidate
 from tunedb.core.shapes import problem_of
-from tunedb.runtime import triton_adapter
+from tunedb.runtime import devices, triton_adapter
 from tunedb.tuner.execute.processes import ForkServer
 from tunedb.tuner.execute.worker_client import WorkerClient
 from tunedb.tuner.measure.clocks import IDLE_BYTES
@@ -30,11 +30,13 @@ random = partial(torch.randn, device="cuda", dtype=torch.bfloat16)
 
 @pytest.fixture
 def serve(db, monkeypatch):
-    """Make `candidate` the winner at M=16, N=48, K=320, and the only one that was measured."""
+    """Make `candidate` the winner at M=16 and N=48, and the only one that was measured."""
     monkeypatch.setattr(settings, "shipped_databases", list)
 
-    def make_winner(candidate):
-        store_for(op, db, "M=16,N=48,K=320,dtype=bf16", {candidate: 1.0}, "cuda")
+    def make_winner(candidate, k=320):
+        shape = f"M=16,N=48,K={k},dtype=bf16"
+        assert op.accepts(candidate, problem_of(op.spec, shape), devices.target_of(devices.pick("cuda")))
+        store_for(op, db, shape, {candidate: 1.0}, "cuda")
         tunedb.configure(db=db)
 
     return make_winner
@@ -119,8 +121,8 @@ def test_views_are_right_after_a_plan_was_cached_for_the_aligned_case(serve):
 
 
 def test_a_plan_runs_on_the_current_stream(serve):
-    serve(SPLIT)
-    x, w, side = random(16, 320), random(48, 320) / 16, torch.cuda.Stream()
+    serve(SPLIT, k=640)
+    x, w, side = random(16, 640), random(48, 640) / 25, torch.cuda.Stream()
     linear(x, w)
     torch.cuda.synchronize()
     with torch.cuda.stream(side):
@@ -133,8 +135,8 @@ def test_a_plan_runs_on_the_current_stream(serve):
 
 def test_a_miss_during_graph_capture_works(serve, monkeypatch):
     monkeypatch.setattr(triton_adapter, "_binaries", {})  # so the binary is loaded during the capture too
-    serve(SPLIT)
-    x, w, graph = random(13, 320), random(48, 320) / 16, torch.cuda.CUDAGraph()
+    serve(SPLIT, k=640)
+    x, w, graph = random(13, 640), random(48, 640) / 25, torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         y = linear(x, w)
     x.normal_()
@@ -145,8 +147,8 @@ def test_a_miss_during_graph_capture_works(serve, monkeypatch):
 
 def test_a_miss_with_64_mib_free_works(serve, monkeypatch):
     monkeypatch.setattr(triton_adapter, "_binaries", {})
-    serve(SPLIT)
-    x, w = random(24, 320), random(48, 320) / 16
+    serve(SPLIT, k=640)
+    x, w = random(24, 640), random(48, 640) / 25
     torch.cuda.empty_cache()
     hog = torch.empty(torch.cuda.mem_get_info()[0] - 64 * 2**20, dtype=torch.uint8, device="cuda")
     y = linear(x, w)
@@ -159,8 +161,8 @@ def test_a_miss_with_64_mib_free_works(serve, monkeypatch):
 def test_tensors_on_the_second_gpu_run_there_while_the_first_is_current(serve):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
-    serve(SPLIT)
-    x, w = random(16, 320, device="cuda:1"), random(48, 320, device="cuda:1") / 16
+    serve(SPLIT, k=640)
+    x, w = random(16, 640, device="cuda:1"), random(48, 640, device="cuda:1") / 25
     y = linear(x, w)
     assert (y.device, torch.cuda.current_device()) == (x.device, 0)
     assert_right(y, x, w)
