@@ -147,9 +147,11 @@ def _to_folder(catalog: Catalog, out: Path, kind: str, ops: Sequence[str], gpu: 
     model = gpu and catalog.target(gpu).gpu
     tunings = [tuning for op in names for tuning in catalog.tunings(op) if model in (None, tuning.target.gpu)]
     if not (files := vllm.files(tunings, sglang=kind == "sglang", typed_gpu=gpu)):
+        command = f"`tunedb tune --engine {kind} --model CONFIG`"
+        if tunings:
+            raise UsageError(f"too few batch sizes are tuned for any file. Run {command} again, to tune the rest")
         raise UsageError(
-            f"only rows of {', '.join(known)} can be written for {kind}, and there are "
-            f"{'too few' if tunings else 'none'}. `tunedb tune --engine {kind} --model CONFIG` makes them"
+            f"only rows of {', '.join(known)} can be written for {kind}, and there are none. {command} makes them"
         )
     if out.exists() and not out.is_dir():
         raise UsageError(f"{out} is a file; these are written into a folder, under names of their own")
