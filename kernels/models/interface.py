@@ -31,6 +31,8 @@ def prove(layer: Any) -> None:
         raise Unproven(f"its implementation is {way!r}, and the tuned ops stand only for 'sdpa'")
     if getattr(layer, "head_dim", HEAD_SIZES[0]) not in HEAD_SIZES:
         raise Unproven(f"attention takes no head of {layer.head_dim}")
+    if getattr(layer, "attn_logit_softcapping", None):
+        raise Unproven("its scores are soft-capped")
     if not is_stock(stock := ALL_ATTENTION_FUNCTIONS["sdpa"]) or not is_stock(ALL_MASK_ATTENTION_FUNCTIONS["sdpa"]):
         raise Unproven("something else is registered as 'sdpa'")
     q, k, v = (random(2, heads, 5, 8, seed=seed) for seed, heads in enumerate((4, 2, 2)))

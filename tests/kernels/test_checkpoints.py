@@ -80,6 +80,13 @@ def test_the_derived_workload_follows_the_quantization_config(name, monkeypatch)
     assert_derived(called, models.read_config(FOLDER / name), dtype="float16")
 
 
+def test_soft_capped_attention_is_reported_as_left():
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1, "vocab_size": 200}
+    config = transformers.AutoConfig.for_model("gemma3_text", **sizes, attn_logit_softcapping=50.0)
+    report = accelerate(transformers.AutoModelForCausalLM.from_config(config))
+    assert report.left["model.layers.0.self_attn"] == "its scores are soft-capped"
+
+
 @pytest.mark.parametrize("family", ["gpt_neox", "phi3", "gemma2"])
 def test_any_architectures_workload_is_derived(family, monkeypatch):
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1, "num_attention_heads": 4}
