@@ -153,20 +153,12 @@ def test_a_file_that_is_not_a_database_exits_with_1(db, command):
     assert db.read_text() == "my notes"
 
 
-@pytest.mark.parametrize(
-    "unseeded",
-    [
-        {"quant_gated_linear", "quant_moe", "rotary_append", "varlen_attention"},
-        pytest.param(set(), marks=pytest.mark.release),
-    ],
-    ids=len,
-)
-def test_doctor_finds_each_seed_small_and_with_every_op(unseeded):
+def test_doctor_finds_each_seed_small_and_with_every_op():
     seeds = sorted((TESTS.parent / "seeds").glob("*.db"))
     assert len(seeds) == cli("doctor").stdout.count(", format version") > 0
     for seed in seeds:
         findings = [finding for finding in cli_json("doctor", "--db", seed) if "problems on" in finding["detail"]]
-        assert {finding["subject"] for finding in findings} | unseeded == {*registry.announced()}
+        assert {finding["subject"] for finding in findings} == {*registry.announced()}
         assert seed.stat().st_size < 10_000_000
 
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ from helpers import cli, cli_json, environment, new_run, query, run
 import tunedb
 from tunedb import TunedbError, UsageError
 from tunedb.core.records import Candidate, Measurement
+from tunedb.tuner.execute.write_buffer import WriteBuffer
 from tunedb.tuner.measure import rounds
 from tunedb.tuner.measure.outcome import Outcome
 from tunedb.tuner.measure.worker import Worker
@@ -201,6 +203,24 @@ def test_a_stopped_tuner_keeps_its_work_repeats_none_and_leaves_no_process(db, t
         assert kept >= 11
     assert tune("lengthy", db).timed == 21 - kept
     assert set(screens(db).values()) == {1}
+
+
+@pytest.mark.parametrize(("presses", "is_kept"), [(1, True), (2, False)])
+def test_ctrl_c_waits_for_the_rows_in_hand_unless_it_is_pressed_twice(db, monkeypatch, request, presses, is_kept):
+    def add_after_ctrl_c(buffer, batch):
+        monkeypatch.setattr(WriteBuffer, "add", add)
+        for _ in range(presses):
+            signal.raise_signal(signal.SIGINT)
+        buffer.add(batch)
+
+    add = WriteBuffer.add
+    request.addfinalizer(
+        partial(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
+    )
+    monkeypatch.setattr(WriteBuffer, "add", add_after_ctrl_c)
+    assert tune("lengthy", db).interrupted
+    assert bool(query(db, "SELECT * FROM timings WHERE backend = 'stock'")) == is_kept
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 def test_a_full_disk_is_named_and_loses_nothing(db):

@@ -1,8 +1,10 @@
 """Keeping every GPU supplied with tasks, in order, and passing what comes back to the write buffer."""
 
+import signal
+import threading
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from queue import Empty
 
 from ...core.kernel_names import is_kernel
@@ -22,6 +24,28 @@ class _Queue:
 
     def __init__(self, tasks: Sequence[Task]) -> None:
         self.waiting, self.unexpected, self.out = deque(tasks), deque(tasks), 0
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Ctrl-C waits for the end of the block, unless it comes twice."""
+    held: list[int] = []
+
+    def hold(number: int, _: object) -> None:
+        held.append(number)
+        if held[1:]:
+            raise KeyboardInterrupt
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    for number in (taken := [n for n in numbers if signal.getsignal(n) is signal.default_int_handler]):
+        signal.signal(number, hold)
+    try:
+        yield
+    finally:
+        for number in taken:
+            signal.signal(number, signal.default_int_handler)
+        if held:
+            raise KeyboardInterrupt
 
 
 def schedule(
@@ -60,11 +84,12 @@ def schedule(
         supply(target, queue, LOOKAHEAD)
     while any(queue.out and gpus.machines[target] for target, queue in queues.items()):
         with suppress(Empty):
-            if isinstance(update := gpus.updates.get(timeout=SAVE_EVERY_S / 2), BaseException):
-                raise update
-            (task, target, *_), batch, done = update
-            if batch:
-                buffer.add(batch)
+            with _uninterrupted():  # rows that have left the queue are nowhere else
+                if isinstance(update := gpus.updates.get(timeout=SAVE_EVERY_S / 2), BaseException):
+                    raise update
+                (task, target, *_), batch, done = update
+                if batch:
+                    buffer.add(batch)
             if budget:
                 budget.hear(task.case.problem, target, batch, done)
             if done:
