@@ -11,6 +11,7 @@ import tunedb
 from tunedb.core import registry, settings
 from tunedb.tuner.notices import warn_once
 
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")  # finding the CPU's vector units takes several compiles
 if "PYTEST_XDIST_WORKER" in os.environ:  # PyTorch's threads spin while they wait, on cores that other tests need
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)

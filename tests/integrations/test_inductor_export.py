@@ -26,8 +26,7 @@ model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU()).to("{devic
 x = torch.randn(32, 64).to("{device}", {dtype})
 torch.save(x, "x.pt"), torch.save(model(x).detach(), "y.pt")
 {example}""")
-    env = {"TORCHINDUCTOR_VEC_ISA_OK": 0}  # finding the CPU's vector units takes several compiles
-    cli("tune", "--quick", "--db", db, "--", sys.executable, "build.py", cwd=tmp_path, env=env)
+    cli("tune", "--quick", "--db", db, "--", sys.executable, "build.py", cwd=tmp_path)
     tried = {row["backend"] for row in query(db, "SELECT backend FROM timings WHERE op LIKE 'inductor_addmm%'")}
     assert tried == ({"inductor", "template"} if device == "cuda" else {"inductor"})
-    run("-c", LOAD, cwd=tmp_path, env=env)
+    run("-c", LOAD, cwd=tmp_path)

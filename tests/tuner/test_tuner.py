@@ -181,7 +181,9 @@ def wait_until(condition):
     pytest.fail("waited three minutes")
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(
+    "how", [signal.SIGKILL, signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.release)]
+)
 def test_a_stopped_tuner_keeps_its_work_repeats_none_and_leaves_no_process(db, tmp_path, how):
     log = tmp_path / "launches"
     command = [sys.executable, "-m", "tunedb", *map(str, words("lengthy", db))]
