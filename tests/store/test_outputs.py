@@ -144,7 +144,8 @@ def test_links_a_mode_and_a_pipe_survive(tmp_path, db, kind):
     with ThreadPoolExecutor(1) as thread:
         read = thread.submit(pipe.read_bytes)
         export(pipe, db=db)
-    assert (pipe.is_fifo(), read.result()) == (True, real.read_bytes())
+    (copy := tmp_path / f"copy.{kind}").write_bytes(read.result())  # a database's unused bytes may differ
+    assert (pipe.is_fifo(), digest_of(copy)) == (True, digest_of(real))
 
 
 @pytest.mark.parametrize("command", ["export", "import", "record"])
