@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# What a release needs beyond CI: fresh seeds, the slow tests, the newest torch (a download of gigabytes), and the oldest SQLite.
+# What a release needs beyond CI: fresh seeds, the slow tests, the newest and the oldest torch (downloads of gigabytes), and the oldest SQLite.
 # It runs every part, and fails if any did. `make release-check` calls it.
 set -uo pipefail
 cd "$(dirname "$0")/.."
@@ -26,6 +26,13 @@ newest_torch() {
         TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES= "$scratch/env/bin/python" -m pytest --quiet -m "torch and interpretable"
 }
 
+# On a CPU, this transformers needs psutil for `generate_batch`.
+oldest_torch() {
+    "$python" -m venv "$scratch/old" &&
+        "$scratch/old/bin/pip" install --quiet --editable . "torch==2.11.*" "transformers==5.17.*" psutil pytest pytest-xdist &&
+        "$scratch/old/bin/python" -m pytest --quiet --numprocesses auto --maxprocesses 4 -m "not release"
+}
+
 # conda-forge has no 3.31, so this takes the release before it. tunedb needs 3.31 for `trusted_schema` alone.
 oldest_sqlite() {
     micromamba create --quiet --yes --no-deps --prefix "$scratch/sqlite" --channel conda-forge sqlite=3.30.1 || return
@@ -39,5 +46,6 @@ oldest_sqlite() {
 
 check "Fresh seeds, and the slow tests" marked
 check "The newest torch" newest_torch
+check "The oldest torch and transformers" oldest_torch
 check "The oldest SQLite" oldest_sqlite
 [ ${#failed[@]} -eq 0 ] || { printf 'Failed: %s\n' "${failed[@]}"; exit 1; }
