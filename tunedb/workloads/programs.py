@@ -4,13 +4,13 @@ import os
 import signal
 import subprocess
 import sys
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from ..core import settings
 from ..core.errors import UsageError
+from ..core.signals import STOPS, handling
 
 WATCH_EVERY_S = 0.1
 
@@ -45,14 +45,9 @@ def run(
             program.send_signal(number)
         stopped.append(number)
 
-    caught = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, relay) for number in caught}
-    try:
+    with handling(STOPS, relay):
         while program.returncode is None:
             watch()
             with suppress(subprocess.TimeoutExpired):
                 program.wait(WATCH_EVERY_S)
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
     return None if stopped else program.returncode

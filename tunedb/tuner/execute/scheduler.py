@@ -1,7 +1,6 @@
 """Keeping every GPU supplied with tasks, in order, and passing what comes back to the write buffer."""
 
 import signal
-import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -9,6 +8,7 @@ from queue import Empty
 
 from ...core.kernel_names import is_kernel
 from ...core.records import Run, Target
+from ...core.signals import STOPS, handling
 from ..search.budget import Budget
 from ..search.order import opening
 from ..search.task import Task
@@ -36,14 +36,11 @@ def _uninterrupted() -> Iterator[None]:
         if held[1:]:
             raise KeyboardInterrupt
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    for number in (taken := [n for n in numbers if signal.getsignal(n) is signal.default_int_handler]):
-        signal.signal(number, hold)
+    interrupting = [number for number in STOPS if signal.getsignal(number) is signal.default_int_handler]
     try:
-        yield
+        with handling(interrupting, hold):
+            yield
     finally:
-        for number in taken:
-            signal.signal(number, signal.default_int_handler)
         if held:
             raise KeyboardInterrupt
 
