@@ -9,6 +9,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 from helpers import TESTS, VENDOR, cli, environment, query, run, shape, store, tiled
@@ -144,8 +145,9 @@ def test_links_a_mode_and_a_pipe_survive(tmp_path, db, kind):
     with ThreadPoolExecutor(1) as thread:
         read = thread.submit(pipe.read_bytes)
         export(pipe, db=db)
-    (copy := tmp_path / f"copy.{kind}").write_bytes(read.result())  # a database's unused bytes may differ
-    assert (pipe.is_fifo(), digest_of(copy)) == (True, digest_of(real))
+    (copy := tmp_path / f"copy.{kind}").write_bytes(read.result())
+    content = digest_of if kind == "db" else Path.read_bytes  # a database's unused bytes may differ
+    assert (pipe.is_fifo(), content(copy)) == (True, content(real))
 
 
 @pytest.mark.parametrize("command", ["export", "import", "record"])
