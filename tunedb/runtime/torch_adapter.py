@@ -105,6 +105,14 @@ def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
 
 
+_fp32_precision = private("torch._C:_get_fp32_precision_getter", lambda *_: torch.backends.cuda.matmul.fp32_precision)
+
+
+def uses_tf32() -> bool:
+    """Whether cuBLAS may multiply float32 in TF32. Reading the public name takes a microsecond."""
+    return bool(_fp32_precision("cuda", "matmul") == "tf32")
+
+
 # The compiler
 
 _compile_context = private("torch._guards:CompileContext.try_get", torch.compiler.is_compiling)
