@@ -178,9 +178,9 @@ def test_the_winners_view_agrees_with_lookup(db):
     for m in [*range(1, 61), *range(1, 21)]:
         times = {
             candidate: {
-                "time_us": rng.choice([10, 10, 10.05, 10.2, 11]),
+                "time_us": rng.choice([10, 10, 10.05, 10.2, 11, 13]),
                 "spread_us": rng.choice([None, 0.01, 0.3]),
-                "launch_us": rng.choice([6, 12, 20]) if m % 2 else None,
+                "launch_us": rng.choice([6, 12, 20, 90, None]) if m % 2 else None,
                 "failure": "unstable" if rng.random() < 0.1 and candidate != tiled(0) else None,
             }
             for candidate in [VENDOR, *map(tiled, range(4))]

@@ -1,16 +1,19 @@
 """From one problem's measurements to its winner and runners-up."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from math import inf, log
 from statistics import median
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from ..core.records import Candidate, Measurement, Tuning
 
 TIE = 1.01  # times closer than this ratio are equal, however steady the clock
 CHEAPER_LAUNCH = 1.25  # launch costs closer than this ratio are equal
+# A CUDA graph pays for no launch. So device time is given up for a cheaper launch only up to this ratio, and only
+# where an eager caller saves so many times what a graph loses.
+MOST_GIVEN_UP, EXCHANGE_RATE = 1.25, 40
 
 
 class Timed(Protocol):
@@ -20,6 +23,11 @@ class Timed(Protocol):
     def spread_us(self) -> float | None: ...
     @property
     def samples(self) -> int | None: ...
+    @property
+    def launch_us(self) -> float | None: ...
+
+
+T = TypeVar("T", bound=Timed)
 
 
 @dataclass(frozen=True)
@@ -62,16 +70,38 @@ def within_noise(other: Timed, best: Timed) -> bool:
     return time_of(other) <= time_of(best) * TIE or gap * gap * (other.samples or 1) <= 4 * noise * noise
 
 
-def rank_finalists(finalists: Iterable[Measurement], default: Candidate | None) -> list[Measurement]:
-    """Fastest first. Among those within noise of the fastest, a cheaper launch leads, then the default.
+def eager_time(measurement: Timed) -> float:
+    """What each call costs a caller outside a CUDA graph: a launch counts only where it outlasts the kernel."""
+    return max(time_of(measurement), measurement.launch_us or 0)
 
-    A launch costs something only where it outlasts the kernel, so the longer of the two is compared. A CUDA graph pays
-    for no launch, so noise excuses no candidate that is behind the default.
+
+def affordable(finalists: Collection[T]) -> list[T]:
+    """These, less any whose launch costs far more than that of another which is nearly as fast."""
+    return [
+        finalist
+        for finalist in finalists
+        if eager_time(finalist) == time_of(finalist) or not any(_undercuts(other, finalist) for other in finalists)
+    ]
+
+
+def _undercuts(cheap: Timed, dear: Timed) -> bool:
+    if cheap.launch_us is None:
+        return False
+    saved, lost = eager_time(dear) - eager_time(cheap), time_of(cheap) - time_of(dear)
+    is_cheaper = eager_time(dear) > CHEAPER_LAUNCH * eager_time(cheap)
+    return is_cheaper and time_of(cheap) <= MOST_GIVEN_UP * time_of(dear) and saved > EXCHANGE_RATE * lost
+
+
+def rank_finalists(finalists: Iterable[Measurement], default: Candidate | None) -> list[Measurement]:
+    """Those within noise of the fastest that is affordable, and then the rest by time.
+
+    Among the former a cheaper launch leads, then the default. Noise excuses no candidate that is behind the default.
     """
     by_time = fastest_first(finalists)
+    contenders = affordable(by_time)
     limit = TIE * next((time_of(m) for m in by_time if m.candidate == default), inf)
-    tied = [m for m in by_time if within_noise(m, by_time[0]) and time_of(m) <= limit]
-    eager = {m.candidate: max(time_of(m), m.launch_us or 0) for m in tied}
+    tied = contenders[:1] + [m for m in contenders[1:] if within_noise(m, contenders[0]) and time_of(m) <= limit]
+    eager = {m.candidate: eager_time(m) for m in tied}
     cheap = min(eager.values(), default=0) * CHEAPER_LAUNCH
     tied.sort(key=lambda m: (m.launch_us is not None and eager[m.candidate] > cheap, m.candidate != default))
     return tied + [m for m in by_time if m.candidate not in eager]

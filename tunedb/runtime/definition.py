@@ -31,6 +31,7 @@ def op(
     setup_context: Callable[..., Any] | None = None,
     mutates: Sequence[str] = (),
     alike: Mapping[str, Sequence[Value]] | None = None,
+    any_layout: bool = False,
 ) -> Callable[[Callable[..., Any]], Op]:
     """Decorate a plain PyTorch function, the op's reference. Its annotations give the torch.library schema.
 
@@ -48,6 +49,7 @@ def op(
     backward, setup_context: as for `torch.library.register_autograd`. Without them, backward raises.
     mutates: the tensor parameters that the reference and the back ends write into. Such an op may return None.
     alike: for each trait, the values whose rows may inform each other's interpolation, such as the 16-bit dtypes.
+    any_layout: the back ends read any strides and alignment. Otherwise they get only the layouts that `inputs` makes.
     """
 
     def declare(reference: Callable[..., Any]) -> Op:
@@ -67,6 +69,7 @@ def op(
             fake,
             [mutates] if isinstance(mutates, str) else list(mutates),
             {trait: list(values) for trait, values in (alike or {}).items()},
+            any_layout,
         )
         _validate(declared)
         if mutates and backward:

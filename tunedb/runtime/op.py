@@ -70,6 +70,7 @@ class Op:
     fake: Callable[..., Any] | None
     mutates: Sequence[str]
     alike: Mapping[str, Sequence[Value]]
+    any_layout: bool
     backends: dict[str, Backend] = field(default_factory=dict)
     modules: list[str] = field(default_factory=list)  # what a worker imports to declare it again
     overload: Any = None

@@ -53,6 +53,10 @@ class Trace(NamedTuple):
         return [step.binary for step in self.steps if isinstance(step, Launch)]
 
     @property
+    def calls_functions(self) -> bool:
+        return any(isinstance(step, Invoke) for step in self.steps)
+
+    @property
     def output_bytes(self) -> int | None:
         """None if an output comes from `call`, and so has no shape yet."""
         outputs = self.result if isinstance(self.result, tuple) else [*filter(None, [self.result])]

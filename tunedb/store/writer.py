@@ -1,6 +1,7 @@
 """Writing one database. Each call is one transaction, so a kill or a full disk loses no earlier call."""
 
 import json
+import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -12,11 +13,18 @@ import sqlite_utils
 
 from ..core.errors import DatabaseError
 from ..core.records import Batch, Candidate, Measurement, OpSpec, Override, Problem, Run, Target
-from . import codec
+from . import codec, schema
 from .connection import connect, explained, migrate, transaction
 
 COLUMNS = ("problem_id", "target_id", "run_id", "candidate_id", *Measurement._fields[3:])
 _INSERT = f"INSERT OR REPLACE INTO measurements ({', '.join(COLUMNS)}) VALUES ({', '.join('?' * len(COLUMNS))})"
+
+
+def _renew_winners(connection: sqlite3.Connection) -> None:
+    if connection.execute("SELECT sql FROM sqlite_master WHERE name = 'winners'").fetchall() != [(schema.WINNERS,)]:
+        with transaction(connection):
+            connection.execute("DROP VIEW IF EXISTS winners")
+            connection.execute(schema.WINNERS)
 
 
 class Writer:
@@ -29,6 +37,7 @@ class Writer:
             connection = connect(path, create=True)
             try:
                 migrate(connection, path)
+                _renew_winners(connection)
                 # Spilling a large transaction to the file early would lock readers out until it commits.
                 connection.execute("PRAGMA cache_spill = OFF")
             except BaseException:

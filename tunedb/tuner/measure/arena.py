@@ -55,6 +55,10 @@ class Arena:
     def restore(self, sets: int = 1) -> None:
         self._work[:sets].copy_(self._pristine)
 
+    def poison(self) -> None:
+        """The first set, until the next `restore`."""
+        self._work[0].fill_(POISON)
+
     def empty(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
         """The allocator for plans under test: poisoned, and between guard bands that are watched until `release`."""
         size = torch.Size(shape).numel() * dtype.itemsize + 2 * GUARD

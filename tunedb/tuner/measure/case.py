@@ -44,6 +44,7 @@ class Harness(ABC):
     clock: Clock
     times_rejected = False  # whether a candidate is timed even if its result is rejected
     interpreted = False  # then launches have no races, and their times mean nothing
+    times_host = False  # whether one candidate's launch may cost the host more than another's
 
     @abstractmethod
     def launched(self, candidate: Candidate) -> AbstractContextManager[list[torch.Tensor]]:
@@ -59,6 +60,10 @@ class Harness(ABC):
     @abstractmethod
     def shared_bytes(self, candidate: Candidate) -> int | None:
         """Of the candidate that was launched last."""
+
+    def is_opaque(self, candidate: Candidate) -> bool:
+        """Whether its launch calls a function of its author's, which may send work to any stream."""
+        return False
 
     def assess(self, consensus: Consensus) -> Check:
         """What its checks can vouch for."""

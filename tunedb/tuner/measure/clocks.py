@@ -4,7 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,6 +18,8 @@ MAX_LAUNCHES = 128  # in one sample
 IDLE_BYTES = 4 << 30  # that may stay reserved between problems
 CYCLES_PER_US = 2000
 HOLD_US, MAX_HOLD_US = 50, 20_000  # for each queued launch at first, and in all at most
+BURST = 16  # launches, to look for work on other streams
+BURST_MARGIN, BURST_LATENCY_US = 1.25, 100  # what a burst with no such work may take, beyond the times of its parts
 
 
 def bytes_to_evict(device: torch.device) -> int:
@@ -46,6 +48,10 @@ class Clock(ABC):
         """Host time of one launch, where that is apart from its run time."""
         return None
 
+    def on_every_stream(self, sampler: Sampler, run: Bound, launches: int) -> Sampler:
+        """`sampler`, if it sees all that `run` has the device do. Otherwise one that does."""
+        return sampler
+
 
 class WallClock(Clock):
     method = "wall clock, rotating inputs"
@@ -63,7 +69,53 @@ class WallClock(Clock):
         return lambda count: [sample() for _ in range(count)]
 
 
-class GraphClock(Clock):
+class _Burst(NamedTuple):
+    """Launches on an idle GPU, by the wall clock."""
+
+    queued_us: float  # until the host had made the last
+    finished_us: float  # until every stream was idle again
+
+
+class StreamClock(Clock):
+    """Times a GPU by events on the current stream."""
+
+    def launch_us(self, run: Bound) -> float:
+        def once() -> float:
+            self._restore(1)
+            start = time.perf_counter()
+            run(*self._sets[0])
+            return (time.perf_counter() - start) * 1e6
+
+        quickest = min(once() for _ in range(12))
+        torch.accelerator.synchronize()
+        return quickest
+
+    def on_every_stream(self, sampler: Sampler, run: Bound, launches: int) -> Sampler:
+        """The events miss work if each burst outlasts its host time and its device time together."""
+        launches = min(launches, BURST)
+
+        def by_the_wall_clock(count: int) -> list[float]:
+            return [self._burst(run, launches).finished_us / launches for _ in range(count)]
+
+        allowed_us = BURST_MARGIN * launches * min(sampler(1)) + BURST_LATENCY_US
+        for _ in range(5):  # one slow burst may be chance
+            burst = self._burst(run, launches)
+            if burst.finished_us - burst.queued_us <= allowed_us:
+                return sampler
+        return by_the_wall_clock
+
+    def _burst(self, run: Bound, launches: int) -> _Burst:
+        self._restore(launches)
+        torch.accelerator.synchronize()
+        start = time.perf_counter()
+        for turn in range(launches):
+            run(*self._sets[turn % len(self._sets)])
+        queued = time.perf_counter()
+        torch.accelerator.synchronize()
+        return _Burst((queued - start) * 1e6, (time.perf_counter() - start) * 1e6)
+
+
+class GraphClock(StreamClock):
     """Replays a CUDA graph between events, so that nothing the host does is timed."""
 
     method = "CUDA graph replay between events, cold L2"
@@ -74,7 +126,7 @@ class GraphClock(Clock):
                 run(*self._sets[turn % len(self._sets)])
 
         flush, _, events = _graph_tools(self._device)
-        graph = _captured(launch_all, flush.pool())
+        graph = captured(launch_all, self._device)
 
         def sample(count: int) -> list[float]:
             # The first replay is not timed: it uploads the graph, and lets the host get ahead of the GPU.
@@ -92,24 +144,13 @@ class GraphClock(Clock):
 
         return sample
 
-    def launch_us(self, run: Bound) -> float:
-        def once() -> float:
-            self._restore(1)
-            start = time.perf_counter()
-            run(*self._sets[0])
-            return (time.perf_counter() - start) * 1e6
-
-        quickest = min(once() for _ in range(12))
-        torch.accelerator.synchronize()
-        return quickest
-
 
 @cache
 def _graph_tools(device: torch.device) -> tuple[torch.cuda.CUDAGraph, torch.Tensor, list[Any]]:
     """A graph that empties the L2, what it reads, and events. All graphs share its pool, to save a cudaMalloc each."""
     (filler := torch.zeros(bytes_to_evict(device) // 4, device=device)).sum()
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(4)]
-    return _captured(filler.sum, torch.cuda.graph_pool_handle()), filler, events
+    return _captured_in(torch.cuda.graph_pool_handle(), filler.sum), filler, events
 
 
 def free_graph_memory(device: torch.device) -> None:
@@ -121,15 +162,20 @@ def free_graph_memory(device: torch.device) -> None:
             torch.cuda.empty_cache()
 
 
-def _captured(work: Callable[[], object], pool: Any) -> torch.cuda.CUDAGraph:
+def captured(work: Callable[[], object], device: torch.device) -> torch.cuda.CUDAGraph:
+    flush, _, _ = _graph_tools(device)
+    return _captured_in(flush.pool(), work)
+
+
+def _captured_in(pool: Any, work: Callable[[], object]) -> torch.cuda.CUDAGraph:
     # `torch.cuda.graph` would also empty the allocator's cache, which takes longer than all the rest.
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin(pool)
     try:
         work()
+        graph.capture_end()  # which refuses work that went to another stream and was not waited for
     except Exception as error:
         raise BrokenCapture(f"cannot be captured in a CUDA graph: {error}") from error
-    graph.capture_end()
     return graph
 
 
@@ -137,7 +183,7 @@ class BrokenCapture(Exception):
     """The stream is left in capture, and the process is of no further use."""
 
 
-class QueueClock(Clock):
+class QueueClock(StreamClock):
     """For a kernel, whose hooks and grid may do what no graph can capture.
 
     The GPU is held back until a whole sample is in its queue, so that nothing the host does is timed.

@@ -21,9 +21,14 @@ from ...runtime.plan import META, Trace
 from ...runtime.triton_adapter import Binary
 from .arena import POISON, Arena
 from .case import Case, Consensus, Harness
-from .clocks import MAX_LAUNCHES, GraphClock, WallClock, bytes_to_evict
+from .clocks import MAX_LAUNCHES, GraphClock, WallClock, bytes_to_evict, captured
 from .judge import Expectation, Judge, op_tolerance, widened
 from .outcome import Outcome, failed, worst
+
+OUTSIDE_THE_GRAPH = (
+    "a CUDA graph misses some of its work, so it can be neither timed nor replayed. "
+    "Launch on torch.cuda.current_stream(), or on a stream that waits for it and that it waits for"
+)
 
 
 def tensors(values: Any) -> list[Tensor]:
@@ -80,6 +85,8 @@ class OpCase(Case):
 
 
 class OpHarness(Harness):
+    times_host = True
+
     def __init__(self, op: Op, problem: Problem, device: torch.device) -> None:
         self._op, self._problem, self._target = op, problem, devices.target_of(device)
         made = op.inputs(problem, device)
@@ -100,14 +107,25 @@ class OpHarness(Harness):
         if self._op.mutates:
             self.arena.restore()
         try:
-            yield (outputs := tensors(run(*self.arena.sets[0])))
-            for output in outputs:  # a later candidate may be handed this memory, unwritten
-                raw_bytes(output).fill_(POISON)
+            self._settle(candidate)
+            outputs = tensors(run(*self.arena.sets[0]))
+            self._settle(candidate)
+            yield outputs
+            _poison(outputs)  # a later candidate may be handed this memory, unwritten
         finally:
             self.arena.release()
 
     def check(self, candidate: Candidate, consensus: Consensus, repeats: int) -> Outcome:
-        return self.judge.check(partial(self.launched, candidate), repeats)
+        outcome = self.judge.check(partial(self.launched, candidate), repeats)
+        if outcome.failure or not self.is_opaque(candidate):
+            return outcome
+        replayed = self.judge.check(partial(self._replayed, candidate))
+        if replayed.failure:
+            return failed(replayed.failure, f"{OUTSIDE_THE_GRAPH} ({replayed.reason})")
+        return outcome
+
+    def is_opaque(self, candidate: Candidate) -> bool:
+        return self._may_leave_stream(self._planned(candidate)[0])
 
     def bind(self, candidate: Candidate) -> Bound:
         return bind(self._planned(candidate)[0], self.arena.device)
@@ -116,14 +134,53 @@ class OpHarness(Harness):
         binaries = self._planned(candidate)[0].binaries
         return max((binary.load(self.arena.device.index).shared_bytes for binary in binaries), default=None)
 
+    @contextmanager
+    def _replayed(self, candidate: Candidate) -> Iterator[list[Tensor]]:
+        """Like `launched`, from a CUDA graph. Work that escapes the capture runs at once, on poisoned arguments."""
+        arena, outputs = self.arena, list[Tensor]()
+        run = bind(self._planned(candidate)[0], arena.device, arena.empty)
+        arena.poison()
+        torch.accelerator.synchronize()
+        try:
+            graph = captured(lambda: outputs.extend(tensors(run(*arena.sets[0]))), arena.device)
+            torch.accelerator.synchronize()
+            for _ in range(2):  # a buffer that was cleared outside the capture is still clear in the first
+                _poison(outputs)
+                arena.restore()
+                graph.replay()
+            yield outputs
+            _poison(outputs)
+        finally:
+            arena.release()
+
+    def _settle(self, candidate: Candidate) -> None:
+        """Work on another stream must race neither with this check nor with the next candidate's."""
+        if self.is_opaque(candidate):
+            torch.accelerator.synchronize()
+
+    def _empty_at_once(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Poisoned before any stream can write to it, so that a candidate on another stream fails for that reason."""
+        tensor = self.arena.empty(shape, strides, dtype)
+        torch.accelerator.synchronize()
+        return tensor
+
     def _planned(self, candidate: Candidate) -> tuple[Trace, Bound]:
         """Its plan, and that bound to the arena's allocator."""
         if self._last is None or self._last[0] != candidate:
             plan = self._op.plan(candidate, self._problem, self._target, self.arena.sets[0])
             if plan.interpreted:
                 raise UsageError("ran under Triton's interpreter, whose times mean nothing")
-            self._last = candidate, plan, bind(plan, self.arena.device, self.arena.empty)
+            empty = self._empty_at_once if self._may_leave_stream(plan) else self.arena.empty
+            self._last = candidate, plan, bind(plan, self.arena.device, empty)
         return self._last[1:]
+
+    def _may_leave_stream(self, plan: Trace) -> bool:
+        return self.arena.device.type != "cpu" and plan.calls_functions
+
+
+def _poison(outputs: Sequence[Tensor]) -> None:
+    for output in outputs:
+        raw_bytes(output).fill_(POISON)
 
 
 def _sets(op: Op, problem: Problem, device: torch.device, made: Sequence[Any]) -> list[Sequence[Any]]:

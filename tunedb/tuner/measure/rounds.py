@@ -7,7 +7,7 @@ from statistics import quantiles
 from typing import NamedTuple
 
 from ...core.records import Candidate, Measurement
-from ...lookup.ranking import fastest_first, time_of, within_noise
+from ...lookup.ranking import affordable, fastest_first, time_of, within_noise
 from .case import Consensus
 from .outcome import Outcome
 from .worker import Client, Worker
@@ -82,6 +82,9 @@ def _race(
     rounds: int,
 ) -> tuple[dict[Candidate, Outcome], dict[Candidate, Outcome]]:
     """Their times, or one's failure. Where noise would decide, they are timed afresh with rests, or further."""
+    finalists, failure = _with_launches_timed_again(client, finalists)
+    if failure:
+        return {}, failure
     samples: Samples = {c: [] for c in finalists}
     timed, failure = _rounds(client, finalists, samples, BRIEF_ROUNDS if brief else rounds)
     if not failure and _too_noisy(default, timed):
@@ -94,11 +97,27 @@ def _race(
     return timed, failure
 
 
+def _with_launches_timed_again(
+    client: Client, finalists: Mapping[Candidate, Outcome]
+) -> tuple[dict[Candidate, Outcome], dict[Candidate, Outcome]]:
+    """Or one's failure. The host's speed drifts between admissions, and a slow moment must not decide the final."""
+    timed = dict(finalists)
+    for candidate, outcome in finalists.items():
+        if outcome.launch_us is None:
+            continue
+        again = client.attempt(Worker.launch_us, candidate)
+        if isinstance(again, Outcome):
+            return {}, {candidate: again}
+        timed[candidate] = outcome._replace(launch_us=min(outcome.launch_us, again or inf))
+    return timed, {}
+
+
 def _first_tied(
     order: Sequence[Candidate], outcomes: Mapping[Candidate, Outcome], behind: float = BEHIND
 ) -> Candidate | None:
-    best = min(outcomes.values(), key=time_of)
-    close = (candidate for candidate in order if time_of(outcomes[candidate]) <= behind * time_of(best))
+    contenders = affordable(outcomes.values())
+    best = min(contenders, key=time_of)
+    close = (c for c in order if outcomes[c] in contenders and time_of(outcomes[c]) <= behind * time_of(best))
     return next((candidate for candidate in close if within_noise(outcomes[candidate], best)), None)
 
 

@@ -54,7 +54,7 @@ class Worker:
             return outcome
         run = self._harness.bind(candidate)
         launches = self._launches(run, SCREEN_US, SCREEN_LAUNCHES)
-        samples = self._harness.clock.sampler(run, launches)(2 if launches > 1 or self.device.type == "cpu" else 1)
+        samples = self._sampler(candidate, run, launches)(2 if launches > 1 or self.device.type == "cpu" else 1)
         return outcome._replace(time_us=min(samples), spread_us=max(samples) - min(samples), samples=len(samples))
 
     def admit(self, candidate: Candidate, consensus: Consensus, screened_us: float, stressed: bool) -> Outcome:
@@ -63,10 +63,13 @@ class Worker:
         outcome = self._checked(candidate, consensus, repeats if stressed and not self._harness.interpreted else 1)
         if outcome.failure:
             return outcome._replace(time_us=screened_us) if self._harness.times_rejected else outcome
-        run, clock = self._harness.bind(candidate), self._harness.clock
+        run = self._harness.bind(candidate)
         most = min(MAX_LAUNCHES, ceil(FAR_BEHIND * FINAL_US / screened_us))
-        self._finalists[candidate] = clock.sampler(run, self._launches(run, FINAL_US, most))
-        return outcome._replace(launch_us=clock.launch_us(run))
+        self._finalists[candidate] = self._sampler(candidate, run, self._launches(run, FINAL_US, most))
+        return outcome._replace(launch_us=self._harness.clock.launch_us(run) if self._harness.times_host else None)
+
+    def launch_us(self, candidate: Candidate) -> float | None:
+        return self._harness.clock.launch_us(self._harness.bind(candidate))
 
     def sample(self, candidate: Candidate) -> list[float]:
         return self._finalists[candidate](2)
@@ -105,6 +108,11 @@ class Worker:
         harness = self._harness
         outcome = harness.check(candidate, consensus, repeats)
         return outcome._replace(shared_bytes=harness.shared_bytes(candidate))
+
+    def _sampler(self, candidate: Candidate, run: Bound, launches: int) -> Sampler:
+        clock = self._harness.clock
+        sampler = clock.sampler(run, launches)
+        return clock.on_every_stream(sampler, run, launches) if self._harness.is_opaque(candidate) else sampler
 
     def _launches(self, run: Bound, duration_us: float, most: int) -> int:
         """How many launches make one sample. All candidates get the same, so a sample's fixed cost favours none."""
