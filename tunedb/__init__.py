@@ -12,6 +12,7 @@ from .core.version import __version__ as __version__
 if TYPE_CHECKING:
     from .core.errors import DatabaseError, MissError, TunedbError, UsageError
     from .core.records import Choice, Config, Problem, Target
+    from .core.settings import is_batch_invariant
     from .integrations.inductor.backend import patch_inductor
     from .lookup.database import Database
     from .runtime.definition import op
@@ -22,20 +23,24 @@ if TYPE_CHECKING:
     from .runtime.serving import configure, stats
     from .tuner.job import tune
     from .tuner.warmup import warmup
+    from .workloads.quantization import LayerScheme, Quantization
 
 __all__ = [
     "Choice",
     "Config",
     "Database",
     "DatabaseError",
+    "LayerScheme",
     "MissError",
     "Plan",
     "Problem",
+    "Quantization",
     "Target",
     "TunedbError",
     "UsageError",
     "autotune",
     "configure",
+    "is_batch_invariant",
     "op",
     "patch_inductor",
     "patch_triton",
@@ -50,6 +55,7 @@ _HOMES = {
     "lookup.database": ["Database"],
     "core.errors": ["DatabaseError", "MissError", "TunedbError", "UsageError"],
     "core.records": ["Choice", "Config", "Problem", "Target"],
+    "core.settings": ["is_batch_invariant"],
     "runtime.definition": ["op"],
     "runtime.dropin.decorator": ["autotune"],
     "runtime.dropin.patch": ["patch_triton"],
@@ -58,6 +64,7 @@ _HOMES = {
     "runtime.serving": ["configure", "stats"],
     "tuner.job": ["tune"],
     "tuner.warmup": ["warmup"],
+    "workloads.quantization": ["LayerScheme", "Quantization"],
 }
 
 if not TYPE_CHECKING:
@@ -76,7 +83,14 @@ def _tune_now(*what: Any) -> int:
     return tune_now(*what)
 
 
+def _check_now(*what: Any) -> Any:
+    from .tuner.spot_check import check_now
+
+    return check_now(*what)
+
+
 _callbacks.tune_now = _tune_now
+_callbacks.check_now = _check_now
 
 
 def __dir__() -> list[str]:
