@@ -47,6 +47,18 @@ def generated(model, prompt, **options):
     return torch.stack(model.generate(**prompt, **options).logits)
 
 
+BATCH_LIMITS = {"num_blocks": 16, "max_batch_tokens": 20}
+
+
+def batch_tokens(model, texts, **options):
+    """What `generate_batch` gives for each list of tokens. It raises where a request has failed."""
+    config = transformers.GenerationConfig(max_new_tokens=5, do_sample=False, eos_token_id=-1, pad_token_id=0)
+    limits = transformers.ContinuousBatchingConfig(**BATCH_LIMITS)
+    results = model.generate_batch(texts, config, continuous_batching_config=limits, progress_bar=False, **options)
+    tokens = {tuple(result.prompt_ids): result.generated_tokens for result in results.values() if not result.error}
+    return [tokens[tuple(text)] for text in texts]
+
+
 @contextmanager
 def unfused(model):
     """A hook on each attention has its layer call its parts one by one."""
@@ -81,7 +93,20 @@ SIZES = {  # each small value, and what the architectures call it
 TINY = {name: size for size, names in SIZES.items() for name in names.split()}
 TINY |= {"initializer_range": 0.15, "use_sliding_window": True, "eos_token_id": 2}
 TINY |= {"image_token_id": 255, "image_token_index": 255, "video_token_id": 254, "video_token_index": 254}
-SPECIAL = {"mamba2": {"num_heads": 8}, "gpt_neo": {"attention_types": [[["global", "local"], 2]], "window_size": 6}}
+TINY |= {"n_shared_experts": 1, "index_num_heads": 2, "attn_layer_period": 2, "attn_layer_offset": 1}
+SPECIAL = {
+    "bamba": {"attn_layer_indices": [1, 3]},
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0, "kv_n_heads": 2}, "ffn_config": {"hidden_size": 64}},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]], "window_size": 6},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
+    "kimi_linear": {"layer_types": ["linear_attention", "full_attention"] * 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "longcat_flash": {"head_dim": 16},
+    "mamba2": {"num_heads": 8},
+    "xmod": {"default_language": "en_XX"},
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2},
+    "zaya": {"num_experts_per_tok": 1},
+}
 MOST_PARAMETERS = 20_000_000
 AUTO = {  # in the order in which `any_model` tries them
     "causal": transformers.AutoModelForCausalLM,
@@ -113,6 +138,7 @@ def _tiny_settings(default, changes):
     if "kv_lora_rank" in settings:  # latent attention has a key for each head, and derives its head size
         settings["num_key_value_heads"] = settings.get("num_attention_heads", 4)
         settings.pop("head_dim", None)
+    changes = SPECIAL.get(default.model_type, {}) | changes
     for name in default.sub_configs:
         inner = getattr(default, name, None)
         if isinstance(inner, transformers.PreTrainedConfig):
@@ -120,7 +146,7 @@ def _tiny_settings(default, changes):
             if inner.model_type:
                 settings[name]["model_type"] = inner.model_type
     changes = {name: value for name, value in changes.items() if name not in default.sub_configs}
-    return settings | SPECIAL.get(default.model_type, {}) | changes
+    return settings | changes
 
 
 def any_model(kind, task=None, device="cpu", dtype=torch.float32, **changes):

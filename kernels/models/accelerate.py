@@ -93,7 +93,8 @@ def accelerate(
         elif obstacle := obstacles.get(name):
             report.left[name] = obstacle
         elif name in obstacles:
-            module.__class__, report.replaced[name] = TunedLinear, "linear" + " (not quantised)" * bool(quantize)
+            module.__class__ = TunedLinear
+            report.replaced[name] = "linear (not quantised)" if quantize else "linear"
     ops = switch(modules, report.replaced, report.left, quantised=bool(quantize), graphs=graphs)
     for name, module in modules.items():
         has_parameters = next(module.parameters(recurse=False), None) is not None
@@ -102,8 +103,7 @@ def accelerate(
     report.replaced, report.left = (
         {n: found[n] for n in modules if n in found} for found in (report.replaced, report.left)
     )
-    if not unconverted:
-        make_saveable(model)
+    make_saveable(model)
     if warmup:
         warm_up(model, ops)
     return report

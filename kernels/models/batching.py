@@ -1,69 +1,198 @@
-"""`varlen_attention` behind the continuous batching of `transformers`. Importing this registers it."""
+"""`varlen_attention` behind the continuous batching of `transformers`. Importing this registers it.
+
+The stock way makes a mask for each kind of layer, and the model hands one of them to each attention. Here the model
+gets an empty mask in place of each, whose width is that kind's window. So a layer has the window that it had.
+"""
 
 import inspect
+import logging
+import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.generation.continuous_batching import PagedAttentionCache
-
-from tunedb import UsageError
+from transformers.generation.continuous_batching import ContinuousBatchingManager, PagedAttentionCache
 
 from ..attention.varlen_attention import varlen_attention
-from . import interface
+from . import dry_run, interface
+from .modules import Overlay
+from .proof import Unproven, mentions
+
+log = logging.getLogger("tunedb")
 
 # Later versions of `transformers` have each layer update the cache. Earlier ones leave that to a "paged|" attention.
 LAYERS_UPDATE = "kwargs" in inspect.signature(PagedAttentionCache.update).parameters
-NAME = "paged|" * (not LAYERS_UPDATE) + "tunedb_flash"  # by "flash" it knows one that takes lengths in place of a mask
+# By "flash" it knows one that takes lengths in place of a mask.
+NAME = "tunedb_flash" if LAYERS_UPDATE else "paged|tunedb_flash"
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+
+class TunedBatching(Overlay):
+    """For a model that holds a tuned attention, whose name the stock manager does not know."""
+
+    @classmethod
+    def prove(cls, module: Any) -> None:
+        """Each manager looks at the model by itself."""
+
+    def init_continuous_batching(self, *args: Any, **named: Any) -> Any:
+        return manager(self, self._stock.init_continuous_batching, *args, **named)
 
 
 def manager(model: Any, start: Callable[..., Any], *args: Any, **named: Any) -> Any:
-    """What `start` gives, with the model on this attention until the manager stops."""
-    if model.config._attn_implementation != interface.NAME:
-        return start(model, *args, **named)
-    model.config._attn_implementation = NAME
+    """What `start` gives. Until it stops, the model is on this attention if that is proved, and else on SDPA."""
+    _join_session(model, starter := object())
     try:
         started = start(model, *args, **named)
-    except BaseException:
-        model.config._attn_implementation = interface.NAME
-        raise
-    started._original_attn_impl = interface.NAME
+        started.__class__ = _Manager
+        _join_session(model, started)
+    finally:
+        _leave_session(model, starter)
     return started
 
 
+class _Manager(ContinuousBatchingManager):
+    """A manager may be started again, and may still run after `stop` has returned."""
+
+    _was_stopped = False
+
+    def start(self) -> None:
+        self._was_stopped = False
+        _join_session(self.model, self)
+        super().start()
+
+    def stop(self, *args: Any, **named: Any) -> None:
+        self._was_stopped = False
+        super().stop(*args, **named)
+        self._was_stopped = True
+        if not self.is_running():
+            _leave_session(self.model, self)
+
+    def join(self, *args: Any, **named: Any) -> None:
+        super().join(*args, **named)
+        if self._was_stopped and not self.is_running():
+            _leave_session(self.model, self)
+
+
+class _Session:
+    """The time for which a model has managers."""
+
+    def __init__(self, model: Any) -> None:
+        self.managers: set[int] = set()
+        self._configs = interface.tuned_configs(model)
+        self._name, self._hook = "sdpa", None
+        try:
+            masks = _proved_masks(model)
+        except Unproven as reason:
+            log.info("continuous batching keeps the stock attention: %s", reason)
+        else:
+            self._name = NAME
+            self._hook = model.register_forward_pre_hook(partial(_put_masks, masks), with_kwargs=True)
+        for config in self._configs:
+            config._attn_implementation_internal = self._name
+
+    def end(self) -> None:
+        if self._hook:
+            self._hook.remove()
+        for config in self._configs:
+            if config._attn_implementation == self._name:
+                config._attn_implementation_internal = interface.NAME
+
+
+_sessions: WeakKeyDictionary[Any, _Session] = WeakKeyDictionary()
+_lock = threading.Lock()
+
+
+def _join_session(model: Any, member: object) -> None:
+    with _lock:
+        if model not in _sessions:
+            _sessions[model] = _Session(model)
+        _sessions[model].managers.add(id(member))
+
+
+def _leave_session(model: Any, member: object) -> None:
+    with _lock:
+        if model in _sessions:
+            _sessions[model].managers.discard(id(member))
+            if not _sessions[model].managers:
+                _sessions.pop(model).end()
+
+
+def _proved_masks(model: Any) -> Any:
+    """The empty masks, if each layer hands its attention one of them, the lengths, and nothing that the op lacks."""
+    config = model.config
+    if config._attn_implementation != interface.NAME:
+        raise Unproven("it is not a decoder on the tuned attention")
+    if model.device.type not in ("cpu", "cuda"):
+        raise Unproven(f"it is on {model.device}")
+    if mentions(model, "is_flash_attention_requested"):
+        raise Unproven("its code asks whether its attention is FlashAttention")
+    masks = _empty_masks(config)
+    given = masks if len(masks) > 1 else next(iter(masks.values()))
+    lengths = torch.tensor([0, dry_run.TOKENS], device="cpu")
+    run = partial(dry_run.dry_run, model, [config], **next(dry_run.prompts(model)), use_cache=False)
+    ordinary, batched = run(), run(attention_mask=given, cu_seq_lens_q=lengths)
+    if not batched.calls or batched.calls.keys() != ordinary.calls.keys() or batched.errors:
+        raise Unproven(next(iter(batched.errors.values()), "its layers do not reach their attention"))
+    for calls in batched.calls.values():
+        for call in calls:
+            if not any(call.mask is mask for mask in masks.values()):
+                raise Unproven("a layer changes its mask")
+            if call.others.pop("cu_seq_lens_q", None) is not lengths:
+                raise Unproven("a layer does not hand on the sequences' lengths")
+            if reason := interface.objection(call._replace(mask=None)):
+                raise Unproven(reason)
+    return given
+
+
+def _empty_masks(config: Any) -> dict[str, Tensor]:
+    """For the kinds of layer that the paged cache finds."""
+    window = getattr(config, "sliding_window", None)
+    kinds = getattr(config, "layer_types", None) or [FULL if window is None else SLIDING]
+    if unknown := {*kinds} - {FULL, SLIDING}:
+        raise Unproven(f"it has a layer of the kind {min(unknown)}")
+    if SLIDING in kinds and not (type(window) is int and window > 1):
+        raise Unproven(f"its window is {window}")
+    widths: dict[str, Any] = {FULL: 0, SLIDING: window}
+    return {kind: torch.empty(1, 1, 0, widths[kind], device="cpu") for kind in kinds}
+
+
+def _put_masks(masks: Any, model: Any, args: Any, named: dict[str, Any]) -> Any:
+    return (args, named | {"attention_mask": masks}) if interface.BATCHED in named else None
+
+
 def attend(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *more: Any, **named: Any
+) -> tuple[Tensor, None]:
+    if interface.BATCHED not in named:
+        return interface.attend(module, query, key, value, attention_mask, *more, **named)
+    return _attend_batch(module, query, key, value, attention_mask.shape[3], *more, **named), None
+
+
+def _attend_batch(
     module: Any,
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    mask: Tensor | None,
-    *,
+    window: int,
+    dropout: float = 0.0,
     scaling: float | None = None,
-    sliding_window: int | None = None,
-    softcap: float | None = None,
-    s_aux: Tensor | None = None,
     **named: Any,
-) -> tuple[Tensor, None]:
-    (batch, _, length, _), tops = q.shape, named.get("cu_seq_lens_q")
-    if tops is not None:
-        kind = "sliding_attention" if sliding_window else "full_attention"
-        longest = (named.get(f"max_length_{side}", named.get(f"max_seqlen_{side}")) for side in "qk")
-        lengths: Any = [x[kind] if isinstance(x, dict) else x for x in (named["cu_seq_lens_k"], *longest)]
-    elif LAYERS_UPDATE and mask is None and length == k.shape[2]:  # as when the manager looks what the model caches
-        lengths = [tops := torch.arange(batch + 1, dtype=torch.int32, device=q.device) * length, length, length]
-    else:
-        raise UsageError("the model is serving a continuous batch. Stop its manager before calling it in another way")
+) -> Tensor:
+    longest = (named.get(f"max_length_{side}", named.get(f"max_seqlen_{side}")) for side in "qk")
+    kind = SLIDING if window else FULL
+    lengths: Any = [x[kind] if isinstance(x, dict) else x for x in (named["cu_seq_lens_k"], *longest)]
     if LAYERS_UPDATE:
-        k, v = (x.transpose(1, 2).flatten(0, 1) for x in (k, v))
+        k, v = (x[0].transpose(0, 1) for x in (k, v))
     else:
         k, v = named["cache"].update(k, v, module.layer_idx, named["read_index"], named["write_index"])
-    options: Any = 0.0, scaling, True, ((sliding_window or 0) - 1, 0), softcap or 0.0
-    out = varlen_attention(q.transpose(1, 2).flatten(0, 1), k, v, tops, *lengths, *options, sinks=s_aux)
-    return out.unflatten(0, (batch, length)), None
+    options: Any = dropout, scaling, True, (window - 1, 0)
+    out: Tensor = varlen_attention(q[0].transpose(0, 1), k, v, named["cu_seq_lens_q"], *lengths, *options)
+    return out[None]
 
 
 AttentionInterface.register(NAME, attend)
-if LAYERS_UPDATE:
-    AttentionMaskInterface.register(NAME, AttentionMaskInterface()["flash_attention_2"])
+AttentionMaskInterface.register(NAME, interface.make_mask)

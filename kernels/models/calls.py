@@ -159,11 +159,13 @@ def decode_attention(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> bool:
     return _are_heads(q, k, v)
 
 
-@_attention.op.where
-def attention(q: Tensor, k: Tensor, v: Tensor, mask: Any, *_: Any) -> bool:
-    """No additive mask: for a row that holds only the dtype's least value, SDPA gives the mean of v, and we zeros."""
+def takes_attention(q: Tensor, k: Tensor, v: Tensor, mask: Any, *_: Any) -> bool:
+    """Only a boolean mask, which is the kind that a model is tuned and warmed up for."""
     if mask is None or not _are_heads(q, k, v):
         return _are_heads(q, k, v)
     scores = k.shape[2], q.shape[2], q.shape[1], q.shape[0]
     boolean = type(mask) in PLAIN_TENSORS and mask.dtype is torch.bool and mask.ndim <= 4
     return boolean and all(n == 1 or n == full for n, full in zip(mask.shape[::-1], scores, strict=False))
+
+
+attention = _attention.op.where(takes_attention)

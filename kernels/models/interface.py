@@ -13,32 +13,52 @@ from transformers import AttentionInterface
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, AttentionMaskInterface, causal_mask_function
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from tunedb import UsageError
+
 from ..adapter import version_of
 from ..attention import attention
-from ..attention.call import HEAD_SIZES
 from . import calls
+from .dry_run import Call
 from .proof import Unproven, is_stock, random, require_alike, stand_in
 
 NAME = "tunedb"
+BATCHED = "read_index"  # an argument that only the calls of a continuous batch have
 
 # What layers pass on that says nothing to SDPA. A call with anything else that is set goes to the stock code.
 _IDLE = {"position_ids", "cache_position", "use_cache", "sliding_window", "num_items_in_batch", "return_dict"}
-_IDLE |= {"output_hidden_states", "output_router_logits"}
+_IDLE |= {"output_hidden_states", "output_router_logits", "logits_to_keep"}
+
+
+def tuned_configs(model: torch.nn.Module) -> list[Any]:
+    configs = {id(module.config): module.config for module in model.modules() if "config" in vars(module)}
+    return [config for config in configs.values() if getattr(config, "_attn_implementation", None) == NAME]
 
 
 def prove(layer: Any) -> None:
     if (way := layer.config._attn_implementation) not in ("sdpa", NAME):
         raise Unproven(f"its implementation is {way!r}, and the tuned ops stand only for 'sdpa'")
-    if getattr(layer, "head_dim", HEAD_SIZES[0]) not in HEAD_SIZES:
-        raise Unproven(f"attention takes no head of {layer.head_dim}")
-    if getattr(layer, "attn_logit_softcapping", None):
-        raise Unproven("its scores are soft-capped")
     if not is_stock(stock := ALL_ATTENTION_FUNCTIONS["sdpa"]) or not is_stock(ALL_MASK_ATTENTION_FUNCTIONS["sdpa"]):
         raise Unproven("something else is registered as 'sdpa'")
     q, k, v = (random(2, heads, 5, 8, seed=seed) for seed, heads in enumerate((4, 2, 2)))
     theirs = partial(stock, stand_in(layer, num_key_value_groups=2), q, k, v, None, scaling=0.3, is_causal=True)
     ours = partial(attention.op.reference, q, k, v, None, True, 0.3)
     require_alike("attention", lambda: theirs()[0], lambda: ours().transpose(1, 2))
+
+
+def objection(call: Call) -> str | None:
+    """Why `attend` hands a call on to the stock code."""
+    q, k, v, mask, others = call
+    if unknown := _unknown(others):
+        return f"it passes {', '.join(unknown)}, which the tuned ops do not stand for"
+    if not calls.takes_attention(q, k, v, None):
+        return f"attention takes no heads with keys of {k.shape[-1]} and values of {v.shape[-1]}, in {q.dtype}"
+    if not calls.takes_attention(q, k, v, mask):
+        return f"attention does not take its mask, which is in {mask.dtype}"
+    return None
+
+
+def _unknown(others: dict[str, Any]) -> list[str]:
+    return [name for name, x in others.items() if name not in _IDLE and x is not None and x is not False]
 
 
 def make_mask(**named: Any) -> Tensor | None:
@@ -93,8 +113,7 @@ def attend(
     mask, out = attention_mask, None
     if mask is not None and mask.shape[-1] == 1 and key.shape[2] > 1:  # on which one of SDPA's kernels faults
         mask = mask.expand(*mask.shape[:-1], key.shape[2]).contiguous()
-    idle = others.keys() <= _IDLE or all(x is None or x is False for name, x in others.items() if name not in _IDLE)
-    if idle and not dropout:
+    if not dropout and (others.keys() <= _IDLE or not _unknown(others)):
         causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
         out = _tuned(query, key, value, mask, causal, scaling)
         if (
@@ -103,23 +122,28 @@ def attend(
             and (dtype := calls.autocast_dtype(query))
         ):
             out = _tuned(query.to(dtype), key.to(dtype), value.to(dtype), mask, causal, scaling)
-    if out is None:
-        stock = ALL_ATTENTION_FUNCTIONS["sdpa"]
-        return stock(module, query, key, value, mask, dropout, scaling, is_causal, **others)  # type: ignore[no-any-return]
-    return out.transpose(1, 2), None
+    if out is not None:
+        return out, None
+    if BATCHED in others:  # which has no masks, since the manager did not take this attention for SDPA
+        raise UsageError("accelerate the whole model, and get its manager from its own init_continuous_batching()")
+    stock = ALL_ATTENTION_FUNCTIONS["sdpa"]
+    return stock(module, query, key, value, mask, dropout, scaling, is_causal, **others)  # type: ignore[no-any-return]
 
 
 def _tuned(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None) -> Any:
+    """The result is contiguous by tokens, as the stock one is, since some layers take a `view` of it."""
     length, starts, ends, prompt = q.shape[2], None, None, None
     if mask is not None and _is_as_made(mask) and mask.shape == (q.shape[0], 1, length, k.shape[2]):
         starts, ends = getattr(mask, "tunedb_starts", None), getattr(mask, "tunedb_ends", None)
         prompt = getattr(mask, "tunedb_prompt", None)
     if length == 1 and (mask is None or ends is not None):
-        return calls.decode_attention(q, k, v, ends, None, starts, scale)
+        out = calls.decode_attention(q, k, v, ends, None, starts, scale)
+        return None if out is None else out.transpose(1, 2)
     causal = bool(causal) and mask is None
     if (causal or prompt is not None) and k.shape[2] > length:
         k, v, mask = k[:, :, :length], v[:, :, :length], prompt
-    return calls.attention(q, k, v, mask, causal, scale, True, False)
+    out = calls.attention(q, k, v, mask, causal, scale, True, False)
+    return None if out is None else out.transpose(1, 2).contiguous()
 
 
 def _is_as_made(mask: Tensor) -> bool:

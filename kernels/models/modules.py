@@ -10,10 +10,9 @@ from typing import Any, ClassVar
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tunedb import MissError
-
 from ..adapter import buffers_of, children_of, is_watched, parameters_of
 from ..moe import moe
+from ..moe.experts import MAX_EXPERTS, MAX_TOP_K
 from . import calls
 from .proof import Unproven, activation_of, at_every_scale, random, require_alike, stand_in
 from .quantized import QuantizedLinear  # where version 0.1 had it, and its pickles look for it
@@ -176,10 +175,7 @@ class TunedMLP(_Gated):
         if weight is None:
             return None
         if second is None:
-            try:
-                return calls.linear(x, weight, bias, activation, None)
-            except MissError:  # a database that must hold every call may have been tuned for the unfused one alone
-                return None
+            return calls.linear(x, weight, bias, activation, None)
         weight, other, other_bias = (*weight.chunk(2), None) if first == second else (weight, *bare(up))
         return calls.gated_linear(x, weight, other, activation) if bias is other_bias is None else None
 
@@ -208,6 +204,10 @@ class TunedExperts(_Gated):
             raise Unproven(f"its implementation is {way!r}")
         if not module.down_proj.is_cpu and module.down_proj.element_size() != 2:
             raise Unproven("on a GPU, moe takes only 16-bit weights")
+        if len(module.down_proj) > MAX_EXPERTS:
+            raise Unproven(f"moe takes up to {MAX_EXPERTS} experts, and it has {len(module.down_proj)}")
+        if (top_k := getattr(module.config, "num_experts_per_tok", 0)) > MAX_TOP_K:
+            raise Unproven(f"moe takes up to {MAX_TOP_K} experts for a token, and it has {top_k}")
         cls.probe(module)
 
     @classmethod

@@ -6,7 +6,9 @@ library's own code may change from one version to the next, or call a helper tha
 
 import copy
 import inspect
+import sys
 from collections.abc import Callable
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -40,6 +42,18 @@ def require_stock(module: nn.Module) -> None:
         method = getattr(kind, name, None)
         if inspect.isfunction(method) and name != "save_pretrained" and (name in vars(module) or not is_stock(method)):
             raise Unproven(f"something else has replaced its {name}")
+
+
+def mentions(model: nn.Module, text: str) -> bool:
+    """Whether it is in the source of a model of `transformers` that has a part in this one."""
+    kinds = {*map(type, model.modules())}
+    homes = {base.__module__ for kind in kinds for base in kind.__mro__}
+    return any(_mentions(home, text) for home in homes if home.startswith("transformers.models."))
+
+
+@cache
+def _mentions(home: str, text: str) -> bool:
+    return text in inspect.getsource(sys.modules[home])
 
 
 def odd_parameters(module: nn.Module) -> str | None:

@@ -1,14 +1,11 @@
 """Which modules of a `transformers` model get which overlay, from the smallest up to the model itself."""
 
-import inspect
-import sys
-from functools import cache
 from typing import Any
 
 from torch import nn
 
 from .modules import Overlay, TunedConv1D, TunedExperts, TunedLinear, TunedMLP, TunedRMSNorm, stock_class
-from .proof import Unproven, odd_parameters, require_stock
+from .proof import Unproven, mentions, odd_parameters, require_stock
 from .quantized import QuantizedLinear
 from .recognition import is_conv1d, is_like_a_feed_forward, is_like_a_norm, parts_of
 from .workload import FAMILIES
@@ -23,8 +20,8 @@ def switch(
     work = _Switching(modules, replaced, left)
     work.switch_parts(quantised)
     for name, model in modules.items():
-        if _is_a(model, "", "transformers.models.") and hasattr(model, "set_attn_implementation"):
-            work.switch_attention(name, model)
+        if _is_a_model(model):
+            work.switch_attention(name, model, graphs)
     generators = {name: m for name, m in modules.items() if hasattr(type(m), "_sample") and hasattr(m, "config")}
     for name, model in generators.items():
         work.switch_generation(name, model, graphs)
@@ -36,6 +33,15 @@ def switch(
 def _is_a(module: nn.Module, ending: str, homes: str | tuple[str, ...] = _HOMES) -> bool:
     """Of a class from there, or a subclass. By default that is a family whose whole layers are known."""
     return any(kind.__module__.startswith(homes) and kind.__name__.endswith(ending) for kind in type(module).__mro__)
+
+
+def _is_a_model(module: nn.Module) -> bool:
+    return _is_a(module, "", "transformers.models.") and hasattr(module, "set_attn_implementation")
+
+
+def _holds(outer: str, inner: str) -> bool:
+    """By their names. A module holds itself."""
+    return not outer or f"{inner}.".startswith(f"{outer}.")
 
 
 class _Switching:
@@ -57,7 +63,7 @@ class _Switching:
         return True
 
     def switch_parts(self, quantised: bool) -> None:
-        unpacked = " (not quantised)" * quantised
+        unpacked = " (not quantised)" if quantised else ""
         for name, module in reversed(self._modules.items()):  # children first
             if is_conv1d(module):
                 self._cover(TunedConv1D, name, "linear" + unpacked)
@@ -79,7 +85,7 @@ class _Switching:
         kinds = TunedLinear, TunedConv1D, QuantizedLinear
         return not is_wrapped and any(isinstance(getattr(module, layer), kinds) for layer in layers)
 
-    def switch_attention(self, prefix: str, model: Any) -> None:
+    def switch_attention(self, prefix: str, model: Any, graphs: bool) -> None:
         """The implementation is a setting of the config, so a decoder's layers are switched together."""
         from . import interface, lean, rope_patch  # which import transformers
 
@@ -92,6 +98,8 @@ class _Switching:
                 return
         around = {name: m for name, m in inside.items() if any(f"{layer}.".startswith(f"{name}.") for layer in layers)}
         try:
+            if not is_known and mentions(model, '"sdpa"'):
+                raise Unproven("its model's code asks whether its attention is SDPA")
             # Each of these is handed the mask, and other code than the library's may go by the implementation's name.
             for name, module in {prefix: model, **around}.items():
                 if type(module) is not nn.ModuleList:
@@ -100,20 +108,52 @@ class _Switching:
                 interface.prove(inside[name])
         except Unproven as reason:
             self._left |= dict.fromkeys(layers, str(reason))
-            wanted = "sdpa" if model.config._attn_implementation == interface.NAME else None
+            is_tuned = False
         else:
-            self._replaced |= dict.fromkeys(layers, "attention, decode_attention")
-            self.ops |= {"attention", "decode_attention"}
-            wanted = interface.NAME
-        if wanted:
-            model.set_attn_implementation(wanted)
+            # Graphs need this implementation, which is exact for the calls that it hands on, too.
+            is_tuned = self._report_attention(prefix, layers) or graphs
+        if is_tuned:
+            model.set_attn_implementation(interface.NAME)
+        elif model.config._attn_implementation == interface.NAME:
+            model.set_attn_implementation("sdpa")
         for name in layers if is_known else ():
             is_rotated = _is_a(inside[name], "Attention") and self._cover(rope_patch.TunedRotation, name, "rotary")
-            if is_rotated and wanted == interface.NAME:
+            if is_rotated and is_tuned:
                 self._cover(lean.TunedLayer, name.rpartition(".")[0], "rotary_append")
 
+    def _report_attention(self, decoder: str, layers: list[str]) -> bool:
+        """By what each layer really hands its attention. Gives whether the ops take any of that."""
+        from . import interface
+
+        run = self._dry_run(decoder, layers)
+        for name in layers:
+            calls = run.calls.get(self._modules[name], [])
+            reasons = [*filter(None, map(interface.objection, calls))]
+            if len(reasons) < len(calls):
+                self._replaced[name] = "attention, decode_attention"
+                self.ops |= {"attention", "decode_attention"}
+            elif reasons:
+                self._left[name] = reasons[0]
+            else:
+                error = run.errors.get(self._modules[name]) or next(iter(run.errors.values()), "no error")
+                self._left[name] = f"a dry run of the model did not reach its attention ({error})"
+        return any(name in self._replaced for name in layers)
+
+    def _dry_run(self, decoder: str, layers: list[str]) -> Any:
+        """Of the outermost model that runs on text alone, since each may add to the arguments of those within."""
+        from . import dry_run, interface
+
+        config = self._modules[decoder].config
+        for name, model in self._modules.items():
+            if _is_a_model(model) and _holds(name, decoder):
+                for inputs in dry_run.prompts(model):
+                    run = dry_run.dry_run(model, [config, *interface.tuned_configs(model)], **inputs)
+                    if any(self._modules[layer] in run.calls for layer in layers):
+                        return run
+        return run
+
     def switch_generation(self, name: str, model: Any, graphs: bool) -> None:
-        from . import generating, interface
+        from . import batching, generating, interface
 
         reason: str | None = "its attention is not the tuned one"
         if model.config._attn_implementation == interface.NAME:
@@ -124,6 +164,8 @@ class _Switching:
                 model.tunedb_graphs = graphs and not reason
             except Unproven as error:
                 reason = str(error)
+        if not isinstance(model, Overlay) and interface.tuned_configs(model):
+            batching.TunedBatching.cover(model)
         if graphs:
             (self._left if reason else self._replaced)[name] = f"no graphs: {reason}" if reason else "graphs"
 
@@ -133,14 +175,7 @@ def _is_a_plain_decoder(model: Any, layers: list[Any]) -> bool:
     inner = (module is not model and hasattr(module, "set_attn_implementation") for module in model.modules())
     is_causal = all(layer.is_causal is True and getattr(layer, "config", None) is model.config for layer in layers)
     is_alone = not (any(inner) or model.config.sub_configs or model.config.is_encoder_decoder)
-    home = next(kind.__module__ for kind in type(model).__mro__ if kind.__module__.startswith("transformers.models."))
-    return bool(layers and is_causal and is_alone and model._supports_attention_backend) and _is_neutral(home)
-
-
-@cache
-def _is_neutral(home: str) -> bool:
-    """Whether a model's code never asks if its attention is SDPA."""
-    return '"sdpa"' not in inspect.getsource(sys.modules[home])
+    return bool(layers and is_causal and is_alone and model._supports_attention_backend)
 
 
 def _require_stock_around_attention(name: str, module: nn.Module, homes: str | tuple[str, ...]) -> None:
