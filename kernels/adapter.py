@@ -145,6 +145,11 @@ def is_watched(module: nn.Module) -> bool:
 
 _has_global_hooks = _found("torch.nn.modules.module:_has_any_global_hook", lambda: True)
 
+# A capture that fails leaves the allocator in its pool, where it never frees cached memory. Both take a device's index
+# and a pool. A build without CUDA has neither.
+end_allocation_to_pool = getattr(torch._C, "_cuda_endAllocateToPool", lambda *_: None)
+release_pool = getattr(torch._C, "_cuda_releasePool", lambda *_: None)
+
 
 class KeepsDtypes(torch.nn.Module):
     """A module that follows `model.to(...)` and `model.half()` to another device, but not to another dtype."""

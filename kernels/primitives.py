@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+LOWEST = tl.constexpr(-3.4028234663852886e38)  # the least peak: unlike -inf, it may be subtracted from itself
+
 
 @triton.jit
 def prefetch(pointers: tl.tensor) -> None:

@@ -22,6 +22,15 @@ def has_tma(target: Target) -> bool:
     return _sm(target.arch) == 90 or (is_sm90(target) and not (target.triton or triton.__version__).startswith("3.6."))
 
 
+def has_matrix_unit(target: Target) -> bool:
+    """One that Triton's products use. It leaves out those of the V100 and the T4, and older Radeons have none."""
+    return is_sm80(target) or (target.arch or "").startswith(("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12"))
+
+
+def has_little_shared_memory(target: Target) -> bool:
+    return target.shared_memory is not None and target.shared_memory <= 64 << 10
+
+
 def has_fp8(target: Target) -> bool:
     return _sm(target.arch) >= 89
 

@@ -11,9 +11,9 @@ from torch import Tensor
 import tunedb
 from tunedb import Config, Plan, Problem, Target, UsageError
 
-from .. import adapter
+from .. import adapter, stock
 from ..checking import random, tolerance
-from ..targets import is_sm80
+from ..targets import has_matrix_unit, is_sm80
 from ..tensors import DTYPES, HALVES
 from . import blind_rows, flash
 from .call import (
@@ -24,6 +24,7 @@ from .call import (
     Attention,
     aligned,
     require_heads,
+    suits_grid_of_sdpa,
     with_positive_scale,
 )
 
@@ -50,8 +51,10 @@ def _problem(
     if lower_right and not is_causal:
         raise UsageError("attention takes lower_right=True only with is_causal=True")
     mask = None if not is_causal else "lower_right" if lower_right and length != keys else "causal"
+    is_in_rows = all(map(aligned, (q, k, v)))
     if attn_mask is not None:
         mask = _kind_of(attn_mask, (batch, heads, length, keys), q.dtype, is_causal)
+        is_in_rows = is_in_rows and _has_dense_rows(attn_mask, keys)
     return {
         "B": batch,
         "Hq": heads,
@@ -61,7 +64,7 @@ def _problem(
         "D": size,
         "dtype": DTYPES[q.dtype],
         "mask": mask,
-        "layout": "rows" if all(map(aligned, (q, k, v))) else "strided",
+        "layout": "rows" if is_in_rows else "strided",
     }
 
 
@@ -73,6 +76,12 @@ def _kind_of(mask: Tensor, scores: tuple[int, ...], dtype: torch.dtype, is_causa
     if mask.dtype not in (torch.bool, dtype):
         raise UsageError(f"attention needs an attn_mask in torch.bool or {dtype}; got {mask.dtype}")
     return "boolean" if mask.dtype == torch.bool else "additive"
+
+
+def _has_dense_rows(mask: Tensor, keys: int) -> bool:
+    """PyTorch's kernels may fault on a mask that repeats along the keys, or on an additive one at an odd address."""
+    is_dense = mask.shape[-1:] == (keys,) and (keys == 1 or mask.stride(-1) == 1)
+    return is_dense and (mask.dtype == torch.bool or mask.storage_offset() * mask.element_size() % 16 == 0)
 
 
 def _inputs(problem: Problem, device: torch.device) -> tuple[Any, ...]:
@@ -121,6 +130,7 @@ def _laid_out(out: Tensor, by_token: bool) -> Tensor:
     # The weights are rounded, and the first rows under a causal mask are several times the typical size.
     tolerance=lambda problem: 3 * tolerance(getattr(torch, problem["dtype"]), 1, max(problem["S"], 1024)),
     examples=["B=1,Hq=8,Hkv=2,L=256,S=256,D=64,dtype=bfloat16,mask=causal"],
+    any_layout=True,
     autocast=True,
     fake=lambda q, *_: _result(q.new_empty, q),
 )
@@ -172,9 +182,7 @@ def _zeros(plan: Plan, config: Config, q: Tensor, *_: Any) -> Tensor:
 
 
 def _suits_vendor(problem: Problem, target: Target) -> bool:
-    """PyTorch's kernels have the batch and the heads on grid axes of 16 bits."""
-    small = problem.work > 0 and max(problem["B"], problem["Hq"]) < 2**16
-    return bool(small and is_sm80(target) and problem["layout"] == "rows")
+    return bool(suits_grid_of_sdpa(problem) and is_sm80(target) and problem["layout"] == "rows")
 
 
 def _suits_flash(problem: Problem, config: Config, target: Target) -> bool:
@@ -302,3 +310,51 @@ for _name, _module in (("triton", flash), ("gluon", adapter.experimental(".hoppe
             _name, configs=_module.CONFIGS, constraint=_module.legal, default=_module is flash, steps=_STEPS
         )
         _register(partial(_ours, _module.launch))
+
+
+def _is_stock_best(problem: Problem, target: Target) -> bool:
+    """Our kernel has no matrix instruction for float32 or on older GPUs, and its tiles were chosen for NVIDIA's."""
+    return suits_grid_of_sdpa(problem) and (problem["dtype"] == "float32" or not is_sm80(target))
+
+
+@stock.backend(op, "torch", devices=["cuda"], is_best=_is_stock_best)
+def _stock_on_any_call(plan: Plan, config: Config, q: Tensor, *rest: Any) -> Tensor:
+    """Where PyTorch has no fused kernel for bfloat16, it would hold all the scores at once."""
+    widens = q.dtype == torch.bfloat16 and not has_matrix_unit(plan.target)
+    return plan.call(_by_sdpa, torch.float32 if widens else q.dtype, q, *rest)
+
+
+def _by_sdpa(
+    dtype: torch.dtype,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+    lower_right: bool,
+) -> Tensor:
+    """In `dtype`, on tensors that its fused kernels take. Not all of those give zeros to a query that sees no key."""
+    (length, keys), group = (q.shape[2], k.shape[2]), q.shape[1] // k.shape[1]
+    if lower_right and length != keys:
+        mask, is_causal = q.new_empty((length, keys), dtype=torch.bool), False
+        _lower_right(mask)
+    if mask is not None:
+        mask = mask[(None,) * (4 - mask.ndim)].expand(-1, -1, -1, keys)
+        if mask.dtype == torch.bool:
+            mask = torch.where(mask, q.new_zeros((), dtype=dtype), -torch.inf)
+        mask = _in_rows(mask, dtype)
+    if group > 1:
+        k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+    heads = (_in_rows(tensor, dtype) for tensor in (q, k, v))
+    out = F.scaled_dot_product_attention(*heads, attn_mask=mask, is_causal=is_causal, scale=scale)
+    if mask is not None:
+        out.masked_fill_(mask.isneginf().all(3, keepdim=True), 0)
+    return _laid_out(out.to(q.dtype), _by_token(q))
+
+
+def _in_rows(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    if tensor.dtype == dtype and aligned(tensor):
+        return tensor
+    return tensor.new_empty(tensor.shape, dtype=dtype).copy_(tensor)

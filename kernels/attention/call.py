@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tunedb import Plan, UsageError
+from tunedb import Plan, Problem, UsageError
 
 from ..tensors import DTYPES, power_of_two
 
@@ -52,6 +52,11 @@ def require_numbers(op: str, count: int, **tensors: Tensor | None) -> None:
         ):
             wanted, got = f"[{count}{', pages' * (dims - 1)}]", f"{[*tensor.shape]} in {tensor.dtype}"
             raise UsageError(f"{op} needs {name} of shape {wanted}, in int32 or int64; got {got}")
+
+
+def suits_grid_of_sdpa(problem: Problem) -> bool:
+    """PyTorch's kernels have the batch and the heads on grid axes of 16 bits."""
+    return bool(problem.work > 0 and max(problem["B"], problem["Hq"]) < 2**16)
 
 
 def aligned(tensor: Tensor) -> bool:

@@ -8,12 +8,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import tunedb
-from tunedb import Config, Plan, Problem, UsageError
+from tunedb import Config, Plan, Problem, Target, UsageError
 
+from .. import stock
 from ..checking import random, tolerance
 from ..tensors import DTYPES, HALVES, cdiv
 from . import split_kv, varlen_attention
-from .call import HEAD_SIZES, PADDED_TO_128, aligned, require_heads, require_numbers, with_positive_scale
+from .call import (
+    HEAD_SIZES,
+    PADDED_TO_128,
+    aligned,
+    require_heads,
+    require_numbers,
+    suits_grid_of_sdpa,
+    with_positive_scale,
+)
 from .ragged import MAX_KEYS, Ragged, mixed_lengths
 
 AT_ONCE = 2**27  # values of a cache that the reference copies together
@@ -132,6 +141,7 @@ def _by_sdpa(
     inputs=_inputs,
     tolerance=lambda problem: 2 * tolerance(getattr(torch, problem["dtype"]), 1, max(problem["S"], 1024)),
     examples=["B=2,Hq=8,Hkv=2,S=1024,D=64,dtype=bfloat16"],
+    any_layout=True,
     fake=lambda q, *_: q.new_empty(q.shape),
 )
 def op(
@@ -191,11 +201,6 @@ def _zeros(plan: Plan, config: Config, q: Tensor, *_: Any) -> Tensor:
     return plan.call(torch.zeros_like, q, memory_format=torch.contiguous_format)
 
 
-@op.backend("sdpa", constraint=lambda problem, *_: problem.work > 0, devices=["cpu"], default=True, vendor=True)
-def _stock(plan: Plan, config: Config, *args: Any) -> Tensor:
-    return plan.call(_by_sdpa, *args)
-
-
 def _build(
     rows: int,
     plan: Plan,
@@ -221,3 +226,12 @@ for _name, _rows, _configs in (
 ):
     _register = op.backend(_name, configs=_configs, constraint=partial(split_kv.legal, _rows), default=_rows > 1)
     _register(partial(_build, _rows))
+
+
+def _is_stock_best(problem: Problem, target: Target) -> bool:
+    return stock.lacks_matrix_unit(problem, target) and suits_grid_of_sdpa(problem)
+
+
+@stock.backend(op, "sdpa", is_best=_is_stock_best)
+def _stock(plan: Plan, config: Config, *args: Any) -> Tensor:
+    return plan.call(_by_sdpa, *args)

@@ -8,12 +8,13 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from tunedb import Config, Plan, Problem, Target
 
-from ..primitives import locate, settled
-from ..targets import is_sm90, overlapped
+from ..primitives import LOWEST, locate, settled
+from ..targets import has_little_shared_memory, is_sm90, overlapped
 from ..tensors import MAX_SIZE, cdiv
 from .call import Attention, alignment, hinted, padded, strides_of
 from .mask_bits import keys_seen, packed, unpack
 from .online import FLOOR, inverse, weigh
+from .scores import LOG2_E
 
 
 @triton.jit
@@ -43,6 +44,18 @@ def _given(
             within &= keys < S
         given = tl.load(mask[:, None] + keys.to(tl.int64) * step, within, 0)
     return given
+
+
+@triton.jit
+def _weigh_sums(sums: tl.tensor, peak: tl.tensor, total: tl.tensor) -> tuple[tl.tensor, ...]:
+    """As `weigh`, for scaled scores plus a mask, in powers of e.
+
+    A mask may hold float32's least value. So the peak is subtracted first: any factor before that could overflow, or
+    leave a rounding error that does.
+    """
+    higher = tl.maximum(peak, tl.max(sums, 1))
+    weights, shrink = tl.exp2((sums - higher[:, None]) * LOG2_E), tl.exp2((peak - higher) * LOG2_E)
+    return weights, shrink, higher, total * shrink + tl.sum(weights, 1)
 
 
 @triton.jit(do_not_specialize=["heads", "all_heads", "group", "L", "S", "reach", "band"])
@@ -100,7 +113,8 @@ def attend_by_tiles(
             first, blocks = low // BLOCK_N, tl.minimum(blocks, tl.cdiv(high, BLOCK_N))
             whole = tl.maximum(first, tl.minimum(whole, blocks))
     queries = tl.load(_tile(q, q_strides, batch, head, rows, dims), live, 0.0)
-    peak, total = tl.full((BLOCK_M,), FLOOR, tl.float32), tl.zeros((BLOCK_M,), tl.float32)
+    ADDITIVE: tl.constexpr = mask is not None and mask.dtype.element_ty != tl.int32
+    peak, total = tl.full((BLOCK_M,), LOWEST if ADDITIVE else FLOOR, tl.float32), tl.zeros((BLOCK_M,), tl.float32)
     values = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
     for edge in tl.static_range(2):
         for block in range(whole if edge else first, blocks if edge else whole):
@@ -112,15 +126,17 @@ def attend_by_tiles(
             if mask is not None:
                 given = _given(mask, mask_strides[3], rows < L, left, S, edge, BLOCK_N)
             scores = tl.dot(queries, tl.load(k + step * k_strides[2], inside, 0.0).T, input_precision="ieee")
-            if mask is not None:
-                if given.dtype == tl.int1:
-                    scores = tl.where(given, scores, float("-inf"))
-                else:
-                    scores += given.to(tl.float32) * (1.4426950408889634 / scale)
+            if ADDITIVE:
+                scores = scores * (scale / LOG2_E) + given.to(tl.float32)
+            elif mask is not None:
+                scores = tl.where(given, scores, float("-inf"))
             if edge:
                 seen = keys[None, :] < (tl.minimum(S, rows + reach + 1) - left)[:, None]
                 scores = tl.where(seen, scores, float("-inf"))
-            weights, shrink, peak, total = weigh(scores, scale, peak, total)
+            if ADDITIVE:
+                weights, shrink, peak, total = _weigh_sums(scores, peak, total)
+            else:
+                weights, shrink, peak, total = weigh(scores, scale, peak, total)
             v_tile = tl.load(v + step * v_strides[2], inside, 0.0)
             values = tl.dot(weights.to(v_tile.dtype), v_tile, values * shrink[:, None], "ieee")
             if SM90:
@@ -165,7 +181,8 @@ def legal(problem: Problem, config: Config, target: Target) -> bool:
     staged = (m + 2 * n * config["num_stages"]) * d * width + masks
     sums = m * (d + n) // (32 * config["num_warps"])
     fits = sums <= (192 if width == 2 else 48) and staged <= (target.shared_memory or staged)
-    return fits and suits(problem, config) and (m > 32 or width == 4 or problem["L"] <= 64 or d > 128)
+    needs_few_rows = width == 4 or problem["L"] <= 64 or d > 128 or has_little_shared_memory(target)
+    return fits and suits(problem, config) and (m > 32 or needs_few_rows)
 
 
 def launch(plan: Plan, config: Config, call: Attention, out: Tensor) -> None:

@@ -16,6 +16,66 @@ from .scores import first_sums, log_of, prepared, scale_of, scored
 from .tile_list import ENTRY
 
 
+@triton.jit
+def attend_to_tile(
+    tile: tl.tensor,
+    head: tl.tensor,
+    tensors: tl.tensor,
+    strides: tl.tensor,
+    sizes: tl.tensor,
+    scale: tl.tensor,
+    cap: tl.tensor,
+    D: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    WINDOW: tl.constexpr,
+    PAGE: tl.constexpr,
+    SM90: tl.constexpr,
+) -> None:
+    """Write one head's results for up to BLOCK_M queries. `tile` is as an entry of `tile_list`."""
+    batch, top, count, start, end = tile
+    q, k, v, table, sinks, k_scale, v_scale, out, lse = tensors
+    q_strides, k_strides, v_strides, scale_strides = strides
+    T, left, right, kv_heads, group, pages, table_row = sizes
+    kv_head = head // group
+    rows, dims = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D).to(tl.int64)
+    tokens, live = (top + rows).to(tl.int64), (rows < count)[:, None] & (dims < D)[None, :]
+    q += head.to(tl.int64) * q_strides[1] + tokens[:, None] * q_strides[0] + dims[None, :] * q_strides[2]
+    k_factor = scale_of(k_scale, batch * scale_strides[0] + kv_head * scale_strides[1])
+    queries, factors = prepared(tl.load(q, live, 0.0), k.dtype.element_ty, k_factor)
+    k, v = k + kv_head.to(tl.int64) * k_strides[1], v + kv_head.to(tl.int64) * v_strides[1]
+    caches, outer = (k, v, k_strides, v_strides, pages), batch if table is None else batch * table_row
+
+    own = end - count  # the first query's key
+    low, high = tl.maximum(start, own - left), tl.minimum(end, own + BLOCK_M + right)
+    blocks = tl.cdiv(tl.maximum(high - low, 0), BLOCK_N)
+    # Every query sees the blocks from `entered` up to `whole` in full.
+    entered = tl.minimum(tl.cdiv(tl.maximum(own + BLOCK_M - 1 - left - low, 0), BLOCK_N), blocks) if WINDOW else 0
+    whole = tl.maximum(tl.maximum(tl.minimum(end, own + right + 1) - low, 0) // BLOCK_N, entered)
+    peak, total = first_sums(sinks, tl.zeros_like(rows) + head, rows < count)
+    values, keys = tl.zeros((BLOCK_M, BLOCK_D), tl.float32), tl.arange(0, BLOCK_N)[None, :]
+    for edge in tl.static_range(2):
+        for step in range(0 if edge else entered, blocks - whole + entered if edge else whole):
+            first = low + (tl.where(step < entered, step, step + whole - entered) if edge else step) * BLOCK_N
+            k_tile, v_tile, there = fetch(caches, table, outer, first, high, PAGE, BLOCK_N, D, BLOCK_D, edge or PAGE)
+            scores = scored(queries, factors, k_tile, scale, cap)
+            if PAGE:
+                scores = tl.where(there[None, :], scores, float("-inf"))
+            if edge:
+                seen = keys < (tl.minimum(end, own + rows + right + 1) - first)[:, None]
+                if WINDOW:
+                    seen &= keys >= (own + rows - left - first)[:, None]
+                scores = tl.where(seen, scores, float("-inf"))
+            weights, shrink, peak, total = weigh(scores, scale if cap is None else cap, peak, total)
+            values = tl.dot(weights.to(queries.dtype), v_tile.to(queries.dtype), values * shrink[:, None], "ieee")
+            if SM90:
+                values = settled(values)
+    values *= inverse(total)[:, None] * scale_of(v_scale, batch * scale_strides[2] + kv_head * scale_strides[3])
+    tl.store(out + (tokens * kv_heads * group + head)[:, None] * D + dims, values.to(out.dtype.element_ty), live)
+    tl.store(lse + head.to(tl.int64) * T + tokens, log_of(peak, total), rows < count)
+
+
 @triton.jit(do_not_specialize=[*OPERANDS, "T", "left", "tiles", "band"])
 def attend_to_listed(
     q: tl.tensor,
@@ -61,44 +121,25 @@ def attend_to_listed(
         gdc_launch_dependents()
     entry = listed + place * ENTRY
     batch, top, count = tl.load(entry).to(tl.int64), tl.load(entry + 1), tl.load(entry + 2)
-    start, end, kv_head = tl.load(entry + 3), tl.load(entry + 4), head // group
+    start, end = tl.load(entry + 3), tl.load(entry + 4)
     if count == 0:
         return
-    rows, dims = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D).to(tl.int64)
-    tokens, live = (top + rows).to(tl.int64), (rows < count)[:, None] & (dims < D)[None, :]
-    q += head.to(tl.int64) * q_strides[1] + tokens[:, None] * q_strides[0] + dims[None, :] * q_strides[2]
-    k_factor = scale_of(k_scale, batch * scale_strides[0] + kv_head * scale_strides[1])
-    queries, factors = prepared(tl.load(q, live, 0.0), k.dtype.element_ty, k_factor)
-    k, v = k + kv_head.to(tl.int64) * k_strides[1], v + kv_head.to(tl.int64) * v_strides[1]
-    caches, outer = (k, v, k_strides, v_strides, pages), batch if table is None else batch * table_row
-
-    own = end - count  # the first query's key
-    low, high = tl.maximum(start, own - left), tl.minimum(end, own + BLOCK_M + right)
-    blocks = tl.cdiv(tl.maximum(high - low, 0), BLOCK_N)
-    # Every query sees the blocks from `entered` up to `whole` in full.
-    entered = tl.minimum(tl.cdiv(tl.maximum(own + BLOCK_M - 1 - left - low, 0), BLOCK_N), blocks) if WINDOW else 0
-    whole = tl.maximum(tl.maximum(tl.minimum(end, own + right + 1) - low, 0) // BLOCK_N, entered)
-    peak, total = first_sums(sinks, tl.zeros_like(rows) + head, rows < count)
-    values, keys = tl.zeros((BLOCK_M, BLOCK_D), tl.float32), tl.arange(0, BLOCK_N)[None, :]
-    for edge in tl.static_range(2):
-        for step in range(0 if edge else entered, blocks - whole + entered if edge else whole):
-            first = low + (tl.where(step < entered, step, step + whole - entered) if edge else step) * BLOCK_N
-            k_tile, v_tile, there = fetch(caches, table, outer, first, high, PAGE, BLOCK_N, D, BLOCK_D, edge or PAGE)
-            scores = scored(queries, factors, k_tile, scale, cap)
-            if PAGE:
-                scores = tl.where(there[None, :], scores, float("-inf"))
-            if edge:
-                seen = keys < (tl.minimum(end, own + rows + right + 1) - first)[:, None]
-                if WINDOW:
-                    seen &= keys >= (own + rows - left - first)[:, None]
-                scores = tl.where(seen, scores, float("-inf"))
-            weights, shrink, peak, total = weigh(scores, scale if cap is None else cap, peak, total)
-            values = tl.dot(weights.to(queries.dtype), v_tile.to(queries.dtype), values * shrink[:, None], "ieee")
-            if SM90:
-                values = settled(values)
-    values *= inverse(total)[:, None] * scale_of(v_scale, batch * scale_strides[2] + kv_head * scale_strides[3])
-    tl.store(out + (tokens * kv_heads * group + head)[:, None] * D + dims, values.to(out.dtype.element_ty), live)
-    tl.store(lse + head.to(tl.int64) * T + tokens, log_of(peak, total), rows < count)
+    attend_to_tile(
+        (batch, top, count, start, end),
+        head,
+        (q, k, v, table, sinks, k_scale, v_scale, out, lse),
+        (q_strides, k_strides, v_strides, scale_strides),
+        (T, left, right, kv_heads, group, pages, table_row),
+        scale,
+        cap,
+        D,
+        BLOCK_D,
+        BLOCK_M,
+        BLOCK_N,
+        WINDOW,
+        PAGE,
+        SM90,
+    )
 
 
 def launch(plan: Plan, config: Config, call: Ragged, out: Tensor, lse: Tensor, few: int) -> None:

@@ -50,6 +50,7 @@ def rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     inputs=_inputs,
     tolerance=lambda problem: tolerance(getattr(torch, problem["dtype"]), 4, 2),  # the two products may cancel
     examples=["M=64,Hq=8,Hkv=2,D=64,dtype=bfloat16"],
+    any_layout=True,
 )
 def op(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     return rotated(q, cos, sin), rotated(k, cos, sin)

@@ -77,6 +77,7 @@ def _inputs(problem: Problem, device: torch.device) -> tuple[Any, ...]:
     inputs=_inputs,
     tolerance=lambda problem: tolerance(getattr(torch, problem["dtype"]), 8, 2),  # the two products may cancel
     examples=["M=64,Hq=8,Hkv=2,D=64,dtype=bfloat16,norm=true"],
+    any_layout=True,
     mutates=["keys", "values"],
     fake=lambda q, *_: q.new_empty(q.shape),
 )

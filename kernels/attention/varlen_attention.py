@@ -10,11 +10,12 @@ from torch import Tensor
 import tunedb
 from tunedb import Config, Plan, Problem, Target, UsageError
 
+from .. import stock
 from ..adapter import experimental
 from ..checking import random, tolerance
-from ..targets import has_fp8
+from ..targets import has_fp8, has_little_shared_memory
 from ..tensors import DTYPES, HALVES, MAX_SIZE, cdiv, power_of_two
-from . import prefill, split_kv, tile_list
+from . import leftovers, prefill, split_kv, tile_list
 from .call import HEAD_SIZES, aligned, padded, require_heads, require_numbers, with_positive_scale
 from .flash import BANDS
 from .ragged import MAX_KEYS, UNBOUNDED, Ragged, mixed_lengths
@@ -25,6 +26,17 @@ FEW = 16  # queries of a sequence. Up to so many, programs share its keys; beyon
 QUERIES, KEYS = [1, 4, FEW, *(1 << power for power in range(6, 18))], [1 << power for power in range(7, 18)]
 MAX_PROMPTS = 8192  # tokens. A batch that is made for tuning decodes its other sequences, as a server's would
 STEP = 512  # queries whose scores the reference holds at once
+
+# FlashAttention's further arguments, in its versions 2 to 4 and in vLLM's, with the values that ask for nothing.
+IDLE: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(("alibi_slopes", "seqused_q", "qv", "q_v", "q_descale", "out", "s_aux"), (None,)),
+    **dict.fromkeys(("learnable_sink", "page_table", "scheduler_metadata", "cp_tot_seqused_k", "pack_gqa"), (None,)),
+    **dict.fromkeys(("attention_chunk", "sm_margin", "cp_rank"), (0,)),
+    "return_attn_probs": (False,),
+    "num_splits": (0, 1),
+    "fa_version": (2, 3, 4),
+    "cp_world_size": (1,),
+}
 
 
 def _call(
@@ -194,6 +206,7 @@ def _keys_of(call: Ragged, b: int, count: int, wide: torch.dtype) -> tuple[Tenso
     inputs=_inputs,
     tolerance=lambda problem: 3 * tolerance(getattr(torch, problem["dtype"]), 1, max(problem["S"], 1024)),
     examples=["B=4,Hq=8,Hkv=2,L=256,S=256,D=64,dtype=bfloat16,mask=causal"],
+    any_layout=True,
     fake=lambda q, *_: (q.new_empty(q.shape), q.new_empty(q.shape[1::-1], dtype=torch.float32)),
 )
 def op(
@@ -230,21 +243,29 @@ def varlen_attention(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: tuple[int | None, int | None] | None = (-1, -1),
     softcap: float = 0.0,
-    *,
+    alibi_slopes: None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
     block_table: Tensor | None = None,
+    *,
     seqused_k: Tensor | None = None,
     sinks: Tensor | None = None,
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
     return_softmax_lse: bool = False,
+    **others: Any,
 ) -> Any:
     """Attention of q, [tokens, Hq, D], whose sequence b is the tokens from `cu_seqlens_q[b]` to `cu_seqlens_q[b + 1]`.
 
     k and v are packed alike, [tokens, Hkv, D], or with a `block_table` are [pages, page, Hkv, D]. The result is shaped
     as q. With `return_softmax_lse` it is a pair, whose second is each query's log-sum-exp, [Hq, tokens] in float32.
+
+    FlashAttention's other arguments are taken at their defaults. Results repeat exactly, whatever `deterministic` says.
     """
+    if others or alibi_slopes is not None or return_attn_probs:
+        _require_idle(alibi_slopes=alibi_slopes, return_attn_probs=return_attn_probs, **others)
     if dropout_p:
         raise UsageError(f"{NAME} has no dropout; got dropout_p={dropout_p}")
     if cu_seqlens_q is None or (cu_seqlens_k is None and seqused_k is None):
@@ -252,10 +273,20 @@ def varlen_attention(
     if max_seqlen_k is None:
         max_seqlen_k = len(k) if block_table is None else block_table.shape[-1] * k.shape[1]
     longest = _rounded(len(q) if max_seqlen_q is None else int(max_seqlen_q)), _rounded(int(max_seqlen_k))
-    where, (left, right) = (cu_seqlens_q, cu_seqlens_k, seqused_k, block_table, None), window_size
+    where = cu_seqlens_q, cu_seqlens_k, seqused_k, block_table, None
+    left, right = (-1 if side is None else side for side in window_size or (-1, -1))
     options = softmax_scale, left, 0 if causal else right, float(softcap), sinks, k_descale, v_descale
     result = op(q, k, v, *where, *longest, *options)
     return result if return_softmax_lse else result[0]
+
+
+def _require_idle(**given: Any) -> None:
+    for name, value in given.items():
+        if name not in IDLE:
+            raise TypeError(f"{NAME}() got an unexpected keyword argument {name!r}")
+        if isinstance(value, Tensor) or value not in IDLE[name]:
+            got = "a tensor" if isinstance(value, Tensor) else repr(value)
+            raise UsageError(f"{NAME} takes {name} only as {' or '.join(map(repr, IDLE[name]))}; got {got}")
 
 
 def _rounded(length: int) -> int:
@@ -263,7 +294,6 @@ def _rounded(length: int) -> int:
     return length if length <= FEW else power_of_two(length)
 
 
-@op.backend("torch", devices=["cpu"], default=True, vendor=True)
 @op.backend("zeros", constraint=lambda problem, *_: not problem.work)
 def _stock(plan: Plan, config: Config, *args: Any) -> tuple[Tensor, Tensor]:
     out, lse = plan.empty(args[0].shape, args[0].dtype), plan.empty(args[0].shape[1::-1], torch.float32)
@@ -297,10 +327,10 @@ def _can_split(problem: Problem, config: Config, target: Target) -> bool:
 def _can_tile(problem: Problem, config: Config, target: Target) -> bool:
     m, n, d, width = config["BLOCK_M"], config["BLOCK_N"], padded(problem["D"]), 2 + 2 * (problem["dtype"] == "float32")
     fits = m * (d + n) // (32 * config["num_warps"]) <= (192 if width == 2 else 48)
-    fits = fits and (m + 2 * n * (config["num_stages"] + problem["fp8_cache"])) * d * width <= (
-        target.shared_memory or 2**20
-    )
-    return _is_taken(problem, target) and problem["L"] > FEW and fits and (m > 32 or width == 4 or d > 128)
+    staged = (m + 2 * n * (config["num_stages"] + problem["fp8_cache"])) * d * width
+    fits = fits and staged <= (target.shared_memory or staged)
+    needs_few_rows = width == 4 or d > 128 or has_little_shared_memory(target)
+    return _is_taken(problem, target) and problem["L"] > FEW and fits and (m > 32 or needs_few_rows)
 
 
 def _build(launch: Any, plan: Plan, config: Config, *args: Any) -> tuple[Tensor, Tensor]:
@@ -313,6 +343,10 @@ def _build(launch: Any, plan: Plan, config: Config, *args: Any) -> tuple[Tensor,
             launch(plan, config, call, out, lse, few)
         config = next(c for c in split_kv.CONFIGS if split_kv.legal(rows, problem, c, plan.target))
     split_kv.launch(plan, config, call, out, lse, rows=rows, few=few, alone=alone)
+    if call.tops is not None and alone and len(q) > few:
+        leftovers.launch(plan, call, out, lse, few, only_with_gaps=False)
+    if call.tops is not None and call.table is not None and launch is not prefill.launch:
+        leftovers.launch(plan, call, out, lse, few, only_with_gaps=True)
     return out, lse
 
 
@@ -353,3 +387,5 @@ def _on_hopper(plan: Plan, config: Config, call: Ragged, *rest: Any) -> None:
 if _hopper:
     _configs = tunedb.space(BLOCK_M=[128, 192], BLOCK_N=[128, 64], TURNS=[True, False], BAND=BANDS[:0:-1])
     op.backend("gluon", configs=_configs, constraint=_suits_hopper, steps=_STEPS)(partial(_build, _on_hopper))
+
+stock.backend(op, "torch")(_stock)

@@ -1,4 +1,4 @@
-"""cuDNN's graph API, which compiles a fused kernel for each shape. It needs the extra `tunedb[cudnn]`."""
+"""cuDNN's graph API, which compiles a fused kernel for each shape. It needs the package `nvidia-cudnn-frontend`."""
 
 import threading
 from functools import cache, lru_cache

@@ -8,15 +8,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import tunedb
-from tunedb import Config, Plan, UsageError
+from tunedb import Config, Plan, Problem, UsageError
 
+from .. import tf32
 from ..checking import tolerance
 from ..tensors import DTYPES, HALVES
 from . import activations, cpu, persistent, split_k, tiled, unfused
 from .family import TILING, Family
 from .linear import LAYOUTS, layout_of, linear, operands_of, random_operands
 from .product import M_BUCKETS, Product
-from .training import need_gradients, unless_missed
+from .training import need_gradients
 
 
 def _problem(x: Tensor, w_gate: Tensor, w_up: Tensor, activation: str) -> dict[str, Any]:
@@ -34,7 +35,13 @@ def _problem(x: Tensor, w_gate: Tensor, w_up: Tensor, activation: str) -> dict[s
         "dtype": DTYPES[x.dtype],
         "activation": activations.require("gated_linear", activation, activations.GATES),
         "layout": layout if layout == layout_of(x, w_up) else "strided",
+        "tf32": tf32.is_used_for(x.dtype),
     }
+
+
+def _tolerance(problem: Problem) -> float:
+    """Each factor's error is multiplied by the other, which may be several times the typical result."""
+    return 3 * (tolerance(getattr(torch, problem["dtype"]), 1, problem["K"]) + tf32.error(problem))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -63,14 +70,14 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 @tunedb.op(
     "gated_linear",
     sizes={"M": M_BUCKETS, "N": "exact", "K": "exact"},
-    traits={"dtype": [*DTYPES.values()], "activation": activations.GATES, "layout": [*LAYOUTS]},
-    trait_defaults={"layout": "rows"},
+    traits={"dtype": [*DTYPES.values()], "activation": activations.GATES, "layout": [*LAYOUTS], "tf32": [False, True]},
+    trait_defaults={"layout": "rows", "tf32": False},
     alike={"dtype": HALVES, "activation": activations.GATES},
     problem=_problem,
     inputs=lambda problem, device: (*random_operands(problem, device, weights=2), problem["activation"]),
-    # Each factor's error is multiplied by the other, which may be several times the typical result.
-    tolerance=lambda problem: 3 * tolerance(getattr(torch, problem["dtype"]), 1, problem["K"]),
+    tolerance=_tolerance,
     examples=["M=16,N=1536,K=768,dtype=bfloat16,activation=silu"],
+    any_layout=True,
     autocast=True,
     backward=_backward,
     setup_context=_save,
@@ -92,14 +99,9 @@ def gated_linear(x: Tensor, w_gate: Tensor, w_up: Tensor, activation: str = "sil
     "silu" makes it SwiGLU, "gelu" or "gelu_tanh" GeGLU, and "relu" ReGLU. The weights may be halves of one tensor.
     """
     y = _call(x, w_gate, w_up, activation)
-    return _in_steps(x, w_gate, w_up, activation) if y is None else y
-
-
-def _in_steps(x: Tensor, w_gate: Tensor, w_up: Tensor, activation: str) -> Tensor:
-    return unless_missed(
-        lambda: activations.apply(linear(x, w_gate), activation) * linear(x, w_up),
-        lambda: op(x, w_gate, w_up, activation),
-    )
+    if y is None:
+        return activations.apply(linear(x, w_gate), activation) * linear(x, w_up)
+    return y  # type: ignore[no-any-return]
 
 
 @op.backend("cublas", default=True, vendor=True, is_reference=True)

@@ -1,6 +1,5 @@
 """`linear`: y = activation(x @ w.T + bias) + residual, with the conventions of `torch.nn.functional.linear`."""
 
-from functools import partial
 from math import prod
 from typing import Any
 
@@ -11,13 +10,13 @@ from torch import Tensor
 import tunedb
 from tunedb import Config, Plan, Problem, Target, UsageError
 
-from .. import adapter
+from .. import adapter, tf32
 from ..checking import random, tolerance
 from ..tensors import DTYPES, HALVES, in_rows
 from . import activations, cpu, cudnn, persistent, split_k, tiled, unfused
 from .family import TILING, Family
 from .product import M_BUCKETS, Operands, Product
-from .training import need_gradients, times, unless_missed
+from .training import need_gradients, times
 
 LAYOUTS = {"rows": "nt", "w_transposed": "nn", "strided": "strided"}
 
@@ -46,6 +45,7 @@ def _problem(
         "activation": activations.require("linear", activation),
         "residual": residual is not None,
         "layout": layout_of(x, w),
+        "tf32": tf32.is_used_for(dtype),
     }
 
 
@@ -73,7 +73,7 @@ def _inputs(problem: Problem, device: torch.device) -> tuple[Any, ...]:
 
 def _tolerance(problem: Problem) -> float:
     roundings = 1 + (problem["activation"] is not None) + 2 * problem["residual"]  # a residual may cancel the rest
-    return tolerance(getattr(torch, problem["dtype"]), roundings, problem["K"])
+    return tolerance(getattr(torch, problem["dtype"]), roundings, problem["K"]) + tf32.error(problem)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -104,13 +104,15 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         "activation": activations.NAMES,
         "residual": [False, True],
         "layout": [*LAYOUTS],
+        "tf32": [False, True],
     },
-    trait_defaults={"bias": False, "activation": None, "residual": False, "layout": "rows"},
+    trait_defaults={"bias": False, "activation": None, "residual": False, "layout": "rows", "tf32": False},
     alike={"dtype": HALVES, "bias": [False, True], "activation": activations.NAMES, "residual": [False, True]},
     problem=_problem,
     inputs=_inputs,
     tolerance=_tolerance,
     examples=[f"M={m},{weight},dtype=bfloat16" for weight in ("N=2304,K=768", "N=768,K=3072") for m in (1, 16, 64)],
+    any_layout=True,
     autocast=True,
     backward=_backward,
     setup_context=_save,
@@ -140,14 +142,12 @@ def linear(
 
 
 def _in_steps(x: Tensor, w: Tensor, bias: Tensor | None, activation: str | None, residual: Tensor | None) -> Tensor:
-    def steps() -> Tensor:
-        y = activations.apply(linear(x, w, bias), activation)
-        if residual is None or (residual.shape, residual.dtype) == (y.shape, y.dtype):
-            return y if residual is None else y + residual
-        return fused()  # type: ignore[no-any-return]  # which casts the residual, or refuses it
-
-    fused = partial(op, x, w, bias, activation, residual)
-    return unless_missed(steps, fused)
+    y = activations.apply(linear(x, w, bias), activation)
+    if residual is None:
+        return y
+    if (residual.shape, residual.dtype) == (y.shape, y.dtype):
+        return y + residual
+    return op(x, w, bias, activation, residual)  # type: ignore[no-any-return]  # it casts the residual, or refuses it
 
 
 def _vendor_product(plan: Plan, function: list[Any], x: Tensor, w: Tensor, **options: Any) -> Tensor:

@@ -9,9 +9,9 @@ from torch import Tensor
 import tunedb
 from tunedb import Config, Plan, Problem, Target, UsageError
 
-from .. import adapter
+from .. import adapter, stock, tf32
 from ..checking import random, tolerance
-from ..targets import has_fp8
+from ..targets import has_fp8, has_matrix_unit, is_sm80
 from ..tensors import DTYPES, HALVES, copied, row_stride
 from . import cpu, persistent, split_k, tiled, unfused
 from .family import FP8_SUMS, TILING, Family
@@ -76,6 +76,7 @@ def _problem(a: Tensor, b: Tensor) -> dict[str, Any]:
         "a": NAMES[a.dtype],
         "b": NAMES[b.dtype],
         "layout": "strided" if "s" in layout else layout,
+        "tf32": tf32.is_used_for(a.dtype),
     }
 
 
@@ -101,7 +102,9 @@ def _inputs(problem: Problem, device: torch.device) -> tuple[Tensor, Tensor]:
 def _tolerance(problem: Problem) -> float:
     dtype = result_type(*_types(problem))
     both_fp8 = all(operand in FP8 for operand in _types(problem))
-    return 0.0 if dtype == torch.int32 else tolerance(dtype, 1, problem["K"]) + FP8_SUMS * both_fp8
+    if dtype == torch.int32:
+        return 0.0
+    return tolerance(dtype, 1, problem["K"]) + (FP8_SUMS if both_fp8 else 0) + tf32.error(problem)
 
 
 def _fake(a: Tensor, b: Tensor) -> Tensor:
@@ -132,13 +135,19 @@ def _cast_and_multiply(a: Tensor, b: Tensor) -> Tensor:
 @tunedb.op(
     "matmul",
     sizes={"batch": "pow2", "M": M_BUCKETS, "N": "exact", "K": "exact"},
-    traits={"a": [*NAMES.values()], "b": [*NAMES.values()], "layout": ["nn", "nt", "tn", "tt", "strided"]},
-    trait_defaults={"layout": "nn"},
+    traits={
+        "a": [*NAMES.values()],
+        "b": [*NAMES.values()],
+        "layout": ["nn", "nt", "tn", "tt", "strided"],
+        "tf32": [False, True],
+    },
+    trait_defaults={"layout": "nn", "tf32": False},
     alike={"a": HALVES, "b": HALVES},
     problem=_problem,
     inputs=_inputs,
     tolerance=_tolerance,
     examples=["batch=1,M=16,N=1536,K=768,a=bfloat16,b=int8,layout=nt"],
+    any_layout=True,
     autocast=True,
     fake=_fake,
     backward=_backward,
@@ -170,7 +179,16 @@ def _has_vendor_kernel(problem: Problem, config: Config, target: Target) -> bool
     return problem["M"] > 16 if a == b == torch.int8 else has_fp8(target) and {a, b} in ({FP8[0]}, {*FP8})
 
 
-@op.backend("cublaslt", constraint=_has_vendor_kernel, vendor=True)
+def _is_int8_pair(problem: Problem) -> bool:
+    """`cublas` multiplies those in float64, at which most GPUs are hundreds of times slower. So it is no default."""
+    return _types(problem) == (torch.int8, torch.int8)
+
+
+def _suits_int_mm(problem: Problem, target: Target) -> bool:
+    return _is_int8_pair(problem) and is_sm80(target) and _has_vendor_kernel(problem, {}, target)
+
+
+@op.backend("cublaslt", constraint=_has_vendor_kernel, vendor=True, heuristic=stock.default_where(_suits_int_mm))
 def _vendor_8_bit(plan: Plan, config: Config, a: Tensor, b: Tensor) -> Tensor:
     return plan.call(_multiply_8_bit, a, b, _shapes(a, b)[1])
 
@@ -205,7 +223,7 @@ def _operands(problem: Problem) -> Operands:
 
 
 def _unless_int8_pair(problem: Problem) -> Operands | None:
-    return None if _types(problem) == (torch.int8, torch.int8) else _operands(problem)
+    return None if _is_int8_pair(problem) else _operands(problem)
 
 
 def _if_mixed(problem: Problem) -> Operands | None:
@@ -213,8 +231,19 @@ def _if_mixed(problem: Problem) -> Operands | None:
     return operands if operands.x_bytes != operands.w_bytes else None
 
 
+_INT8_TILE = {"BLOCK_M": 64, "BLOCK_N": 128, "BLOCK_K": 64, "GROUP_M": 8, "num_warps": 8, "num_stages": 4}
+
+
+def _suits_int8_tile(problem: Problem, target: Target) -> bool:
+    return (
+        _is_int8_pair(problem)
+        and has_matrix_unit(target)
+        and tiled.legal(_operands(problem), problem, _INT8_TILE, target)
+    )
+
+
 _family = Family(op, _product, _operands)
-_family.add("triton", tiled, tiled.FEWER_CONFIGS, **TILING)
+_family.add("triton", tiled, tiled.FEWER_CONFIGS, heuristic=stock.default_where(_suits_int8_tile, _INT8_TILE), **TILING)
 _family.add("triton_split_k", split_k, split_k.FEWER_CONFIGS, splits={"K": "SPLIT_K"}, **TILING)
 _family.add("triton_tma", persistent, **TILING)
 Family(op, _product, _if_mixed).add("cublas_triton", unfused)

@@ -7,21 +7,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tunedb import UsageError
+from tunedb import Problem, UsageError
 
+from .. import tf32
+from ..checking import tolerance
 from ..gemm import activations
 from ..tensors import DTYPES
 
 MAX_EXPERTS, MAX_TOP_K = 1024, 64
 
 
-def dtypes_on(device: torch.device) -> list[torch.dtype]:
-    return [*DTYPES] if device.type != "cuda" else [torch.bfloat16, torch.float16]
+def tolerance_of(problem: Problem, roundings: int) -> float:
+    """As in `gated_linear`, TF32's error counts three times in the first product, and then once in the second."""
+    length = problem["N"] + problem["K"]
+    return tolerance(getattr(torch, problem["dtype"]), roundings, length) + 4 * tf32.error(problem)
 
 
 def require_routing(x: Tensor, experts: int, weights: Tensor, ids: Tensor) -> None:
-    if x.dtype not in dtypes_on(x.device):
-        raise UsageError(f"moe needs x in bfloat16, float16 or, on the CPU, float32; got {x.dtype}")
+    if x.dtype not in DTYPES:
+        raise UsageError(f"moe needs x in bfloat16, float16 or float32; got {x.dtype}")
     if ids.ndim != x.ndim or ids.shape[:-1] != x.shape[:-1] or weights.shape != ids.shape:
         got = f"{[*weights.shape]} and {[*ids.shape]}"
         raise UsageError(f"moe needs topk_weights and topk_ids of shape {[*x.shape[:-1]]} + [top_k]; got {got}")

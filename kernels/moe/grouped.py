@@ -4,6 +4,7 @@ The knobs have vLLM's names and meanings. As there, one config serves both produ
 up columns together.
 """
 
+from functools import cache
 from math import gcd
 from typing import Any
 
@@ -161,8 +162,8 @@ CONFIGS = tunedb.space(
 CONFIGS.sort(key=lambda c: (-c["BLOCK_SIZE_M"], c["BLOCK_SIZE_M"] * c["BLOCK_SIZE_N"] < 128 * 256))
 
 
-def suits(problem: Problem, m: int, n: int, target: Target) -> bool:
-    """Whether tiles of m x n can index the problem, and fit an expert's rows."""
+def suits(problem: Problem, m: int, n: int, tallest: int) -> bool:
+    """Whether tiles of m x n can index the problem, and fit an expert's rows. The `tallest` serve any number."""
     pairs, widest = problem["M"] * problem["top_k"], max(2 * problem["N"], problem["K"])
     if (
         not problem.work
@@ -171,14 +172,22 @@ def suits(problem: Problem, m: int, n: int, target: Target) -> bool:
     ):
         return False
     share = pairs / problem["E"]  # an expert's rows, if the routing were even
-    tallest = 128 if (target.shared_memory or 0) >= 96 << 10 else 32
     return bool((m == 16 or m <= 8 * share) and (m == tallest or share <= 2 * m))
 
 
-def legal(problem: Problem, config: Config, target: Target) -> bool:
+def _fits(config: Config, target: Target) -> bool:
     m, n, k = config["BLOCK_SIZE_M"], config["BLOCK_SIZE_N"], config["BLOCK_SIZE_K"]
     staged = (m + n) * k * 2 * config["num_stages"]
-    return bool(suits(problem, m, n, target) and staged <= (target.shared_memory or staged))
+    return bool(staged <= (target.shared_memory or staged))
+
+
+@cache
+def _tallest(target: Target) -> int:
+    return max((config["BLOCK_SIZE_M"] for config in CONFIGS if _fits(config, target)), default=0)
+
+
+def legal(problem: Problem, config: Config, target: Target) -> bool:
+    return _fits(config, target) and suits(problem, config["BLOCK_SIZE_M"], config["BLOCK_SIZE_N"], _tallest(target))
 
 
 def legal_with_tma(problem: Problem, config: Config, target: Target) -> bool:

@@ -11,22 +11,23 @@ from torch import Tensor
 import tunedb
 from tunedb import Config, Plan, Problem, Target, UsageError
 
-from ..checking import random, tolerance
+from .. import stock, tf32
+from ..checking import random
 from ..gemm import activations
 from ..gemm.product import M_BUCKETS
 from ..quant.weights import QuantizedWeight
 from ..tensors import DTYPES, HALVES, in_rows
 from . import grouped, quant_moe
-from .experts import dtypes_on, expert_by_expert, gate, require_routing, uneven_routing
+from .experts import expert_by_expert, gate, require_routing, tolerance_of, uneven_routing
 
 
 def _problem(x: Tensor, w1: Tensor, w2: Tensor, weights: Tensor, ids: Tensor, activation: str) -> dict[str, Any]:
     if not x.ndim or w2.ndim != 3 or w1.shape != (len(w2), 2 * w2.shape[2], x.shape[-1]) or w2.shape[1] != x.shape[-1]:
         got = ", ".join(str([*tensor.shape]) for tensor in (x, w1, w2))
         raise UsageError(f"moe needs x of shape [..., K], w1 of shape [E, 2 N, K] and w2 of shape [E, K, N]; got {got}")
-    if x.dtype not in dtypes_on(x.device) or not x.dtype == w1.dtype == w2.dtype:
+    if x.dtype not in DTYPES or not x.dtype == w1.dtype == w2.dtype:
         got = ", ".join(str(tensor.dtype) for tensor in (x, w1, w2))
-        raise UsageError(f"moe needs x, w1 and w2 in one dtype: bfloat16, float16 or, on the CPU, float32; got {got}")
+        raise UsageError(f"moe needs x, w1 and w2 in one dtype, of bfloat16, float16 and float32; got {got}")
     require_routing(x, len(w1), weights, ids)
     return {
         "M": prod(x.shape[:-1]),
@@ -37,6 +38,7 @@ def _problem(x: Tensor, w1: Tensor, w2: Tensor, weights: Tensor, ids: Tensor, ac
         "dtype": DTYPES[x.dtype],
         "activation": activations.require("moe", activation, activations.GATES),
         "layout": "rows" if in_rows(x) and all(w.is_contiguous() and in_rows(w) for w in (w1, w2)) else "strided",
+        "tf32": tf32.is_used_for(x.dtype),
     }
 
 
@@ -61,14 +63,20 @@ def _expert_by_expert(
 @tunedb.op(
     "moe",
     sizes={"M": M_BUCKETS, "E": "exact", "N": "exact", "K": "exact", "top_k": "exact"},
-    traits={"dtype": [*DTYPES.values()], "activation": activations.GATES, "layout": ["rows", "strided"]},
-    trait_defaults={"activation": "silu", "layout": "rows"},
+    traits={
+        "dtype": [*DTYPES.values()],
+        "activation": activations.GATES,
+        "layout": ["rows", "strided"],
+        "tf32": [False, True],
+    },
+    trait_defaults={"activation": "silu", "layout": "rows", "tf32": False},
     alike={"dtype": HALVES, "activation": activations.GATES},
     problem=_problem,
     inputs=_inputs,
     # The stock sequence rounds gate, up, their product, each expert's result and its weight, before the sum.
-    tolerance=lambda problem: tolerance(getattr(torch, problem["dtype"]), 7, problem["N"] + problem["K"]),
+    tolerance=lambda problem: tolerance_of(problem, 7),
     examples=["M=16,E=8,N=256,K=512,top_k=2,dtype=bfloat16"],
+    any_layout=True,
     fake=lambda x, *_: x.new_empty(x.shape),
 )
 def op(x: Tensor, w1: Tensor, w2: Tensor, topk_weights: Tensor, topk_ids: Tensor, activation: str = "silu") -> Tensor:
@@ -136,8 +144,8 @@ def _nothing_to_add(plan: Plan, config: Config, x: Tensor, *_: Any) -> Tensor:
     return plan.call(Tensor.new_zeros, x, x.shape)
 
 
-@op.backend("torch", configs=tunedb.space(upcast=[False, True]), devices=["cpu"], default=True, vendor=True)
-def _on_the_cpu(plan: Plan, config: Config, *args: Any) -> Tensor:
+@stock.backend(op, "torch", configs=tunedb.space(upcast=[False, True]))
+def _in_a_loop(plan: Plan, config: Config, *args: Any) -> Tensor:
     return plan.call(_expert_by_expert, *args, config["upcast"])
 
 

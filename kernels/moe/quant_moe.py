@@ -1,6 +1,7 @@
 """`quant_moe`: `moe` for packed experts. Each weight has all the experts' rows, one expert after another."""
 
 from collections.abc import Callable
+from functools import cache
 from math import prod
 from typing import Any
 
@@ -10,7 +11,8 @@ from torch import Tensor
 import tunedb
 from tunedb import Config, Plan, Problem, Target, UsageError
 
-from ..checking import random, tolerance
+from .. import stock, tf32
+from ..checking import random
 from ..gemm import activations
 from ..gemm.product import M_BUCKETS
 from ..quant import packed, packing
@@ -18,7 +20,7 @@ from ..quant.packing import FORMS, TILE_K
 from ..quant.quant_linear import INT4, random_weights, require_form
 from ..tensors import DTYPES, HALVES, MAX_SIZE, cdiv
 from . import grouped
-from .experts import expert_by_expert, require_routing, uneven_routing
+from .experts import expert_by_expert, require_routing, tolerance_of, uneven_routing
 
 
 def _sizes(x: Tensor, w1: Tensor, scales1: Tensor, w2: Tensor, scales2: Tensor) -> tuple[int, int, int]:
@@ -45,6 +47,7 @@ def _problem(
         "dtype": DTYPES[x.dtype],
         "weights": form.name,
         "activation": activations.require("moe", activation, activations.GATES),
+        "tf32": tf32.is_used_for(x.dtype),
     }
 
 
@@ -72,13 +75,14 @@ def by_unpacking(
 @tunedb.op(
     "quant_moe",
     sizes={"M": M_BUCKETS, "E": "exact", "N": "exact", "K": "exact", "top_k": "exact"},
-    traits={"dtype": [*DTYPES.values()], "weights": [*FORMS], "activation": activations.GATES},
-    trait_defaults={"activation": "silu"},
+    traits={"dtype": [*DTYPES.values()], "weights": [*FORMS], "activation": activations.GATES, "tf32": [False, True]},
+    trait_defaults={"activation": "silu", "tf32": False},
     alike={"dtype": HALVES, "weights": INT4, "activation": activations.GATES},
     problem=_problem,
     inputs=_inputs,
-    tolerance=lambda problem: tolerance(getattr(torch, problem["dtype"]), 9, problem["N"] + problem["K"]),
+    tolerance=lambda problem: tolerance_of(problem, 9),
     examples=["M=16,E=8,N=256,K=512,top_k=2,dtype=bfloat16,weights=fp8_block"],
+    any_layout=True,
     fake=lambda x, *_: x.new_empty(x.shape),
 )
 def op(
@@ -109,17 +113,23 @@ CONFIGS = tunedb.space(
 )
 
 
+def _fits(weights: str, config: Config, target: Target) -> bool:
+    m, n, k = (config[f"BLOCK_SIZE_{size}"] for size in "MNK")
+    staged = packed.staged_bytes(FORMS[weights], m, n, k, config["num_stages"])
+    return staged <= (target.shared_memory or staged)
+
+
+@cache
+def _tallest(weights: str, target: Target) -> int:
+    return max((config["BLOCK_SIZE_M"] for config in CONFIGS if _fits(weights, config, target)), default=0)
+
+
 def _legal(problem: Problem, config: Config, target: Target) -> bool:
     m, n, k = (config[f"BLOCK_SIZE_{size}"] for size in "MNK")
-    staged = packed.staged_bytes(packed.form_of(problem), m, n, k, config["num_stages"])
     whole_steps = all(cdiv(problem[size], TILE_K) % (k // TILE_K) == 0 for size in "NK")
     indexable = problem["E"] * max(2 * problem["N"], problem["K"]) <= MAX_SIZE
-    return (
-        whole_steps
-        and indexable
-        and staged <= (target.shared_memory or staged)
-        and grouped.suits(problem, m, n, target)
-    )
+    fits = _fits(problem["weights"], config, target)
+    return whole_steps and indexable and fits and grouped.suits(problem, m, n, _tallest(problem["weights"], target))
 
 
 SPLIT_CONFIGS = [c | {"SPLIT_K": shares} for c in CONFIGS if c["BLOCK_SIZE_M"] == 16 for shares in (2, 4, 8)]
@@ -146,6 +156,6 @@ def _nothing_to_add(plan: Plan, config: Config, x: Tensor, *_: Any) -> Tensor:
     return plan.call(Tensor.new_zeros, x, x.shape)
 
 
-@op.backend("torch", devices=["cpu"], default=True, vendor=True)
-def _on_the_cpu(plan: Plan, config: Config, *args: Any) -> Tensor:
+@stock.backend(op, "torch")
+def _in_a_loop(plan: Plan, config: Config, *args: Any) -> Tensor:
     return plan.call(by_unpacking, *args)

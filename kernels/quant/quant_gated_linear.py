@@ -10,6 +10,7 @@ from torch import Tensor
 import tunedb
 from tunedb import Config, Plan, Problem, Target, UsageError
 
+from .. import tf32
 from ..checking import random, tolerance
 from ..gemm import activations
 from ..gemm.family import FP8_SUMS, TILING
@@ -33,6 +34,7 @@ def _problem(
         "weights": form.name,
         "activation": activations.require("gated_linear", activation, activations.GATES),
         "round_x": round_x and form.takes_8_bit_x and x.element_size() == 2,
+        "tf32": tf32.is_used_for(x.dtype),
     }
 
 
@@ -47,7 +49,8 @@ def _inputs(problem: Problem, device: torch.device) -> tuple[Any, ...]:
 
 def _tolerance(problem: Problem) -> float:
     """As for `gated_linear`, each factor's error is multiplied by the other."""
-    return 3 * (tolerance(getattr(torch, problem["dtype"]), 2, problem["K"]) + FP8_SUMS * bool(problem["round_x"]))
+    short_sums = FP8_SUMS if problem["round_x"] else 0
+    return 3 * (tolerance(getattr(torch, problem["dtype"]), 2, problem["K"]) + short_sums + tf32.error(problem))
 
 
 @tunedb.op(
@@ -58,13 +61,15 @@ def _tolerance(problem: Problem) -> float:
         "weights": [*FORMS],
         "activation": activations.GATES,
         "round_x": [False, True],
+        "tf32": [False, True],
     },
-    trait_defaults={"activation": "silu", "round_x": False},
+    trait_defaults={"activation": "silu", "round_x": False, "tf32": False},
     alike={"dtype": HALVES, "weights": quant_linear.INT4, "activation": activations.GATES},
     problem=_problem,
     inputs=_inputs,
     tolerance=_tolerance,
     examples=["M=16,N=1536,K=768,dtype=bfloat16,weights=int4_g128"],
+    any_layout=True,
     fake=lambda x, gate, scales, *_: x.new_empty((*x.shape[:-1], packing.rows_of(gate, scales))),
 )
 def op(

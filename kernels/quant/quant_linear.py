@@ -11,7 +11,7 @@ from torch import Tensor
 import tunedb
 from tunedb import Config, Plan, Problem, Target, UsageError
 
-from .. import adapter
+from .. import adapter, stock, tf32
 from ..checking import random, tolerance
 from ..gemm import cpu, persistent, split_k, tiled, unfused
 from ..gemm.family import FP8_SUMS, TILING, Family
@@ -67,6 +67,7 @@ def _problem(
         "fp8_x": x.dtype == FP8,
         "round_x": round_x and form.takes_8_bit_x and x.element_size() == 2,
         "layout": "rows" if in_rows(x) and data.is_contiguous() else "strided",
+        "tf32": tf32.is_used_for(dtype),
     }
 
 
@@ -109,7 +110,8 @@ def _inputs(problem: Problem, device: torch.device) -> tuple[Any, ...]:
 def _tolerance(problem: Problem) -> float:
     """Weights that are scaled before the product are rounded twice on the way, and so may x be."""
     dtype = getattr(torch, problem["dtype"])
-    return tolerance(dtype, 3, problem["K"]) + (FP8_SUMS if problem["fp8_x"] or problem["round_x"] else 0)
+    short_sums = FP8_SUMS if problem["fp8_x"] or problem["round_x"] else 0
+    return tolerance(dtype, 3, problem["K"]) + short_sums + tf32.error(problem)
 
 
 def _fake(
@@ -153,13 +155,15 @@ def _unpack_and_multiply(
         "fp8_x": [False, True],
         "round_x": [False, True],
         "layout": ["rows", "strided"],
+        "tf32": [False, True],
     },
-    trait_defaults={"fp8_x": False, "round_x": False, "layout": "rows"},
+    trait_defaults={"fp8_x": False, "round_x": False, "layout": "rows", "tf32": False},
     alike={"dtype": HALVES, "weights": INT4, "round_x": [False, True]},
     problem=_problem,
     inputs=_inputs,
     tolerance=_tolerance,
     examples=["M=16,N=1536,K=768,dtype=bfloat16,weights=int4_g128"],
+    any_layout=True,
     fake=_fake,
     backward=_backward,
     setup_context=_save,
@@ -272,7 +276,7 @@ def _expanded(plan: Plan, config: Config, *args: Any) -> Tensor:
     return unfused.build(plan, config, product)
 
 
-@op.backend("cublas", default=True, vendor=True)
+@op.backend("cublas", default=True, vendor=True, heuristic=stock.default_where(stock.lacks_matrix_unit))
 @op.backend("torch", devices=["cpu"], default=True, vendor=True)
 def _stock(plan: Plan, config: Config, *args: Any) -> Tensor:
     return plan.call(_unpack_and_multiply, *args)

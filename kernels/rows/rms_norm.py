@@ -70,6 +70,7 @@ _DECLARED: dict[str, Any] = {
     "alike": {"dtype": HALVES, "wider_weight": [False, True]},
     "tolerance": lambda problem: tolerance(getattr(torch, problem["dtype"]), 2, problem["N"]),
     "examples": ["M=64,N=2048,dtype=bfloat16"],
+    "any_layout": True,
     "setup_context": _save,
 }
 

@@ -13,9 +13,9 @@ from tunedb import Config, Plan, Problem, UsageError
 
 from .. import adapter
 from ..checking import random, tolerance
+from ..primitives import LOWEST
 from ..tensors import DTYPES, HALVES, in_rows
 from .backends import SIZES, Rows, add_backends
-from .sweeps import LOWEST
 
 _DTYPES = DTYPES | {torch.float64: "float64"}
 _DECLARED: dict[str, Any] = {
@@ -24,6 +24,7 @@ _DECLARED: dict[str, Any] = {
     "trait_defaults": {"layout": "rows"},
     "alike": {"dtype": HALVES},
     "examples": ["M=64,N=2048,dtype=bfloat16"],
+    "any_layout": True,
 }
 
 

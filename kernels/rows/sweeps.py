@@ -18,9 +18,8 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from ..primitives import prefetch
+from ..primitives import LOWEST, prefetch
 
-LOWEST = tl.constexpr(-3.4028234663852886e38)  # the least peak: unlike -inf, it may be subtracted from itself
 _EMPTY = tl.constexpr(-1)  # a note that is not written yet
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 import truths
 from test_kernels import DEVICE, GPU, HALF, HALVES, each, pytestmark, random, run, seeded  # noqa: F401
 
@@ -75,6 +76,42 @@ def test_masks_broadcast_and_a_fully_masked_row_gives_zeros(dtype):
     seen[1, 0, 4], seen[0, 0, 2, :64], added[3], added[5, :64] = False, False, -torch.inf, torch.finfo(dtype).min
     for mask in (seen, added, seen[0, 0, 0]):
         assert_close(run("attention", FLASH, q, k, v, mask), truths.attention(q, k, v, mask), dtype)
+
+
+def extreme_mask(dtype, keys=70):
+    """Each row is one kind of mask that models make. The second half of a row spans other blocks than the first."""
+    least, mask = torch.finfo(dtype).min, torch.zeros(12, keys, dtype=dtype, device=DEVICE)
+    very_low = max(-1e30, least)
+    for row, value in enumerate([least, least, least, least, very_low, max(-1e12, least), -1e4, -torch.inf]):
+        mask[row] = value
+    mask[1, :40], mask[2, 40:], mask[3, 50:] = -torch.inf, -torch.inf, 0.75 * least
+    mask[8, :64], mask[9, :64], mask[10, 3], mask[11, 66] = least, very_low, torch.nan, torch.inf
+    return mask
+
+
+@each("dtype", [*HALVES, torch.float32])
+@each("candidate", [FLASH, Candidate("torch")])
+def test_very_low_infinite_and_nan_masks_give_what_sdpa_gives(candidate, dtype):
+    (q, k, v), mask = heads(1, 2, 2, 12, 70, 16, dtype), extreme_mask(dtype)
+    for scale in (None, 1e-3):
+        expected = F.scaled_dot_product_attention(*(x.float().cpu() for x in (q, k, v, mask)), scale=scale)
+        expected[:, :, 10:] = torch.nan
+        y = run("attention", candidate, q, k, v, mask, False, scale)
+        torch.testing.assert_close(y.float().cpu(), expected, atol=0.02, rtol=0.02, equal_nan=True)
+    if dtype != torch.float16:  # whose least value leaves float32 room for the scores
+        assert_close(y[:, :, 0].contiguous(), v.double().mean(2), dtype)
+
+
+@each("dtype", [HALF, torch.float32])
+def test_the_stock_back_end_for_any_gpu_takes_any_call(dtype):
+    q, k, v = heads(2, 4, 2, 19, 70, 17, dtype)
+    q, k, v = q[..., 1:], k[..., 1:].contiguous(), v[..., 1:].mT.contiguous().mT
+    seen, added = random(2, 1, 19, 70) > 0, random(19, 71, dtype=dtype)[:, 1:]
+    seen[1, 0, 4], added[3] = False, -torch.inf
+    calls = [(q, k, v, mask, False, 0.3, True) for mask in (None, seen, seen[..., :1], seen[0, 0, 0, 0], added)]
+    calls += [(q, k[:, :, :n], v[:, :, :n], None, True, None, True, low) for n in (7, 70) for low in (False, True)]
+    for args in calls:
+        assert_close(run("attention", Candidate("torch"), *args), truths.attention(*args), dtype)
 
 
 @each("block", [16, 64, 128])

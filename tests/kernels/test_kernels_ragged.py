@@ -1,17 +1,22 @@
 """Attention over ragged batches: the kernels on the GPU or under Triton's interpreter, and the CPU's way."""
 
 from itertools import accumulate
+from math import e, log2
 
 import pytest
 import torch
 import truths
 from test_kernels import DEVICE, GPU, HALF, each, pytestmark, random, run, seeded  # noqa: F401
-from test_kernels_attention import assert_close, decoder, heads
+from test_kernels_attention import HOPPER, assert_close, decoder, heads
 
 from tunedb.core.records import Candidate
-from tunedb_kernels.attention import split_kv, tile_list, varlen_attention
+from tunedb.runtime import devices
+from tunedb.runtime.codegen import bind
+from tunedb.runtime.plan import trace
+from tunedb_kernels.attention import leftovers, split_kv, tile_list, varlen_attention
 
 TILED = Candidate.of("triton", {"BLOCK_M": 64, "BLOCK_N": 32, "BAND": 4, "num_warps": 4, "num_stages": 3})
+GLUON = Candidate.of("gluon", {"BLOCK_M": 128, "BLOCK_N": 64, "TURNS": True, "BAND": 4})
 MIXED = [(70, 70), (1, 150), (0, 9), (3, 41), (130, 200), (2, 0), (40, 17)]  # each sequence's queries and keys
 SPECULATED = [(5, 150), (1, 3), (0, 0), (4, 2), (5, 330)]
 BATCHES = [(TILED, MIXED), *((decoder("triton_split", splits), SPECULATED) for splits in (1, 3))]
@@ -108,11 +113,36 @@ def test_many_heads_are_merged():
     assert_both_close(run("varlen_attention", decoder("triton_split", 1), *args), expected)
 
 
-def test_a_sequence_of_more_queries_than_were_announced_gives_nan_and_spoils_no_other():
-    args, (expected, _) = packed([(1, 50), (3, 9), (2, 70)], right=0)
-    y, _ = run("varlen_attention", decoder("triton_split", 2), *args[:8], 2, *args[9:])
-    assert y[1:4].isnan().all()
-    assert_close(y[[0, 4, 5, 6]], expected[[0, 4, 5, 6]])
+@each("options", [{"right": 0}, {"left": 20, "right": 0, "page": 16, "sinks": True}])
+def test_a_sequence_may_have_more_queries_than_were_announced(options):
+    args, expected = packed([(1, 50), (3, 9), (2, 70), (0, 3), (35, 40)], **options)
+    assert_both_close(run("varlen_attention", decoder("triton_split", 2), *args[:8], 2, *args[9:]), expected)
+
+
+@each("candidate", [TILED, *([GLUON] if HOPPER else [])])
+def test_an_entry_of_the_table_that_is_no_page_hides_those_keys(candidate):
+    args, _ = packed([(20, 60), (1, 40), (18, 30), (17, 40)], (2, 1, 64), page=16, right=0)
+    table = args[6]
+    table[0, 1], table[1, 0], table[3, 2] = -1, -1, len(args[1])
+    expected = [result.double() for result in varlen_attention.op.reference(*args)]
+    assert_both_close(run("varlen_attention", candidate, *args), expected)
+
+
+def test_only_sequences_with_a_gap_in_their_pages_are_done_again():
+    args, _ = packed([(20, 60), (18, 30), (2, 40)], (2, 1, 16), page=16, right=0)
+    args[6][0, 3] = args[6][2, 0] = -1
+
+    def build(plan, _, *args):
+        call = varlen_attention._call(*args)._replace(scale=16**-0.5 * log2(e))
+        out, lse = plan.empty(call.q.shape, HALF), plan.empty(call.q.shape[1::-1], torch.float32)
+        plan.call(torch.zero_, out)
+        leftovers.launch(plan, call, out, lse, 4, only_with_gaps=True)
+        return out
+
+    device = args[0].device
+    y = bind(trace(build, {}, None, devices.target_of(device), args, may_return_none=False), device)(*args)
+    assert_close(y[:20], varlen_attention.op.reference(*args)[0][:20].double())
+    assert not y[20:].any()
 
 
 @each("splits", [0, 1, 2])
