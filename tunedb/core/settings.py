@@ -4,11 +4,11 @@ import json
 import os
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
 
 from .errors import DatabaseError, UsageError
+from .packages import files_in
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Iterable[PathLike]
@@ -95,6 +95,11 @@ def policy() -> Policy:
     )
 
 
+def is_batch_invariant() -> bool:
+    """Whether the ops now run in batch-invariant mode. A CUDA graph keeps the mode in which it was captured."""
+    return policy().batch_invariant
+
+
 def _on_miss(value: object, name: str = "on_miss") -> str:
     if (word := str(value).strip().lower()) not in get_args(OnMiss):
         raise UsageError(f"{name}={value} is not a miss policy; use one of {', '.join(get_args(OnMiss))}")
@@ -115,9 +120,17 @@ def named_databases() -> list[Path]:
 
 
 def user_database() -> Path:
+    """Raises `RuntimeError` for a user with no home, as in many containers."""
     from platformdirs import user_data_path
 
-    return user_data_path("tunedb") / "tunedb.db"
+    return (user_data_path("tunedb") / "tunedb.db").expanduser()  # an older platformdirs leaves the `~` in
+
+
+def _own_database() -> Path | None:
+    try:
+        return user_database()
+    except RuntimeError:
+        return None
 
 
 def shipped_databases() -> list[Path]:
@@ -128,14 +141,14 @@ def shipped(group: str, pattern: str) -> list[Path]:
     """Those files in each package that an entry point of `tunedb.<group>` names. The package is not run."""
     from importlib.metadata import entry_points
 
-    specs = [find_spec(point.module) for point in sorted(entry_points(group=f"tunedb.{group}"), key=lambda p: p.name)]
-    folders = [Path(folder) for spec in specs if spec for folder in spec.submodule_search_locations or ()]
-    return [path for folder in folders for path in sorted(folder.glob(pattern))]
+    points = sorted(entry_points(group=f"tunedb.{group}"), key=lambda point: point.name)
+    return [path for point in points for path in files_in(point.module, pattern)]
 
 
 def layers() -> list[Path]:
     """The databases to read, strongest first."""
-    user = [user_database()] if os.path.isfile(user_database()) else []  # noqa: PTH113 (Path.is_file can raise)
+    own = _own_database()
+    user = [own] if own and os.path.isfile(own) else []  # noqa: PTH113 (Path.is_file can raise)
     tuning = [Path(job.db)] if (job := policy().job) else []
     found = dict.fromkeys([*tuning, *named_databases(), *user, *shipped_databases()])
     return [path for path in found if not policy().tunes or os.access(path, os.F_OK)]  # the first miss creates it
@@ -144,12 +157,14 @@ def layers() -> list[Path]:
 def writable_database() -> Path:
     """The first layer that can be written and is not shipped."""
     shipped = {path.resolve() for path in shipped_databases()}
-    for path in [*named_databases(), user_database()]:
+    own = _own_database()
+    for path in filter(None, [*named_databases(), own]):
         folder = next(parent for parent in path.parents if os.access(parent, os.F_OK))
         can_write = os.access(folder, os.W_OK) and (os.access(path, os.W_OK) or not os.access(path, os.F_OK))
         if can_write and path.resolve() not in shipped:
             return path
-    raise DatabaseError(f"no database can be written, not even {user_database()}: name one with --db or TUNEDB_DB")
+    last_resort = f"not even {own}" if own else "and this user has no home folder"
+    raise DatabaseError(f"no database can be written, {last_resort}: name one with --db or TUNEDB_DB")
 
 
 def revision() -> str | None:

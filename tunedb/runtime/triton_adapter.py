@@ -18,6 +18,7 @@ import triton
 from triton import CompilationError, JITFunction, OutOfResources, knobs
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from . import spare_cache
 from .private import private
 from .torch_adapter import with_context
 
@@ -220,6 +221,17 @@ class Binary:
         return self._cached_files() is not None
 
     def compile(self) -> Any:
+        if knobs.cache.dir.startswith("~"):  # a user with no home, for whom Triton would make a folder of that name
+            spare_cache.use()
+        try:
+            return self._compile()
+        except OSError:
+            if os.access(knobs.cache.dir, os.W_OK):
+                raise
+        spare_cache.use()
+        return self._compile()
+
+    def _compile(self) -> Any:
         source, index = self._source, self._index()
         if files := self._cached_files():
             return _CompiledKernel(source, files, index.name)

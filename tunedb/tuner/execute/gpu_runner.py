@@ -85,7 +85,8 @@ class TaskRun:
             return []
         task, brief = self._task, self._order.is_cut_short()
         turns = rounds.LONG_ROUNDS if self._monitor.run.method.startswith(OwnClock.method) else rounds.ROUNDS
-        entry = rounds.Entry(self._screened, task.default, task.finalists, task.legal if self._check else ())
+        screened = agreement.entrants(task.case, task.legal, self._screened, self._check)
+        entry = rounds.Entry(screened, task.default, task.finalists, task.legal if self._check else ())
         outcomes, tied = rounds.final(self._client, self._consensus, entry, brief, turns)
         self._monitor.look()
         rows = [self._row(c, "screen" if c in tied else "final", outcome) for c, outcome in outcomes.items()]
@@ -123,7 +124,9 @@ class TaskRun:
     def _screens(self) -> Iterator[tuple[Candidate, Outcome]]:
         case, order = self._task.case, self._order
         while first := next(wanted := order.wanted(), None):
-            if (candidate := self._pool.first_compiled(case, chain([first], wanted))) is None:
+            # The others are compared with the first that is screened, so that must not be the first to compile.
+            rest = () if case.by_agreement and self._consensus is None else wanted
+            if (candidate := self._pool.first_compiled(case, chain([first], rest))) is None:
                 continue
             consensus = self._consensus or Consensus(candidate)
             broken = self._failures.get(candidate) or self._pool.failure(case, candidate)
@@ -160,7 +163,7 @@ class TaskRun:
     def _row(self, candidate: Candidate, stage: Stage, outcome: Outcome) -> Measurement:
         if self._check and not outcome.failure:
             error = None if self._check.basis == "unchecked" else outcome.error
-            outcome = outcome._replace(error=error, reason=str(self._check))
+            outcome = outcome._replace(error=error, reason=outcome.reason or str(self._check))
         return Measurement(candidate, self._task.source(candidate), self._monitor.run, stage, *outcome)
 
 

@@ -26,7 +26,7 @@ class BadReference(UsageError):
     """No candidate is to blame for this, so it ends the tuning."""
 
 
-Reason = Literal["layout", "unsteady", "tie"]
+Reason = Literal["layout", "unsteady"]
 
 
 class Consensus(NamedTuple):

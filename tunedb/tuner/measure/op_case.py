@@ -13,7 +13,7 @@ from ...core.errors import TunedbError, UsageError
 from ...core.records import Candidate, Problem, Target
 from ...lookup.catalog import Catalog
 from ...lookup.ladder import Offer
-from ...runtime import devices, serving
+from ...runtime import devices, serving, tf32
 from ...runtime.codegen import Bound, bind
 from ...runtime.dropin.tensors import raw_bytes
 from ...runtime.op import Op, load
@@ -80,6 +80,7 @@ class OpCase(Case):
         return inputs + 12 * sum(output.nbytes for output in tensors((op.fake or op.reference)(*args)))
 
     def open(self, device: torch.device) -> Harness:
+        tf32.set_for(self.problem)
         torch.manual_seed(0)
         return OpHarness(self.op, self.problem, device)
 

@@ -9,6 +9,7 @@ from math import log
 from ...core.records import Candidate, Config, Measurement, Run, Target
 from ...lookup.ranking import fastest_first, latest
 from ..measure.case import Case
+from ..measure.outcome import may_pass_next_time
 from ..measure.rounds import FINALISTS
 
 QUICK_CANDIDATES = 24  # for each back end
@@ -66,8 +67,7 @@ def task_for(
     # Rows with different fingerprints are not ranked together, so only those like the newest count.
     sources = {m.candidate.backend: m.source for m in sorted(current, key=lambda m: m.run.age)}
     current = [m for m in current if m.source == sources[m.candidate.backend]]
-    # Running out of memory says more about the moment than about the candidate.
-    known = {c: m for c, m in latest(current).items() if m.failure != "memory"}
+    known = {c: m for c, m in latest(current).items() if not may_pass_next_time(m)}
     screens = latest(m for m in current if m.stage == "screen")
     hinted = [*case.picks(target), *closest(legal, suggested)]
     wanted = dict.fromkeys([*legal[:1], *hinted, *(_sample(legal) if quick else legal)])
