@@ -23,7 +23,7 @@ def doubled(x: torch.Tensor) -> torch.Tensor:
 
 @doubled.backend("torch", devices=["cpu", "cuda"], default=True, vendor=True)
 def stock(plan, config, x):
-    return plan.call(torch.mul, plan.call(torch.Tensor.contiguous, x), 2)
+    return plan.call(torch.mul, x, 2)
 
 
 @triton.jit
@@ -34,10 +34,6 @@ def kernel(x, y, n, BLOCK: tl.constexpr):
 
 @doubled.backend("triton", configs=tunedb.space(BLOCK=[256, 1024, 4096], num_warps=[2, 4, 8]), tiles={"n": "BLOCK"})
 def blocks(plan, config, x):
-    if not x.is_contiguous():
-        dense = plan.empty(x.shape, x.dtype)
-        plan.call(torch.Tensor.copy_, dense, x)
-        x = dense
     y = plan.empty(x.shape, x.dtype)
     plan.launch(kernel, (triton.cdiv(x.numel(), config["BLOCK"]),), x, y, x.numel(), **config)
     return y

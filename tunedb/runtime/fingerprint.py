@@ -3,25 +3,27 @@
 Comments, docstrings, layout, line numbers, file names, the names of locals and the Python version do not count.
 Neither does the back end's own decorator, so its config space can grow without making its rows stale.
 
-Rows may also carry the *literal* fingerprint, which counts the names of locals and does not look into classes.
+Rows may also carry an older kind. One counts the folders that a back end names, and not the files that it reads. The
+*literal* one also counts the names of locals, and does not look into classes.
 """
 
 import ast
 import hashlib
 import inspect
-import sys
+import re
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, cached_property, partial
+from pathlib import Path, PurePath
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from . import triton_adapter
+from .source_files import folders_around, is_library, named_files
 
-# Their versions are part of the target instead.
-_LIBRARIES = {"torch", "triton", "numpy", "tunedb", *sys.stdlib_module_names}
 _DIGITS, _LITERAL_DIGITS = 20, 16  # so a stored one shows its kind
 _CONSTANTS = (bool, int, float, str, bytes, type(None))
+_LARGE_BYTES = 256 << 20  # of a larger file, only the size counts
 
 
 class Source:
@@ -29,25 +31,67 @@ class Source:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
+        self._reached: set[Any] = set()  # functions, classes, strings and paths, once `_text` has been read
 
     @cached_property
     def fingerprint(self) -> str:
-        return hashlib.sha256(self._text.encode()).hexdigest()[:_DIGITS]
+        return self._of_the_code
 
     def matches(self, stored: str) -> bool:
-        return stored == (self._literal if len(stored) == _LITERAL_DIGITS else self.fingerprint)
+        if len(stored) == _LITERAL_DIGITS:
+            return stored == self._literal
+        return stored == self._of_the_code or stored == self.fingerprint  # the first is the quicker to find
 
     def mentions(self, name: str) -> bool:
         return repr(name) in self._text
 
     @cached_property
     def _text(self) -> str:
-        return "\n".join(_describe(self._function, set(), False, root=True))
+        return "\n".join(_describe(self._function, self._reached, False, root=True))
+
+    @cached_property
+    def _of_the_code(self) -> str:
+        return _hash(self._text)
 
     @cached_property
     def _literal(self) -> str:
         text = "\n".join(_describe(self._function, set(), True, root=True))
-        return hashlib.sha256(text.encode()).hexdigest()[:_LITERAL_DIGITS]
+        return _hash(text)[:_LITERAL_DIGITS]
+
+
+class BackendSource(Source):
+    """With the content of the files that it or its configs name, and without the place where its package lies."""
+
+    def __init__(self, build: Callable[..., Any], configs: Sequence[Any] = ()) -> None:
+        super().__init__(build)
+        self._configs = configs
+
+    @cached_property
+    def fingerprint(self) -> str:
+        text = _without_places(self._text, [value for value in self._reached if isinstance(value, FunctionType)])
+        files = named_files([self._function, self._configs, *self._reached])
+        return _hash("\n".join([text, *sorted(map(_content, files))]))
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:_DIGITS]
+
+
+def _content(file: Path) -> str:
+    try:
+        size = file.stat().st_size
+        return repr((file.name, size if size > _LARGE_BYTES else hashlib.sha256(file.read_bytes()).hexdigest()))
+    except OSError:  # the back end will meet the same error
+        return file.name
+
+
+def _without_places(text: str, functions: Sequence[FunctionType]) -> str:
+    scopes = [function.__globals__ for function in functions]
+    places = {str(place) for scope in scopes for place in folders_around(scope)}
+    places.update(scope["__file__"] for scope in scopes if scope.get("__file__"))
+    for place in sorted(places, key=len, reverse=True):
+        text = re.sub(re.escape(repr(place)[1:-1]) + r"(?![\w.-])", "<place>", text)
+    return text
 
 
 def own_text(function: FunctionType) -> str:
@@ -59,6 +103,8 @@ def own_text(function: FunctionType) -> str:
 def _describe(value: Any, seen: set[Any], literal: bool, root: bool = False) -> Iterator[str]:
     value = triton_adapter.python_function(value)
     parts: Iterable[Any] = ()
+    if isinstance(value, str | PurePath):
+        seen.add(value)
     if isinstance(value, _CONSTANTS):
         yield repr(value)
     elif isinstance(value, partial):
@@ -68,7 +114,7 @@ def _describe(value: Any, seen: set[Any], literal: bool, root: bool = False) -> 
     elif hasattr(value, "__wrapped__"):
         yield from _describe(value.__wrapped__, seen, literal, root)
     elif isinstance(value, FunctionType):
-        if value not in seen and not _is_library(value.__module__):
+        if value not in seen and not is_library(value.__module__):
             seen.add(value)
             text, references = _text(value, root, literal)
             yield text
@@ -83,7 +129,7 @@ def _resolved(function: FunctionType, dotted: Sequence[str]) -> Any:
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
     found = cells[dotted[0]].cell_contents if dotted[0] in cells else function.__globals__.get(dotted[0], ...)
     for attribute in dotted[1:]:
-        if isinstance(found, ModuleType) and not _is_library(found.__name__):
+        if isinstance(found, ModuleType) and not is_library(found.__name__):
             found = getattr(found, attribute, ...)
     return found
 
@@ -94,7 +140,7 @@ def _members(value: Any, seen: set[Any]) -> Iterator[Any]:
         yield from (value.__func__, value.__self__)
     elif isinstance(value, property | cached_property):
         yield value.fget if isinstance(value, property) else value.func
-    elif (cls := value if isinstance(value, type) else type(value)) not in seen and not _is_library(cls.__module__):
+    elif (cls := value if isinstance(value, type) else type(value)) not in seen and not is_library(cls.__module__):
         seen.add(cls)
         yield cls.__bases__
         for name, member in sorted(vars(cls).items()):
@@ -103,10 +149,6 @@ def _members(value: Any, seen: set[Any]) -> Iterator[Any]:
                 yield tuple(member[:1])
             elif not (code.co_filename.startswith("<") or "annotate" in name if code else name.endswith("_")):
                 yield name, member
-
-
-def _is_library(module: str | None) -> bool:
-    return (module or "").partition(".")[0] in _LIBRARIES
 
 
 @cache

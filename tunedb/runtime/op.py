@@ -25,7 +25,8 @@ from ..core.records import (
     Value,
 )
 from ..core.shapes import Shape
-from .fingerprint import Source
+from .fingerprint import BackendSource
+from .layouts import Layouts
 from .plan import Trace, trace
 
 Builder = TypeVar("Builder", bound=Callable[..., Any])
@@ -49,7 +50,7 @@ class Backend:
     batch_invariant: Callable[[Problem, Target], Config] | None
     is_reference: bool
     spec: BackendSpec
-    source: Source
+    source: BackendSource
 
 
 @dataclass(eq=False)
@@ -88,6 +89,10 @@ class Op:
     @cached_property
     def parameters(self) -> list[str]:
         return [*inspect.signature(self.reference).parameters]
+
+    @cached_property
+    def _layouts(self) -> Layouts:
+        return Layouts(self.inputs, self.reference, self.fake, [*map(self.parameters.index, self.mutates)])
 
     def where(self, accepts: Callable[..., bool], kind: Callable[..., Hashable] | None = None) -> Callable[..., Any]:
         """The op as a function that gives None unless `accepts(*args)`, for a caller that has another way.
@@ -169,7 +174,7 @@ class Op:
 
         def register(build: Builder) -> Builder:
             rules = constraint, (*devices,), default, heuristic and picks, batch_invariant, is_reference
-            self.backends[name] = Backend(build, candidates, *rules, spec, Source(build))
+            self.backends[name] = Backend(build, candidates, *rules, spec, BackendSource(build, [*candidates.values()]))
             self.modules.append(calling_module())
             self.__dict__.pop("spec", None)
             return build
@@ -238,6 +243,8 @@ class Op:
 
     def plan(self, candidate: Candidate, problem: Problem, target: Target, args: Sequence[Any]) -> Trace:
         build = self.backends[candidate.backend].build
+        if not self.any_layout:
+            build = self._layouts.adapted(build, problem, args)
         return trace(build, candidate.config, problem, target, args, may_return_none=bool(self.mutates))
 
 

@@ -68,6 +68,11 @@ class Trace(NamedTuple):
         return self._replace(steps=[*self.steps, Invoke(len(self.slots), function, [self.slots[s] for s in slots], {})])
 
 
+def misalignment(tensor: torch.Tensor) -> int:
+    address = int(tensor.storage_offset()) * tensor.element_size() if tensor.is_meta else tensor.data_ptr()
+    return address % ALIGNMENT
+
+
 @lru_cache(maxsize=256)
 def _meta(slot: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     """Plans share the stand-ins of their weights. `slot` keeps apart two arguments that look alike."""
@@ -132,8 +137,7 @@ class Plan:
             self._slots.append(None)
             return arg
         stand_in = _meta(len(self._slots), arg.shape, arg.stride(), arg.dtype)
-        address = int(arg.storage_offset()) * arg.element_size() if arg.is_meta else arg.data_ptr()
-        self._add(stand_in, address % ALIGNMENT)
+        self._add(stand_in, misalignment(arg))
         return stand_in
 
     def _add(self, tensor: torch.Tensor, misalignment: int = 0) -> Pointer:
