@@ -1,35 +1,49 @@
-"""A model's own `generate()` on replayed steps, and its `generate_batch()` on `varlen_attention`."""
+"""A model's own `generate()` on graphs: which models can have them, and which calls they serve."""
 
+import gc
+import inspect
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import DynamicCache, GenerationMixin
 
+from tunedb import TunedbError
+
 from ..adapter import is_watched
 from ..quant.weights import QuantizedWeight
 from . import batching, calls, interface
-from .modules import Overlay
-from .proof import LIBRARIES
-from .stepping import Stepper
+from .generation import loop
+from .generation.cache import Form, forms_of, rows_for
+from .generation.capture import Uncapturable
+from .generation.graphs import Graphs
+from .proof import LIBRARIES, Unproven
+from .warm_up import limits_of
+
+log = logging.getLogger("tunedb")
 
 DEVICES = ("cuda",)
 _TRUSTED = {*LIBRARIES, "tunedb_kernels", "peft"}  # whose modules keep no state that a replay would miss
-_INPUTS = {"attention_mask", "position_ids", "cache_position", "use_cache", "logits_to_keep"}
+_INPUTS = {"attention_mask", "position_ids", "use_cache", "logits_to_keep"}
 _OPTIONS = "return_dict_in_generate", "cache_implementation", "prefill_chunk_size", "is_assistant"
 
 
-class TunedGeneration(Overlay):
+class TunedGeneration(batching.TunedBatching):
     config: Any
-    tunedb_graphs = False
+    tunedb_captured: Graphs | None = None
 
-    @classmethod
-    def prove(cls, module: Any) -> None:
-        """Each call is looked at by itself."""
-
-    def init_continuous_batching(self, *args: Any, **named: Any) -> Any:
-        start = self._stock.init_continuous_batching
-        return batching.manager(self, start, *args, **named)
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """A model that leaves its GPU, or its dtype, takes its graphs' memory with it."""
+        before = self.device, self.dtype
+        super()._apply(fn, recurse)
+        if (self.device, self.dtype) != before:
+            vars(self).pop("tunedb_captured", None)
+        return self
 
     def _sample(
         self,
@@ -41,77 +55,130 @@ class TunedGeneration(Overlay):
         streamer: Any = None,
         **inputs: Any,
     ) -> Any:
-        rules = logits_processor, stopping_criteria, generation_config
-        if self.tunedb_graphs and not synced_gpus and (name := _replayable(self, input_ids, generation_config, inputs)):
-            return _decode(self, input_ids, *rules, streamer, name, inputs)
-        return self._stock._sample(self, input_ids, *rules, synced_gpus, streamer, **inputs)
+        rules, graphs = (logits_processor, stopping_criteria, generation_config), self.tunedb_captured
+        decoder = None if synced_gpus or not graphs else _decoder(self, graphs, input_ids, generation_config, inputs)
+        if decoder is None:
+            return self._stock._sample(self, input_ids, *rules, synced_gpus, streamer, **inputs)
+
+        def prefill() -> Tensor:
+            prepared = self.prepare_inputs_for_generation(input_ids, is_first_iteration=True, **inputs)  # type: ignore[operator]
+            return self(**prepared, return_dict=True).logits[:, -1]  # type: ignore[no-any-return]
+
+        limits = stopping_criteria.max_length, getattr(self.config, "max_position_embeddings", None)
+        try:
+            logits = decoder.start(input_ids, inputs[_cache_name(self)], prefill)
+            return loop.generate(
+                decoder.step, input_ids, logits, *rules, streamer, min(filter(None, limits), default=0)
+            )
+        finally:
+            decoder.end()
 
 
-def obstacle(model: Any) -> str | None:
-    """What keeps all of a model's steps from being replayed."""
+def capture(model: Any, max_batch: int | None, max_context: int | None) -> int:
+    """Give the model its graphs, or raise `Unproven`. Gives the bytes that they hold."""
+    if not isinstance(model, TunedGeneration) or model.config._attn_implementation != interface.NAME:
+        raise Unproven("its attention is not the tuned one")
+    _require_replayable(model)
+    limits = limits_of(model, max_batch, max_context)
+    forward = partial(_logits, model, _cache_name(model))
+    gc.collect()  # graphs that were freed during a capture would spoil it
+    try:
+        with _as_in_generate(model):
+            graphs = model.tunedb_captured = Graphs(model, forward, _forms(model, forward), *limits)
+    except Uncapturable as cause:
+        raise Unproven(f"its step cannot be captured: {cause}") from None
+    except torch.OutOfMemoryError:
+        raise Unproven("the GPU has too little free memory") from None
+    except (Unproven, TunedbError):
+        raise
+    except Exception as error:
+        raise Unproven(f"it does not run on a cache of fixed size ({type(error).__name__}: {error})") from error
+    return graphs.nbytes
+
+
+def _require_replayable(model: Any) -> None:
     kinds = {*(getattr(model.config, "layer_types", None) or ())}
-    if model.config.is_encoder_decoder or not kinds <= {"full_attention", "sliding_attention"}:
-        return "it has more state than a cache of keys and values"
+    is_chunked = getattr(model.config, "attention_chunk_size", None)
+    if model.config.is_encoder_decoder or is_chunked or not kinds <= {"full_attention", "sliding_attention"}:
+        raise Unproven("it has more state than a cache of keys and values")
     if not getattr(model, "_can_compile_fullgraph", False):
-        return "transformers does not promise that its step is the same for every token"
+        raise Unproven("transformers does not promise that its step is the same for every token")
     for name in ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_sample"):
         if getattr(model._stock, name, None) is not getattr(GenerationMixin, name, ...):
-            return f"it has its own {name}"
-    return None
+            raise Unproven(f"it has its own {name}")
+    for name in ("position_ids", "logits_to_keep"):
+        if name not in inspect.signature(model.forward).parameters:
+            raise Unproven(f"it takes no {name}")
+    for name, module in model.named_modules():
+        if is_watched(module):
+            raise Unproven(f"{name or 'it'} has a hook")
+        if type(module).__module__.partition(".")[0] not in _TRUSTED:
+            raise Unproven(f"{name} is a {type(module).__name__}, which may keep state that a replay would miss")
+    devices = {tensor.device for tensor in chain(model.parameters(), model.buffers())}
+    if len(devices) > 1 or model.device.type not in DEVICES:
+        raise Unproven("it is not on one GPU. Move it there first")
 
 
-def _replayable(model: Any, ids: Tensor, config: Any, inputs: dict[str, Any]) -> str | None:
-    """The name of its cache among the inputs, if a graph can serve this call."""
-    others = [name for name, value in inputs.items() if value is not None and name not in _INPUTS]
-    if len(others) != 1 or type(cache := inputs[others[0]]) is not DynamicCache:
+@contextmanager
+def _as_in_generate(model: Any) -> Iterator[None]:
+    """A model may well be put into evaluation mode only after `accelerate`."""
+    training = [module for module in model.modules() if module.training and type(module) is not QuantizedWeight]
+    model.eval()
+    try:
+        with torch.inference_mode(False), torch.no_grad(), torch.autocast(model.device.type, enabled=False):
+            yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+def _forms(model: Any, forward: Callable[..., Tensor]) -> list[Form]:
+    """Of the tensors that it caches for a token."""
+    cache, zeros = DynamicCache(config=model.config), torch.zeros((1, 1), dtype=torch.int64, device=model.device)
+    forward(cache, input_ids=zeros, position_ids=zeros)
+    forms = forms_of(cache)
+    if not forms or any(layer.keys.dtype != model.dtype for layer in cache.layers):
+        raise Unproven("it has more state than a cache of keys and values")
+    if len({form.window for form in forms} - {None}) > 1:
+        raise Unproven("its layers have windows of several sizes")
+    return forms
+
+
+def _cache_name(model: Any) -> str:
+    """It depends on the version of `transformers`."""
+    return "cache" if "cache" in inspect.signature(model._stock.forward).parameters else "past_key_values"
+
+
+def _logits(model: Any, name: str, cache: Any, **inputs: Any) -> Tensor:
+    return model(**inputs, **{name: cache}, use_cache=True, return_dict=True).logits[:, -1]  # type: ignore[no-any-return]
+
+
+def _decoder(model: Any, graphs: Graphs, ids: Tensor, config: Any, inputs: dict[str, Any]) -> loop.Decoder | None:
+    """None if no graph can serve this call."""
+    name = _cache_name(model)
+    cache, mask, positions = (inputs.get(each) for each in (name, "attention_mask", "position_ids"))
+    if {key for key, value in inputs.items() if value is not None} - _INPUTS != {name}:
         return None
-    is_ours = inputs.get("use_cache") and not (cache.get_seq_length() or getattr(cache, "_is_user_defined", False))
-    is_plain = not any(getattr(config, name, None) for name in _OPTIONS) and not calls.autocast_dtype(ids)
-    if not (
-        is_ours and is_plain and ids.device.type in DEVICES and model.config._attn_implementation == interface.NAME
-    ):
+    if type(cache) is not DynamicCache or getattr(cache, "_is_user_defined", False) or not inputs.get("use_cache"):
         return None
-    for module in model.modules():
-        is_training = module.training and not isinstance(module, QuantizedWeight)  # which is made later than its model
-        if is_training or is_watched(module) or type(module).__module__.partition(".")[0] not in _TRUSTED:
+    if any(getattr(config, option, None) for option in _OPTIONS) or calls.autocast_dtype(ids):
+        return None
+    if not ids.numel() or ids.device != model.device or type(inputs.get("logits_to_keep")) is not int:
+        return None
+    if positions is None or positions.shape not in (ids.shape, (1, ids.shape[1])) or positions.dtype != torch.int64:
+        return None
+    if mask is not None:
+        is_token = mask.bool().cpu()
+        if mask.shape != ids.shape or (is_token[:, :-1] > is_token[:, 1:]).any():
             return None
-    mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
-    if positions is None or positions.ndim != 2 or model.device != ids.device:
+        mask = None if is_token.all() else mask
+    if not graphs.fits(rows_for(len(ids), mask is not None), ids.shape[1]):
         return None
-    return others[0] if mask is None or (mask.shape == ids.shape and not (mask[:, :-1] > mask[:, 1:]).any()) else None
-
-
-def _decode(
-    model: Any, ids: Tensor, processors: Any, criteria: Any, config: Any, streamer: Any, name: str, inputs: Any
-) -> Tensor:
-    """As the stock loop, but each step starts before the host learns whether the one before it was the last."""
-    inputs[name] = cache = DynamicCache()  # whose layers all keep every key
-    first = model.prepare_inputs_for_generation(ids, is_first_iteration=True, **inputs)
-    logits, mask = model(**first, return_dict=True).logits, inputs.get("attention_mask")
-    positions, limit = (
-        (inputs["position_ids"][:, -1:] + 1).expand(len(ids), 1).contiguous(),
-        criteria.max_length or 2**30,
-    )
-    step = Stepper(model, name, cache, positions, None if mask is None or mask.all() else mask, limit)
-    limit = min(limit, getattr(model.config, "max_position_embeddings", None) or limit)
-    pads, unfinished = any(hasattr(each, "eos_token_id") for each in criteria), ids.new_ones(len(ids), dtype=torch.bool)
-    while True:
-        scores = processors(ids, logits[:, -1].to(torch.float32, copy=True))
-        tokens = torch.multinomial(scores.softmax(-1), 1)[:, 0] if config.do_sample else scores.argmax(-1)
-        tokens = tokens.where(unfinished, config._pad_token_tensor) if pads else tokens
-        ids = torch.cat([ids, tokens[:, None]], 1)
-        unfinished &= ~criteria(ids, None)
-        news = [each.to("cpu", non_blocking=True, copy=True) for each in (unfinished, tokens)[: 1 + bool(streamer)]]
-        arrival = torch.cuda.current_stream(ids.device).record_event() if ids.is_cuda else None
-        logits = step(tokens) if ids.shape[1] < limit else None
-        if arrival:
-            arrival.synchronize()
-        if streamer:
-            streamer.put(news[1])
-        if not news[0].any():
-            break
-        logits = step(tokens) if logits is None else logits
-    if streamer:
-        streamer.end()
-    model.tunedb_graphs = step.is_capturable or not ids.is_cuda
-    return ids
+    if is_watched(model) or not graphs.snapshot.is_of(model):
+        if not graphs.was_missed:
+            log.warning(
+                "the model is in training mode, or has changed since `accelerate`, so it decodes without graphs"
+            )
+        graphs.was_missed = True
+        return None
+    return loop.Decoder(model, partial(_logits, model, name), graphs, positions.expand_as(ids), mask)

@@ -10,15 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from tunedb import MissError
-
 from ..adapter import children_of, is_watched, parameters_of
 from ..attention import attention, rotary_append
 from . import calls, interface, merging, rope_patch
+from .generation.cache import FixedCache
 from .modules import Overlay, TunedLinear, TunedMLP, TunedRMSNorm, bare
 from .proof import Unproven, random, require_alike, stand_in
 from .quantized import QuantizedLinear
-from .stepping import StepLayer
 
 PROJECTIONS, HEAD_NORMS = ("q_proj", "k_proj", "v_proj"), ("q_norm", "k_norm")
 CACHE = "past_key_values", "cache"  # what `transformers` calls it, by version
@@ -29,7 +27,7 @@ _PROBED = {"q_proj": 16, "k_proj": 8, "v_proj": 8, "o_proj": 16}  # the rows of 
 class TunedLayer(Overlay):
     """Each fusion gives way by itself to a hook, an adapter or a changed part."""
 
-    tunedb_is_lean = True
+    tunedb_is_lean = True  # by which it is known where `transformers` may not be imported
 
     @classmethod
     def prove(cls, module: Any) -> None:
@@ -65,7 +63,7 @@ class TunedLayer(Overlay):
     @classmethod
     def cover(cls, module: Any) -> None:
         super().cover(module)
-        vars(module).update(tunedb_kept={}, tunedb_is_lean=True)
+        module.tunedb_kept = {}
         if merging.can_merge(layers := [getattr(module.self_attn, name) for name in PROJECTIONS]):
             merging.merge(layers)
 
@@ -81,8 +79,7 @@ class TunedLayer(Overlay):
     def is_lean(self) -> bool:
         own = children_of(self).get("self_attn")
         return (
-            self.tunedb_is_lean
-            and self.is_as_proven()
+            self.is_as_proven()
             and isinstance(own, rope_patch.TunedRotation)
             and own.is_as_proven()
             and not (own.training or is_watched(own))
@@ -108,7 +105,7 @@ class TunedLayer(Overlay):
             hidden = self._added(output, attended, hidden)
         else:
             attended, weight = output(attended), parameters_of(norm).get("weight")
-            both = self._fused(calls.add_rms_norm, attended, hidden, weight, norm.variance_epsilon)
+            both = calls.add_rms_norm(attended, hidden, weight, norm.variance_epsilon)
             hidden = both[1] if both else hidden + attended
         x, mlp = both[0] if both else norm(hidden), parts["mlp"]
         down = mlp.tunedb_roles.down if isinstance(mlp, TunedMLP) and not is_watched(mlp) else None
@@ -122,16 +119,16 @@ class TunedLayer(Overlay):
         """The queries, and all the keys and values."""
         parts, (batch, length, _), size = children_of(own), x.shape, own.head_dim
         layers, norms = [parts[name] for name in PROJECTIONS], [parts.get(name) for name in HEAD_NORMS]
-        q, k, v = self._fused(merging.product, x, layers, self.tunedb_kept) or [layer(x) for layer in layers]
-        slot = cache.layers[own.layer_idx] if getattr(cache, "tunedb_is_stepped", False) else None
-        if isinstance(slot, StepLayer):
-            keys, values, place = slot.keys, slot.values, slot.cumulative_length
+        q, k, v = merging.product(x, layers, self.tunedb_kept) or [layer(x) for layer in layers]
+        if isinstance(cache, FixedCache):
+            slot = cache.layers[own.layer_idx]
+            keys, values, place = slot.keys, slot.values, slot.place
         else:
             keys, values, place = *(k.new_empty((batch, k.shape[2] // size, length, size)) for _ in "kv"), None
         weights = [norm and parameters_of(norm).get("weight") for norm in norms]
         eps, *other_eps = {norm.variance_epsilon if norm else 0.0 for norm in norms}
         rest = keys, values, place, *weights, eps
-        if other_eps or (rotated := self._fused(calls.rotary_append, q, k, v, *angles, *rest)) is None:
+        if other_eps or (rotated := calls.rotary_append(q, k, v, *angles, *rest)) is None:
             q, k, v = (part.unflatten(2, (-1, size)) for part in (q, k, v))
             q, k = (norm(part) if norm else part for norm, part in zip(norms, (q, k), strict=True))
             q, keys = own.rotate(q.transpose(1, 2), k.transpose(1, 2), *angles)
@@ -148,16 +145,8 @@ class TunedLayer(Overlay):
         if weight is None and type(layer) is QuantizedLinear and residual.numel() == layer.out_features:
             is_free = not is_watched(layer) and parameters_of(layer).get("bias") is None and residual.dtype is x.dtype
             return layer.with_bias(x, residual.reshape(-1)) if is_free else residual + layer(x)  # one row is a bias
-        y = None if weight is None else self._fused(calls.linear, x, weight, bias, None, residual)
+        y = None if weight is None else calls.linear(x, weight, bias, None, residual)
         return residual + layer(x) if y is None else y
-
-    def _fused(self, call: Any, *args: Any) -> Any:
-        """A database that must hold every call may have been tuned for the unfused ones alone."""
-        try:
-            return call(*args)
-        except MissError:
-            self.tunedb_is_lean = False
-            return None
 
 
 @cache

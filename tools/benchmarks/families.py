@@ -72,8 +72,12 @@ def _eager(call: Callable[[], object]) -> Timer:
 def _graphed(call: Callable[[], object]) -> Timer | None:
     """None if the model waits for the host."""
     call()
-    replay = import_module("tunedb_kernels.models.stepping").captured(call, torch.device("cuda", 0))
-    return timer(lambda: (replay(), call)) if replay else None  # `call` holds the tensors that the graph uses
+    capture = import_module("tunedb_kernels.models.generation.capture")
+    try:
+        replay = capture.Pool(torch.device("cuda", 0)).capture(call)
+    except capture.Uncapturable:
+        return None
+    return timer(lambda: (replay(), call))  # `call` holds the tensors that the graph uses
 
 
 def timers_of(family: str, model: Any) -> Iterator[tuple[str, Timer | None]]:

@@ -1,6 +1,5 @@
 """Whole `transformers` models with random weights, before and after `accelerate`, from the shipped databases."""
 
-import inspect
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -85,12 +84,14 @@ def decoding(model: Any, batch: int, context: int) -> Callable[..., Timer]:
 
 
 def stepping(model: Any, context: int) -> Timer:
-    """The step that `generate()` replays, at batch 1. It has room to be timed ten times."""
-    transformers, ids = import_module("transformers"), torch.randint(1000, (1, context - 64), device="cuda")
-    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-    model(ids, **{name: (cache := transformers.DynamicCache())}, logits_to_keep=1)
-    stepper = import_module("tunedb_kernels.models.stepping").Stepper
-    step = partial(stepper(model, name, cache, ids.new_full((1, 1), ids.shape[1]), None, context), ids[:, 0])
+    """The step that `generate()` replays, at batch 1, after `graphs=True`. It has room to be timed ten times."""
+    caches, graphs = import_module("tunedb_kernels.models.generation.cache"), model.tunedb_captured
+    ids = torch.randint(1000, (1, context - 64), device="cuda")
+    request = caches.Request(ids.shape[1], ids.new_zeros((1, 1)), None)
+    cache = import_module("transformers").DynamicCache(config=model.config)
+    model(ids, past_key_values=cache, logits_to_keep=1)
+    request.parked = caches.emptied(cache, graphs.forms)
+    step = partial(graphs.step, request, ids[:, 0])
     step()
     return timer(step)
 
@@ -159,7 +160,7 @@ def model(folder: Path) -> None:
 
 
 def _token_ms(model: Any, tokens: int = 256) -> float:
-    """All that the further tokens add to a call, the capture included."""
+    """All that the further tokens add to a call."""
 
     def once(count: int) -> float:
         start = time.perf_counter()
@@ -204,7 +205,7 @@ def _compiled_rows(name: str) -> list[list[str]]:
     timers = {"descent": capture(compiled_forward(model))}
     model.set_attn_implementation("sdpa")
     weights = [weight.data for weight in model.parameters()]  # the graph still reads them
-    accelerate(model, warmup=False)
+    accelerate(model, warmup=False, graphs=True)
     timers |= {"accelerate, on a static cache": capture(), "the step of graphs=True": stepping(model, 16384)}
     times = interleaved(timers, rounds=5)
     theirs = times.pop("descent")

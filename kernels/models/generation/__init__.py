@@ -1,0 +1,1 @@
+"""`generate()` on CUDA graphs that were captured beforehand."""
