@@ -13,11 +13,11 @@ from ..quant import weights
 from ..quant.packing import FORMS
 from .converting import conversions, forget_the_library
 from .modules import TunedLinear, stock_class
-from .proof import is_stock, odd_parameters
+from .proof import Unproven, is_stock, odd_parameters, require_stock
 from .quant_skip import spared
 from .quantized import QuantizedExperts, QuantizedLinear, become_linear
 from .saving import make_saveable
-from .switching import switch
+from .switching import generators_of, switch
 from .warm_up import warm_up
 
 SCHEMES = {"int8": ("int8", None), "fp8": ("fp8", None), "int4": ("int4", 128)} | {
@@ -31,6 +31,7 @@ class Acceleration:
 
     replaced: dict[str, str] = field(default_factory=dict)
     left: dict[str, str] = field(default_factory=dict)
+    graph_bytes: int = 0
 
     def __str__(self) -> str:
         def lines(title: str, modules: dict[str, str]) -> list[str]:
@@ -40,11 +41,20 @@ class Acceleration:
                 *(f"  {n} x {name or 'the model'}: {what}" for (name, what), n in counts.items()),
             ]
 
-        return "\n".join([*lines("Replaced", self.replaced), *lines("Left", self.left)])
+        summary = [*lines("Replaced", self.replaced), *lines("Left", self.left)]
+        if self.graph_bytes:
+            summary.append(f"The graphs hold {self.graph_bytes / 2**20:,.0f} MiB")
+        return "\n".join(summary)
 
 
 def accelerate(
-    model: nn.Module, quantize: str | None = None, *, warmup: bool = True, graphs: bool = False
+    model: nn.Module,
+    quantize: str | None = None,
+    *,
+    warmup: bool = True,
+    graphs: bool = False,
+    max_batch: int | None = None,
+    max_context: int | None = None,
 ) -> Acceleration:
     """Switch the model to the tuned ops, in place, and say what was replaced and what was left.
 
@@ -58,12 +68,18 @@ def accelerate(
     quantize: "int8", "fp8", "int4" (groups of 128), "int4_g64" or "int4_g32". It replaces the weights of the linear
         layers, except the LM head, LoRA's layers, and any weight that is shared or that another module reads.
     warmup: if the model is on a GPU, compile and load now, on all cores, what its calls may launch.
-    graphs: `generate()` replays its decoding step from a CUDA graph, wherever its options allow that.
+    graphs: capture CUDA graphs now, which `generate()` replays wherever a call fits them. The model must be on a GPU.
+        The report's `graph_bytes` is the memory that they hold.
+    max_batch, max_context: the most sequences at once, and the longest: by default 8, and 4096 or the model's limit.
+        The warm-up covers those sizes, and the graphs' cache has room for that many tokens in all.
     """
     if not isinstance(model, nn.Module):
         raise UsageError(f"accelerate needs a torch.nn.Module; got a {type(model).__name__}")
     if quantize not in (None, *SCHEMES):
         raise UsageError(f"accelerate cannot quantize to {quantize!r}; it takes {', '.join(map(repr, SCHEMES))}")
+    for name, limit in (("max_batch", max_batch), ("max_context", max_context)):
+        if limit is not None and (type(limit) is not int or limit < 1):
+            raise UsageError(f"accelerate needs a {name} that is a whole number from 1 up, or None; got {limit!r}")
     report, modules = Acceleration(), dict(model.named_modules())
     exact = spared(model) if quantize else set()
     # Everything that can fail comes first, so that an error leaves the model as it was.
@@ -81,6 +97,8 @@ def accelerate(
     if steps and not unconverted:
         forget_the_library(model)
     for module in modules.values():  # an earlier call's work is proved afresh
+        vars(module).pop("tunedb_captured", None)
+        vars(module).pop("tunedb_heads", None)
         if stock_class(module) is not type(module):
             module.__class__ = stock_class(module)
     for name, module in modules.items():
@@ -100,13 +118,31 @@ def accelerate(
         has_parameters = next(module.parameters(recurse=False), None) is not None
         if (has_parameters or type(module).__name__.endswith("Attention")) and name not in report.replaced:
             report.left.setdefault(name, f"no tuned op for this {type(module).__name__}")
+    make_saveable(model)
+    if warmup:
+        warm_up(model, ops, max_batch, max_context)
+    if graphs:
+        _capture(modules, report, max_batch, max_context)
     report.replaced, report.left = (
         {n: found[n] for n in modules if n in found} for found in (report.replaced, report.left)
     )
-    make_saveable(model)
-    if warmup:
-        warm_up(model, ops)
     return report
+
+
+def _capture(modules: dict[str, nn.Module], report: Acceleration, *limits: int | None) -> None:
+    generators = generators_of(modules)
+    if not generators:
+        report.left[""] = "no graphs: it has no generate()"
+        return
+    from .generating import capture  # which imports transformers
+
+    for name, model in generators.items():
+        try:
+            require_stock(model, stock_class(model))
+            report.graph_bytes += capture(model, *limits)
+            report.replaced[name] = "graphs"
+        except Unproven as reason:
+            report.left[name] = f"no graphs: {reason}"
 
 
 def _obstacle(layer: nn.Linear) -> str | None:

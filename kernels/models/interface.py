@@ -67,8 +67,11 @@ def make_mask(**named: Any) -> Tensor | None:
     `tunedb_starts` and `tunedb_ends` are for one query: where the keys that each sequence sees begin and end.
     `tunedb_prompt` is the mask up to a prompt's last key, where a static cache has more.
     """
-    padding, is_causal = named.get("attention_mask"), named.get("mask_function") is causal_mask_function
-    if padding is None and is_causal and named.get("allow_is_causal_skip") and named["q_length"] == named["kv_length"]:
+    # A windowed layer of a graph's cache counts from a later token, so its place carries its padding.
+    padding = named["attention_mask"] = getattr(named.get("q_offset"), "tunedb_padding", named.get("attention_mask"))
+    is_causal = named.get("mask_function") is causal_mask_function
+    is_whole_prompt = padding is None and named.get("allow_is_causal_skip") and named["q_length"] == named["kv_length"]
+    if is_whole_prompt and (is_causal or named["kv_length"] < (named.get("local_size") or 0)):
         return None  # which the stock function does not dare to say while it is traced or captured
     mask: Any = ALL_MASK_ATTENTION_FUNCTIONS["sdpa"](**named)
     if mask is None or mask.dtype != torch.bool or not (mask.is_cuda or mask.is_cpu) or mask.shape[1] != 1:

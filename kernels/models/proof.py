@@ -33,9 +33,9 @@ def is_stock(code: Any) -> bool:
     return home.partition(".")[0] in LIBRARIES
 
 
-def require_stock(module: nn.Module) -> None:
-    """Neither its class nor any method is someone else's. How it is saved does not matter."""
-    kind = type(module)
+def require_stock(module: nn.Module, kind: type | None = None) -> None:
+    """Neither its class, or `kind` beneath ours, nor any method is someone else's. How it is saved does not matter."""
+    kind = kind or type(module)
     if not is_stock(kind):
         raise Unproven(f"it is of the class {kind.__module__}.{kind.__qualname__}, which may compute something else")
     for name in (name for name in (*vars(module), *vars(kind)) if not name.startswith("__") or name == "__call__"):

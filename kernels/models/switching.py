@@ -1,5 +1,6 @@
 """Which modules of a `transformers` model get which overlay, from the smallest up to the model itself."""
 
+from contextlib import suppress
 from typing import Any
 
 from torch import nn
@@ -22,12 +23,26 @@ def switch(
     for name, model in modules.items():
         if _is_a_model(model):
             work.switch_attention(name, model, graphs)
-    generators = {name: m for name, m in modules.items() if hasattr(type(m), "_sample") and hasattr(m, "config")}
-    for name, model in generators.items():
-        work.switch_generation(name, model, graphs)
-    if graphs and not generators:
-        left[""] = "no graphs: it has no generate()"
+    for model in generators_of(modules).values():
+        _switch_generation(model)
     return work.ops
+
+
+def generators_of(modules: dict[str, Any]) -> dict[str, Any]:
+    return {name: m for name, m in modules.items() if hasattr(type(m), "_sample") and hasattr(m, "config")}
+
+
+def _switch_generation(model: Any) -> None:
+    from . import batching, generating, interface
+
+    if not interface.tuned_configs(model):
+        return
+    overlay = batching.TunedBatching
+    with suppress(Unproven):
+        require_stock(model)
+        if model.config._attn_implementation == interface.NAME:
+            overlay = generating.TunedGeneration
+    overlay.cover(model)
 
 
 def _is_a(module: nn.Module, ending: str, homes: str | tuple[str, ...] = _HOMES) -> bool:
@@ -132,6 +147,8 @@ class _Switching:
             if len(reasons) < len(calls):
                 self._replaced[name] = "attention, decode_attention"
                 self.ops |= {"attention", "decode_attention"}
+                q, k, *_ = next(call for call in calls if not interface.objection(call))
+                self._modules[name].tunedb_heads = q.shape[1], k.shape[1], q.shape[3]
             elif reasons:
                 self._left[name] = reasons[0]
             else:
@@ -151,23 +168,6 @@ class _Switching:
                     if any(self._modules[layer] in run.calls for layer in layers):
                         return run
         return run
-
-    def switch_generation(self, name: str, model: Any, graphs: bool) -> None:
-        from . import batching, generating, interface
-
-        reason: str | None = "its attention is not the tuned one"
-        if model.config._attn_implementation == interface.NAME:
-            try:
-                require_stock(model)
-                generating.TunedGeneration.cover(model)
-                reason = generating.obstacle(model)
-                model.tunedb_graphs = graphs and not reason
-            except Unproven as error:
-                reason = str(error)
-        if not isinstance(model, Overlay) and interface.tuned_configs(model):
-            batching.TunedBatching.cover(model)
-        if graphs:
-            (self._left if reason else self._replaced)[name] = f"no graphs: {reason}" if reason else "graphs"
 
 
 def _is_a_plain_decoder(model: Any, layers: list[Any]) -> bool:

@@ -170,12 +170,11 @@ def test_the_derived_workload_is_what_the_accelerated_model_calls(family, quanti
 
 @pytest.mark.parametrize(("family", "quantize"), [("qwen3", None), ("qwen2", "int4"), ("gemma3_text", None)])
 def test_the_warm_up_covers_every_binary_that_generating_needs_on_an_h100(family, quantize, monkeypatch):
-    monkeypatch.setattr(warm_up, "ROWS", "1..64")
     model = build(family, dtype=torch.bfloat16, hidden_size=256, head_dim=128, max_position_embeddings=16)
     asked = []
     monkeypatch.setitem(accelerate.__globals__, "warm_up", lambda *args: asked.append(warm_up.calls_by_device(*args)))
     monkeypatch.setattr(generating, "DEVICES", ["cpu"])
-    accelerate(model, quantize, graphs=True)
+    accelerate(model, quantize, graphs=True, max_batch=4, max_context=16)
     [lines] = asked[0].values()
     catalog, needed, plan = Catalog(), set(), serving._plan
     target = catalog.target("H100")
