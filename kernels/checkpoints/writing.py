@@ -1,7 +1,5 @@
 """Writing packed weights as compressed-tensors, which `transformers` and vLLM read."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
 from math import gcd
 from typing import Any, NamedTuple
 
@@ -10,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..quant.codes import Codes
-from ..quant.packing import BLOCK
 from ..quant.weights import QuantizedWeight, codes_of
 
 
@@ -67,31 +64,3 @@ def _words(signed: Tensor, bits: int) -> Tensor:
     octets = F.pad((signed.short() + (1 << bits - 1)).to(torch.uint8), (0, -signed.shape[1] % (32 // bits)))
     octets = octets if bits == 8 else octets[:, ::2] | octets[:, 1::2] << 4
     return octets.flatten().view(torch.int32).view(len(signed), -1)
-
-
-def config_of(kinds: Mapping[str, Kind], others: Iterable[str]) -> dict[str, Any]:
-    """`others` names the layers that are not quantised. The commonest kind is that of every layer not named."""
-    names = defaultdict(list)
-    for name, kind in kinds.items():
-        names[kind].append(name)
-    ranked = sorted(names, key=lambda kind: -len(names[kind]))
-    groups = [{"targets": names[kind] if place else ["Linear"], **_group(kind)} for place, kind in enumerate(ranked)]
-    return {
-        "quant_method": "compressed-tensors",
-        "quantization_status": "compressed",
-        "format": layouts.pop() if len(layouts := {kind.layout for kind in names}) == 1 else "mixed-precision",
-        "config_groups": {f"group_{place}": group for place, group in enumerate(groups)},
-        "ignore": [*others],
-    }
-
-
-def _group(kind: Kind) -> dict[str, Any]:
-    numbers = {"type": "float" if kind.codes == "fp8" else "int", "num_bits": 4 if kind.codes == "int4" else 8}
-    by_group = {"strategy": "group", "group_size": kind.group_size}
-    weights: dict[str, Any] = {**(by_group if kind.group_size else {"strategy": "channel"})}
-    if kind.in_blocks:
-        weights = {"strategy": "block", "block_structure": [BLOCK, BLOCK]}
-    weights |= {**numbers, "symmetric": not kind.has_zeros, "dynamic": False}
-    weights |= {"actorder": "group"} if kind.is_reordered else {}
-    inputs = {**numbers, **(by_group if kind.in_blocks else {"strategy": "token"}), "symmetric": True, "dynamic": True}
-    return {"format": kind.layout, "weights": weights, "input_activations": inputs if kind.rounds_activations else None}

@@ -8,16 +8,17 @@ import torch
 import transformers
 from torch import nn
 
-from tunedb import UsageError
+from tunedb import LayerScheme, Quantization, UsageError
 
-from ..checkpoints.config import Quantization
-from ..quant.weights import blank
+from ..checkpoints.schemes import form_of
+from ..quant.weights import blank, common_form
 from ..tensors import cdiv
-from .converting import sizes_of
+from .key_names import expert_roles, stored_names
 from .modules import TunedExperts
 from .proof import Unproven
-from .quantized import ROLES, become_experts, become_linear
+from .quantized import become_experts, become_linear, expert_layers
 from .quantizer import model_class, without_quantization
+from .widening import Widening, classes_of, sizes_of
 from .workload import RECORD
 
 
@@ -71,16 +72,25 @@ def _way(style: str) -> str:
 
 
 def _quantise(model: Any, quantization: Quantization) -> None:
+    """As `from_pretrained` would, if the checkpoint has just the layers that its config calls for."""
+    stored, roles, widened = stored_names(model), expert_roles(model), Widening(model)
+
+    def scheme_of(name: str, module: nn.Module) -> LayerScheme | None:
+        return quantization.scheme_of(name, stored(name), classes=classes_of(module))
+
     for name, module in [*model.named_modules()]:
         if getattr(getattr(module, "down_proj", None), "ndim", 0) == 3:
-            if scheme := quantization.scheme_of(f"{name}.0.{ROLES[0]}"):
+            e, k, n = module.down_proj.shape
+            firsts, seconds = expert_layers(f"{name}.", e, roles).values()
+            layers = [(scheme_of(layer, module), n, k) for layer in firsts]
+            layers += [(scheme_of(layer, module), k, n) for layer in seconds]
+            if forms := [(form_of(scheme, columns), rows) for scheme, rows, columns in layers if scheme]:
                 try:
                     activation = TunedExperts.probe(module)
                 except Unproven as reason:
                     raise UsageError(f"tunedb cannot run the quantised experts of {name}: {reason}") from None
-                e, k, n = module.down_proj.shape
-                weights = blank(scheme.form(k), e * 2 * n, k), blank(scheme.form(n), e * k, n)
-                become_experts(module, weights, activation, e)
-        elif (sizes := sizes_of(module)) and (scheme := quantization.scheme_of(name)):
+                form = common_form(forms)
+                become_experts(module, (blank(form, e * 2 * n, k), blank(form, e * k, n)), activation, e)
+        elif (sizes := sizes_of(module)) and (scheme := scheme_of(name, module)) and not widened.reason(module):
             n, k = module.weight.shape if isinstance(module, nn.Linear) else sizes
-            become_linear(module, blank(scheme.form(k), n, k, scheme.rounds_activations), module.bias)
+            become_linear(module, blank(form_of(scheme, k), n, k, bool(scheme.activations)), module.bias)

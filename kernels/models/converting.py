@@ -5,67 +5,84 @@ Such a library may have rearranged its tensors for a kernel, under the same name
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
-from typing import Any, get_args
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tunedb import UsageError
+from tunedb import LayerScheme, Quantization, UsageError
 
 from ..checkpoints import layers
-from ..checkpoints.config import Scheme, Zeros, quantization_of
+from ..checkpoints.schemes import GPTQ_LAYOUTS, quantization_of
+from ..gemm import activations
 from ..quant.weights import QuantizedWeight, stacked
-from .proof import Unproven, activation_of, random
-from .quantized import QuantizedLinear, become_experts, become_linear
+from .proof import Unproven, activation_of, at_every_scale, random, require_alike
+from .quantized import QuantizedExperts, QuantizedLinear, become_experts, become_linear
+from .widening import Widening, classes_of, sizes_of
 
 CLOSE = 0.1  # of the result's norm. The library may round its activations to 8 bits; a misreading is off by far more
-_SIZES = ("out_features", "in_features"), ("outfeatures", "infeatures"), ("nf", "nx")
-_GATE_OPTIONS = "swiglu_alpha", "limit", "gate_softcap"
+_MARKS = "quantization_config", "compression_config", "_is_quantized", "_weight_conversions"
+
+Step = Callable[[], None]
 
 
-def sizes_of(module: nn.Module) -> tuple[int, int] | None:
-    """N and K, if it is a linear layer of some library."""
-    found = ([getattr(module, name, None) for name in names] for names in _SIZES)
-    return next(((n, k) for n, k in found if type(n) is type(k) is int), None)
-
-
-def conversions(model: nn.Module, left: dict[str, str]) -> list[Callable[[], None]]:
+def conversions(model: nn.Module, left: dict[str, str]) -> list[Step]:
     """The steps that convert it. Nothing is changed yet. `left` is told why a layer cannot be converted."""
-    steps: list[Callable[[], None]] = []
-    for name, module in model.named_modules():
-        tensors = dict([*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)])
-        is_experts = "gate_up_proj_scale_inv" in tensors
-        if not is_experts and not (sizes_of(module) and tensors.keys() & {*layers.SIGNS}):
-            continue
+    quantised = {name: module for name, module in model.named_modules() if is_of_another_library(module)}
+    if not quantised:
+        return []
+    steps, widening = [], Widening(model)
+    quantization_at = cache(partial(_quantization_at, model))
+    for name, module in quantised.items():
+        tensors = {part: tensor.data for part, tensor in module.state_dict().items()}
         try:
-            scheme = _scheme_of(model, name)
+            scheme = _scheme_of(name, module, quantization_at)
+            if widening.is_read(module):
+                raise Unproven("another module reads its weight. Use tunedb_kernels.from_pretrained")
             with torch.no_grad():
-                steps.append((_experts if is_experts else _linear)(name, module, tensors, scheme))
+                convert = _experts if "gate_up_proj_scale_inv" in tensors else _linear
+                steps.append(convert(name, module, tensors, scheme))
         except (Unproven, UsageError) as reason:
             left[name] = str(reason)
     return steps
 
 
-def _scheme_of(model: nn.Module, name: str) -> Scheme:
+def is_of_another_library(module: nn.Module) -> bool:
+    own = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
+    return any(name in (*layers.SIGNS, "gate_up_proj_scale_inv") for name, _ in own)
+
+
+def _quantization_at(model: nn.Module, name: str) -> Quantization | None:
+    return quantization_of(getattr(model.get_submodule(name), "config", None))
+
+
+def _scheme_of(name: str, module: nn.Module, quantization_at: Callable[[str], Quantization | None]) -> LayerScheme:
     """By the outermost config around it that has one."""
     parts = name.split(".")
     for depth in range(len(parts)):
-        config = getattr(model.get_submodule(".".join(parts[:depth])), "config", None)
-        if config is not None and (found := quantization_of(config)) and found.targets:
-            return found.scheme_of(".".join(parts[depth:])) or found.targets[-1][1]
+        found = quantization_at(".".join(parts[:depth]))
+        inner = ".".join(parts[depth:]).removesuffix(".base_layer")
+        if found and (scheme := found.stored_as(inner, classes=classes_of(module))):
+            return scheme
     raise Unproven("it is quantised, and no quantization_config says how")
 
 
-def _linear(name: str, module: Any, tensors: dict[str, Tensor], scheme: Scheme) -> Callable[[], None]:
-    (n, k), bias = sizes_of(module) or (0, 0), getattr(module, "bias", None)
-    if tensors.get("weight") is not None and tensors["weight"].element_size() > 1:
+def _linear(name: str, module: Any, tensors: dict[str, Tensor], scheme: LayerScheme) -> Step:
+    sizes, bias = sizes_of(module), getattr(module, "bias", None)
+    if not sizes:
+        raise Unproven(f"a quantised {type(module).__name__} is no linear layer. Use tunedb_kernels.from_pretrained")
+    if "weight" in tensors and tensors["weight"].element_size() > 1:
         raise Unproven("its library has widened its weights. Call accelerate before the model's first call")
     # These two leave the checkpoint's tensors as they are, and cannot run them without more libraries or widening them.
     is_as_stored = type(module) is nn.Linear or type(module).__name__ == "FP8Linear"
-    for zeros in dict.fromkeys([scheme.zeros, *(get_args(Zeros) if scheme.method == "gptq" else ())]):
-        weight = layers.read(name, {part: t.data for part, t in tensors.items()}, n, k, scheme._replace(zeros=zeros))
+    readings = [scheme]
+    if scheme.method == "gptq" and not is_as_stored:  # its library may have changed the zero points' convention
+        readings = [replace(scheme, layout=layout, symmetric=None) for layout in (scheme.layout, *GPTQ_LAYOUTS)]
+    for reading in dict.fromkeys(readings):
+        weight = layers.read(name, tensors, *sizes, reading)
         if is_as_stored or _agrees(module, weight, bias):
             bias = bias if bias is None or isinstance(bias, nn.Parameter) else nn.Parameter(bias, requires_grad=False)
             return partial(become_linear, module, weight, bias)
@@ -79,32 +96,54 @@ def _agrees(module: Any, weight: QuantizedWeight, bias: Tensor | None) -> bool:
     with suppress(Exception):
         theirs = module.forward(x).float() - (0 if bias is None else bias)
         ours = F.linear(x.float(), weight.dequantize())
-        return bool((theirs - ours).norm() <= CLOSE / (1 if weight.rounds_activations else 5) * ours.norm())
+        allowed = CLOSE if weight.rounds_activations else CLOSE / 5
+        return bool(theirs.shape == ours.shape and (theirs - ours).norm() <= allowed * ours.norm())
     return False
 
 
-def _experts(name: str, module: Any, tensors: dict[str, Tensor], scheme: Scheme) -> Callable[[], None]:
+def _experts(name: str, module: Any, tensors: dict[str, Tensor], scheme: LayerScheme) -> Step:
     """The FP8 experts of `transformers`."""
-    if type(module).__name__ != "FP8Experts" or any(getattr(module, option, None) for option in _GATE_OPTIONS):
-        raise Unproven("its experts are gated in a way that moe lacks")
-    weights = []
-    for part in ("gate_up_proj", "down_proj"):
-        each = zip(tensors[part].data, tensors[f"{part}_scale_inv"].data, strict=True)
-        halves = 2 if part == "gate_up_proj" else 1
-        pairs = [pair for w, s in each for pair in zip(w.chunk(halves), s.chunk(halves), strict=True)]
-        n, k = pairs[0][0].shape
-        weights.append(
-            stacked([layers.read(name, {"weight": w, "weight_scale_inv": s}, n, k, scheme) for w, s in pairs])
-        )
-    return partial(become_experts, module, weights, activation_of(module.act_fn), len(tensors["down_proj"]))
+    parts = {"gate_up_proj": 2, "down_proj": 1}  # and how many layers each has for an expert
+    if type(module).__name__ != "FP8Experts":
+        raise Unproven(f"it is a {type(module).__name__}, whose experts tunedb does not know")
+    known = {part + ending for part in parts for ending in ("", "_scale_inv", "_activation_scale")}
+    if others := tensors.keys() - known:
+        raise layers.unknown(f"{name}.{min(others)}")
+    activation, x = activation_of(module.act_fn), at_every_scale(7, 64)
+    gate, up = x.chunk(2, -1)
+    require_alike("moe's gate", partial(module._apply_gate, x), lambda: activations.apply(gate, activation) * up)
+    groups = []
+    for part, count in parts.items():
+        weights, scales = tensors[part], tensors[f"{part}_scale_inv"]
+        n, k = weights.shape[1] // count, weights.shape[2]
+        if count > 1 and n % scheme.block_rows and scales.shape[1] % count:
+            raise Unproven("a block of its scales is for both a gate and an up layer")
+        pairs = zip(weights.flatten(0, 1).split(n), scales.flatten(0, 1).chunk(count * len(weights)), strict=True)
+        groups.append([layers.read(name, {"weight": w, "weight_scale_inv": s}, n, k, scheme) for w, s in pairs])
+    return partial(become_experts, module, stacked(*groups), activation, len(tensors["down_proj"]))
 
 
 def forget_the_library(model: nn.Module) -> None:
     """Once none of its layers is left, it must not save the model, or widen it at the first call."""
     for module in model.modules():
-        if (quantizer := getattr(module, "hf_quantizer", None)) and any(
-            isinstance(m, QuantizedLinear) for m in module.modules()
-        ):
+        quantizer = getattr(module, "hf_quantizer", None)
+        if quantizer and any(isinstance(part, QuantizedLinear | QuantizedExperts) for part in module.modules()):
             if hook := vars(module).pop("ct_decompress_hook", None):
                 hook.remove()
             quantizer.remove_quantization_config(module)
+            forget_quantization(module)
+
+
+def forget_quantization(whole: Any) -> None:
+    """Remove what `transformers` keeps of a checkpoint's format from a config, or from a model and its configs."""
+    if isinstance(whole, nn.Module):
+        holders = [*whole.modules()]
+        configs = {id(module.config): module.config for module in holders if hasattr(module, "config")}.values()
+    else:
+        holders = [whole]
+        configs = {name: getattr(whole, name, None) for name in getattr(whole, "sub_configs", ())}.values()
+    for holder in holders:
+        for mark in _MARKS:
+            getattr(holder, "__dict__", {}).pop(mark, None)
+    for config in configs:
+        forget_quantization(config)

@@ -8,9 +8,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tunedb import UsageError
+from tunedb import Quantization, UsageError
 
-from ..checkpoints.config import quantization_of
 from . import products, workload
 from .accelerate import accelerate
 from .workload import FAMILIES, STEPS, Line, Served
@@ -18,7 +17,7 @@ from .workload import FAMILIES, STEPS, Line, Served
 
 def workload_of(config: Mapping[str, Any], **serving: Any) -> list[Line]:
     listed = [*workload.workload_of(config, **serving)] if config["model_type"] in FAMILIES else []
-    if listed and not quantization_of(config):
+    if listed and not Quantization.of(config):
         return listed
     found = [*_products(config, Served(config, serving))]
     replaced = {*products.OPS, *(line["op"].removeprefix("quant_") for line in found)}
@@ -29,7 +28,7 @@ def _products(config: Mapping[str, Any], served: Served) -> Iterator[Line]:
     try:
         from .building import built
     except ModuleNotFoundError as error:
-        raise UsageError('this model must be built to be read: pip install "tunedb[models]"') from error
+        raise UsageError("this model must be built to be read: pip install transformers") from error
     accelerate(model := built(config, served.dtype, served.ranks), served.weights, warmup=False)
     head = model.get_output_embeddings() if model.can_generate() else None
     found = products.products_of(model, served.dtype)

@@ -1,10 +1,12 @@
 """`from_pretrained`. `transformers` loads all that is plain; the quantised layers are read here, one at a time."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 from tunedb import UsageError
 
+from ..checkpoints.folders import restore
 from .accelerate import accelerate
 
 _HUB = (
@@ -30,18 +32,22 @@ def from_pretrained(
     """An accelerated `transformers` model, from a plain or a quantised checkpoint.
 
     A quantised one may be GPTQ, AWQ, compressed-tensors or FP8. It needs no other library, and its weights are packed
-    as they are, without ever being widened. Its class is the one that the checkpoint names.
+    as they are, without ever being widened. Its class is the one that the checkpoint names. A checkpoint is read whole.
+    An unknown key of its quantisation config, an unknown tensor and a missing tensor are each a `UsageError`.
 
     `quantize`, `warmup` and `graphs` are those of `accelerate`. All else goes to `from_pretrained` of `transformers`.
     """
     try:
         import transformers
     except ModuleNotFoundError as error:
-        raise UsageError('from_pretrained needs transformers: pip install "tunedb[models]"') from error
+        raise UsageError("from_pretrained needs transformers: pip install transformers") from error
     from .quantizer import Loading, model_class, without_quantization
 
     if kwargs.pop("quantization_config", None) is not None:
         raise UsageError("from_pretrained takes no quantization_config. To round a plain checkpoint, give quantize=")
+    if kwargs.get("state_dict") is not None:
+        raise UsageError("from_pretrained takes no state_dict. Load that with transformers, and call accelerate")
+    restore(Path(path_or_id, kwargs.get("subfolder") or ""))
     wants_info = kwargs.pop("output_loading_info", False)
     if not isinstance(config := kwargs.pop("config", None), transformers.PreTrainedConfig):
         hub = {name: kwargs[name] for name in _HUB if name in kwargs}
@@ -53,12 +59,13 @@ def from_pretrained(
     kind = model_class(config)
     if not kind.__name__.startswith("Auto"):
         kwargs.pop("trust_remote_code", None)
+    loading = Loading(quantization, kwargs.get("key_mapping"))
     model, info = kind.from_pretrained(
-        path_or_id, config=config, quantization_config=Loading(quantization), output_loading_info=True, **kwargs
+        path_or_id, config=config, quantization_config=loading, output_loading_info=True, **kwargs
     )
-    model.hf_quantizer.finish(model)
-    if missing := sorted(info["missing_keys"]):
-        more = f" and {len(missing) - 1} more" * (len(missing) > 1)
+    if missing := sorted({*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])}):
+        more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
         raise UsageError(f"{path_or_id} lacks {missing[0]}{more}, which would be random")
+    model.hf_quantizer.finish(model)
     accelerate(model, quantize, warmup=warmup, graphs=graphs)
     return (model, info) if wants_info else model

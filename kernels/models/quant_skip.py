@@ -22,6 +22,13 @@ def spared(model: nn.Module) -> set[nn.Module]:
     for module in model.modules():
         if hasattr(module, "get_output_embeddings"):
             found.add(module.get_output_embeddings())  # type: ignore[operator]
+    return found | read_directly(model)
+
+
+def read_directly(model: nn.Module) -> set[nn.Module]:
+    """The modules whose weight is read by a module around them, which needs it to be a tensor."""
+    found: set[nn.Module] = set()
+    for module in model.modules():
         if names := _read_by(stock_class(module)):
             found.update(inner for path, inner in module.named_modules() if names & {*path.split(".")})
     return found

@@ -1,6 +1,6 @@
 """The modules that hold packed weights. They have no stock code to fall back on, so they widen their weights."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ class QuantizedLinear(nn.Linear):
     """It is an `nn.Linear` so that libraries will put an adapter on it."""
 
     weight: QuantizedWeight  # type: ignore[assignment]
+    has_added_bias = False  # one that its checkpoint has, and its architecture lacks
 
     def forward(self, input: Tensor) -> Tensor:
         return self.with_bias(input, parameters_of(self).get("bias"))
@@ -76,15 +77,41 @@ class QuantizedExperts(nn.Module):
         return quant_moe.by_unpacking(*args) if y is None else y
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        for name, roles in (("gate_up_proj", self.roles[:2]), ("down_proj", self.roles[2:])):
-            prefixes = [f"{prefix}{expert}.{role}." for expert in range(self.count) for role in roles]
-            parts = [_take(state, each, weight := getattr(self, name), len(prefixes)) for each in prefixes]
-            if any(parts):
-                if lacking := [each for each, part in zip(prefixes, parts, strict=True) if not part]:
-                    raise UsageError(f"the state lacks the expert {lacking[0][:-1]}")
-                setattr(self, name, found := stacked([*filter(None, parts)]).to(weight.device))
-                state |= found.state_dict(prefix=f"{prefix}{name}.")
+        groups = {}
+        for name, layers_of_it in self.layer_names(prefix).items():
+            like = getattr(self, name)
+            groups[name] = {layer: _take(state, f"{layer}.", like, len(layers_of_it)) for layer in layers_of_it}
+        found = {layer: weight for group in groups.values() for layer, weight in group.items()}
+        if any(found.values()):
+            if lacking := [layer for layer, weight in found.items() if not weight]:
+                raise UsageError(f"the state lacks the expert {lacking[0]}")
+            weights = stacked(*([*filter(None, group.values())] for group in groups.values()))
+            for name, weight in zip(groups, weights, strict=True):
+                setattr(self, name, weight.to(getattr(self, name).device))
+                state |= weight.state_dict(prefix=f"{prefix}{name}.")
         super()._load_from_state_dict(state, prefix, *rest)
+
+    def layer_names(self, prefix: str) -> dict[str, list[str]]:
+        return expert_layers(prefix, self.count, self.roles)
+
+
+def expert_layers(prefix: str, count: int, roles: Sequence[str]) -> dict[str, list[str]]:
+    """By each of a mixture's two weights: the layers that a checkpoint has in its place, in the order of its rows."""
+    parts = {"gate_up_proj": roles[:2], "down_proj": roles[2:]}
+    return {name: [f"{prefix}{e}.{role}" for e in range(count) for role in own] for name, own in parts.items()}
+
+
+class ScaledActivation(nn.Module):
+    """AWQ divides an activation's result by what it has multiplied the next layer's columns by."""
+
+    def __init__(self, act: nn.Module, scales: Tensor) -> None:
+        super().__init__()
+        self.act = act
+        self.scales = nn.Parameter(scales, requires_grad=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = self.act(x)
+        return y / self.scales.to(y.dtype)
 
 
 def _take(state: dict[str, Any], prefix: str, like: QuantizedWeight, parts: int = 1) -> QuantizedWeight | None:
@@ -99,7 +126,7 @@ def _take(state: dict[str, Any], prefix: str, like: QuantizedWeight, parts: int 
         return None
     tensors = {name: state.pop(prefix + name) for name in names if prefix + name in state}
     n, k = like.shape[0] // parts, like.shape[1]
-    scheme = layers.guessed_scheme(tensors, n, k)._replace(rounds_activations=like.rounds_activations)
+    scheme = layers.guessed_scheme(tensors, n, k, like.rounds_activations)
     return layers.read(prefix[:-1], tensors, n, k, scheme)
 
 
@@ -122,3 +149,20 @@ def _empty(module: nn.Module) -> None:
         held.clear()
     for name in ("forward", "weight", "bias", "quantization_scheme", "quantization_status"):
         vars(module).pop(name, None)
+
+
+def guard_adapter(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """PEFT merges by changing `base_layer.weight.data`, which here holds codes. So its wrapper gets another `merge`."""
+    is_wrapped = name == "base_layer" and child is not None and hasattr(parent, "merge")
+    if is_wrapped and any(isinstance(inner, QuantizedWeight) for inner in child.modules()):  # type: ignore[union-attr]
+        vars(parent)["merge"] = _refuse_merge
+
+
+def _refuse_merge(*_: Any, **__: Any) -> None:
+    raise UsageError(
+        "an adapter cannot be merged into a quantised layer, since rounding would lose most of it. "
+        "Keep it as an adapter, or merge it into the plain model and quantise that"
+    )
+
+
+nn.modules.module.register_module_module_registration_hook(guard_adapter)

@@ -1,40 +1,40 @@
-"""The part of `from_pretrained` that runs inside `transformers`. All uses of its loading internals are here."""
+"""The part of `from_pretrained` that runs inside `transformers`, as one of its quantizers."""
 
 import copy
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 import transformers
-from safetensors import safe_open
 from torch import Tensor, nn
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, rename_source_key
+from transformers.modeling_utils import load_state_dict
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from tunedb import UsageError
+from tunedb import Quantization, UsageError
 
 from ..checkpoints import layers
-from ..checkpoints.config import Quantization, quantization_of, refuse
+from ..checkpoints.schemes import quantization_of, refuse
 from ..quant.weights import PARTS, QuantizedWeight, stacked
-from .converting import sizes_of
+from .converting import forget_quantization
+from .inventory import Inventory, Stored
+from .key_names import EXPERTS, expert_roles
 from .modules import TunedExperts
 from .proof import Unproven
-from .quantized import ROLES, become_experts, become_linear
+from .quantized import ScaledActivation, become_experts, become_linear, expert_layers
+from .widening import Widening, classes_of, is_transposed, sizes_of
 
 METHOD = "tunedb"
 ROOM = "tunedb_room"  # a buffer as large as a layer's weights. It counts in a device map, and shows where they go
-EXPERTS = "gate_up_proj", "down_proj"
+
+Step = Callable[[torch.device], None]
 
 
 def without_quantization(config: Any) -> tuple[Any, Quantization | None]:
     found, config = quantization_of(config), copy.deepcopy(config)
-    for part in (config, config.get_text_config(decoder=True)):
-        vars(part).pop("quantization_config", None)
+    forget_quantization(config)
     return config, found
 
 
@@ -50,35 +50,14 @@ def model_class(config: Any) -> Any:
     return next(filter(None, named), likely or transformers.AutoModel)
 
 
-def expert_roles(model: Any) -> tuple[str, ...]:
-    """What this architecture's checkpoints call an expert's gate, up and down layers."""
-    converters = [c for c in get_model_conversion_mapping(model) if isinstance(c, WeightConverter)]
-    sources = [s for name in EXPERTS for c in converters if name in str(c.target_patterns) for s in c.source_patterns]
-    roles = [found[1] for source in sources if (found := re.search(r"(\w+)\\?\.weight", source))]
-    return tuple(dict.fromkeys(roles)) if len({*roles}) == len(ROLES) else ROLES
-
-
 @register_quantization_config(METHOD)
 class Loading(QuantizationConfigMixin):  # type: ignore[misc]
-    def __init__(self, quantization: Quantization | None = None) -> None:
-        self.quant_method, self.quantization = METHOD, quantization
+    def __init__(self, quantization: Quantization | None = None, key_mapping: Any = None) -> None:
+        self.quant_method, self.quantization, self.key_mapping = METHOD, quantization, key_mapping
 
-
-class Stored(NamedTuple):
-    """A quantised layer of the checkpoint: its name there, and the file of each of its tensors."""
-
-    name: str
-    files: Mapping[str, Any]
-
-    def on(self, device: torch.device) -> dict[str, Tensor]:
-        return {part: file.get_tensor(f"{self.name}.{part}").to(device, copy=True) for part, file in self.files.items()}
-
-    @property
-    def size(self) -> int:
-        slices = (file.get_slice(f"{self.name}.{part}") for part, file in self.files.items())
-        return sum(
-            torch.Size(s.get_shape()).numel() * int(re.findall(r"\d+", s.get_dtype() + "8")[0][:2]) // 8 for s in slices
-        )
+    def to_dict(self) -> dict[str, Any]:
+        """For printing the model's config."""
+        return {"quant_method": METHOD}
 
 
 @register_quantizer(METHOD)
@@ -90,129 +69,178 @@ class Loader(HfQuantizer):  # type: ignore[misc]
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Sequence[str], **_: Any) -> None:
         """Take the quantised layers' weights out of the model, so that nothing is allocated for them."""
-        self._open, self._later = ExitStack(), list[Callable[[], None]]()
         self._quantization: Quantization | None = self.quantization_config.quantization
-        files = [self._open.enter_context(safe_open(f, "pt")) for f in checkpoint_files if f.endswith(".safetensors")]
-        found: dict[str, list[Stored]] = defaultdict(list)
-        for target, stored in _targets(model, _quantised_layers(files)):
-            found[target].append(stored)
-        if self._quantization and not found:
-            raise refuse("a checkpoint that has a quantization_config, and no quantised layer in safetensors files")
-        for owner in dict.fromkeys(target.rpartition(".")[0] for target in found):
-            own = {t.rpartition(".")[2]: stored for t, stored in found.items() if t.rpartition(".")[0] == owner}
-            self._prepare(model, owner, own)
-            model._keys_to_ignore_on_load_unexpected.add(rf"(^|\.){re.escape(owner)}\.")
-        model._keys_to_ignore_on_load_unexpected.add(r"\.[kv]_scale$")  # of a quantised cache, which ours is not
+        self._later: list[Callable[[], None]] = []
+        tensors = {key: tensor for file in checkpoint_files for key, tensor in load_state_dict(file).items()}
+        inventory = Inventory(model, tensors, self.quantization_config.key_mapping)
+        if self._quantization and self._quantization.schemes and not inventory.quantised:
+            raise refuse("a checkpoint that has a quantization_config, and no quantised layer")
+        _scale_activations(model, inventory.scaled)
+        self._shapes = {key: tensor.shape for key, tensor in model.state_dict().items() if key in inventory.plain}
+        if inventory.quantised:
+            self._prepare(model, inventory)
 
     def finish(self, model: Any) -> None:
         """Read the layers, and leave the model as if it had been quantised here."""
-        with self._open, torch.no_grad():
+        for key, tensor in model.state_dict().items():  # beside a quantizer, `transformers` takes any shape
+            if tensor.shape != self._shapes.get(key, tensor.shape):
+                raise UsageError(f"{key} is {[*tensor.shape]}, where the model has {[*self._shapes[key]]}")
+        with torch.no_grad():
             for step in self._later:
                 step()
+        self._later.clear()  # which closes the files
         self.remove_quantization_config(model)
-        for part in (*model.modules(), *(getattr(module, "config", None) for module in model.modules())):
-            for name in ("quantization_config", "_is_quantized") if part is not None else ():
-                vars(part).pop(name, None)
+        forget_quantization(model)
 
-    def _prepare(self, model: Any, name: str, stored: Mapping[str, list[Stored]]) -> None:
-        module = model.get_submodule(name)
-        if stored.keys() == {*EXPERTS}:
-            step = self._experts(name, module, stored, expert_roles(model))
-        elif stored.keys() == {"weight"} and module.weight.ndim == 2:
-            step = self._layer(name, module, stored["weight"][0])
-        else:
-            raise refuse(f"{name}, a {type(module).__name__} whose {' and '.join(stored)} is quantised")
-        for parameter in stored:
+    def _prepare(self, model: Any, inventory: Inventory) -> None:
+        by_module: dict[str, dict[str, list[Stored]]] = defaultdict(dict)
+        for key, stored in inventory.quantised.items():
+            name, _, parameter = key.rpartition(".")
+            by_module[name][parameter] = stored
+        ties = _take_ties(model, inventory)
+        widening, roles, shared = Widening(model), expert_roles(model), {*ties.values()}
+        for name, own in by_module.items():
+            module = model.get_submodule(name)
+            size = sum(t.nbytes for each in own.values() for layer in each for t in layer.tensors.values())
+            if own.keys() == {*EXPERTS}:
+                step = self._experts(name, module, [layer for part in EXPERTS for layer in own[part]], roles)
+            elif own.keys() != {"weight"} or module.weight.ndim != 2 or len(own["weight"]) > 1:
+                raise refuse(f"{name}, a {type(module).__name__} whose {' and '.join(own)} is quantised")
+            elif f"{name}.weight" in shared or widening.reason(module):
+                step, size = self._widened(name, module, own["weight"][0]), module.weight.nbytes
+            else:
+                step = self._packed(name, module, own["weight"][0])
+            self._postpone(name, module, own, size, step)
+        for key, source in ties.items():
+            name, _, parameter = key.rpartition(".")
+            self._postpone(name, model.get_submodule(name), [parameter], 0, _tying(model, key, source))
+        # All is accounted for, so `transformers` need not list what it does not load.
+        declared, model._keys_to_ignore_on_load_unexpected = model._keys_to_ignore_on_load_unexpected, {""}
+        self._later.append(lambda: setattr(model, "_keys_to_ignore_on_load_unexpected", declared))
+
+    def _postpone(self, name: str, module: Any, parameters: Iterable[str], size: int, step: Step) -> None:
+        """Meanwhile each parameter is a tensor with no data, for the sake of code that initialises the model."""
+        for parameter in parameters:
+            placeholder = getattr(module, parameter).detach()
             delattr(module, parameter)
-        size = sum(layer.size for each in stored.values() for layer in each)
+            setattr(module, parameter, placeholder)
         module.register_buffer(ROOM, torch.empty(size, dtype=torch.uint8, device="meta"), persistent=False)
-        module._is_hf_initialized = True
 
         def read() -> None:
             device = getattr(module, ROOM).device
             if device.type == "meta":
                 raise UsageError(f"{name} is quantised, and so cannot be offloaded. Give a device_map of GPUs, or none")
-            delattr(module, ROOM)
+            for attribute in (ROOM, *parameters):
+                delattr(module, attribute)
             step(device)
 
         self._later.append(read)
 
-    def _layer(self, name: str, module: Any, stored: Stored) -> Callable[[torch.device], None]:
-        sizes, (n, k), dtype = sizes_of(module), module.weight.shape, module.weight.dtype
+    def _packed(self, name: str, module: Any, stored: Stored) -> Step:
+        (n, k), dtype = sizes_of(module) or (0, 0), module.weight.dtype
 
         def read(device: torch.device) -> None:
-            weight = self._read(name, stored, tensors := stored.on(device), *(sizes or (n, k)))
-            if not sizes:  # a router or an embedding, whose own code reads its weight
-                module.weight = nn.Parameter(weight.dequantize(dtype))
-                return
-            bias = getattr(module, "bias", None)
-            if bias is None and "bias" in tensors and tensors["bias"].any():  # AutoGPTQ gives every layer one
-                bias = nn.Parameter(tensors["bias"].to(dtype))
+            weight, bias = self._read(name, module, stored, device, n, k), module.bias
+            if bias is None and _has_bias(stored):
+                if stored.tensors["bias"].shape != (n,):
+                    raise layers.unknown(f"{stored.name}.bias")
+                bias = nn.Parameter(stored.tensors["bias"].to(device, dtype, copy=True))
+                module.has_added_bias = True
             become_linear(module, weight, bias)
 
         return read
 
-    def _experts(
-        self, name: str, module: Any, stored: Mapping[str, list[Stored]], roles: tuple[str, ...]
-    ) -> Callable[[torch.device], None]:
+    def _widened(self, name: str, module: Any, stored: Stored) -> Step:
+        """A router, an embedding, or another layer that is more than a product."""
+        like = module.weight.t() if is_transposed(module) else module.weight
+        if getattr(module, "bias", None) is None and _has_bias(stored):
+            raise layers.unknown(f"{stored.name}.bias")
+
+        def read(device: torch.device) -> None:
+            weight = self._read(name, module, stored, device, *like.shape).dequantize(like.dtype)
+            module.weight = nn.Parameter(weight.t().contiguous() if is_transposed(module) else weight)
+
+        return read
+
+    def _experts(self, name: str, module: Any, stored: Sequence[Stored], roles: tuple[str, ...]) -> Step:
         try:
             activation = TunedExperts.probe(module)
         except Unproven as reason:
             raise refuse(f"the quantised experts of {name}: {reason}") from None
         count, k, n = module.down_proj.shape
-        if [len(stored[part]) for part in EXPERTS] != [2 * count, count]:
-            raise UsageError(f"the checkpoint lacks some of the {count} experts of {name}, or has them unquantised")
-
-        def place(layer: Stored) -> tuple[int, int]:
-            *_, expert, role = layer.name.split(".")
-            return int(expert), roles.index(role)
+        firsts, seconds = expert_layers(f"{name}.", count, roles).values()
+        found = {".".join([name, *layer.name.split(".")[-2:]]): layer for layer in stored}
+        if lacking := [layer for layer in firsts + seconds if layer not in found]:
+            raise UsageError(f"the checkpoint lacks {lacking[0]}, of {count} experts")
+        if extra := sorted(found.keys() - {*firsts, *seconds}):
+            raise UsageError(f"the checkpoint has {extra[0]}, and the model has only {count} experts")
+        if biased := [layer.name for layer in stored if _has_bias(layer)]:
+            raise layers.unknown(f"{biased[0]}.bias")
 
         def read(device: torch.device) -> None:
-            weights = [
-                stacked(
-                    [self._read(name, layer, layer.on(device), *sizes) for layer in sorted(stored[part], key=place)]
-                )
-                for part, sizes in zip(EXPERTS, ((n, k), (k, n)), strict=True)
-            ]
-            become_experts(module, weights, activation, count)
+            gate_up = [self._read(layer, module, found[layer], device, n, k) for layer in firsts]
+            down = [self._read(layer, module, found[layer], device, k, n) for layer in seconds]
+            try:
+                become_experts(module, stacked(gate_up, down), activation, count)
+            except UsageError as error:
+                raise UsageError(f"{name}: {error}") from error
             module.roles = roles
 
         return read
 
-    def _read(self, name: str, stored: Stored, tensors: Mapping[str, Tensor], n: int, k: int) -> QuantizedWeight:
-        if "weight.header" in tensors:  # as version 0.1 saved a model
-            if (weight := QuantizedWeight.from_state_dict(tensors, "weight.")).shape != (n, k):
-                raise UsageError(f"{stored.name} is {[*weight.shape]}, where the model has {[n, k]}")
-            return weight
-        if not (quantization := self._quantization) or not quantization.targets:
+    def _read(self, name: str, module: Any, stored: Stored, device: torch.device, n: int, k: int) -> QuantizedWeight:
+        if "weight.header" in stored.tensors:
+            return _in_our_layout(stored.name, stored.on(device), n, k)
+        if not self._quantization:
             raise UsageError(f"{stored.name} is quantised, but config.json has no quantization_config that says how")
-        scheme = quantization.scheme_of(stored.name) or quantization.scheme_of(name) or quantization.targets[-1][1]
-        return layers.read(stored.name, tensors, n, k, scheme)
+        scheme = self._quantization.stored_as(stored.name, name, classes=classes_of(module))
+        if not scheme:
+            raise UsageError(f"{stored.name} is quantised, but no group of the quantization_config has it as a target")
+        if is_transposed(module) and scheme.method == "fp8":
+            raise refuse(f"{stored.name}, a Conv1D in FP8, since its rows cannot be told from its columns")
+        return layers.read(stored.name, stored.on(device), n, k, scheme)
 
 
-def _quantised_layers(files: Sequence[Any]) -> list[Stored]:
-    by_layer: dict[str, dict[str, Any]] = defaultdict(dict)
-    for file, key in ((each, key) for each in files for key in each.keys()):  # noqa: SIM118 (it is no dict)
-        name, part = re.fullmatch(rf"(.*?)\.?((?:weight\.(?:{'|'.join(PARTS)}))|[^.]*)", key).groups()  # type: ignore[union-attr]
-        by_layer[name][part] = file
-    found = [Stored(name, parts) for name, parts in by_layer.items() if {*layers.SIGNS, "weight.header"} & parts.keys()]
-    for name in by_layer.keys() - {stored.name for stored in found}:
-        for part, file in by_layer[name].items():  # `transformers` would cast these, and drop their scales
-            if (dtype := file.get_slice(key := f"{name}.{part}".lstrip(".")).get_dtype()).startswith(
-                ("F8", "F4", "I8")
-            ):
-                raise refuse(f"{key}, which is in {dtype} and has no scale of its own that tunedb knows")
-    return found
+def _in_our_layout(name: str, tensors: Mapping[str, Tensor], n: int, k: int) -> QuantizedWeight:
+    """As a `state_dict` has it, and as version 0.1 saved a model."""
+    if others := tensors.keys() - {"bias", *(f"weight.{part}" for part in PARTS)}:
+        raise layers.unknown(f"{name}.{min(others)}")
+    weight = QuantizedWeight.from_state_dict({f"{name}.{part}": t for part, t in tensors.items()}, f"{name}.weight.")
+    if weight.shape != (n, k):
+        raise UsageError(f"{name} is {[*weight.shape]}, where the model has {[n, k]}")
+    return weight
 
 
-def _targets(model: Any, stored: Sequence[Stored]) -> Iterator[tuple[str, Stored]]:
-    """The parameter that each would have been loaded into. Those of a part that the model lacks are left out."""
-    transforms, state = get_model_conversion_mapping(model), model.state_dict()
-    converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
-    renamings = [transform for transform in transforms if not isinstance(transform, WeightConverter)]
-    for layer in stored:
-        key, by = rename_source_key(f"{layer.name}.weight", renamings, converters, model.base_model_prefix, state)
-        if by and not key.endswith(EXPERTS):
-            raise refuse(f"{layer.name}, which is quantised, and which this architecture rearranges as it is loaded")
-        if key in state or (key := f"{layer.name}.weight") in state:
-            yield key, layer
+def _has_bias(stored: Stored) -> bool:
+    """AutoGPTQ gives every layer one, of zeros if it had none."""
+    return "bias" in stored.tensors and bool(stored.tensors["bias"].any())
+
+
+def _scale_activations(model: Any, scaled: Mapping[str, int]) -> None:
+    """In every layer if in one, so that scales that the checkpoint lacks are missed."""
+    sizes = {re.sub(r"\.\d+\.", ".*.", name): size for name, size in scaled.items()}
+    for name, module in [*model.named_modules()]:
+        if size := scaled.get(name) or sizes.get(re.sub(r"\.\d+\.", ".*.", name)):
+            model.set_submodule(name, ScaledActivation(module, torch.empty(size, device="meta")))
+
+
+def _take_ties(model: Any, inventory: Inventory) -> dict[str, str]:
+    """Leave `transformers` only the ties between plain weights. Gives each absent weight, and its quantised twin."""
+    ties = {}
+    for key, source in [*model.all_tied_weights_keys.items()]:
+        if key in inventory.quantised or source in inventory.quantised:
+            del model.all_tied_weights_keys[key]
+            for one, other in ((key, source), (source, key)):
+                if one not in inventory.quantised and one not in inventory.plain:
+                    ties[one] = other
+    return ties
+
+
+def _tying(model: Any, key: str, source: str) -> Step:
+    name, _, parameter = key.rpartition(".")
+
+    def tie(_: torch.device) -> None:
+        setattr(model.get_submodule(name), parameter, model.get_parameter(source))
+        model.all_tied_weights_keys[key] = source
+
+    return tie

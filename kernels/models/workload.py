@@ -9,6 +9,14 @@ from ..attention.attention import op as attention
 from ..quant.packing import BLOCK
 
 FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
+# What `transformers` takes for a size that a config omits, where that does not follow from the others.
+_DEFAULTS = {
+    "mistral": {"num_key_value_heads": 8},
+    "mixtral": {"num_key_value_heads": 8},
+    "qwen2": {"num_key_value_heads": 32},
+    "qwen3": {"num_key_value_heads": 32, "head_dim": 128},
+    "qwen3_moe": {"num_key_value_heads": 4},
+}
 ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh", "relu": "relu"}
 MAX_BATCH, MAX_CONTEXT = 8, 4096  # by default
 STEPS = 256  # of decoding for each prompt, which is how their counts are weighed
@@ -73,7 +81,7 @@ class Served:
 
 class _Model(Served):
     def __init__(self, config: Mapping[str, Any], serving: Mapping[str, Any]) -> None:
-        super().__init__(config, serving)
+        super().__init__({**_DEFAULTS.get(config["model_type"], {}), **config}, serving)
         self._hidden, self._layers = self._size("hidden_size"), self._size("num_hidden_layers")
         if (activation := ACTIVATIONS.get(str(name := config.get("hidden_act", "silu")))) is None:
             raise UsageError(f"the model's hidden_act is {name!r}, and not one of {', '.join(ACTIVATIONS)}. {RECORD}")
@@ -88,7 +96,7 @@ class _Model(Served):
 
     def _attention(self) -> Iterator[Line]:
         qwen3, all_heads = self._family.startswith("qwen3"), self._size("num_attention_heads")
-        size = self._size("head_dim", 128 if self._family == "qwen3" else self._hidden // all_heads)
+        size = self._size("head_dim", self._hidden // all_heads)
         heads, kv_heads = self._share("num_attention_heads"), self._size("num_key_value_heads", all_heads)
         kv_heads = 1 if self.ranks % kv_heads == 0 else self._share("num_key_value_heads", all_heads)
         bias = bool(self._config.get("attention_bias")) and (qwen3 or self._family == "llama")

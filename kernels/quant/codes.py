@@ -37,18 +37,22 @@ def rows_at_once(k: int) -> int:
     return TILE_N * max(1, CHUNK // (TILE_N * k))
 
 
-def pack(given: Codes) -> Packed:
+def pack(given: Codes, size: int | None = None) -> Packed:
+    """With `size`, in groups of so many values, which must divide the given ones. By default in the largest."""
     codes, scheme, (n, k) = given.codes, given.scheme, _checked(given)
     group = min(given.group_size or k, k)
     scales, order = given.scales.to(codes.device, torch.float32), _order(given.g_idx, group, codes)
     if scheme == "fp8" and given.group_size == BLOCK and scales.shape == (cdiv(n, BLOCK), cdiv(k, BLOCK)) != (n, 1):
-        return Packed(Form("fp8", BLOCK, True), codes if order is None else codes[:, order], scales, None, order)
+        if size is None:
+            return Packed(Form("fp8", BLOCK, True), codes if order is None else codes[:, order], scales, None, order)
+        scales = scales.repeat_interleave(BLOCK, 0)[:n]
     zeros = torch.as_tensor(given.zeros, device=codes.device)
     scales, zeros = (_by_group(name, x, n, cdiv(k, group)) for name, x in (("scales", scales), ("zeros", zeros)))
-    size = next((size for size in GROUP_SIZES[::-1] if group % size == 0 or group == k), 0)
+    is_by_row = size is None and group == k and scheme != "int4"
+    size = size or next((size for size in GROUP_SIZES[::-1] if group % size == 0 or group == k), 0)
     if not size:
         raise UsageError(f"a group_size must be a multiple of 32, or the whole row; got {group}")
-    form = Form(scheme, None if group == k and scheme != "int4" else size)
+    form = Form(scheme, None if is_by_row else size)
     if form.group_size:  # the layout's own groups, to the end of its last tile
         places = (torch.arange(0, cdiv(k, TILE_K) * TILE_K, size, device=codes.device).clamp_max(k - 1) // group).long()
         scales, zeros = scales[:, places], zeros[:, places].int()

@@ -1,6 +1,6 @@
 """`quantize`, and the module that holds its result."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -154,20 +154,45 @@ def blank(form: Form, n: int, k: int, rounds_activations: bool = False) -> Quant
     return QuantizedWeight(_Header(form, n, k, rounds_activations and form.takes_8_bit_x), *tensors)
 
 
-def stacked(weights: Sequence[QuantizedWeight]) -> QuantizedWeight:
-    """Their rows, one weight after another. They must be alike, and have no activation order."""
+def common_form(layers: Iterable[tuple[Form, int]]) -> Form:
+    """The one that holds all of a mixture's layers exactly, as `quant_moe` needs. Each is a form and its rows."""
+    forms, rows = zip(*layers, strict=True)
+    schemes = {form.scheme for form in forms}
+    if {"int8", "fp8"} <= schemes:
+        raise UsageError("tunedb cannot run a mixture that has experts' layers in both int8 and fp8")
+    is_straddled = forms[0].in_blocks and any(n % packing.BLOCK for n in rows)
+    if len({*forms}) == 1 and not is_straddled:
+        return forms[0]  # type: ignore[no-any-return]
+    scheme = min(schemes - {"int4"}, default="int4")  # either 8-bit type holds int4's codes less their zero points
+    return Form(scheme, min(form.group_size for form in forms if form.group_size))
+
+
+def stacked(*groups: Sequence[QuantizedWeight]) -> list[QuantizedWeight]:
+    """For each group, whose weights have one shape: their rows, one weight after another. All get one form."""
+    weights = [weight for group in groups for weight in group]
+    if any(weight.order is not None for weight in weights):
+        raise UsageError("tunedb cannot run experts that have activation order")
+    form = common_form((weight.form, weight.shape[0]) for weight in weights)
+    return [_joined([_in_form(weight, form) for weight in group]) for group in groups]
+
+
+def _in_form(weight: QuantizedWeight, form: Form) -> QuantizedWeight:
+    if weight.form == form:
+        return weight
+    given, k = codes_of(weight), weight.shape[1]
+    if given.scheme != form.scheme:
+        zeros = torch.as_tensor(given.zeros).repeat_interleave(given.group_size or k, 1)[:, :k]
+        given = Codes((given.codes - zeros).to(SCHEMES[form.scheme]), given.scales, form.scheme, given.group_size)
+    return QuantizedWeight._of(coding.pack(given, form.group_size), k, rounds_activations=False)
+
+
+def _joined(weights: Sequence[QuantizedWeight]) -> QuantizedWeight:
     (n, k), form = weights[0].shape, weights[0].form
-    if any((w.shape, w.form, w.order) != ((n, k), form, None) for w in weights):
-        raise UsageError("a layer's experts must be quantised alike, and without activation order")
-    rounds = weights[0].rounds_activations
-    tile = packing.BLOCK if form.in_blocks else packing.TILE_N if form.scheme == "int4" else 1
-    if n % tile:  # one would straddle two weights
-        parts = [*map(codes_of, weights)]
-        each = [p.scales.repeat_interleave(packing.BLOCK, 0)[:n] if form.in_blocks else p.scales for p in parts]
-        zeros = torch.cat([p.zeros for p in parts]) if form.scheme == "int4" else 0  # type: ignore[misc]
-        return QuantizedWeight.from_codes(
-            torch.cat([p.codes for p in parts]), torch.cat(each), *form[:2], zeros=zeros, round_activations=rounds
-        )
+    rounds = all(weight.rounds_activations for weight in weights)
+    if form.scheme == "int4" and n % packing.TILE_N:  # a tile would straddle two weights
+        codes, scales, _, _, zeros, _ = zip(*map(codes_of, weights), strict=True)
+        whole = Codes(torch.cat(codes), torch.cat(scales), "int4", form.group_size, torch.cat(zeros))
+        return QuantizedWeight._of(coding.pack(whole, form.group_size), k, rounds)
     packed, axis = [*map(_packed, weights)], 0 if form.in_blocks else -1
     scales, bits = torch.cat([p.scales for p in packed], axis), None
     if form.scheme == "int4":

@@ -12,7 +12,7 @@ from ..core.errors import TunedbError, UsageError
 from ..core.shapes import dtype_of
 from . import workload
 
-MAX_BYTES = 1 << 20
+MAX_BYTES = 256 << 20  # a list of the layers that are not quantised can take several MiB
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def read_config(model: settings.PathLike) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             if len(data := file.read(MAX_BYTES + 1)) > MAX_BYTES:
-                raise ValueError("it is over 1 MiB")
+                raise ValueError(f"it is over {MAX_BYTES >> 20} MiB")
         if not isinstance(config := json.loads(data), dict):
             raise ValueError("it is not a JSON object")
     except OSError as error:
@@ -62,7 +62,7 @@ def _download(name: str) -> Path:
         from huggingface_hub import hf_hub_download
     except ModuleNotFoundError as error:
         raise UsageError(
-            f'{name} is no file here. To look for it on Hugging Face: pip install "tunedb[models]"'
+            f"{name} is no file here. To look for it on Hugging Face: pip install huggingface_hub"
         ) from error
     try:
         return Path(hf_hub_download(name, "config.json"))
