@@ -118,6 +118,12 @@ def test_a_file_that_a_config_names_counts(tmp_path):
     assert files_that_count(root, [{"file": "csrc/deep/a.cpp"}]) == DEEP
 
 
+def test_an_edit_to_the_text_of_a_kernel_that_is_compiled_at_import_is_seen(tmp_path):
+    setup = 'TEXT = "__global__ void k() {{ {} }}"\nKERNEL = functools.reduce(lambda a, b: [a, b], [TEXT, "k"])'
+    one, same, other = (package(tmp_path, "plan.call(KERNEL, x)", setup.format(body)) for body in ("a;", "a;", "b;"))
+    assert fingerprint(one) == fingerprint(same) != fingerprint(other)
+
+
 def test_rows_from_before_files_counted_are_still_current(tmp_path):
     with imported(package(tmp_path, 'open(os.path.join(HERE, "k.cu"))')) as build:
         source = BackendSource(build)

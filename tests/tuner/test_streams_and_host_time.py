@@ -53,7 +53,7 @@ def test_a_dear_leader_does_not_hand_its_win_to_a_slower_default(db):
     assert winner(db) == tiled(32)
 
 
-def finalists_of_a_kernel(device_us, host_us):
+def finalists(device_us, host_us, default=None, brief=False, admitted=None):
     """Those that may win. Each of `host_us` is what one candidate's launch takes at first, and then."""
 
     class Scripted:
@@ -61,22 +61,33 @@ def finalists_of_a_kernel(device_us, host_us):
 
         def attempt(self, method, candidate, *_):
             if method is Worker.admit:
+                if admitted is not None:
+                    admitted.append(candidate)
                 return Outcome(launch_us=host_us[candidate][0])
             return host_us[candidate][1] if method is Worker.launch_us else [device_us[candidate]] * 2
 
     screened = {c: Measurement(c, "", new_run(), "screen", us) for c, us in device_us.items()}
-    outcomes, lucky = rounds.final(Scripted(), None, rounds.Entry(screened, None, [], [*device_us]), False)
+    outcomes, lucky = rounds.final(Scripted(), None, rounds.Entry(screened, default, [], [*device_us]), brief)
     return {c: outcome.launch_us for c, outcome in outcomes.items() if c not in lucky}
 
 
 def test_the_first_of_a_kernels_tied_configs_does_not_push_out_one_that_is_cheaper_to_launch():
     dear, cheap = tiled(16), tiled(32)
-    assert finalists_of_a_kernel({dear: 1.70, cheap: 1.69}, {dear: (24, 24), cheap: (6.5, 6.5)})[cheap] == 6.5
+    assert finalists({dear: 1.70, cheap: 1.69}, {dear: (24, 24), cheap: (6.5, 6.5)})[cheap] == 6.5
+
+
+@pytest.mark.parametrize(("leaders_host_us", "entrants"), [(24, 3), (7, 2)])
+def test_a_brief_final_takes_in_the_runners_up_only_if_the_leader_is_dear_to_launch(leaders_host_us, entrants):
+    leader, second = tiled(16), tiled(32)
+    host_us = {VENDOR: (8, 8), second: (6.5, 6.5), leader: (leaders_host_us,) * 2}
+    admitted = []
+    finalists({VENDOR: 2.5, leader: 1.69, second: 1.71}, host_us, VENDOR, True, admitted)
+    assert len(admitted) == entrants
 
 
 def test_one_slow_moment_of_the_host_decides_nothing():
     first, second = tiled(16), tiled(32)
-    assert finalists_of_a_kernel({first: 1.69, second: 1.71}, {first: (24, 7), second: (7, 24)}) == {
+    assert finalists({first: 1.69, second: 1.71}, {first: (24, 7), second: (7, 24)}) == {
         first: 7,
         second: 7,
     }

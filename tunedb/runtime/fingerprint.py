@@ -19,9 +19,9 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from . import triton_adapter
-from .source_files import folders_around, is_library, named_files
+from .source_files import folders_around, is_library, reached_from
 
-_DIGITS, _LITERAL_DIGITS = 20, 16  # so a stored one shows its kind
+_FILES_DIGITS, _DIGITS, _LITERAL_DIGITS = 24, 20, 16  # so a stored one shows its kind
 _CONSTANTS = (bool, int, float, str, bytes, type(None))
 _LARGE_BYTES = 256 << 20  # of a larger file, only the size counts
 
@@ -40,7 +40,7 @@ class Source:
     def matches(self, stored: str) -> bool:
         if len(stored) == _LITERAL_DIGITS:
             return stored == self._literal
-        return stored == self._of_the_code or stored == self.fingerprint  # the first is the quicker to find
+        return stored == (self._of_the_code if len(stored) == _DIGITS else self.fingerprint)
 
     def mentions(self, name: str) -> bool:
         return repr(name) in self._text
@@ -51,12 +51,12 @@ class Source:
 
     @cached_property
     def _of_the_code(self) -> str:
-        return _hash(self._text)
+        return _hash(self._text, _DIGITS)
 
     @cached_property
     def _literal(self) -> str:
         text = "\n".join(_describe(self._function, set(), True, root=True))
-        return _hash(text)[:_LITERAL_DIGITS]
+        return _hash(text, _LITERAL_DIGITS)
 
 
 class BackendSource(Source):
@@ -69,12 +69,14 @@ class BackendSource(Source):
     @cached_property
     def fingerprint(self) -> str:
         text = _without_places(self._text, [value for value in self._reached if isinstance(value, FunctionType)])
-        files = named_files([self._function, self._configs, *self._reached])
-        return _hash("\n".join([text, *sorted(map(_content, files))]))
+        files, programs = reached_from([self._function, self._configs, *self._reached])
+        unseen = [program for program in programs if repr(program) not in self._text]
+        text = "\n".join([text, *sorted(map(_content, files)), *sorted(unseen)])
+        return self._of_the_code if text == self._text else _hash(text, _FILES_DIGITS)
 
 
-def _hash(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:_DIGITS]
+def _hash(text: str, digits: int) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:digits]
 
 
 def _content(file: Path) -> str:

@@ -28,7 +28,7 @@ class Layouts:
     ) -> None:
         self._inputs, self._reference, self._fake, self._written = inputs, reference, fake, written
         self._contiguous: set[Traits] = set()  # for which `inputs` need not be asked again
-        self._examples = lru_cache(maxsize=1024)(self._examples_of)
+        self._examples = lru_cache(maxsize=16)(self._examples_of)
 
     def adapted(self, build: Build, problem: Problem, args: Sequence[Any]) -> Build:
         """`build`, if the arguments are laid out as it knows them. Otherwise that on copies, or the reference.

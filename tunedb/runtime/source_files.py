@@ -16,17 +16,23 @@ from glob import glob
 from importlib.util import resolve_name
 from pathlib import Path, PurePath
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 # Their versions are part of the target instead.
 _LIBRARIES = {"torch", "triton", "numpy", "tunedb", *sys.stdlib_module_names}
 
 _SOURCE = re.compile(r"\.(cuh?|cc?|[ch]pp|[ch]xx|hh?|in[lc]|hip|cl|ptx|ll|mlir|ttg?ir|llir)\Z")
+_PROGRAM = re.compile(r"__global__|__device__|__kernel|#\s*include|\.entry|;\s*}")
 _INCLUDE = re.compile(rb'^\s*#\s*include\s*["<]([^">\n]+)', re.MULTILINE)
 # Code that has one of these words may write the files that it names, so only the sources among those count.
 _WRITING_CALLS = {"write", "write_text", "write_bytes", "writelines", "dump", "save", "touch", "unlink", "FileHandler"}
 _WRITING_WORDS = re.compile(r"\A[wax][bt+]{0,2}\Z|(\A|\s)-o(\s|\Z)")
 _SUBFOLDER_DEPTH = 4
+
+
+class Reached(NamedTuple):
+    files: set[Path]
+    programs: set[str]  # strings of C++ or PTX
 
 
 def is_library(module: str | None) -> bool:
@@ -43,8 +49,8 @@ def folders_around(scope: Mapping[str, Any]) -> list[Path]:
     return [*dict.fromkeys(folders)]
 
 
-def named_files(values: Iterable[Any]) -> set[Path]:
-    """Those that these functions, strings, paths and containers name, and that exist."""
+def reached_from(values: Iterable[Any]) -> Reached:
+    """What these functions, strings, paths and containers name."""
     mentions = _Mentions(values)
     places = [_with_subfolders(folder, mentions.names) for folder in mentions.folders]
     files: set[Path] = set()
@@ -55,7 +61,7 @@ def named_files(values: Iterable[Any]) -> set[Path]:
         for word in words:
             files.update(_nearest(word, places))
     code = {Path(scope["__file__"]).resolve() for scope in mentions.scopes.values() if scope.get("__file__")}
-    return _with_headers(files - code, places)
+    return Reached(_with_headers(files - code, places), set(filter(_PROGRAM.search, mentions.names)))
 
 
 class _Mentions:

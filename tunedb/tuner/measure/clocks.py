@@ -4,6 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property
+from math import inf
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +19,7 @@ MAX_LAUNCHES = 128  # in one sample
 IDLE_BYTES = 4 << 30  # that may stay reserved between problems
 CYCLES_PER_US = 2000
 HOLD_US, MAX_HOLD_US = 50, 20_000  # for each queued launch at first, and in all at most
-BURST = 16  # launches, to look for work on other streams
+BURSTS, BURST_US, BURST_LAUNCHES = 6, 500, 16  # to look for work on other streams: how many, and each one's most
 BURST_MARGIN, BURST_LATENCY_US = 1.25, 100  # what a burst with no such work may take, beyond the times of its parts
 
 
@@ -91,18 +92,30 @@ class StreamClock(Clock):
         return quickest
 
     def on_every_stream(self, sampler: Sampler, run: Bound, launches: int) -> Sampler:
-        """The events miss work if each burst outlasts its host time and its device time together."""
-        launches = min(launches, BURST)
-
         def by_the_wall_clock(count: int) -> list[float]:
             return [self._burst(run, launches).finished_us / launches for _ in range(count)]
 
-        allowed_us = BURST_MARGIN * launches * min(sampler(1)) + BURST_LATENCY_US
-        for _ in range(5):  # one slow burst may be chance
+        return by_the_wall_clock if self._misses_work(run, min(sampler(1))) else sampler
+
+    def _misses_work(self, run: Bound, seen_us: float) -> bool:
+        """Whether the GPU stays busy after the host's last launch for longer than the events account for.
+
+        Another process may keep the GPU busy too. So each burst must also outlast a spin that is known to be that long.
+        """
+        launches = max(1, min(self.most_launches, BURST_LAUNCHES, int(BURST_US / max(seen_us, 1))))
+        expected_us = launches * seen_us
+
+        def spin(*_: Any) -> None:
+            torch_adapter.spin(int(expected_us * CYCLES_PER_US))
+
+        shortest_us, allowed_us = inf, expected_us
+        for _ in range(BURSTS):
             burst = self._burst(run, launches)
-            if burst.finished_us - burst.queued_us <= allowed_us:
-                return sampler
-        return by_the_wall_clock
+            shortest_us = min(shortest_us, burst.finished_us - burst.queued_us)
+            if shortest_us <= BURST_MARGIN * allowed_us + BURST_LATENCY_US:
+                return False
+            allowed_us = max(allowed_us, self._burst(spin, 1).finished_us)
+        return True
 
     def _burst(self, run: Bound, launches: int) -> _Burst:
         self._restore(launches)

@@ -7,7 +7,7 @@ from statistics import quantiles
 from typing import NamedTuple
 
 from ...core.records import Candidate, Measurement
-from ...lookup.ranking import affordable, fastest_first, time_of, within_noise
+from ...lookup.ranking import CHEAPER_LAUNCH, affordable, fastest_first, time_of, within_noise
 from .case import Consensus
 from .outcome import Outcome
 from .worker import Client, Worker
@@ -42,7 +42,7 @@ def final(
 
     One that fails gives its place to the next best. If it took the worker with it, the others start again. A `brief`
     final has only the leader, the stored winner and the default. The default, which would serve untuned anyway, is
-    then checked just once.
+    then checked just once. It becomes a full one if an eager caller would be better off with the default.
     """
     screened, default, stored, order = entry
     rejected: dict[Candidate, Outcome] = {}
@@ -53,6 +53,8 @@ def final(
             stressed = not (brief and candidate == default)
             outcome = client.attempt(Worker.admit, candidate, consensus, time_of(screened[candidate]), stressed)
             (rejected if outcome.failure else admitted)[candidate] = outcome
+        elif brief and _is_dear_to_launch(admitted, screened, default):
+            brief = False
         else:
             timed, failure = _race(client, {c: admitted[c] for c in finalists}, default, preferred, brief, rounds)
             if not failure:
@@ -71,6 +73,16 @@ def _finalists(
     best_of_backend = {m.candidate.backend: m.candidate for m in reversed(ranked)}
     entrants = [*stored[:1], *leaders[:1]] if brief else [*stored[:FINALISTS], *leaders, *best_of_backend.values()]
     return [c for c in dict.fromkeys([default, *entrants]) if c is not None and c in screened]
+
+
+def _is_dear_to_launch(
+    admitted: Mapping[Candidate, Outcome], screened: Mapping[Candidate, Measurement], default: Candidate | None
+) -> bool:
+    """Whether one's launch takes longer than a whole call of the default."""
+    if default is None or default not in admitted:
+        return False
+    whole_call = max(time_of(screened[default]), admitted[default].launch_us or 0)
+    return any((outcome.launch_us or 0) > CHEAPER_LAUNCH * whole_call for outcome in admitted.values())
 
 
 def _race(
