@@ -104,6 +104,26 @@ def test_no_command_turns_a_database_into_text_unless_forced(tmp_path, db, comma
     assert other.read_bytes()[:1] in b"{<"
 
 
+@pytest.mark.parametrize(
+    ("command", "text"),
+    [
+        ("export", "print('my script')\n"),
+        ("report", "<!doctype html><title>My site</title>"),
+        ("import", '# by hand\n{"op": "linear", "shape": {"M": 1}, "count": 1}\n'),
+        ("record", '{"op": "linear", "shape": {"M": "1..64"}, "count": 1}\n'),
+    ],
+)
+def test_text_that_someone_typed_is_kept_beside_what_replaces_it(tmp_path, db, command, text):
+    (folder := tmp_path / "out").mkdir()
+    (out := folder / "file").write_text(text)
+    out.chmod(0o600)
+    assert "is kept in file.~1~" in cli(*commands(out, db)[command]).stderr
+    cli(*commands(out, db)[command])
+    [copy] = {*folder.iterdir()} - {out}
+    assert (copy.read_text(), copy.stat().st_mode & 0o777) == (text, 0o600)
+    assert out.read_text() != text
+
+
 def test_no_command_replaces_a_file_that_it_reads(tmp_path, db):
     (script := tmp_path / "train.py").write_text(RECORDED)
     (calls := tmp_path / "calls.txt").write_text('{"op": "gemm", "shape": "M=16,N=64,K=64,dtype=bf16"}')

@@ -12,6 +12,7 @@ from plain_kernels import DEVICE, blocks, configs, scale, vectors
 import tunedb
 from tunedb.core import settings
 from tunedb.runtime.dropin.replay import loader, values
+from tunedb.tuner.measure.replay_case import cases_of
 from tunedb.workloads import replay_folder
 
 pytestmark = [pytest.mark.gpu, pytest.mark.interpretable]
@@ -149,6 +150,15 @@ def test_a_cluster_of_its_own_is_sent_the_calls_their_code_and_a_budget(recordin
     assert [row[-1] for row in failures(db)] == ["wrong", "wrong"]
 
 
+def test_a_call_travels_with_its_own_files_and_none_of_the_users(recording, tmp_path):
+    folder = shutil.copytree(recording[0], tmp_path / "copy")
+    (folder / "code/private.py").touch()
+    [case] = cases_of(replay_folder.read(folder, ["own"])[1])
+    (node := tmp_path / "node").mkdir()
+    assert case.packed()(node).problem == case.problem
+    assert [file.name[:6] for file in sorted(node.glob("code/*"))] == ["plain_", "script"]
+
+
 def test_a_kernel_that_was_edited_since_is_reported_and_not_tuned(recording, db, tmp_path, caplog):
     folder = shutil.copytree(recording[0], tmp_path / "edited")
     [script] = folder.glob("code/script_*.py")
@@ -158,10 +168,11 @@ def test_a_kernel_that_was_edited_since_is_reported_and_not_tuned(recording, db,
     assert "its code has changed since it was recorded" in caplog.text
 
 
-def test_damaged_data_is_named(recording, db, tmp_path, caplog):
+@pytest.mark.parametrize("damage", [lambda data: data[:-1], lambda data: data[:-1] + bytes([data[-1] ^ 1])])
+def test_damaged_data_is_named(recording, db, tmp_path, caplog, damage):
     folder = shutil.copytree(recording[0], tmp_path / "damaged")
     for file in folder.glob("data/*"):
-        file.write_bytes(file.read_bytes()[:-1])
+        file.write_bytes(damage(file.read_bytes()))
     with pytest.raises(tunedb.TunedbError, match="none of the folder's calls"):
         tunedb.tune("own", replay=folder, db=db)
     assert "is damaged" in caplog.text

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from ..core.errors import TunedbError, UsageError
+from ..core.files import NO_ROOM
 from ..core.version import __version__
 from . import deploying, reading, reporting, sharing, tuning
 from .common import StderrHandler
@@ -60,7 +61,7 @@ def main() -> None:
         sys.exit(2 if isinstance(error, UsageError) else 1)
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would flush it again as it exits, and fail again
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if error.errno in NO_ROOM:
             log.error("cannot write %s: %s", error.filename or "the output", error.strerror)
         elif error.errno != errno.EPIPE:  # which only says that its reader has had enough
             log.error("%s", error)

@@ -2,6 +2,7 @@
 
 import sys
 from pathlib import Path
+from shlex import quote
 from typing import Annotated
 
 import typer
@@ -44,19 +45,27 @@ def record(
     if not (outputs := " and ".join(map(str, filter(None, (out, replay))))):
         raise UsageError("say where to record: -o FILE for a workload, or --replay DIR for kernels' calls too")
     with beside(out):
-        status, calls = call_counts.record(command, out, replay, patch_triton, force)
+        status, calls, loss, kept = call_counts.record(command, out, replay, patch_triton, force)
+    ending = f"{command[0]} ended with status {status}"
+    if loss:
+        ending += f", and some of its calls could not be saved ({loss})"
+    if not calls and loss:
+        raise TunedbError(f"{ending}; {outputs} was not written")
     if not calls:
-        hint = "" if patch_triton else ". For kernels under @triton.autotune, add --patch-triton"
+        hint = "" if patch_triton or status else ". For kernels under @triton.autotune, add --patch-triton"
+        raise TunedbError(f"{ending} and called no tunedb op or kernel; {outputs} was not written{hint}")
+    if kept:
         raise TunedbError(
-            f"{command[0]} ended with status {status} and called no tunedb op or kernel; "
-            f"{outputs} was not written{hint}"
+            f"{ending}, so nothing was written, and {' and '.join(map(str, kept))} stayed as before. "
+            "To keep the part that such a run reaches, record under a new name"
         )
     print(f"Recorded {calls.total()} calls of {len(calls)} problems in {outputs}", file=sys.stderr)
     if replay:
         count = len([*replay_folder.replayable(replay)])
-        print(f"{count} calls of kernels can be replayed. Run: tunedb tune --replay {replay}", file=sys.stderr)
-    if status:
-        raise TunedbError(f"{command[0]} ended with status {status}, so the workload may be incomplete")
+        way = f"tunedb tune --replay {quote(str(replay))}"
+        print(f"{count} calls of kernels can be replayed. Run: {way}", file=sys.stderr)
+    if status or loss:
+        raise TunedbError(f"{ending}, so the workload may be incomplete")
 
 
 def compile_ahead(

@@ -2,6 +2,8 @@
 
 import errno
 import fcntl
+import itertools
+import logging
 import os
 import re
 import shutil
@@ -13,12 +15,16 @@ from pathlib import Path
 
 from .errors import DatabaseError, TunedbError
 
+log = logging.getLogger("tunedb")
+
+NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
+
 
 @contextmanager
 def scratch(parent: Path | None = None) -> Iterator[Path]:
     """A private folder for a while. One that a killed process left in `parent` goes when the next is made there."""
     parent = parent or Path(tempfile.gettempdir())
-    for left in parent.glob(".tunedb-*.lock"):
+    for left in parent.glob(f".tunedb-{'[0-9a-f]' * 32}.lock"):
         with suppress(OSError), os.fdopen(os.open(left, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)) as lock:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             _remove(left)
@@ -51,6 +57,26 @@ def exclusively(path: Path) -> Iterator[None]:
                 finally:
                     name.unlink(missing_ok=True)
                 return
+
+
+def write_whole(path: Path, content: bytes, drafts: Path) -> None:
+    """For a private folder that several processes fill. `drafts` is another on the same file system."""
+    draft = drafts / uuid.uuid4().hex
+    try:
+        draft.write_bytes(content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def keep_a_copy(path: Path) -> None:
+    """Of a file that someone else wrote, and that is about to be replaced. Copies are numbered as by `cp --backup`."""
+    names = (path.with_name(f"{path.name}.~{number}~") for number in itertools.count(1))
+    copy = next(name for name in names if not os.path.lexists(name))
+    with scratch(path.parent) as folder:
+        shutil.copy2(path, folder / "copy")
+        (folder / "copy").rename(copy)
+    log.warning("tunedb did not write %s, so what it held is kept in %s", path, copy.name)
 
 
 def descriptor_of(path: Path) -> int | None:

@@ -1,32 +1,41 @@
 """A replay folder: what a program called, with enough of each kernel's call to repeat it without the program.
 
-replay.json     the format's version
+replay.json     the format's version, and the files of the three folders that belong to the recording
 workload.jsonl  every problem, and how often it was called
 calls/          one JSON file for each kernel and bucket: how to repeat its first call, or why that cannot be done
 data/           the arguments' bytes, each file named after its content
-code/           copies of the scripts and single-file modules that define kernels
+code/           what defines the kernels: excerpts of scripts, and copies of single-file modules
 """
 
+import filecmp
+import hashlib
 import json
 import logging
 import os
+import re
 import shutil
+from collections import defaultdict
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from importlib.util import decode_source
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..core import settings
-from ..core.errors import UsageError
-from ..core.files import scratch
+from ..core.errors import TunedbError, UsageError
+from ..core.files import keep_a_copy, scratch
 from ..core.kernel_names import is_kernel, plain_name
 from ..core.records import to_text
-from . import workload
+from ..store.outputs import is_recorded
+from . import places, scripts, workload
 
 log = logging.getLogger("tunedb")
 
 VERSION = 1
 MARKER, WORKLOAD, CALLS, DATA, CODE = PARTS = "replay.json", "workload.jsonl", "calls", "data", "code"
+FOLDERS = DATA, CODE, CALLS  # a call comes after the files that it names
+
+_DATA_NAME, _CALL_NAME = re.compile(r"[0-9a-f]{32}"), re.compile(r"[^.].*-[0-9a-f]{12}\.json")
 
 
 class Recorded(NamedTuple):
@@ -40,11 +49,31 @@ class Recorded(NamedTuple):
         """Of its arguments, in bytes."""
         return sum(storage["bytes"] for storage in self.entry["storages"])
 
+    @property
+    def files(self) -> set[str]:
+        """The data and the code that it names, by their paths in the folder."""
+        data = {f"{DATA}/{storage['file']}" for storage in self.entry.get("storages", ())}
+        copied = [address for address in _addresses(self.entry) if address["script"] or not address["package"]]
+        return data | {f"{CODE}/{address['script'] or address['module'] + '.py'}" for address in copied}
+
     def skip(self, reason: object) -> None:
         log.warning(
             "%s %s cannot be replayed: %s. Tune it inside the program, with `tunedb tune -- COMMAND`",
             *(self.entry["op"], to_text(self.entry["shape"]), reason),
         )
+
+
+def _addresses(value: Any) -> Iterator[dict[str, Any]]:
+    """Each part of an entry that says where something is defined."""
+    if isinstance(value, dict) and value.keys() >= {"module", "package", "path", "script", "name", "depth"}:
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _addresses(item)
+
+
+def data_name(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
 
 
 def is_folder(path: object) -> bool:
@@ -69,18 +98,41 @@ def read(path: settings.PathLike, ops: Collection[str] = ()) -> tuple[list[workl
 
 def replayable(folder: Path) -> Iterator[Recorded]:
     """Each of the other calls is reported."""
-    for file in sorted((folder / CALLS).glob("*.json")):
-        match (call := Recorded(folder, _object(file))).entry:
-            case {"op": str(), "shape": {}, "reason": reason}:
-                call.skip(reason)
-            case {"op": str(), "shape": {}, "storages": [*storages]} if all(map(_is_storage, storages)):
-                yield call
-            case _:
-                raise UsageError(f"{file} is not a recorded call; record again")
+    for file in _call_files(folder):
+        if "reason" in (call := _call(folder, file)).entry:
+            call.skip(call.entry["reason"])
+        else:
+            yield call
+
+
+def _call_files(folder: Path) -> list[Path]:
+    """Where the folder does not list them, all but the hidden ones, which macOS and editors leave."""
+    if (listed := _listed(folder)) is None:
+        return sorted((folder / CALLS).glob("[!.]*.json"))
+    files = [folder / name for name in sorted(listed) if name.startswith(f"{CALLS}/")]
+    if missing := [file for file in files if not file.exists()]:
+        log.warning("%d of the recorded calls are missing, such as %s", len(missing), missing[0])
+    return [file for file in files if file.exists()]
+
+
+def _listed(folder: Path) -> set[str] | None:
+    listed = _object(folder / MARKER).get("files")
+    return {*map(str, listed)} if isinstance(listed, list) else None
+
+
+def _call(folder: Path, file: Path) -> Recorded:
+    match entry := _object(file):
+        case {"op": str(), "shape": {}, "storages": [*storages]} if all(map(_is_storage, storages)):
+            return Recorded(folder, entry)
+        case {"op": str(), "shape": {}, "reason": str()} if "storages" not in entry:
+            return Recorded(folder, entry)
+    raise UsageError(f"{file} is not a recorded call; record again")
 
 
 def _is_storage(value: Any) -> bool:
-    return isinstance(value, dict) and type(value.get("bytes")) is int and type(value.get("file")) is str
+    if not isinstance(value, dict):
+        return False
+    return type(value.get("bytes")) is int and bool(_DATA_NAME.fullmatch(str(value.get("file"))))
 
 
 def _object(file: Path) -> dict[str, Any]:
@@ -90,22 +142,105 @@ def _object(file: Path) -> dict[str, Any]:
         raise UsageError(f"cannot read {file}: {getattr(error, 'strerror', error)}. Record again") from error
 
 
+def modules_in(folder: Path) -> list[str]:
+    """The recording's code, any of which a call may import."""
+    return [name for name in _recorded_files(folder) if name.startswith(f"{CODE}/")]
+
+
+def holds_a_recording(folder: Path) -> bool:
+    try:
+        return _object(folder / MARKER).get("replay") == VERSION
+    except UsageError:
+        return False
+
+
 @contextmanager
 def drafting(folder: Path, force: bool) -> Iterator[Path]:
     """Gives a folder to record into. If that gets a workload, it replaces an earlier recording, and nothing else."""
-    theirs = [name for name in PARTS if os.path.lexists(folder / name)]
-    if theirs and not force and not (MARKER in theirs and _object(folder / MARKER).get("replay") == VERSION):
-        raise UsageError(f"{folder} is not a replay folder, and has its own {theirs[0]}. Name another, or add --force")
+    _require_room(folder, force)
+    is_new = not folder.exists()
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(0o700, parents=True, exist_ok=True)
     except OSError as error:
         raise UsageError(f"cannot make the folder {folder}: {error.strerror}") from error
-    with scratch(folder.absolute()) as draft:
-        for name in (CALLS, DATA, CODE):
-            (draft / name).mkdir()
-        (draft / MARKER).write_text(json.dumps({"replay": VERSION}) + "\n")
-        yield draft
-        for name in PARTS if (draft / WORKLOAD).exists() else ():
-            if os.path.lexists(folder / name):
-                shutil.move(folder / name, draft / f"earlier-{name}")
-            shutil.move(draft / name, folder / name)
+    try:
+        with scratch(folder.absolute()) as draft:
+            for name in FOLDERS:
+                (draft / name).mkdir()
+            yield draft
+            if (draft / WORKLOAD).exists():
+                _publish(draft, folder, _finished(draft))
+    except OSError as error:
+        raise TunedbError(f"cannot write {folder}: {error.strerror}") from error
+    finally:
+        if is_new:
+            with suppress(OSError):  # unless it has got a recording
+                folder.rmdir()
+
+
+def _require_room(folder: Path, force: bool) -> None:
+    theirs = [name for name in PARTS if os.path.lexists(folder / name)]
+    for name in theirs:
+        part, kind = folder / name, "folder" if name in FOLDERS else "file"
+        if part.is_symlink() or not (part.is_dir() if name in FOLDERS else part.is_file()):
+            raise UsageError(f"{part} is in the way, since it is not a plain {kind}. Record into another folder")
+    if theirs and not force and not holds_a_recording(folder):
+        raise UsageError(
+            f"{folder} is not a replay folder, and has its own {', '.join(theirs)}. "
+            "Name another, or add --force to record beside what is there"
+        )
+
+
+def _finished(draft: Path) -> list[str]:
+    """Takes the paths out of the calls, and out of each script what no call needs. Gives the files that count."""
+    files, needed = set[str](), defaultdict[str, set[str]](set)
+    for file in (draft / CALLS).iterdir():
+        call = _call(draft, file)
+        for address in _addresses(call.entry):
+            if address["path"]:
+                address |= {"path": None, "place": places.name_of(address["path"])}
+            if address["script"]:
+                needed[address["script"]].add(address["name"].partition(".")[0])
+        file.write_text(json.dumps(call.entry))
+        files |= {f"{CALLS}/{file.name}", *call.files}
+    for name, definitions in needed.items():
+        script = draft / CODE / name
+        script.write_text(scripts.excerpt(decode_source(script.read_bytes()), definitions), encoding="utf-8")
+    return [name for part in FOLDERS for name in sorted(files) if name.startswith(f"{part}/")]
+
+
+def _publish(draft: Path, folder: Path, files: list[str]) -> None:
+    """File by file, and the earlier ones go last, so that the folder can be replayed wherever this is cut short."""
+    earlier = _recorded_files(folder)
+    for name in [name for name in files if name not in earlier and os.path.lexists(folder / name)]:
+        if name.startswith(f"{CODE}/"):  # the others are named by a hash, so no one else's file has their name
+            if not filecmp.cmp(draft / name, folder / name, shallow=False):
+                raise TunedbError(f"{folder / name} is in the way of a module of that name. Record into another folder")
+            files.remove(name)
+    (draft / MARKER).write_text(json.dumps({"replay": VERSION, "files": files}) + "\n")
+    if (folder / WORKLOAD).exists() and not is_recorded(folder / WORKLOAD):
+        keep_a_copy(folder / WORKLOAD)
+    if (folder / MARKER).exists() and not holds_a_recording(folder):
+        keep_a_copy(folder / MARKER)
+    for name in FOLDERS:
+        (folder / name).mkdir(0o700, exist_ok=True)
+    for name in (*files, WORKLOAD, MARKER):
+        (draft / name).chmod(0o600)
+        shutil.move(draft / name, folder / name)
+    for name in earlier.difference(files):
+        (folder / name).unlink(missing_ok=True)
+
+
+def _recorded_files(folder: Path) -> set[str]:
+    """Those in its three folders that tunedb wrote. Where they are not listed, its calls and what those name."""
+    if not holds_a_recording(folder):
+        return set()
+    if (names := _listed(folder)) is None:
+        names = set()
+        for file in _call_files(folder):
+            if _CALL_NAME.fullmatch(file.name):
+                names.add(f"{CALLS}/{file.name}")
+                with suppress(UsageError):
+                    names |= _call(folder, file).files
+    # A name that leads anywhere else is not followed.
+    return names & {f"{part}/{file.name}" for part in FOLDERS for file in (folder / part).glob("*") if file.is_file()}

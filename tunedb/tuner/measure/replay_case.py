@@ -12,7 +12,7 @@ import triton
 from ...runtime.dropin.replay.addresses import NotReplayable
 from ...runtime.dropin.replay.loader import load
 from ...runtime.plan import META
-from ...workloads.replay_folder import CODE, DATA, Recorded
+from ...workloads.replay_folder import Recorded, modules_in
 from .case import Case, Harness, Packed
 from .kernel_case import KernelCase, KernelHarness
 
@@ -34,8 +34,8 @@ class ReplayCase(KernelCase):
 
     def packed(self) -> Packed:
         folder, entry = self._recorded
-        paths = [*(folder / DATA / storage["file"] for storage in entry["storages"]), *(folder / CODE).glob("*.py")]
-        return partial(_unpacked, entry, {path.relative_to(folder): path.read_bytes() for path in paths})
+        names = [*self._recorded.files, *modules_in(folder)]
+        return partial(_unpacked, entry, {Path(name): (folder / name).read_bytes() for name in names})
 
 
 def _unpacked(entry: dict[str, Any], files: Mapping[Path, bytes], folder: Path) -> Case:

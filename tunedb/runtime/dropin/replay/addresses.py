@@ -1,18 +1,19 @@
 """Where a kernel is defined, so that another process can find it."""
 
-import ast
 import hashlib
 import importlib
 import inspect
-import symtable
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cache, reduce
+from importlib.util import decode_source
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from ....core.files import write_whole
+from ....workloads import places, scripts
 from ....workloads.replay_folder import CODE
 
 
@@ -38,11 +39,17 @@ def address_of(value: Any, near: Any, folder: Path) -> dict[str, Any]:
 
 
 def find(address: Mapping[str, Any], folder: Path) -> Any:
-    sys.path += [path for path in (address["path"], str(folder / CODE)) if path and path not in sys.path]
-    if address["script"]:
-        module = _definitions(folder / CODE / address["script"], address["package"], address["name"].partition(".")[0])
-    else:
-        module = importlib.import_module(address["module"])
+    root = places.path_of(address["place"]) if "place" in address else address["path"]
+    sys.path += [path for path in (root, str(folder / CODE)) if path and path not in sys.path]
+    before, sys.dont_write_bytecode = sys.dont_write_bytecode, True  # which would put its own path into the folder
+    try:
+        if address["script"]:
+            script = folder / CODE / address["script"]
+            module = _definitions(script, script.read_bytes(), address["package"], address["name"].partition(".")[0])
+        else:
+            module = importlib.import_module(address["module"])
+    finally:
+        sys.dont_write_bytecode = before
     return [*layers(_at(vars(module), address["name"]))][address["depth"]]
 
 
@@ -63,39 +70,16 @@ def _module_of(scope: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     text = file.read_bytes()
     script = f"script_{hashlib.sha256(text).hexdigest()[:12]}.py" if is_script else None
     if script or not package:
-        (folder / CODE / (script or file.name)).write_bytes(text)
+        write_whole(folder / CODE / (script or f"{name}.py"), text, folder)
     root = file.parents[len(package.split(".")) if package else 0]
     path = None if root.name in ("site-packages", "dist-packages") else str(root)
     return {"module": name, "package": package, "path": path, "script": script}
 
 
 @cache
-def _definitions(script: Path, package: str, name: str) -> ModuleType:
-    """Importing a script would run it, training and all. So only the statements that `name` needs are run."""
-    tree, module = ast.parse(script.read_bytes()), ModuleType(script.stem)
-    names = {
-        statement: _names(statement)
-        for statement in tree.body
-        if not isinstance(statement, ast.For | ast.While | ast.With)
-    }
-    wanted = {name, "*"}
-    while more := set[str]().union(*(used for bound, used in names.values() if bound & wanted)) - wanted:
-        wanted |= more
-    tree.body = [statement for statement, (bound, _) in names.items() if bound & wanted]
+def _definitions(script: Path, text: bytes, package: str, name: str) -> ModuleType:
+    module = ModuleType(script.stem)
     module.__file__, module.__package__ = str(script), package
     sys.modules[module.__name__] = module
-    exec(compile(tree, script, "exec"), vars(module))
+    exec(compile(scripts.excerpt(decode_source(text), [name]), script, "exec"), vars(module))
     return module
-
-
-def _names(statement: ast.stmt) -> tuple[set[str], set[str]]:
-    """The globals that it binds, and those that it uses. An import that is always needed binds `*`."""
-    if isinstance(statement, ast.ImportFrom) and (statement.module == "__future__" or statement.names[0].name == "*"):
-        return {"*"}, set()
-    if isinstance(statement, ast.If) and "__name__" in ast.unparse(statement.test):
-        return set(), set()
-    tables = [top := symtable.symtable(ast.unparse(statement), "<script>", "exec")]
-    for table in tables:
-        tables += table.get_children()
-    used = {s.get_name() for table in tables for s in table.get_symbols() if s.is_referenced() and s.is_global()}
-    return {s.get_name() for s in top.get_symbols() if s.is_assigned() or s.is_imported()}, used

@@ -3,7 +3,7 @@
 import hashlib
 import inspect
 import json
-import os
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -12,12 +12,17 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from ....core.files import NO_ROOM, write_whole
 from ....core.records import Candidate
 from ....lookup.buckets import bucket_of
+from ....workloads.call_counts import report_loss
 from ....workloads.replay_folder import CALLS
 from ..call import KernelCall
 from .addresses import NotReplayable, address_of
+from .reads import tensors_read
 from .values import LAYOUT, Encoder
+
+log = logging.getLogger("tunedb")
 
 MAX_CALLS = 10_000  # in one folder
 
@@ -27,25 +32,34 @@ def record(call: KernelCall, autotuner: Any, folder: Path) -> None:
     problem = call.problem
     name = hashlib.sha256(repr((problem.traits, bucket_of(call.op.spec, problem))).encode()).hexdigest()[:12]
     file = folder / CALLS / f"{problem.op}-{name}.json"
-    with suppress(OSError):  # a process may outlive its recording
-        if (count := len([*file.parent.iterdir()])) > MAX_CALLS or (
-            file.exists() and "storages" in json.loads(file.read_bytes())
-        ):
+    try:
+        count = len([*file.parent.iterdir()])
+        if count > MAX_CALLS or (file.exists() and "storages" in json.loads(file.read_bytes())):
             return
-        try:
-            if count == MAX_CALLS:
-                raise NotReplayable(f"the folder has {MAX_CALLS:,} calls, and takes no more")
-            entry = _entry(call, autotuner, folder)
-        except Exception as error:
-            entry = {"reason": str(error) if isinstance(error, NotReplayable) else f"saving it raised {error!r}"}
-        (draft := folder / f"draft-{os.getpid()}").write_text(
-            json.dumps({"op": problem.op, "shape": problem.shape} | entry)
-        )
-        draft.replace(file)
+        write_whole(file, _saved(call, autotuner, folder, count).encode(), folder)
+    except OSError as error:
+        report_loss(folder, error)
+
+
+def _saved(call: KernelCall, autotuner: Any, folder: Path, count: int) -> str:
+    """The call's file. An error's own words may hold a path or a value, so they go only to the log."""
+    head = {"op": call.problem.op, "shape": call.problem.shape}
+    try:
+        if count == MAX_CALLS:
+            raise NotReplayable(f"the folder has {MAX_CALLS:,} calls, and takes no more")
+        return json.dumps(head | _entry(call, autotuner, folder))
+    except NotReplayable as error:
+        return json.dumps(head | {"reason": str(error)})
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in NO_ROOM:
+            raise
+        log.warning("saving a call of %s raised %r", call.problem.op, error)
+        return json.dumps(head | {"reason": f"saving it raised {type(error).__name__}"})
 
 
 def _entry(call: KernelCall, autotuner: Any, folder: Path) -> dict[str, Any]:
     function, encoder, reference = call.identity.function, Encoder(folder), call.checking.reference
+    read: set[int] = set()
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         raise NotReplayable("its first call is inside a CUDA graph capture")
     if call.launcher.kernel.fn is not function:
@@ -62,8 +76,8 @@ def _entry(call: KernelCall, autotuner: Any, folder: Path) -> dict[str, Any]:
         "do_bench": bool(call.checking.do_bench),
         "args": [*map(encoder.encode, call.args)],
         "keywords": {name: encoder.encode(value) for name, value in call.keywords.items()},
-        "configs": [_config(call, candidate, encoder) for candidate in call.configs],
-        "storages": encoder.save_storages(),
+        "configs": [_config(call, candidate, encoder, read) for candidate in call.configs],
+        "storages": encoder.save_storages(read),
     }
 
 
@@ -75,20 +89,21 @@ def _address_of_reference(reference: Any, autotuner: Any, function: Any, folder:
     raise NotReplayable("its `reference` is not defined at the top level of a module")
 
 
-def _config(call: KernelCall, candidate: Candidate, encoder: Encoder) -> dict[str, Any]:
+def _config(call: KernelCall, candidate: Candidate, encoder: Encoder, read: set[int]) -> dict[str, Any]:
+    """Adds to `read` the id of each tensor whose content, as it came, this config may read."""
     config, grid, arguments = call.configs[candidate], call.grids[candidate], call.arguments
     keywords = {**call.keywords, **config.all_kwargs()}
     with _Zeroing(arguments) as hooks:
         for hook in filter(None, (config.pre_hook, call.checking.pre_hook)):
             hook(call.launcher.named(call.args, keywords, grid))
     call.launcher.completed(call.args, keywords, grid, False, None)
+    signature = inspect.signature(call.identity.function)
+    bound = signature.bind(*call.args, **{name: keywords[name] for name in signature.parameters if name in keywords})
+    bound.apply_defaults()
     if callable(grid):
-        signature = inspect.signature(call.identity.function)
-        bound = signature.bind(
-            *call.args, **{name: keywords[name] for name in signature.parameters if name in keywords}
-        )
-        bound.apply_defaults()
         grid = grid(bound.arguments)
+    zeroed = {id(arguments.get(name)) for name in (*hooks.zeroed, *call.checking.zeroed)}
+    read |= tensors_read(call.identity.function, bound.arguments) - zeroed
     descriptors = {name: value for name, value in arguments.items() if hasattr(value, "block_shape")}
     return {
         "config": candidate.config,

@@ -1,8 +1,8 @@
 """A kernel's arguments as JSON. A plain value stands for itself, and any other is an object with one key: its kind."""
 
-import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from enum import Enum
+from functools import lru_cache
 from math import isfinite
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,12 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ....workloads.replay_folder import DATA
+from ....core.files import write_whole
+from ....workloads.replay_folder import DATA, data_name
 from ... import triton_adapter
 from ..tensors import ADDRESSES, holds_addresses, regions
 from .addresses import NotReplayable, address_of, find
+from .contents import saved_bytes
 
 MAX_BYTES = 1 << 30  # of all the data in a folder
 WHOLE_BYTES, SAMPLE_BYTES = 16 << 20, 1 << 20  # a larger storage than the first is stood for by so much of it, repeated
@@ -68,34 +70,41 @@ class Encoder:
             return "function", address_of(value, function, self._folder)
         raise NotReplayable(f"it is given a {type(value).__name__}, which cannot be saved")
 
-    def save_storages(self) -> list[dict[str, Any]]:
-        """Indices are saved whole, since a kernel may fault on any others. Past half the limit, others are sampled."""
-        room, saved = MAX_BYTES - sum(file.stat().st_size for file in (self._folder / DATA).iterdir()), []
+    def save_storages(self, read: Collection[int]) -> list[dict[str, Any]]:
+        """`read` has the ids of the tensors that the kernel may read.
+
+        Indices are saved whole, since a kernel may fault on any others. Past half the limit, others are sampled.
+        """
+        room, planned = MAX_BYTES - sum(file.stat().st_size for file in (self._folder / DATA).iterdir()), []
         places: dict[int, tuple[int, int]] = {}
-        for number, (content, start, views) in enumerate(regions(tensor for tensor, _ in self._tensors)):
-            places |= {id(view): (number, int(view.storage_offset()) - start // view.element_size()) for view in views}
-            if any(map(holds_addresses, views)):
+        for number, region in enumerate(regions(tensor for tensor, _ in self._tensors)):
+            for view in region.views:
+                places[id(view)] = number, int(view.storage_offset()) - region.start // view.element_size()
+            inputs, size = [view for view in region.views if id(view) in read], len(region.content)
+            if any(map(holds_addresses, inputs)):
                 raise NotReplayable("it is given a table of pointers")
-            indices = any(view.dtype in (torch.int32, torch.int64) for view in views)
-            whole = indices or (len(content) <= WHOLE_BYTES and room > MAX_BYTES // 2)
-            if (room := room - len(kept := content if whole else content[:SAMPLE_BYTES])) < 0:
+            has_indices = any(view.dtype in (torch.int32, torch.int64) for view in inputs)
+            is_whole = has_indices or (inputs and size <= WHOLE_BYTES and room > MAX_BYTES // 2)
+            count = size if is_whole else min(size, SAMPLE_BYTES)
+            room -= count
+            if room < 0:
                 raise NotReplayable(f"its arguments do not fit in the folder's {MAX_BYTES >> 20} MiB")
-            saved.append((len(content), kept))
+            planned.append((region, count))
         for tensor, entry in self._tensors:
             entry[0], entry[-1] = places[id(tensor)]
         return [
-            {"bytes": size, "saved": len(kept), "file": self._save(kept.cpu().numpy().tobytes())}
-            for size, kept in saved
+            {"bytes": len(region.content), "saved": count, "file": self._save(saved_bytes(region, read, count))}
+            for region, count in planned
         ]
 
     def _save(self, data: bytes) -> str:
-        if not (file := self._folder / DATA / hashlib.sha256(data).hexdigest()[:32]).exists():
-            file.write_bytes(data)
+        if not (file := self._folder / DATA / data_name(data)).exists():
+            write_whole(file, data, self._folder)
         return file.name
 
 
 def decoder(folder: Path, storages: Sequence[Mapping[str, Any]], device: torch.device) -> Callable[[Any], Any]:
-    """On the `meta` device no data is read."""
+    """On the `meta` device the data is only checked."""
     blocks = [
         _load(folder / DATA / storage["file"], storage["saved"], storage["bytes"], device) for storage in storages
     ]
@@ -127,9 +136,16 @@ def decoder(folder: Path, storages: Sequence[Mapping[str, Any]], device: torch.d
 
 
 def _load(file: Path, saved: int, size: int, device: torch.device) -> Tensor:
-    if file.stat().st_size != saved:
+    if not file.is_file():
+        raise NotReplayable(f"{file} is missing")
+    if file.stat().st_size != saved or not _is_intact(file, file.stat().st_ctime_ns):
         raise NotReplayable(f"{file} is damaged")
     if not size or device.type == "meta":
         return torch.empty(size, dtype=torch.uint8, device=device)
     content = torch.from_file(str(file), shared=False, size=saved, dtype=torch.uint8).to(device)
     return content if saved == size else content.repeat(-(-size // saved))[:size]
+
+
+@lru_cache(maxsize=4096)
+def _is_intact(file: Path, changed_at: int) -> bool:
+    return data_name(file.read_bytes()) == file.name
