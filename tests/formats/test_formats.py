@@ -282,6 +282,9 @@ def test_tunableops_untuned_file_becomes_a_workload(tmp_path, db):
     shape = {"M": 2, "N": 30, "K": 10, "dtype": "bfloat16", "bias": False, "layout": "rows"}
     assert json.loads((tmp_path / "w").read_text()) == {"op": "linear", "shape": shape, "count": 2}
     assert not db.exists()
+    (tmp_path / "untuned.csv").write_text("GemmTunableOp_tf32_TN,tn_30_2_10_ld_10_10_30")
+    [line] = import_files([tmp_path / "untuned.csv"], db, Hints()).workload
+    assert line["shape"] == shape | {"dtype": "float32", "tf32": True}
 
 
 def test_a_folder_is_read_whole_or_not_at_all(tmp_path, db):
@@ -338,8 +341,8 @@ def test_a_column_that_is_plainly_no_knob_is_left_out_and_said_to_be(tmp_path, d
         ("input", lambda row, time: ["bf16", "fp16", "fp32"][row % 3]),
     ],
 )
-def test_a_doubtful_column_that_changes_a_winner_is_asked_about(load, db, header, cell):
-    with pytest.raises(UsageError, match=f"the column {header} looks like .* --ignore {header} .* --knobs {header}"):
+def test_an_unknown_column_is_asked_about(load, db, header, cell):
+    with pytest.raises(UsageError, match=f"what the column {header} is.* --knobs {header} .* --ignore {header}"):
         load("t.csv", repeated(header, cell), **GEMM)
     assert not db.exists()
     assert [row.config for row in load("t.csv", repeated(header, cell), **GEMM, ignore=[header])] == [{"BLOCK_M": 32}]
@@ -347,16 +350,65 @@ def test_a_doubtful_column_that_changes_a_winner_is_asked_about(load, db, header
     assert (row.config["BLOCK_M"], row.time_us) == (16, 9)
 
 
-def test_a_doubtful_column_that_changes_no_winner_is_left_out_with_a_warning(load, caplog):
-    [row] = load("t.csv", "M,K,BLOCK_M,score,us\n8,8,16,0.25,4\n8,8,32,0.5,2\n", **GEMM)
-    assert row.config == {"BLOCK_M": 32}
-    assert "the column score looks like a result, and is left out" in caplog.text
+@pytest.mark.parametrize(
+    ("header", "good", "bad"),
+    [
+        ("gpu", "H100", "A100"),
+        ("correct", "True", "False"),
+        ("status", "PASS", "FAIL"),
+        ("OK", "1", "0"),
+        ("host", "a", "b"),
+        ("group_id", "1", "2"),
+        ("input_mb", "8", "4"),
+        ("Unnamed: 4", "", "wrong"),
+        ("Notes", "", "wrong result"),
+    ],
+)
+def test_a_row_that_a_column_sets_apart_never_wins_in_silence(load, db, header, good, bad):
+    text = f"M,K,BLOCK_M,{header},us\n8,8,16,{bad},1\n8,8,32,{good},20\n8,8,64,{good},30\n"
+    with pytest.raises(UsageError, match=f"what the column {header.replace(' ', '.')} is.* --where"):
+        load("t.csv", text, **GEMM)
+    assert not db.exists()
+    [row] = load("t.csv", text, **GEMM, where={header: good.lower()})
+    assert (row.config, row.time_us) == ({"BLOCK_M": 32}, 20)
 
 
-def test_knobs_with_any_name_stay_knobs(load):
+def test_one_table_gives_each_gpu_its_own_rows(tmp_path, db):
+    (file := tmp_path / "t.csv").write_text("M,B,gpu,us\n1,16,H100,10\n1,32,H100,20\n1,16,L4,50\n1,32,L4,9\n")
+    words = "import", file, "--op", "g", "--sizes", "M", "--db", db
+    for gpu in ("H100", "L4"):
+        assert f"only rows with: gpu={gpu}" in cli(*words, "--gpu", gpu, "--where", f"gpu={gpu}").stdout
+    assert {r.gpu: r.config for r in listing(Catalog(db))} == {"H100 SXM": {"B": 16}, "L4": {"B": 32}}
+    assert "no row has gpu=T4" in cli(*words, "--gpu", "T4", "--where", "gpu=T4", expect=2).stderr
+    assert "as in status=PASS" in cli(*words, "--gpu", "T4", "--where", "gpu", expect=2).stderr
+
+
+def test_knobs_with_any_name_are_named_once_for_an_op(load):
     configs = [(unroll, order) for unroll in (1, 2, 4) for order in ("row", "column")]
-    rows = "".join(f"8,8,{unroll},{order},{8 / unroll + len(order)}\n" for unroll, order in configs)
-    assert load("t.csv", "M,K,unroll,order,us\n" + rows, **GEMM)[0].config == {"unroll": 4, "order": "row"}
+    text = "M,K,unroll,order,us\n" + "".join(f"8,8,{u},{order},{8 / u + len(order)}\n" for u, order in configs)
+    with pytest.raises(UsageError, match="--knobs unroll,order "):
+        load("t.csv", text, **GEMM)
+    load("t.csv", text, **GEMM, knobs=["unroll", "order"])
+    assert [r.config for r in load("u.csv", text.replace("\n8,", "\n9,"), **GEMM)] == [
+        {"unroll": 4, "order": "row"}
+    ] * 2
+
+
+def test_numbers_that_an_editor_made_text_are_numbers_in_an_engines_file(load, db, tmp_path):
+    name = "E=8,N=64,device_name=NVIDIA_H200.json"
+    typed = {"BLOCK_SIZE_M": "128", "BLOCK_SIZE_N": 64.0, "num_warps": " 4", "USE_TMA": "FALSE", "grf_mode": "256"}
+    [row] = load(name, {"1": typed})
+    right = '{"BLOCK_SIZE_M": 128, "BLOCK_SIZE_N": 64, "USE_TMA": false, "grf_mode": "256", "num_warps": 4}'
+    assert json.dumps(row.config, sort_keys=True) == right
+    [file] = export(tmp_path / "in", db=db, kind="vllm").files
+    assert json.dumps(json.loads(file.read_text())["1"], sort_keys=True) == right
+    for body, message in [
+        ({"1": {"BLOCK_SIZE_M": "big"}}, "key '1': BLOCK_SIZE_M='big' must be a whole number"),
+        ({"1": {"USE_TMA": "maybe"}}, "must be true or false"),
+        ({"1": {}, "1.0": {}}, "M=1 is given twice"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            load(name, body)
 
 
 @pytest.mark.parametrize("traits", [[], ["dtype"]])
@@ -368,7 +420,8 @@ def test_a_dtype_in_any_spelling_is_one_trait(load, db, traits):
 
 
 def test_a_knob_is_spelt_as_the_ops_other_rows_or_its_neighbours_spell_it(load):
-    first = load("a.csv", "M,K,block_m,SPLIT_K,UNROLL,Stages,us\n1,8,16,2,4,3,1\n", **GEMM)[0].config
+    named = ["UNROLL", "stages"]
+    first = load("a.csv", "M,K,block_m,SPLIT_K,UNROLL,Stages,us\n1,8,16,2,4,3,1\n", **GEMM, knobs=named)[0].config
     assert first == {"BLOCK_M": 16, "SPLIT_K": 2, "UNROLL": 4, "stages": 3}
     assert load("b.csv", "M,K,block_m,split_k,unroll,STAGES,us\n2,8,16,2,4,3,1\n", **GEMM)[1].config == first
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ..core.errors import UsageError
 from .common import Db, Force, Gpu, Imports, Json, OnlyOps, Ops, beside, import_all, print_json
 
 if TYPE_CHECKING:
@@ -66,10 +67,13 @@ def import_files(
     ] = None,
     sizes: Annotated[str, typer.Option(metavar="M,N,K", help="A table's columns that are sizes.")] = "",
     traits: Annotated[str, typer.Option(metavar="dtype,...", help="Its columns that must match exactly.")] = "",
-    knobs: Annotated[
-        str, typer.Option(metavar="A,B,...", help="Columns that are knobs, though they may not look it.")
+    knobs: Annotated[str, typer.Option(metavar="A,B,...", help="Its columns that are knobs of the config.")] = "",
+    ignore: Annotated[
+        str, typer.Option(metavar="A,B,...", help="Columns to leave out, such as a repeat's number.")
     ] = "",
-    ignore: Annotated[str, typer.Option(metavar="A,B,...", help="Columns to leave out, such as a throughput.")] = "",
+    where: Annotated[
+        list[str] | None, typer.Option(metavar="COLUMN=VALUE", help="Read only such rows of a table; repeat for more.")
+    ] = None,
     time: Annotated[str | None, typer.Option(metavar="COLUMN[:UNIT]", help="By default, `us` or `ms`.")] = None,
     keys: Annotated[str, typer.Option(metavar="A,B,...", help="The key arguments of a Triton kernel.")] = "",
     out: Annotated[
@@ -89,7 +93,9 @@ def import_files(
 
     db = db or settings.writable_database()
     output = out and Output(out, WORKLOAD, [db, *importing.files_under(paths)], force).checked()
-    hints = Hints(gpu, op, _names(sizes), _names(traits), time, _names(keys), _names(knobs), _names(ignore))
+    hints = Hints(
+        gpu, op, _names(sizes), _names(traits), time, _names(keys), _names(knobs), _names(ignore), _cells(where or [])
+    )
     done = importing.import_files(paths, db, hints)
     if done.workload and output:
         output.write(as_text(done.workload))
@@ -150,6 +156,16 @@ def digest(
 
 def _names(text: str) -> list[str]:
     return [*dict.fromkeys(name.strip() for name in text.split(",") if name.strip())]
+
+
+def _cells(pairs: list[str]) -> dict[str, str]:
+    cells: dict[str, str] = {}
+    for pair in pairs:
+        column, equals, value = pair.partition("=")
+        if not equals or column in cells:
+            raise UsageError(f"--where takes a column and its one value, as in status=PASS, and not {pair!r}")
+        cells[column] = value
+    return cells
 
 
 def _print_imported(done: "Imported", as_json: bool) -> None:

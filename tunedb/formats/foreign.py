@@ -26,7 +26,9 @@ class Hints:
     keys: Sequence[str] = ()
     knobs: Sequence[str] = field(default=(), repr=False)
     ignore: Sequence[str] = field(default=(), repr=False)
+    where: Mapping[str, str] = field(default_factory=dict, repr=False)
     knobs_of: Callable[[str], Collection[str]] = field(default=lambda _: (), repr=False)  # as an op's rows spell them
+    declared_knobs: Callable[[str], Collection[str]] = field(default=lambda _: (), repr=False)  # as its code does
     known: Callable[[str], OpSpec | None] = field(default=lambda _: None, repr=False)  # an op that exists already
 
     def target(self, **stack: str | None) -> Target:

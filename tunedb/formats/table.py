@@ -1,7 +1,6 @@
 """Any table of timings: a row for each problem and candidate. `columns.py` says which column is what."""
 
 import csv
-import logging
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,23 +8,22 @@ from dataclasses import replace
 from functools import cache
 from itertools import chain, islice
 from math import inf
-from shlex import quote
 from statistics import median
 from typing import Any
 
-from ..core.records import BackendSpec, Batch, Candidate, Item, Measurement, OpSpec, Problem, Run, Value
+from ..core.records import BackendSpec, Batch, Candidate, Item, Measurement, OpSpec, Problem, Run, Value, to_text
 from ..store import codec
-from . import doubts, spreadsheet
+from . import spreadsheet
 from .cells import Numbers, Spellings, knob_of, plain, shape_reader
-from .columns import Columns, columns_of, dtype_column, folded
+from .columns import Columns, columns_of, dtype_column, folded, is_count, question
 from .foreign import Hints, rejected, run_for, spec_for, timed
 from .source import Source
-
-log = logging.getLogger("tunedb")
 
 NAME = "a table"
 MAX_PREAMBLE = 50
 _VENDORS = ("cublas", "cublaslt", "cudnn", "hipblaslt", "rocblas", "torch", "vendor")
+
+Notes = dict[Candidate, tuple[str, str]]  # the column, and what it says
 
 
 def recognises(source: Source) -> bool:
@@ -47,25 +45,30 @@ def read(source: Source, hints: Hints) -> Iterator[Item]:
         if not (known and known.traits):
             spec = replace(spec, traits={**spec.traits, **{name: [] for name in dtype_column(header, spec, hints)}})
         columns = columns_of(header, spec, hints)
-        problems = _collect(rows, header, columns, spec, delimiter)
+        problems, notes = _collect(rows, header, columns, spec, delimiter)
     except csv.Error as error:
         raise ValueError(f"it is not valid CSV ({error})") from None
-    dropped = _drop_doubtful(source, columns.unsure, problems)
+    source.place = ""
+    if hints.where and not problems:
+        raise ValueError(f"no row has {to_text(hints.where)}")
     source.columns = {
         "sizes": [*spec.sizes],
         "traits": [name for name in columns.shape if name not in spec.sizes],
         "time": [header[columns.time]],
-        "knobs": [name for name in columns.knobs if name not in dropped],
-        "ignored": [*columns.ignored, *dropped],
+        "knobs": [*columns.knobs],
+        "ignored": columns.ignored,
     }
+    if hints.where:
+        source.columns["only rows with"] = [f"{name}={value}" for name, value in hints.where.items()]
     candidates = {candidate for found in problems.values() for candidate in found[::2]}
     yield replace(spec, backends=_backends(spec, candidates) | dict(spec.backends))
     run = run_for(source, NAME, target, hints, source.columns)
     for values, found in problems.items():
         problem: Problem = spec.problem(dict(zip(columns.shape, values, strict=True)))
-        yield Batch(
-            problem, target, run, _measurements(found, run, columns.unit_us), default=spec.defaults.get(target.device)
-        )
+        measurements = _measurements(found, run, columns.unit_us)
+        if values in notes:
+            _require_no_note_on_the_winner(measurements, notes[values])
+        yield Batch(problem, target, run, measurements, default=spec.defaults.get(target.device))
 
 
 def _open(source: Source, sizes: Sequence[str]) -> tuple[list[str], str, Iterator[list[str]]]:
@@ -88,8 +91,11 @@ def _open(source: Source, sizes: Sequence[str]) -> tuple[list[str], str, Iterato
 
 def _collect(
     rows: Iterable[list[str]], header: list[str], columns: Columns, spec: OpSpec, delimiter: str
-) -> dict[tuple[Value, ...], list[Any]]:
-    """For each shape, its candidates and their times in turn. A million rows must be quick, and small in memory."""
+) -> tuple[dict[tuple[Value, ...], list[Any]], dict[tuple[Value, ...], Notes]]:
+    """For each shape, its candidates and their times in turn; and its notes.
+
+    A million rows must be quick, and small in memory.
+    """
     number, spellings = Numbers(delimiter), Spellings()
 
     def cell_reader(name: str) -> Callable[[str], Value]:
@@ -104,16 +110,19 @@ def _collect(
         config = {name: knob_of(cell.strip(), delimiter) for name, cell in zip(columns.knobs, cells, strict=False)}
         backend = "" if columns.backend is None else cells[-1].strip()
         for name, value in (("backend", backend), *config.items()):
-            if re.fullmatch(r"\d+ \D+", str(spellings.check(name, value))) and name not in columns.unsure:
+            if re.fullmatch(r"\d+ \D+", str(spellings.check(name, value))) and is_count(name):
                 raise ValueError(f"{name}={value} has a unit; write the number alone")
         return codec.candidate_of(backend or "kernel", {name: v for name, v in config.items() if v is not ...})
 
     problems: dict[tuple[Value, ...], list[Any]] = defaultdict(list)
+    notes: dict[tuple[Value, ...], Notes] = defaultdict(dict)
     width, needed = len(header), max(place for place, name in enumerate(header) if name) + 1
     for row in rows:
         try:
             if len(row) != width or columns.blank:
                 _require_width(row, needed, chain(columns.blank, range(width, len(row))))
+            if columns.where and any(row[p].strip().casefold() != value for p, value in columns.where.items()):
+                continue
             shape = tuple([read(row[place]) for place, read in cell_readers])
             time = number.time(row[columns.time])
             entry = candidate_of(tuple([row[place] for place in places])), time
@@ -123,7 +132,10 @@ def _collect(
                 continue
             raise
         problems[shape] += entry
-    return problems
+        for place in columns.notes:
+            if note := row[place].strip():
+                notes[shape][entry[0]] = header[place], note
+    return problems, notes
 
 
 def _require_width(row: Sequence[str], needed: int, unnamed: Iterable[int]) -> None:
@@ -149,21 +161,12 @@ def _measurements(found: Sequence[Any], run: Run, unit_us: float) -> list[Measur
     return rows
 
 
-def _drop_doubtful(source: Source, unsure: Sequence[str], problems: dict[tuple[Value, ...], list[Any]]) -> list[str]:
-    """Leave out the columns that do not look like knobs, unless that would decide a winner."""
-    if not (found := doubts.doubts(unsure, problems.values())):
-        return []
-    names, source.place = quote(",".join(found)), ""
-    looks = ", and ".join(f"the column {name} looks like {reason}" for name, reason in found.items())
-    reduced = dict(zip(problems, doubts.without(found, problems.values()), strict=True))
-    if any(doubts.changes_a_winner(rows, reduced[shape]) for shape, rows in problems.items()):
-        raise ValueError(
-            f"{looks}, and a winner depends on whether that is so. "
-            f"Add --ignore {names} to leave it out, or --knobs {names} or --traits {names} to keep it"
-        )
-    log.warning("%s: %s, and is left out; to keep it, add --knobs %s", source.path, looks, names)
-    problems |= reduced
-    return [*found]
+def _require_no_note_on_the_winner(rows: Iterable[Measurement], notes: Notes) -> None:
+    """A note may say that its row is wrong."""
+    winner = min((m for m in rows if m.time_us), key=lambda m: m.time_us or inf, default=None)
+    if winner and winner.candidate in notes:
+        column, note = notes[winner.candidate]
+        raise ValueError(f"the winner {winner.candidate} has the note {note!r:.60}, so {question([column])}")
 
 
 def _backends(spec: OpSpec, candidates: Iterable[Candidate]) -> dict[str, BackendSpec]:

@@ -98,4 +98,5 @@ def _as_linear(problem: Problem) -> dict[str, Any] | None:
     if problem.op != _GEMM.name or dtype not in ("float16", "bfloat16", "float32"):
         return None
     layout = {"tn": "rows", "nn": "w_transposed"}.get(problem["layout"], "strided")
-    return dict(problem.sizes) | {"dtype": dtype, "bias": problem["bias"], "layout": layout}
+    shape = dict(problem.sizes) | {"dtype": dtype, "bias": problem["bias"], "layout": layout}
+    return shape | {"tf32": True} if problem["dtype"] == "tf32" else shape

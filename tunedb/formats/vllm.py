@@ -8,6 +8,7 @@ from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from ..core import hardware
+from ..core.errors import UsageError
 from ..core.kernel_names import BACKEND
 from ..core.records import Batch, Candidate, Item, OpSpec, Problem, Tuning, Value
 from ..core.shapes import dtype_of, parse_value, size_of
@@ -36,6 +37,8 @@ KNOBS = (
 FALLBACK = Candidate("fallback")  # SGLang writes null where another kernel is to serve
 
 _TRAITS: dict[str, Value] = {"dtype": None, "block_shape": None, "per_channel_quant": False, "down": False}
+_WHOLE = re.compile(r"(BLOCK|GROUP)_SIZE_\w|SPLIT_K|num_(warps|stages|ctas)|waves_per_eu|matrix_instr_nonkdim|kpack")
+_FLAGS = "USE_TMA", "SWAP_AB"
 _FILE = re.compile(r"(E=\d+,N=\d+|N=\d+,K=\d+),device_name=([^,]*?)((?:,\w+=(?:\[[\d, ]*\]|[^,]+?))*?)(_down)?\.json")
 
 
@@ -105,11 +108,33 @@ def read(source: Source, hints: Hints) -> Iterator[Item]:
     target = hardware.described(codec.text(name.gpu), triton=triton)
     spec, run = _spec(name), run_for(source, origin, target)
     yield spec
+    seen = set()
     for m, config in body.items():
         source.place = f"key {m!r:.40}"
         problem = codec.problem_of(spec, name.traits, {"M": size_of("M", m), **name.sizes})
-        candidate = FALLBACK if config is None else codec.candidate_of(BACKEND, config)
+        if problem in seen:
+            raise ValueError(f"M={problem['M']} is given twice")
+        seen.add(problem)
+        candidate = FALLBACK if config is None else codec.candidate_of(BACKEND, typed(config))
         yield Batch(problem, target, run, [untimed(candidate, run)])
+
+
+def typed(config: dict[str, Any]) -> dict[str, Any]:
+    """An editor or a spreadsheet may turn 128 into "128" or 128.0, and true into "TRUE". No kernel takes those."""
+    result = dict(config)
+    for knob, given in config.items():
+        value = parse_value(given.strip()) if isinstance(given, str) else given
+        if _WHOLE.fullmatch(knob):
+            if type(value) is float and value.is_integer():
+                value = int(value)
+            if type(value) is not int:
+                raise ValueError(f"{knob}={given!r:.40} must be a whole number")
+            result[knob] = value
+        elif knob in _FLAGS:
+            if value not in (True, False):
+                raise ValueError(f"{knob}={given!r:.40} must be true or false")
+            result[knob] = value
+    return result
 
 
 class File(NamedTuple):
@@ -143,7 +168,7 @@ def files(tunings: Iterable[Tuning], sglang: bool, typed_gpu: str | None = None)
         last = group[-1]
         serving = _whole(path, group) if _is_tuned(last) else [t for t in group if not _is_tuned(t)]
         winners = {
-            tuning.problem["M"]: None if m.candidate == FALLBACK else m.candidate.config
+            tuning.problem["M"]: _written(m.candidate, path)
             for tuning in serving
             if tuning.run == last.run or last.run.origin not in ("vLLM", "SGLang")
             for m in standings(tuning, finalists_only=True).ranked[:1]
@@ -155,6 +180,15 @@ def files(tunings: Iterable[Tuning], sglang: bool, typed_gpu: str | None = None)
             stored = {(str(t.problem["M"]), m.candidate.config_json) for t in group for m in t.origin.load(t.row, True)}
             bodies[path] = File(body | {str(m): winners[m] for m in sorted(winners)}, stored)
     return bodies
+
+
+def _written(candidate: Candidate, path: PurePath) -> dict[str, Any] | None:
+    try:
+        return None if candidate == FALLBACK else typed(candidate.config)
+    except ValueError as error:
+        raise UsageError(
+            f"cannot write {path.name}: {error}. Mend the file that it came from, and import that"
+        ) from None
 
 
 def _whole(path: PurePath, group: list[Tuning]) -> list[Tuning]:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ..core.errors import DatabaseError
 from ..core.records import Batch, Candidate, Measurement, OpSpec, Override
+from ..formats import vllm
 from ..store import schema
 from ..store.connection import connect, explained
 from ..store.reader import Reader
@@ -72,6 +73,8 @@ def config_file_is_expendable(stored: Collection[tuple[str, str]], path: Path) -
     with suppress(ValueError, AttributeError, TypeError):
         configs = json.loads(content).items()
         return all(
-            (m, Candidate.of("", config or {}).config_json) in stored for m, config in configs if m != "triton_version"
+            (m, Candidate.of("", vllm.typed(config or {})).config_json) in stored
+            for m, config in configs
+            if m != "triton_version"
         )
     return False

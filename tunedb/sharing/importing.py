@@ -57,12 +57,13 @@ def import_files(paths: Sequence[Path], db: Path | None, hints: Hints) -> Import
         return {*engines, *(knob for candidate in candidates for knob in candidate.config)}
 
     calls: Counter[str] = Counter()
+    informed = replace(hints, known=known, knobs_of=knobs_of, declared_knobs=_declared_knobs)
 
     def items() -> Iterator[Item]:
         for source, reader in _recognised(paths, hints, result.db):
             counts, before = Counts(), calls.total()
             counting = counts.counting if reader in (None, jsonl) else counts.counting_distinct
-            yield from counting(_read(source, reader, replace(hints, known=known, knobs_of=knobs_of), calls))
+            yield from counting(_read(source, reader, informed, calls))
             if not counts.measurements and calls.total() == before:
                 log.warning("%s holds no results", source.path)
             result.files.append({"file": source.path, "format": reader.NAME if reader else "tunedb", **vars(counts)})
@@ -74,6 +75,11 @@ def import_files(paths: Sequence[Path], db: Path | None, hints: Hints) -> Import
         add_to(result.db, chain([first], stream))
     result.workload = counted(calls.items())
     return result
+
+
+def _declared_knobs(op: str) -> set[str]:
+    candidates = registry.load(op).every_candidate() if op in registry.names() else ()
+    return {knob for candidate in candidates for knob in candidate.config}
 
 
 def files_under(paths: Sequence[Path]) -> list[Path]:
