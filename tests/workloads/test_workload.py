@@ -8,6 +8,7 @@ import sys
 import pytest
 from helpers import GEMM, cli, cli_json, environment, query, run
 
+import tunedb
 from tunedb import UsageError
 from tunedb.workloads import workload
 
@@ -118,6 +119,30 @@ def test_stopping_a_recorded_server_writes_its_workload(tmp_path):
         recorder.send_signal(signal.SIGTERM)
     assert recorder.returncode == 0
     assert json.loads((tmp_path / "w.jsonl").read_text()) == {"op": "limited", "shape": {"n": 8}, "count": 1}
+
+
+def test_ranges_that_stand_for_weeks_of_tuning_are_refused_before_a_problem_is_made(monkeypatch):
+    monkeypatch.setattr(type(GEMM), "problem", None)
+    million = {"op": "gemm", "shape": {"M": 1, "N": "1..1000", "K": "1..1000", "dtype": "bfloat16"}}
+    with pytest.raises(tunedb.UsageError, match=r"stands for 1,000,000 problems.* N and K"):
+        to_tune([million])
+    with pytest.raises(tunedb.UsageError, match="takes the job over 100,000"):
+        to_tune([{"op": "gemm", "shape": million["shape"] | {"K": k}} for k in range(1, 102)])
+
+
+def test_a_dry_run_of_many_problems_counts_from_a_sample(db, monkeypatch, caplog):
+    from tunedb.tuner import session
+
+    monkeypatch.setattr(session, "ESTIMATE_ALL", 20)
+    monkeypatch.setattr(session, "ESTIMATE_SAMPLE", 5)
+    shape = {"M": 16, "N": 4096, "K": 4096, "dtype": "bfloat16"}
+    one, many = (
+        tunedb.tune("linear", shape | {"N": sizes}, db=db, device="cpu", dry_run=True) for sizes in (4096, "4001..4100")
+    )
+    assert (many.problems, many.candidates, many.timed) == (100, 100 * one.candidates, 100 * one.timed)
+    assert "a sample of 5 problems" in caplog.text
+    with pytest.raises(tunedb.UsageError, match="takes the job over"):
+        tunedb.tune("linear", shape | {"N": "1..1000", "K": "1..1000"}, db=db, dry_run=True)
 
 
 def test_a_recording_of_nothing_leaves_the_old_workload(tmp_path):

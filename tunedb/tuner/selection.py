@@ -1,7 +1,7 @@
 """Which problems a job is for. Importing this file imports no torch."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..core import registry, settings
@@ -33,14 +33,15 @@ class Selection(NamedTuple):
 
     def problems(self, costliest_first: bool) -> list[Problem]:
         """Those of declared ops, which are now imported."""
-        problems: list[Problem] = []
+        entries: list[workloads.Entry] = []
         if self.shapes and not self.names:
-            problems += [problem for shape in self.shapes for problem in _problems_of_any(registry.names(), shape)]
+            entries += [entry for shape in self.shapes for entry in _entries_of_any(registry.names(), shape)]
         elif self.shapes or not (self.lines or self.calls):
             for op in map(registry.load, self.names or registry.names()):
                 if not (shapes := self.shapes or op.examples):
                     raise UsageError(f"{op.spec.name} has no example shapes: give a shape")
-                problems += [problem for shape in shapes for problem in _problems(op.spec.name, shape)]
+                entries += [_entry(op.spec.name, shape) for shape in shapes]
+        problems = [problem for entry in workloads.within_a_job(entries) for problem in entry.one_per_bucket()]
         if costliest_first:
             problems.sort(key=lambda problem: (-problem.work, str(problem)))
         problems += workloads.to_tune(workloads.entry_of(line, registry.spec) for line in self.lines)
@@ -104,19 +105,18 @@ def read_lines(
     return lines if model is None else lines + models.lines_of(model, how, names)
 
 
-def _problems(op: str, shape: Shape) -> Iterator[Problem]:
-    return workloads.entry_of(workloads.Line("", op, shape), registry.spec).one_per_bucket()
+def _entry(op: str, shape: Shape) -> workloads.Entry:
+    return workloads.entry_of(workloads.Line("", op, shape), registry.spec)
 
 
-def _problems_of_any(ops: Sequence[str], shape: Shape) -> list[Problem]:
+def _entries_of_any(ops: Sequence[str], shape: Shape) -> list[workloads.Entry]:
     """A shape that names no op is for each op that can read it."""
-    problems: list[Problem] = []
-    refusals = []
+    entries, refusals = [], []
     for op in ops:
         try:
-            problems += _problems(op, shape)
+            entries.append(_entry(op, shape))
         except UsageError as error:
             refusals.append(str(error))
-    if not problems:
+    if not entries:
         raise UsageError("; ".join(dict.fromkeys(refusals)) or "no op is installed")
-    return problems
+    return entries

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import random
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import closing, nullcontext, suppress
@@ -39,6 +40,7 @@ log = logging.getLogger("tunedb")
 
 COMPILE_S = 0.7  # for estimates: one binary on one core
 WORTH_A_ROUND = 0.05  # the share of a budget that must be left to go over the problems again
+ESTIMATE_ALL, ESTIMATE_SAMPLE = 1000, 250  # a dry run of more problems than the first looks at so many
 
 T = TypeVar("T")
 Todo = Mapping[Target, Sequence[Task]]
@@ -46,6 +48,10 @@ Todo = Mapping[Target, Sequence[Task]]
 
 def run_job(forks: ForkServer, selection: Selection, options: Options) -> JobReport:
     cases, started = _cases(selection, options), time.monotonic()
+    scale = 1.0
+    if options.dry_run and len(cases) > ESTIMATE_ALL:
+        scale, cases = len(cases) / ESTIMATE_SAMPLE, random.Random(0).sample(cases, ESTIMATE_SAMPLE)
+        log.warning("the counts come from a sample of %d problems, and there may be more binaries", ESTIMATE_SAMPLE)
     with _gpus(forks, cases, options) as gpus:
         since = now() if options.retune else ""
         is_survey = options.budget_s and not any(selection) and options.shard == (0, 1)
@@ -60,7 +66,7 @@ def run_job(forks: ForkServer, selection: Selection, options: Options) -> JobRep
         legal = sum(len(task.legal) for group in tasks.values() for task in group)
         report = JobReport(options.path, names, sum(map(len, tasks.values())), legal)
         if options.dry_run:
-            return _estimate(gpus, todo, options, report)
+            return _estimate(gpus, todo, options, report, scale)
         if any(todo.values()) or not cases:  # an empty shard still leaves a file to merge
             with Writer(options.path) as writer:
                 for op in {case.problem.op: case.op for case in cases}.values():
@@ -118,7 +124,7 @@ def _gpus(forks: ForkServer, cases: Sequence[Case], options: Options) -> GpuPool
     try:
         from .execute.cluster import RayGpus
     except ModuleNotFoundError as error:
-        raise UsageError(f'--ray needs Ray ({error}): pip install "tunedb[ray]"') from error
+        raise UsageError(f'--ray needs Ray ({error}): pip install "ray>=2.50"') from error
     return RayGpus(options.ray, cases, options.device, options.timeout_s)
 
 
@@ -126,7 +132,8 @@ def _unfinished(tasks: Todo) -> Todo:
     return {target: [task for task in group if not task.done] for target, group in tasks.items()}
 
 
-def _estimate(gpus: GpuPool, todo: Todo, options: Options, report: JobReport) -> JobReport:
+def _estimate(gpus: GpuPool, todo: Todo, options: Options, report: JobReport, scale: float) -> JobReport:
+    """Each task stands for `scale` problems. Most binaries serve many, so their count stays as it is."""
     for target, tasks in todo.items():
         with CompilePool(None, (), target) as pool:
             for task in tasks:
@@ -135,7 +142,10 @@ def _estimate(gpus: GpuPool, todo: Todo, options: Options, report: JobReport) ->
         timing_s = sum(task.cost(len(task.missing), final=True) for task in tasks) / len(gpus.machines[target])
         report.timed += sum(len(task.missing) for task in tasks)
         report.compiled += pool.needed
-        report.seconds = max(report.seconds, timing_s + pool.needed * COMPILE_S / cores())
+        report.seconds = max(report.seconds, scale * timing_s + pool.needed * COMPILE_S / cores())
+    report.problems = round(scale * report.problems)
+    report.candidates = round(scale * report.candidates)
+    report.timed = round(scale * report.timed)
     report.seconds = min(report.seconds, options.budget_s or report.seconds)
     return report
 

@@ -9,7 +9,7 @@ import logging
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from math import gcd, prod
@@ -30,6 +30,7 @@ Workload = settings.PathLike | Iterable[Mapping[str, Any]]
 
 MAX_BYTES = 64 << 20
 MAX_PROBLEMS = 1_000_000  # that one line may stand for
+MAX_TO_TUNE = 100_000  # that the ranges and lists of one job may stand for, which is days on a GPU
 NEW_TILES = range(FEW_ROWS + 1, 1 << 14, 64)
 PER_BUCKET = 4  # problems of one bucket that are tuned; the others match it as `bucket`
 
@@ -75,17 +76,31 @@ class Entry:
         return self._combine(pick)
 
     def one_per_bucket(self) -> Iterator[Problem]:
-        return self._combine(lambda name, span: cover(self.spec.sizes[name], span[0], span[-1], MAX_PROBLEMS))
+        return self._combine(self._bucket_tops)
 
-    def _combine(self, pick: Callable[[str, range], Any]) -> Iterator[Problem]:
-        axes = [
+    def buckets(self) -> int:
+        """How many problems `one_per_bucket` gives."""
+        return self._count(self._axes(self._bucket_tops))
+
+    def _bucket_tops(self, name: str, span: range) -> Sequence[int]:
+        rule = self.spec.sizes[name]
+        return span if rule == "exact" else cover(rule, span[0], span[-1], MAX_PROBLEMS)
+
+    def _axes(self, pick: Callable[[str, range], Any]) -> list[list[Any]]:
+        return [
             [pick(name, span) for span in values] if name in self.spec.sizes else [values]
             for name, values in self.values.items()
         ]
-        if prod(sum(map(len, axis)) for axis in axes) > MAX_PROBLEMS:
+
+    def _count(self, axes: list[list[Any]]) -> int:
+        if (count := prod(sum(map(len, axis)) for axis in axes)) > MAX_PROBLEMS:
             raise UsageError(
                 f"a shape of {self.spec.name} stands for over {MAX_PROBLEMS:,} problems; narrow its ranges"
             )
+        return count
+
+    def _combine(self, pick: Callable[[str, range], Any]) -> Iterator[Problem]:
+        self._count(axes := self._axes(pick))
         for values in itertools.product(*map(itertools.chain.from_iterable, axes)):
             yield self.spec.problem(dict(zip(self.values, values, strict=True)))
 
@@ -209,10 +224,26 @@ def _span(name: str, value: Any) -> range:
     return range(low, high + 1)
 
 
+def within_a_job(entries: Iterable[Entry]) -> list[Entry]:
+    """Refuses those that stand for too much, before any problem is made of them."""
+    entries, total = [*entries], 0
+    for entry in entries:
+        if (count := entry.buckets()) > 1:
+            total += count
+        if total > MAX_TO_TUNE:
+            exact = [name for name, rule in entry.spec.sizes.items() if rule == "exact"]
+            why = f" Each value of {' and '.join(exact)} is a problem of its own." if exact else ""
+            raise UsageError(
+                f"a shape of {entry.spec.name} stands for {count:,} problems, which takes the job over "
+                f"{MAX_TO_TUNE:,}.{why} List the sizes that are really called, or split the job"
+            )
+    return entries
+
+
 def to_tune(entries: Iterable[Entry]) -> list[Problem]:
     """The problems that make every call an `exact` or `bucket` match, costliest first."""
     buckets: dict[object, Counter[Problem]] = defaultdict(Counter)
-    for entry in entries:
+    for entry in within_a_job(entries):
         for problem in entry.one_per_bucket():
             buckets[problem.op, problem.traits, bucket_of(entry.spec, problem)][problem] += entry.count  # type: ignore[assignment]
     costs: dict[Problem, float] = {}
