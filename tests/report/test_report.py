@@ -81,3 +81,9 @@ def test_the_page_draws_its_charts_in_a_browser_and_runs_no_name(hostile, tmp_pa
     assert "tiled: BLOCK</text>" in shown
     assert "<title>tunedb report</title>" in shown
     assert not re.search(r"<(img|a|link|iframe)\b", re.sub(r'"[^"]*"', "", shown))
+
+
+def test_a_page_does_not_say_who_tuned(db, tmp_path):
+    store(db, shape(16), {VENDOR: 40}, run=replace(new_run(), label="from /home/alice/sweeps"))
+    cli("report", "--db", db, "--html", page := tmp_path / "report.html")
+    assert "<td>from ~/sweeps</td>" in page.read_text()

@@ -5,6 +5,7 @@ import shutil
 import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from importlib import metadata
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -12,6 +13,7 @@ import torch
 
 from ..core import hardware, registry, settings
 from ..core.errors import TunedbError
+from ..core.packages import files_in
 from ..core.records import Target
 from ..core.version import __version__
 from ..lookup import staleness, versions
@@ -29,7 +31,7 @@ class Finding(NamedTuple):
 
 def examine(paths: Sequence[Path] | None) -> list[Finding]:
     target = devices.target_of(devices.pick(None))
-    findings = [*_machine(target), *_ops()]
+    findings = [*_machine(target), *_ops(), *_shipped()]
     for path in paths or settings.layers():
         try:
             with closing(Reader(path)) as reader:
@@ -62,6 +64,18 @@ def _ops() -> Iterator[Finding]:
             yield Finding("ok", "op", f"{name}, with back ends {', '.join(registry.spec(name).backends)}")
         except TunedbError as error:
             yield Finding("error", "op", str(error))
+
+
+def _shipped() -> Iterator[Finding]:
+    for group, pattern in (("databases", "*.db"), ("workloads", "*.jsonl")):
+        for point in metadata.entry_points(group=f"tunedb.{group}"):
+            if not files_in(point.module, pattern):
+                yield Finding(
+                    "error",
+                    "package",
+                    f"the entry point {point.name} of tunedb.{group} names {point.module}, which is no package with a "
+                    f"{pattern} file. List those under [tool.setuptools.package-data], and build its wheel again",
+                )
 
 
 def _database(reader: Reader, target: Target) -> Iterator[Finding]:

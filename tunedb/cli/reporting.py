@@ -114,7 +114,9 @@ def verify(
         print_table(columns, rows, 4, tail=True)
         say(", ".join(f"{count} {status}" for status, count in Counter(r.status for r in results).items()))
     if bad := sum(result.is_bad for result in results):
-        raise TunedbError(f"{bad} of {len(results)} winners did not hold up; tune those shapes again, with --retune")
+        raise TunedbError(
+            f"{bad} of {len(results)} winners did not hold up; give those shapes to `tunedb tune --retune`"
+        )
 
 
 def report(

@@ -7,6 +7,7 @@ from typing import Any
 
 from plotly.offline import get_plotlyjs
 
+from ..sharing.anonymity import scrubber
 from . import gain_text
 from .charts import charts
 from .gains import Section
@@ -67,19 +68,20 @@ def _section(section: Section) -> Iterator[str]:
 
 
 def _provenance(section: Section) -> str:
+    scrub = scrubber()
     runs = Counter((row.tuning.run, row.tuning.target) for row in section.rows if row.tuning)
     rows = [
         {
             "problems": count,
             "when (UTC)": run.started_at[:16].replace("T", " "),
             "method": run.method,
-            "label": run.label,
+            "label": scrub(run.label),
             "driver": target.driver,
             "runtime": target.runtime,
             "Triton": target.triton,
             "torch": target.torch,
             "tunedb": run.tunedb_version,
-            "revision": run.revision,
+            "revision": scrub(run.revision),
             "SM MHz": run.sm_clock_mhz,
             "power limit W": run.power_limit_w,
             "throttling": run.throttling,

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
+from shlex import quote
 from statistics import geometric_mean
 from typing import Any
 
@@ -183,4 +184,4 @@ def print_evaluations(reports: Sequence[Mapping[str, Any]]) -> None:
         if report["tune_next"]:
             say("Most worth tuning next:")
         for shape in report["tune_next"]:
-            say(f"  --shape {to_text(shape)}")
+            say(f"  --shape {quote(to_text(shape))}")

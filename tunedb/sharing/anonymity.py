@@ -13,7 +13,7 @@ from ..core.records import Batch, Item, Run
 
 
 def anonymous(items: Iterable[Item]) -> Iterator[Item]:
-    scrub = cache(_scrubber())
+    scrub = cache(scrubber())
 
     @cache
     def run_of(run: Run) -> Run:
@@ -26,7 +26,7 @@ def anonymous(items: Iterable[Item]) -> Iterator[Item]:
         yield item
 
 
-def _scrubber() -> Callable[[str | None], str | None]:
+def scrubber() -> Callable[[str | None], str | None]:
     """A name that is a plain word, such as `root`, counts only in a path or an account. Any other counts anywhere."""
     host, homes = socket.gethostname(), [r"/(home|Users)/[^/\s]+"]
     names = {host: "HOST", host.partition(".")[0]: "HOST"}

@@ -54,7 +54,10 @@ class Monitor:
         if (running := self._read(pynvml.nvmlDeviceGetComputeRunningProcesses)) is not None:
             others = max(0, len(running) - self._workers - torch.cuda.is_initialized())
             if others:
-                warn_once("another process is using the GPU, which disturbs the times; stop it, and add --retune")
+                warn_once(
+                    "another process is using the GPU, which disturbs the times. Stop it and measure again; "
+                    "`tunedb tune --retune` replaces times that are stored"
+                )
             self.run = replace(self.run, other_processes=max(others, self.run.other_processes or 0))
 
     def _read(self, query: Callable[..., Any], *args: int) -> Any:
