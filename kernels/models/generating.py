@@ -19,7 +19,7 @@ from ..adapter import is_watched
 from ..quant.weights import QuantizedWeight
 from . import batching, calls, interface
 from .generation import loop
-from .generation.cache import Form, forms_of, rows_for
+from .generation.cache import Form, cache_name, forms_of, rows_for
 from .generation.capture import Uncapturable
 from .generation.graphs import Graphs
 from .proof import LIBRARIES, Unproven
@@ -66,7 +66,7 @@ class TunedGeneration(batching.TunedBatching):
 
         limits = stopping_criteria.max_length, getattr(self.config, "max_position_embeddings", None)
         try:
-            logits = decoder.start(input_ids, inputs[_cache_name(self)], prefill)
+            logits = decoder.start(input_ids, inputs[cache_name(self._stock)], prefill)
             return loop.generate(
                 decoder.step, input_ids, logits, *rules, streamer, min(filter(None, limits), default=0)
             )
@@ -80,7 +80,7 @@ def capture(model: Any, max_batch: int | None, max_context: int | None) -> int:
         raise Unproven("its attention is not the tuned one")
     _require_replayable(model)
     limits = limits_of(model, max_batch, max_context)
-    forward = partial(_logits, model, _cache_name(model))
+    forward = partial(_logits, model, cache_name(model._stock))
     gc.collect()  # graphs that were freed during a capture would spoil it
     try:
         with _as_in_generate(model):
@@ -144,18 +144,13 @@ def _forms(model: Any, forward: Callable[..., Tensor]) -> list[Form]:
     return forms
 
 
-def _cache_name(model: Any) -> str:
-    """It depends on the version of `transformers`."""
-    return "cache" if "cache" in inspect.signature(model._stock.forward).parameters else "past_key_values"
-
-
 def _logits(model: Any, name: str, cache: Any, **inputs: Any) -> Tensor:
     return model(**inputs, **{name: cache}, use_cache=True, return_dict=True).logits[:, -1]  # type: ignore[no-any-return]
 
 
 def _decoder(model: Any, graphs: Graphs, ids: Tensor, config: Any, inputs: dict[str, Any]) -> loop.Decoder | None:
     """None if no graph can serve this call."""
-    name = _cache_name(model)
+    name = cache_name(model._stock)
     cache, mask, positions = (inputs.get(each) for each in (name, "attention_mask", "position_ids"))
     if {key for key, value in inputs.items() if value is not None} - _INPUTS != {name}:
         return None

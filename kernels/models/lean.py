@@ -1,7 +1,6 @@
 """A decoder layer in few launches: one product for Q, K and V, one kernel up to the cache, and fused residuals."""
 
-import inspect
-from functools import cache, partial
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,14 +12,13 @@ from torch.compiler import is_compiling
 from ..adapter import children_of, is_watched, parameters_of
 from ..attention import attention, rotary_append
 from . import calls, interface, merging, rope_patch
-from .generation.cache import FixedCache
+from .generation.cache import CACHE_NAMES, FixedCache, cache_name
 from .modules import Overlay, TunedLinear, TunedMLP, TunedRMSNorm, bare
 from .proof import Unproven, random, require_alike, stand_in
 from .quantized import QuantizedLinear
 
 PROJECTIONS, HEAD_NORMS = ("q_proj", "k_proj", "v_proj"), ("q_norm", "k_norm")
-CACHE = "past_key_values", "cache"  # what `transformers` calls it, by version
-_USED = {*CACHE, "attention_mask", "position_embeddings"}
+_USED = {*CACHE_NAMES, "attention_mask", "position_embeddings"}
 _PROBED = {"q_proj": 16, "k_proj": 8, "v_proj": 8, "o_proj": 16}  # the rows of a probe's weights
 
 
@@ -47,7 +45,7 @@ class TunedLayer(Overlay):
             """The cache halves what it is given, so that attention must read what comes back."""
             given: list[Tensor] = []
             cache = SimpleNamespace(update=lambda k, v, *_, **__: given.extend([k, v]) or (k / 2, v / 2))  # type: ignore[func-returns-value]
-            return layer.forward(x, **{_cache_name(module.__class__): cache}, position_embeddings=(cos, sin)), *given
+            return layer.forward(x, **{cache_name(module.__class__): cache}, position_embeddings=(cos, sin)), *given
 
         def ours() -> tuple[Tensor, ...]:
             keys, values = x.new_empty(2, 2, 1, 5, 8)
@@ -92,8 +90,9 @@ class TunedLayer(Overlay):
         is_plain = len(args) == 1 and not is_recorded and calls.is_plain(args[0])
         if not (is_plain and "position_embeddings" in named and self.is_lean()):
             return super().forward(*args, **named)
-        parts, hidden, name = children_of(self), args[0], _cache_name(self._stock)
-        if CACHE[name == CACHE[0]] in named or calls.autocast_dtype(hidden) or hidden.ndim != 3 or not hidden.numel():
+        parts, hidden, name = children_of(self), args[0], cache_name(self._stock)
+        has_other_name = any(other in named for other in CACHE_NAMES if other != name)
+        if has_other_name or calls.autocast_dtype(hidden) or hidden.ndim != 3 or not hidden.numel():
             return super().forward(*args, **named)
         own, cache = parts["self_attn"], named.get(name)
         others = {name: value for name, value in named.items() if name not in _USED}
@@ -136,7 +135,7 @@ class TunedLayer(Overlay):
         else:
             q = rotated.view(batch, length, -1, size).transpose(1, 2)
         if cache is not None and place is None:
-            more = {"kwargs": others} if _cache_name(self._stock) == CACHE[1] else {}
+            more = {"kwargs": others} if cache_name(self._stock) == "cache" else {}
             keys, values = cache.update(keys, values, own.layer_idx, **more)
         return q, keys, values
 
@@ -147,11 +146,6 @@ class TunedLayer(Overlay):
             return layer.with_bias(x, residual.reshape(-1)) if is_free else residual + layer(x)  # one row is a bias
         y = None if weight is None else calls.linear(x, weight, bias, None, residual)
         return residual + layer(x) if y is None else y
-
-
-@cache
-def _cache_name(kind: Any) -> str:
-    return CACHE[CACHE[1] in inspect.signature(kind.forward).parameters]
 
 
 def _is_bare_norm(norm: Any) -> bool:

@@ -4,9 +4,11 @@ Tensors of one form are stacked, so that one copy moves them all. A windowed lay
 tokens more. When that is full, the request moves out and in again, which keeps only the window.
 """
 
+import inspect
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -15,6 +17,13 @@ from torch import Tensor
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer, StaticLayer
 
 SLACK = 64
+CACHE_NAMES = "past_key_values", "cache"  # what `transformers` calls the argument, by version
+
+
+@lru_cache
+def cache_name(kind: Any) -> str:
+    """As the `forward` of this class takes it."""
+    return "cache" if "cache" in inspect.signature(kind.forward).parameters else "past_key_values"
 
 
 class Form(NamedTuple):
