@@ -39,4 +39,6 @@ def _products(config: Mapping[str, Any], served: Served) -> Iterator[Line]:
             yield served.line(op, STEPS, M=f"1..{served.batch}", **dict(shape))
         else:
             yield from served.per_token(op, calls, **dict(shape))
+    if served.ranks > 1:  # the heads are seen in a call, which a divided model may not be able to make
+        accelerate(model := built(config, served.dtype, 1), warmup=False)
     yield from products.attention_of(model, served)

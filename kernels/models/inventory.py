@@ -44,6 +44,7 @@ class Inventory:
         self.quantised: dict[str, list[Stored]] = defaultdict(list)  # by the parameter that they stand for
         self.plain: set[str] = set()  # the model's keys that `transformers` will load
         self.scaled: dict[str, int] = {}  # each activation that has scales, and how many
+        self.misshapen: list[str] = []
         self._model, self._state, self._modules = model, model.state_dict(), dict(model.named_modules())
         self._target = targets(model, self._state, key_mapping)
         by_layer: dict[str, dict[str, Tensor]] = defaultdict(dict)
@@ -77,11 +78,13 @@ class Inventory:
             self.quantised[key].append(Stored(stored.name, {p: t for p, t in stored.tensors.items() if p not in own}))
 
     def _add_plain(self, stored: str, tensor: Any) -> None:
-        key = self._target(stored).key
+        key, is_rearranged = self._target(stored)
         if key in self._state:
             holds_codes = not tensor.is_floating_point() or tensor.element_size() == 1
             if holds_codes and self._state[key].is_floating_point() and tensor.ndim > 1:
                 raise refuse(f"{stored}, which is in {tensor.dtype} and has no scale of its own that tunedb knows")
+            if tensor.shape != (shape := self._state[key].shape) and not is_rearranged:
+                self.misshapen.append(f"{stored} is {[*tensor.shape]}, where the model has {[*shape]}")
             self.plain.add(key)
         elif _SCALED.fullmatch(key) and self._is_an_activation(name := key.removesuffix(".scales"), tensor):
             self.scaled[name] = len(tensor)

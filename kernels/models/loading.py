@@ -27,6 +27,8 @@ def from_pretrained(
     quantize: str | None = None,
     warmup: bool = True,
     graphs: bool = False,
+    max_batch: int | None = None,
+    max_context: int | None = None,
     **kwargs: Any,
 ) -> Any:
     """An accelerated `transformers` model, from a plain or a quantised checkpoint.
@@ -35,7 +37,8 @@ def from_pretrained(
     as they are, without ever being widened. Its class is the one that the checkpoint names. A checkpoint is read whole.
     An unknown key of its quantisation config, an unknown tensor and a missing tensor are each a `UsageError`.
 
-    `quantize`, `warmup` and `graphs` are those of `accelerate`. All else goes to `from_pretrained` of `transformers`.
+    `quantize`, `warmup`, `graphs`, `max_batch` and `max_context` are those of `accelerate`. All else goes to
+    `from_pretrained` of `transformers`.
     """
     try:
         import transformers
@@ -59,13 +62,13 @@ def from_pretrained(
     kind = model_class(config)
     if not kind.__name__.startswith("Auto"):
         kwargs.pop("trust_remote_code", None)
-    loading = Loading(quantization, kwargs.get("key_mapping"))
+    loading = Loading(quantization, kwargs.get("key_mapping"), bool(kwargs.get("ignore_mismatched_sizes")))
     model, info = kind.from_pretrained(
         path_or_id, config=config, quantization_config=loading, output_loading_info=True, **kwargs
     )
-    if missing := sorted({*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])}):
+    if missing := sorted(info["missing_keys"]):
         more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
         raise UsageError(f"{path_or_id} lacks {missing[0]}{more}, which would be random")
     model.hf_quantizer.finish(model)
-    accelerate(model, quantize, warmup=warmup, graphs=graphs)
+    accelerate(model, quantize, warmup=warmup, graphs=graphs, max_batch=max_batch, max_context=max_context)
     return (model, info) if wants_info else model

@@ -83,11 +83,8 @@ def attention_of(model: Any, served: Served) -> Iterator[Line]:
     """Of the decoders that `workload.py` does not write out."""
     found = Counter[tuple[int, ...]]()
     for layer in model.modules():
-        config: Any = getattr(layer, "config", None) if hasattr(layer, "is_causal") else None
-        if getattr(config, "_attn_implementation", None) == "tunedb" and config.model_type not in FAMILIES:
-            heads = config.num_attention_heads
-            counts = heads, heads // getattr(layer, "num_key_value_groups", 1)
-            size = getattr(layer, "head_dim", None) or config.hidden_size // heads
+        if hasattr(layer, "tunedb_heads") and layer.config.model_type not in FAMILIES:
+            *counts, size = layer.tunedb_heads
             found[*(max(1, count // served.ranks) for count in counts), size] += 1
     for shape, layers in found.items():
         yield from served.attention(layers, *shape)

@@ -52,8 +52,12 @@ def model_class(config: Any) -> Any:
 
 @register_quantization_config(METHOD)
 class Loading(QuantizationConfigMixin):  # type: ignore[misc]
-    def __init__(self, quantization: Quantization | None = None, key_mapping: Any = None) -> None:
-        self.quant_method, self.quantization, self.key_mapping = METHOD, quantization, key_mapping
+    def __init__(
+        self, quantization: Quantization | None = None, key_mapping: Any = None, resizes: bool = False
+    ) -> None:
+        """With `resizes`, the caller wants a new start for each weight that has another shape."""
+        self.quant_method, self.quantization = METHOD, quantization
+        self.key_mapping, self.resizes = key_mapping, resizes
 
     def to_dict(self) -> dict[str, Any]:
         """For printing the model's config."""
@@ -75,6 +79,8 @@ class Loader(HfQuantizer):  # type: ignore[misc]
         inventory = Inventory(model, tensors, self.quantization_config.key_mapping)
         if self._quantization and self._quantization.schemes and not inventory.quantised:
             raise refuse("a checkpoint that has a quantization_config, and no quantised layer")
+        if inventory.misshapen and not self.quantization_config.resizes:
+            raise UsageError(inventory.misshapen[0])
         _scale_activations(model, inventory.scaled)
         self._shapes = {key: tensor.shape for key, tensor in model.state_dict().items() if key in inventory.plain}
         if inventory.quantised:
@@ -82,7 +88,7 @@ class Loader(HfQuantizer):  # type: ignore[misc]
 
     def finish(self, model: Any) -> None:
         """Read the layers, and leave the model as if it had been quantised here."""
-        for key, tensor in model.state_dict().items():  # beside a quantizer, `transformers` takes any shape
+        for key, tensor in model.state_dict().items():  # beside a quantizer, transformers 5.17 takes any shape
             if tensor.shape != self._shapes.get(key, tensor.shape):
                 raise UsageError(f"{key} is {[*tensor.shape]}, where the model has {[*self._shapes[key]]}")
         with torch.no_grad():
