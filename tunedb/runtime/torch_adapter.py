@@ -128,21 +128,28 @@ def example(value: Any) -> Any:
     return getattr(getattr(value, "node", None), "hint", None) or 1 if symbolic else value
 
 
+def unwrapped(value: Any) -> Any:
+    """Dynamo wraps each argument of a traced launch, and gives the sizes of its grid as proxies."""
+    if hasattr(value, "as_python_constant"):
+        value = value.as_python_constant() if value.is_python_constant() else value.as_proxy()
+    return value.node.meta["example_value"] if isinstance(value, torch.fx.Proxy) else value
+
+
 def stand_in(value: Any) -> Any:
     """A traced value as a meta tensor or a plain number, with the sizes that it had when it was traced."""
     if not isinstance(value, torch.Tensor):
         return example(value)
     sizes, strides = ([*map(example, part)] for part in (value.shape, value.stride()))
-    with _no_modes():
+    with no_modes():
         return torch.empty_strided(sizes, strides, dtype=value.dtype, device="meta")
 
 
-_no_modes = private("torch.utils._python_dispatch:_disable_current_modes", nullcontext)
+no_modes = private("torch.utils._python_dispatch:_disable_current_modes", nullcontext)
 _TRACER = "torch._higher_order_ops.triton_kernel_wrap"
 
 
 def narrow_traced_launches(kind: type) -> None:
-    """For kernels of this kind, `narrow(args, keywords, configs)` then says which configs a traced graph gets."""
+    """For kernels of this kind, `narrow(args, keywords, configs, grids)` then says which configs a graph gets."""
     if _TRACER in sys.modules:  # it is slow to import, and until then nothing traces
         _hook_tracer(kind)
 
@@ -153,25 +160,16 @@ def _hook_tracer(kind: type) -> None:
         return
     table = private(f"{_TRACER}:kernel_side_table")
 
-    def traced(value: Any) -> Any:
-        """Dynamo wraps each argument."""
-        if not hasattr(value, "as_python_constant"):
-            return stand_in(value)
-        is_constant = value.is_python_constant()
-        return value.as_python_constant() if is_constant else stand_in(value.as_proxy().node.meta["example_value"])
-
     def call_triton_kernel(tracer: Any, variable: Any, args: Any, kwargs: Any, *rest: Any) -> Any:
         kernel: Any = variable.kernel
         if not isinstance(kernel, kind) or "call_HOP" in vars(tracer):  # it calls itself, once pruning is done
             return stock(tracer, variable, args, kwargs, *rest)
-        try:
-            values = [*map(traced, args)], {name: traced(value) for name, value in kwargs.items()}
-        except (AttributeError, KeyError, NotImplementedError):  # as for a tensor descriptor
-            return stock(tracer, variable, args, kwargs, *rest)
+        keywords = dict(kwargs)  # the tracer takes the launch options out
 
         def call_hop(variable: Any, grids: Any, *rest: Any) -> Any:
-            if len(configs := variable.kernel.configs) > 1:
-                places = kernel.narrow(*values, configs)  # type: ignore[attr-defined]
+            configs = variable.kernel.configs
+            places = kernel.narrow(args, keywords, configs, grids)  # type: ignore[attr-defined]
+            if len(places) < len(configs):
                 variable, fewer, grids = copy(variable), copy(variable.kernel), [grids[place] for place in places]
                 fewer.configs = [configs[place] for place in places]
                 variable.kernel, variable.kernel_idx = fewer, table.add_kernel(fewer)
