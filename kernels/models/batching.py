@@ -10,10 +10,10 @@ import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.generation.continuous_batching import ContinuousBatchingManager, PagedAttentionCache
 
@@ -44,14 +44,18 @@ class TunedBatching(Overlay):
 
 def manager(model: Any, start: Callable[..., Any], *args: Any, **named: Any) -> Any:
     """What `start` gives. Until it stops, the model is on this attention if that is proved, and else on SDPA."""
-    _join_session(model, starter := object())
+    _join_session(model, start_up := _StartUp())
     try:
         started = start(model, *args, **named)
         started.__class__ = _Manager
         _join_session(model, started)
     finally:
-        _leave_session(model, starter)
+        _leave_session(model, start_up)
     return started
+
+
+class _StartUp:
+    """Holds the session open for a manager that is still being made."""
 
 
 class _Manager(ContinuousBatchingManager):
@@ -81,7 +85,7 @@ class _Session:
     """The time for which a model has managers."""
 
     def __init__(self, model: Any) -> None:
-        self.managers: set[int] = set()
+        self.managers: WeakSet[object] = WeakSet()
         self._configs = interface.tuned_configs(model)
         self._name, self._hook = "sdpa", None
         try:
@@ -110,13 +114,13 @@ def _join_session(model: Any, member: object) -> None:
     with _lock:
         if model not in _sessions:
             _sessions[model] = _Session(model)
-        _sessions[model].managers.add(id(member))
+        _sessions[model].managers.add(member)
 
 
 def _leave_session(model: Any, member: object) -> None:
     with _lock:
         if model in _sessions:
-            _sessions[model].managers.discard(id(member))
+            _sessions[model].managers.discard(member)
             if not _sessions[model].managers:
                 _sessions.pop(model).end()
 
@@ -130,13 +134,19 @@ def _proved_masks(model: Any) -> Any:
         raise Unproven(f"it is on {model.device}")
     if mentions(model, "is_flash_attention_requested"):
         raise Unproven("its code asks whether its attention is FlashAttention")
+    if hooked := _hooked_around_attention(model):
+        raise Unproven(f"{hooked} has a hook, which may read or change the mask")
     masks = _empty_masks(config)
     given = masks if len(masks) > 1 else next(iter(masks.values()))
     lengths = torch.tensor([0, dry_run.TOKENS], device="cpu")
     run = partial(dry_run.dry_run, model, [config], **next(dry_run.prompts(model)), use_cache=False)
     ordinary, batched = run(), run(attention_mask=given, cu_seq_lens_q=lengths)
-    if not batched.calls or batched.calls.keys() != ordinary.calls.keys() or batched.errors:
-        raise Unproven(next(iter(batched.errors.values()), "its layers do not reach their attention"))
+    inside = {part for layer in ordinary.calls for part in layer.modules()}
+    for module, error in batched.errors.items():
+        if module in inside or module not in ordinary.errors:
+            raise Unproven(f"its {type(module).__name__} fails in a dry run ({error})")
+    if not batched.calls or batched.calls.keys() != ordinary.calls.keys():
+        raise Unproven("its layers do not reach their attention")
     for calls in batched.calls.values():
         for call in calls:
             if not any(call.mask is mask for mask in masks.values()):
@@ -146,6 +156,15 @@ def _proved_masks(model: Any) -> Any:
             if reason := interface.objection(call._replace(mask=None)):
                 raise Unproven(reason)
     return given
+
+
+def _hooked_around_attention(model: nn.Module) -> str | None:
+    """A dry run calls no hook, and one that runs before a module can change its arguments."""
+    for name, module in model.named_modules():
+        is_hooked = module._forward_pre_hooks or "forward" in vars(module)
+        if is_hooked and any(hasattr(inner, "is_causal") for inner in module.modules()):
+            return name or "the model"
+    return None
 
 
 def _empty_masks(config: Any) -> dict[str, Tensor]:

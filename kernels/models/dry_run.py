@@ -50,9 +50,10 @@ def dry_run(model: nn.Module, configs: Collection[Any], **inputs: Any) -> DryRun
 
 def prompts(model: Any) -> Iterator[dict[str, Tensor]]:
     """Tokens, and for a decoder that leaves it to another module to embed them, vectors."""
-    yield {"input_ids": torch.zeros(1, TOKENS, dtype=torch.long, device="cpu")}
+    ones = torch.ones(1, TOKENS, dtype=torch.long, device="cpu")
+    yield {"input_ids": ones, "attention_mask": ones}
     if width := getattr(model.config, "hidden_size", None):
-        yield {"inputs_embeds": torch.zeros(1, TOKENS, width, dtype=model.dtype, device="cpu")}
+        yield {"inputs_embeds": torch.zeros(1, TOKENS, width, dtype=model.dtype, device="cpu"), "attention_mask": ones}
 
 
 class _Copier:

@@ -10,6 +10,7 @@ from functools import cache, lru_cache, partial
 from types import CellType, FunctionType
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
@@ -30,6 +31,8 @@ class TunedRotation(Overlay):
         function = inspect.unwrap(type(module).forward)
         if NAME not in function.__code__.co_names:
             raise Unproven(f"it does not call {NAME}")
+        if any(parameter.dtype is torch.float64 for parameter in module.parameters()):
+            raise Unproven("rotary takes no float64")
         if reason := _objection(function.__globals__, module.head_dim):
             raise Unproven(reason)
 
