@@ -324,13 +324,23 @@ def _can_split(problem: Problem, config: Config, target: Target) -> bool:
     )
 
 
+def _for_short_sequences(problem: Problem, target: Target) -> Config | None:
+    """The config of `split_kv` beside a kernel that takes the long ones."""
+    rows = _few(problem)[1]
+    return next((config for config in split_kv.CONFIGS if split_kv.legal(rows, problem, config, target)), None)
+
+
+def _has_long_sequences(problem: Problem, target: Target) -> bool:
+    return _is_taken(problem, target) and problem["L"] > FEW and _for_short_sequences(problem, target) is not None
+
+
 def _can_tile(problem: Problem, config: Config, target: Target) -> bool:
     m, n, d, width = config["BLOCK_M"], config["BLOCK_N"], padded(problem["D"]), 2 + 2 * (problem["dtype"] == "float32")
     fits = m * (d + n) // (32 * config["num_warps"]) <= (192 if width == 2 else 48)
     staged = (m + 2 * n * (config["num_stages"] + problem["fp8_cache"])) * d * width
     fits = fits and staged <= (target.shared_memory or staged)
     needs_few_rows = width == 4 or d > 128 or has_little_shared_memory(target)
-    return _is_taken(problem, target) and problem["L"] > FEW and fits and (m > 32 or needs_few_rows)
+    return fits and (m > 32 or needs_few_rows) and _has_long_sequences(problem, target)
 
 
 def _build(launch: Any, plan: Plan, config: Config, *args: Any) -> tuple[Tensor, Tensor]:
@@ -341,12 +351,11 @@ def _build(launch: Any, plan: Plan, config: Config, *args: Any) -> tuple[Tensor,
     if not alone:
         if call.tops is not None:
             launch(plan, config, call, out, lse, few)
-        config = next(c for c in split_kv.CONFIGS if split_kv.legal(rows, problem, c, plan.target))
+        config = _for_short_sequences(problem, plan.target) or config
     split_kv.launch(plan, config, call, out, lse, rows=rows, few=few, alone=alone)
-    if call.tops is not None and alone and len(q) > few:
-        leftovers.launch(plan, call, out, lse, few, only_with_gaps=False)
-    if call.tops is not None and call.table is not None and launch is not prefill.launch:
-        leftovers.launch(plan, call, out, lse, few, only_with_gaps=True)
+    misreads_gaps = call.table is not None and launch is not prefill.launch
+    if call.tops is not None and len(q) > few and (alone or misreads_gaps):
+        leftovers.launch(plan, call, out, lse, few, only_with_gaps=not alone)
     return out, lse
 
 
@@ -373,7 +382,7 @@ _hopper: Any = experimental(".hopper", __package__)
 
 def _suits_hopper(problem: Problem, config: Config, target: Target) -> bool:
     is_plain = not (problem["page"] % 16 or problem["fp8_cache"] or problem["softcap"] or problem["mask"] == "window")
-    return is_plain and _is_taken(problem, target) and problem["L"] > FEW and _hopper.fits(problem, config, target)
+    return is_plain and _hopper.fits(problem, config, target) and _has_long_sequences(problem, target)
 
 
 def _on_hopper(plan: Plan, config: Config, call: Ragged, *rest: Any) -> None:

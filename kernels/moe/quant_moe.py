@@ -115,8 +115,7 @@ CONFIGS = tunedb.space(
 
 def _fits(weights: str, config: Config, target: Target) -> bool:
     m, n, k = (config[f"BLOCK_SIZE_{size}"] for size in "MNK")
-    staged = packed.staged_bytes(FORMS[weights], m, n, k, config["num_stages"])
-    return staged <= (target.shared_memory or staged)
+    return packed.fits(FORMS[weights], m, n, k, config["num_stages"], target)
 
 
 @cache

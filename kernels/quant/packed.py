@@ -276,10 +276,20 @@ def staged_bytes(form: Form, rows: int, columns: int, k: int, stages: int) -> in
     return (2 * rows + columns // (2 if form.scheme == "int4" else 1)) * k * stages
 
 
+def fits(form: Form, rows: int, columns: int, k: int, stages: int, target: Target) -> bool:
+    """In shared memory. With 8 bits in small groups, a float32 factor for each weight of a tile passes through it."""
+    needed = staged_bytes(form, rows, columns, k, stages)
+    if form.scheme != "int4" and form.group_size and form.group_size < TILE_K:
+        scales = 4 * columns * (k // form.group_size) * (stages - 1)
+        needed = max(needed, staged_bytes(form, rows, columns, k, stages - 1) + scales + 4 * columns * TILE_K)
+    return needed <= (target.shared_memory or needed)
+
+
 def legal(operands: Operands, problem: Problem, config: Config, target: Target) -> bool:
     m, n, k, rows = config["BLOCK_M"], config["BLOCK_N"] * operands.weights, config["BLOCK_K"], problem["M"]
-    staged = staged_bytes(form_of(problem), m, n, k, config["num_stages"])
-    if not indexable(problem) or operands.x_bytes != 2 or staged > (target.shared_memory or staged):
+    if not indexable(problem) or operands.x_bytes != 2:
+        return False
+    if not fits(form_of(problem), m, n, k, config["num_stages"], target):
         return False
     covered = split_k.covers(m, rows) or (m == 128 and m < rows <= MAX_ROWS)
     whole_steps = cdiv(problem["K"], TILE_K) % (k // TILE_K) == 0

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 import truths
-from helpers import TESTS, cli, cli_json, query, run, served, store
+from helpers import TESTS, cli, cli_json, query, run, served, store, store_for
 from linear_cases import TILED, launch
 from truths import E4M3, E5M2, assert_close
 
@@ -105,7 +105,7 @@ def test_fp8_activations(random, dtype):
             assert_close(y, truths.quant_linear(x, w, bias, scale), dtype, 8)
 
 
-@pytest.mark.parametrize("dtype", [BF16, FP16])
+@pytest.mark.parametrize("dtype", [BF16, FP16, FP32])
 def test_moe(device, dtype):
     x, w1, w2, weights, ids = truths.moe_arguments((3, 11), 6, 40, 72, 3, dtype=dtype, device=device)
     ids[0, 0], ids[1, :, 1], ids[2, 0, 0] = -1, ids[1, :, 0], 6
@@ -149,6 +149,17 @@ def test_gradients(random, formulas):
         torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-3)
 
 
+def test_under_gradients_a_strict_database_names_the_call_that_it_lacks(db):
+    store_for(registry.load("linear"), db, "M=2,N=4,K=8,dtype=fp32,activation=gelu", {Candidate("torch"): 1})
+    tunedb.configure(db=db, on_miss="error")
+    x, w = ones(2, 8), ones(4, 8)
+    assert_close(linear(x, w, None, "gelu"), truths.linear(x, w, None, "gelu"), FP32)
+    x.requires_grad_()
+    for call in (lambda: linear(x, w, None, "gelu"), lambda: gated_linear(x, w, w)):
+        with pytest.raises(tunedb.MissError, match="linear M=2,N=4,K=8,dtype=float32 is not tuned"):
+            call()
+
+
 @pytest.mark.parametrize("name", ["gated_linear", "matmul", "quant_linear", "moe"])
 def test_opcheck(device, name):
     op = registry.load(name)
@@ -181,16 +192,17 @@ def test_each_ops_example_is_tuned_and_then_served_exactly(db, device):
 @pytest.mark.parametrize("name", ["linear", "gated_linear", "matmul", "quant_linear", "quant_gated_linear", "moe"])
 def test_every_problem_has_a_default_and_inputs_that_make_it(name):
     op, targets = registry.load(name), [hardware.find(gpu, []) for gpu in ("H100", "A100", "L4", "MI300X")]
-    for values, m in itertools.product(itertools.product(*op.traits.values()), (2, 300)):
+    traits = {trait: values for trait, values in op.traits.items() if trait != "tf32"}  # which no argument shows
+    for values, m in itertools.product(itertools.product(*traits.values()), (2, 300)):
         sizes = dict.fromkeys(op.sizes, 48) | {"M": m}
-        problem = problem_of(op.spec, sizes | dict(zip(op.traits, values, strict=True)))
+        problem = problem_of(op.spec, sizes | dict(zip(traits, values, strict=True)))
         try:
             made = op.problem(op.inputs(problem, torch.device("meta")))
         except UsageError:  # types that do not go together
             assert name == "matmul" or problem["round_x"] or problem["fp8_x"]
             continue
         assert made == problem
-        assert (name, problem.shape.get("dtype")) == ("moe", "float32") or all(op.default(problem, t) for t in targets)
+        assert all(op.default(problem, t) for t in targets)
 
 
 @pytest.mark.parametrize("name", ["linear", "matmul"])
@@ -255,7 +267,7 @@ def test_a_shape_that_names_no_op_is_for_the_ops_that_it_fits(db):
 
 def test_a_database_from_before_linear_had_epilogues_still_serves_and_hides_none_of_them(db):
     op = registry.load("linear")
-    traits = {name: values for name, values in op.traits.items() if name not in ("activation", "residual")}
+    traits = {name: values for name, values in op.traits.items() if name not in ("activation", "residual", "tf32")}
     older = replace(op.spec, traits=traits, trait_defaults={"bias": False, "layout": "rows"})
     store(db, "M=16,N=4096,K=4096,dtype=bf16", {TILED: 1.0}, spec=older, target=hardware.find("H100", []))
 

@@ -1,6 +1,7 @@
 """softmax, rms_norm and the attention ops as their users call them, on whichever devices there are."""
 
 import itertools
+from functools import partial
 from math import gcd
 from random import Random
 
@@ -25,7 +26,6 @@ from tunedb.tuner.warmup import compile_ahead
 from tunedb.workloads import workload
 from tunedb_kernels import attention, decode_attention, rms_norm, softmax, varlen_attention
 from tunedb_kernels.attention.split_kv import programs_for
-from tunedb_kernels.targets import has_fp8
 
 pytestmark = pytest.mark.torch
 
@@ -171,6 +171,26 @@ def test_varlen_attention_takes_flash_attentions_arguments(random, device):
         torch.testing.assert_close(lse[:, rows].double(), logs, atol=2e-3, rtol=2e-3)
 
 
+def test_varlen_attention_takes_flash_attentions_other_arguments_at_their_defaults(random, device):
+    q, tops = random(7, 2, 16), torch.tensor([0, 7], dtype=torch.int32, device=device)
+    call, (expected, _) = partial(varlen_attention, q, q, q, tops, tops, 7, 7), truths.one_sequence(q, q, q)
+    results = [
+        call(0.0, None, False, (-1, -1), 0.0, None, False, False, None),
+        call(deterministic=False, alibi_slopes=None, return_attn_probs=False),
+        call(deterministic=True, window_size=(None, None), learnable_sink=None, page_table=None),
+        call(seqused_q=None, qv=None, q_descale=None, attention_chunk=0, num_splits=1, pack_gqa=None, sm_margin=0),
+        call(window_size=None, out=None, scheduler_metadata=None, num_splits=0, fa_version=2, s_aux=None),
+    ]
+    for y in results:
+        assert_close(y, expected, BF16, 4)
+    refused = {"alibi_slopes": ones(2), "return_attn_probs": True, "attention_chunk": 4, "out": q, "seqused_q": tops}
+    for name, value in refused.items():
+        with pytest.raises(UsageError, match=f"takes {name} only as"):
+            call(**{name: value})
+    with pytest.raises(TypeError, match="casual"):
+        call(casual=True)
+
+
 def test_decode_attention_with_a_window_sinks_and_an_fp8_cache(random, device):
     q, sinks, scale = random(2, 4, 16), random(4), torch.tensor(0.5, device=device)
     k, v = (random(2, 2, 40, 16).to(truths.E4M3) for _ in "kv")
@@ -215,8 +235,7 @@ def test_every_problem_has_a_default_and_inputs_that_make_it(name):
             continue
         if not (problem.shape.get("wider_weight") and problem["dtype"] == "float32"):
             assert op.problem(op.inputs(problem, torch.device("meta"))) == problem
-        able = [target for target in targets if has_fp8(target) or not problem.shape.get("fp8_cache")]
-        assert all(op.default(problem, target) for target in able), problem
+        assert all(op.default(problem, target) for target in targets), problem
 
 
 @pytest.mark.parametrize(("batch", "keys", "programs"), [(1, 16384, 16), (1, 256, 2), (4, 16384, 16), (20, 4096, 16)])
