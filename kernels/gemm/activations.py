@@ -53,7 +53,7 @@ def _gelu(z: tl.tensor) -> tl.tensor:
     a = tl.minimum(tl.abs(z), 6.0)
     fit = ((4.7887329e-06 * a - 2.0646337e-05) * a - 0.00053362875) * a + 0.0075669208
     fit = (((fit * a - 0.052824633) * a - 0.45911088) * a - 1.1511145) * a - 1
-    return tl.where(z < 0, 0.0, z) - a * tl.exp2(fit)
+    return tl.where(z < 0, z * 0.0, z) - a * tl.exp2(fit)  # as in PyTorch, minus infinity gives NaN
 
 
 @triton.jit

@@ -62,7 +62,9 @@ def test_every_epilogue(candidate):
 
 @each("activation", ["relu", "gelu", "gelu_tanh", "silu"])
 def test_activations_hold_to_fp32_precision_and_keep_nan(activation):
-    z = torch.cat([torch.linspace(-12, 12, 1201), torch.tensor([-1e30, -200, 200, 1e30, torch.inf, torch.nan])])
+    z = torch.cat(
+        [torch.linspace(-12, 12, 1201), torch.tensor([-torch.inf, -1e30, -200, 200, 1e30, torch.inf, torch.nan])]
+    )
     one, w = torch.ones(1, 1, device=DEVICE), z[:, None].to(DEVICE)
     y, expected = run("linear", TILED, one, w, None, activation)[0].cpu(), truths.ACTIVATIONS[activation](z.double())
     expected[-2] = torch.inf
