@@ -12,7 +12,7 @@ from test_kernels import INT4, TMA, UNFUSED, WIDE_SPLIT, experts, run
 from truths import assert_close
 
 import tunedb
-from tunedb.core import registry
+from tunedb.core import hardware, registry
 from tunedb.core.records import Candidate
 from tunedb.core.shapes import problem_of
 from tunedb.runtime import devices, triton_adapter
@@ -133,3 +133,23 @@ def test_padding_tokens_that_hold_nan_give_zeros_on_every_back_end():
     for candidate in backends.values():
         assert_close(y := run("moe", candidate, *args), expected, BF16, 8)
         assert not y[::3].any()
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("attention", "B=2,Hq=4,Hkv=2,L=70,S=90,D=64,dtype=bf16,mask=boolean"),
+        ("decode_attention", "B=3,Hq=4,Hkv=2,S=96,D=64,dtype=fp16,page=16"),
+        ("varlen_attention", "B=3,Hq=4,Hkv=2,L=40,S=96,D=64,dtype=bf16,mask=causal,page=16,fp8_cache=true"),
+        ("moe", "M=20,E=4,N=64,K=128,top_k=2,dtype=fp16"),
+        ("quant_moe", "M=20,E=4,N=128,K=128,top_k=2,dtype=fp16,weights=int4_g64"),
+        ("quant_linear", "M=20,N=128,K=128,dtype=fp16,weights=fp8"),
+    ],
+)
+def test_the_stock_ways_of_a_t4_give_what_this_gpus_kernels_give(name, shape):
+    op, device = registry.load(name), torch.device("cuda", 0)
+    problem, results = problem_of(op.spec, shape), []
+    args = op.inputs(problem, device)
+    for target in (hardware.find("T4", []), devices.target_of(device)):
+        results.append(bind(op.plan(op.default(problem, target), problem, target, args), device)(*args))
+    torch.testing.assert_close(*results, atol=0.05, rtol=0.05)
