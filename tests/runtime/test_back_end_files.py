@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import pytest
 from helpers import cli, cli_json, query
 
+from tunedb.core import registry
 from tunedb.runtime.fingerprint import BackendSource, Source
 
 numbers = itertools.count()
@@ -129,6 +130,12 @@ def test_rows_from_before_files_counted_are_still_current(tmp_path):
         source = BackendSource(build)
         assert source.fingerprint != Source(build).fingerprint
         assert source.matches(Source(build).fingerprint)
+
+
+@pytest.mark.parametrize("op", ["quant_linear", "moe"])
+def test_a_back_end_that_reads_no_file_has_the_fingerprint_of_its_code(op):
+    for name, backend in registry.load(op).backends.items():
+        assert backend.source.fingerprint == Source(backend.build).fingerprint, name
 
 
 SCRIPT = """

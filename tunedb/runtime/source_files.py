@@ -18,6 +18,8 @@ from pathlib import Path, PurePath
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from .triton_adapter import python_function
+
 # Their versions are part of the target instead.
 _LIBRARIES = {"torch", "triton", "numpy", "tunedb", *sys.stdlib_module_names}
 
@@ -121,7 +123,7 @@ class _Mentions:
                 self._pending.append((value, writes))
             if isinstance(value, ModuleType) and not is_library(value.__name__):
                 self._add_globals(names, vars(value), writes)
-            if not isinstance(value, FunctionType | type | str | PurePath | int | float):
+            if not _speaks_for_itself(value):
                 self._add_origin(name, scope)
 
     def _add_origin(self, name: str, scope: Mapping[str, Any]) -> None:
@@ -140,6 +142,13 @@ class _Mentions:
             original = next(alias.name for alias in statement.names if (alias.asname or alias.name) == name)
             if not is_library(module):
                 self._add_origin(original, vars(sys.modules[module]))
+
+
+def _speaks_for_itself(value: Any) -> bool:
+    value = python_function(value)
+    if isinstance(value, tuple):
+        return all(map(_speaks_for_itself, value))
+    return isinstance(value, FunctionType | type | str | PurePath | int | float)
 
 
 def _parts(value: Any) -> list[Any]:
