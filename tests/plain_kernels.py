@@ -135,12 +135,6 @@ def column_sums(x, y, rows, n: tl.constexpr, SHARES: tl.constexpr, FAULT: tl.con
 
 
 @triton.jit
-def through_pointers(table, n, BLOCK: tl.constexpr, FAULT: tl.constexpr = ""):
-    x, y = tl.load(table).to(tl.pointer_type(tl.float32)), tl.load(table + 1).to(tl.pointer_type(tl.float32))
-    scale(x, y, n, 2.0, BLOCK, FAULT)
-
-
-@triton.jit
 def optional(x, y, bias, gain, n, BLOCK: tl.constexpr):
     places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     values = tl.load(x + places, places < n)

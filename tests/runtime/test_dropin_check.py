@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 import triton
+import triton.language as tl
 from dropin_helpers import GPU, counts, failures, faulty, marks, preferring
 from helpers import cli, cli_json, query
 from plain_kernels import (
@@ -17,7 +18,6 @@ from plain_kernels import (
     scale,
     scaled_and_summed,
     summed,
-    through_pointers,
     vectors,
     weighted_sum,
 )
@@ -61,10 +61,30 @@ def test_a_reference_that_names_no_argument_is_explained(tuning):
         tunedb.autotune(configs(16, 32), ["n"], reference=lambda named: named["x"])(scale)[(4,)](*vectors(50), 50)
 
 
-def test_a_tied_vote_rejects_nothing_and_says_so(tuning, db, caplog):
-    tunedb.autotune(faulty("", "slightly off"), ["n"])(scale)[blocks(50)](*vectors(50), 50)
+@pytest.mark.parametrize(
+    ("faults", "winner", "check"),
+    [(("", "slightly off"), 16, "unchecked"), (("", "slightly off", "", "slightly off"), 64, "agreement")],
+)
+def test_with_no_majority_only_those_that_agree_with_the_default_compete(tuning, db, caplog, faults, winner, check):
+    grid, do_bench = preferring(lambda meta: -meta["BLOCK"] - 100 * bool(meta["FAULT"]))
+    kernel, (x, y) = tunedb.autotune(faulty(*faults), ["n"], do_bench=do_bench)(scale), vectors(50)
+    kernel[grid](x, y, 50)
+    assert torch.equal(y, 2 * x)
     assert "none has a majority" in caplog.text
-    assert (failures(db), listed(db)["check"]) == ({}, "unchecked")
+    assert (failures(db), listed(db)["check"]) == ({"slightly off": "wrong"}, check)
+    assert kernel.best_config.kwargs["BLOCK"] == winner
+
+
+def test_a_tie_that_an_earlier_release_let_all_win_serves_the_default(tuning, db):
+    grid, do_bench = preferring()
+    options = {"configs": configs(16, 32), "key": ["n"], "do_bench": do_bench}
+    tunedb.autotune(**options)(scale)[grid](*vectors(50), 50)
+    assert listed(db)["config"]["BLOCK"] == 32
+    query(db, "UPDATE measurements SET reason = 'unchecked: y gets different results from the configs'")
+    tunedb.configure(on_miss="nearest")
+    for n in (50, 70):
+        (kernel := tunedb.autotune(**options)(scale))[grid](*vectors(n), n)
+        assert kernel.best_config.kwargs["BLOCK"] == 16
 
 
 def test_a_result_that_no_launch_repeats_does_not_fail_every_config(tuning, db, caplog):
@@ -148,11 +168,14 @@ def test_a_config_that_writes_nothing_is_rejected(tuning, db):
     assert (failures(db), kernel.best_config.kwargs) == ({None: "wrong"}, {"BLOCK": 32})
 
 
-def test_zeros_that_a_config_skips_are_no_evidence_against_it(tuning, db):
+def test_zeros_that_a_config_skips_are_no_evidence_against_it_but_keep_it_from_winning(tuning, db):
     x, y = vectors(128)
     x[64:] = 0
-    tunedb.autotune(faulty("", "half"), ["n"])(scale)[blocks(128)](x, y, 128)
+    grid, do_bench = preferring()
+    kernel = tunedb.autotune(faulty("", "half"), ["n"], do_bench=do_bench)(scale)
+    kernel[grid](x, y, 128)
     assert not failures(db)
+    assert kernel.best_config.kwargs["FAULT"] == listed(db)["config"]["FAULT"] == ""
     assert "y, so it must start as zeros" in listed(db)["doubts"]
 
 
@@ -197,6 +220,40 @@ def test_partial_sums_alone_are_unchecked_and_a_resumed_final_keeps_them(tuning,
     assert tuned() == ({}, "unchecked")
 
 
+def test_where_no_output_can_be_compared_the_default_serves(tuning, db):
+    grid, do_bench = preferring()
+    kernel = tunedb.autotune(configs(16, 32, 64), ["n"], do_bench=do_bench)(summed)
+    kernel[grid](vectors(128)[0], vectors(8)[1], 128)
+    assert kernel.best_config.kwargs["BLOCK"] == listed(db)["config"]["BLOCK"] == 16
+
+
+@triton.jit
+def scaled_and_half_summed(x, y, sums, n, BLOCK: tl.constexpr):
+    scale(x, y, n, 2.0, BLOCK, "")
+    summed(x, sums, n, BLOCK, "half" if BLOCK == 64 else "")
+
+
+def test_partial_sums_with_another_total_than_the_defaults_do_not_win(tuning):
+    (grid, do_bench), (x, y) = preferring(), vectors(128)
+    kernel = tunedb.autotune(configs(16, 32, 64), ["n"], do_bench=do_bench)(scaled_and_half_summed)
+    kernel[grid](x, y, sums := vectors(8)[1], 128)
+    assert (kernel.best_config.kwargs["BLOCK"], sums.sum()) == (32, x.sum())
+
+
+@triton.jit
+def normalised(x, y, n, BLOCK: tl.constexpr):
+    places = tl.arange(0, BLOCK)
+    values = tl.load(x + places, places < n, 0.0)
+    tl.store(y + places, values / tl.sum(values), places < n)
+
+
+def test_a_dropped_tail_that_changes_the_rest_is_no_other_layout(tuning, db):
+    x, y = vectors(50)
+    tunedb.autotune(configs(16, 32, 64), ["n"])(normalised)[(1,)](x, y, 50)
+    torch.testing.assert_close(y, x / x.sum())
+    assert len(query(db, "SELECT * FROM timings WHERE failure = 'wrong'")) == 2
+
+
 def test_atomics_in_float16_all_compete_but_a_dropped_row_does_not(tuning, db):
     x = torch.randn(512, 256, generator=torch.Generator().manual_seed(0)).to(DEVICE, torch.float16)
     listing = [triton.Config({"SHARES": n}) for n in (1, 16, 64, 512)] + [
@@ -230,13 +287,65 @@ def test_a_race_is_no_noise_where_the_other_configs_are_steady(tuning, db, racy_
     ]
 
 
-def test_what_is_written_through_a_table_of_pointers_is_unchecked(tuning, db, caplog):
-    x, y = vectors(64)
-    table = torch.tensor([x.data_ptr(), y.data_ptr()], device=DEVICE)
-    tunedb.autotune(faulty("", "slightly off"), ["n"])(through_pointers)[blocks(64)](table, 64)
-    assert "is unchecked: what it writes through the pointers in table cannot be seen" in caplog.text
-    assert listed(db)["check"] == "unchecked"
-    assert not query(db, "SELECT * FROM timings WHERE error NOT NULL")
+def table_of(*entries):
+    return torch.tensor([e if isinstance(e, int) else e.data_ptr() for e in entries], device=DEVICE)
+
+
+@triton.jit
+def adds_through_pointers(table, BLOCK: tl.constexpr, FAULT: tl.constexpr = "", HOPS: tl.constexpr = 0):
+    """The table holds two addresses and a length. Each hop leads to another table."""
+    words = table.to(tl.pointer_type(tl.int64))
+    for _ in tl.static_range(HOPS):
+        words = tl.load(words).to(tl.pointer_type(tl.int64))
+    x, y = tl.load(words).to(tl.pointer_type(tl.float32)), tl.load(words + 1).to(tl.pointer_type(tl.float32))
+    places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    inside = places < tl.load(words + 2) - (FAULT == "short")
+    tl.store(y + places, tl.load(y + places, inside) + tl.load(x + places, inside), inside)
+
+
+@pytest.mark.parametrize("form", ["flat", "nested", "bytes"])
+def test_what_is_written_through_a_table_of_addresses_is_restored_and_compared(tuning, db, form):
+    x, whole = vectors(64)[0], torch.full((80,), 5.0, device=DEVICE)
+    inner = table_of(x, whole[8:], 64)
+    table = {"flat": inner, "nested": table_of(inner), "bytes": inner.view(torch.uint8)}[form]
+    kernel = tunedb.autotune(faulty("short", "", ""), [])(adds_through_pointers)
+    kernel[blocks(64)](table, HOPS=int(form == "nested"))
+    assert whole.tolist() == [5] * 8 + (x + 5).tolist() + [5] * 8
+    assert (failures(db), listed(db)["check"]) == ({"short": "wrong"}, "agreement")
+
+
+@pytest.mark.parametrize("patched", [False, True])
+def test_a_kernel_that_writes_where_no_tensor_is_known_is_not_tuned(db, caplog, patched):
+    tunedb.configure(db=db, on_miss=None if patched else "tune")
+    x, y = vectors(64, fill=5.0)
+    table, storage = table_of(x, y, 64), y.untyped_storage()
+    del y
+    with tunedb.patch_triton():
+        decorator = triton.autotune if patched else tunedb.autotune
+        kernel = decorator(configs(16, 32), [], do_bench=lambda call, quantiles: [call() or 1.0] * 3)
+        kernel(adds_through_pointers)[blocks(64)](table)
+    assert torch.equal(torch.empty_like(x).set_(storage), x + 5)
+    assert "stays untuned" in caplog.text and "table[1] points into no tensor" in caplog.text
+    assert not query(db, "SELECT * FROM measurements")
+
+
+@triton.jit
+def adds_at_address(x, address, n, BLOCK: tl.constexpr):
+    accumulate(x, address.to(tl.pointer_type(tl.float32)), n, BLOCK)
+
+
+def test_a_kernel_that_is_given_an_address_as_a_number_is_not_tuned(tuning, caplog):
+    x, y = vectors(64, fill=5.0)
+    tunedb.autotune(configs(16, 32), ["n"])(adds_at_address)[blocks(64)](x, y.data_ptr(), 64)
+    assert torch.equal(y, x + 5)
+    assert "its argument 'address' is a bare address" in caplog.text
+
+
+def test_large_integers_that_are_no_addresses_are_data(tuning, db):
+    x, y = torch.arange(64, device=DEVICE) + (1 << 44), torch.zeros(64, dtype=torch.int64, device=DEVICE)
+    tunedb.autotune(configs(16, 32), ["n"])(scale)[blocks(64)](x, y, 64, 2)
+    assert torch.equal(y, 2 * x)
+    assert listed(db)["check"] == "agreement"
 
 
 def test_configs_that_each_fail_in_their_own_way_are_all_listed_and_stored(tuning, db, caplog):

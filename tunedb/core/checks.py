@@ -1,13 +1,19 @@
 """What is known of a result's correctness, and how a library's user may overrule a kernel's check."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, get_args
 
 from .errors import UsageError
 from .kernel_names import is_kernel, plain_name
-from .records import Measurement
+from .records import Measurement, Run
 
 Basis = Literal["reference", "agreement", "unchecked"]
+
+NO_MAJORITY = "none has a majority, so only those that agree with the default compete"
+UNLIKE_THE_DEFAULT = "it is not known to give what the default gives"
+_NOT_RECORDED = "its check was not recorded; `tunedb tune --retune` records it"
+_OVERRULED = "; overruled: "
 
 
 class Check(NamedTuple):
@@ -30,7 +36,7 @@ class Check(NamedTuple):
         if not is_kernel(op):
             return cls("reference")
         # Version 0.1 stored only the error, and gave an error of 0 to what it could not check.
-        return cls("agreement") if row.error else cls("unchecked", "its check was not recorded; --retune records it")
+        return cls("agreement") if row.error else cls("unchecked", _NOT_RECORDED)
 
 
 class Overrule(NamedTuple):
@@ -41,8 +47,25 @@ class Overrule(NamedTuple):
     off: bool = False
 
     def __str__(self) -> str:
-        parts = [f"tolerance {self.tolerance}"] * (self.tolerance is not None) + [f"ignoring {n}" for n in self.ignore]
-        return f"; overruled: {'no check' if self.off else ', '.join(parts)}"
+        if self.off:
+            return f"{_OVERRULED}no check"
+        parts = [] if self.tolerance is None else [f"tolerance {self.tolerance}"]
+        parts += [f"ignoring {name}" for name in self.ignore]
+        return _OVERRULED + ", ".join(parts)
+
+    @classmethod
+    def of(cls, run: Run) -> "Overrule | None":
+        text = run.method.partition(_OVERRULED)[2]
+        if not text:
+            return None
+        tolerance = re.match(r"tolerance (inf|\d+(\.\d+)?(e[-+]\d+)?)", text)
+        ignored = tuple(re.findall(r"ignoring ([^,]+)", text))
+        return cls(float(tolerance[1]) if tolerance else None, ignored, text == "no check")
+
+
+def is_undecided(op: str, row: Measurement) -> bool:
+    """Whether a kernel's check was made in full, and could not tell if this config is right."""
+    return (row.reason or "").startswith("unchecked: ") and is_kernel(op) and _OVERRULED not in row.run.method
 
 
 Overrules = Mapping[str, Overrule]  # by a kernel's name

@@ -13,5 +13,9 @@ class DatabaseError(TunedbError):
     """A database file cannot be read or written."""
 
 
+class LockedError(DatabaseError):
+    """Another process holds a database's lock, so a later attempt may succeed."""
+
+
 class MissError(TunedbError):
     """A problem is not tuned, and `on_miss` is `"error"`."""

@@ -8,6 +8,7 @@ from math import exp, inf, log
 from operator import attrgetter, call
 from typing import TYPE_CHECKING, NamedTuple
 
+from ..core.checks import is_undecided
 from ..core.records import (
     BackendSpec,
     Candidate,
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from .interpolation import Interpolator, Prediction
 
 FAR_BEHIND = 1.1  # a time over the default's
+MISSES = ("nearest", "default")
 
 
 class Offer(NamedTuple):
@@ -212,9 +214,9 @@ class Ladder:
         row = self.standings(tuning).ranked[place]
         stale = self._staleness([tuning], [row])
         time_us = row.time_us if exact and "gpu" not in stale else None
-        return (
-            Offer(row.candidate, "exact" if exact else "bucket", stale, time_us, (tuning,)) if self._fits(row) else None
-        )
+        if not self._fits(row) or self._is_held_back(row.candidate, tuning):
+            return None
+        return Offer(row.candidate, "exact" if exact else "bucket", stale, time_us, (tuning,))
 
     def _by_closeness(self, bucket: Sizes, sizes: Sizes) -> list[Tuning]:
         def closeness(tuning: Tuning) -> tuple[object, ...]:
@@ -236,6 +238,7 @@ class Ladder:
                 rows = [table.rows[candidate] for table in map(self.standings, neighbours) if candidate in table.rows]
                 roams = self._spec.backends.get(candidate.backend, BackendSpec()).interpolate
                 usable = roams and all(passed(row) and self._fits(row) for row in rows)
+                usable = usable and not any(self._is_held_back(candidate, tuning) for tuning in neighbours)
                 usable = usable and (bool(self._overrides) or not self._far_behind_default(candidate, neighbours))
                 stale = self._staleness(neighbours, rows) + ["traits"] * borrowed
                 known[candidate] = (
@@ -255,6 +258,16 @@ class Ladder:
 
     def _fits(self, row: Measurement) -> bool:
         return self._target.shared_memory is None or (row.shared_bytes or 0) <= self._target.shared_memory
+
+    def _is_held_back(self, candidate: Candidate, tuning: Tuning) -> bool:
+        """Where a kernel's check could not decide, only its default serves, or the winner if the default failed."""
+        table = self.standings(tuning)
+        row = table.rows.get(candidate)
+        if row is None or not is_undecided(self._spec.name, row):
+            return False
+        default = tuning.default or self._spec.defaults.get(self._target.device)
+        has_passed = any(other.candidate == default for other in table.ranked)
+        return candidate != (default if has_passed else table.ranked[0].candidate)
 
     def _edited(self, row: Measurement) -> bool:
         known = row.candidate.backend in self._spec.backends

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..core.records import Batch, Candidate, Problem, Target, Tuning
 from .ranking import slowdowns, standings
+from .thinning import only, wrong_results
 
 UNCOVERED = log(2)  # a problem on which no kept config was measured counts as at least this much slower
 
@@ -64,7 +65,9 @@ class Narrowing:
             if any(not m.failure for m in rows):
                 default = tuning.default if tuning.default in kept else None
                 result.append(Batch(problem, tuning.target, run, rows, True, default))
-        return result
+        # The kept configs' own are in the finals, where they have one.
+        written = {(batch.target, m.candidate) for batch in result for m in batch.rows}
+        return result + only(wrong_results(batches), lambda batch, m: (batch.target, m.candidate) not in written)
 
 
 def _slowdowns(tuning: Tuning) -> Slowdowns:

@@ -8,6 +8,7 @@ from itertools import chain
 from ..core.records import Batch, Candidate, Measurement, OpSpec, Target, Tuning
 from .neighbours import SHORTLIST, Neighbourhood, Sizes, sizes_of
 from .ranking import passed, standings
+from .rejections import WRONG
 
 RIVALS = 16  # a runner-up stays if it is on the shortlist of one of this many nearest problems
 FEW = 2 * SHORTLIST  # so few rows of a problem, over all its runs, are not worth thinning
@@ -47,6 +48,17 @@ def current(batches: Sequence[Batch]) -> Sequence[Batch]:
     return only(batches, keep)
 
 
+def wrong_results(batches: Sequence[Batch]) -> list[Batch]:
+    """The rejections that still stand, as no tuning. They outlast any thinning, since serving must know of them."""
+    return [
+        batch._replace(finished=False, default=None, exhaustive=False) for batch in only(current(batches), _is_wrong)
+    ]
+
+
+def _is_wrong(batch: Batch, row: Measurement) -> bool:
+    return row.failure in WRONG
+
+
 class Contenders:
     """For each tuned problem of one op, the candidates whose times there interpolation may consult."""
 
@@ -62,7 +74,7 @@ class Contenders:
                 self._places |= {(key, tuning.sizes): (tuning, around) for tuning in region}
 
     def thin(self, batches: Sequence[Batch]) -> list[Batch]:
-        """The finalists, the failures and the contenders of the finished tunings."""
+        """The finalists, the failures and the contenders of the finished tunings; the wrong results of the others."""
         problem, kept, batches = batches[0].problem, [], current(batches)
         rows = Counter[Target]()
         for batch in batches:
@@ -70,6 +82,8 @@ class Contenders:
         for batch in batches:
             if place := self._places.get(((batch.target, problem.traits), sizes_of(problem))):
                 kept += [batch] if rows[batch.target] <= FEW else self._thinned(batch, *place)
+            else:
+                kept += wrong_results([batch])
         return kept
 
     def _thinned(self, batch: Batch, tuning: Tuning, around: Neighbourhood) -> list[Batch]:

@@ -5,6 +5,8 @@ import os
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from shlex import quote
 from types import EllipsisType
 from typing import Any, NamedTuple, Protocol, TypeVar
 from weakref import WeakSet
@@ -16,22 +18,25 @@ from ..core.errors import MissError, UsageError
 from ..core.kernel_names import is_kernel
 from ..core.records import Candidate, Problem, Target, to_text
 from ..lookup.catalog import Catalog
+from ..lookup.ladder import MISSES as MISSES
 from ..lookup.ladder import Offer
+from ..lookup.rejections import Viewpoint
 from ..lookup.staleness import same_gpu
+from ..store.connection import LOCK_WAIT_S
 from ..workloads import call_counts
-from . import devices
+from . import devices, tf32, vetting
 from .codegen import Bound, Code, calling, generate
 from .hot_path import HotPath
 from .op import Op
 from .plan import ALIGNMENT
 from .triton_adapter import Binary
+from .vetting import Evidence, Question, Verdict, Vetting
 
 T = TypeVar("T")
 
 log = logging.getLogger("tunedb")
 
 MAX_PLANS = 4096  # for each op; the oldest makes room
-MISSES = ("nearest", "default")
 COUNTERS = ("pinned", "exact", "bucket", *MISSES, "stale", "compiles", "benchmarks")
 
 
@@ -50,7 +55,9 @@ _caches: WeakSet[Cache] = WeakSet()
 _counts: dict[str, Counter[str]] = defaultdict(Counter)
 _tried_tuning: set[tuple[Problem, Target]] = set()
 _greeted: set[Target] = set()
+_was_sound: set[str] = set()  # ops that were served while none of their candidates was known to be wrong
 _catalog: Catalog | None = None
+_no_rows = Catalog([])
 
 
 def configure(
@@ -81,12 +88,18 @@ def stats() -> dict[str, dict[str, int]]:
 
 def forget() -> None:
     """Drop every plan and everything read from the databases."""
-    global _catalog
+    global _catalog, _no_rows
     with lock:
-        _catalog = None
-        _plans.clear()
-        for cache in _caches:
-            cache.clear()
+        _catalog, _no_rows = None, Catalog([])
+        vetting.seen_wrong.clear()
+        _drop_choices()
+
+
+def _drop_choices() -> None:
+    _plans.clear()
+    _was_sound.clear()
+    for cache in _caches:
+        cache.clear()
 
 
 def remember_to_forget(cache: Cache) -> None:
@@ -94,17 +107,36 @@ def remember_to_forget(cache: Cache) -> None:
 
 
 def reread() -> None:
-    """Open the databases anew for the next choice, and keep the choices that were made."""
+    """Open the databases anew for the next choice. The choices that were made stay, unless a file was unreadable."""
     global _catalog
-    _catalog = None
+    with lock:
+        if _catalog and _catalog.is_blind:
+            _drop_choices()
+        _catalog = None
+
+
+def catch_up(wait_s: float = 0) -> None:
+    """Before a new choice: a file may have been unlocked, or have gained a rejection."""
+    if not stored().catch_up(wait_s):
+        reread()
+
+
+def stored() -> Catalog:
+    """The databases. Their rejections hold in every mode, so they are read even under `TUNEDB_DISABLE`."""
+    global _catalog
+    with lock:
+        _catalog = _catalog or Catalog(quiet=settings.policy().disabled)
+        return _catalog
 
 
 def rows() -> Catalog:
     """All that this process may serve from."""
-    global _catalog
-    with lock:
-        _catalog = _catalog or Catalog([] if settings.policy().disabled else None)
-        return _catalog
+    return _no_rows if settings.policy().disabled else stored()
+
+
+def is_provisional() -> bool:
+    """Whether a database is locked. The choices made meanwhile stay off the hot path, so that each call tries it."""
+    return _catalog is not None and _catalog.is_locked
 
 
 def resolve(op: Op, args: Sequence[Any], hot_path: HotPath, autograd: Bound | None = None) -> Bound:
@@ -114,9 +146,10 @@ def resolve(op: Op, args: Sequence[Any], hot_path: HotPath, autograd: Bound | No
     """
     key = tuple(map(_signature, args))
     with lock:
+        if key not in _plans[op.name] or is_provisional():
+            catch_up()
         if not (planned := (known := _plans[op.name].get(key))):
-            device = _device_of(op, args)
-            planned = _plan(op, op.problem(args), device, args)
+            planned = _plan_call(op, _device_of(op, args), args)
             plans = _plans[op.name]
             if len(plans) >= MAX_PLANS:
                 del plans[next(iter(plans))]
@@ -124,22 +157,51 @@ def resolve(op: Op, args: Sequence[Any], hot_path: HotPath, autograd: Bound | No
         code = planned.code
         if autograd:
             code = calling(op.reference, len(args)) if planned.is_reference else calling(autograd, len(args), code)
-        if known:
+        if known and not is_provisional():
             remember_to_forget(hot_path)
             hot_path.remember(args, code, planned.is_reference)
     return code.function()
 
 
 def offers(op: Op, problem: Problem, target: Target, catalog: Catalog | None = None) -> Iterator[Offer]:
-    """The ladder as the settings allow it."""
+    """What would serve a problem, best first."""
+    return _as_settings_allow((catalog or rows()).offers, op, problem, target)
+
+
+def _as_settings_allow(
+    ladder: Callable[..., Iterator[Offer]], op: Op, problem: Problem, target: Target
+) -> Iterator[Offer]:
     policy = settings.policy()
     if policy.batch_invariant:
         yield Offer(op.batch_invariant(problem, target), "default")
         return
-    for offer in (catalog or rows()).offers(problem, target, interpolate=policy.interpolates):
+    for offer in ladder(problem, target, interpolate=policy.interpolates):
         yield offer
         if offer.match == "default":
             return
+
+
+def vetting_of(
+    problem: Problem,
+    read: Callable[[Catalog], Evidence],
+    defaults: Callable[[], Sequence[Candidate]],
+    check: Callable[[Question], Verdict],
+) -> Vetting:
+    """An op's first wrong candidate voids the choices that were made for it on trust."""
+
+    def evidence() -> Evidence:
+        found = read(stored())
+        if not found.suspects:
+            _was_sound.add(problem.op)
+        elif problem.op in _was_sound:
+            _drop_choices()
+        return found
+
+    def wait() -> Evidence:
+        catch_up(LOCK_WAIT_S)
+        return evidence()
+
+    return Vetting(problem, evidence(), defaults, check, wait)
 
 
 def first_usable(
@@ -150,17 +212,18 @@ def first_usable(
     unfit: tuple[type[Exception], ...] = (Exception,),
 ) -> tuple[Offer, T]:
     """A config that was tuned elsewhere may not compile or fit here. Then the next best serves."""
-    errors = []
+    of_defaults, of_others = [], []
     for offer in ladder:
         _refuse_miss(problem, target, offer)
         try:
             return offer, use(offer.candidate)
         except unfit as error:
             if offer.match == "default":
-                errors.append(error)
+                of_defaults.append(error)
             else:
+                of_others.append(error)
                 log.warning("%s: cannot use %s, trying the next best: %s", problem, offer.candidate, error)
-    raise errors[0]
+    raise (of_defaults or of_others)[0]
 
 
 def serve(
@@ -191,7 +254,7 @@ def _refuse_miss(problem: Problem, target: Target, offer: Offer) -> None:
 def how_to_tune(problem: Problem) -> str:
     if is_kernel(problem.op):
         return "tunedb tune -- YOUR COMMAND"
-    return f"tunedb tune {problem.op} --shape {to_text(problem.shape)}"
+    return f"tunedb tune {quote(problem.op)} --shape {quote(to_text(problem.shape))}"
 
 
 def tune_if_asked(
@@ -211,10 +274,24 @@ def tune_if_asked(
     return timed
 
 
+def _plan_call(op: Op, device: torch.device, args: Sequence[Any]) -> Planned:
+    """A call in float32 has a plan for each setting of TF32."""
+
+    def plan_again(args: Sequence[Any]) -> Code:
+        with lock:
+            return _plan(op, op.problem(args), device, args).code
+
+    problem = op.problem(args)
+    planned = _plan(op, problem, device, args)
+    if tf32.matters(problem):
+        return planned._replace(code=tf32.watching(planned.code, plan_again))
+    return planned
+
+
 def _plan(op: Op, problem: Problem, device: torch.device, args: Sequence[Any]) -> Planned:
     target = devices.target_of(device)
-    if tune_if_asked(problem, target, offers(op, problem, target), [problem], device) is not None:
-        forget()
+    if tune_if_asked(problem, target, _legal_offers(op, problem, target), [problem], device) is not None:
+        _drop_choices()
     if target not in _greeted and target.device != "cpu" and op.name in registry.announced():
         _greet(target)
 
@@ -226,7 +303,34 @@ def _plan(op: Op, problem: Problem, device: torch.device, args: Sequence[Any]) -
         code = generate(plan.then(tally) if tally else plan, device)
         return Planned(code, op.backends[candidate.backend].is_reference and not tally)
 
-    return serve(problem, target, offers(op, problem, target), load)[1]
+    return serve(problem, target, _vetted_offers(op, problem, target, device), load)[1]
+
+
+def _legal_offers(op: Op, problem: Problem, target: Target) -> Iterator[Offer]:
+    return _as_settings_allow(rows().legal_offers, op, problem, target)
+
+
+def _vetted_offers(op: Op, problem: Problem, target: Target, device: torch.device) -> Iterator[Offer]:
+    def own(candidate: Candidate) -> Candidate | None:
+        backend = op.backends.get(candidate.backend)
+        return candidate if backend and (backend.heuristic or candidate in backend.configs) else None
+
+    def evidence(catalog: Catalog) -> Evidence:
+        fallible = [name for name, backend in op.backends.items() if not backend.is_reference]
+        return vetting.evidence_of(problem, Viewpoint(target, op.is_current), catalog, own, fallible)
+
+    def defaults() -> list[Candidate]:
+        if settings.policy().batch_invariant:
+            return [op.batch_invariant(problem, target)]
+        default = op.default(problem, target)
+        others = rows().ladder(problem, target).least_suspect(op.candidates(problem, target), problem)
+        return [default, *others] if default else []
+
+    def spare() -> Iterator[Offer]:
+        yield from (Offer(candidate, "default") for candidate in defaults())
+
+    check = partial(callbacks.check_now, problem, device)
+    return vetting_of(problem, evidence, defaults, check).vetted(_legal_offers(op, problem, target), spare())
 
 
 def _greet(target: Target) -> None:
@@ -253,8 +357,9 @@ def _device_of(op: Op, args: Sequence[Any]) -> torch.device:
 
 def _after_fork() -> None:
     """A child must not use its parent's SQLite connections, or a lock that one of its threads held."""
-    global lock, _catalog
-    lock, _catalog = threading.RLock(), None
+    global lock
+    lock = threading.RLock()
+    reread()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -130,7 +130,7 @@ def example(value: Any) -> Any:
 
 def unwrapped(value: Any) -> Any:
     """Dynamo wraps each argument of a traced launch, and gives the sizes of its grid as proxies."""
-    if hasattr(value, "as_python_constant"):
+    if not isinstance(value, torch.fx.Proxy) and hasattr(value, "as_python_constant"):
         value = value.as_python_constant() if value.is_python_constant() else value.as_proxy()
     return value.node.meta["example_value"] if isinstance(value, torch.fx.Proxy) else value
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..core.errors import DatabaseError
+from ..core.errors import DatabaseError, LockedError
 from . import schema
 
 LOCK_WAIT_S = 60.0
@@ -34,7 +34,8 @@ def explained(path: Path) -> Iterator[None]:
         yield
     except sqlite3.Error as error:
         code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-        raise DatabaseError(f"{path} {_EXPLANATIONS.get(code, f'cannot be used: {error}')}") from error
+        kind = LockedError if code == sqlite3.SQLITE_BUSY else DatabaseError
+        raise kind(f"{path} {_EXPLANATIONS.get(code, f'cannot be used: {error}')}") from error
     except OSError as error:
         raise DatabaseError(f"{path} cannot be used: {error.strerror}") from error
 

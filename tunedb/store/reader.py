@@ -39,7 +39,14 @@ T = TypeVar("T")
 _TARGET = ", ".join(field.name for field in fields(Target))
 _RUN = ", ".join(field.name for field in fields(Run))
 _RESULT = ", ".join(Measurement._fields[3:])
+_IS_PROBLEM = "op = ? AND traits = ? AND sizes = ?"
 _PAGE = 32  # problems that are read at once
+
+ProblemKey = tuple[str, ...]  # its op, traits and sizes as they are stored, which is the same in every file
+
+
+def key_of(problem: Problem) -> ProblemKey:
+    return tuple(problem.stored.values())
 
 
 class Reader:
@@ -145,15 +152,32 @@ class Reader:
     def history(self, problem: Problem, target: Target) -> tuple[list[Measurement], list[tuple[Run, bool]]]:
         """Every measurement of a problem on a target, and the runs that finished it, with whether exhaustively."""
         same_target = " AND ".join(f"{field.name} IS ?" for field in fields(Target))
-        sql = (
-            f"SELECT p.id, t.id FROM problems p, targets t WHERE op = ? AND traits = ? AND sizes = ? AND {same_target}"
-        )
-        key = (*problem.stored.values(), *astuple(target))
+        sql = f"SELECT p.id, t.id FROM problems p, targets t WHERE {_IS_PROBLEM} AND {same_target}"
+        key = (*key_of(problem), *astuple(target))
         for problem_id, target_id in self._read(sql, key, lambda *ids: ids):
             sql = "SELECT run_id, exhaustive FROM tunings WHERE problem_id = ? AND target_id = ?"
             finished = self._read(sql, (problem_id, target_id), lambda run, full: (self._run(run), bool(full)))
             return self._measurements(target_id, problem_id), finished
         return [], []
+
+    def failed(
+        self, op: str, failures: Sequence[str], problem: ProblemKey | None = None
+    ) -> list[tuple[ProblemKey, Candidate]]:
+        """Which candidates ever had one of these failures, and where: on any problem of the op, or on this one."""
+        sql = f"""SELECT DISTINCT candidate_id, op, traits, sizes
+            FROM problems p CROSS JOIN measurements ON problem_id = p.id
+            WHERE {_IS_PROBLEM if problem else "op = ?"} AND failure IN ({", ".join("?" * len(failures))})"""
+        return self._read(sql, [*(problem or [op]), *failures], lambda row, *key: (key, self._candidate(row)[0]))
+
+    def on_every_target(self, problem: ProblemKey) -> list[tuple[Target, Measurement]]:
+        """A problem's measurements."""
+        sql = f"""SELECT candidate_id, run_id, {_RESULT}, target_id
+            FROM problems p CROSS JOIN measurements ON problem_id = p.id WHERE {_IS_PROBLEM}"""
+
+        def build(rows: list[Any]) -> list[tuple[Target, Measurement]]:
+            return [(self._target(row[-1]), m) for row, m in zip(rows, self._decoded(rows), strict=True)]
+
+        return self._read_all(sql, problem, build)
 
     def problems(self, spec: OpSpec, *, unfinished: bool = False) -> Iterator[list[Batch]]:
         """All of each problem's rows, in an order that does not depend on how they were written.

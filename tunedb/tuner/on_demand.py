@@ -16,7 +16,8 @@ from ..core.kernel_names import plain_name
 from ..core.records import Problem, Target
 from ..lookup import versions
 from ..lookup.buckets import bucket_of
-from ..runtime import devices, triton_adapter
+from ..lookup.rejections import WRONG
+from ..runtime import devices, triton_adapter, vetting
 from ..runtime.dropin.call import KernelCall
 from ..store.reader import Reader
 from ..store.writer import Writer
@@ -103,7 +104,7 @@ def _tune_case(case: Case, device: torch.device, job: settings.ProgramJob | None
             journal.note(Reached(problem, target, len(task.legal)))
         if task.done:
             if not task.screened:
-                log.warning("%s stays untuned: each config has failed before. --retune tries them again", problem)
+                log.warning("%s stays untuned: each config has failed. `tunedb tune --retune` tries again", problem)
             return 0
         if not settings.policy().tunes:
             warn_once(f"patched kernels that have no rows are tuned at their first call, and stored in {writer.path}")
@@ -123,6 +124,8 @@ def _tune_case(case: Case, device: torch.device, job: settings.ProgramJob | None
         buffer = stack.enter_context(WriteBuffer(writer))
         for step in (tuning.screens, tuning.final):
             for batch in step():
+                wrong = {row.candidate: row.reason or "" for row in batch.rows if row.failure in WRONG}
+                vetting.seen_wrong[problem.op].update(wrong)  # even if it cannot be stored
                 buffer.add(batch)
             buffer.save()  # a finalist may take the program with it
     if journal:
@@ -131,13 +134,18 @@ def _tune_case(case: Case, device: torch.device, job: settings.ProgramJob | None
 
 
 def _task(case: Case, target: Target, reader: Reader, job: settings.ProgramJob | None) -> tuple[Problem, Task]:
-    """The call's own; or that of another problem of its bucket, if one is tuned and up to date."""
+    """The call's own; or that of another problem of its bucket, if one is tuned and up to date.
+
+    No other key stands for one of a kernel that has a wrong config.
+    """
 
     def task(problem: Problem) -> tuple[Problem, Task]:
         history = reader.history(problem, target)
         return problem, task_for(case, target, *history, quick=bool(job and job.quick), since=(job and job.since) or "")
 
     spec, own = case.op.spec, task(case.problem)
+    if isinstance(case, LiveCase) and reader.failed(case.problem.op, WRONG):
+        return own
     tuned = {t.problem: None for t in reader.tunings(spec, case.problem.traits) if t.target == target}
     mates = (task(problem) for problem in tuned if bucket_of(spec, problem) == bucket_of(spec, case.problem))
     return next((mate for mate in mates if mate[1].done), own) if own[1].missing else own

@@ -35,7 +35,7 @@ def tune_program(command: Sequence[str], patches: Sequence[str], options: Option
             str(folder), str(options.path), options.quick, since, options.timeout_s, options.label, options.overrules
         )
         status = _run_to_the_end(command, patches, job, options.progress, {})
-        if status == 0 and job.traced.exists():
+        if job.traced.exists() and (status == 0 or (status and job.traced.read_text())):  # which says what stopped it
             log.warning("running %s again without torch.compile, to tune the kernels that it traced", command[0])
             status = _run_to_the_end(command, patches, job, options.progress, {"TORCHDYNAMO_DISABLE": "1"})
         reached, calls = Journal(job).reached(), call_counts.collected(folder)

@@ -1,23 +1,28 @@
 """One call of a kernel, with all that it takes to choose its config, to launch it again, and to check it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from heapq import merge
 from itertools import takewhile
 from math import inf
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ...core import settings
 from ...core.checks import Overrule
 from ...core.errors import UsageError
-from ...core.kernel_names import ABSENT
+from ...core.kernel_names import ABSENT, BACKEND
 from ...core.records import Candidate, Problem, Target
 from ...lookup.catalog import Catalog
 from ...lookup.ladder import Ladder, Offer
-from .identity import Identity, KernelOp, argument_names
+from ...lookup.rejections import Viewpoint
+from .. import serving
+from ..vetting import Evidence, Question, Verdict, Vetting, evidence_of
+from .identity import Identity, KernelOp, argument_names, finder
 from .launcher import Launcher
+from .tensors import ADDRESSES, addresses_in, are_mapped, tensors_of
 
 Reference = Callable[[dict[str, Any]], Mapping[str, Tensor]]
 
@@ -34,6 +39,11 @@ class Checking(NamedTuple):
     post_hook: Callable[..., Any] | None = None
     do_bench: Callable[..., Any] | None = None
     overrule: Overrule | None = None
+
+    @property
+    def by_agreement(self) -> bool:
+        """Whether the configs are compared with each other, for want of a reference."""
+        return not (self.reference or (self.overrule and self.overrule.off))
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,8 +66,42 @@ class KernelCall:
         )
 
     def split(self, values: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
-        """Values in the order of `arguments`, as positional arguments and keywords."""
-        return values[: len(self.args)], dict(zip(self.keywords, values[len(self.args) :], strict=True))
+        """Values in the order of `arguments`, as positional arguments and keywords. Any after them are left out."""
+        return values[: len(self.args)], dict(zip(self.keywords, values[len(self.args) :], strict=False))
+
+    @property
+    def casts_to_pointers(self) -> bool:
+        return any(map(self.identity.code.mentions, ("pointer_type", "pi32_t")))
+
+    def bare_addresses(self) -> list[str]:
+        """The arguments that are addresses, given as numbers."""
+        found = []
+        for name, value in self.arguments.items():
+            items = value if isinstance(value, tuple) else (value,)
+            numbers = [item for item in items if type(item) is int and item in ADDRESSES]
+            if are_mapped(torch.tensor(numbers, dtype=torch.int64, device="cpu")).any():
+                found.append(name)
+        return found
+
+    def reaches_other_memory(self) -> bool:
+        tensors = tensors_of(self.arguments).values()
+        return bool(self.bare_addresses()) or any(addresses_in(tensor, self.casts_to_pointers) for tensor in tensors)
+
+    def vetting(self, target: Target, listed: Iterable[Any], check: Callable[[Question], Verdict]) -> Vetting:
+        """`listed` are all of the kernel's configs: one that is pruned here may have been wrong elsewhere."""
+
+        def evidence(catalog: Catalog) -> Evidence:
+            configs = [*listed, *self.configs.values()]
+            viewpoint = Viewpoint(target, self.op.is_current, self.checking.overrule)
+            kin = [*self.identity.own_ops(catalog), *self.identity.as_imported(self.args, self.keywords)]
+            stored = [other for other in kin if isinstance(other, str) or other.op in catalog.op_names()]
+            return evidence_of(self.problem, viewpoint, catalog, finder(configs), [BACKEND], stored)
+
+        def defaults() -> list[Candidate]:
+            ladder = serving.rows().ladder(self.problem, target, self.op)
+            return sorted(self.configs, key=lambda candidate: ladder.is_banned([candidate], self.problem))
+
+        return serving.vetting_of(self.problem, evidence, defaults, check)
 
     def ladders(self, target: Target, catalog: Catalog) -> list[tuple[Ladder, Problem]]:
         """The kernel's own, and those of what was imported for it. Version 0.1 did not tell absent arguments apart."""

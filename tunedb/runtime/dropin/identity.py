@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from math import isfinite
 from pathlib import PurePath
 from typing import Any, NamedTuple
@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 import torch
 
 from ...core.kernel_names import ABSENT, BACKEND, imported_shape, op_name, shape_of
-from ...core.records import REJECTED, BackendSpec, Buckets, Candidate, Measurement, OpSpec, Problem, Value
+from ...core.records import BackendSpec, Buckets, Candidate, Measurement, OpSpec, Problem, Target, Value
 from ...lookup.catalog import Catalog
-from ...lookup.ranking import standings
+from ...lookup.imported import speller
+from ...lookup.rejections import UNSAFE, Viewpoint
 from .. import triton_adapter
 from ..codegen import define
 from ..fingerprint import Source, own_text
@@ -85,14 +86,23 @@ class Identity:
         dtypes = [str(value.dtype) for value in given.values() if hasattr(value, "dtype")]
         return *(given[key] for key in self.naming.keys if key in given), *dtypes
 
-    def ever_unsafe(self, catalog: Catalog) -> set[Candidate]:
+    def stored_ops(self, catalog: Catalog) -> list[str]:
+        """Those that are called as this kernel is, whatever their code."""
+        return catalog.kernels_called(self.naming.name or self.function.__name__)
+
+    def own_ops(self, catalog: Catalog) -> list[str]:
+        """Those of this code. There is one for each set of keys that have been sizes."""
+        specs = filter(None, map(catalog.stored_spec, self.stored_ops(catalog)))
+        return [spec.name for spec in specs if spec.name == self._op_name([*spec.sizes], catalog)]
+
+    def ever_unsafe(self, catalog: Catalog, target: Target) -> set[Candidate]:
         """The configs that gave a wrong result or did harm, for any key and on any GPU."""
-        ops = catalog.kernels_called(self.naming.name or self.function.__name__)
-        own = [op for op in ops if op == self._op_name([*catalog.spec(op).sizes], catalog)]
-        rows = (
-            m for op in own for tuning in catalog.tunings(op) for m in standings(tuning, finalists_only=True).failed
-        )
-        return {m.candidate for m in rows if m.failure in (*REJECTED, "overrun", "crash", "timeout")}
+        viewpoint = Viewpoint(target, lambda row: self.code.matches(row.source))
+        return {c for op in self.own_ops(catalog) for c in catalog.rejections.anywhere(op, viewpoint, UNSAFE)}
+
+    def key_values(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> list[Any]:
+        given = self._given(args, keywords)
+        return [given[key] for key in self._keys if key in given]
 
     def _given(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
         named = dict(zip(self._parameters, args, strict=False)) | dict(keywords)
@@ -171,6 +181,21 @@ def candidates_of(configs: Iterable[Any]) -> dict[Candidate, Any]:
             variant += 1  # it differs only in what is not stored
             candidate = _candidate((*knobs, ("variant", variant)))
     return found
+
+
+def finder(configs: Sequence[Any]) -> Callable[[Candidate], Candidate | None]:
+    """Gives a stored or an imported candidate as one of these configs, or None."""
+
+    @cache
+    def known() -> tuple[dict[Candidate, Any], Callable[[Candidate], Candidate]]:
+        candidates = candidates_of(configs)
+        return candidates, speller(candidates)
+
+    def find(stored: Candidate) -> Candidate | None:
+        candidates, spelt = known()
+        return spelt(stored) if spelt(stored) in candidates else None
+
+    return find
 
 
 @lru_cache(maxsize=16384)

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -10,12 +11,13 @@ import torch
 from triton import knobs
 from triton.runtime.autotuner import Autotuner
 
-from ...core import settings
+from ...core import callbacks, settings
 from ...core.checks import Overrule, overrule_for
 from ...core.errors import UsageError
 from ...core.records import Candidate, Target, now
 from ...workloads import call_counts
 from .. import devices, serving, torch_adapter, triton_adapter
+from ..vetting import Vetting
 from . import tracing
 from .call import Checking, KernelCall
 from .identity import Identity, Naming, candidates_of
@@ -52,6 +54,7 @@ class Kernel(Autotuner):  # type: ignore[misc]
 
     def __init__(self, *args: Any, **keywords: Any) -> None:
         self._chosen: dict[Any, Chosen] = {}
+        self._provisional: dict[Any, Chosen] = {}  # while a database is locked
         self._said: set[str] = set()
         self._filed: dict[Any, list[Any]] = {}  # our own entries in `cache`; several of our keys may share one
         Autotuner.__init__(self, *args, **keywords)
@@ -62,12 +65,14 @@ class Kernel(Autotuner):  # type: ignore[misc]
         if not torch_adapter.is_compiling():
             return self._configs
         with serving.lock:
-            suspects = self._identity.ever_unsafe(serving.rows())
+            target = devices.target_at(self._launcher.current_device()())
+            suspects = self._identity.ever_unsafe(serving.stored(), target)
         return [config for c, config in candidates_of(self._configs).items() if c not in suspects] or self._configs
 
     @configs.setter
     def configs(self, configs: Any) -> None:
-        self._configs, self._chosen = configs, {}  # a new dict, since a tracer sets these on a shallow copy
+        self._configs = configs
+        self._chosen, self._provisional = {}, {}  # new dicts, since a tracer sets these on a shallow copy
         self.clear()
 
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
@@ -95,12 +100,18 @@ class Kernel(Autotuner):  # type: ignore[misc]
         with serving.lock:
             return self._choose_and_launch(key, args, keywords, grid, warmup)
 
-    def narrow(self, args: Sequence[Any], keywords: dict[str, Any], traced: Sequence[Any]) -> Sequence[int]:
+    def narrow(
+        self, args: Sequence[Any], keywords: dict[str, Any], traced: Sequence[Any], grids: Sequence[Any]
+    ) -> Sequence[int]:
         """For a tracer, whose arguments hold no data: the places of the configs to keep."""
         with serving.lock:
-            call = self._call(args, keywords, None, self._configs)
-            places, is_chosen = tracing.narrowed(call, self._launcher.current_device()(), traced)
-        if not (is_chosen or settings.policy().job or settings.policy().disabled):
+            serving.catch_up()
+            if not self._configs[1:] and not self._identity.stored_ops(serving.stored()):
+                return range(len(traced))
+            launch = tracing.TracedLaunch(args, keywords, traced, grids, self._launcher.current_device()())
+            call = self._call(*launch.stand_ins(), None, self._configs)
+            places, is_chosen = launch.narrowed(call, self._configs)
+        if places[1:] and not (is_chosen or settings.policy().job or settings.policy().disabled):
             way = serving.how_to_tune(call.problem)
             self._say_once(f"is not tuned, so torch.compile benchmarks its configs. Run: {way}")
         return places
@@ -108,6 +119,7 @@ class Kernel(Autotuner):  # type: ignore[misc]
     def clear(self) -> None:
         """Forget which config each key got."""
         self._chosen.clear()
+        self._provisional.clear()
         if "_identity" in vars(self):
             self._identity.clear()
 
@@ -134,15 +146,35 @@ class Kernel(Autotuner):  # type: ignore[misc]
     def _choose_and_launch(
         self, key: Sequence[Any], args: Sequence[Any], keywords: dict[str, Any], grid: Any, warmup: bool
     ) -> Any:
+        serving.catch_up()
+        if (chosen := self._provisional.get(key)) and self.cache.get(chosen.stock_key) is chosen.filed[0]:
+            self.best_config = chosen.config
+            with suppress(*triton_adapter.UNFIT):
+                compiled = chosen.launch(args, keywords, grid, warmup)
+                if chosen.tally:
+                    chosen.tally()
+                return compiled
         stock_key = self._identity.stock_key(args, keywords) if self._configs[1:] else None
         if (given := self.cache.get(stock_key)) is self._filed.get(stock_key, [None])[0]:
             given = None
         # As in Triton, there is nothing to prune or to choose with one config, or where the program has filled `cache`.
-        if config := given if self._configs[1:] else self._configs[0]:
+        config = given if self._configs[1:] else self._configs[0]
+        if config and not self._was_wrong(config, key[0], args, keywords):
             self.best_config, launch = config, self._launcher.prepare(key[0], config)
             self._keep(key, Chosen(config, launch, None, stock_key, [given]))
             return launch(args, keywords, grid, warmup)
         return self._look_up_and_launch(key, stock_key, args, keywords, grid, warmup)
+
+    def _was_wrong(self, config: Any, index: int, args: Sequence[Any], keywords: dict[str, Any]) -> bool:
+        """For any key."""
+        if not self._identity.stored_ops(serving.stored()):
+            return False
+        suspects = self._vetting(self._call(args, keywords, None, self._configs), index).evidence.suspects
+        return any(candidate in suspects for candidate in candidates_of([config]))
+
+    def _vetting(self, call: KernelCall, index: int) -> Vetting:
+        check = partial(callbacks.check_now, call, devices.device_at(index))
+        return call.vetting(devices.target_at(index), self._configs, check)
 
     def _look_up_and_launch(
         self, key: Sequence[Any], stock_key: Any, args: Sequence[Any], keywords: dict[str, Any], grid: Any, warmup: bool
@@ -155,7 +187,9 @@ class Kernel(Autotuner):  # type: ignore[misc]
         tuned = not warmup and serving.tune_if_asked(problem, target, ladder, call, device, is_due=is_due)
         if policy.replay and not warmup:
             recorder.record(call, self, policy.replay)
-        if is_due and next(call.offers(target, serving.rows())).match == "default" and _triton_can_tune(call, key[0]):
+        vetting = self._vetting(call, key[0])
+        is_untuned = is_due and next(call.offers(target, serving.rows())).match == "default"
+        if is_untuned and vetting.evidence.is_clean and _triton_can_tune(call, key[0]):
             return Autotuner.run(self, *args, grid=grid, warmup=False, **keywords)  # and it fills `cache`
 
         def use(candidate: Candidate) -> tuple[Launch, Any]:
@@ -165,11 +199,13 @@ class Kernel(Autotuner):  # type: ignore[misc]
             launch = self._launcher.prepare(key[0], config)
             return launch, launch(args, keywords, grid, warmup)
 
-        choose = serving.first_usable if warmup else serving.serve
-        offer, (launch, compiled) = choose(
-            problem, target, call.offers(target, serving.rows()), use, triton_adapter.UNFIT
-        )
-        if not warmup:
+        ladder = call.offers(target, serving.rows())
+        if warmup:
+            offer, (launch, compiled) = serving.first_usable(problem, target, ladder, use, triton_adapter.UNFIT)
+        else:
+            offer, (launch, compiled) = serving.serve(
+                problem, target, vetting.vetted(ladder), use, triton_adapter.UNFIT
+            )
             if tally := call_counts.counter(problem):
                 tally()
             filed = self._filed.setdefault(stock_key, [None])
@@ -179,7 +215,7 @@ class Kernel(Autotuner):  # type: ignore[misc]
             self._announce(
                 stock_key, call.timings(offer, target, serving.rows()), time.monotonic() - started, bool(tuned)
             )
-        quiet = tuned or policy.disabled or policy.replay or offer.match != "default"
+        quiet = tuned or policy.disabled or policy.replay or offer.match != "default" or serving.is_provisional()
         if not quiet and not any(ladder.points for ladder, _ in call.ladders(target, serving.rows())):
             self._say_once(f"is not tuned, and runs its default config. Run: {serving.how_to_tune(problem)}")
         return compiled
@@ -192,6 +228,8 @@ class Kernel(Autotuner):  # type: ignore[misc]
         if not (self.tunedb_options.is_patched and settings.policy().tunes_patched):
             return False
         offer = next(call.offers(target, serving.rows()))
+        if serving.is_provisional():
+            return False
         is_fresh = all(tuning.run.started_at > STARTED and not tuning.run.origin for tuning in offer.basis)
         return offer.match == "default" or (offer.match == "nearest" and is_fresh)
 
@@ -214,7 +252,7 @@ class Kernel(Autotuner):  # type: ignore[misc]
             if both := keywords.keys() & config.all_kwargs().keys():
                 raise UsageError(f"Conflicting meta-parameters: {', '.join(sorted(both))} is set by the configs too")
         configs = dict(sorted(legal.items(), key=lambda item: not default.items() <= item[1].all_kwargs().items()))
-        op, problem = self._identity.problem(args, keywords, next(iter(configs)), serving.rows())
+        op, problem = self._identity.problem(args, keywords, next(iter(configs)), serving.stored())
         # The tuner restores the arguments itself, so Triton's own hooks are needed only inside another's benchmark.
         do_bench = triton_adapter.own_benchmark(self)
         job = settings.policy().job
@@ -230,9 +268,10 @@ class Kernel(Autotuner):  # type: ignore[misc]
         return KernelCall(self._identity, op, problem, self._launcher, args, keywords, configs, grids, checking)
 
     def _keep(self, key: Sequence[Any], chosen: Chosen) -> None:
-        if len(self._chosen) >= serving.MAX_PLANS:
-            del self._chosen[next(iter(self._chosen))]
-        self._chosen[key] = chosen
+        kept = self._provisional if serving.is_provisional() else self._chosen
+        if len(kept) >= serving.MAX_PLANS:
+            del kept[next(iter(kept))]
+        kept[key] = chosen
 
     def _reset(self, named: dict[str, Any]) -> None:
         """What Triton does to the real arguments at a key's first call, once it has tuned."""
@@ -250,5 +289,6 @@ class Kernel(Autotuner):  # type: ignore[misc]
 
 
 def _triton_can_tune(call: KernelCall, index: int) -> bool:
-    """It needs no copy of the arguments and no database. Under the interpreter it has no clock."""
-    return not torch.cuda.is_current_stream_capturing() if index >= 0 else bool(call.checking.do_bench)
+    """It needs no copy of the arguments and no database, but cannot restore what is written through addresses."""
+    has_clock = not torch.cuda.is_current_stream_capturing() if index >= 0 else bool(call.checking.do_bench)
+    return has_clock and not call.reaches_other_memory()

@@ -2,7 +2,8 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 ALIGNMENT = 512  # bytes; a copy is aligned as its original, up to this
 POOL_BYTES, POOL_RATIO = 256 << 20, 8  # a pool is a storage over this size, and so many times larger than its views
 ADDRESSES = range(1 << 44, 1 << 48)  # where GPUs and Linux map memory
+PACKED_TABLE_BYTES = 1 << 20  # more bytes than this are data, in which a word may be an address by chance
 
 
 def map_tensors(name: str, value: Any, change: Callable[[str, Tensor], Tensor]) -> Any:
@@ -31,13 +33,47 @@ def raw_bytes(tensor: Tensor) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
+def tensors_of(arguments: Mapping[str, Any]) -> dict[str, Tensor]:
+    found: dict[str, Tensor] = {}
+    for name, value in arguments.items():
+        map_tensors(name, value, found.setdefault)
+    return found
+
+
+def as_words(tensor: Tensor) -> Tensor:
+    """Its bytes as 64-bit integers."""
+    return tensor.view(torch.int64) if tensor.element_size() == 8 else tensor.view(-1).view(torch.int64)
+
+
+def addresses_in(tensor: Tensor, may_be_packed: bool = False) -> dict[int, int]:
+    """By their flat places among its words: the values that point into this process's memory, on any device.
+
+    Sizes and strides may lie between them. A table that `may_be_packed` may be of narrower integers, as structs are.
+    """
+    if tensor.is_floating_point() or tensor.is_complex() or tensor.is_meta:
+        return {}
+    if tensor.element_size() < 8:
+        is_whole = tensor.is_contiguous() and tensor.nbytes % 8 == tensor.data_ptr() % 8 == 0
+        if not (may_be_packed and is_whole and 0 < tensor.nbytes <= PACKED_TABLE_BYTES):
+            return {}
+    words = as_words(tensor).flatten()
+    places = ((words >= ADDRESSES.start) & (words < ADDRESSES.stop)).nonzero().flatten()
+    values = words[places].cpu()
+    mapped = are_mapped(values)
+    return dict(zip(places.cpu()[mapped].tolist(), values[mapped].tolist(), strict=True))
+
+
+def are_mapped(values: Tensor) -> Tensor:
+    """A GPU's memory has its place in the process's map too."""
+    if not len(values):
+        return values.bool()
+    lines = Path("/proc/self/maps").read_bytes().splitlines()
+    edges = [min(int(edge, 16), ADDRESSES.stop) for line in lines for edge in line.split()[0].split(b"-")]
+    return torch.searchsorted(torch.tensor(sorted(edges), device="cpu"), values, right=True) % 2 == 1
+
+
 def holds_addresses(tensor: Tensor) -> bool:
-    if tensor.dtype not in (torch.int64, torch.uint64):
-        return False
-    values = tensor.view(torch.int64)
-    return bool(
-        (given := values[values != 0]).numel() and given.min() >= ADDRESSES.start and given.max() < ADDRESSES.stop
-    )
+    return bool(addresses_in(tensor))
 
 
 class Region(NamedTuple):

@@ -1,24 +1,36 @@
 """Where a kernel has no reference and its configs disagree: whose result counts as right, and what cannot be said."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
-from ...core.records import Candidate
-from .case import Consensus, Reason
+from ...core.checks import NO_MAJORITY, UNLIKE_THE_DEFAULT, Check
+from ...core.records import Candidate, Measurement
+from .case import Case, Consensus, Reason
 from .footprint import Finding
 from .kernel_check import MAX_CAMPS
 from .outcome import Outcome
 from .worker import Client, Worker
 
+Compare = Callable[[Candidate, Sequence[Candidate], Sequence[str]], list[dict[str, Finding]] | Outcome]
+Result = tuple[Consensus | None, dict[Candidate, Outcome]]
 
-def vote(client: Client, voters: Sequence[Candidate]) -> tuple[Consensus | None, dict[Candidate, Outcome]]:
-    """Also gives the failures of those that could not vote. Each tensor that is left out means a new count."""
+
+def vote(client: Client, voters: Sequence[Candidate]) -> Result:
+    return count_votes(partial(client.attempt, Worker.compare), voters)
+
+
+def count_votes(compare: Compare, voters: Sequence[Candidate]) -> Result:
+    """Also gives the failures of those that could not vote. Each tensor that is left out means a new count.
+
+    With no majority, the first of the voters that is not plainly wrong leads.
+    """
     left_out: dict[str, Reason] = {}
     failures: dict[Candidate, Outcome] = {}
     while True:
         count = _Count()
         for voter in (voter for voter in voters if voter not in failures):
-            found = client.attempt(Worker.compare, voter, [voter, *count.rivals], [*left_out])
+            found = compare(voter, [voter, *count.rivals], [*left_out])
             if isinstance(found, Outcome):
                 failures[voter] = found
             else:
@@ -28,9 +40,13 @@ def vote(client: Client, voters: Sequence[Candidate]) -> tuple[Consensus | None,
         left_out |= undecided
     if not (camps := count.standing()):
         return None, failures
-    sizes = " to ".join(str(count.sizes[camp]) for camp in camps)
-    split = f"the vote on {', '.join(count.disputed('different'))} was split, {sizes}" if camps[1:] else ""
-    return Consensus(camps[0], tuple(left_out.items()), split), failures
+    leader, split = camps[0], ""
+    if camps[1:]:
+        sizes = " to ".join(str(count.sizes[camp]) for camp in camps)
+        split = f"the vote on {', '.join(count.disputed('different', 'shorter', 'longer'))} was split, {sizes}"
+    if not count.is_clear():
+        leader, split = min(camps, key=voters.index), f"{split}, and {NO_MAJORITY}"
+    return Consensus(leader, tuple(left_out.items()), split), failures
 
 
 class _Count:
@@ -71,8 +87,21 @@ class _Count:
     def undecided(self) -> dict[str, Reason]:
         if noisy := [name for name, count in self._unsteady.items() if 2 * count > self._voters or not self.sizes]:
             return dict.fromkeys(noisy, "unsteady")
-        if following := self.disputed("layout"):
-            return dict.fromkeys(following, "layout")
-        largest, *others = [self.sizes[camp] for camp in self.standing()] or [0]
-        is_clear = largest > sum(others) or largest > max(others, default=0) == 1
-        return {} if is_clear else dict.fromkeys(self.disputed("different", "shorter", "longer"), "tie")
+        return dict.fromkeys(self.disputed("layout"), "layout")
+
+    def is_clear(self) -> bool:
+        """A majority decides, and so do the only configs that agree with any other."""
+        largest, *others = [self.sizes[camp] for camp in self.standing()]
+        return largest > sum(others) or largest > max(others) == 1
+
+
+def entrants(
+    case: Case, order: Sequence[Candidate], screened: Mapping[Candidate, Measurement], check: Check | None
+) -> Mapping[Candidate, Measurement]:
+    """Those that may enter the final. Where the check could not decide, that is the author's first that passed."""
+    if check is None:
+        return screened
+    if check.basis == "unchecked" and not case.overrule:
+        first = next(candidate for candidate in order if candidate in screened)
+        return {first: screened[first]}
+    return {candidate: row for candidate, row in screened.items() if UNLIKE_THE_DEFAULT not in (row.reason or "")}

@@ -13,6 +13,7 @@ from .judge import STEPS, Expectation, over_tolerance, widened
 NOISE_LAUNCHES, NOISE_MARGIN = 6, 3  # so many more launches size the noise, and results may differ by so many times it
 MAX_NOISE = 1 / 8  # the order of a sum explains no more than this
 OTHER_EXTENT = 1 / 16  # where only changed elements can be counted, a smaller difference of counts may be chance
+FLIPS = (3, 5, 7, 11, 13)  # none is a multiple of another, so a scaled input of zeros does not match its output
 
 STRAYS = "reads outside its arguments, and gives NaN if that memory holds any"
 
@@ -39,6 +40,7 @@ class Finding(NamedTuple):
     kind: Kind
     error: float = 0.0
     detail: str = ""
+    skips: bool = False  # of `zeros`: whether this config is the one that writes fewer
 
     @property
     def agrees(self) -> bool:
@@ -80,7 +82,7 @@ class Observer:
         def flip(place: int, name: str) -> None:
             tensor = self._arena.before[name]
             bits = tensor.view(BITS[tensor.element_size()])
-            bits.bitwise_xor_(tensor.isfinite().to(bits.dtype).mul_(1 + place % 7))
+            bits.bitwise_xor_(tensor.isfinite().to(bits.dtype).mul_(FLIPS[place % len(FLIPS)]))
 
         flipped = []
         try:
@@ -136,7 +138,8 @@ def noisy_limit(tolerance: float, ours: Written, theirs: Written) -> float:
     return tolerance + NOISE_MARGIN * max(excused, default=0.0)
 
 
-def compare(ours: Written, theirs: Written, limit: float) -> Finding:
+def compare(ours: Written, theirs: Written, limit: float, is_elementwise: bool) -> Finding:
+    """An `is_elementwise` output has the shape of an input, so it holds no partial sums."""
     if ours.strays != theirs.strays:  # as with a dropped tail, no majority makes that right
         who = "it" if ours.strays else "the config that it is compared with"
         return Finding("shorter" if ours.strays else "longer", detail=f"{who} {STRAYS}")
@@ -156,14 +159,25 @@ def compare(ours: Written, theirs: Written, limit: float) -> Finding:
     if not lacking and not extra:
         if error > limit:
             return Finding("different", error, over_tolerance(error, limit))
-        return Finding("zeros" if is_exact and not same_extent else "same", error)
+        if is_exact and not same_extent:
+            return Finding("zeros", error, skips=counts[0] < counts[1])
+        return Finding("same", error)
     if not min(counts):  # a workspace, unless it is an input that one of them spoils
         return Finding("different" if (ours if counts[0] else theirs).is_read else "layout", detail=extents)
-    if error <= limit and not (lacking and extra):
+    if (error <= limit or (is_elementwise and is_exact)) and not (lacking and extra):
         return Finding("shorter" if lacking else "longer", error, extents)
     if is_exact or abs(counts[0] - counts[1]) > OTHER_EXTENT * max(counts):
         return Finding("layout", error, extents)
     return Finding("different", error, over_tolerance(error, limit))
+
+
+def has_same_total(ours: Written, theirs: Written, limit: float) -> bool:
+    """As partial sums have, and one list in two orders. A workspace that only ours uses has nothing to match."""
+    if not theirs.extent.any():
+        return True
+    values = [widened(side.content)[side.extent].double() for side in (ours, theirs)]
+    scale = max(part.abs().sum().item() for part in values)
+    return bool((values[0].sum() - values[1].sum()).abs() <= limit * scale)
 
 
 def _left_out(config: Written, other: Written, wrong: Tensor) -> bool:

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from ...runtime import devices
 from ...runtime.codegen import Bound
 from ...runtime.dropin.call import KernelCall
 from ...runtime.triton_adapter import Binary
+from .address_tables import AddressTables
 from .arena import SETS_BYTES, Arena
 from .case import Case, Consensus, Harness
 from .clocks import NoClock, OwnClock, QueueClock
@@ -29,7 +31,7 @@ class KernelCase(Case):
     def __init__(self, call: KernelCall, size: int) -> None:
         self.call, self.problem, self.op, self.function = call, call.problem, call.op, call.identity.function
         self.overrule, self._size = call.checking.overrule, size
-        self.by_agreement = not (call.checking.reference or (self.overrule and self.overrule.off))
+        self.by_agreement = call.checking.by_agreement
         self.work = 100 * size  # a GPU does about that much in the time that it takes to read a byte
 
     def candidates(self, target: Target) -> list[Candidate]:
@@ -54,16 +56,23 @@ class KernelCase(Case):
 class KernelHarness(Harness):
     times_rejected = True  # so that the cost of the check is known
 
-    def __init__(self, call: KernelCall, device: torch.device) -> None:
+    def __init__(self, call: KernelCall, device: torch.device, is_timed: bool = True) -> None:
         index = call.launcher.current_device()()
         self._call, self._checking, self.interpreted = call, call.checking, index < 0
-        self.arena = arena = Arena(call.arguments, device, many=index >= 0)
+        self.times_host = any(config.pre_hook for config in call.configs.values())
+        tables, is_on_gpu = AddressTables(call, device), is_timed and index >= 0
+        # Every set's tables would point into the first.
+        self.arena = arena = Arena(call.arguments | tables.pointees, device, many=is_on_gpu and not tables.pointees)
+        tables.point_into(arena)
         for name in arena.before.keys() & call.checking.zeroed:
             arena.before[name].zero_()
         sets = device, arena.sets, arena.restore
         do_bench = call.checking.do_bench
-        self.clock = OwnClock(do_bench, *sets) if do_bench else NoClock(*sets) if index < 0 else QueueClock(*sets)
-        self._launches = {c: call.launcher.prepare(index, _without_hook(config)) for c, config in call.configs.items()}
+        if do_bench and is_timed:
+            self.clock = OwnClock(do_bench, *sets)
+        else:
+            self.clock = QueueClock(*sets) if is_on_gpu else NoClock(*sets)
+        self._launch = cache(lambda candidate: call.launcher.prepare(index, _without_hook(call.configs[candidate])))
         self.checker, self._compiled = KernelCheck(call, arena, self.launched), None
 
     @contextmanager
@@ -85,6 +94,9 @@ class KernelHarness(Harness):
 
         return run
 
+    def is_opaque(self, candidate: Candidate) -> bool:
+        return bool(self._call.configs[candidate].pre_hook)
+
     def shared_bytes(self, candidate: Candidate) -> int | None:
         return self._compiled and self._compiled.metadata.shared
 
@@ -101,7 +113,7 @@ class KernelHarness(Harness):
         try:
             if prepare:
                 prepare()
-            self._compiled = self._launches[candidate](args, keywords, grid, False)
+            self._compiled = self._launch(candidate)(args, keywords, grid, False)
             yield
         except Exception as raised:
             error = raised

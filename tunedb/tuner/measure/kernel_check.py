@@ -1,20 +1,20 @@
 """The check of a kernel's configs: against its reference if it has one, and otherwise against each other."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from math import inf
 
 import torch
 from torch import Tensor
 
-from ...core.checks import Check, Overrule
+from ...core.checks import NO_MAJORITY, UNLIKE_THE_DEFAULT, Check, Overrule
 from ...core.records import Candidate
 from ...runtime.dropin.call import KernelCall
-from ...runtime.dropin.tensors import holds_addresses
+from ...runtime.triton_adapter import UNFIT
 from .arena import Arena, differences
 from .case import BadReference, Consensus
-from .footprint import STRAYS, Finding, Footprint, Observer, Written, compare, noisy_limit
+from .footprint import STRAYS, Finding, Footprint, Observer, Written, compare, has_same_total, noisy_limit
 from .judge import STEPS, Judge, kernel_tolerance, widened
 from .outcome import Outcome, failed
 
@@ -24,7 +24,6 @@ ATOMIC_STEPS = 16  # each atomic addition rounds to the output's type, even wher
 _LEFT_OUT = {
     "layout": "is not compared, since its layout follows the config",
     "unsteady": "differs from launch to launch, so it is not compared",
-    "tie": "gets different results from the configs, and none has a majority, so all compete",
 }
 
 
@@ -41,6 +40,7 @@ class KernelCheck:
         self._observer = Observer(arena, self._overrule.ignore)
         self._footprints: dict[Candidate, Footprint] = {}
         self._skipped_zeros: set[str] = set()
+        self._passed: set[Candidate] = set()
         self._reference: Judge | None = None
 
     def check(self, candidate: Candidate, consensus: Consensus, repeats: int) -> Outcome:
@@ -54,7 +54,7 @@ class KernelCheck:
         left_out = [*dict(consensus.left_out)]
         if isinstance(found := self.compare(candidate, [consensus.leader], left_out), Outcome):
             return found
-        for name, (kind, error, detail) in (item for item in found[0].items() if not item[1].agrees):
+        for name, (kind, error, detail, _) in (item for item in found[0].items() if not item[1].agrees):
             return failed(
                 "unstable" if kind == "unsteady" else "wrong", f"{name}: {detail}", error if 0 < error < inf else None
             )
@@ -66,7 +66,9 @@ class KernelCheck:
             judge = Judge(self._arena, right, lambda name: limits.get(name, 0.0), loose)
             if (outcome := judge.check(launched, repeats)).failure:
                 return outcome
-        return Outcome(error=max((finding.error for finding in found[0].values()), default=None))
+        self._passed.add(candidate)
+        error = max((finding.error for finding in found[0].values()), default=None)
+        return Outcome(error=error, reason=self._reservation(candidate, consensus, found[0]))
 
     def compare(
         self, candidate: Candidate, others: Sequence[Candidate], left_out: Collection[str]
@@ -93,12 +95,41 @@ class KernelCheck:
         ]
         doubts += [f"for {name}, each config that passed {STRAYS}" for name in strayed]
         doubts += filter(None, [consensus.split])
-        if tables := [name for name, tensor in self._arena.before.items() if holds_addresses(tensor)]:
-            doubts.append(f"what it writes through the pointers in {', '.join(tables)} cannot be seen")
-        elif not written and not left_out:
+        if not written and not left_out:
             doubts.append("it writes into none of the arguments that are compared")
-        is_checked = {*written} - {*left_out, *strayed} and "tie" not in left_out.values()
+        stands_alone = NO_MAJORITY in consensus.split and len(self._passed) < 2
+        is_checked = {*written} - {*left_out, *strayed} and not stands_alone
         return Check("agreement" if is_checked else "unchecked", "; ".join(doubts))
+
+    def leaves_gaps(self, candidate: Candidate) -> bool:
+        """Whether it writes only a part of some output."""
+        return not all(written.extent.all() for written in (self._footprint(candidate) or {}).values())
+
+    def fill_zero_inputs(self, configs: Sequence[Candidate]) -> None:
+        """Zeros, as a warm-up passes, hide any mistake. Those that none of these configs writes get other values."""
+        before = self._arena.before
+        zeros = {n for n, t in before.items() if t.dtype in STEPS and 0 not in t.stride() and not t.any()}
+        for config in configs:
+            if not zeros:
+                return
+            with suppress(*UNFIT):
+                zeros -= (self._footprint(config) or {}).keys()
+        generator = torch.Generator(self._arena.device).manual_seed(0)
+        for name in sorted(zeros - {*self._call.checking.zeroed, *self._overrule.ignore}):
+            before[name].uniform_(1, 2, generator=generator)
+            self._footprints.clear()
+
+    def _reservation(self, candidate: Candidate, consensus: Consensus, found: Mapping[str, Finding]) -> str | None:
+        """Why a config that was not seen to be wrong may still not take the leader's place."""
+        if candidate == consensus.leader:
+            return None
+        doubts = [f"it skips zeros of {name}" for name, finding in found.items() if finding.skips]
+        footprints = self._footprints[candidate], self._footprints[consensus.leader]
+        for name, _ in consensus.left_out:
+            ours, theirs = (footprint.get(name) or self._observer.untouched(name) for footprint in footprints)
+            if not has_same_total(ours, theirs, self._limit(name)):
+                doubts.append(f"its {name} has another total")
+        return str(Check("unchecked", f"{UNLIKE_THE_DEFAULT}: {', '.join(doubts)}")) if doubts else None
 
     def _footprint(self, candidate: Candidate) -> Footprint | None:
         if (found := self._footprints.pop(candidate, None)) is None:
@@ -114,7 +145,9 @@ class KernelCheck:
             for name in {**theirs, **ours}
             if name not in left_out
         }
-        found = {name: compare(a, b, self._limit(name, a, b)) for name, (a, b) in pairs.items()}
+        before = self._arena.before
+        inputs = {tensor.shape for name, tensor in before.items() if name not in ours and name not in theirs}
+        found = {n: compare(a, b, self._limit(n, a, b), before[n].shape in inputs) for n, (a, b) in pairs.items()}
         if all(finding.agrees for finding in found.values()):
             return found
         for side, kind in ((ours, "shorter"), (theirs, "longer")):  # one that writes nothing has no layout of its own
@@ -147,7 +180,7 @@ class KernelCheck:
         args, keywords = self._call.split(arena.sets[0])
         named = self._call.launcher.named(args, keywords, next(iter(self._call.grids.values())))
         try:
-            given = reference and reference(named | dict(zip(self._call.arguments, arena.sets[0], strict=True)))
+            given = reference and reference(named | dict(zip(self._call.arguments, arena.sets[0], strict=False)))
         except Exception as error:
             raise BadReference(f"the reference of {op} raised {error!r}") from error
         if not isinstance(given, Mapping) or not given or not given.keys() <= arena.before.keys():
