@@ -54,6 +54,11 @@ def test_a_database_and_a_column_are_quoted(tmp_path, db, caplog):
     assert shlex.split(caplog.messages[0].partition("--time")[2]) == [f"{ODD}:ms"]
 
 
+def test_a_locale_that_lacks_a_character_does_not_stop_a_command(db):
+    store(db, shape(16), {VENDOR: 1})
+    assert "time \\xb5s" in cli("list", "--db", db, env={"PYTHONIOENCODING": "ascii"}, cold=True).stdout
+
+
 def test_every_value_in_a_printed_command_is_quoted():
     bare = []
     for file in sources():

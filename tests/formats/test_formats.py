@@ -386,7 +386,7 @@ def test_one_table_gives_each_gpu_its_own_rows(tmp_path, db):
 def test_knobs_with_any_name_are_named_once_for_an_op(load):
     configs = [(unroll, order) for unroll in (1, 2, 4) for order in ("row", "column")]
     text = "M,K,unroll,order,us\n" + "".join(f"8,8,{u},{order},{8 / u + len(order)}\n" for u, order in configs)
-    with pytest.raises(UsageError, match="--knobs unroll,order "):
+    with pytest.raises(UsageError, match="what the columns unroll, order are"):
         load("t.csv", text, **GEMM)
     load("t.csv", text, **GEMM, knobs=["unroll", "order"])
     assert [r.config for r in load("u.csv", text.replace("\n8,", "\n9,"), **GEMM)] == [

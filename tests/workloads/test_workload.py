@@ -121,6 +121,10 @@ def test_stopping_a_recorded_server_writes_its_workload(tmp_path):
     assert json.loads((tmp_path / "w.jsonl").read_text()) == {"op": "limited", "shape": {"n": 8}, "count": 1}
 
 
+def test_a_count_may_be_text_as_a_size_may():
+    assert [line.count for line in workload.read([json.loads(LINE) | {"count": "32"}])] == [32]
+
+
 def test_ranges_that_stand_for_weeks_of_tuning_are_refused_before_a_problem_is_made(monkeypatch):
     monkeypatch.setattr(type(GEMM), "problem", None)
     million = {"op": "gemm", "shape": {"M": 1, "N": "1..1000", "K": "1..1000", "dtype": "bfloat16"}}

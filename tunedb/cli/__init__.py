@@ -1,6 +1,7 @@
 """The command line: thin commands over the Python API. Each imports what it needs, so that all start quickly."""
 
 import errno
+import io
 import logging
 import os
 import sys
@@ -51,6 +52,8 @@ def main() -> None:
     log = logging.getLogger("tunedb")
     log.addHandler(StderrHandler())
     log.propagate = False
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name, or the sign µ, may lie outside the locale's characters
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         try:
             app(prog_name="tunedb")

@@ -99,8 +99,10 @@ def columns_of(header: Sequence[str], spec: OpSpec, hints: Hints) -> Columns:
 
 
 def question(unknown: Sequence[str]) -> str:
-    names, pair = quote(",".join(unknown)), quote(f"{unknown[0]}=VALUE")
-    subject = f"the columns {', '.join(unknown)} are" if unknown[1:] else f"the column {unknown[0]} is"
+    if unknown[1:]:  # which may each be of another kind
+        subject, names, pair = f"the columns {', '.join(unknown)} are", "COLUMNS", "COLUMN=VALUE"
+    else:
+        subject, names, pair = f"the column {unknown[0]} is", quote(unknown[0]), quote(f"{unknown[0]}=VALUE")
     return (
         f"say what {subject}. Add --knobs {names} for a part of the config, --traits {names} for a part of the "
         f"problem, --where {pair} to read only one GPU's rows or those that passed, or --ignore {names} to leave it out"

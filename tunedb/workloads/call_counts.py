@@ -110,7 +110,7 @@ def record(
     force: bool = False,
 ) -> Recording:
     """Run `command`, and write its workload or its replay folder, unless it called nothing."""
-    output = out and Output(out, WORKLOAD, [*map(Path, command), *settings.layers()], force).checked()
+    output = Output(out, WORKLOAD, [*map(Path, command), *settings.layers()], force).checked() if out else None
     with scratch() as folder, replay_folder.drafting(replay, force) if replay else nullcontext() as draft:
         (folder / WHOLE).touch()
         variables = {settings.RECORD: str(folder), settings.REPLAY: str(draft or "")}

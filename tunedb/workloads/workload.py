@@ -20,7 +20,7 @@ from ..core import settings
 from ..core.errors import UsageError
 from ..core.kernel_names import is_kernel
 from ..core.records import OpSpec, Problem
-from ..core.shapes import named, size_of, trait_of
+from ..core.shapes import named, parse_value, size_of, trait_of
 from ..lookup.buckets import bucket_of, cover
 from ..lookup.waves import FEW_ROWS, rows_of
 
@@ -189,7 +189,9 @@ def _line(place: str, value: Any) -> Line:
         raise UsageError(f'{place}: expected an object such as {{"op": "linear", "shape": {{"M": 1, ...}}}}')
     if unknown := value.keys() - {"op", "shape", "count"}:
         raise UsageError(f"{place}: unknown key {min(unknown)!r}; a line has op, shape and perhaps count")
-    count = value.get("count", 1)
+    count: Any = value.get("count", 1)
+    if isinstance(count, str):
+        count = parse_value(count.strip())
     if type(count) not in (int, float) or not 0 <= count < 1e18:
         raise UsageError(f"{place}: count={count!r} must be a number, 0 or more")
     return Line(place, value["op"], value["shape"], count)
