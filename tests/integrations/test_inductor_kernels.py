@@ -1,6 +1,7 @@
 """`torch.compile(backend="tunedb")`, on a GPU or under the interpreter."""
 
 import json
+import sqlite3
 import sys
 from dataclasses import replace
 
@@ -9,16 +10,18 @@ import torch
 import torch.nn.functional as F
 from dropin_helpers import GPU, on_a_gpu
 from helpers import cli, cli_json, query, store, store_for
-from inductor_helpers import baked, compiled, inductor, matches
+from inductor_helpers import baked, compiled, inductor, masks_dropped_everywhere, matches
 from plain_kernels import DEVICE
 from torch._dynamo.utils import counters
+from torch._inductor import custom_graph_pass
 from torch._inductor.runtime.benchmarking import benchmarker
 
 import tunedb
 from tunedb.core import registry
 from tunedb.core.records import Candidate
-from tunedb.integrations.inductor import adapter, generated, rows
+from tunedb.integrations.inductor import adapter, generated, graph_pass, rows
 from tunedb.integrations.inductor.fusion_case import FusionCase
+from tunedb.lookup import catalog
 from tunedb.lookup.catalog import Catalog
 from tunedb.runtime import serving
 
@@ -208,6 +211,78 @@ def test_our_op_is_swapped_in_for_any_size_where_its_own_rows_put_it_ahead(db):
     assert sum(tunedb.stats()["linear"][match] for match in ("exact", "nearest", "default")) == 2
 
 
+WRONG = {"failure": "wrong", "reason": "error 1 is over the tolerance"}
+
+
+def test_a_back_end_with_a_wrong_config_serves_only_where_it_passed_and_inductor_may_not_benchmark(tuning, db):
+    compiled(scaled, random(2048))
+    stock = query(db, "SELECT DISTINCT config FROM timings WHERE backend = 'inductor'")
+    stock = [Candidate("inductor", row["config"]) for row in stock]
+    rewritten(db, "inductor_pointwise", {block(64): 1.0, stock[0]: WRONG, block(32): WRONG})
+    serve(db)
+    configs = {size: baked(compiled(scaled, random(size))[1])[0] for size in (2048, 2000, 100_000)}
+    assert configs.pop(2048) == block(64).config
+    for config in configs.values():
+        assert config not in (None, block(64).config, block(32).config, stock[0].config)
+
+
+def ahead_by_its_own_rows(db):
+    op, where = registry.load("linear"), f"M=16,N=16,K=16,dtype={str(DTYPE)[6:]},bias=true,activation=relu"
+    own = next(c for c in op.every_candidate() if c.backend == ("triton" if DEVICE == "cuda" else "torch_blocked"))
+    store_for(op, db, where, {own: 1.0, op.spec.defaults[DEVICE]: 2.0}, DEVICE)
+
+
+def test_our_op_is_not_predicted_once_it_was_wrong_in_a_race_even_if_that_database_is_locked(
+    tuning, db, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(FusionCase, "_templates", [])
+    compiled(layer, *operands())
+    ahead_by_its_own_rows(hopeful := tmp_path / "hopeful.db")
+    serve(hopeful)
+    assert "torch.ops.tunedb." in compiled(layer, *operands())[1]
+
+    times = {rows.DEFAULT: 1.0, Candidate("tunedb"): WRONG}
+    rewritten(db, "inductor_addmm", times, races := tmp_path / "races.db", {"M": 4096})
+    monkeypatch.setattr(catalog, "SERVING_LOCK_WAIT_S", 0)
+    serve([hopeful, races])
+    holder = sqlite3.connect(races, check_same_thread=False)
+    holder.execute("BEGIN EXCLUSIVE")
+    wait, waits = serving.catch_up, []
+
+    def unlocking(wait_s=0):
+        if wait_s:
+            waits.append(holder.close())
+        wait(wait_s)
+
+    monkeypatch.setattr(serving, "catch_up", unlocking)
+    assert "torch.ops.tunedb." not in compiled(layer, *operands())[1]
+    assert len(waits) == 1
+
+
+def test_a_win_of_our_op_is_not_taken_for_a_like_fusion_that_it_cannot_compute(tuning, db, monkeypatch):
+    def model(x, w, b):
+        return layer(x, w, b), torch.addmm(b[:1], x, w.t()).relu()
+
+    monkeypatch.setattr(FusionCase, "_templates", [])
+    compiled(layer, *(args := operands()))
+    rewritten(db, "inductor_addmm", {Candidate("tunedb"): 1.0, rows.DEFAULT: 2.0})
+    serve(db)
+    y, code = compiled(model, *args)
+    torch.testing.assert_close(y, model(*args), **CLOSE)
+    assert "torch.ops.tunedb." in code
+
+
+def test_a_swap_leaves_in_memory_what_eager_does(monkeypatch):
+    def model(q):
+        q = q.permute(2, 1, 0, 3)
+        return F.scaled_dot_product_attention(q, q, q)[1].as_strided([200], [1], 5)
+
+    monkeypatch.setattr(graph_pass, "_choice", lambda open_, case: graph_pass.OURS)
+    y, code = compiled(model, q := random(3, 2, 8, 16))
+    torch.testing.assert_close(y, model(q), **CLOSE)
+    assert "torch.ops.tunedb.attention" in code
+
+
 def test_a_training_step_is_tuned_forward_and_backward_and_the_random_state_is_left_alone(tuning, db):
     def loss(x, w):
         return (x @ w).sigmoid().sum()
@@ -252,6 +327,23 @@ def test_the_programs_own_pass_and_options_still_apply():
     assert "assert_size_stride(" in compiled(scaled, random(64))[1]
 
 
+def test_a_pass_that_asks_is_told_whether_the_graph_is_for_inference():
+    if not hasattr(custom_graph_pass, "CustomInferenceAwareGraphPass"):
+        pytest.skip("this torch has no such pass")
+    seen = []
+
+    class Aware(custom_graph_pass.CustomInferenceAwareGraphPass):
+        def __call__(self, graph, is_inference):
+            seen.append(is_inference)
+
+        def uuid(self):
+            return None
+
+    for x in (random(64), random(64).requires_grad_()):
+        assert torch.equal(compiled(scaled, x, options={"post_grad_custom_post_pass": Aware()})[0], scaled(x))
+    assert seen[:2] == [True, False]
+
+
 def test_where_inductors_hooks_differ_it_compiles_as_plain_inductor_with_one_warning(monkeypatch, caplog):
     monkeypatch.setitem(adapter._NAMES, "Selector", "torch._inductor.select_algorithm:Gone")
     monkeypatch.setattr(adapter, "install", adapter.install.__wrapped__)
@@ -282,11 +374,20 @@ def test_a_mask_that_is_broadcast_along_the_keys_gets_a_fused_kernel_and_the_sam
         return F.scaled_dot_product_attention(q, q / 2, q, rows.expand(2, 1, 16, 16))
 
     q, rows = random(2, 2, 16, 16).requires_grad_(), random(2, 1, 16, 1) > 0
-    with torch.enable_grad():
+    with torch.enable_grad(), masks_dropped_everywhere():
         (y, code), right = compiled(model, q, rows), model(q, rows)
         gradients = [torch.autograd.grad(result, q, q.detach().cos()) for result in (y, right)]
     torch.testing.assert_close([y, gradients[0]], [right, gradients[1]], **CLOSE)
     assert "_scaled_dot_product" in code and '"-inf"' not in code
+
+
+@on_a_gpu
+def test_a_tiny_floor_is_kept_where_the_shipped_rows_put_our_op_ahead():
+    def model(x, w, b):
+        return layer(x, w, b) + 1e-8, F.linear(x + 1, w, b).clamp(min=1e-8)
+
+    args = [random(*shape).bfloat16() for shape in ((16, 4096), (4096, 4096), (4096,))]
+    assert [y.min().item() for y in compiled(model, *args)[0]] == [y.min().item() for y in model(*args)]
 
 
 @on_a_gpu

@@ -7,47 +7,22 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import H100, store
-from torch._functorch.aot_autograd import make_boxed_func
-from torch._inductor import compile_fx, config
-from torch._inductor.virtualized import V
+from inductor_helpers import uncompiled
 
 import tunedb
 from tunedb.core import registry
 from tunedb.core.records import Candidate
 from tunedb.core.shapes import problem_of
-from tunedb.integrations.inductor import adapter, graph_pass, row_masks
-from tunedb.integrations.inductor.fusions import fusions_of
+from tunedb.integrations.inductor import graph_pass
 
 pytestmark = pytest.mark.torch
 
 
-def swapped(function, *args, dynamic=False, first=lambda graph: None):
-    """Its result with every swap made, and the fusions that were found."""
-    found = []
-
-    def swap_all(graph):
-        first(graph)
-        found.extend(fusions := fusions_of(graph))
-        for fusion in reversed(fusions):
-            if fusion.swap:
-                fusion.swap.apply()
-
-    def uncompiled(module, inputs, **_):
-        compile_fx.view_to_reshape(module)
-        mode = compile_fx.fake_tensor_prop(module, inputs)
-        with V.set_fake_mode(mode), config.patch(post_grad_custom_post_pass=swap_all):
-            compile_fx.post_grad_passes(module, True)
-        return make_boxed_func(module.forward)
-
-    def backend(module, inputs):
-        row_masks.rewrite(module)
-        return compile_fx.compile_fx(module, inputs, uncompiled)
-
-    assert adapter.install()
-    torch.compiler.reset()
-    with config.patch({"fx_graph_cache": False, "cpp.vec_isa_ok": False}), torch.no_grad():
-        result = torch.compile(function, backend=backend, dynamic=dynamic, fullgraph=True)(*args)
-        torch.testing.assert_close(result, function(*args), rtol=1e-4, atol=1e-4)
+def swapped(function, *args, dynamic=False, first=lambda graph: None, like=None):
+    """The fusions that were found. With every swap made, the result is eager's, or that of `like`."""
+    result, found = uncompiled(function, *args, dynamic=dynamic, first=first)
+    with torch.no_grad():
+        torch.testing.assert_close(result, (like or function)(*args), rtol=1e-4, atol=1e-4, equal_nan=True)
     return found
 
 
@@ -74,6 +49,7 @@ def norm(x, weight=1):
 
 torch.manual_seed(0)
 X, W, U, B = torch.randn(2, 5, 8), torch.randn(8, 8), torch.randn(8, 8), torch.randn(8)
+LARGEST = torch.finfo(torch.float32).max
 PLAIN, BIASED = ("linear", 2), ("linear", 3)
 PRODUCTS = {
     "a bias and an activation": (lambda x, w, u, b: F.gelu(F.linear(x, w, b)), [("linear", 3, "gelu")]),
@@ -91,6 +67,16 @@ PRODUCTS = {
     "an epilogue that rides in a norm": (lambda x, w, u, b: F.layer_norm(x @ w + x, [8]), [PLAIN]),
     "a gate of another input": (lambda x, w, u, b: F.silu(x @ w) * (x.cos() @ u), [PLAIN, PLAIN]),
     "a scaled product": (lambda x, w, u, b: torch.addmm(b, x[0], w, alpha=2), []),
+    "a floor after ReLU": (lambda x, w, u, b: (x @ w).relu() + 1e-8, [PLAIN]),
+    "a floor in ReLU's place": (lambda x, w, u, b: (x @ w).clamp(min=1e-8), [PLAIN]),
+    "a floor of zero": (lambda x, w, u, b: (x @ w).clamp(min=0), [("linear", 2, "relu")]),
+    "a clamp that removes only infinities": (lambda x, w, u, b: (x @ w).clamp(-LARGEST, LARGEST), [PLAIN]),
+    "a ReLU that turns -inf into NaN": (lambda x, w, u, b: (y := x @ w) * (y > 0), [PLAIN]),
+    "steps that cancel on paper": (lambda x, w, u, b: (x @ w + 1e4 - 1e4).relu(), [PLAIN]),
+    "a floor in a gate": (lambda x, w, u, b: (x @ w).clamp(min=1e-8) * (x @ u), [PLAIN, PLAIN]),
+    "a step with two results": (lambda x, w, u, b: torch.frexp(x @ w)[0], [PLAIN]),
+    "a bias of one number": (lambda x, w, u, b: torch.addmm(b[:1], x[0], w), []),
+    "a norm that is its own weight": (lambda x, w, u, b: norm(total := b + w[0], total), []),
     "a norm": (lambda x, w, u, b: norm(x, b), [("rms_norm", 2)]),
     "a norm of a sum": (lambda x, w, u, b: (y := norm(total := w + u, b), total - y), [("add_rms_norm", 3)]),
     "a norm of columns": (lambda x, w, u, b: w * torch.rsqrt(w.pow(2).mean(0, keepdim=True) + 1e-6), []),
@@ -103,6 +89,23 @@ PRODUCTS = {
 def test_a_product_or_a_norm_is_swapped_with_just_what_the_op_computes(name):
     function, expected = PRODUCTS[name]
     assert calls(swapped(function, X, W, U, B)) == expected
+
+
+@pytest.mark.parametrize(
+    ("spelling", "name"),
+    [
+        ("gelu_python", "gelu"),
+        ("gelu_new", "gelu_tanh"),
+        ("gelu_fast", "gelu_tanh"),
+        ("gelu_accurate", "gelu_tanh"),
+        ("gelu_pytorch_tanh", "gelu_tanh"),
+        ("swish", "silu"),
+    ],
+)
+def test_an_activation_is_known_as_transformers_spells_it(spelling, name):
+    activation = pytest.importorskip("transformers.activations").ACT2FN[spelling]
+    found = swapped(lambda x, w: activation(F.linear(x, w)), X, W)
+    assert calls(found) == [("linear", 2, name)]
 
 
 def test_so_it_is_in_a_graph_for_any_size():
@@ -153,9 +156,13 @@ def test_a_boolean_mask_is_known_by_its_origin_where_pytorch_hides_keys_from_cud
     def model(q, mask):
         return [F.scaled_dot_product_attention(q, q, q, m) for m in (mask, torch.where(~mask, 0.0, -65504.0))]
 
+    def as_cudnn(q, mask):
+        """There, a query that is hidden from every key sees them all."""
+        return [model(q, mask | ~mask.any(-1, keepdim=True))[0], model(q, mask)[1]]
+
     mask = torch.rand(2, 1, 5, 5) > 0.4
     mask[0, 0, 1] = False
-    [fusion] = swapped(model, torch.randn(2, 6, 5, 8), mask, first=as_for_cudnn)
+    [fusion] = swapped(model, torch.randn(2, 6, 5, 8), mask, first=as_for_cudnn, like=as_cudnn)
     assert fusion.traits["mask"] == "boolean"
 
 
@@ -166,8 +173,61 @@ def test_a_mask_that_is_broadcast_along_the_keys_is_dropped_and_its_blind_querie
         by_place = F.scaled_dot_product_attention(q, q, q, mask)
         return by_place.view(-1), F.scaled_dot_product_attention(q, q / 2, q, attn_mask=mask, scale=0.2)
 
-    found = swapped(model, torch.randn(2, 6, 5, 8), torch.arange(10).view(2, 1, 5, 1) % 3 > 0, dynamic=dynamic)
+    torch._dynamo.mark_static(q := torch.randn(2, 6, 5, 8), 3)
+    found = swapped(model, q, torch.arange(10).view(2, 1, 5, 1) % 3 > 0, dynamic=dynamic)
     assert [fusion.traits["mask"] for fusion in found] == ["", ""]
+
+
+def test_a_blind_query_that_is_nan_stays_nan_when_its_mask_is_dropped():
+    q, k = torch.randn(2, 1, 1, 64, 8)
+    q[0, 0, 0, 0] = torch.nan
+    rows = torch.arange(64).view(64, 1) > 1
+    [fusion] = swapped(lambda q, k, rows: F.scaled_dot_product_attention(q, k, k, rows.expand(64, 64)), q, k, rows)
+    assert fusion.traits["mask"] == ""
+
+
+def test_attention_on_heads_of_any_size_is_left_alone_since_our_op_takes_only_some():
+    assert swapped(lambda q: F.scaled_dot_product_attention(q, q, q), torch.randn(2, 3, 5, 8), dynamic=True) == []
+
+
+def test_a_swap_keeps_the_strides_that_the_program_saw():
+    def model(x, w):
+        y = F.conv2d(x, w, stride=4)
+        return y.as_strided((2, 16, 3, 3), y.stride())
+
+    assert calls(swapped(model, torch.randn(2, 3, 16, 16), torch.randn(16, 3, 4, 4))) == [PLAIN]
+
+
+def test_a_swap_keeps_the_programs_annotations_and_does_not_cross_them():
+    graphs = []
+
+    def model(x, w, u):
+        with torch.fx.traceback.annotate({"stage": 1}):
+            y, z = (x @ w).relu(), x @ u
+        return y, z.relu()
+
+    found = swapped(model, X, W, U, first=graphs.append)
+    assert calls(found) == [("linear", 2, "relu")]
+    assert [node.meta["custom"] for node in graphs[0].nodes if "tunedb" in str(node.target)] == [{"stage": 1}]
+
+
+@pytest.fixture
+def tf32_restored():
+    before = torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32
+    yield
+    torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32 = before
+
+
+@pytest.mark.parametrize("is_allowed", [False, True])
+def test_tf32_is_a_trait_of_products_and_of_convolutions_each_by_its_own_setting(tf32_restored, is_allowed):
+    torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32 = is_allowed, not is_allowed
+    found = swapped(lambda x, w: F.conv1d(x @ w, w[:, :5, None]), X, W)
+    assert {fusion.name: fusion.traits["tf32"] for fusion in found} == {"mm": not is_allowed, "convolution": is_allowed}
+
+
+def test_nothing_is_swapped_in_a_program_that_asks_for_eagers_roundings():
+    with torch._inductor.config.patch(emulate_precision_casts=True):
+        assert calls(swapped(lambda x, w: (x @ w).relu(), X, W)) == []
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,7 @@ _NAMES = {
     "config": "torch._inductor.config",
     "compile_fx": "torch._inductor.compile_fx",
     "V": "torch._inductor.virtualized:V",
+    "passes": "torch._inductor.custom_graph_pass",
     "Pass": "torch._inductor.custom_graph_pass:CustomGraphPass",
     "Lowering": "torch._inductor.graph:GraphLowering",
     "load_lowered": "torch._inductor.graph:GraphLowering._compile_to_module_lines",
@@ -44,6 +45,7 @@ _NAMES = {
     "no_modes": "torch.utils._python_dispatch:_disable_current_modes",
     "map_only": "torch.utils._pytree:tree_map_only",
     "ShapeEnv": "torch.fx.experimental.symbolic_shapes:ShapeEnv",
+    "FakeTensor": "torch._subclasses:FakeTensor",
     "FakeMode": "torch._subclasses:FakeTensorMode",
 }
 _SLOT = "post_grad_custom_post_pass"
@@ -97,7 +99,8 @@ def install() -> bool:
         return False
     for owner, name, hook in hooks:
         setattr(owner, name, _around(getattr(owner, name), hook))
-    _.Pass.register(_GraphPass)
+    _.AwarePass = getattr(_.passes, "CustomInferenceAwareGraphPass", _.Pass)  # older versions have only the one kind
+    _.AwarePass.register(_GraphPass)
     return True
 
 
@@ -125,9 +128,10 @@ class _GraphPass:
     def __init__(self, policy: Policy, theirs: Any) -> None:
         self.policy, self._theirs = policy, [*theirs] if isinstance(theirs, list | tuple) else [*filter(None, [theirs])]
 
-    def __call__(self, graph: Graph) -> None:
-        for step in (*self._theirs, self.policy.rewrite_graph):
-            step(graph)
+    def __call__(self, graph: Graph, **context: Any) -> None:
+        for step in self._theirs:
+            step(graph, **(context if isinstance(step, _.AwarePass) else {}))
+        self.policy.rewrite_graph(graph)
 
     def __deepcopy__(self, memo: object) -> "_GraphPass":
         return self
@@ -189,9 +193,32 @@ def is_deterministic() -> bool:
     return bool(_.config.deterministic)
 
 
-def searches() -> bool:
-    """Whether the program has asked Inductor to benchmark its templates."""
-    return any(getattr(_.config, name) for name in _SEARCH)
+def rounds_as_eager() -> bool:
+    """Whether the program has asked for each of eager's roundings, which a fused kernel leaves out."""
+    return bool(_.config.emulate_precision_casts)
+
+
+def draws_as_eager() -> bool:
+    """Whether the program has asked for eager's random numbers."""
+    return bool(_.config.fallback_random)
+
+
+def convolves_in_tf32() -> bool:
+    return bool(torch.backends.cudnn.conv.fp32_precision == "tf32")
+
+
+def mutates(target: Any) -> bool:
+    return isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable
+
+
+def keep_in_memory(node: Node) -> None:
+    """With its value's strides. Otherwise Inductor may compute only those elements that a view of it shows."""
+    node.meta["inductor_realize_to_strides"] = True
+
+
+def is_plain_tensor(example: object) -> bool:
+    """Whether a traced value is a tensor of no subclass, and under no transform such as `vmap`."""
+    return type(example) is _.FakeTensor
 
 
 def on_real_tensors() -> AbstractContextManager[object]:
@@ -365,8 +392,8 @@ def padded_product(a: Tensor, b: Tensor) -> Tensor:
 
 def _on_padding(stock: Any, match: Any, mat1: Tensor, mat2: Tensor, *args: Any, **keywords: Any) -> Any:
     sizes = *mat1.shape[-2:], mat2.shape[-1]
-    is_open = all(type(size) is int for size in sizes) and not _.config.force_shape_pad
-    policy = _policy() if is_open else None
+    is_static = all(type(size) is int for matrix in (mat1, mat2) for size in (*matrix.shape, *matrix.stride()))
+    policy = _policy() if is_static and not _.config.force_shape_pad else None
     answer = policy.should_pad(mat1, mat2) if policy and _.waits_for_compute(*sizes, mat1.dtype) else None
     return stock(match, mat1, mat2, *args, **keywords) if answer is None else answer
 

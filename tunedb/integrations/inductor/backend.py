@@ -29,8 +29,13 @@ class FromDatabase(adapter.Policy):
     def key(self) -> str | None:
         if (policy := settings.policy()).job:
             return None
-        files = [path for path in settings.layers() if path.is_file()]
-        return repr([__version__, policy[:3], _digest(*((p, p.stat().st_size, p.stat().st_mtime_ns) for p in files))])
+        code = sorted(Path(__file__).parent.glob("*.py"))  # a graph that other code has rewritten is not to serve
+        try:
+            files = [path for path in (*code, *settings.layers()) if path.is_file()]
+            content = _digest(*((path, path.stat().st_size, path.stat().st_mtime_ns) for path in files))
+        except OSError:  # a database that cannot be read is skipped, and a graph made without it is not kept
+            return None
+        return repr([__version__, policy[:3], adapter.convolves_in_tf32(), content])
 
     def rewrite_program(self, module: GraphModule) -> None:
         if not settings.policy().disabled:

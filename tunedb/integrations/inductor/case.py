@@ -105,13 +105,14 @@ class _Harness(Harness):
     def check(self, candidate: Candidate, consensus: Consensus, repeats: int) -> Outcome:
         if isinstance(error := self._case.compiled(candidate), Exception):
             return failed("resources" if "out of resource" in str(error) else "compile", error)
+        if consensus.leader.backend != rows.STOCK:
+            return failed("error", "the default mode's own code failed, so there is nothing to compare it with")
         if consensus.leader not in self._judges:
             self._judges[consensus.leader] = self._judge(consensus.leader)
         return self._judges[consensus.leader].check(partial(self.launched, candidate), repeats)
 
     def assess(self, consensus: Consensus) -> Check:
-        is_stock = consensus.leader.backend == rows.STOCK
-        return Check("agreement", "" if is_stock else "the default mode's own code failed")
+        return Check("agreement")
 
     def bind(self, candidate: Candidate) -> Bound:
         if isinstance(run := self._case.compiled(candidate), Exception):

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
-from ...core.records import BackendSpec, Candidate, Target
+from ...core.records import BackendSpec, Candidate, Problem, Target
 from ...runtime.codegen import Bound
 from . import adapter, rows
 from .case import InductorCase, random_like
@@ -45,13 +45,17 @@ def apply(fusion: Fusion, candidate: Candidate, copies: Mapping[Node, Node] | No
         fusion.swap.apply(copies)
 
 
+def problem_of(fusion: Fusion) -> tuple[rows.InductorOp, Problem]:
+    backends = {TEMPLATE: _TILED if "K" in fusion.sizes else BackendSpec(), OURS.backend: BackendSpec()}
+    return rows.problem_of(fusion.name, fusion.sizes, fusion.traits, backends)
+
+
 class FusionCase(InductorCase):
     """`has_ours` says whether the fusion's swap may be used."""
 
     def __init__(self, fusion: Fusion, has_ours: bool) -> None:
         self._fusion, self._has_ours = fusion, has_ours
-        backends = {TEMPLATE: _TILED if "K" in fusion.sizes else BackendSpec(), OURS.backend: BackendSpec()}
-        super().__init__(*rows.problem_of(fusion.name, fusion.sizes, fusion.traits, backends), fusion.device)
+        super().__init__(*problem_of(fusion), fusion.device)
         read = [source for node in fusion.region for source in node.all_input_nodes if source not in fusion.region]
         self._graphs = [node for node in dict.fromkeys(read) if node.op == "get_attr" and _is_graph(node)]
         # Like views of one tensor are one input: a gated feed-forward has one for each product, and our op reads one.
@@ -75,8 +79,8 @@ class FusionCase(InductorCase):
     def candidates(self, target: Target) -> list[Candidate]:
         return [rows.DEFAULT, *[OURS] * self._has_ours, *self._templates]
 
-    def is_legal(self, candidate: Candidate) -> bool:
-        return self._has_ours if candidate == OURS else candidate in self._templates
+    def has_template(self, candidate: Candidate) -> bool:
+        return candidate in self._templates
 
     def start(self, candidate: Candidate) -> Callable[[], Bound]:
         compiled = self._lowered(partial(apply, self._fusion, candidate)).start()

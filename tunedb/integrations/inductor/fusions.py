@@ -11,7 +11,8 @@ from torch.fx import Graph, Node
 
 from ...core.kernel_names import shape_of
 from ...core.records import Buckets, Value
-from . import adapter, swaps
+from ...runtime import torch_adapter
+from . import adapter, attention_swaps, norm_swaps, product_swaps
 from .graphs import Order, aten, calls, is_arithmetic, named_arguments, shape, stand_in, value
 from .rows import HALF_OCTAVES
 from .swaps import Swap
@@ -51,7 +52,8 @@ def fusions_of(graph: Graph) -> list[Fusion]:
     for find in (_gated, _anchored, _attention, _norm):
         for fusion in find(graph, order):
             if find is _attention or taken.isdisjoint(fusion.region):  # layers may share a mask
-                found.append(fusion)
+                is_possible = fusion.swap and fusion.swap.is_possible(order)
+                found.append(fusion if is_possible else fusion._replace(swap=None))
                 taken.update(fusion.region)
     real = [f for f in found if f.device.type in ("cpu", "cuda") and all(size for size, _ in f.sizes.values())]
     return sorted(real, key=lambda fusion: order.place[fusion.results[0]])
@@ -59,7 +61,7 @@ def fusions_of(graph: Graph) -> list[Fusion]:
 
 def _gated(graph: Graph, order: Order) -> Iterator[Fusion]:
     for node in graph.nodes:
-        if swap := swaps.gated_linear(node, order):
+        if swap := product_swaps.gated_linear(node, order):
             anchors = [step for step in swap.region if calls(step, *PRODUCTS)]
             sizes, traits = _of_product(anchors[0])
             traits["activation"] = swap.args[-1]
@@ -76,7 +78,7 @@ def _anchored(graph: Graph, order: Order) -> Iterator[Fusion]:
                 "+".join(dict.fromkeys(map(_origin, filter(is_arithmetic, epilogue)))),
                 [node, *epilogue],
             )
-            swap = swaps.linear(node, epilogue) if node.target in PRODUCTS else swaps.patches(node)
+            swap = product_swaps.linear(node, epilogue) if node.target in PRODUCTS else product_swaps.patches(node)
             yield Fusion(name, sizes, traits, [node], region, region[-1:], swap)
         elif (name := getattr(node.target, "__name__", "")) in FLEX:
             results = [user for user in node.users if isinstance(value(user), Tensor)]
@@ -85,17 +87,17 @@ def _anchored(graph: Graph, order: Order) -> Iterator[Fusion]:
 
 def _attention(graph: Graph, order: Order) -> Iterator[Fusion]:
     for node in graph.nodes:
-        if swap := swaps.attention(node, order):
+        if swap := attention_swaps.attention(node, order):
             q, k, _, mask, is_causal, *_ = swap.args
             sizes, traits = _of_heads(q, k)
             kind = "boolean" if mask else "causal" if is_causal else ""
-            traits |= {"mask": kind, "kernel": swaps.ATTENTIONS[node.target], "repeated": k not in node.args}
+            traits |= {"mask": kind, "kernel": attention_swaps.ATTENTIONS[node.target], "repeated": k not in node.args}
             yield Fusion("attention", sizes, traits, [], swap.region, swap.results, swap)
 
 
 def _norm(graph: Graph, order: Order) -> Iterator[Fusion]:
     for node in graph.nodes:
-        if swap := swaps.rms_norm(node, order):
+        if swap := norm_swaps.rms_norm(node, order):
             *rows, width = shape(swap.args[0])
             sizes: Sizes = {"M": (prod(rows), "pow2"), "N": (width, "exact")}
             yield Fusion(swap.op, sizes, _dtypes(*swap.args), [], swap.region, swap.results, swap)
@@ -117,11 +119,14 @@ def layout_of(*matrices: Tensor) -> str:
     return "".join("n" if m.stride(-1) == 1 else "t" if m.stride(-2) == 1 else "s" for m in matrices)
 
 
+def _multiplies_in_tf32(operand: Tensor) -> bool:
+    return operand.dtype == torch.float32 and torch_adapter.uses_tf32()
+
+
 def of_matrices(a: Tensor, b: Tensor) -> tuple[dict[str, tuple[int, Buckets]], dict[str, Value]]:
     (*batch, m, k), n = a.shape, b.shape[-1]
     sizes: dict[str, tuple[int, Buckets]] = {"M": (m, HALF_OCTAVES), "N": (n, "exact"), "K": (k, "exact")}
-    tf32 = a.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    traits = _dtypes(a, b) | {"layout": layout_of(a, b), "tf32": tf32}
+    traits = _dtypes(a, b) | {"layout": layout_of(a, b), "tf32": _multiplies_in_tf32(a)}
     return ({"batch": (batch[0], HALF_OCTAVES)} if batch else {}) | sizes, traits
 
 
@@ -145,7 +150,7 @@ def _of_convolution(node: Node, channels_last: bool) -> tuple[Sizes, dict[str, V
         "transposed": named["transposed"],
         "bias": named["bias"] is not None,
         "channels_last": x.stride(1) == 1 or (x.ndim == 4 and channels_last),
-        "tf32": x.dtype == torch.float32 and torch.backends.cudnn.fp32_precision == "tf32",
+        "tf32": x.dtype == torch.float32 and adapter.convolves_in_tf32(),
     }
     sizes: Sizes = {"M": (batch * prod(pixels), HALF_OCTAVES), "N": (channels, "exact"), "K": (weight[1], "exact")}
     return sizes, _dtypes(x) | traits
@@ -169,4 +174,5 @@ def _of_flex(node: Node) -> tuple[Sizes, dict[str, Value]]:
     steps = [str(step.target) for graph in graphs for step in graph.graph.nodes if step.op == "call_function"]
     blocks = [str(min(size, 1024)) for size in block_mask_of(node)[-3:-1] if type(size) is int]
     mods = hashlib.sha256(" ".join(steps).encode()).hexdigest()[:8]
-    return sizes, traits | {"Dv": shape(v)[-1], "blocks": "x".join(blocks), "mods": f"m{mods}"}
+    traits |= {"Dv": shape(v)[-1], "blocks": "x".join(blocks), "mods": f"m{mods}"}
+    return sizes, traits | {"tf32": _multiplies_in_tf32(value(q))}

@@ -194,7 +194,16 @@ class GeneratedCase(InductorCase):
     def served(self) -> str | None:
         """The source with the database's choice in it, if there is one."""
         candidate = rows.choose(self.op, self.problem, self.target, self.is_legal).candidate
+        if candidate == rows.DEFAULT:
+            candidate = self._unspoilt()
         return None if candidate == rows.DEFAULT else self._source.with_config(candidate.config)
+
+    def _unspoilt(self) -> Candidate:
+        """Inductor's own benchmark checks nothing. So once any config was wrong, one that never was is written in."""
+        suspects = rows.evidence_of(self.op, self.problem, self.target).suspects
+        if not suspects:
+            return rows.DEFAULT
+        return next((candidate for candidate in self._stock if candidate not in suspects), rows.DEFAULT)
 
     def _candidate(self, config: Config) -> Candidate:
         return stock if (stock := Candidate.of(rows.STOCK, config)) in self._stock else Candidate.of(BACKEND, config)

@@ -15,7 +15,7 @@ from ...lookup.ladder import Offer
 from ...runtime import devices, serving
 from ...runtime.op import load
 from . import adapter, rows
-from .fusion_case import OURS, FusionCase, apply
+from .fusion_case import OURS, TEMPLATE, FusionCase, apply, problem_of
 from .fusions import Fusion, fusions_of
 from .graphs import is_static
 
@@ -43,10 +43,12 @@ def rewrite(graph: Graph) -> None:
     due = [case for case in reversed(firsts.values()) if case.is_due()]
     for case in due:  # so that Inductor's processes compile for all while the first is timed
         case.specialise(case.target, case.candidates(case.target))
-    for case in firsts.values() if settings.policy().tunes else ():
-        for candidate in case.candidates(case.target) if case in due else ():
-            case.compiled(candidate)
-        case.tune_if_asked()
+    for case in firsts.values():
+        if case in due:
+            for candidate in case.candidates(case.target):
+                case.compiled(candidate)
+        if settings.policy().tunes:
+            case.tune_if_asked()
     choices = [_choice(open_, case and firsts[case.problem]) for open_, case in zip(found, cases, strict=True)]
     _start_loading([open_ for open_, choice in zip(found, choices, strict=True) if choice == OURS])
     for (fusion, _), choice in reversed([*zip(found, choices, strict=True)]):
@@ -57,10 +59,12 @@ def rewrite(graph: Graph) -> None:
 def _our_problem(fusion: Fusion) -> Problem | None:
     """Our float32 kernels never use TF32, and a package that is to run without Python cannot call them."""
     policy = settings.policy()
-    if fusion.swap and not (adapter.is_ahead_of_time() or policy.batch_invariant or policy.disabled):
+    is_ruled_out = adapter.is_ahead_of_time() or adapter.rounds_as_eager() or policy.batch_invariant or policy.disabled
+    if fusion.swap and not is_ruled_out:
         with suppress(UsageError), adapter.on_real_tensors():
             problem = load(fusion.swap.op).problem(fusion.swap.stand_ins)
             if problem["layout"] != "strided" and (problem["dtype"] != "float32" or fusion.device.type == "cpu"):
+                _our_offer(problem, fusion.device)  # which raises if the op has no candidate left for it
                 return problem
     return None
 
@@ -84,12 +88,21 @@ def _choice(open_: Open, case: FusionCase | None) -> Candidate | None:
 
     A graph for any size takes no template, whose config would be fixed for all of them. Our ops choose at run time.
     """
-    offer = case and rows.choose(case.op, case.problem, case.target, case.is_legal)
+    (op, problem), target = problem_of(open_.fusion), rows.target_of(open_.fusion.device)
+
+    def is_legal(candidate: Candidate) -> bool:
+        """The case may be that of another fusion with the same problem, whose swap says nothing of this one's."""
+        return bool(open_.ours) if candidate == OURS else bool(case and case.has_template(candidate))
+
+    offer = case and rows.choose(op, problem, target, is_legal)
     if offer and rows.is_tuned(offer):
         return offer.candidate
-    if _is_predicted_ahead(*open_):
+    if _is_predicted_ahead(*open_) and rows.may_guess(op, problem, target, OURS):
         return OURS
-    return offer.candidate if offer and offer.match != "default" else None
+    if offer and offer.match != "default":
+        return offer.candidate
+    # Left to itself, max-autotune might take a template that was wrong.
+    return rows.DEFAULT if TEMPLATE in rows.evidence_of(op, problem, target).doubted else None
 
 
 def _is_predicted_ahead(fusion: Fusion, problem: Problem | None) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from ...runtime import torch_adapter
+from . import adapter
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -45,16 +46,34 @@ def is_same_size(a: Iterable[Any], b: Iterable[Any]) -> bool:
     return [*map(str, a)] == [*map(str, b)]
 
 
+def memory_order(tensor: Tensor) -> list[int]:
+    """The dimensions of a dense tensor, the outermost first."""
+    strides = [*map(torch_adapter.example, tensor.stride())]
+    return sorted(range(tensor.ndim), key=lambda dim: -strides[dim])
+
+
+def lies_in_order(tensor: Tensor, dims: Iterable[int]) -> bool:
+    """Whether a dense tensor has its dimensions in this order. Those of size 1 may be anywhere."""
+    long = {dim for dim, size in enumerate(tensor.shape) if not is_same_size([size], [1])}
+    return [dim for dim in memory_order(tensor) if dim in long] == [dim for dim in dims if dim in long]
+
+
 def calls(node: Any, *targets: Any) -> bool:
     return isinstance(node, Node) and node.op == "call_function" and node.target in targets
 
 
+def is_move(node: Node) -> bool:
+    """Whether it gives its first argument's elements in their order, perhaps in another dtype."""
+    return calls(node, CAST, aten.clone.default, *RESHAPES)
+
+
 def is_arithmetic(node: Node) -> bool:
-    return torch.Tag.pointwise in getattr(node.target, "tags", ()) and not calls(node, CAST, aten.clone.default)
+    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return is_pointwise and isinstance(value(node), Tensor) and not is_move(node)
 
 
 def is_elementwise(node: Node) -> bool:
-    return is_arithmetic(node) or calls(node, CAST, aten.clone.default, *RESHAPES)
+    return is_arithmetic(node) or is_move(node)
 
 
 def is_opaque(node: Node) -> bool:
@@ -92,6 +111,7 @@ class Order:
 
     def __init__(self, graph: Graph) -> None:
         self.place = {node: place for place, node in enumerate(graph.nodes)}
+        self._writes = [place for node, place in self.place.items() if adapter.mutates(node.target)]
         self._last: dict[Node, int] = {}
         for node, place in self.place.items():
             self._last[node] = (
@@ -100,6 +120,11 @@ class Order:
 
     def sorted(self, nodes: Iterable[Node]) -> list[Node]:
         return sorted(set(nodes), key=self.place.__getitem__)
+
+    def has_write_among(self, nodes: Collection[Node]) -> bool:
+        """Whether something is changed in place after the first of them, and before the last."""
+        places = [self.place[node] for node in nodes]
+        return any(min(places) < write < max(places) for write in self._writes)
 
     def epilogue(self, anchor: Node) -> list[Node]:
         """The steps after it that would be a kernel of their own. None, if they would ride in a later kernel anyway."""

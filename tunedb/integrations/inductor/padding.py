@@ -35,4 +35,6 @@ class PaddingCase(InductorCase):
 def should_pad(a: Tensor, b: Tensor) -> bool | None:
     (case := PaddingCase(a, b)).tune_if_asked()
     candidate = rows.choose(case.op, case.problem, case.target, (PLAIN, PADDED).__contains__).candidate
-    return None if candidate == rows.DEFAULT else candidate == PADDED
+    if candidate != rows.DEFAULT:
+        return candidate == PADDED
+    return False if PADDED in rows.evidence_of(case.op, case.problem, case.target).suspects else None

@@ -14,7 +14,9 @@ from ...core.records import BackendSpec, Buckets, Candidate, Measurement, OpSpec
 from ...lookup.catalog import Catalog
 from ...lookup.ladder import Offer, separation
 from ...lookup.neighbours import sizes_of
-from ...runtime import devices, serving, triton_adapter
+from ...lookup.rejections import Viewpoint
+from ...runtime import devices, serving, triton_adapter, vetting
+from ...store.connection import LOCK_WAIT_S
 
 STOCK = "inductor"  # the back end of whatever the default mode may do
 DEFAULT = Candidate(STOCK)
@@ -81,9 +83,44 @@ def _is_known(offer: Offer) -> bool:
 
 def choose(op: InductorOp, problem: Problem, target: Target, is_legal: Callable[[Candidate], bool]) -> Offer:
     """The choice is counted and logged, and a miss may raise."""
-    legal = (offer for offer in offers(op, problem, target) if offer.candidate == DEFAULT or is_legal(offer.candidate))
+    evidence = evidence_of(op, problem, target)
+    sound = (offer for offer in offers(op, problem, target) if _is_sound(offer, evidence))
+    legal = (offer for offer in sound if offer.candidate == DEFAULT or is_legal(offer.candidate))
     with serving.lock:
         return serving.serve(problem, target, legal, lambda candidate: None)[0]
+
+
+def may_guess(op: InductorOp, problem: Problem, target: Target, candidate: Candidate) -> bool:
+    """Whether it may serve with no row of this op that speaks for it."""
+    is_sound = _is_sound(Offer(candidate, "nearest"), evidence_of(op, problem, target))
+    return is_sound and not serving.rows().ladder(problem, target, op).is_banned([candidate], problem)
+
+
+def evidence_of(op: InductorOp, problem: Problem, target: Target) -> vetting.Evidence:
+    """What was seen to be wrong. A choice lasts as long as its graph, so a locked database is waited for."""
+
+    def read() -> vetting.Evidence:
+        return vetting.evidence_of(problem, Viewpoint(target), serving.stored(), lambda own: own, op.spec.backends)
+
+    with serving.lock:
+        serving.catch_up()
+        if read().is_locked:
+            serving.catch_up(LOCK_WAIT_S)
+        return read()
+
+
+def _is_sound(offer: Offer, evidence: vetting.Evidence) -> bool:
+    """A compile has no data to check a candidate on. So a back end that was ever wrong serves only where it passed."""
+    candidate = offer.candidate
+    if candidate == DEFAULT:
+        return True
+    if candidate in evidence.refused or evidence.is_blind:
+        return False
+    if offer.match == "exact" and "gpu" not in offer.stale:
+        return True
+    if candidate in evidence.suspects or candidate in evidence.avoided:
+        return False
+    return offer.match == "pinned" or candidate.backend == STOCK or candidate.backend not in evidence.doubted
 
 
 def is_tuned(offer: Offer) -> bool:
