@@ -54,7 +54,7 @@ def sample(name, tmp_path, tensors=None, quantization=None):
 
 
 def quantised(model, folder, quantization, writer_of):
-    """Saves the model, with each matrix that `writer_of(name)` has a writer for. Gives the stock model that it means."""
+    """Saves the model, with each matrix that `writer_of(name)` has a writer for. Gives the same model, plain."""
     model.save_pretrained(folder)
     twin = shutil.copytree(folder, folder.with_name(f"{folder.name}-wide"))
     state = load_file(twin / "model.safetensors")

@@ -15,6 +15,13 @@ from .writing import Kind
 # and vLLM each group's `weights`.
 STOP = "only_for_tunedb"
 _EXPERTS = re.compile(r"(.*\.experts)(\.|$)")
+_JOINED = {  # the layers that vLLM runs as one, by its name for that
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
+    "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
+    "in_proj_ba": ("in_proj_b", "in_proj_a"),
+}
 _FP8_ROWS = Kind("fp8", None, False, False, False, False)
 
 
@@ -31,7 +38,7 @@ def config_of(kinds: Mapping[str, Kind], plain: Collection[str]) -> dict[str, An
         "quantization_status": "compressed",
         "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
         "config_groups": {f"group_{place}": group for place, group in enumerate(groups)},
-        "ignore": _ignored(kinds, plain),
+        "ignore": _ignored(kinds, plain) + _unlike(kinds),
     }
 
 
@@ -47,6 +54,17 @@ def _ignored(quantised: Collection[str], plain: Collection[str]) -> list[str]:
             prefix = re.escape(mixture[1]) if packed else r".*\.experts"
             ignored.append(rf"re:{prefix}(\..*)?$")
     return [*dict.fromkeys(ignored)]
+
+
+def _unlike(kinds: Mapping[str, Kind]) -> list[str]:
+    """vLLM would take one kind for layers that it joins. If it ignores the joined layer, it stops at their scales."""
+    found = defaultdict(set)
+    for name, kind in kinds.items():
+        parent, _, role = name.rpartition(".")
+        for joined, roles in _JOINED.items():
+            if role in roles:
+                found[f"{parent}.{joined}"].add(kind)
+    return [name for name, own in found.items() if len(own) > 1]
 
 
 def describe_experts(config: dict[str, Any], kinds: Collection[Kind | None]) -> None:

@@ -56,13 +56,18 @@ def restore(folder: Path) -> None:
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with suppress(OSError):  # a network file system may have no locks
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
+    """By a file, since a network file system does not lock a folder."""
+    path = folder / f"{WORK}.lock"
+    while True:
+        with path.open("a") as lock:
+            with suppress(OSError):  # some have no locks at all
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            if os.fstat(lock.fileno()).st_nlink:  # or else its last holder has removed it
+                try:
+                    yield
+                finally:
+                    path.unlink(missing_ok=True)
+                return
 
 
 def _draft(folder: Path) -> Path:
@@ -78,7 +83,7 @@ def _publish(folder: Path) -> None:
         if (folder / name).is_dir():
             raise UsageError(f"cannot save {folder / name}, since that is a folder")
         _flush(draft / name)
-        if name in replaced and (folder / name).exists():
+        with suppress(FileNotFoundError, PermissionError):  # not every file system has modes
             shutil.copymode(folder / name, draft / name)
         (work / "names" / name).touch()
     (work / "old").mkdir()
@@ -86,7 +91,8 @@ def _publish(folder: Path) -> None:
         (folder / name).replace(work / "old" / name)
     for name in _config_last(new):
         (draft / name).replace(folder / name)
-    _flush(folder)
+    with suppress(OSError):  # nor can every one flush a folder
+        _flush(folder)
     (work / "old").replace(work / "replaced")
 
 

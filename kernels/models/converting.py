@@ -40,6 +40,8 @@ def conversions(model: nn.Module, left: dict[str, str]) -> list[Step]:
         tensors = {part: tensor.data for part, tensor in module.state_dict().items()}
         try:
             scheme = _scheme_of(name, module, quantization_at)
+            if any(tensor.is_meta for tensor in tensors.values()):
+                raise Unproven("its weights are offloaded")
             if widening.is_read(module):
                 raise Unproven("another module reads its weight. Use tunedb_kernels.from_pretrained")
             with torch.no_grad():
@@ -56,7 +58,7 @@ def is_of_another_library(module: nn.Module) -> bool:
 
 
 def _quantization_at(model: nn.Module, name: str) -> Quantization | None:
-    return quantization_of(getattr(model.get_submodule(name), "config", None))
+    return quantization_of(vars(model.get_submodule(name)).get("config"))
 
 
 def _scheme_of(name: str, module: nn.Module, quantization_at: Callable[[str], Quantization | None]) -> LayerScheme:

@@ -9,12 +9,15 @@ import torch
 from torch import Tensor, nn
 from transformers.core_model_loading import dot_natural_key
 
+from tunedb import UsageError
+
 from ..checkpoints import layers
 from ..checkpoints.schemes import refuse
 from ..quant.weights import PARTS
 from .key_names import EXPERTS, targets
 from .widening import sizes_of
 
+OPTIONS = "key_mapping", "ignore_mismatched_sizes", "num_hidden_layers"  # which bear on what is expected
 _PART = re.compile(rf"(.*?)\.?(weight\.(?:{'|'.join(PARTS)})|[^.]*)")
 # What a model works out for itself, and older versions of its code stored; and the scales of a rounded cache.
 _NEEDLESS = re.compile(
@@ -23,7 +26,8 @@ _NEEDLESS = re.compile(
     rf"|\.((q|k|v|kv|prob)_(scale|zero_point)|{'|'.join(layers.FOR_ACTIVATIONS)})$"
 )
 # Heads for other tasks, and what drafts further tokens. Nothing else uses their results.
-_HEADS = re.compile(r"(^|\.)(lm_head|v_head|score|classifier|pooler|seq_relationship|mtp|mtp_layers)\.")
+_HEADS = re.compile(r"(lm_head|v_head|score|classifier|pooler|seq_relationship|mtp\w*)\.")
+_DRAFTS = "num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers"
 _SCALED = re.compile(r".*\.(act|gelu_impl)\.scales")  # the activations that AWQ scales
 
 
@@ -40,13 +44,14 @@ class Stored(NamedTuple):
 class Inventory:
     """Raises `UsageError` for a tensor that has no place in the model, or is not of the kind that its place needs."""
 
-    def __init__(self, model: Any, tensors: Mapping[str, Tensor], key_mapping: Any = None) -> None:
+    def __init__(self, model: Any, tensors: Mapping[str, Tensor], options: Mapping[str, Any]) -> None:
+        """`options` are the caller's keywords to `from_pretrained`."""
         self.quantised: dict[str, list[Stored]] = defaultdict(list)  # by the parameter that they stand for
         self.plain: set[str] = set()  # the model's keys that `transformers` will load
         self.scaled: dict[str, int] = {}  # each activation that has scales, and how many
-        self.misshapen: list[str] = []
-        self._model, self._state, self._modules = model, model.state_dict(), dict(model.named_modules())
-        self._target = targets(model, self._state, key_mapping)
+        self._options = options
+        self._model, self._state, self._modules = model, model.state_dict(keep_vars=True), dict(model.named_modules())
+        self._target = targets(model, self._state, options.get("key_mapping"))
         by_layer: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for key in sorted(tensors, key=dot_natural_key):
             name, part = _PART.fullmatch(key).groups()  # type: ignore[union-attr]
@@ -81,10 +86,11 @@ class Inventory:
         key, is_rearranged = self._target(stored)
         if key in self._state:
             holds_codes = not tensor.is_floating_point() or tensor.element_size() == 1
-            if holds_codes and self._state[key].is_floating_point() and tensor.ndim > 1:
+            if holds_codes and isinstance(self._state[key], nn.Parameter) and self._state[key].is_floating_point():
                 raise refuse(f"{stored}, which is in {tensor.dtype} and has no scale of its own that tunedb knows")
-            if tensor.shape != (shape := self._state[key].shape) and not is_rearranged:
-                self.misshapen.append(f"{stored} is {[*tensor.shape]}, where the model has {[*shape]}")
+            may_differ = is_rearranged or self._options.get("ignore_mismatched_sizes")
+            if tensor.shape != (shape := self._state[key].shape) and not may_differ:
+                raise UsageError(f"{stored} is {[*tensor.shape]}, where the model has {[*shape]}")
             self.plain.add(key)
         elif _SCALED.fullmatch(key) and self._is_an_activation(name := key.removesuffix(".scales"), tensor):
             self.scaled[name] = len(tensor)
@@ -104,7 +110,7 @@ class Inventory:
         if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
             return False
         owner = self._owner(key)
-        return bool(sizes_of(self._modules[owner])) or any(word.isdigit() for word in owner.split("."))
+        return bool(sizes_of(self._modules[owner])) or _is_in_a_layer(owner)
 
     def _owner(self, key: str) -> str:
         """The innermost of the model's modules that it lies in."""
@@ -117,11 +123,19 @@ class Inventory:
         rest = key.removeprefix(owner).lstrip(".")
         is_declared = any(re.search(pattern, key) for pattern in self._model._keys_to_ignore_on_load_unexpected or ())
         is_derived = rest in self._modules[owner]._non_persistent_buffers_set
-        if not (is_declared or is_derived or _NEEDLESS.search(key) or _HEADS.search(rest) or self._drafts(owner, rest)):
+        is_head = _HEADS.match(rest) and not _is_in_a_layer(owner)
+        if not (is_declared or is_derived or is_head or _NEEDLESS.search(key) or self._is_past_the_end(owner, rest)):
             raise layers.unknown(stored)
 
-    def _drafts(self, owner: str, rest: str) -> bool:
-        """Whether it is in one of the layers after the last, with which an engine may guess further tokens."""
+    def _is_past_the_end(self, owner: str, rest: str) -> bool:
+        """In a layer that the caller has cut off, or in one with which an engine may guess further tokens."""
         stack, index = self._modules[owner], rest.partition(".")[0]
-        count = getattr(self._model.config.get_text_config(), "num_nextn_predict_layers", None) or 0
-        return isinstance(stack, nn.ModuleList) and index.isdigit() and int(index) < len(stack) + count
+        if not isinstance(stack, nn.ModuleList) or not index.isdigit():
+            return False
+        config = self._model.config.get_text_config()
+        drafts = max(getattr(config, name, None) or 0 for name in _DRAFTS)
+        return "num_hidden_layers" in self._options or int(index) < len(stack) + drafts
+
+
+def _is_in_a_layer(name: str) -> bool:
+    return any(word.isdigit() for word in name.split("."))

@@ -44,6 +44,7 @@ def from_pretrained(
         import transformers
     except ModuleNotFoundError as error:
         raise UsageError("from_pretrained needs transformers: pip install transformers") from error
+    from .inventory import OPTIONS
     from .quantizer import Loading, model_class, without_quantization
 
     if kwargs.pop("quantization_config", None) is not None:
@@ -51,6 +52,7 @@ def from_pretrained(
     if kwargs.get("state_dict") is not None:
         raise UsageError("from_pretrained takes no state_dict. Load that with transformers, and call accelerate")
     restore(Path(path_or_id, kwargs.get("subfolder") or ""))
+    options = {name: kwargs[name] for name in OPTIONS if name in kwargs}
     wants_info = kwargs.pop("output_loading_info", False)
     if not isinstance(config := kwargs.pop("config", None), transformers.PreTrainedConfig):
         hub = {name: kwargs[name] for name in _HUB if name in kwargs}
@@ -62,7 +64,7 @@ def from_pretrained(
     kind = model_class(config)
     if not kind.__name__.startswith("Auto"):
         kwargs.pop("trust_remote_code", None)
-    loading = Loading(quantization, kwargs.get("key_mapping"), bool(kwargs.get("ignore_mismatched_sizes")))
+    loading = Loading(quantization, **options)
     model, info = kind.from_pretrained(
         path_or_id, config=config, quantization_config=loading, output_loading_info=True, **kwargs
     )

@@ -52,12 +52,8 @@ def model_class(config: Any) -> Any:
 
 @register_quantization_config(METHOD)
 class Loading(QuantizationConfigMixin):  # type: ignore[misc]
-    def __init__(
-        self, quantization: Quantization | None = None, key_mapping: Any = None, resizes: bool = False
-    ) -> None:
-        """With `resizes`, the caller wants a new start for each weight that has another shape."""
-        self.quant_method, self.quantization = METHOD, quantization
-        self.key_mapping, self.resizes = key_mapping, resizes
+    def __init__(self, quantization: Quantization | None = None, **options: Any) -> None:
+        self.quant_method, self.quantization, self.options = METHOD, quantization, options
 
     def to_dict(self) -> dict[str, Any]:
         """For printing the model's config."""
@@ -76,11 +72,9 @@ class Loader(HfQuantizer):  # type: ignore[misc]
         self._quantization: Quantization | None = self.quantization_config.quantization
         self._later: list[Callable[[], None]] = []
         tensors = {key: tensor for file in checkpoint_files for key, tensor in load_state_dict(file).items()}
-        inventory = Inventory(model, tensors, self.quantization_config.key_mapping)
+        inventory = Inventory(model, tensors, self.quantization_config.options)
         if self._quantization and self._quantization.schemes and not inventory.quantised:
             raise refuse("a checkpoint that has a quantization_config, and no quantised layer")
-        if inventory.misshapen and not self.quantization_config.resizes:
-            raise UsageError(inventory.misshapen[0])
         _scale_activations(model, inventory.scaled)
         self._shapes = {key: tensor.shape for key, tensor in model.state_dict().items() if key in inventory.plain}
         if inventory.quantised:

@@ -42,8 +42,8 @@ def save_pretrained(
         model.config.quantization_config = _config(model, state, kinds, renamed)
     save = partial(type(model).save_pretrained, model)
     try:
-        if not is_main_process:
-            return save(save_directory, False, state, *args, **keywords)
+        if not model.should_save_on_this_rank(is_main_process):
+            return save(save_directory, is_main_process, state, *args, **keywords)
         with replacing(Path(save_directory)) as draft:
             return save(draft, True, state, *args, **keywords)
     finally:
@@ -52,17 +52,18 @@ def save_pretrained(
 
 
 def _require_saveable(model: nn.Module) -> None:
-    for name, module in model.named_modules():
+    for name, _ in model.named_modules():
         if name.endswith(".base_layer"):
             raise UsageError(
                 f"{name.removesuffix('.base_layer')} has an adapter, which no reader would find. "
                 "Save that with the PEFT model's save_pretrained, and this model after its unload()"
             )
-        if is_of_another_library(module):
-            raise UsageError(
-                f"{name} is still another library's quantised layer, and one checkpoint cannot have both kinds. "
-                "Load the model with tunedb_kernels.from_pretrained, and save that"
-            )
+    foreign = [name for name, module in model.named_modules() if is_of_another_library(module)]
+    if foreign or getattr(model, "hf_quantizer", None):
+        raise UsageError(
+            f"{foreign[0] if foreign else 'a part of the model'} is still another library's, and one checkpoint cannot "
+            "have its quantised layers and ours. Load the model with tunedb_kernels.from_pretrained, and save that"
+        )
 
 
 def _convert(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Kind]:

@@ -283,3 +283,12 @@ def test_an_adapter_is_not_merged_into_codes(tuner, is_first, safe):
     with pytest.raises(UsageError, match="cannot be merged"):
         model.merge_and_unload(safe_merge=safe)
     assert model(IDS).logits.equal(adapted)
+
+
+def test_the_caller_may_cut_layers_off_or_map_them_to_devices(tmp_path):
+    stock = quantised(build("qwen2"), tmp_path / "m", GPTQ, projections(gptq()))
+    short = from_pretrained(tmp_path / "m", num_hidden_layers=1, layer_types=["full_attention"])
+    assert len(packed(short)) == 7
+    pytest.importorskip("accelerate")
+    mapped = from_pretrained(tmp_path / "m", device_map="auto", warmup=False)
+    assert distance(logits(mapped.cpu()), logits(stock)) < 1e-4

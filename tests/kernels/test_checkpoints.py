@@ -2,10 +2,10 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
+from checkpoint_helpers import FOLDER, load_file, packed, save_file
 from tiny_models import build, prompts, transformers, unfused
 from torch import nn
 
@@ -15,11 +15,8 @@ from tunedb.core import registry
 from tunedb.lookup.buckets import bucket_of
 from tunedb.runtime import serving
 from tunedb.workloads import models, workload
-from tunedb_kernels import QuantizedWeight, accelerate, from_pretrained
+from tunedb_kernels import accelerate, from_pretrained
 
-load_file, save_file = (getattr(pytest.importorskip("safetensors.torch"), name) for name in ("load_file", "save_file"))
-
-FOLDER = Path(__file__).parents[1] / "checkpoints"
 NAMES = sorted(folder.name for folder in FOLDER.iterdir())
 IDS = prompts()[0]["input_ids"]
 
@@ -34,10 +31,6 @@ def error(model, name):
     """Against what the checkpoint's own library computes."""
     ids, logits = map(torch.tensor, json.loads((FOLDER / name / "expected.json").read_text()).values())
     return (model(ids.to(model.device)).logits.cpu() - logits).norm() / logits.norm()
-
-
-def packed(model):
-    return {name: module for name, module in model.named_modules() if isinstance(module, QuantizedWeight)}
 
 
 def changed(tmp_path, name, tensors=lambda state: state, **fields):
@@ -78,13 +71,6 @@ def test_the_derived_workload_follows_the_quantization_config(name, monkeypatch)
     with unfused(model):
         model.generate(IDS % 32, max_new_tokens=2)
     assert_derived(called, models.read_config(FOLDER / name), dtype="float16")
-
-
-def test_soft_capped_attention_is_reported_as_left():
-    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1, "vocab_size": 200}
-    config = transformers.AutoConfig.for_model("gemma3_text", **sizes, attn_logit_softcapping=50.0)
-    report = accelerate(transformers.AutoModelForCausalLM.from_config(config))
-    assert report.left["model.layers.0.self_attn"] == "its scores are soft-capped"
 
 
 @pytest.mark.parametrize("family", ["gpt_neox", "phi3", "gemma2"])

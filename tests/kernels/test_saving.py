@@ -115,7 +115,7 @@ def test_a_save_that_is_killed_at_any_step_is_undone_by_the_next_load(source, tm
         model.save_pretrained(source)
     assert len(moments) == 7
     for left in moments:
-        visible = {name: data for name, data in contents(left).items() if name != folders.WORK}
+        visible = {name: data for name, data in contents(left).items() if not name.startswith(folders.WORK)}
         assert "config.json" not in visible or visible in (before, contents(source))
         assert error(from_pretrained(left, dtype=torch.float32), left) < 2e-3
         assert contents(left) == before
@@ -238,3 +238,15 @@ def test_others_stop_at_layers_that_their_architecture_lacks(tmp_path):
         assert logits(from_pretrained(tmp_path / name)).equal(logits(model))
         with pytest.raises((ImportError, ValueError), match=f"install compressed.tensors|{name}"):
             by_transformers(tmp_path / name)
+
+
+def test_vllm_is_kept_from_joining_layers_of_different_kinds(tmp_path):
+    special, usual = "model.layers.0.self_attn.k_proj", projections(compressed())
+    config = groups(group(["Linear"]), group([special], bits=8))
+    stock = quantised(build("qwen3"), tmp_path / "m", config, lambda n: compressed(8) if n == special else usual(n))
+    from_pretrained(tmp_path / "m").save_pretrained(saved := tmp_path / "saved")
+    config = json.loads((saved / "config.json").read_text())["quantization_config"]
+    assert group_in_vllm("model.layers.0.self_attn.qkv_proj", config) is None
+    assert group_in_vllm("model.layers.1.self_attn.qkv_proj", config)["weights"]["num_bits"] == 4
+    pytest.importorskip("compressed_tensors")
+    assert distance(logits(by_transformers(saved)), logits(stock)) < 1e-4

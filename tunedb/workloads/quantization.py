@@ -11,7 +11,6 @@ from . import quantization_keys as keys
 
 Fields = Mapping[str, Any]
 
-_ENTRIES = "quantization_config", "compression_config"  # early compressed-tensors used the second
 _PARTS = "text_config", "llm_config"  # of a model that has several, those that may have the entry
 
 
@@ -69,7 +68,9 @@ class Quantization:
     def of(cls, config: Any) -> "Self | None":
         """From a model's config, as a dict or an object. None if it is plain. An unknown key is a `UsageError`."""
         fields = config if isinstance(config, Mapping) else getattr(config, "__dict__", {})
-        given = _first(fields, *_ENTRIES)
+        given, early = fields.get("quantization_config"), fields.get("compression_config")
+        if not given and isinstance(early, Mapping) and "quant_method" in early:  # as compressed-tensors once had it
+            given = early
         if not given:
             part = _first(fields, *_PARTS)
             return cls.of(part) if part else None
@@ -81,6 +82,8 @@ class Quantization:
                     f"tunedb cannot run a model that is quantised by the method {method!r}. "
                     "It runs GPTQ in 4 or 8 bits; AWQ; compressed-tensors; and FP8"
                 )
+            if method == "fp8":
+                _choice(fields, "expert_dtype", "fp8")  # DeepSeek-V4 has it outside the entry
             return cls(method, *_READERS[method](given))
         except UsageError:
             raise
@@ -360,6 +363,7 @@ def _compressed_scheme(name: str, group: Fields, layout: str) -> LayerScheme | N
     strategy = _choice(weights, "strategy", "tensor" if size is None else "group", *_STRATEGIES)
     if strategy == "block":
         return _in_blocks(scheme, "block_structure", weights["block_structure"])
+    _choice(weights, "block_structure", None)
     if strategy in ("tensor", "channel"):
         _choice(weights, "group_size", None, -1)
         return replace(scheme, strategy=strategy, reordered=False)

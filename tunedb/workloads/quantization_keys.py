@@ -38,7 +38,8 @@ AWQ = _PACKED | _keys("version zero_point w_bit q_group_size")
 
 FP8 = _keys(
     "quant_method fmt weight_block_size activation_scheme modules_to_not_convert ignored_layers modules_to_convert "
-    "scale_fmt expert_dtype store_dtype dequantize kv_cache_scheme weight_per_tensor act_per_tensor"
+    "scale_fmt expert_dtype store_dtype dequantize kv_cache_scheme weight_per_tensor act_per_tensor "
+    "packed_modules_mapping is_checkpoint_fp8_serialized"
 )
 GPTQ_MODEL_FP8 = _GPTQ_MODEL | _keys(
     "quant_method bits group_size desc_act sym format checkpoint_format dynamic lm_head weight_block_size "
