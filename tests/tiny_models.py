@@ -104,8 +104,14 @@ SPECIAL = {
     "longcat_flash": {"head_dim": 16},
     "mamba2": {"num_heads": 8},
     "xmod": {"default_language": "en_XX"},
+    "yolos": {"image_size": [16, 16]},
     "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2},
     "zaya": {"num_experts_per_tok": 1},
+}
+IN_THREE_AXES = "qwen2_vl qwen2_5_vl qwen2_5_omni glm4v glm_ocr glm_image paddleocr_vl ernie4_5_vl_moe cosmos3_edge"
+SPECIAL |= {  # whose heads' angles are divided among time, height and width
+    f"{kind}_text": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [3, 3, 2]}}
+    for kind in IN_THREE_AXES.split()
 }
 MOST_PARAMETERS = 20_000_000
 AUTO = {  # in the order in which `any_model` tries them
@@ -165,13 +171,15 @@ def any_model(kind, task=None, device="cpu", dtype=torch.float32, **changes):
 
 
 def any_inputs(model):
-    """Arguments for a call of a model of text, of images or of both. One of vision and language gets only text."""
+    """Arguments for a call of a model of text, images or sound. One of vision and language gets only text."""
     takes, generator = inspect.signature(model.forward).parameters, torch.Generator().manual_seed(0)
     inputs = {}
     if "input_ids" in takes:
         inputs["input_ids"] = torch.randint(3, 200, (2, 9), generator=generator)
     if "decoder_input_ids" in takes:
         inputs["decoder_input_ids"] = torch.randint(3, 200, (2, 5), generator=generator)
+    if "input_values" in takes and not inputs:
+        inputs["input_values"] = torch.randn(2, 2000, generator=generator).to(model.dtype)
     if "pixel_values" in takes and not (inputs and model.can_generate()):
         vision = getattr(model.config, "vision_config", model.config)
         size = getattr(vision, "image_size", 32)

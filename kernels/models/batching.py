@@ -87,23 +87,22 @@ class _Session:
     def __init__(self, model: Any) -> None:
         self.managers: WeakSet[object] = WeakSet()
         self._configs = interface.tuned_configs(model)
-        self._name, self._hook = "sdpa", None
+        name, self._hook = "sdpa", None
         try:
             masks = _proved_masks(model)
         except Unproven as reason:
             log.info("continuous batching keeps the stock attention: %s", reason)
         else:
-            self._name = NAME
+            name = NAME
             self._hook = model.register_forward_pre_hook(partial(_put_masks, masks), with_kwargs=True)
         for config in self._configs:
-            config._attn_implementation_internal = self._name
+            config._attn_implementation_internal = name
 
     def end(self) -> None:
         if self._hook:
             self._hook.remove()
         for config in self._configs:
-            if config._attn_implementation == self._name:
-                config._attn_implementation_internal = interface.NAME
+            config._attn_implementation_internal = interface.NAME
 
 
 _sessions: WeakKeyDictionary[Any, _Session] = WeakKeyDictionary()
@@ -136,11 +135,10 @@ def _proved_masks(model: Any) -> Any:
         raise Unproven("its code asks whether its attention is FlashAttention")
     if hooked := _hooked_around_attention(model):
         raise Unproven(f"{hooked} has a hook, which may read or change the mask")
-    masks = _empty_masks(config)
-    given = masks if len(masks) > 1 else next(iter(masks.values()))
+    masks = _empty_masks(config, "cpu")
     lengths = torch.tensor([0, dry_run.TOKENS], device="cpu")
     run = partial(dry_run.dry_run, model, [config], **next(dry_run.prompts(model)), use_cache=False)
-    ordinary, batched = run(), run(attention_mask=given, cu_seq_lens_q=lengths)
+    ordinary, batched = run(), run(attention_mask=_as_given(masks), cu_seq_lens_q=lengths)
     inside = {part for layer in ordinary.calls for part in layer.modules()}
     for module, error in batched.errors.items():
         if module in inside or module not in ordinary.errors:
@@ -155,7 +153,12 @@ def _proved_masks(model: Any) -> Any:
                 raise Unproven("a layer does not hand on the sequences' lengths")
             if reason := interface.objection(call._replace(mask=None)):
                 raise Unproven(reason)
-    return given
+    return _as_given(_empty_masks(config, model.device))
+
+
+def _as_given(masks: dict[str, Tensor]) -> Any:
+    """The stock manager gives a model with one kind of layer the mask alone."""
+    return masks if len(masks) > 1 else next(iter(masks.values()))
 
 
 def _hooked_around_attention(model: nn.Module) -> str | None:
@@ -167,7 +170,7 @@ def _hooked_around_attention(model: nn.Module) -> str | None:
     return None
 
 
-def _empty_masks(config: Any) -> dict[str, Tensor]:
+def _empty_masks(config: Any, device: Any) -> dict[str, Tensor]:
     """For the kinds of layer that the paged cache finds."""
     window = getattr(config, "sliding_window", None)
     kinds = getattr(config, "layer_types", None) or [FULL if window is None else SLIDING]
@@ -176,7 +179,7 @@ def _empty_masks(config: Any) -> dict[str, Tensor]:
     if SLIDING in kinds and not (type(window) is int and window > 1):
         raise Unproven(f"its window is {window}")
     widths: dict[str, Any] = {FULL: 0, SLIDING: window}
-    return {kind: torch.empty(1, 1, 0, widths[kind], device="cpu") for kind in kinds}
+    return {kind: torch.empty(1, 1, 0, widths[kind], device=device) for kind in kinds}
 
 
 def _put_masks(masks: Any, model: Any, args: Any, named: dict[str, Any]) -> Any:
