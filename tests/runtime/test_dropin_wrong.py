@@ -122,6 +122,19 @@ def test_nor_one_whose_rejections_could_not_be_stored(db, monkeypatch):
     assert torch.equal(y, 2 * x)
 
 
+def test_where_nothing_can_be_stored_triton_tunes_only_among_the_configs_that_pass(tmp_path):
+    (tmp_path / "data").write_text("not a folder")
+    new_process()
+    grid, do_bench = preferring()
+    with tunedb.patch_triton():
+        kernel = triton.autotune(listing := faulty("", "", "half"), ["n"], do_bench=do_bench)(scale)
+    for n in (50, 50, 70):
+        x, y = vectors(n)
+        kernel[grid](x, y, n)
+        assert torch.equal(y, 2 * x)
+        assert (kernel.best_config, kernel.configs) == (listing[1], listing)
+
+
 @pytest.mark.parametrize("options", [{}, REFERENCE, {"interpolate": False}, {"buckets": {"n": [1000]}}])
 def test_a_kernel_with_a_wrong_config_is_checked_at_each_new_key(tuned_at, db, options):
     assert tuned_at(100, **options) == 128
@@ -187,6 +200,9 @@ def test_configs_that_were_wrong_do_not_settle_a_vote_at_a_new_key(db):
     new_process()
     assert summed(100) == 100 * 101 / 2
     with pytest.raises(tunedb.TunedbError, match="cannot be checked, since its configs disagree"):
+        summed(200)
+    new_process(on_miss="tune")
+    with pytest.raises(tunedb.TunedbError, match="it only tied here, and was wrong for another key"):
         summed(200)
 
 
@@ -272,11 +288,12 @@ def test_rejections_hold_while_the_database_is_locked_and_it_is_read_again(tuned
     assert (block_at(kernel, 100), counts()) == (128, {"default": 2, "exact": 1})
 
 
-def test_so_they_do_if_the_lock_comes_after_the_file_was_opened(tuned_at, db, impatient):
-    tuned_at(100)
-    serving.rows()
+@pytest.mark.parametrize("name", [None, "mine"])
+def test_so_they_do_if_the_lock_comes_after_the_file_was_opened(tuned_at, db, impatient, name):
+    tuned_at(100, name=name)
+    assert serving.rows().op_names()
     with tunedb.patch_triton():
-        kernel = triton.autotune(configs(64, 128, 256), ["n"])(doubled)
+        kernel = kernel_of(name=name) if name else triton.autotune(configs(64, 128, 256), ["n"])(doubled)
     kernel.one_program = (1,)
     with locked(db):
         assert block_at(kernel, 100) == 128

@@ -120,9 +120,14 @@ class Catalog:
     def spec(self, op: str) -> OpSpec:
         if op in registry.declared:
             return registry.declared[op].spec
-        if op not in self._specs:
-            self._specs[op] = self.stored_spec(op) or self._unlisted_spec(op)
+        self._specs[op] = self.known_spec(op) or self._unlisted_spec(op)
         return self._specs[op]
+
+    def known_spec(self, op: str) -> OpSpec | None:
+        """The stored one, which is then kept. An op that was listed has none once its file cannot be read."""
+        if op not in self._specs and (spec := self.stored_spec(op)):
+            self._specs[op] = spec
+        return self._specs.get(op)
 
     def stored_spec(self, op: str) -> OpSpec | None:
         """The strongest layer's, with the traits and back ends that the op had gained when others were written."""
@@ -184,7 +189,8 @@ class Catalog:
 
     def kernel_with_source(self, name: str, sizes: Collection[str], source: str) -> str | None:
         """The stored op of a kernel called `name` that has these sizes, and rows of this very code."""
-        alike = (op for op in self.kernels_called(name) if self.spec(op).sizes.keys() == {*sizes})
+        specs = filter(None, map(self.known_spec, self.kernels_called(name)))
+        alike = (spec.name for spec in specs if spec.sizes.keys() == {*sizes})
         return next((op for op in alike if any(reader.has_source(op, source) for reader in self.readers)), None)
 
     def ladder(self, problem: Problem, target: Target, op: Declared | None = None) -> Ladder:
@@ -212,15 +218,17 @@ class Catalog:
 
     def imported_ladder(self, problem: Problem, target: Target) -> Ladder | None:
         """Of imported rows alone, if its op has any."""
-        if problem.op in self.op_names() and (key := (problem.op, problem.traits, target)) not in self._ladders:
-            spec = replace(self.spec(problem.op), sizes={name: "exact" for name, _ in problem.sizes})
+        key = problem.op, problem.traits, target
+        if problem.op in self.op_names() and key not in self._ladders and (stored := self.known_spec(problem.op)):
+            spec = replace(stored, sizes={name: "exact" for name, _ in problem.sizes})
             tunings = [t for reader in self.readers for t in reader.tunings(spec, problem.traits) if t.run.origin]
             self._ladders[key] = Ladder(spec, target, problem.traits, tunings, self.overrides(problem.op))
-        return self._ladders.get((problem.op, problem.traits, target))
+        return self._ladders.get(key)
 
     def earliest_ladder(self, problem: Problem, target: Target, op: Declared) -> Ladder | None:
         """Of the rows that version 0.1 stored, if there are any."""
-        if (key := (problem.op, problem.traits, target, op, "0.1")) not in self._ladders:
+        key = problem.op, problem.traits, target, op, "0.1"
+        if key not in self._ladders:
             stored = (t for reader in self.readers for t in reader.tunings(op.spec, problem.traits))
             tunings = [t for t in stored if t.run.tunedb_version.startswith("0.1.")]
             overrides = [override for reader in self.readers for override in reader.overrides(op.spec)]

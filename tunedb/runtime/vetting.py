@@ -47,14 +47,15 @@ def evidence_of(
     catalog: Catalog,
     own: Callable[[Candidate], Candidate | None],
     backends: Collection[str],
-    kin: Iterable[Problem | str] = (),
+    other_ops: Sequence[str] = (),
+    aliases: Sequence[Problem] = (),
 ) -> Evidence:
     """`own` gives a stored candidate as today's code has it, or None. `backends` are doubted if a file is unreadable.
 
-    `kin` are the other names that rows of this code may have: ops, or this call as another op's problem.
+    A kernel's rows may also be stored under `other_ops`, and this call's imported ones as one of the `aliases`.
     """
-    kin, rejections = [*kin], catalog.rejections
-    ops = dict.fromkeys([problem.op, *(other if isinstance(other, str) else other.op for other in kin)])
+    rejections = catalog.rejections
+    ops = dict.fromkeys([problem.op, *other_ops, *(alias.op for alias in aliases)])
 
     def anywhere(failures: Collection[str]) -> dict[Candidate, str]:
         found = (item for op in ops for item in rejections.anywhere(op, viewpoint, failures).items())
@@ -63,7 +64,7 @@ def evidence_of(
     suspects = anywhere(WRONG) | seen_wrong[problem.op]
     here = rejections.at(problem, viewpoint)
     refused = {ours: found.reason for stored, found in here.items() if found.holds and (ours := own(stored))}
-    others = [stored for other in kin if isinstance(other, Problem) for stored in rejections.at(other, viewpoint)]
+    others = [stored for alias in aliases for stored in rejections.at(alias, viewpoint)]
     avoided = {ours for stored in (*here, *others) if (ours := own(stored))}
     doubted = {candidate.backend for candidate in suspects}
     if suspects:
@@ -110,6 +111,8 @@ class Vetting(NamedTuple):
             offers.setdefault(offer.candidate, offer)
         refused = self.evidence.refused
         reasons = {candidate: refused[candidate] for candidate in (*offers, *refused) if candidate in refused}
+        for offer in filter(self._won_by_default, offers.values()):
+            reasons.setdefault(offer.candidate, "it only tied here, and was wrong for another key")
         waiting = [offer for offer in offers.values() if offer.candidate not in reasons]
         waiting.sort(key=lambda offer: offer.candidate in self.evidence.avoided and not self._was_checked(offer))
         allowed = self._allowed(waiting, reasons)
@@ -123,6 +126,23 @@ class Vetting(NamedTuple):
         yield first
         yield from allowed
 
+    def contenders(self) -> Sequence[Candidate]:
+        """For a benchmark that checks nothing: those that were never wrong, and pass here.
+
+        Where the check cannot be made, that is all of them if nothing speaks against any, and otherwise none.
+        """
+        evidence, defaults = self.evidence, self.defaults()
+        offers = [Offer(c, "default") for c in defaults if c not in evidence.suspects and c not in evidence.avoided]
+        if not offers:
+            return []
+        verdict = self._ask(Question(offers, evidence, defaults, every=True))
+        return defaults if verdict.doubt and evidence.is_clean else verdict.passed
+
+    def _ask(self, question: Question) -> Verdict:
+        verdict = self.check(question)
+        seen_wrong[self.problem.op].update(verdict.wrong)
+        return verdict
+
     def _allowed(self, waiting: list[Offer], reasons: dict[Candidate, str]) -> Iterator[Offer]:
         """Adds to `reasons` as the checks go."""
         while waiting:
@@ -130,8 +150,7 @@ class Vetting(NamedTuple):
             if is_error or not self._needs_check(waiting[0]):
                 yield waiting.pop(0)
                 continue
-            verdict = self.check(Question(waiting, self.evidence, self.defaults()))
-            seen_wrong[self.problem.op].update(verdict.wrong)
+            verdict = self._ask(Question(waiting, self.evidence, self.defaults()))
             reasons.update({**verdict.unusable, **verdict.wrong})
             waiting = [offer for offer in waiting if offer.candidate not in reasons]
             if verdict.doubt:
@@ -166,15 +185,17 @@ class Vetting(NamedTuple):
         return offer.candidate.backend in self.evidence.doubted and not self._was_checked(offer)
 
     def _was_checked(self, offer: Offer) -> bool:
-        """By tunedb, for this problem, code and GPU. A tied vote does not clear a config that was wrong elsewhere."""
+        """By tunedb, for this problem, code and GPU."""
         if offer.match != "exact" or "source" in offer.stale or "gpu" in offer.stale or self.evidence.is_blind:
             return False
         tuning = offer.basis[0]
-        if tuning.run.origin or tuning.problem != self.problem:
+        return not tuning.run.origin and tuning.problem == self.problem
+
+    def _won_by_default(self, offer: Offer) -> bool:
+        """A tied vote does not clear a config that was wrong elsewhere."""
+        if offer.candidate not in self.evidence.suspects or not self._was_checked(offer):
             return False
-        if offer.candidate not in self.evidence.suspects:
-            return True
-        return NO_MAJORITY not in (standings(tuning).rows[offer.candidate].reason or "")
+        return NO_MAJORITY in (standings(offer.basis[0]).rows[offer.candidate].reason or "")
 
     def _way_out(self) -> str:
         problem = self.problem
@@ -182,6 +203,7 @@ class Vetting(NamedTuple):
             shape = quote(to_text(problem.shape))
             return f"Mend its back ends, and run: tunedb tune {quote(problem.op)} --shape {shape} --retune"
         return (
-            "Mend the kernel or its `reference`, or take the wrong configs out, and run: tunedb tune --retune -- YOUR "
-            f"COMMAND. If you know that they are right, add --no-check {quote(problem.op)}"
+            "Mend the kernel, give it a right `reference` or take the wrong configs out, and run: "
+            "tunedb tune --retune -- YOUR COMMAND. "
+            f"If you know that they are right, add --no-check {quote(problem.op)}"
         )

@@ -93,9 +93,9 @@ class KernelCall:
         def evidence(catalog: Catalog) -> Evidence:
             configs = [*listed, *self.configs.values()]
             viewpoint = Viewpoint(target, self.op.is_current, self.checking.overrule)
-            kin = [*self.identity.own_ops(catalog), *self.identity.as_imported(self.args, self.keywords)]
-            stored = [other for other in kin if isinstance(other, str) or other.op in catalog.op_names()]
-            return evidence_of(self.problem, viewpoint, catalog, finder(configs), [BACKEND], stored)
+            imported = [p for p in self.identity.as_imported(self.args, self.keywords) if p.op in catalog.op_names()]
+            ops = self.identity.own_ops(catalog)
+            return evidence_of(self.problem, viewpoint, catalog, finder(configs), [BACKEND], ops, imported)
 
         def defaults() -> list[Candidate]:
             ladder = serving.rows().ladder(self.problem, target, self.op)

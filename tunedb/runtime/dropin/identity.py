@@ -92,7 +92,7 @@ class Identity:
 
     def own_ops(self, catalog: Catalog) -> list[str]:
         """Those of this code. There is one for each set of keys that have been sizes."""
-        specs = filter(None, map(catalog.stored_spec, self.stored_ops(catalog)))
+        specs = filter(None, map(catalog.known_spec, self.stored_ops(catalog)))
         return [spec.name for spec in specs if spec.name == self._op_name([*spec.sizes], catalog)]
 
     def ever_unsafe(self, catalog: Catalog, target: Target) -> set[Candidate]:

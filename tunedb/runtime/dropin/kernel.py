@@ -187,10 +187,11 @@ class Kernel(Autotuner):  # type: ignore[misc]
         tuned = not warmup and serving.tune_if_asked(problem, target, ladder, call, device, is_due=is_due)
         if policy.replay and not warmup:
             recorder.record(call, self, policy.replay)
-        vetting = self._vetting(call, key[0])
-        is_untuned = is_due and next(call.offers(target, serving.rows())).match == "default"
-        if is_untuned and vetting.evidence.is_clean and _triton_can_tune(call, key[0]):
-            return Autotuner.run(self, *args, grid=grid, warmup=False, **keywords)  # and it fills `cache`
+        if is_due and next(call.offers(target, serving.rows())).match == "default" and _triton_can_tune(call, key[0]):
+            contenders = [call.configs[candidate] for candidate in self._vetting(call, key[0]).contenders()]
+            if contenders[1:]:
+                self.cache.pop(stock_key, None)  # or Triton would launch that
+                return self._let_triton_tune(contenders, args, keywords, grid)
 
         def use(candidate: Candidate) -> tuple[Launch, Any]:
             self.best_config = config = call.configs[candidate]
@@ -199,13 +200,12 @@ class Kernel(Autotuner):  # type: ignore[misc]
             launch = self._launcher.prepare(key[0], config)
             return launch, launch(args, keywords, grid, warmup)
 
-        ladder = call.offers(target, serving.rows())
         if warmup:
+            ladder = call.offers(target, serving.rows())
             offer, (launch, compiled) = serving.first_usable(problem, target, ladder, use, triton_adapter.UNFIT)
         else:
-            offer, (launch, compiled) = serving.serve(
-                problem, target, vetting.vetted(ladder), use, triton_adapter.UNFIT
-            )
+            ladder = self._vetting(call, key[0]).vetted(call.offers(target, serving.rows()))
+            offer, (launch, compiled) = serving.serve(problem, target, ladder, use, triton_adapter.UNFIT)
             if tally := call_counts.counter(problem):
                 tally()
             filed = self._filed.setdefault(stock_key, [None])
@@ -219,6 +219,14 @@ class Kernel(Autotuner):  # type: ignore[misc]
         if not quiet and not any(ladder.points for ladder, _ in call.ladders(target, serving.rows())):
             self._say_once(f"is not tuned, and runs its default config. Run: {serving.how_to_tune(problem)}")
         return compiled
+
+    def _let_triton_tune(self, configs: list[Any], args: Sequence[Any], keywords: dict[str, Any], grid: Any) -> Any:
+        """Among these configs. It fills `cache`."""
+        listed, self._configs = self._configs, configs
+        try:
+            return Autotuner.run(self, *args, grid=grid, warmup=False, **keywords)
+        finally:
+            self._configs = listed
 
     def _is_due(self, call: KernelCall, target: Target) -> bool:
         """Whether it is patched, and has no usable row.

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 
 from ...core.checks import NO_MAJORITY, UNLIKE_THE_DEFAULT, Check
 from ...core.records import Candidate, Measurement
@@ -17,7 +16,7 @@ Result = tuple[Consensus | None, dict[Candidate, Outcome]]
 
 
 def vote(client: Client, voters: Sequence[Candidate]) -> Result:
-    return count_votes(partial(client.attempt, Worker.compare), voters)
+    return count_votes(lambda voter, rivals, left_out: client.attempt(Worker.compare, voter, rivals, left_out), voters)
 
 
 def count_votes(compare: Compare, voters: Sequence[Candidate]) -> Result:

@@ -67,8 +67,8 @@ class KernelCheck:
             if (outcome := judge.check(launched, repeats)).failure:
                 return outcome
         self._passed.add(candidate)
-        error = max((finding.error for finding in found[0].values()), default=None)
-        return Outcome(error=error, reason=self._reservation(candidate, consensus, found[0]))
+        largest = max((finding.error for finding in found[0].values()), default=None)
+        return Outcome(error=largest, reason=self._reservation(candidate, consensus, found[0]))
 
     def compare(
         self, candidate: Candidate, others: Sequence[Candidate], left_out: Collection[str]
