@@ -26,8 +26,9 @@ def backend(
     configs: Iterable[Config] = ({},),
     devices: Sequence[str] = ("cuda", "cpu"),
     is_best: Test = lacks_matrix_unit,
+    may_win: Test = lambda *_: False,
 ) -> Any:
-    """Like `op.backend`. On a GPU it is the default where it `is_best`, and else legal only if nothing else is.
+    """Like `op.backend`. It is the default where it `is_best` or nothing else is legal, and legal where it `may_win`.
 
     Register it after the op's other default back ends.
     """
@@ -35,7 +36,7 @@ def backend(
 
     def constraint(problem: Problem, config: Config, target: Target) -> bool:
         others = (candidate for candidate in op.every_candidate() if candidate.backend != name)
-        return not any(op.accepts(candidate, problem, target) for candidate in others)
+        return may_win(problem, target) or not any(op.accepts(candidate, problem, target) for candidate in others)
 
     heuristic = default_where(is_best, listed[0])
     return op.backend(

@@ -203,7 +203,9 @@ def _suits_stock(problem: Problem, config: Config, target: Target) -> bool:
 
 
 def _suits_only_slower_kernels(problem: Problem, config: Config, target: Target) -> bool:
-    """Less the calls for which PyTorch would hold all the scores at once."""
+    """Less the calls for which PyTorch would hold all the scores at once, and those whose mask it may overflow."""
+    if problem["mask"] == "additive":
+        return False
     fused = problem["Hq"] == problem["Hkv"] or (problem["dtype"] != "float32" and target.arch == "sm_90")
     return fused and _suits_vendor(problem, target) and not _suits_flash(problem, config, target)
 
@@ -317,7 +319,11 @@ def _is_stock_best(problem: Problem, target: Target) -> bool:
     return suits_grid_of_sdpa(problem) and (problem["dtype"] == "float32" or not is_sm80(target))
 
 
-@stock.backend(op, "torch", devices=["cuda"], is_best=_is_stock_best)
+def _is_additive(problem: Problem, target: Target) -> bool:
+    return suits_grid_of_sdpa(problem) and problem["mask"] == "additive"
+
+
+@stock.backend(op, "torch", devices=["cuda"], is_best=_is_stock_best, may_win=_is_additive)
 def _stock_on_any_call(plan: Plan, config: Config, q: Tensor, *rest: Any) -> Tensor:
     """Where PyTorch has no fused kernel for bfloat16, it would hold all the scores at once."""
     widens = q.dtype == torch.bfloat16 and not has_matrix_unit(plan.target)
@@ -344,6 +350,8 @@ def _by_sdpa(
         mask = mask[(None,) * (4 - mask.ndim)].expand(-1, -1, -1, keys)
         if mask.dtype == torch.bool:
             mask = torch.where(mask, q.new_zeros((), dtype=dtype), -torch.inf)
+        elif mask.dtype != torch.float16:
+            mask = _without_overflow(mask)
         mask = _in_rows(mask, dtype)
     if group > 1:
         k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
@@ -352,6 +360,11 @@ def _by_sdpa(
     if mask is not None:
         out.masked_fill_(mask.isneginf().all(3, keepdim=True), 0)
     return _laid_out(out.to(q.dtype), _by_token(q))
+
+
+def _without_overflow(mask: Tensor) -> Tensor:
+    """The fused kernels scale a mask, which turns the least values into minus infinity. This shrinks those in order."""
+    return torch.maximum(mask, (mask * 2.0**-16).sub_(2.0**104))
 
 
 def _in_rows(tensor: Tensor, dtype: torch.dtype) -> Tensor:

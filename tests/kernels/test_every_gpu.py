@@ -124,6 +124,13 @@ def test_a_mask_that_repeats_along_the_keys_never_reaches_pytorchs_kernels_as_it
         assert {candidate.backend for candidate in op.candidates(problem, hardware.find("H100", []))} == {"triton"}
 
 
+def test_an_additive_mask_reaches_pytorchs_kernels_only_where_it_is_kept_from_overflowing():
+    op = registry.load("attention")
+    problem = problem_of(op.spec, "B=2,Hq=8,Hkv=8,L=64,S=64,D=64,dtype=bf16,mask=additive")
+    for target in GPUS:
+        assert {candidate.backend for candidate in op.candidates(problem, target)} == {"torch", "triton"}
+
+
 def assert_default_fits(problem, args, target):
     op = registry.load(problem.op)
     default = default_of(problem, target)

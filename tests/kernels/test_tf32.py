@@ -1,5 +1,7 @@
 """TF32 is a trait of the products in float32."""
 
+from functools import partial
+
 import pytest
 import torch
 import truths
@@ -105,7 +107,7 @@ def test_the_stock_result_in_tf32_is_coarser_and_passes_the_check(name):
     for shape in (SHAPES[name] + ",tf32=true", SHAPES[name]):
         case = OpCase(problem_of(op.spec, shape))
         harness = case.open(device := torch.device("cuda", 0))
-        outcome = harness.check(op.default(case.problem, devices.target_of(device)), None, 1)
+        outcome = harness.judge.check(partial(harness.launched, op.default(case.problem, devices.target_of(device))))
         assert not outcome.failure, outcome.reason
         errors.append(outcome.error)
     assert errors[0] > 20 * errors[1]
