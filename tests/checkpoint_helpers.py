@@ -22,7 +22,7 @@ def distance(ours, theirs):
 
 def logits(model):
     with torch.no_grad():
-        return model(IDS).logits
+        return model(IDS.to(model.device)).logits.float().cpu()
 
 
 def error(model, folder):

@@ -29,7 +29,8 @@ newest_torch() {
 # On a CPU, this transformers needs psutil for `generate_batch`.
 oldest_torch() {
     "$python" -m venv "$scratch/old" &&
-        "$scratch/old/bin/pip" install --quiet --editable . "torch==2.11.*" "transformers==5.17.*" psutil pytest pytest-xdist &&
+        "$scratch/old/bin/pip" install --quiet --editable . "torch==2.11.*" "transformers==5.17.*" psutil pytest pytest-xdist \
+            compressed-tensors peft &&
         "$scratch/old/bin/python" -m pytest --quiet --numprocesses auto --maxprocesses 4 -m "not release"
 }
 

@@ -24,7 +24,6 @@ from .quantized import QuantizedExperts, QuantizedLinear, become_experts, become
 from .widening import Widening, classes_of, sizes_of
 
 CLOSE = 0.1  # of the result's norm. The library may round its activations to 8 bits; a misreading is off by far more
-_MARKS = "quantization_config", "compression_config", "_is_quantized", "_weight_conversions"
 
 Step = Callable[[], None]
 
@@ -136,16 +135,20 @@ def forget_the_library(model: nn.Module) -> None:
             forget_quantization(module)
 
 
-def forget_quantization(whole: Any) -> None:
-    """Remove what `transformers` keeps of a checkpoint's format from a config, or from a model and its configs."""
-    if isinstance(whole, nn.Module):
-        holders = [*whole.modules()]
-        configs = {id(module.config): module.config for module in holders if hasattr(module, "config")}.values()
-    else:
-        holders = [whole]
-        configs = {name: getattr(whole, name, None) for name in getattr(whole, "sub_configs", ())}.values()
-    for holder in holders:
-        for mark in _MARKS:
-            getattr(holder, "__dict__", {}).pop(mark, None)
-    for config in configs:
-        forget_quantization(config)
+def forget_quantization(model: nn.Module) -> None:
+    """Remove what `transformers` keeps of a checkpoint's format."""
+    for module in model.modules():
+        vars(module).pop("_is_quantized", None)
+        vars(module).pop("_weight_conversions", None)
+        drop_quantization_config(getattr(module, "config", None))
+
+
+def drop_quantization_config(config: Any) -> None:
+    """From its parts too."""
+    fields = getattr(config, "__dict__", {})
+    for name in ("quantization_config", "_is_quantized"):
+        fields.pop(name, None)
+    if isinstance(fields.get("compression_config"), dict):
+        del fields["compression_config"]
+    for name in getattr(config, "sub_configs", ()):
+        drop_quantization_config(getattr(config, name, None))

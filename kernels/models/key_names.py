@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, rename_source_key, revert_weight_conversion
+from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from .quantized import ROLES
 
@@ -51,6 +52,12 @@ def stored_names(model: Any) -> Callable[[str], str]:
 
 def rearranges(model: Any) -> bool:
     return any(isinstance(transform, WeightConverter) for transform in get_model_conversion_mapping(model))
+
+
+def rebuilds(model: Any) -> bool:
+    """Whether `transformers` gives it other modules for a compressed-tensors checkpoint, as it does Llama 4."""
+    patches = (MODULES_TO_PATCH_FOR_QUANTIZATION.get(type(module).__name__) for module in model.modules())
+    return any("compressed-tensors" in patch["quantization_methods"] for patch in patches if patch)
 
 
 def expert_roles(model: Any) -> tuple[str, ...]:

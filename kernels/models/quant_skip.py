@@ -29,7 +29,8 @@ def read_directly(model: nn.Module) -> set[nn.Module]:
     """The modules whose weight is read by a module around them, which needs it to be a tensor."""
     found: set[nn.Module] = set()
     for module in model.modules():
-        if names := _read_by(stock_class(module)):
+        may_read = getattr(module, "slow_but_exact", True)  # Bloom reads two of its largest weights only with this
+        if may_read and (names := _read_by(stock_class(module))):
             found.update(inner for path, inner in module.named_modules() if names & {*path.split(".")})
     return found
 

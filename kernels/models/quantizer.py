@@ -18,7 +18,7 @@ from tunedb import Quantization, UsageError
 from ..checkpoints import layers
 from ..checkpoints.schemes import quantization_of, refuse
 from ..quant.weights import PARTS, QuantizedWeight, stacked
-from .converting import forget_quantization
+from .converting import drop_quantization_config, forget_quantization
 from .inventory import Inventory, Stored
 from .key_names import EXPERTS, expert_roles
 from .modules import TunedExperts
@@ -28,13 +28,14 @@ from .widening import Widening, classes_of, is_transposed, sizes_of
 
 METHOD = "tunedb"
 ROOM = "tunedb_room"  # a buffer as large as a layer's weights. It counts in a device map, and shows where they go
+ANCHOR = "tunedb_anchor"
 
 Step = Callable[[torch.device], None]
 
 
 def without_quantization(config: Any) -> tuple[Any, Quantization | None]:
     found, config = quantization_of(config), copy.deepcopy(config)
-    forget_quantization(config)
+    drop_quantization_config(config)
     return config, found
 
 
@@ -114,9 +115,17 @@ class Loader(HfQuantizer):  # type: ignore[misc]
         for key, source in ties.items():
             name, _, parameter = key.rpartition(".")
             self._postpone(name, model.get_submodule(name), [parameter], 0, _tying(model, key, source))
+        if next(model.parameters(), None) is None:
+            self._anchor(model, module)
         # All is accounted for, so `transformers` need not list what it does not load.
         declared, model._keys_to_ignore_on_load_unexpected = model._keys_to_ignore_on_load_unexpected, {""}
         self._later.append(lambda: setattr(model, "_keys_to_ignore_on_load_unexpected", declared))
+
+    def _anchor(self, model: Any, module: Any) -> None:
+        """While it loads, `transformers` asks some parameter for the model's device."""
+        module.register_parameter(ANCHOR, nn.Parameter(torch.empty(0, device="meta")))
+        model._keys_to_ignore_on_load_missing = {*(model._keys_to_ignore_on_load_missing or ()), ANCHOR}
+        self._later.insert(0, lambda: delattr(module, ANCHOR))
 
     def _postpone(self, name: str, module: Any, parameters: Iterable[str], size: int, step: Step) -> None:
         """Meanwhile each parameter is a tensor with no data, for the sake of code that initialises the model."""

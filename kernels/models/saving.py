@@ -122,7 +122,7 @@ def _matrices(state: Mapping[str, Tensor]) -> list[str]:
 
 
 def _config(model: Any, state: Mapping[str, Tensor], kinds: Mapping[str, Kind], renamed: _Renamed | None) -> Any:
-    from .key_names import rearranges
+    from .key_names import rearranges, rebuilds
 
     modules = dict(model.named_modules(remove_duplicate=False))
     linear = [name for name, module in modules.items() if isinstance(module, nn.Linear)]
@@ -137,6 +137,8 @@ def _config(model: Any, state: Mapping[str, Tensor], kinds: Mapping[str, Kind], 
         if any(key.endswith(".down_proj") and tensor.ndim == 3 for key, tensor in state.items()):
             experts.append(None)
         configs.describe_experts(config, experts)
+    if rebuilds(model):
+        configs.stop_transformers(config, "transformers would look for a layer for each expert")
     if any(is_transposed(modules[name]) for name in kinds if name in modules):
         configs.stop_transformers(config, "transformers has no quantised Conv1D")
     if any(type(module).__name__ == "ScaledActivation" for module in modules.values()):

@@ -190,8 +190,8 @@ def _joined(weights: Sequence[QuantizedWeight]) -> QuantizedWeight:
     (n, k), form = weights[0].shape, weights[0].form
     rounds = all(weight.rounds_activations for weight in weights)
     if form.scheme == "int4" and n % packing.TILE_N:  # a tile would straddle two weights
-        codes, scales, _, _, zeros, _ = zip(*map(codes_of, weights), strict=True)
-        whole = Codes(torch.cat(codes), torch.cat(scales), "int4", form.group_size, torch.cat(zeros))
+        codes, each, _, _, zeros, _ = zip(*map(codes_of, weights), strict=True)
+        whole = Codes(torch.cat(codes), torch.cat(each), "int4", form.group_size, torch.cat(zeros))
         return QuantizedWeight._of(coding.pack(whole, form.group_size), k, rounds)
     packed, axis = [*map(_packed, weights)], 0 if form.in_blocks else -1
     scales, bits = torch.cat([p.scales for p in packed], axis), None

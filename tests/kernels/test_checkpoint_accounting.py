@@ -26,6 +26,7 @@ from checkpoint_helpers import (
 )
 from tiny_models import any_model, build, transformers
 
+import tunedb
 from tunedb import UsageError
 from tunedb.workloads import models
 from tunedb_kernels import accelerate, from_pretrained
@@ -73,6 +74,7 @@ def test_gptqmodels_fp8_scales_divide(method, block, tmp_path):
         ("phimoe", "gate", False),
         ("falcon", "dense", True),
         ("mamba", "dt_proj", False),
+        ("bloom", "dense_4h_to_h", True),
         ("qwen2", "embed_tokens", False),
     ],
 )
@@ -112,6 +114,20 @@ def test_experts_layers_may_differ_in_groups_and_bits(odd, bits, size, form, tmp
     assert experts.gate_up_proj.form.name == experts.down_proj.form.name == form
     lines = models.workload_of(models.read_config(tmp_path / "m"), models.Serving())
     assert {line["shape"]["weights"] for line in lines if line["op"] == "quant_moe"} == {form}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("bits", "size"), [(4, 32), (8, 64)])
+def test_experts_that_differ_run_on_a_gpu(bits, size, tmp_path):
+    config = GPTQ | {"group_size": 64, "dynamic": {"+:.*w2$": {"bits": bits, "group_size": size}}}
+    special, usual = gptq(bits, size), projections(gptq(4, 64))
+    plain = mixture(num_local_experts=2)  # all are chosen, so rounding cannot change the routing
+    stock = quantised(plain, tmp_path / "m", config, lambda name: special if name.endswith("w2") else usual(name))
+    model = from_pretrained(tmp_path / "m", dtype=torch.float16, warmup=False).cuda()
+    assert distance(logits(model), logits(stock)) < 0.02
+    assert "quant_moe" in tunedb.stats()
+    model.save_pretrained(tmp_path / "saved")
+    assert distance(logits(from_pretrained(tmp_path / "saved", dtype=torch.float32)), logits(stock)) < 0.02
 
 
 def test_experts_may_be_narrower_than_a_block(tmp_path):

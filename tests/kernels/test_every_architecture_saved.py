@@ -17,8 +17,12 @@ from tunedb_kernels import from_pretrained
 EVERY = sorted({kind for task in AUTO for kind in architectures(task)})
 # The initialisation of these reads their layers' weights.
 AWKWARD = ["gemma3", "t5", "modernbert", "siglip", "gpt_bigcode", "mamba", "gpt2"]
-SAMPLE = AWKWARD + random.Random(0).sample(architectures("causal"), 5)
-KINDS = [pytest.param(kind, marks=[] if kind in SAMPLE else pytest.mark.release) for kind in EVERY]
+SAMPLE = random.Random(0).sample(architectures("causal"), 4)
+
+
+def for_each_kind(in_ci):
+    kinds = [pytest.param(kind, marks=[] if kind in in_ci else pytest.mark.release) for kind in EVERY]
+    return pytest.mark.parametrize("kind", kinds)
 
 
 @pytest.fixture(autouse=True)
@@ -61,7 +65,7 @@ def assert_not_misread(folder, stock, wanted):
     assert distance(theirs, wanted) < 5e-3
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@for_each_kind(AWKWARD + SAMPLE)
 def test_a_model_is_loaded_quantised_saved_and_loaded_again(kind, tmp_path):
     stock, wanted = stock_model(kind, tmp_path / "plain")
     model = from_pretrained(tmp_path / "plain", quantize=random.Random(kind).choice(["int8", "fp8", "int4_g32"]))
@@ -82,7 +86,7 @@ def test_a_model_is_loaded_quantised_saved_and_loaded_again(kind, tmp_path):
     assert_not_misread(tmp_path / "saved", stock, wanted)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@for_each_kind(SAMPLE)
 def test_a_checkpoint_with_every_matrix_quantised_is_right_or_refused(kind, tmp_path):
     """Routers, embeddings, experts, and layers that their parents read. Conv1D alone is stored the other way round."""
     stock, wanted = stock_model(kind, tmp_path / "plain")
