@@ -19,6 +19,7 @@ from transformers.generation.continuous_batching import ContinuousBatchingManage
 
 from ..attention.varlen_attention import varlen_attention
 from . import dry_run, interface
+from .generation.capture import Pool, Uncapturable
 from .modules import Overlay
 from .proof import Unproven, mentions
 
@@ -49,16 +50,37 @@ def manager(model: Any, start: Callable[..., Any], *args: Any, **named: Any) -> 
         started = start(model, *args, **named)
         started.__class__ = _Manager
         _join_session(model, started)
+        _keep_graphs_if_possible(model, started)
     finally:
         _leave_session(model, start_up)
     return started
+
+
+def _keep_graphs_if_possible(model: Any, started: Any) -> None:
+    """A manager turns CUDA graphs on for this attention, as it does not for SDPA. Not every model can have them."""
+    limits = started.continuous_batching_config
+    is_undecided = started.batch_processor is None and any(limits.cuda_graph_booleans)
+    if not (is_undecided and model.config._attn_implementation == NAME and model.device.type == "cuda"):
+        return
+    ids = torch.ones(1, 2, dtype=torch.long, device=model.device)
+
+    @torch.no_grad()
+    def step() -> Any:
+        return model(input_ids=ids, position_ids=ids, use_cache=False, **{interface.BATCHED: None}).logits
+
+    step()
+    try:
+        Pool(model.device).capture(step)
+    except Uncapturable as reason:
+        log.info("continuous batching runs without CUDA graphs: %s", reason)
+        limits.use_cuda_graph, limits.use_async_batching = (False, False), False
 
 
 class _StartUp:
     """Holds the session open for a manager that is still being made."""
 
 
-class _Manager(ContinuousBatchingManager):
+class _Manager(ContinuousBatchingManager):  # type: ignore[misc]
     """A manager may be started again, and may still run after `stop` has returned."""
 
     _was_stopped = False
@@ -191,6 +213,8 @@ def attend(
 ) -> tuple[Tensor, None]:
     if interface.BATCHED not in named:
         return interface.attend(module, query, key, value, attention_mask, *more, **named)
+    if named[interface.BATCHED] is None:  # the trial of a capture, which has no cache
+        return torch.zeros_like(query).transpose(1, 2).contiguous(), None
     return _attend_batch(module, query, key, value, attention_mask.shape[3], *more, **named), None
 
 

@@ -46,6 +46,7 @@ def is_at_rest(model):
         ("phimoe", {}, True),
         ("afmoe", {"layer_types": ["sliding_attention", "full_attention"]}, True),
         ("mistral", {"sliding_window": 1}, False),  # which the stock masks take for no window
+        ("llama", {}, True),
         ("deepseek_v3", {}, False),
         ("deepseek_v3", {"v_head_dim": 32}, True),
     ],
@@ -60,6 +61,16 @@ def test_it_gives_the_stock_tokens_by_varlen_attention_only_where_that_takes_the
     assert batch_tokens(ours, TEXTS) == expected
     assert ("varlen_attention" in tunedb.stats()) == is_tuned
     assert ours.config._attn_implementation == before
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rope", "has_graphs"), [("default", True), ("dynamic", False)])
+def test_a_batch_has_cuda_graphs_unless_its_step_waits_for_the_gpu(rope, has_graphs):
+    factor = {"factor": 2.0} if rope == "dynamic" else {}
+    stock, ours = pair("mistral", "cuda", rope_parameters={"rope_type": rope, "rope_theta": 1e4, **factor})
+    assert batch_tokens(ours, TEXTS, persistent_manager=True) == batch_tokens(stock, TEXTS)
+    assert any(new_manager(ours).continuous_batching_config.cuda_graph_booleans) == has_graphs
+    assert torch.rand(2, device="cuda").isfinite().all()
 
 
 def test_a_decoder_within_another_model_has_the_stock_tokens_and_is_tuned_again_afterwards():
