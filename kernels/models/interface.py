@@ -45,6 +45,7 @@ def prove(layer: Any) -> None:
     require_alike("attention", lambda: theirs()[0], lambda: ours().transpose(1, 2))
 
 
+@torch.autocast("cpu", enabled=False)  # as in the dry run that made the call
 def objection(call: Call) -> str | None:
     """Why `attend` hands a call on to the stock code."""
     q, k, v, mask, others = call

@@ -111,12 +111,12 @@ class _Switching:
             layers = [name for name, module in inside.items() if hasattr(module, "is_causal")]
             if not _is_a_plain_decoder(model, [inside[name] for name in layers]):
                 return
-        around = {name: m for name, m in inside.items() if any(f"{layer}.".startswith(f"{name}.") for layer in layers)}
+        around = {name: m for name, m in inside.items() if any(_holds(name, layer) for layer in layers)}
         try:
             if not is_known and mentions(model, '"sdpa"'):
                 raise Unproven("its model's code asks whether its attention is SDPA")
             # Each of these is handed the mask, and other code than the library's may go by the implementation's name.
-            for name, module in {prefix: model, **around}.items():
+            for name, module in around.items():
                 if type(module) is not nn.ModuleList:
                     _require_stock_around_attention(name, module, _HOMES if is_known else "transformers.models.")
             for name in layers:

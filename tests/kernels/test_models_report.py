@@ -81,6 +81,12 @@ def test_a_module_beside_the_attention_need_not_run_on_the_cpu_and_sees_no_call(
     assert torch.equal(torch.get_rng_state(), state)
 
 
+def test_the_report_is_the_same_under_the_callers_modes():
+    expected, model = accelerate(build("gpt2")), build("gpt2")
+    with torch.autocast("cpu"), torch.inference_mode(), torch.device("meta"):
+        assert accelerate(model) == expected
+
+
 def test_a_model_of_any_size_is_looked_at_without_its_weights():
     config = transformers.AutoConfig.for_model("qwen2_moe", num_hidden_layers=2, num_experts=512, hidden_size=16384)
     config.num_attention_heads, config.moe_intermediate_size = 128, 65536
