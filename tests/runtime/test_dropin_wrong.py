@@ -108,7 +108,19 @@ def test_tritons_autotuner_does_not_take_over_a_patched_kernel_whose_configs_are
     assert not y.any()
 
 
-def test_nor_one_whose_rejections_could_not_be_stored(db, monkeypatch):
+def test_turning_the_check_off_is_a_way_out_that_lasts(tuned_at):
+    options = {"reference": lambda named: {"y": 3 * named["x"]}}
+    with pytest.raises(tunedb.TunedbError, match="add --no-check doubled"):
+        tuned_at(50, **options)
+    new_process(on_miss="tune")
+    with tunedb.patch_triton(check={"doubled": False}):
+        kernel = triton.autotune(configs(64, 128, 256), ["n"])(doubled)
+    kernel[(1,)](*vectors(50), 50)
+    new_process()
+    assert [block_at(kernel_of(**options), n) >= n for n in (50, 60)] == [True, True]
+
+
+def test_a_rejection_that_could_not_be_stored_holds_in_its_process(db, monkeypatch):
     def full(*_):
         raise tunedb.DatabaseError("the disk is full")
 

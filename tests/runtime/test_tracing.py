@@ -213,3 +213,25 @@ if sys.argv[2:]:
     assert "again without torch.compile" in cli("tune", "--db", db, "--", sys.executable, program, backend).stderr
     assert query(db, "SELECT failure FROM timings WHERE failure NOT NULL") == [{"failure": "wrong"}]
     run(program, backend, "check", env={"TUNEDB_DB": db})
+
+
+@pytest.mark.gpu
+def test_tuning_gets_past_a_traced_key_that_cannot_be_checked(db, tmp_path):
+    (program := tmp_path / "program.py").write_text("""
+import torch, tunedb
+from plain_kernels import configs, vectors
+from runtime.test_tracing import one_block
+
+kernel = tunedb.autotune(configs(32, 64, 128), ["n"])(one_block)
+
+def doubled(x):
+    y = torch.zeros_like(x)
+    kernel[(1,)](x, y, x.numel())
+    return y
+
+doubled(vectors(50)[0].int())
+x = vectors(100)[0].int()
+assert torch.equal(torch.compile(doubled, backend="eager")(x), 2 * x)
+""")
+    assert "again without torch.compile" in cli("tune", "--db", db, "--", sys.executable, program).stderr
+    run(program, env={"TUNEDB_DB": db})

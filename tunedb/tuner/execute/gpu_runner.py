@@ -3,7 +3,6 @@
 import logging
 import time
 import uuid
-from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from itertools import chain
@@ -12,8 +11,9 @@ from typing import NamedTuple
 
 from ...core.checks import Check
 from ...core.kernel_names import is_kernel
-from ...core.records import REJECTED, Batch, Candidate, Measurement, Run, Stage, Target, to_text
+from ...core.records import REJECTED, Batch, Candidate, Measurement, Run, Stage, Target
 from ...lookup.ranking import time_of
+from ...lookup.rejections import listed
 from ..measure import agreement, rounds
 from ..measure.case import Consensus
 from ..measure.clocks import OwnClock
@@ -101,12 +101,10 @@ class TaskRun:
         if self._screened and self._consensus:
             self._check = self._assess(self._consensus)
         elif outcomes:
-            by_reason = defaultdict(list)
-            for candidate, outcome in outcomes.items():
-                by_reason[outcome.reason].append(to_text(candidate.config))
-            reasons = "; ".join(f"{' and '.join(configs)}: {reason}" for reason, configs in by_reason.items())
-            log.warning("%s stays untuned, since none of its configs passes. %s", problem, reasons)
-            if len(by_reason) == 1 and outcome.failure in ("error", "compile"):
+            reasons = {candidate: outcome.reason or "" for candidate, outcome in outcomes.items()}
+            log.warning("%s stays untuned, since none of its configs passes. %s", problem, listed(reasons))
+            failures = {outcome.failure for outcome in outcomes.values()}
+            if len({*reasons.values()}) == 1 and failures <= {"error", "compile"}:
                 return  # the fault is likely the call's, and rows would keep the next attempt from being made
         if outcomes:
             yield self._batch([self._row(c, "screen", outcome) for c, outcome in outcomes.items()])

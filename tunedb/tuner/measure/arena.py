@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...runtime.dropin.tensors import ALIGNMENT, map_tensors, regions
+from ...runtime.dropin.tensors import ALIGNMENT, map_tensors, regions, tensors_of
 
 GUARD = 1 << 16  # bytes on each side of a tensor
 POISON = 0xFF  # NaN in every floating-point type that has one
@@ -30,9 +30,7 @@ class Arena:
     """
 
     def __init__(self, arguments: Mapping[str, Any], device: torch.device, many: bool) -> None:
-        self.device, tensors = device, dict[str, Tensor]()
-        for name, value in arguments.items():
-            map_tensors(name, value, tensors.setdefault)
+        self.device, tensors = device, tensors_of(arguments)
         copies, guards, end = [], [], 0
         self._origins: dict[int, int] = {}  # by a tensor's id: where in a block its storage would begin
         for region in regions(tensors.values()):
