@@ -233,5 +233,6 @@ doubled(vectors(50)[0].int())
 x = vectors(100)[0].int()
 assert torch.equal(torch.compile(doubled, backend="eager")(x), 2 * x)
 """)
-    assert "again without torch.compile" in cli("tune", "--db", db, "--", sys.executable, program).stderr
+    said = run("-m", "tunedb", "tune", "--db", db, "--", sys.executable, program).stderr
+    assert "cannot be checked" in said and "again without torch.compile" in said
     run(program, env={"TUNEDB_DB": db})
