@@ -355,8 +355,8 @@ def _by_sdpa(
         mask = _in_rows(mask, dtype)
     if group > 1:
         k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
-    heads = (_in_rows(tensor, dtype) for tensor in (q, k, v))
-    out = F.scaled_dot_product_attention(*heads, attn_mask=mask, is_causal=is_causal, scale=scale)
+    queries, k, v = (_in_rows(tensor, dtype) for tensor in (q, k, v))
+    out = F.scaled_dot_product_attention(queries, k, v, mask, is_causal=is_causal, scale=scale)
     if mask is not None:
         out.masked_fill_(mask.isneginf().all(3, keepdim=True), 0)
     return _laid_out(out.to(q.dtype), _by_token(q))
