@@ -1,18 +1,15 @@
-"""Every use of a private name of torch by the built-in ops, each with the public way that serves where it is gone."""
+"""Every use of a private name of torch by the built-in ops, and what happens where it is gone."""
 
 import logging
 from collections.abc import Callable
 from importlib import import_module
 from pkgutil import resolve_name
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd import forward_ad
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 _missing: list[str] = []
 
@@ -23,17 +20,12 @@ def _report(name: str) -> None:
     _missing.append(name)
 
 
-def _found(name: str, public: Any) -> Any:
+def _found(name: str, otherwise: Any = None) -> Any:
     try:
         return resolve_name(name)
     except (ImportError, AttributeError):
         _report(name.replace(":", "."))
-        return public
-
-
-def _private(public: Function) -> Function:
-    """torch's function of this one's name, or else this one."""
-    return _found(f"torch:{public.__name__}", public)  # type: ignore[no-any-return]
+        return otherwise
 
 
 def experimental(module: str, package: str | None) -> ModuleType | None:
@@ -45,63 +37,13 @@ def experimental(module: str, package: str | None) -> ModuleType | None:
         return None
 
 
-def _addmm_activation(bias: Tensor, a: Tensor, b: Tensor, use_gelu: bool, out: Tensor | None = None) -> Tensor:
-    y = torch.addmm(bias, a, b, out=out)
-    return y.copy_(F.gelu(y, approximate="tanh")) if use_gelu else y.relu_()
-
-
-def _int_mm(a: Tensor, b: Tensor) -> Tensor:
-    return (a.double() @ b.double()).int()
-
-
-def _scaled_mm(
-    a: Tensor,
-    b: Tensor,
-    a_scale: Tensor,
-    b_scale: Tensor,
-    bias: Tensor | None = None,
-    *,
-    out_dtype: torch.dtype,
-    out: Tensor | None = None,
-) -> Tensor:
-    def scaled(matrix: Tensor, scale: Tensor) -> Tensor:
-        for axis, size in enumerate(scale.shape):  # a scale may be for a block
-            scale = scale.repeat_interleave(matrix.shape[axis] // size, axis)
-        return matrix.float() * scale
-
-    y = scaled(a, a_scale) @ scaled(b, b_scale)
-    y = (y if bias is None else y + bias).to(out_dtype)
-    return y if out is None else out.copy_(y)
-
-
-def _softmax_backward_data(grad: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-    wide = y.float()
-    return (wide * (grad - (wide * grad).sum(dim, keepdim=True))).to(dtype).contiguous()
-
-
-def _scaled_dot_product_flash_attention(
-    q: Tensor, k: Tensor, v: Tensor, dropout: float, is_causal: bool, scale: float | None
-) -> tuple[Tensor]:
-    """Its causal mask is the lower right one."""
-    length, keys, mask = q.shape[2], k.shape[2], None
-    if is_causal and length != keys:
-        mask, is_causal = q.new_ones((length, keys), dtype=torch.bool).tril_(keys - length), False
-    return (F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal, scale=scale, enable_gqa=True),)
-
-
-def _scaled_dot_product_cudnn_attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: None, with_sums: bool, dropout: float, is_causal: bool, scale: float | None
-) -> tuple[Tensor]:
-    return _scaled_dot_product_flash_attention(q, k, v, dropout, is_causal, scale)
-
-
-addmm_activation = _private(_addmm_activation)
-int_mm = _private(_int_mm)
-scaled_mm = _private(_scaled_mm)
-softmax_backward = _private(_softmax_backward_data)
-cudnn_attention = _private(_scaled_dot_product_cudnn_attention)
-flash_attention = _private(_scaled_dot_product_flash_attention)
-
+# Kernels that only a private name reaches. One that is gone is None, and a back end that calls it is then illegal.
+addmm_activation = _found("torch:_addmm_activation")
+int_mm = _found("torch:_int_mm")
+scaled_mm = _found("torch:_scaled_mm")
+softmax_backward = _found("torch:_softmax_backward_data")
+cudnn_attention = _found("torch:_scaled_dot_product_cudnn_attention")
+flash_attention = _found("torch:_scaled_dot_product_flash_attention")
 
 # The last two stand for ordinary tensors while `torch.export` traces.
 PLAIN_TENSORS = (
@@ -110,8 +52,8 @@ PLAIN_TENSORS = (
     _found("torch._subclasses.fake_tensor:FakeTensor", Tensor),
     _found("torch._subclasses.functional_tensor:FunctionalTensor", Tensor),
 )
-_in_torch_func = _found("torch._C:_are_functorch_transforms_active", None)
-_sees_transforms = None not in (_in_torch_func, _found("torch.autograd.forward_ad:_current_level", None))
+_in_torch_func = _found("torch._C:_are_functorch_transforms_active")
+_sees_transforms = None not in (_in_torch_func, _found("torch.autograd.forward_ad:_current_level"))
 
 
 def is_transformed() -> bool:

@@ -192,6 +192,8 @@ def _suits_flash(problem: Problem, config: Config, target: Target) -> bool:
 
 
 def _suits_cudnn(problem: Problem, config: Config, target: Target) -> bool:
+    if adapter.cudnn_attention is None:
+        return False
     wide_enough = problem["D"] <= (256 if target.arch == "sm_90" else 128) and min(problem["L"], problem["S"]) > 1
     return _suits_flash(problem, config, target) and wide_enough and problem["mask"] != "lower_right"
 
@@ -246,6 +248,8 @@ def _first(results: tuple[Tensor, ...], by_token: bool) -> Tensor:
 
 def _may_flash_win(problem: Problem, config: Config, target: Target) -> bool:
     """On Hopper it beats cuDNN only on small calls, and takes up to twice as long on the others."""
+    if adapter.flash_attention is None:
+        return False
     is_small = problem["L"] <= 128 or problem["B"] * problem["Hq"] * problem["L"] * problem["S"] <= 2**24
     has_rival = target.arch == "sm_90" and _suits_cudnn(problem, config, target)
     return _suits_flash(problem, config, target) and (is_small or not has_rival)

@@ -182,6 +182,8 @@ def _stock(
 def _has_vendor_epilogue(problem: Problem, config: Config, target: Target) -> bool:
     if problem["activation"] is None:
         return bool(problem.work and problem["residual"] and not problem["bias"])
+    if adapter.addmm_activation is None:
+        return False
     return bool(problem.work and problem["bias"] and problem["activation"] in ("relu", "gelu_tanh"))
 
 

@@ -173,10 +173,12 @@ def _stock(plan: Plan, config: Config, a: Tensor, b: Tensor) -> Tensor:
 
 
 def _has_vendor_kernel(problem: Problem, config: Config, target: Target) -> bool:
-    (a, b), plain = _types(problem), problem.work and problem["batch"] == 1 and problem["layout"] == "nt"
-    if not plain or problem["N"] % 16 or problem["K"] % 16:
+    is_plain = problem.work and problem["batch"] == 1 and problem["layout"] == "nt"
+    if not is_plain or problem["N"] % 16 or problem["K"] % 16:
         return False
-    return problem["M"] > 16 if a == b == torch.int8 else has_fp8(target) and {a, b} in ({FP8[0]}, {*FP8})
+    if _is_int8_pair(problem):
+        return adapter.int_mm is not None and problem["M"] > 16
+    return adapter.scaled_mm is not None and has_fp8(target) and {*_types(problem)} in ({FP8[0]}, {*FP8})
 
 
 def _is_int8_pair(problem: Problem) -> bool:

@@ -244,6 +244,8 @@ def _if_rounded(problem: Problem) -> Operands | None:
 
 
 def _has_scaled_mm(problem: Problem, config: Config, target: Target) -> bool:
+    if adapter.scaled_mm is None:
+        return False
     aligned = problem["N"] % 16 == problem["K"] % 16 == 0 and problem["layout"] == "rows"
     in_fp8 = problem["weights"] == "fp8" and (problem["fp8_x"] or problem["round_x"])
     return bool(indexable(problem) and in_fp8 and problem["dtype"] == "bfloat16" and aligned and has_fp8(target))

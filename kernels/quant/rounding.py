@@ -71,6 +71,8 @@ def can_round(problem: Problem, target: Target) -> bool:
 
 def suits_blocks(problem: Problem, config: Config, target: Target) -> bool:
     """cuBLAS has such products on Hopper alone, from CUDA 12.9. It takes the blocks along K four at a time."""
+    if adapter.scaled_mm is None:
+        return False
     version = [int(part) for part in (target.runtime or "CUDA 13.0").removeprefix("CUDA ").split(".") if part.isdigit()]
     is_there = target.arch == "sm_90" and version >= [12, 9] and problem["layout"] == "rows"
     in_blocks = problem["weights"] == "fp8_block" and problem["N"] % BLOCK == problem["K"] % (4 * BLOCK) == 0

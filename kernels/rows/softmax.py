@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 import tunedb
-from tunedb import Config, Plan, Problem, UsageError
+from tunedb import Config, Plan, Problem, Target, UsageError
 
 from .. import adapter
 from ..checking import random, tolerance
@@ -64,6 +64,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    if adapter.softmax_backward is None:  # then some problems have no legal back end
+        return backward_op.reference(grad, *ctx.saved_tensors, ctx.dim), None
     return backward_op(grad, *ctx.saved_tensors, ctx.dim), None
 
 
@@ -149,7 +151,11 @@ def backward_op(grad: Tensor, y: Tensor, dim: int = -1) -> Tensor:
     return y * (grad - (grad * y).sum(dim, keepdim=True))
 
 
-@backward_op.backend("torch", devices=["cuda", "cpu"], default=True, vendor=True)
+def _has_stock_backward(problem: Problem, config: Config, target: Target) -> bool:
+    return adapter.softmax_backward is not None
+
+
+@backward_op.backend("torch", constraint=_has_stock_backward, devices=["cuda", "cpu"], default=True, vendor=True)
 def _stock_backward(plan: Plan, config: Config, grad: Tensor, y: Tensor, dim: int) -> Tensor:
     return plan.call(adapter.softmax_backward, grad, y, dim, y.dtype)
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 import pynvml
 import pytest
 import torch
-from helpers import VENDOR, run, shape, store
+from helpers import H100, VENDOR, run, shape, store
 
 from tunedb import Database, DatabaseError
 from tunedb.core import hardware, registry
@@ -90,23 +90,33 @@ def test_the_built_in_ops_load_without_gluons_hopper_interface_and_torchs_privat
     assert done.stderr.count("take a slower way") == 1
 
 
-@pytest.mark.gpu
-def test_each_public_stand_in_gives_what_torchs_private_function_does():
-    def random(*size, dtype=torch.bfloat16):
-        return (torch.randn(size, device="cuda") * 2).to(dtype)
+HALF, FP8 = "dtype=bfloat16", "float8_e4m3fn"
+SQUARE, HEADS = "M=256,N=512,K=512", f"B=1,Hq=8,Hkv=8,L=64,S=64,D=64,{HALF}"
 
-    a, b, one = random(32, 64), random(48, 64).T, torch.ones((), device="cuda")
-    q, k, e4m3 = random(1, 4, 64, 64) / 4, random(1, 2, 128, 64), torch.float8_e4m3fn
-    calls = {
-        "_addmm_activation": ((random(48), a, b), {"use_gelu": True}),
-        "_int_mm": ((a.to(torch.int8), b.to(torch.int8)), {}),
-        "_scaled_mm": ((a.to(e4m3), b.to(e4m3), 2 * one, one), {"out_dtype": torch.bfloat16}),
-        "_scaled_dot_product_flash_attention": ((q, k, k, 0.0, True), {"scale": None}),
-        "_scaled_dot_product_cudnn_attention": ((q, k, k, None, False, 0.0, False), {"scale": 0.1}),
-    }
-    for name, (args, keywords) in calls.items():
-        ours, theirs = (getattr(home, name)(*args, **keywords) for home in (adapter, torch))
-        torch.testing.assert_close(ours[0], theirs[0], atol=0.1, rtol=0.02)
+
+@pytest.mark.parametrize(
+    ("kernel", "name", "sizes", "backend"),
+    [
+        ("addmm_activation", "linear", f"{SQUARE},{HALF},bias=true,activation=relu", "cublaslt"),
+        ("int_mm", "matmul", f"{SQUARE},batch=1,a=int8,b=int8,layout=nt", "cublaslt"),
+        ("scaled_mm", "matmul", f"{SQUARE},batch=1,a={FP8},b={FP8},layout=nt", "cublaslt"),
+        ("scaled_mm", "quant_linear", f"{SQUARE},{HALF},weights=fp8,fp8_x=true", "cublaslt"),
+        ("scaled_mm", "quant_linear", f"{SQUARE},{HALF},weights=fp8_block,round_x=true", "cublaslt_blocks"),
+        ("softmax_backward", "softmax_backward", f"M=64,N=512,{HALF}", "torch"),
+        ("flash_attention", "attention", HEADS, "sdpa_flash"),
+        ("cudnn_attention", "attention", HEADS, "sdpa_cudnn"),
+    ],
+)
+def test_a_back_end_is_illegal_where_torch_lacks_its_kernel_and_another_serves(
+    monkeypatch, kernel, name, sizes, backend
+):
+    op = registry.load(name)
+    problem = problem_of(op.spec, sizes)
+    assert backend in {candidate.backend for candidate in op.candidates(problem, H100)}
+    monkeypatch.setattr(adapter, kernel, None)
+    without = replace(H100, torch=f"without {kernel}")
+    assert backend not in {candidate.backend for candidate in op.candidates(problem, without)}
+    assert op.default(problem, without).backend != backend
 
 
 def test_an_sqlite_that_is_too_old_is_named(db, monkeypatch):
