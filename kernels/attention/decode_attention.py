@@ -220,12 +220,10 @@ def _build(
     return out
 
 
-for _name, _rows, _configs in (
-    ("triton", split_kv.GROUP_ROWS, split_kv.CONFIGS),
-    ("triton_vector", 1, split_kv.space((32, 8, 1), (16, 4, 1))),
-):
-    _register = op.backend(_name, configs=_configs, constraint=partial(split_kv.legal, _rows), default=_rows > 1)
-    _register(partial(_build, _rows))
+_register = op.backend(
+    "triton", configs=split_kv.CONFIGS, constraint=partial(split_kv.legal, split_kv.GROUP_ROWS), default=True
+)
+_register(partial(_build, split_kv.GROUP_ROWS))
 
 
 def _is_stock_best(problem: Problem, target: Target) -> bool:

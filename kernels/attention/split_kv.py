@@ -318,15 +318,12 @@ def staged_bytes(problem: Problem, config: Config, rows: int) -> int:
     return int((tiles + 2 * max(rows, GROUP_ROWS) * width) * padded(problem["D"]))
 
 
-def space(*tiles: tuple[int, int, int]) -> list[dict[str, int]]:
-    return [
-        {"BLOCK_S": block, "SPLITS": splits, "num_warps": warps, "num_stages": stages}
-        for splits in (0, 1, 2, 3, 4, 6, 8, 16, 32, 64, MAX_SPLITS)
-        for block, warps, stages in tiles
-    ]
-
-
-CONFIGS = space((128, 4, 3), (64, 4, 5), (64, 4, 3), (64, 4, 4), (128, 4, 2), (32, 2, 3), (16, 2, 2))
+_TILES = (128, 4, 3), (64, 4, 5), (64, 4, 3), (64, 4, 4), (128, 4, 2), (32, 2, 3), (16, 2, 2)
+CONFIGS = [
+    {"BLOCK_S": block, "SPLITS": splits, "num_warps": warps, "num_stages": stages}
+    for splits in (0, 1, 2, 3, 4, 6, 8, 16, 32, 64, MAX_SPLITS)
+    for block, warps, stages in _TILES
+]
 
 
 def legal(rows: int, problem: Problem, config: Config, target: Target) -> bool:
@@ -343,16 +340,13 @@ def legal(rows: int, problem: Problem, config: Config, target: Target) -> bool:
     if splits and sensible and not 0.9 * sms < programs * splits <= sms:  # one for each SM does better than it says
         waves = Waves(_wave(problem, config, target, rows), programs, blocks)
         sensible = waves.steps(splits) + MERGE * (splits > 1) <= SLACK * (waves.steps(waves.best(MAX_SPLITS)) + MERGE)
-    fits = staged_bytes(problem, config, rows) <= (target.shared_memory or 2**20) and held <= {
-        1: 32,
-        GROUP_ROWS: 128,
-    }.get(rows, 64)
+    most_held = 128 if rows == GROUP_ROWS else 64
+    fits = staged_bytes(problem, config, rows) <= (target.shared_memory or 2**20) and held <= most_held
     if problem["layout"] == "strided":  # narrow loads go through registers, which a larger block would spill
         fits = fits and config["BLOCK_S"] * padded(problem["D"]) <= 4096
     if problem["page"] and config["BLOCK_S"] == 128:  # one program alone on an SM would wait for the table
         fits = fits and 2 * staged_bytes(problem, config, rows) <= (target.shared_memory or 2**20)
-    useful = rows > 1 or problem["Hq"] <= 4 * problem["Hkv"]
-    return sensible and fits and useful and (config["BLOCK_S"] < 128 or programs * blocks >= sms)
+    return sensible and fits and (config["BLOCK_S"] < 128 or programs * blocks >= sms)
 
 
 class Waves(NamedTuple):

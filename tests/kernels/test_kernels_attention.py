@@ -22,11 +22,10 @@ each_kernel = each("candidate", [FLASH, *(GLUON if HOPPER else [])])
 
 
 def decoder(backend, splits):
-    stages = 1 if backend == "triton_vector" else 3
-    return Candidate.of(backend, {"BLOCK_S": 32, "SPLITS": splits, "num_warps": 4, "num_stages": stages})
+    return Candidate.of(backend, {"BLOCK_S": 32, "SPLITS": splits, "num_warps": 4, "num_stages": 3})
 
 
-each_decoder = each("candidate", [decoder("triton", 1), decoder("triton", 3), decoder("triton_vector", 0)])
+each_decoder = each("candidate", [decoder("triton", 1), decoder("triton", 3), decoder("triton", 0)])
 
 
 def assert_close(y, expected, dtype=HALF):
