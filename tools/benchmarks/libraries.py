@@ -19,7 +19,7 @@ import triton
 from torch.profiler import ProfilerActivity, profile
 
 import tunedb
-from tunedb.core.files import exclusively
+from tunedb.core.locks import exclusively
 from tunedb.lookup.catalog import Catalog
 from tunedb.report.results import listing
 

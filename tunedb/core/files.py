@@ -28,7 +28,8 @@ def scratch(parent: Path | None = None) -> Iterator[Path]:
         with suppress(OSError), os.fdopen(os.open(left, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)) as lock:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             _remove(left)
-    with (name := parent / f".tunedb-{uuid.uuid4().hex}.lock").open("x") as lock:
+    name = parent / f".tunedb-{uuid.uuid4().hex}.lock"
+    with name.open("x") as lock:
         try:
             with suppress(OSError):  # where there are no locks, nothing is cleared away either
                 fcntl.flock(lock, fcntl.LOCK_EX)
@@ -43,24 +44,8 @@ def _remove(lock: Path) -> None:
     lock.unlink(missing_ok=True)
 
 
-@contextmanager
-def exclusively(path: Path) -> Iterator[None]:
-    """One process at a time, by a lock file that is beside `path` meanwhile."""
-    name = Path(os.path.realpath(path) + "-lock")
-    name.parent.mkdir(parents=True, exist_ok=True)
-    while True:
-        with name.open("a") as lock:
-            fcntl.lockf(lock, fcntl.LOCK_EX)
-            if os.fstat(lock.fileno()).st_nlink:  # or else the process before has removed it
-                try:
-                    yield
-                finally:
-                    name.unlink(missing_ok=True)
-                return
-
-
 def write_whole(path: Path, content: bytes, drafts: Path) -> None:
-    """For a private folder that several processes fill. `drafts` is another on the same file system."""
+    """A quick `drafting`, with no flush, for files of our own. `drafts` is a folder on the same file system."""
     draft = drafts / uuid.uuid4().hex
     try:
         draft.write_bytes(content)
@@ -73,9 +58,8 @@ def keep_a_copy(path: Path) -> None:
     """Of a file that someone else wrote, and that is about to be replaced. Copies are numbered as by `cp --backup`."""
     names = (path.with_name(f"{path.name}.~{number}~") for number in itertools.count(1))
     copy = next(name for name in names if not os.path.lexists(name))
-    with scratch(path.parent) as folder:
-        shutil.copy2(path, folder / "copy")
-        (folder / "copy").rename(copy)
+    with drafting(copy) as draft:
+        shutil.copy2(path, draft)
     log.warning("tunedb did not write %s, so what it held is kept in %s", path, copy.name)
 
 
@@ -100,13 +84,16 @@ def drafting(path: Path, publish: Callable[[Path, Path], object] | None = None) 
     """Gives a file to write, in a folder of its own. If all goes well, `path` then has its content."""
     real = path if is_stream(path) else Path(os.path.realpath(path))
     beside = not is_stream(path) and os.access(real.parent, os.W_OK)
+    if publish is None:
+        publish = _replace if beside else _copy
     try:
         with scratch(real.parent if beside else None) as folder:
+            draft = folder / "draft"
             try:
-                yield (draft := folder / "draft")
+                yield draft
                 with draft.open("rb") as file:
                     os.fsync(file.fileno())
-                (publish or (_replace if beside else _copy))(draft, real)
+                publish(draft, real)
             except DatabaseError as error:
                 raise DatabaseError(
                     re.sub(rf"{re.escape(str(folder))}/\w+", lambda _: str(path), str(error))

@@ -5,7 +5,6 @@ import inspect
 import json
 import os
 import threading
-import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ import triton
 from triton import CompilationError, JITFunction, OutOfResources, knobs
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from ..core.files import write_whole
 from . import spare_cache
 from .private import private
 from .torch_adapter import with_context
@@ -241,8 +241,7 @@ class Binary:
             files = {name: os.path.relpath(path, knobs.cache.dir) for name, path in compiled.metadata_group.items()}
             with suppress(OSError):  # a cache that is read-only still serves, through Triton's own key
                 index.parent.mkdir(parents=True, exist_ok=True)
-                (draft := index.with_name(uuid.uuid4().hex)).write_text(json.dumps([*files.values()]))
-                draft.replace(index)
+                write_whole(index, json.dumps([*files.values()]).encode(), index.parent)
         return compiled
 
     def prepare(self, binary_only: bool) -> None:

@@ -11,8 +11,8 @@ import torch
 
 from ..core import settings
 from ..core.errors import DatabaseError, TunedbError
-from ..core.files import exclusively
 from ..core.kernel_names import plain_name
+from ..core.locks import exclusively
 from ..core.records import Problem, Target
 from ..lookup import versions
 from ..lookup.buckets import bucket_of

@@ -3,7 +3,6 @@
 One process tunes at a time. Before it runs a candidate it writes down the failure to store should it never come back.
 """
 
-import fcntl
 import os
 import pickle
 import signal
@@ -14,6 +13,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ...core.files import write_whole
+from ...core.locks import exclusively
 from ...core.records import Failure, Measurement, Problem, Target
 from ...core.settings import ProgramJob
 from ...store.writer import Writer
@@ -44,15 +45,12 @@ class Journal:
 
     @contextmanager
     def turn(self) -> Iterator[None]:
-        with (self._folder / "lock").open("w") as lock:
-            fcntl.lockf(lock, fcntl.LOCK_EX)
+        with exclusively(self._in_hand):
             self.settle()  # whoever had the last turn may have died in it
             yield
 
     def take(self, entry: InHand) -> None:
-        draft = self._folder / f"draft-{os.getpid()}"
-        draft.write_bytes(pickle.dumps(entry))
-        draft.replace(self._in_hand)
+        write_whole(self._in_hand, pickle.dumps(entry), self._folder)
 
     def release(self) -> None:
         self._in_hand.unlink(missing_ok=True)
