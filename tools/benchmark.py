@@ -13,7 +13,6 @@ from .benchmarks import (
     borrowing,
     calls,
     checkpoints,
-    database,
     dropin,
     engines,
     families,
@@ -25,10 +24,8 @@ from .benchmarks import (
     ragged,
     replay,
     requests,
-    rows,
     scheduler,
     search,
-    serving,
     sharing,
     sweeps,
     torch_compile,
@@ -40,40 +37,26 @@ from .benchmarks.results import Page
 SECTIONS = {
     "tuning": tuning.tuning,
     "budget": search.budget,
-    "device": calls.device,
     "dense": gemm.dense,
     "fused": gemm.fused,
-    "compiled": gemm.compiled,
-    "mixed": gemm.mixed,
-    "quantised": gemm.quantised,
-    "gemlite": gemm.gemlite,
     "humming": checkpoints.humming,
     "eight-bit": checkpoints.eight_bit,
-    "moe": gemm.moe,
     "packed-experts": checkpoints.experts,
-    "loading": checkpoints.loading,
     "attention": attention.attention,
     "decode": attention.decode,
     "ragged": ragged.ragged,
-    "rows": rows.rows,
-    "model": model.model,
     "step": model.step,
     "short-request": generation.short_request,
     "threads": generation.threads,
     "families": families.families,
-    "model-compiled": model.compiled,
     "torch-compile": torch_compile.torch_compile,
     "perplexity": quality.perplexity,
-    "calibrated": quality.calibrated,
     "host": calls.host,
     "sweeps": sweeps.sweeps,
     "borrowing": borrowing.borrowing,
     "unseen": unseen.unseen,
     "regret": unseen.regret,
     "new-gpu": unseen.new_gpu,
-    "other-op": serving.other_op,
-    "first-call": serving.first_call,
-    "lengths": serving.lengths,
     "requests": requests.requests,
     "launch": dropin.launch,
     "fla": dropin.fla,
@@ -81,15 +64,13 @@ SECTIONS = {
     "libraries": libraries.libraries,
     "engine-moe": engines.moe,
     "engine-fp8": engines.block_fp8,
-    "engine-shipped": engines.shipped,
     "replay": replay.replay,
     "crew": scheduler.scheduler,
-    "database": database.database,
     "sharing": sharing.sharing,
     "sharing-x10": sharing.ten_times,
     "verify": sweeps.verify,
 }
-ON_ANY_MACHINE = ("perplexity", "calibrated", "sweeps", "borrowing", "crew", "database", "sharing", "sharing-x10")
+ON_ANY_MACHINE = ("perplexity", "sweeps", "borrowing", "crew", "sharing", "sharing-x10")
 
 
 def main() -> None:
@@ -103,8 +84,9 @@ def main() -> None:
     target = devices.target_of(devices.pick(None))
     if target.device == "cpu" and not set(options.sections or SECTIONS) <= set(ON_ANY_MACHINE):
         parser.error(f"there is no GPU, and only these sections run without one: {', '.join(ON_ANY_MACHINE)}")
-    stack = f"driver {target.driver}, {target.runtime}, Triton {target.triton}, " * (target.device != "cpu")
-    page, skipped = Page(options.html, f"{target.gpu}, {stack}torch {target.torch}"), []
+    stack = "" if target.device == "cpu" else f"driver {target.driver}, {target.runtime}, Triton {target.triton}, "
+    page = Page(options.html, f"{target.gpu}, {stack}torch {target.torch}")
+    skipped = []
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["XDG_DATA_HOME"] = scratch  # so that only the shipped databases serve
         os.environ.pop("TUNEDB_DB", None)

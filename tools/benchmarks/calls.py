@@ -1,8 +1,7 @@
-"""What a tuned call costs, on the host and on the device."""
+"""What a tuned call costs the host."""
 
 from functools import partial
 from pathlib import Path
-from statistics import geometric_mean
 from typing import Any
 
 import torch
@@ -16,11 +15,9 @@ from tunedb.lookup.catalog import Catalog
 from . import stock
 from .gemm import title
 from .results import print_table
-from .timers import Replay, arguments, host_us, interleaved, operands
-from .tuning import WEIGHTS
+from .timers import arguments, host_us, interleaved, operands
 
 TINY = {"M": 16, "N": 256, "K": 256, "dtype": "bfloat16"}
-SHAPES = [{"M": m, "N": n, "K": k, "dtype": "bfloat16"} for n, k in WEIGHTS for m in (1, 16, 64, 256, 1024, 4096)]
 
 
 def host(folder: Path) -> None:
@@ -86,24 +83,3 @@ def _softmax_routes(db: Path) -> dict[str, tuple[Any, ...]]:
         "tunedb_kernels.softmax": (tunedb_kernels.softmax, *args),
         "torch.ops.tunedb.softmax": (torch.ops.tunedb.softmax, *args),
     }
-
-
-def device(folder: Path) -> None:
-    """Two independent tunings, each re-timed against cuBLAS and against the other."""
-    first, second = (tunedb.tune("linear", SHAPES, db=folder / name) for name in ("first.db", "second.db"))
-    rows, gains, gaps = [], [], []
-    for shape, result in zip(SHAPES, first.results, strict=True):
-        sets = operands(shape)
-        replays = {"cublas": Replay(F.linear, sets)}
-        for name, report in (("first", first), ("second", second)):
-            tunedb.configure(db=report.db)
-            replays[name] = Replay(torch.ops.tunedb.linear, sets)
-        times = interleaved({name: replay.time_us for name, replay in replays.items()})
-        gains += [times["cublas"] / times["first"], times["cublas"] / times["second"]]
-        gaps.append(max(gains[-2:]) / min(gains[-2:]) - 1)
-        numbers = [f"{times['cublas']:.1f}", f"{times['first']:.1f}", *(f"{gain:.2f}x" for gain in gains[-2:])]
-        rows.append([f"{shape['N']} x {shape['K']}", result.backend, shape["M"], *numbers, f"{gaps[-1]:.1%}"])
-    print_table(["N x K", "winner", "M", "cuBLAS µs", "tuned µs", "speed", "second tuning", "apart"], rows, 2)
-    print(f"Against cuBLAS, both tunings: geomean {geometric_mean(gains):.3f}x, worst {min(gains):.3f}x")
-    print(f"The two tunings are within 2% on {sum(gap <= 0.02 for gap in gaps)} of {len(gaps)} shapes")
-    print(f"The second tuning tried {second.timed} candidates in {second.seconds:.0f} s")

@@ -1,4 +1,4 @@
-"""What quantised checkpoints call, against bfloat16 and against other libraries; and loading one."""
+"""What quantised checkpoints call, against bfloat16 and against other libraries."""
 
 from collections import ChainMap, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,22 +12,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import tunedb
-from tunedb_kernels import accelerate, from_pretrained
 from tunedb_kernels.moe.experts import uneven_routing
 from tunedb_kernels.quant.rounding import round_rows
 from tunedb_kernels.targets import overlapped
 from tunedb_kernels.tensors import cdiv
 
-from . import model
-from .gemm import LARGEST, MODELS, sized, title
+from .gemm import LARGEST, sized, title
 from .races import Shape, Ways, race, tune
 from .results import print_table
-from .timers import Operands, arguments, interleaved, operands
+from .timers import Operands, arguments, operands
 
 ROWS = 1, 16, 64, 256, 512, 4096
 DEEPSEEK = [(7168, 16384)]  # its attention's output
-EXPERTS = {"Qwen3-30B-A3B": MODELS["Qwen3-30B-A3B"], "DeepSeek-V3 / 8": {"E": 256, "N": 256, "K": 7168, "top_k": 8}}
+EXPERTS = {
+    "Qwen3-30B-A3B": {"E": 128, "N": 768, "K": 2048, "top_k": 8},
+    "DeepSeek-V3 / 8": {"E": 256, "N": 256, "K": 7168, "top_k": 8},
+}
 
 
 def _against(folder: Path, shapes: list[Shape], peers: Mapping[str, Callable[[Shape, Operands], Ways]]) -> None:
@@ -41,9 +41,12 @@ def _against(folder: Path, shapes: list[Shape], peers: Mapping[str, Callable[[Sh
         times = race(ChainMap(ways, {"bf16": (F.linear, operands(shape))}, *theirs.values()))
         cells = [f"{times['ours']:.1f}", f"{times['bf16'] / times['ours']:.2f}x"]
         for name, named in theirs.items():
-            if best := min(named, key=times.__getitem__, default=None):
-                gains[shape["weights"], name].append(gain := times[best] / times["ours"])
-            cells.append(f"{gain:.2f}x" if best else "")
+            if named:
+                gain = min(times[way] for way in named) / times["ours"]
+                gains[shape["weights"], name].append(gain)
+                cells.append(f"{gain:.2f}x")
+            else:
+                cells.append("")
         rows.append([shape["weights"], title(shape), winner("quant_linear", shape), *cells])
     print_table(["weights", "M x N x K", "winner", "µs", *(f"against {name}" for name in ("bf16", *peers))], rows, 3)
     for (weights, name), found in gains.items():
@@ -95,7 +98,8 @@ def _block_fp8_peers(rounds: bool, shape: Shape, sets: Operands) -> Ways:
     for x, codes, scales, *_ in given:
         round_into(codes, scales, x)
     products: dict[str, Any] = {"_scaled_mm": scaled_mm, "DeepGEMM": partial(deep_gemm.fp8_gemm_nt, compiled_dims="nk")}
-    return {name + " after rounding" * rounds: (partial(run, product), given) for name, product in products.items()}
+    suffix = " after rounding" if rounds else ""
+    return {name + suffix: (partial(run, product), given) for name, product in products.items()}
 
 
 def eight_bit(folder: Path) -> None:
@@ -129,20 +133,3 @@ def experts(folder: Path) -> None:
         bf16, *times = race({"bf16": way("moe", shape, routings), **packed}).values()
         rows.append([name, shape["M"], f"{bf16:.0f}", *(f"{bf16 / time:.2f}x" for time in times)])
     print_table(["model", "tokens", "bf16, µs", *forms], rows, 1)
-
-
-@torch.no_grad()
-def loading(folder: Path) -> None:
-    """Llama-3-8B in int4, saved as compressed-tensors: the memory that loading it takes, and eager `generate()`."""
-    tunedb.configure(db=[])
-    plain, packed = model.build("Llama-3-8B"), model.build("Llama-3-8B")
-    accelerate(plain, warmup=False)
-    accelerate(packed, "int4", warmup=False)
-    packed.save_pretrained(saved := folder / "int4")
-    torch.cuda.reset_peak_memory_stats()
-    held, loaded = torch.cuda.memory_allocated(), from_pretrained(saved, device_map="cuda", warmup=False)
-    peak, size = torch.cuda.max_memory_allocated() - held, sum(file.stat().st_size for file in saved.iterdir())
-    timers = {"bf16": partial(model.generating_ms, plain), "int4": partial(model.generating_ms, loaded)}
-    bf16_ms, int4_ms = interleaved(timers, rounds=3).values()
-    print(f"Peak memory while loading: {peak / size:.3f}x the checkpoint's {size / 1e9:.2f} GB")
-    print(f"Eager generate: {int4_ms:.2f} ms a token, {bf16_ms / int4_ms:.2f}x our bfloat16")

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 import time
@@ -16,7 +15,6 @@ from typing import Any
 from tunedb.core.records import Candidate, to_text
 from tunedb.core.shapes import problem_of
 from tunedb.formats.vllm import BATCHES, kernel_ops
-from tunedb.integrations.engines.excerpt import folder_of
 from tunedb.integrations.engines.shipped import nearest, plain
 from tunedb.runtime import devices
 from tunedb.runtime.op import load
@@ -30,11 +28,6 @@ from .timers import arguments
 
 BETWEEN = [3, 12, 40, 80, 180, 200, 380, 700, 1280, 6000]  # which an engine serves from the nearest M of a file
 MOE, BLOCK_FP8 = kernel_ops("vllm")
-SHIPPED_FOR_THE_H100: list[Shape] = [  # Mixtral on four GPUs, Qwen3-30B on two, and Qwen3-Next in block fp8 on two
-    {"E": 8, "N": 3584, "K": 4096, "top_k": 2},
-    {"E": 128, "N": 384, "K": 2048, "top_k": 8},
-    {"E": 512, "N": 256, "K": 2048, "top_k": 10, "scales": "128x128"},
-]
 
 
 def moe(folder: Path) -> None:
@@ -45,19 +38,6 @@ def moe(folder: Path) -> None:
 def block_fp8(folder: Path) -> None:
     """The block-fp8 product, against vLLM's default."""
     _compare(folder / "fp8", [{"N": 14336, "K": 4096}, {"N": 4096, "K": 14336}], "20s")
-
-
-def shipped(folder: Path) -> None:
-    """Against three files that vLLM ships for the H100. The search sees no file of their sizes, for any GPU."""
-    hidden = [f"E={shape['E']},N={shape['N']},*" for shape in SHIPPED_FOR_THE_H100]
-    shutil.copytree(_vllm(), folder / "hidden/vllm", ignore=shutil.ignore_patterns(*hidden), copy_function=os.symlink)
-    _compare(folder / "shipped", SHIPPED_FOR_THE_H100, "40s", str(folder / "hidden"))
-
-
-def _vllm() -> Path:
-    if not find_spec("vllm"):
-        raise ModuleNotFoundError("No module named 'vllm'")
-    return folder_of("vllm")
 
 
 def compile_every_config(shapes: list[Any]) -> None:
@@ -71,13 +51,11 @@ def _op(shape: Shape) -> Any:
     return load(MOE if "E" in shape else BLOCK_FP8)
 
 
-def _compare(
-    folder: Path, shapes: list[Any], budget: str, first_on_the_path: str | None = None, cold: bool = False
-) -> None:
-    _vllm()
+def _compare(folder: Path, shapes: list[Any], budget: str, cold: bool = False) -> None:
+    if not find_spec("vllm"):
+        raise ModuleNotFoundError("No module named 'vllm'")
     import_module("tunedb.integrations.engines.vllm")
-    path = os.pathsep.join(filter(None, [first_on_the_path, os.environ.get("PYTHONPATH")]))
-    environment, rows = os.environ | {"PYTHONPATH": path}, []
+    environment, rows = dict(os.environ), []
     if cold:
         environment["TRITON_CACHE_DIR"] = str(folder / "cache")
     else:

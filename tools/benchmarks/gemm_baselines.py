@@ -15,6 +15,12 @@ ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": lambda z: F.gelu(z, approximate="tanh"),
     "silu": F.silu,
 }
+ROWWISE: dict[str, Callable[..., Tensor]] = {
+    "softmax": torch.softmax,
+    "softmax_backward": lambda grad, y, dim: torch._softmax_backward_data(grad, y, dim, y.dtype),
+    "rms_norm": lambda x, w, eps: F.rms_norm(x, w.shape, w, eps),
+    "add_rms_norm": lambda x, r, w, eps: F.rms_norm(x + r, w.shape, w, eps),
+}
 
 
 def linear(x: Tensor, w: Tensor, bias: Tensor | None, activation: str | None, residual: Tensor | None) -> Tensor:
@@ -41,10 +47,6 @@ def fused(op: str, shape: Mapping[str, Any]) -> Ways:
         not bias and not activation and shape.get("residual")
     )
     return {"eager": linear, "cuBLASLt": linear_with_epilogue} if reachable else {"eager": linear}
-
-
-def cast_and_multiply(a: Tensor, b: Tensor) -> Tensor:
-    return a.bfloat16() @ b.bfloat16()
 
 
 def quantised(shape: Mapping[str, Any], copies: int) -> dict[str, tuple[Callable[..., Tensor], list[tuple[Any, ...]]]]:

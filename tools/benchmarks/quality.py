@@ -2,7 +2,6 @@
 
 import copy
 from importlib import import_module
-from inspect import getdoc
 from math import exp
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -11,7 +10,7 @@ from typing import Any
 import torch
 
 from tunedb.runtime import devices
-from tunedb_kernels import accelerate, from_pretrained
+from tunedb_kernels import accelerate
 
 from .results import print_table
 
@@ -50,29 +49,3 @@ def perplexity(folder: Path) -> None:
         same = (guesses == expected).float().mean()
         rows.append([scheme or "accelerated", f"{value:.3f}", f"{value / base:.3f}x", f"{same:.1%}"])
     print_table(["weights", "perplexity", "of stock's", "same likeliest token"], rows, 1)
-
-
-@torch.no_grad()
-def calibrated(folder: Path) -> None:
-    """The same model and text, from a checkpoint that GPTQModel calibrates and writes. Needs `pip install gptqmodel`.
-
-    It is int4 in groups of 64, with zero points and activation order. Both sides run in float32, on the CPU.
-    """
-    library, transformers = import_module("gptqmodel"), import_module("transformers")
-    if not (saved := folder / "calibrated").exists():
-        how = library.QuantizeConfig(bits=4, group_size=64, sym=False, desc_act=True, offload_to_disk=False)
-        model = library.GPTQModel.load(MODEL, how, device="cpu", dtype=torch.float16)
-        text = getdoc(import_module("pdb")), getdoc(import_module("difflib").SequenceMatcher), getdoc(torch.nn.LSTM)
-        model.quantize([*text])
-        model.save(str(saved))
-    loaded = library.GPTQModel.load(str(saved), device="cpu", backend="torch", dtype=torch.float16).model
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    for name, layer in loaded.named_modules():
-        if hasattr(layer, "dequantize_weight"):
-            theirs.get_submodule(name).weight.data = layer.dequantize_weight().t().float()
-    ours, windows = from_pretrained(saved, dtype=torch.float32), _windows()
-    (base, expected), (value, guesses) = _read(theirs, windows), _read(ours, windows)
-    same = (guesses == expected).float().mean()
-    print(
-        f"Perplexity {value:.4f}, against GPTQModel's {base:.4f}: {value / base:.5f}x. Same likeliest token: {same:.2%}"
-    )

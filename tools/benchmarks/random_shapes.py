@@ -16,8 +16,3 @@ def linear(count: int, seed: int) -> list[dict[str, Any]]:
         return size(rng, 256, high, 8 if rng.random() < 0.1 else 64)
 
     return [{"M": size(rng, 1, 4096), "N": width(20000), "K": width(15000), "dtype": "bfloat16"} for _ in range(count)]
-
-
-def matrices(count: int, seed: int) -> list[dict[str, Any]]:
-    rng = random.Random(seed)
-    return [{"rows": size(rng, 128, 8192, 16), "columns": size(rng, 128, 8192, 16)} for _ in range(count)]

@@ -18,8 +18,8 @@ Rows = Sequence[Sequence[object]]
 _figures: list[Any] = []  # of the section in hand
 
 
-def print_table(columns: Sequence[str], rows: Rows, text_columns: int, tail: bool = False) -> None:
-    tables.print_table(columns, rows, text_columns, tail)
+def print_table(columns: Sequence[str], rows: Rows, text_columns: int) -> None:
+    tables.print_table(columns, rows, text_columns)
     _figures.extend(filter(None, [plot(columns, rows, text_columns)]))
 
 

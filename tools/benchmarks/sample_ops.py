@@ -1,4 +1,4 @@
-"""Ops that have nothing in common with `linear`, to test interpolation on."""
+"""Ops that have nothing in common with `linear`, as they were tuned for the sweeps in `tools/sweeps/`."""
 
 import torch
 import triton

@@ -18,7 +18,7 @@ from tunedb.lookup.regret import summarise
 from tunedb.lookup.staleness import same_gpu
 from tunedb.runtime.op import load
 
-from . import attention, gemm_baselines, rows
+from . import attention, gemm_baselines
 from .races import Shape, Ways, forced, race
 from .results import print_table
 from .timers import Operands, arguments, operands
@@ -61,7 +61,7 @@ def _stock_ways(op: str, shape: Shape, sets: Operands) -> Ways:
         return _sdpa_ways(sets)
     if op == "decode_attention":
         return _sdpa_ways([(q[:, :, None], k, v) for q, k, v, *_ in sets])
-    return {"PyTorch": (rows.STOCK[op][0] if op in rows.STOCK else load(op).reference, sets)}
+    return {"PyTorch": (gemm_baselines.ROWWISE.get(op, load(op).reference), sets)}
 
 
 def _sdpa_ways(sets: Operands) -> Ways:
