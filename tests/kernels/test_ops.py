@@ -21,6 +21,7 @@ from tunedb.runtime import devices
 from tunedb.tuner import session
 from tunedb.tuner.measure.op_case import OpCase
 from tunedb.tuner.options import Options
+from tunedb.tuner.selection import Scope
 from tunedb.tuner.warmup import compile_ahead
 from tunedb_kernels import gated_linear, linear, matmul, moe, quant_linear, quantize
 
@@ -215,7 +216,7 @@ def test_a_recorded_call_on_one_row_of_a_transpose_can_be_tuned(name):
 def test_compiling_ahead_covers_quant_linear_with_and_without_a_bias(tmp_path, monkeypatch):
     shape, op = "M=64,N=14336,K=4096,dtype=bf16,weights=int8", registry.load("quant_linear")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    compile_ahead([], [{"op": op.name, "shape": shape}], None, "H100", None, tmp_path)
+    compile_ahead(Scope(workload=[{"op": op.name, "shape": shape}]), "H100", None, tmp_path)
     choice, problem = tunedb.Database().lookup(op.name, shape, gpu="H100"), problem_of(op.spec, shape)
     x, data, scales, bias, *rest = op.inputs(problem, torch.device("meta"))
     for given in (bias, None):

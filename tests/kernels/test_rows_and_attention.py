@@ -22,6 +22,7 @@ from tunedb.runtime import devices
 from tunedb.runtime.triton_adapter import Binary
 from tunedb.tuner import warmup
 from tunedb.tuner.measure.op_case import OpCase
+from tunedb.tuner.selection import Scope
 from tunedb.tuner.warmup import compile_ahead
 from tunedb.workloads import workload
 from tunedb_kernels import attention, decode_attention, rms_norm, softmax, varlen_attention
@@ -263,9 +264,7 @@ def test_compiling_ahead_can_plan_the_buckets_that_the_seed_has_of_these_ops(tmp
     monkeypatch.setattr(Binary, "compile", lambda _: None)
     every = warmup._tuned_buckets
     monkeypatch.setattr(warmup, "_tuned_buckets", lambda *args: sorted(every(*args), key=str)[::23])
-    assert (
-        compile_ahead(["softmax", "attention", "decode_attention"], None, None, "H100", None, tmp_path)["binaries"] > 20
-    )
+    assert compile_ahead(Scope(["softmax", "attention", "decode_attention"]), "H100", None, tmp_path)["binaries"] > 20
 
 
 Q, K, TOPS = ones(2, 4, 3, 16), ones(2, 2, 5, 16), torch.tensor([0, 1, 4])

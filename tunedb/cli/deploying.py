@@ -86,11 +86,13 @@ def compile_ahead(
 ) -> None:
     """Build the kernel cache for a workload or a model, or for all that is tuned. It needs no GPU."""
     from ..tuner import warmup
+    from ..tuner.selection import Scope
     from ..workloads.models import Serving
 
     import_all(imports)
     how = Serving(tensor_parallel, quantize, dtype, max_batch, max_context)
-    built = warmup.compile_ahead(ops or (), workload, replay, gpu, db, out, model, how)
+    scope = Scope(ops or (), workload=workload, replay=replay, model=model, serving=how)
+    built = warmup.compile_ahead(scope, gpu, db, out)
     if as_json:
         print_json(built)
     else:

@@ -11,10 +11,10 @@ from ..report.results import JobReport
 from ..workloads import models
 from ..workloads import workload as workloads
 from .execute.processes import IN_CHILD
-from .options import Options, Progress, seconds_of, shard_of
-from .selection import select, select_of_engine
+from .options import Options, Progress, no_progress, seconds_of, shard_of
+from .selection import Scope, select
 from .start import tune_selection
-from .supervisor import tune_program
+from .supervisor import Program, tune_program
 
 
 def tune(
@@ -72,30 +72,41 @@ def tune(
     """
     if IN_CHILD in os.environ:
         raise UsageError("tune() was called inside one of its own workers")
-    budget_s, shown = None if budget is None else seconds_of(budget), progress or (lambda *_: None)
     options = Options(
-        db, device, quick, retune, dry_run, timeout, label, shown, budget_s, ray, shard_of(shard), overrules_of(check)
+        db=db,
+        device=device,
+        quick=quick,
+        retune=retune,
+        dry_run=dry_run,
+        timeout_s=timeout,
+        label=label,
+        progress=progress or no_progress,
+        budget_s=None if budget is None else seconds_of(budget),
+        ray=ray,
+        shard=shard_of(shard),
+        overrules=overrules_of(check),
     )
+    serving = models.Serving(tensor_parallel, quantize, dtype, max_batch, max_context)
+    serving.require(model)
     names = [ops] if isinstance(ops, str) else list(ops)
     listed = [shapes] if isinstance(shapes, str | Mapping) else list(shapes)
-    how = models.Serving(tensor_parallel, quantize, dtype, max_batch, max_context)
-    how.require(model)
-    patches = ["triton"] * patch_triton + ["inductor"] * patch_inductor
-    if engine is not None:
-        if (workload, replay, command) != (None, None, None) or patches:
-            raise UsageError("--engine takes its problems from --model or --shape: give no workload, replay or command")
-        return tune_selection(select_of_engine(engine, names, listed, model, how).overruled(options.overrules), options)
+    scope = Scope(names, listed, workload, replay, model, serving, engine)
+    patches = [name for name, is_wanted in (("triton", patch_triton), ("inductor", patch_inductor)) if is_wanted]
+
+    if engine is not None and (patches or (workload, replay, command) != (None, None, None)):
+        raise UsageError("--engine takes its problems from --model or --shape: give no workload, replay or command")
     if command is None:
-        if flag := patches and f"--patch-{patches[0]}":
+        if patches:
+            flag = f"--patch-{patches[0]}"
             raise UsageError(f"{flag} is for a program: tunedb tune {flag} -- python train.py")
-        return tune_selection(select(names, listed, workload, replay, model, how).overruled(options.overrules), options)
-    if names or listed or (workload, model, replay) != (None, None, None) or device or dry_run:
+        return tune_selection(select(scope).overruled(options.overrules), options)
+    if scope.ops or scope.shapes or scope.has_files or device or dry_run:
         raise UsageError(
             "a command decides what is tuned: give it no op, shape, workload, replay, model, device or dry run"
         )
-    if budget_s or ray is not None or shard is not None:
+    if options.budget_s or ray is not None or shard is not None:
         raise UsageError(
             "--budget, --ray and --shard need the problems in advance: run `tunedb record --replay DIR -- COMMAND`, "
             "and tune with --replay DIR"
         )
-    return tune_program(command, patches, options)
+    return tune_program(Program(command, patches), options)

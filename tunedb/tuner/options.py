@@ -15,6 +15,10 @@ from ..store.reader import Reader
 Progress = Callable[[float, str], None]
 
 
+def no_progress(done: float, problem: str) -> None:
+    """For a caller that shows none."""
+
+
 @dataclass(frozen=True)
 class Options:
     db: settings.PathLike | None = None
@@ -24,7 +28,7 @@ class Options:
     dry_run: bool = False
     timeout_s: float = 60.0
     label: str | None = None
-    progress: Progress = lambda *_: None
+    progress: Progress = no_progress
     budget_s: float | None = None
     ray: str | None = None
     shard: tuple[int, int] = 0, 1
@@ -55,7 +59,10 @@ def seconds_of(budget: float | str) -> float:
 
 
 def shard_of(shard: str | tuple[int, int] | None) -> tuple[int, int]:
-    text = "0/1" if shard is None else "/".join(map(str, shard)) if isinstance(shard, tuple | list) else str(shard)
-    if (found := re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", text)) and int(found[1]) < int(found[2]):
+    if shard is None:
+        return 0, 1
+    text = "/".join(map(str, shard)) if isinstance(shard, tuple | list) else str(shard)
+    found = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", text)
+    if found and int(found[1]) < int(found[2]):
         return int(found[1]), int(found[2])
     raise UsageError(f"shard={shard!r} must be I/N, with I from 0 to N - 1: the first of four is 0/4")

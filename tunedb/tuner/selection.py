@@ -17,7 +17,32 @@ from ..workloads import workload as workloads
 log = logging.getLogger("tunedb")
 
 
+class Scope(NamedTuple):
+    """What a job is for, as its caller named it. Nothing has been read yet."""
+
+    ops: Sequence[str] = ()
+    shapes: Sequence[Shape] = ()
+    workload: workloads.Workload | None = None
+    replay: settings.PathLike | None = None
+    model: settings.PathLike | None = None
+    serving: models.Serving = models.Serving()
+    engine: str | None = None
+
+    @property
+    def has_files(self) -> bool:
+        return (self.workload, self.replay, self.model) != (None, None, None)
+
+    def lines(self) -> list[workloads.Line]:
+        """The workload's, and then the model's."""
+        lines = [] if self.workload is None else workloads.of_ops(self.workload, self.ops)
+        if self.model is not None:
+            lines += models.lines_of(self.model, self.serving, self.ops)
+        return lines
+
+
 class Selection(NamedTuple):
+    """A scope whose files have been read."""
+
     names: Sequence[str] = ()
     shapes: Sequence[Shape] = ()
     lines: Sequence[workloads.Line] = ()
@@ -25,11 +50,15 @@ class Selection(NamedTuple):
 
     def overruled(self, overrules: Overrules) -> "Selection":
         if complaint := unmatched(overrules, {call.entry["op"] for call in self.calls}):
-            raise UsageError(
-                complaint if self.calls else "only a kernel's check can be overruled: give --replay, or a command"
-            )
-        found = [(call, overrule_for(call.entry["op"], overrules)) for call in self.calls]
-        return self._replace(calls=[c._replace(entry=c.entry | {"overrule": o}) if o else c for c, o in found])
+            if not self.calls:
+                raise UsageError("only a kernel's check can be overruled: give --replay, or a command")
+            raise UsageError(complaint)
+        calls = []
+        for call in self.calls:
+            if overrule := overrule_for(call.entry["op"], overrules):
+                call = call._replace(entry=call.entry | {"overrule": overrule})
+            calls.append(call)
+        return self._replace(calls=calls)
 
     def problems(self, costliest_first: bool) -> list[Problem]:
         """Those of declared ops, which are now imported."""
@@ -48,61 +77,52 @@ class Selection(NamedTuple):
         return [*dict.fromkeys(problems)]
 
 
-def select(
-    names: Sequence[str],
-    shapes: Sequence[Shape] = (),
-    workload: workloads.Workload | None = None,
-    replay: settings.PathLike | None = None,
-    model: settings.PathLike | None = None,
-    how: models.Serving = models.Serving(),  # noqa: B008 (it is frozen)
-) -> Selection:
+def select(scope: Scope) -> Selection:
     """Reads the files, and refuses an unknown op without importing any."""
-    lines = read_lines(names, workload, model, how)
+    if scope.engine is not None:
+        return _select_of_engine(scope.engine.lower(), scope)
+    lines = scope.lines()
     calls: list[replay_folder.Recorded] = []
-    if replay is not None:
-        recorded, calls = replay_folder.read(replay, names)
+    if scope.replay is not None:
+        recorded, calls = replay_folder.read(scope.replay, scope.ops)
         for op in sorted({line.op for line in recorded} - {*registry.names()}):
             log.warning("skipping %s, an op of the program's own; name the file that declares it with --import", op)
         lines += [line for line in recorded if line.op in registry.names()]
-    if (workload, model, replay) != (None, None, None) and not (lines or calls):
-        source = "workload" if replay is None else "replay folder"
-        raise UsageError(f"the {source} has no problem{' of ' + ', '.join(names) if names else ''} to tune")
+    if scope.has_files and not (lines or calls):
+        source = "workload" if scope.replay is None else "replay folder"
+        of_ops = f" of {', '.join(scope.ops)}" if scope.ops else ""
+        raise UsageError(f"the {source} has no problem{of_ops} to tune")
     kernels = {name for call in calls for name in (call.entry["op"], plain_name(call.entry["op"]))}
-    for name in (names := [name for name in names if name not in kernels]):
+    names = [name for name in scope.ops if name not in kernels]
+    for name in names:
         registry.require(name)
     for line in lines:
         with workloads.located(line):
             registry.require(line.op)
-    return Selection(names, shapes, lines, calls)
+    return Selection(names, scope.shapes, lines, calls)
 
 
-def select_of_engine(
-    engine: str, names: Sequence[str], shapes: Sequence[Shape], model: settings.PathLike | None, how: models.Serving
-) -> Selection:
+def _select_of_engine(engine: str, scope: Scope) -> Selection:
     """Every batch of a config file, for the model's layers and for the shapes. This imports the engine's two ops."""
-    if (engine := engine.lower()) not in vllm.ENGINES:
+    if engine not in vllm.ENGINES:
         raise UsageError(f"--engine takes {' or '.join(vllm.ENGINES)}, and not {engine!r}")
-    moe, block_fp8 = ops = vllm.kernel_ops(engine)
-    if (model is None and not shapes) or not {*names} <= {*ops}:
+    moe, block_fp8 = vllm.kernel_ops(engine)
+    if (scope.model is None and not scope.shapes) or not {*scope.ops} <= {moe, block_fp8}:
         raise UsageError(f"--engine {engine} needs --model or --shape, and its only ops are {moe} and {block_fp8}")
-    derived = [] if model is None else engine_models.shapes_of(models.read_config(model), how, engine)
+    shapes = [parse_pairs(shape) if isinstance(shape, str) else shape for shape in scope.shapes]
+    if scope.model is not None:
+        shapes = [*engine_models.shapes_of(models.read_config(scope.model), scope.serving, engine), *shapes]
     lines = []
-    for shape in (*derived, *(parse_pairs(shape) if isinstance(shape, str) else shape for shape in shapes)):
+    for shape in shapes:
         given = {str(name).upper() for name in shape}
+        op = moe if "E" in given else block_fp8
         batches = {} if "M" in given else {"M": vllm.BATCHES}
-        lines.append(workloads.Line("", moe if "E" in given else block_fp8, {**shape, **batches}))
-    if not (lines := [line for line in lines if line.op in (names or ops)]):
-        raise UsageError(f"there is no problem of {names[0]} to tune")
+        if op in scope.ops or not scope.ops:
+            lines.append(workloads.Line("", op, {**shape, **batches}))
+    if not lines:
+        raise UsageError(f"there is no problem of {scope.ops[0]} to tune")
     registry.import_ops(f"tunedb.integrations.engines.{engine}")
     return Selection(lines=lines)
-
-
-def read_lines(
-    names: Sequence[str], workload: workloads.Workload | None, model: settings.PathLike | None, how: models.Serving
-) -> list[workloads.Line]:
-    """The workload's, and then the model's. Either may be absent."""
-    lines = [] if workload is None else workloads.of_ops(workload, names)
-    return lines if model is None else lines + models.lines_of(model, how, names)
 
 
 def _entry(op: str, shape: Shape) -> workloads.Entry:

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from ..core import registry, settings
 from ..core.checks import unmatched
@@ -18,7 +19,7 @@ from ..workloads import call_counts, programs
 from ..workloads.workload import counted
 from .execute.journal import Journal, Reached
 from .options import Options, Progress
-from .selection import select
+from .selection import Scope, select
 from .start import tune_selection
 
 log = logging.getLogger("tunedb")
@@ -26,7 +27,12 @@ log = logging.getLogger("tunedb")
 PATCHABLE = {"triton": "kernels under @triton.autotune", "inductor": "torch.compile"}
 
 
-def tune_program(command: Sequence[str], patches: Sequence[str], options: Options) -> JobReport:
+class Program(NamedTuple):
+    command: Sequence[str]
+    patches: Sequence[str]  # keys of PATCHABLE
+
+
+def tune_program(program: Program, options: Options) -> JobReport:
     started, since = time.monotonic(), now() if options.retune else None
     with Writer(options.path):
         pass  # the program reads it from its first call on
@@ -34,10 +40,12 @@ def tune_program(command: Sequence[str], patches: Sequence[str], options: Option
         job = settings.ProgramJob(
             str(folder), str(options.path), options.quick, since, options.timeout_s, options.label, options.overrules
         )
-        status = _run_to_the_end(command, patches, job, options.progress, {})
+        status = _run_to_the_end(program, job, options.progress, {})
         if job.traced.exists() and (status == 0 or (status and job.traced.read_text())):  # which says what stopped it
-            log.warning("running %s again without torch.compile, to tune the kernels that it traced", command[0])
-            status = _run_to_the_end(command, patches, job, options.progress, {"TORCHDYNAMO_DISABLE": "1"})
+            log.warning(
+                "running %s again without torch.compile, to tune the kernels that it traced", program.command[0]
+            )
+            status = _run_to_the_end(program, job, options.progress, {"TORCHDYNAMO_DISABLE": "1"})
         reached, calls = Journal(job).reached(), call_counts.collected(folder)
 
     report = _report(options.path, reached)
@@ -45,13 +53,14 @@ def tune_program(command: Sequence[str], patches: Sequence[str], options: Option
     tuned = [(entry.problem.op, entry.problem.shape) for entry in reached]
     lines = (line for line in counted(calls.items()) if (line["op"], line["shape"]) not in tuned)
     if installed := [line for line in lines if line["op"] in registry.announced()]:
-        ops = tune_selection(select((), workload=installed), options)
+        ops = tune_selection(select(Scope(workload=installed)), options)
         for total in ("problems", "candidates", "timed", "compiled", "results"):
             setattr(report, total, getattr(report, total) + getattr(ops, total))
         report.gpu, report.interrupted = ops.gpu, ops.interrupted
     if not report.problems:
-        hint = "".join(f". For {work}, add --patch-{name}" for name, work in PATCHABLE.items() if name not in patches)
-        ended = f"{command[0]} ended with status {status or 0} and called nothing to tune"
+        unused = [name for name in PATCHABLE if name not in program.patches]
+        hint = "".join(f". For {PATCHABLE[name]}, add --patch-{name}" for name in unused)
+        ended = f"{program.command[0]} ended with status {status or 0} and called nothing to tune"
         raise TunedbError(ended if status else ended + hint)  # a program that failed needs mending, not a flag
     if complaint := unmatched(options.overrules, {result.op for result in report.results}):
         log.warning("%s", complaint)
@@ -60,9 +69,7 @@ def tune_program(command: Sequence[str], patches: Sequence[str], options: Option
     return report
 
 
-def _run_to_the_end(
-    command: Sequence[str], patches: Sequence[str], job: settings.ProgramJob, progress: Progress, more: dict[str, str]
-) -> int | None:
+def _run_to_the_end(program: Program, job: settings.ProgramJob, progress: Progress, more: dict[str, str]) -> int | None:
     journal, known = Journal(job), set[object]()
 
     def watch() -> None:
@@ -72,16 +79,17 @@ def _run_to_the_end(
 
     variables = {settings.JOB: json.dumps(job), settings.RECORD: job.folder, **more}
     while True:
-        status = programs.run(command, variables, patches=patches, watch=watch)
+        status = programs.run(program.command, variables, patches=program.patches, watch=watch)
         if status is None:  # a person stopped it, which is no candidate's fault
             return None
         with journal.turn():
             deaths = {(d.problem, d.target, d.failure.candidate): d.failure for d in journal.deaths()}
         if deaths.keys() <= known:
             return status
-        for (problem, _, candidate), row in (item for item in deaths.items() if item[0] not in known):
-            log.warning("%s: %s failed (%s): %s", problem, candidate, row.failure, row.reason)
-        log.warning("starting %s again, to carry on past that", command[0])
+        for (problem, target, candidate), row in deaths.items():
+            if (problem, target, candidate) not in known:
+                log.warning("%s: %s failed (%s): %s", problem, candidate, row.failure, row.reason)
+        log.warning("starting %s again, to carry on past that", program.command[0])
         known |= deaths.keys()
 
 

@@ -26,7 +26,7 @@ from .measure.op_case import OpCase
 from .measure.replay_case import cases_of
 from .options import Options
 from .search.task import Task
-from .selection import select
+from .selection import Scope, select
 from .session import refuse_if_too_large
 
 log = logging.getLogger("tunedb")
@@ -63,7 +63,7 @@ def verify(ops: Sequence[str], replay: Path | None, threshold: float, options: O
             tunings = [*tuned(catalog, ops)]
             cases: list[Case] = [OpCase(t.problem) for t in tunings if t.problem.op in registry.names()]
         else:
-            selection = select(ops, replay=replay).overruled(options.overrules)
+            selection = select(Scope(ops, replay=replay)).overruled(options.overrules)
             cases = [*cases_of(selection.calls), *map(OpCase, selection.problems(False))]
             wanted = {case.problem for case in cases}
             stored = sorted({problem.op for problem in wanted} & {*catalog.op_names()})
@@ -92,7 +92,8 @@ def _work(
         if not staleness.same_gpu(tuning.target, target := case.target_on(machine.target) if case else machine.target):
             skipped[f"tuned on {tuning.target.gpu}"] += 1
         elif case is None:
-            skipped[f"of {op}, which is not a declared op here" + "; a kernel needs --replay" * is_kernel(op)] += 1
+            advice = "; a kernel needs --replay" if is_kernel(op) else ""
+            skipped[f"of {op}, which is not a declared op here{advice}"] += 1
         elif ranked := standings(tuning, finalists_only=True).ranked:
             task = _task(case, target, ranked[0].candidate)
             try:

@@ -25,7 +25,7 @@ from .execute.processes import ForkServer
 from .measure.case import Case
 from .measure.op_case import OpCase, tensors
 from .measure.replay_case import cases_of
-from .selection import read_lines, select
+from .selection import Scope, select
 
 Use = Callable[[Case, Candidate], list[Binary]]
 
@@ -54,26 +54,17 @@ def warmup(
     """
     if workload is None and model is None:
         raise UsageError("warmup needs a workload or a model")
-    listed, replay = (
-        (None, workload) if workload is not None and replay_folder.is_folder(workload) else (workload, None)
-    )
-    entries, kernels = _read(
-        (), listed, replay, model, Serving(tensor_parallel, quantize, dtype, max_batch, max_context)
-    )
-    target, catalog = devices.target_of(where := devices.pick(None if device is None else str(device))), serving.rows()
+    scope = Scope(model=model, serving=Serving(tensor_parallel, quantize, dtype, max_batch, max_context))
+    if workload is not None and replay_folder.is_folder(workload):
+        entries, kernels = _read(scope._replace(replay=workload))
+    else:
+        entries, kernels = _read(scope._replace(workload=workload))
+    where = devices.pick(None if device is None else str(device))
+    target, catalog = devices.target_of(where), serving.rows()
     return _prepare(entries, kernels, target, catalog, lambda case, candidate: case.load(candidate, target, where))
 
 
-def compile_ahead(
-    ops: Sequence[str],
-    workload: Path | None,
-    replay: Path | None,
-    gpu: str | None,
-    db: Path | None,
-    out: Path,
-    model: str | None = None,
-    how: Serving = Serving(),  # noqa: B008 (it is frozen)
-) -> dict[str, Any]:
+def compile_ahead(scope: Scope, gpu: str | None, db: Path | None, out: Path) -> dict[str, Any]:
     """Fill the Triton cache `out` for a GPU that need not be here. With no workload, cover every tuned bucket."""
 
     def build(case: Case, candidate: Candidate) -> list[Binary]:
@@ -84,9 +75,9 @@ def compile_ahead(
     with Catalog(db) as catalog:
         if (target := catalog.target(gpu)).device == "cpu":
             raise UsageError("the CPU's back ends need no compiling; name a GPU with --gpu")
-        entries, kernels = _read(ops, workload, replay, model, how)
-        if (workload, replay, model) == (None, None, None):
-            entries = list(_tuned_buckets(catalog, ops or registry.names(), target))
+        entries, kernels = _read(scope)
+        if not scope.has_files:
+            entries = list(_tuned_buckets(catalog, scope.ops or registry.names(), target))
         if not entries and not kernels:
             raise UsageError(f"there is nothing to compile for {target.gpu}: tune first, or give a --workload")
         out.mkdir(parents=True, exist_ok=True)
@@ -96,14 +87,13 @@ def compile_ahead(
     return {"gpu": target.gpu, "folder": str(out), **counts}
 
 
-def _read(
-    ops: Sequence[str], workload: Any, replay: Any, model: settings.PathLike | None, how: Serving
-) -> tuple[list[workloads.Entry], list[Case]]:
-    how.require(model)
-    lines, kernels = read_lines(ops, workload, model, how), []
-    if replay is not None:
-        selection = select(ops, replay=replay)
-        lines, kernels = [*lines, *selection.lines], cases_of(selection.calls)
+def _read(scope: Scope) -> tuple[list[workloads.Entry], list[Case]]:
+    scope.serving.require(scope.model)
+    lines, kernels = scope.lines(), []
+    if scope.replay is not None:
+        recorded = select(Scope(scope.ops, replay=scope.replay))
+        lines += recorded.lines
+        kernels = cases_of(recorded.calls)
     return [workloads.entry_of(line, registry.spec) for line in lines], kernels
 
 
