@@ -27,6 +27,7 @@ from . import adapter, rows
 
 
 class InductorCase(Case):
+    is_kernel = True
     op: rows.InductorOp
 
     def __init__(self, op: rows.InductorOp, problem: Problem, device: torch.device) -> None:

@@ -9,7 +9,6 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Self
 
-from ...core.kernel_names import is_kernel
 from ...core.records import Candidate, Target
 from ...runtime.triton_adapter import Binary
 from ..measure.case import Case
@@ -35,7 +34,7 @@ class Compiler:
 
     def compile(self, case: Case, candidate: Candidate, target: Target, place: int) -> Outcome | None:
         try:  # a kernel's launch gives its caller the compiler's stages to read, so those are kept
-            case.binaries(candidate, target)[place].prepare(binary_only=not is_kernel(case.problem.op))
+            case.binaries(candidate, target)[place].prepare(binary_only=not case.is_kernel)
         except Exception as error:
             return failed("compile", error)
         return None
@@ -76,7 +75,7 @@ class CompilePool:
     def first_compiled(self, case: Case, wanted: Iterable[Candidate]) -> Candidate | None:
         """Or None after a short wait. Meanwhile the cores compile for those that are wanted more."""
         started, busy = self._waits[case], set[Pending]()
-        if is_kernel(case.problem.op) and len(self._unfinished) >= self._cores:
+        if case.is_kernel and len(self._unfinished) >= self._cores:
             # Its binaries serve no other case, so a guess would only hold up the cases after it.
             listed = [*wanted]
             wanted = [c for c in listed if c in started] or listed[:1]

@@ -10,7 +10,6 @@ from math import inf
 from typing import NamedTuple
 
 from ...core.checks import Check
-from ...core.kernel_names import is_kernel
 from ...core.records import REJECTED, Batch, Candidate, Measurement, Run, Stage, Target
 from ...lookup.ranking import time_of
 from ...lookup.rejections import listed
@@ -74,7 +73,7 @@ class TaskRun:
         self._check: Check | None = None
 
     def screens(self) -> Iterator[Batch]:
-        if is_kernel(self._task.case.problem.op):
+        if self._task.case.is_kernel:
             yield from self._of_a_kernel()
         else:
             yield from (self._batch([self._row(c, "screen", outcome)]) for c, outcome in self._screens())

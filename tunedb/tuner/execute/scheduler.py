@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from queue import Empty
 
-from ...core.kernel_names import is_kernel
 from ...core.records import Run, Target
 from ...core.signals import STOPS, handling
 from ..search.budget import Budget
@@ -59,10 +58,11 @@ def schedule(
     opened: set[object] = set()
 
     def expect(task: Task, target: Target) -> None:
+        problem = task.case.problem
         if not budget:
             gpus.expect(task.case, task.missing, target)
         # An op's problems with the same traits share binaries, and each learns from the one before.
-        elif is_kernel((problem := task.case.problem).op) or (problem.op, problem.traits, target) not in opened:
+        elif task.case.is_kernel or (problem.op, problem.traits, target) not in opened:
             opened.add((problem.op, problem.traits, target))
             gpus.expect(task.case, opening(task, budget.priors.neighbours(problem, target)), target)
 

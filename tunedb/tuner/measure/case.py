@@ -78,6 +78,7 @@ class Case(ABC):
     function: Callable[..., object]  # whose checkout's revision is recorded
     work: int  # in about the steps of a matrix product, for estimates
     modules: Sequence[str] = ()  # that a process must import first
+    is_kernel = False  # whether it is a program's own work, with binaries of its own, and not a declared op's
     by_agreement = False  # whether its configs are compared with each other, for want of a reference
     overrule: Overrule | None = None
 

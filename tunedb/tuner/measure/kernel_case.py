@@ -28,6 +28,8 @@ from .outcome import Outcome
 class KernelCase(Case):
     """`call` may have stand-ins for its tensors. The hooks that run while it is compiled may write to them."""
 
+    is_kernel = True
+
     def __init__(self, call: KernelCall, size: int) -> None:
         self.call, self.problem, self.op, self.function = call, call.problem, call.op, call.identity.function
         self.overrule, self._size = call.checking.overrule, size
