@@ -204,7 +204,7 @@ def draws_as_eager() -> bool:
 
 
 def convolves_in_tf32() -> bool:
-    return bool(torch.backends.cudnn.conv.fp32_precision == "tf32")
+    return bool(torch.backends.cudnn.conv.fp32_precision == "tf32")  # type: ignore[attr-defined]
 
 
 def mutates(target: Any) -> bool:

@@ -126,7 +126,7 @@ def _multiplies_in_tf32(operand: Tensor) -> bool:
 def of_matrices(a: Tensor, b: Tensor) -> tuple[dict[str, tuple[int, Buckets]], dict[str, Value]]:
     (*batch, m, k), n = a.shape, b.shape[-1]
     sizes: dict[str, tuple[int, Buckets]] = {"M": (m, HALF_OCTAVES), "N": (n, "exact"), "K": (k, "exact")}
-    traits = _dtypes(a, b) | {"layout": layout_of(a, b), "tf32": _multiplies_in_tf32(a)}
+    traits: dict[str, Value] = _dtypes(a, b) | {"layout": layout_of(a, b), "tf32": _multiplies_in_tf32(a)}
     return ({"batch": (batch[0], HALF_OCTAVES)} if batch else {}) | sizes, traits
 
 
