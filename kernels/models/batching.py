@@ -19,7 +19,6 @@ from transformers.generation.continuous_batching import ContinuousBatchingManage
 
 from ..attention.varlen_attention import varlen_attention
 from . import dry_run, interface
-from .generation.capture import Pool, Uncapturable
 from .modules import Overlay
 from .proof import Unproven, mentions
 
@@ -50,30 +49,23 @@ def manager(model: Any, start: Callable[..., Any], *args: Any, **named: Any) -> 
         started = start(model, *args, **named)
         started.__class__ = _Manager
         _join_session(model, started)
-        _keep_graphs_if_possible(model, started)
+        # For this attention a manager would capture graphs unasked, which disturbs other threads. For SDPA it does not.
+        if started.batch_processor is None and not _asks_for_graphs(model, *args, **named):
+            limits = started.continuous_batching_config
+            limits.use_cuda_graph, limits.use_async_batching = (False, False), False
     finally:
         _leave_session(model, start_up)
     return started
 
 
-def _keep_graphs_if_possible(model: Any, started: Any) -> None:
-    """A manager turns CUDA graphs on for this attention, as it does not for SDPA. Not every model can have them."""
-    limits = started.continuous_batching_config
-    is_undecided = started.batch_processor is None and any(limits.cuda_graph_booleans)
-    if not (is_undecided and model.config._attn_implementation == NAME and model.device.type == "cuda"):
-        return
-    ids = torch.ones(1, 2, dtype=torch.long, device=model.device)
-
-    @torch.no_grad()
-    def step() -> Any:
-        return model(input_ids=ids, position_ids=ids, use_cache=False, **{interface.BATCHED: None}).logits
-
-    step()
-    try:
-        Pool(model.device).capture(step)
-    except Uncapturable as reason:
-        log.info("continuous batching runs without CUDA graphs: %s", reason)
-        limits.use_cuda_graph, limits.use_async_batching = (False, False), False
+def _asks_for_graphs(model: Any, generation: Any = None, limits: Any = None, *_: Any, **named: Any) -> bool:
+    """From the arguments of `init_continuous_batching`."""
+    generation = generation or named.get("generation_config") or model.generation_config
+    limits = (
+        limits or named.get("continuous_batching_config") or getattr(generation, "continuous_batching_config", None)
+    )
+    options = "use_cuda_graph", "q_padding_interval_size", "kv_padding_interval_size"
+    return any(getattr(limits, option, None) for option in options)
 
 
 class _StartUp:
@@ -213,8 +205,6 @@ def attend(
 ) -> tuple[Tensor, None]:
     if interface.BATCHED not in named:
         return interface.attend(module, query, key, value, attention_mask, *more, **named)
-    if named[interface.BATCHED] is None:  # the trial of a capture, which has no cache
-        return torch.zeros_like(query).transpose(1, 2).contiguous(), None
     return _attend_batch(module, query, key, value, attention_mask.shape[3], *more, **named), None
 
 

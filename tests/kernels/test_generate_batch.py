@@ -64,12 +64,14 @@ def test_it_gives_the_stock_tokens_by_varlen_attention_only_where_that_takes_the
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("rope", "has_graphs"), [("default", True), ("dynamic", False)])
-def test_a_batch_has_cuda_graphs_unless_its_step_waits_for_the_gpu(rope, has_graphs):
+@pytest.mark.parametrize(("rope", "asked"), [("default", True), ("default", None), ("dynamic", None)])
+def test_a_batch_captures_cuda_graphs_only_if_asked(rope, asked, monkeypatch):
     factor = {"factor": 2.0} if rope == "dynamic" else {}
     stock, ours = pair("mistral", "cuda", rope_parameters={"rope_type": rope, "rope_theta": 1e4, **factor})
-    assert batch_tokens(ours, TEXTS, persistent_manager=True) == batch_tokens(stock, TEXTS)
-    assert any(new_manager(ours).continuous_batching_config.cuda_graph_booleans) == has_graphs
+    expected = batch_tokens(stock, TEXTS)
+    monkeypatch.setitem(BATCH_LIMITS, "use_cuda_graph", asked)
+    assert batch_tokens(ours, TEXTS, persistent_manager=True) == expected
+    assert any(new_manager(ours).continuous_batching_config.cuda_graph_booleans) == bool(asked)
     assert torch.rand(2, device="cuda").isfinite().all()
 
 
