@@ -340,13 +340,16 @@ def legal(rows: int, problem: Problem, config: Config, target: Target) -> bool:
     if splits and sensible and not 0.9 * sms < programs * splits <= sms:  # one for each SM does better than it says
         waves = Waves(_wave(problem, config, target, rows), programs, blocks)
         sensible = waves.steps(splits) + MERGE * (splits > 1) <= SLACK * (waves.steps(waves.best(MAX_SPLITS)) + MERGE)
-    most_held = 128 if rows == GROUP_ROWS else 64
-    fits = staged_bytes(problem, config, rows) <= (target.shared_memory or 2**20) and held <= most_held
+    fits = staged_bytes(problem, config, rows) <= (target.shared_memory or 2**20) and held <= {
+        1: 32,
+        GROUP_ROWS: 128,
+    }.get(rows, 64)
     if problem["layout"] == "strided":  # narrow loads go through registers, which a larger block would spill
         fits = fits and config["BLOCK_S"] * padded(problem["D"]) <= 4096
     if problem["page"] and config["BLOCK_S"] == 128:  # one program alone on an SM would wait for the table
         fits = fits and 2 * staged_bytes(problem, config, rows) <= (target.shared_memory or 2**20)
-    return sensible and fits and (config["BLOCK_S"] < 128 or programs * blocks >= sms)
+    useful = rows > 1 or problem["Hq"] <= 4 * problem["Hkv"]
+    return sensible and fits and useful and (config["BLOCK_S"] < 128 or programs * blocks >= sms)
 
 
 class Waves(NamedTuple):
