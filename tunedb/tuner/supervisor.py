@@ -31,6 +31,10 @@ class Program(NamedTuple):
     command: Sequence[str]
     patches: Sequence[str]  # keys of PATCHABLE
 
+    @property
+    def name(self) -> str:
+        return self.command[0]
+
 
 def tune_program(program: Program, options: Options) -> JobReport:
     started, since = time.monotonic(), now() if options.retune else None
@@ -42,9 +46,7 @@ def tune_program(program: Program, options: Options) -> JobReport:
         )
         status = _run_to_the_end(program, job, options.progress, {})
         if job.traced.exists() and (status == 0 or (status and job.traced.read_text())):  # which says what stopped it
-            log.warning(
-                "running %s again without torch.compile, to tune the kernels that it traced", program.command[0]
-            )
+            log.warning("running %s again without torch.compile, to tune the kernels that it traced", program.name)
             status = _run_to_the_end(program, job, options.progress, {"TORCHDYNAMO_DISABLE": "1"})
         reached, calls = Journal(job).reached(), call_counts.collected(folder)
 
@@ -60,7 +62,7 @@ def tune_program(program: Program, options: Options) -> JobReport:
     if not report.problems:
         unused = [name for name in PATCHABLE if name not in program.patches]
         hint = "".join(f". For {PATCHABLE[name]}, add --patch-{name}" for name in unused)
-        ended = f"{program.command[0]} ended with status {status or 0} and called nothing to tune"
+        ended = f"{program.name} ended with status {status or 0} and called nothing to tune"
         raise TunedbError(ended if status else ended + hint)  # a program that failed needs mending, not a flag
     if complaint := unmatched(options.overrules, {result.op for result in report.results}):
         log.warning("%s", complaint)
@@ -89,7 +91,7 @@ def _run_to_the_end(program: Program, job: settings.ProgramJob, progress: Progre
         for (problem, target, candidate), row in deaths.items():
             if (problem, target, candidate) not in known:
                 log.warning("%s: %s failed (%s): %s", problem, candidate, row.failure, row.reason)
-        log.warning("starting %s again, to carry on past that", program.command[0])
+        log.warning("starting %s again, to carry on past that", program.name)
         known |= deaths.keys()
 
 

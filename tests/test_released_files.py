@@ -1,0 +1,58 @@
+"""What users stored with a release. Exports, replay folders and saved models are tested beside their code."""
+
+import lzma
+from dataclasses import replace
+
+import pytest
+from helpers import GEMM, H100, TESTS, shape, store, tiled
+
+from tunedb import Database
+from tunedb.core import registry
+from tunedb.core.records import BackendSpec, Candidate
+from tunedb.core.shapes import problem_of
+from tunedb.lookup import overrides
+from tunedb.sharing.exporting import export
+from tunedb.sharing.importing import merge
+from tunedb.store.writer import Writer
+from tunedb.workloads import workload
+
+
+@pytest.mark.sqlite
+@pytest.mark.parametrize("is_written_to", [False, True])
+def test_a_database_of_format_1_opens_whole(db, tmp_path, is_written_to):
+    """The file holds the rows of `format-1.jsonl`."""
+    old = tmp_path / "old.db"
+    old.write_bytes(lzma.decompress((TESTS / "format-1.db.xz").read_bytes()))
+    if is_written_to:
+        with Writer(old):
+            pass
+    choice = Database(old).lookup("gemm", shape(16), "H100")
+    assert (choice.backend, choice.config, choice.time_us) == ("tiled", tiled(16).config, 2)
+    merge(db, [TESTS / "format-1.jsonl"])
+    expected = export(tmp_path / "new.jsonl", db=db).path.read_text()
+    assert export(tmp_path / "old.jsonl", db=old).path.read_text() == expected
+
+
+def test_a_workload_of_format_1_opens_whole():
+    entries = [workload.entry_of(line, lambda _: GEMM) for line in workload.read(TESTS / "workload-1.jsonl")]
+    counts = {problem: entry.count for entry in entries for problem in entry.every_problem()}
+    ranged = {problem_of(GEMM, shape(m, n, dtype="float16", bias=True)): 32 for m in (1, 2) for n in (64, 128)}
+    assert counts == {problem_of(GEMM, shape(16)): 3, **ranged, problem_of(GEMM, shape(1, 256)): 1}
+
+
+@pytest.mark.parametrize("override", [None, overrides.pin, overrides.ban])
+def test_rows_pins_and_bans_of_a_back_end_that_is_gone_are_passed_over(db, monkeypatch, override):
+    op, sizes = registry.load("decode_attention"), "B=1,Hq=32,Hkv=8,S=1024,D=128,dtype=bfloat16"
+    gone = Candidate.of("triton_vector", {"BLOCK_S": 32, "SPLITS": 0, "num_warps": 8, "num_stages": 1})
+    kept = op.candidates(problem_of(op.spec, sizes), H100)[1]
+    released = replace(op.spec, backends={**op.spec.backends, gone.backend: BackendSpec()})
+    store(db, sizes, {gone: 1.0, kept: 2.0}, spec=released, sources={kept.backend: op.source(kept.backend)})
+    if override:
+        with monkeypatch.context() as patch:
+            patch.delitem(registry.declared, op.name)
+            override(op.name, sizes, gone.backend, gpu="H100", db=db)
+    for spec in (released, op.spec):  # the second, once today's code has tuned into the file
+        with Writer(db) as writer:
+            writer.declare(spec)
+        choice = Database(db).lookup(op.name, sizes, "H100")
+        assert (choice.backend, choice.config, choice.match) == (kept.backend, kept.config, "exact")
