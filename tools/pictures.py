@@ -47,7 +47,9 @@ def chart() -> Any:
 
 def photograph(page: Path, picture: Path, width: int, height: int) -> None:
     flags = ["--headless", "--disable-gpu", "--no-first-run", "--hide-scrollbars", "--virtual-time-budget=5000"]
-    flags += [*_OFFLINE, *["--no-sandbox"] * (os.geteuid() == 0), f"--user-data-dir={page.parent}/profile"]
+    flags += [*_OFFLINE, f"--user-data-dir={page.parent}/profile"]
+    if os.geteuid() == 0:
+        flags.append("--no-sandbox")
     sizes = f"--window-size={width},{height}", f"--screenshot={picture}"
     subprocess.run(["chromium", *flags, *sizes, page.as_uri()], check=True, capture_output=True)
 

@@ -113,8 +113,9 @@ def decode(folder: Path) -> None:
         times = race(ways | fixed | {"ours": (torch.ops.tunedb.decode_attention, sets)})
         for name in fixed:
             counts[name].append(times[name] / times["ours"])
-        for name in KERNELS if shape in SINGLE else ():
-            gains[name].append(times[name] / times["ours"])
+        if shape in SINGLE:
+            for name in KERNELS:
+                gains[name].append(times[name] / times["ours"])
         described = ",".join(str(shape[name]) for name in ("B", "Hq", "Hkv", "S", "page"))
         ratios = [f"{times[name] / times['ours']:.2f}x" for name in KERNELS]
         rows.append([described, f"{times['ours']:.1f}", *ratios, f"{2 * sets[0][1].nbytes / times['ours'] / PEAK:.1%}"])

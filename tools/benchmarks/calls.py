@@ -58,7 +58,9 @@ def _by_plan() -> None:
     plain = {tuning.problem for tuning in shipped.tunings("linear") if tuning.origin.traits == (("dtype", "bfloat16"),)}
     for shape in (problem.shape for problem in sorted(plain, key=lambda problem: (problem.work, problem.sizes))):
         choice = shipped.lookup("linear", shape)
-        if (kind := choice.backend + ", two launches" * (choice.config.get("SPLIT_K", 1) > 1)) not in rows:
+        is_split = choice.config.get("SPLIT_K", 1) > 1
+        kind = f"{choice.backend}, two launches" if is_split else choice.backend
+        if kind not in rows:
             [(x, w, *_)] = arguments("linear", shape, most=1)
             with torch.device("cuda"):
                 with_default = _against_stock(x, w)

@@ -43,8 +43,11 @@ SIDES = "stock", "empty", "tuned"  # the second leaves the database for the thir
 
 def libraries(folder: Path) -> None:
     """Device time in each installed library's Triton kernels. LIBRARIES=fla,gemlite chooses among them."""
-    installed = [*filter(find_spec, LIBRARIES), *["tutorials"] * ("TRITON_TUTORIALS" in os.environ)]
-    if not (chosen := os.environ["LIBRARIES"].split(",") if "LIBRARIES" in os.environ else installed):
+    installed = [*filter(find_spec, LIBRARIES)]
+    if "TRITON_TUTORIALS" in os.environ:
+        installed.append("tutorials")
+    chosen = os.environ["LIBRARIES"].split(",") if "LIBRARIES" in os.environ else installed
+    if not chosen:
         raise ModuleNotFoundError(f"none of {', '.join(LIBRARIES)} is installed")
     with ThreadPoolExecutor(len(chosen)) as threads:
         speeds, checks = zip(*threads.map(partial(_rows, folder), chosen), strict=True)

@@ -44,7 +44,8 @@ def perplexity(folder: Path) -> None:
     base, expected = _read(stock, windows)
     rows = [["stock", f"{base:.3f}", "", ""]]
     for scheme in SCHEMES:
-        accelerate(model := copy.deepcopy(stock), scheme)
+        model = copy.deepcopy(stock)
+        accelerate(model, scheme)
         value, guesses = _read(model, windows)
         same = (guesses == expected).float().mean()
         rows.append([scheme or "accelerated", f"{value:.3f}", f"{value / base:.3f}x", f"{same:.1%}"])

@@ -92,7 +92,8 @@ class Source:
             yield text
 
     def _error(self, message: str) -> UsageError:
-        return UsageError(f"{self.path}{', ' * bool(self.place)}{self.place}: {message}")
+        where = f"{self.path}, {self.place}" if self.place else self.path
+        return UsageError(f"{where}: {message}")
 
 
 class _Limited(io.RawIOBase):

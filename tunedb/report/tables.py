@@ -166,7 +166,7 @@ def print_explanation(found: Mapping[str, Any]) -> None:
             + ", ".join(f"{count} {kind}" for kind, count in Counter(f["failure"] for f in failures).items())
         )
         for failure in failures[:5]:
-            took = f" ({micros(failure['time_us'])} µs)" * bool(failure["time_us"])
+            took = f" ({micros(failure['time_us'])} µs)" if failure["time_us"] else ""
             say(f"  {candidate(failure['backend'], failure['config'])}{took}: {failure['reason']}")
 
 

@@ -124,7 +124,9 @@ def _judge(
     task: Task, tuning: Tuning, stored: Measurement, rows: dict[Candidate, Measurement], threshold: float
 ) -> Verified:
     winner, problem, here = stored.candidate, tuning.problem, task.target
-    stale = staleness.stale(tuning.target, here) + ["source"] * (not task.case.op.is_current(stored))
+    stale = staleness.stale(tuning.target, here)
+    if not task.case.op.is_current(stored):
+        stale = [*stale, "source"]
     found = Verified(problem.op, here.gpu, problem.shape, winner.backend, winner.config, stale, stored.time_us, "ok")
     if not task.missing:
         return replace(found, status="illegal", reason="the op does not accept this config here, and never launches it")

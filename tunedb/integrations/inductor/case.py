@@ -68,7 +68,8 @@ class InductorCase(Case):
     def compiled(self, candidate: Candidate) -> Bound | Exception:
         self.specialise(self.target, [candidate])
         try:
-            return started if isinstance(started := self._started[candidate], Exception) else started()
+            started = self._started[candidate]
+            return started if isinstance(started, Exception) else started()
         except Exception as error:
             self._started[candidate] = error
             return error

@@ -1,7 +1,7 @@
 """Tuning a fusion. Each candidate is its part of the graph, compiled alone, so whatever it fuses or cannot is timed."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -68,8 +68,12 @@ class FusionCase(InductorCase):
         """All that max-autotune would benchmark, less the library's kernel that the default mode calls too."""
         offered: list[adapter.Offered] = []
 
+        def pick_the_first(ways: Iterable[adapter.Offered]) -> int:
+            offered.extend(ways)
+            return 0
+
         def note(copies: Mapping[Node, Node]) -> None:
-            adapter.pick_for(copies[self._fusion.anchors[0]], lambda ways: offered.extend(ways) or 0)  # type: ignore[func-returns-value]
+            adapter.pick_for(copies[self._fusion.anchors[0]], pick_the_first)
 
         if self._fusion.anchors:
             self._lowered(note)

@@ -107,7 +107,8 @@ class CompilePool:
     def _start(self, case: Case, candidate: Candidate, place: int) -> Pending:
         if self._forks is None:
             return Future()
-        self._unfinished.add(job := self._threads.submit(self._compile, self._forks, case, candidate, place))
+        job = self._threads.submit(self._compile, self._forks, case, candidate, place)
+        self._unfinished.add(job)
         job.add_done_callback(self._unfinished.discard)
         return job
 

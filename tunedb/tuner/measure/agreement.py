@@ -66,8 +66,11 @@ class _Count:
             self._unsteady.update(unsteady)
             return
         kinds = {camp: {f.kind for f in found.values() if not f.agrees} for camp, found in others.items()}
-        self.sizes[home := next((camp for camp in others if not kinds[camp]), voter)] += 1
-        for camp in others if home == voter else ():
+        home = next((camp for camp in others if not kinds[camp]), voter)
+        self.sizes[home] += 1
+        if home != voter:
+            return
+        for camp in others:
             if kinds[camp] in ({"shorter"}, {"longer"}):
                 self._short.add(voter if "shorter" in kinds[camp] else camp)
             elif "unsteady" in kinds[camp]:
