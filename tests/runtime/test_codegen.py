@@ -10,7 +10,7 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tunedb.core import hardware
-from tunedb.runtime import codegen, torch_adapter
+from tunedb.runtime import codegen, devices, dispatcher
 from tunedb.runtime.hot_path import HotPath, Parameter
 from tunedb.runtime.plan import trace
 from tunedb.runtime.triton_adapter import Binary, Loaded
@@ -37,10 +37,10 @@ def gpu(monkeypatch):
     def load(binary, index):
         return Loaded(lambda *args: gpu.launches.append((gpu.current, *args)), ("function", index), 0, None, False)
 
-    empty = torch_adapter.allocator(torch.device("cpu"))
-    monkeypatch.setattr(torch_adapter, "allocator", lambda device: empty)
-    monkeypatch.setattr(torch_adapter, "current_gpu", lambda: lambda: gpu.current)
-    monkeypatch.setattr(torch_adapter, "raw_stream", lambda: lambda index: 100 + index)
+    empty = dispatcher.allocator(torch.device("cpu"))
+    monkeypatch.setattr(dispatcher, "allocator", lambda device: empty)
+    monkeypatch.setattr(devices, "current_gpu", lambda: lambda: gpu.current)
+    monkeypatch.setattr(devices, "raw_stream", lambda: lambda index: 100 + index)
     monkeypatch.setattr(torch.accelerator, "device_index", device_index)
     monkeypatch.setattr(Binary, "load", load)
     return gpu

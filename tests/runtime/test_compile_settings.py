@@ -12,7 +12,7 @@ from triton.backends.nvidia.compiler import get_ptxas
 import tunedb
 from tunedb.core import hardware, registry
 from tunedb.core.shapes import problem_of
-from tunedb.runtime import devices, torch_adapter, triton_adapter
+from tunedb.runtime import devices, triton_adapter
 from tunedb.runtime.plan import META
 
 pytestmark = pytest.mark.triton
@@ -115,8 +115,8 @@ def launches(monkeypatch):
     monkeypatch.setattr(triton_adapter.Binary, "load", load)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "init", lambda: None)
-    monkeypatch.setattr(torch_adapter, "current_gpu", lambda: lambda: 0)
-    monkeypatch.setattr(torch_adapter, "raw_stream", lambda: lambda index: 0)
+    monkeypatch.setattr(devices, "current_gpu", lambda: lambda: 0)
+    monkeypatch.setattr(devices, "raw_stream", lambda: lambda index: 0)
     monkeypatch.setattr(devices, "target_of", lambda device: hardware.find("H100", []))
     return seen
 

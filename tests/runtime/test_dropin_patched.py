@@ -9,7 +9,7 @@ from plain_kernels import DEVICE, accumulate, blocks, configs, optional, scale, 
 
 import tunedb
 from tunedb.core.records import now
-from tunedb.runtime import serving, torch_adapter
+from tunedb.runtime import dynamo, serving
 from tunedb.runtime.dropin import kernel as dropin
 from tunedb.runtime.dropin.tensors import regions
 from tunedb.tuner import on_demand
@@ -149,5 +149,5 @@ def test_torch_compile_is_not_shown_a_config_that_was_rejected(tuning, monkeypat
     kernel = tunedb.autotune(listing := faulty("half", "", ""), ["n"])(scale)
     kernel[blocks(50)](*vectors(50), 50)
     assert kernel.configs == listing
-    monkeypatch.setattr(torch_adapter, "is_compiling", lambda: True)
+    monkeypatch.setattr(dynamo, "is_compiling", lambda: True)
     assert kernel.configs == listing[1:]

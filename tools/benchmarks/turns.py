@@ -8,7 +8,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from tunedb.core.files import exclusively
-from tunedb.runtime.torch_adapter import spin
+from tunedb.runtime.devices import spin
 
 INDUCTORS = "torch._inductor.runtime.benchmarking:benchmarker"
 CYCLES_PER_LAUNCH = 250_000

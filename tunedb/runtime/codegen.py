@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import torch_adapter, triton_adapter
+from . import devices, dispatcher, triton_adapter
 from .plan import Allocate, Invoke, Trace
 from .triton_adapter import DESCRIPTORS, Pointer
 
@@ -69,19 +69,19 @@ def generate(plan: Trace, device: torch.device, empty: Callable[..., torch.Tenso
         if value is (whole := plan.slots[value.slot]):
             return f"t{value.slot}"
         layout = tuple(value.tensor.shape), value.tensor.stride(), value.tensor.storage_offset()
-        view = f"{named(torch_adapter.restrider())}(t{value.slot}, {named(*layout)})"
+        view = f"{named(dispatcher.restrider())}(t{value.slot}, {named(*layout)})"
         return f"{view}.view({named(value.dtype)})" if whole and whole.dtype != value.dtype else view
 
     if device.type != "cpu" and not all(type(step) is Invoke for step in plan.steps):
         index = named(device.index)
         lines += [
-            f"if {named(torch_adapter.current_gpu())}() != {index}:",
+            f"if {named(devices.current_gpu())}() != {index}:",
             f"    with {named(torch.accelerator.device_index)}({index}): return run({slot_names(plan.arguments)})",
-            f"stream = {named(torch_adapter.raw_stream())}({index})",
+            f"stream = {named(devices.raw_stream())}({index})",
         ]
     for step in plan.steps:
         if isinstance(step, Allocate):
-            lines.append(f"t{step.slot} = {named(empty or torch_adapter.allocator(device))}({named(*step[1:])})")
+            lines.append(f"t{step.slot} = {named(empty or dispatcher.allocator(device))}({named(*step[1:])})")
         elif isinstance(step, Invoke):
             arguments = [*map(tensor, step.args), *(f"{name}={tensor(arg)}" for name, arg in step.keywords.items())]
             lines.append(f"t{step.slot} = {named(step.function)}({', '.join(arguments)})")

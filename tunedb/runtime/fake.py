@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..core.errors import UsageError
-from . import torch_adapter
+from . import dynamo
 from .op import Op
 
 
@@ -20,7 +20,7 @@ class Fake:
 
     def __call__(self, *args: Any) -> Any:
         op = self._op
-        if torch_adapter.is_compiling() or torch.compiler.is_compiling():
+        if dynamo.is_compiling() or torch.compiler.is_compiling():
             self._refuse_undeclared_writes(args)
             for name, arg in zip(op.parameters, args, strict=False):
                 if name in op.mutates and arg is not None:
@@ -49,12 +49,10 @@ class Fake:
 
         def stand_in(arg: Any) -> Any:
             if isinstance(arg, torch.Tensor):
-                return torch.empty([*map(torch_adapter.example, arg.shape)], dtype=arg.dtype, device="meta")
-            return [*map(stand_in, arg)] if isinstance(arg, list | tuple) else torch_adapter.example(arg)
+                return torch.empty([*map(dynamo.example, arg.shape)], dtype=arg.dtype, device="meta")
+            return [*map(stand_in, arg)] if isinstance(arg, list | tuple) else dynamo.example(arg)
 
         stand_ins = [*map(stand_in, args)]
         with suppress(Exception):
             self._op.reference(*stand_ins)
-        return [
-            name for name, arg in zip(self._op.parameters, stand_ins, strict=False) if torch_adapter.was_written(arg)
-        ]
+        return [name for name, arg in zip(self._op.parameters, stand_ins, strict=False) if dynamo.was_written(arg)]

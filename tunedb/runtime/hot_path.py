@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from . import torch_adapter
+from . import dispatcher
 from .codegen import Bound, Code, define, slot_names
 from .plan import ALIGNMENT
 
@@ -55,7 +55,7 @@ class HotPath:
         self,
         parameters: Sequence[Parameter],
         slow: Callable[..., Any],
-        interceptors: Sequence[Callable[[], object]] = (torch_adapter.dispatch_modes,),
+        interceptors: Sequence[Callable[[], object]] = (dispatcher.dispatch_modes,),
         kind: Callable[..., Hashable] | None = None,
     ) -> None:
         self._slow, self._kind = slow, kind
@@ -73,14 +73,14 @@ class HotPath:
                 [
                     *(_HINTS[p.kind].format(f"a{i}") for i, p in enumerate(parameters)),
                     "grad_mode()",
-                    torch_adapter.FORWARD_LEVEL,
+                    dispatcher.FORWARD_LEVEL,
                 ]
             ),
         )
         scope = {
             "cached": self._chains.get,
             "slow": slow,
-            **torch_adapter.FORWARD_SCOPE,
+            **dispatcher.FORWARD_SCOPE,
             **{f"interceptor{i}": interceptor for i, interceptor in enumerate(interceptors)},
             "grad_mode": torch.is_grad_enabled,
             "defaults": [parameter.default for parameter in parameters],
@@ -91,13 +91,13 @@ class HotPath:
         """Run `plan` at once for later calls that look exactly like this one."""
         if is_reference and self._kind and (kind := self._kind(*args)) and len(self.left_to_the_caller) < MAX_HINTS:
             self.left_to_the_caller.add(kind)
-        if not torch_adapter.SEES_DISPATCHER:
+        if not dispatcher.SEES_DISPATCHER:
             return
         hint = self._hint(*args)
         if len(self._chains) >= MAX_HINTS and hint not in self._chains:
             self.clear()
         tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
-        check = torch_adapter.tensor_guard(tensors)
+        check = dispatcher.tensor_guard(tensors)
         # The guard never passes one tensor that is given twice.
         if check(*tensors) and (length := self._lengths.get(hint, 0)) < MAX_CHAIN:
             # The guard goes into the plan's own function, which saves a Python call.

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..core.errors import TunedbError, UsageError
-from . import serving, torch_adapter
+from . import dispatcher, serving
 from .fake import Fake
 from .hot_path import HotPath, Parameter
 from .op import Op
@@ -42,42 +42,38 @@ def register(
         tensors = _tensors(args)
         checked.add(_kinds(args))
         needs_gradients = _need_gradients(tensors)
-        if not (has_tangents := torch_adapter.may_have_tangents(tensors)):
-            route = torch_adapter.route(tensors)
+        if not (has_tangents := dispatcher.may_have_tangents(tensors)):
+            route = dispatcher.route(tensors)
             if all(route) if needs_gradients else route.ends_at_the_device:  # which saves a trip through the dispatcher
                 return serving.resolve(op, args, autograd_path, recorded if needs_gradients else None)(*args)
         return differentiable(*args, below_autograd) if needs_gradients or has_tangents else below_autograd(*args)
 
+    def below_autograd(*args: Any) -> Any:
+        with dispatcher.below_autograd():
+            return overload(*args)
+
     def direct(accepts: Callable[..., bool] | None, kind: Callable[..., Hashable] | None) -> HotPath:
         def on_call(*args: Any) -> Any:
-            if torch_adapter.has_default_device():
-                return torch_adapter.without_default_device(path.kernel, args)
+            if dispatcher.has_default_device():
+                return dispatcher.without_default_device(path.kernel, args)
             if accepts and not accepts(*args):
                 return None
             if _kinds(args) in checked and _are_ordinary(tensors := _tensors(args)):
                 return serving.resolve(op, args, path, recorded if _need_gradients(tensors) else None)(*args)
             return overload(*args)
 
-        path = HotPath(parameters, on_call, torch_adapter.INTERCEPTORS, kind)
+        path = HotPath(parameters, on_call, dispatcher.INTERCEPTORS, kind)
         return path
 
     device_path, autograd_path = HotPath(parameters, on_device), HotPath(parameters, on_autograd)
 
-    def define(name: str) -> Any:
-        library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
-        defined = getattr(getattr(torch.ops, op.namespace), name).default
-        for key in ("CPU", "CUDA"):
-            library.impl(name, device_path.kernel, key)
-        torch.library.register_fake(defined, Fake(op), lib=library)
-        return defined
-
-    overload = define(op.name)
-    # The public way past an op's autograd kernel is a twin of the op that has none.
-    below_autograd = (
-        partial(_below_autograd, overload) if torch_adapter.below_autograd else define(f"_{op.name}_forward")
-    )
+    library.define(op.name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+    overload = getattr(getattr(torch.ops, op.namespace), op.name).default
+    for key in ("CPU", "CUDA"):
+        library.impl(op.name, device_path.kernel, key)
+    torch.library.register_fake(overload, Fake(op), lib=library)
     function = _function(op, backward, setup_context)
-    differentiable, recorded = (_applying(op, f) for f in (function.apply, torch_adapter.bare_apply(function)))
+    differentiable, recorded = (_applying(op, f) for f in (function.apply, dispatcher.bare_apply(function)))
     library.impl(op.name, autograd_path.kernel, "Autograd")
     for device in ("cpu", "cuda"):
         library.impl(op.name, partial(_on_autocast, op, device, autocast), f"Autocast{device.upper()}")
@@ -94,14 +90,9 @@ def _kinds(args: Sequence[Any]) -> tuple[object, ...]:
 
 def _are_ordinary(tensors: Sequence[torch.Tensor]) -> bool:
     """Whether the dispatcher would do nothing but call autograd's kernel, and that the device's."""
-    if not tensors or any(map(call, torch_adapter.INTERCEPTORS)) or torch_adapter.may_have_tangents(tensors):
+    if not tensors or any(map(call, dispatcher.INTERCEPTORS)) or dispatcher.may_have_tangents(tensors):
         return False
-    return {*map(type, tensors)} <= {torch.Tensor, torch.nn.Parameter} and all(torch_adapter.route(tensors))
-
-
-def _below_autograd(overload: Any, *args: Any) -> Any:
-    with torch_adapter.below_autograd():
-        return overload(*args)
+    return {*map(type, tensors)} <= {torch.Tensor, torch.nn.Parameter} and all(dispatcher.route(tensors))
 
 
 def _need_gradients(tensors: Sequence[torch.Tensor]) -> bool:

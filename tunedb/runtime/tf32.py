@@ -11,11 +11,17 @@ import torch
 
 from ..core.records import Problem
 from .codegen import Bound, Code, slot_names
-from .torch_adapter import uses_tf32
+from .private import private
 
 TRAIT = "tf32"
 
 _undo = ExitStack()
+_fp32_precision = private("torch._C:_get_fp32_precision_getter", lambda *_: torch.backends.cuda.matmul.fp32_precision)
+
+
+def uses_tf32() -> bool:
+    """Whether cuBLAS may multiply float32 in TF32. Reading the public name takes a microsecond."""
+    return bool(_fp32_precision("cuda", "matmul") == "tf32")
 
 
 def matters(problem: Problem) -> bool:

@@ -19,8 +19,8 @@ from triton import CompilationError, JITFunction, OutOfResources, knobs
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from . import spare_cache
+from .devices import with_context
 from .private import private
-from .torch_adapter import with_context
 
 __all__ = ["OutOfResources"]
 

@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 
 from ...core.kernel_names import shape_of
 from ...core.records import Buckets, Value
-from ...runtime import torch_adapter
+from ...runtime import tf32
 from . import adapter, attention_swaps, norm_swaps, product_swaps
 from .graphs import Order, aten, calls, is_arithmetic, named_arguments, shape, stand_in, value
 from .rows import HALF_OCTAVES
@@ -120,7 +120,7 @@ def layout_of(*matrices: Tensor) -> str:
 
 
 def _multiplies_in_tf32(operand: Tensor) -> bool:
-    return operand.dtype == torch.float32 and torch_adapter.uses_tf32()
+    return operand.dtype == torch.float32 and tf32.uses_tf32()
 
 
 def of_matrices(a: Tensor, b: Tensor) -> tuple[dict[str, tuple[int, Buckets]], dict[str, Value]]:

@@ -12,7 +12,7 @@ import torch
 from ...core import settings
 from ...core.kernel_names import BACKEND, shape_of
 from ...core.records import BackendSpec, Candidate, Config, Target
-from ...runtime import torch_adapter
+from ...runtime import devices
 from ...runtime.codegen import Bound
 from . import adapter, rows
 from .case import InductorCase
@@ -183,7 +183,7 @@ class GeneratedCase(InductorCase):
 
         def finish() -> Bound:
             run = kernel().run
-            return lambda *args: run(*args, stream=None if index is None else torch_adapter.raw_stream()(index))
+            return lambda *args: run(*args, stream=None if index is None else devices.raw_stream()(index))
 
         return finish
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from ...runtime import torch_adapter
+from ...runtime import dynamo
 from . import adapter
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -23,12 +23,12 @@ def value(node: Any) -> Any:
 
 
 def shape(node: Node) -> tuple[int, ...]:
-    return tuple(map(torch_adapter.example, value(node).shape))
+    return tuple(map(dynamo.example, value(node).shape))
 
 
 def stand_in(arg: Any) -> Any:
     """A node's value as a meta tensor, with the sizes that it had when it was traced."""
-    return torch_adapter.stand_in(value(arg))
+    return dynamo.stand_in(value(arg))
 
 
 def is_static(nodes: Iterable[Node]) -> bool:
@@ -48,7 +48,7 @@ def is_same_size(a: Iterable[Any], b: Iterable[Any]) -> bool:
 
 def memory_order(tensor: Tensor) -> list[int]:
     """The dimensions of a dense tensor, the outermost first."""
-    strides = [*map(torch_adapter.example, tensor.stride())]
+    strides = [*map(dynamo.example, tensor.stride())]
     return sorted(range(tensor.ndim), key=lambda dim: -strides[dim])
 
 

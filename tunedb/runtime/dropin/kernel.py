@@ -16,7 +16,7 @@ from ...core.checks import Overrule, overrule_for
 from ...core.errors import UsageError
 from ...core.records import Candidate, Target, now
 from ...workloads import call_counts
-from .. import devices, serving, torch_adapter, triton_adapter
+from .. import devices, dynamo, serving, triton_adapter
 from ..vetting import Vetting
 from . import tracing
 from .call import Checking, KernelCall
@@ -61,8 +61,8 @@ class Kernel(Autotuner):  # type: ignore[misc]
 
     @property
     def configs(self) -> Any:
-        torch_adapter.narrow_traced_launches(Kernel)  # a tracer reads this before it comes to the launch
-        if not torch_adapter.is_compiling():
+        dynamo.narrow_traced_launches(Kernel)  # a tracer reads this before it comes to the launch
+        if not dynamo.is_compiling():
             return self._configs
         with serving.lock:
             target = devices.target_at(self._launcher.current_device()())
@@ -80,11 +80,11 @@ class Kernel(Autotuner):  # type: ignore[misc]
             return partial(self.run, grid=grid, warmup=False)
         return partial(self._run, grid, False)
 
-    @torch_adapter.hidden_from_dynamo
+    @dynamo.hidden_from_dynamo
     def run(self, *args: Any, grid: Any, warmup: bool, **keywords: Any) -> Any:
         return self._run(grid, warmup, *args, **keywords)
 
-    @torch_adapter.hidden_from_dynamo
+    @dynamo.hidden_from_dynamo
     def _run(self, grid: Any, warmup: bool, /, *args: Any, **keywords: Any) -> Any:
         key = self._identity.key(*args, **keywords)
         if (chosen := self._chosen.get(key)) and self.cache.get(chosen[3]) is chosen[4][0]:

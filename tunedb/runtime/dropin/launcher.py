@@ -8,7 +8,7 @@ import torch
 from triton.runtime.autotuner import Heuristics
 
 from ...core.errors import UsageError
-from .. import devices, torch_adapter, triton_adapter
+from .. import devices, triton_adapter
 from ..triton_adapter import Binary, Loaded
 
 Keywords = dict[str, Any]
@@ -50,7 +50,7 @@ class Launcher:
         if not torch.cuda.is_available():
             raise UsageError("a Triton kernel needs a GPU; on the CPU, TRITON_INTERPRET=1 runs it slowly for tests")
         torch.cuda.init()
-        return torch_adapter.current_gpu()
+        return devices.current_gpu()
 
     def prepare(self, index: int, config: Any) -> Launch:
         """Launches with this config on the current device, whose number is `index`."""
@@ -65,7 +65,7 @@ class Launcher:
             return through_triton
         arch = devices.target_at(index).arch or ""
         bind = _with_defaults(triton_adapter.binder(kernel, arch), knobs)
-        stream, is_watched = torch_adapter.raw_stream(), triton_adapter.is_watched
+        stream, is_watched = devices.raw_stream(), triton_adapter.is_watched
         loaded: dict[object, Loaded] = {}
 
         def directly(args: Sequence[Any], keywords: Keywords, grid: Any, warmup: bool) -> Any:

@@ -14,7 +14,7 @@ from torch import Tensor
 from ...core import callbacks, settings
 from ...core.errors import TunedbError
 from ...core.records import Candidate
-from .. import devices, serving, torch_adapter, triton_adapter
+from .. import devices, dynamo, serving, triton_adapter
 from ..vetting import Question, Verdict
 from .call import KernelCall
 from .tensors import map_tensors, tensors_of
@@ -99,14 +99,14 @@ class TracedLaunch:
 
     def _stand_in(self, value: Any) -> Any:
         try:
-            return torch_adapter.stand_in(torch_adapter.unwrapped(value))
+            return dynamo.stand_in(dynamo.unwrapped(value))
         except _UNREADABLE:
             self._is_whole = False
             return None
 
     def _tie_graph_to_key(self, call: KernelCall) -> None:
         """A check holds for one key, so another must be traced anew. A key that depends on data raises."""
-        for value in map(torch_adapter.unwrapped, call.identity.key_values(self.args, self.keywords)):
+        for value in map(dynamo.unwrapped, call.identity.key_values(self.args, self.keywords)):
             if isinstance(value, torch.SymInt):
                 int(value)
 
@@ -120,7 +120,7 @@ class TracedLaunch:
         except RuntimeError:
             return Verdict(doubt="torch.compile traces it, and its key depends on data")
         device = devices.device_at(self.index)
-        with torch_adapter.no_modes():
+        with dynamo.no_modes():
             made_up = partial(_made_up, torch.Generator(device).manual_seed(0))
             args, keywords = call.split([map_tensors(*item, made_up) for item in call.arguments.items()])
             configs = {candidate: call.configs[candidate] for candidate in places}

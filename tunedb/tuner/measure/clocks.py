@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...runtime import torch_adapter
+from ...runtime import devices
 from ...runtime.codegen import Bound
 
 Sampler = Callable[[int], list[float]]  # so many samples of the time of one launch, in microseconds
@@ -106,7 +106,7 @@ class StreamClock(Clock):
         expected_us = launches * seen_us
 
         def spin(*_: Any) -> None:
-            torch_adapter.spin(int(expected_us * CYCLES_PER_US))
+            devices.spin(int(expected_us * CYCLES_PER_US))
 
         shortest_us, allowed_us = inf, expected_us
         for _ in range(BURSTS):
@@ -217,7 +217,7 @@ class QueueClock(StreamClock):
             while True:
                 self._restore(launches)
                 self._filler.sum()
-                torch_adapter.spin(hold_us * CYCLES_PER_US)
+                devices.spin(hold_us * CYCLES_PER_US)
                 start.record()
                 for arguments in self._sets[:launches]:
                     run(*arguments)
