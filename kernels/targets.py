@@ -7,6 +7,8 @@ import triton
 
 from tunedb import Target
 
+from .makers import amd, intel
+
 
 def is_sm80(target: Target) -> bool:
     return _sm(target.arch) >= 80
@@ -23,8 +25,12 @@ def has_tma(target: Target) -> bool:
 
 
 def has_matrix_unit(target: Target) -> bool:
-    """One that Triton's products use. It leaves out those of the V100 and the T4, and older Radeons have none."""
-    return is_sm80(target) or (target.arch or "").startswith(("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12"))
+    """One that Triton's products use. It leaves out those of the V100 and the T4."""
+    if target.maker == "amd":
+        return amd.has_matrix_unit(target.arch or "")
+    if target.maker == "intel":
+        return intel.has_matrix_unit(target.arch or "")
+    return is_sm80(target)
 
 
 def has_little_shared_memory(target: Target) -> bool:

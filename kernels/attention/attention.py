@@ -13,6 +13,7 @@ from tunedb import Config, Plan, Problem, Target, UsageError
 
 from .. import adapter, stock
 from ..checking import random, tolerance
+from ..makers import tuned_over
 from ..targets import has_matrix_unit, is_sm80
 from ..tensors import DTYPES, HALVES
 from . import blind_rows, flash
@@ -309,7 +310,7 @@ _STEPS = {"L": "BLOCK_M", "S": "BLOCK_N"}
 for _name, _module in (("triton", flash), ("gluon", adapter.experimental(".hopper", __package__))):
     if _module:
         _register = op.backend(
-            _name, configs=_module.CONFIGS, constraint=_module.legal, default=_module is flash, steps=_STEPS
+            _name, **tuned_over(_module.CONFIGS), constraint=_module.legal, default=_module is flash, steps=_STEPS
         )
         _register(partial(_ours, _module.launch))
 

@@ -12,6 +12,7 @@ from tunedb import Config, Plan, Problem, Target, UsageError
 
 from .. import stock
 from ..checking import random, tolerance
+from ..makers import tuned_over
 from ..tensors import DTYPES, HALVES, cdiv
 from . import split_kv, varlen_attention
 from .call import (
@@ -224,7 +225,7 @@ for _name, _rows, _configs in (
     ("triton", split_kv.GROUP_ROWS, split_kv.CONFIGS),
     ("triton_vector", 1, split_kv.space((32, 8, 1), (16, 4, 1))),
 ):
-    _register = op.backend(_name, configs=_configs, constraint=partial(split_kv.legal, _rows), default=_rows > 1)
+    _register = op.backend(_name, **tuned_over(_configs), constraint=partial(split_kv.legal, _rows), default=_rows > 1)
     _register(partial(_build, _rows))
 
 

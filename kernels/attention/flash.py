@@ -8,6 +8,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from tunedb import Config, Plan, Problem, Target
 
+from ..makers import intel
 from ..primitives import LOWEST, locate, settled
 from ..targets import has_little_shared_memory, is_sm90, overlapped
 from ..tensors import MAX_SIZE, cdiv
@@ -168,11 +169,12 @@ def is_causal(problem: Problem) -> bool:
     return problem["mask"] in ("causal", "lower_right")
 
 
-def suits(problem: Problem, config: Config) -> bool:
+def suits(problem: Problem, config: Config, target: Target) -> bool:
     """Whether the sizes can be indexed, and the grid's order can matter: only a causal mask makes tiles unequal."""
     tiles = problem["B"] * problem["Hq"] * cdiv(problem["L"], 16)
     indexable = problem.work > 0 and max(tiles, problem["L"] + problem["S"]) <= MAX_SIZE
-    return indexable and (is_causal(problem) or config["BAND"] == 1)
+    bands = intel.FLASH_BANDS if target.maker == "intel" else (1,)
+    return indexable and (is_causal(problem) or config["BAND"] in bands)
 
 
 def legal(problem: Problem, config: Config, target: Target) -> bool:
@@ -182,7 +184,7 @@ def legal(problem: Problem, config: Config, target: Target) -> bool:
     sums = m * (d + n) // (32 * config["num_warps"])
     fits = sums <= (192 if width == 2 else 48) and staged <= (target.shared_memory or staged)
     needs_few_rows = width == 4 or problem["L"] <= 64 or d > 128 or has_little_shared_memory(target)
-    return fits and suits(problem, config) and (m > 32 or needs_few_rows)
+    return fits and suits(problem, config, target) and (m > 32 or needs_few_rows)
 
 
 def launch(plan: Plan, config: Config, call: Attention, out: Tensor) -> None:

@@ -479,7 +479,7 @@ def fits(problem: Problem, config: Config, target: Target) -> bool:
 
 def legal(problem: Problem, config: Config, target: Target) -> bool:
     is_plain = problem["mask"] not in TENSOR_MASKS and (is_causal(problem) or not config["PAIRED"])
-    return fits(problem, config, target) and suits(problem, config) and is_plain
+    return fits(problem, config, target) and suits(problem, config, target) and is_plain
 
 
 def _describe(plan: Plan, tensor: Tensor, block: tuple[int, int], packed: bool) -> Any:

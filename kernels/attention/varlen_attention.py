@@ -13,6 +13,7 @@ from tunedb import Config, Plan, Problem, Target, UsageError
 from .. import stock
 from ..adapter import experimental
 from ..checking import random, tolerance
+from ..makers import tuned_over
 from ..targets import has_fp8, has_little_shared_memory
 from ..tensors import DTYPES, HALVES, MAX_SIZE, cdiv, power_of_two
 from . import leftovers, prefill, split_kv, tile_list
@@ -374,8 +375,8 @@ _TILED = [
     for band in BANDS[:0:-1]
 ]
 _STEPS, _by_pointers = {"L": "BLOCK_M", "S": "BLOCK_N"}, partial(_build, prefill.launch)
-op.backend("triton", configs=_TILED, constraint=_can_tile, default=True, steps=_STEPS)(_by_pointers)
-op.backend("triton_split", configs=split_kv.CONFIGS, constraint=_can_split, default=True)(_by_pointers)
+op.backend("triton", **tuned_over(_TILED), constraint=_can_tile, default=True, steps=_STEPS)(_by_pointers)
+op.backend("triton_split", **tuned_over(split_kv.CONFIGS), constraint=_can_split, default=True)(_by_pointers)
 
 _hopper: Any = experimental(".hopper", __package__)
 

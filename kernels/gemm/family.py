@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tunedb import Config, Plan, Problem, Target
 
+from ..makers import tuned_over
 from .product import Operands, Product
 
 FP8_SUMS = 2**-8  # what the matrix unit's short sums of fp8 products add to the error
@@ -41,7 +42,7 @@ class Family:
                 and legal(operands, problem, config, target)
             )
 
-        register = self._op.backend(name, configs=configs or module.CONFIGS, constraint=constraint, **options)
+        register = self._op.backend(name, **tuned_over(configs or module.CONFIGS), constraint=constraint, **options)
         register(partial(_build, module.build, self._product))
 
 

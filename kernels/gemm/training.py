@@ -14,7 +14,7 @@ def need_gradients(*tensors: Tensor | None) -> bool:
 @matmul.op.where
 def _tuned(a: Tensor, b: Tensor) -> bool:
     """A compiler that traces the backward chooses its products itself."""
-    return type(a) is Tensor and a.is_cuda and a.dtype is b.dtype and a.dtype in DTYPES
+    return type(a) is Tensor and (a.is_cuda or a.is_xpu) and a.dtype is b.dtype and a.dtype in DTYPES
 
 
 def times(a: Tensor, b: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from .. import stock, tf32
 from ..checking import random
 from ..gemm import activations
 from ..gemm.product import M_BUCKETS
+from ..makers import tuned_over
 from ..quant.weights import QuantizedWeight
 from ..tensors import DTYPES, HALVES, in_rows
 from . import grouped, quant_moe
@@ -111,7 +112,8 @@ def moe(
     return op(x, w1, w2, topk_weights, topk_ids, activation)  # type: ignore[no-any-return]
 
 
-_TILING: dict[str, Any] = {"tiles": {"N": "BLOCK_SIZE_N"}, "steps": {"K": "BLOCK_SIZE_K"}, "configs": grouped.CONFIGS}
+_TILING: dict[str, Any] = {"tiles": {"N": "BLOCK_SIZE_N"}, "steps": {"K": "BLOCK_SIZE_K"}}
+_TILING |= tuned_over(grouped.CONFIGS)
 op.backend("triton", constraint=grouped.legal, default=True, **_TILING)(partial(grouped.build, tma=False))
 op.backend("triton_tma", constraint=grouped.legal_with_tma, **_TILING)(partial(grouped.build, tma=True))
 

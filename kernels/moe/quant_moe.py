@@ -15,6 +15,7 @@ from .. import stock, tf32
 from ..checking import random
 from ..gemm import activations
 from ..gemm.product import M_BUCKETS
+from ..makers import tuned_over
 from ..quant import packed, packing
 from ..quant.packing import FORMS, TILE_K
 from ..quant.quant_linear import INT4, random_weights, require_form
@@ -142,8 +143,8 @@ def _splits_well(problem: Problem, config: Config, target: Target) -> bool:
     return _legal(problem, config, target) and has_steps and tiles * config["SPLIT_K"] <= 8 * (target.sm_count or 128)
 
 
-@op.backend("triton_split_k", configs=SPLIT_CONFIGS, constraint=_splits_well, splits={"K": "SPLIT_K"}, **TILING)
-@op.backend("triton", configs=CONFIGS, constraint=_legal, default=True, **TILING)
+@op.backend("triton_split_k", **tuned_over(SPLIT_CONFIGS), constraint=_splits_well, splits={"K": "SPLIT_K"}, **TILING)
+@op.backend("triton", **tuned_over(CONFIGS), constraint=_legal, default=True, **TILING)
 def _ours(
     plan: Plan, config: Config, x: Tensor, w1: Tensor, scales1: Tensor, w2: Tensor, scales2: Tensor, *rest: Any
 ) -> Tensor:

@@ -15,6 +15,7 @@ from ..checking import random, tolerance
 from ..gemm import activations
 from ..gemm.family import FP8_SUMS, TILING
 from ..gemm.product import M_BUCKETS, Operands, Product
+from ..makers import tuned_over
 from ..tensors import DTYPES, HALVES
 from . import packed, packing, quant_linear, rounding
 from .packing import FORMS
@@ -99,7 +100,7 @@ def _legal(problem: Problem, config: Config, target: Target) -> bool:
     return bool(fits and packed.legal(operands, problem, config, target))
 
 
-@op.backend("triton", configs=packed.CONFIGS, constraint=_legal, splits={"K": "SPLIT_K"}, **TILING)
+@op.backend("triton", **tuned_over(packed.CONFIGS), constraint=_legal, splits={"K": "SPLIT_K"}, **TILING)
 def _fused(
     plan: Plan,
     config: Config,

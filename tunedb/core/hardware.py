@@ -78,6 +78,8 @@ def driver_name(model: str, typed: str | None = None) -> str:
             return found.expand(name)
     if typed and re.match(r"NVIDIA|AMD|Tesla|Intel|Radeon", typed) and " ".join(_words(typed)).endswith(model):
         return typed
+    if model.startswith("Intel"):
+        return model.replace("Intel", "Intel(R)")
     return f"{'AMD' if model.startswith('Radeon') else 'NVIDIA'} {model}"
 
 

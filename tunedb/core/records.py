@@ -101,6 +101,9 @@ class Candidate(NamedTuple):
         return f"{self.backend} {to_text(self.config)}".rstrip()
 
 
+MAKERS = {"sm_": "nvidia", "gfx": "amd", "xe_": "intel"}  # by how the names of their architectures begin
+
+
 @dataclass(frozen=True)
 class Target:
     """A GPU, or the CPU, and the software stack on it. None is unknown, or does not apply."""
@@ -121,8 +124,13 @@ class Target:
 
     @cached_property
     def device(self) -> str:
-        """PyTorch's device type."""
+        """As a back end's `devices` name it: `cpu`, or `cuda` for a GPU of any maker."""
         return "cpu" if self.gpu.startswith("CPU") else "cuda"
+
+    @cached_property
+    def maker(self) -> str | None:
+        """A GPU's: `nvidia`, `amd` or `intel`."""
+        return MAKERS.get((self.arch or "")[:3])
 
 
 @dataclass(frozen=True)
@@ -336,7 +344,7 @@ class DeclaredOp(Declared, Protocol):
     @property
     def examples(self) -> Sequence[Any]: ...
 
-    def every_candidate(self) -> Iterator[Candidate]: ...
+    def every_candidate(self, target: Target | None = None) -> Iterator[Candidate]: ...
 
     def accepts(self, candidate: Candidate, problem: Problem, target: Target) -> bool: ...
 

@@ -261,7 +261,7 @@ class Catalog:
         """The ladder, less what the op's own constraints refuse, and with the vendor's fusions that no lender timed."""
         op = registry.declared.get(problem.op)
         ladder = ladder or self.ladder(problem, target)
-        for offer in ladder.offers(problem, interpolate=interpolate, among=op.every_candidate() if op else ()):
+        for offer in ladder.offers(problem, interpolate=interpolate, among=op.every_candidate(target) if op else ()):
             may_be_fused = ladder.may_be_fused(offer)
             needs_code = op is None and (may_be_fused or self._default_needs_code(problem.op, offer))
             if needs_code and problem.op in registry.announced():

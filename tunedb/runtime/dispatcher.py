@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd import forward_ad
 
+from . import devices
 from .private import private
 
 below_autograd = torch._C._AutoDispatchBelowAutograd
@@ -49,6 +50,7 @@ class Route(NamedTuple):
     ends_at_the_device: bool  # no tracing, functionalisation or lazy negation comes after
 
 
+_DEVICE_KEYS = {device.upper() for device in devices.TYPES}
 _routes: dict[tuple[int, ...], Route] = {}
 
 
@@ -58,10 +60,8 @@ def route(tensors: Sequence[torch.Tensor]) -> Route:
     sets = [_excluded(), _included(), *map(_keys_of, tensors)]
     if (bits := tuple(map(_bits_of, sets))) not in _routes:
         keys = (reduce(or_, sets[1:]) - sets[0]).remove(_Key.ADInplaceOrView).remove(_Key.BackendSelect)
-        _routes[bits] = Route(
-            keys.highestPriorityTypeId() in (_Key.AutogradCPU, _Key.AutogradCUDA, _Key.CPU, _Key.CUDA),
-            (keys & _after_autograd).highestPriorityTypeId() in (_Key.CPU, _Key.CUDA),
-        )
+        first, below = keys.highestPriorityTypeId(), (keys & _after_autograd).highestPriorityTypeId()
+        _routes[bits] = Route(first.name.removeprefix("Autograd") in _DEVICE_KEYS, below.name in _DEVICE_KEYS)
     return _routes[bits]
 
 

@@ -1,7 +1,6 @@
 """Back ends are checked only on what an op's `inputs` makes, so they are given tensors only in those layouts."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache, partial
 from operator import getitem
 from typing import Any, get_args, get_type_hints
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..core.records import Config, Problem, Traits
+from . import devices
 from .plan import META, Plan, misalignment
 
 Build = Callable[..., Any]
@@ -54,7 +54,7 @@ class Layouts:
         if problem.traits in self._contiguous:
             return {}
         try:
-            with _random_state_kept():
+            with devices.random_state_kept():
                 made = self._inputs(problem, META)
         except Exception:  # it cannot be tuned, but it can be served
             return {}
@@ -160,17 +160,3 @@ def _with_strides(tensor: Tensor, strides: Strides) -> Tensor:
 
 def _as_tuple(result: Any) -> tuple[Any, ...]:
     return result if isinstance(result, tuple) else (result,)
-
-
-@contextmanager
-def _random_state_kept() -> Iterator[None]:
-    """`inputs` may draw numbers or set the seed, and here it runs inside the user's program."""
-    generators = [torch.default_generator]
-    if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
-        generators += torch.cuda.default_generators
-    states = [generator.get_state() for generator in generators]
-    try:
-        yield
-    finally:
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)

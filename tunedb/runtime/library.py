@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..core.errors import TunedbError, UsageError
-from . import dispatcher, serving
+from . import devices, dispatcher, serving
 from .fake import Fake
 from .hot_path import HotPath, Parameter
 from .op import Op
@@ -69,13 +69,12 @@ def register(
 
     library.define(op.name + schema, tags=(torch.Tag.pt2_compliant_tag,))
     overload = getattr(getattr(torch.ops, op.namespace), op.name).default
-    for key in ("CPU", "CUDA"):
-        library.impl(op.name, device_path.kernel, key)
     torch.library.register_fake(overload, Fake(op), lib=library)
     function = _function(op, backward, setup_context)
     differentiable, recorded = (_applying(op, f) for f in (function.apply, dispatcher.bare_apply(function)))
     library.impl(op.name, autograd_path.kernel, "Autograd")
-    for device in ("cpu", "cuda"):
+    for device in devices.TYPES:
+        library.impl(op.name, device_path.kernel, device.upper())
         library.impl(op.name, partial(_on_autocast, op, device, autocast), f"Autocast{device.upper()}")
     return overload, direct
 

@@ -5,7 +5,7 @@ import itertools
 import traceback
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any, TypeVar, cast
 
 import torch
@@ -14,6 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from ..core import registry
 from ..core.errors import UsageError
 from ..core.records import (
+    MAKERS,
     BackendSpec,
     Buckets,
     Candidate,
@@ -43,6 +44,7 @@ def space(where: Callable[[Config], bool] | None = None, /, **knobs: Iterable[Va
 class Backend:
     build: Callable[..., Any]
     configs: Mapping[Candidate, Config]
+    configs_on: Callable[[str | None], Mapping[Candidate, Config]]  # those, and then a maker's own
     constraint: Constraint | None
     devices: Sequence[str]
     default: bool
@@ -51,6 +53,13 @@ class Backend:
     is_reference: bool
     spec: BackendSpec
     source: BackendSource
+
+    def compiler_options(self, candidate: Candidate, target: Target) -> Config:
+        """The knobs that only a maker's own configs have."""
+        if candidate in self.configs or candidate not in self.configs_on(target.maker):
+            return {}
+        knobs = {knob for config in self.configs.values() for knob in config}
+        return {knob: value for knob, value in candidate.config.items() if knob not in knobs}
 
 
 @dataclass(eq=False)
@@ -119,6 +128,7 @@ class Op:
         name: str,
         *,
         configs: Iterable[Config] = ({},),
+        more_configs: Mapping[str, Iterable[Config]] | None = None,
         constraint: Constraint | None = None,
         devices: Sequence[str] = ("cuda",),
         default: bool = False,
@@ -134,7 +144,10 @@ class Op:
 
         `constraint(problem, config, target)` says which `configs` are legal; no other is tuned or launched. A `default`
         back end serves, with its first legal config, where nothing is tuned. `vendor` marks the stock way, which
-        reports compare against.
+        reports compare against. In `devices`, `"cuda"` is a GPU of any maker; a constraint can read `target.maker`.
+
+        `more_configs` maps `"nvidia"`, `"amd"` or `"intel"` to further configs for that maker's GPUs. A knob that none
+        of `configs` has, such as `waves_per_eu`, is an option of its Triton compiler: the plan adds it to every launch.
 
         `tiles`, `steps` and `splits` map a size to the knob that divides it, as in `{"M": "BLOCK_M"}`: into one program
         a tile, into the steps of a program's loop, or into that many programs which share the loop. Interpolation
@@ -152,11 +165,8 @@ class Op:
         if name in self.backends:
             raise UsageError(f"{self.name} already has a back end called {name!r}")
         if isinstance(devices, str) or not set(devices) <= {"cpu", "cuda"}:
-            raise UsageError(f"back end {name!r} has devices={devices!r}; give a list of 'cpu' and 'cuda'")
-        try:
-            candidates = {Candidate.of(name, config): dict(config) for config in configs}
-        except (TypeError, ValueError) as error:
-            raise UsageError(f"back end {name!r}: each config must be a dict of JSON values ({error})") from error
+            raise UsageError(f"back end {name!r} has devices={devices!r}; give a list of 'cpu' and 'cuda' (any GPU)")
+        candidates = _candidates(name, configs)
         if not candidates:
             raise UsageError(f"back end {name!r} has no configs; leave `configs` out if it has no knobs")
         tiles, steps, splits = (dict(given or {}) for given in (tiles, steps, splits))
@@ -168,13 +178,22 @@ class Op:
         smallest = {size: min(c[knob] for c in candidates.values()) for size, knob in (tiles | steps).items()}
         spec = BackendSpec(vendor, tiles, steps, splits, smallest)
 
+        by_maker = more_configs or {}
+        if odd := sorted(by_maker.keys() - MAKERS.values()):
+            raise UsageError(f"back end {name!r} has more_configs for {odd[0]!r}; name {', '.join(MAKERS.values())}")
+
+        @cache
+        def configs_on(maker: str | None) -> Mapping[Candidate, Config]:
+            return candidates | _candidates(name, by_maker[maker]) if maker in by_maker else candidates
+
         @lru_cache(maxsize=1024)
         def picks(problem: Problem, target: Target) -> list[Candidate]:
             return [Candidate.of(name, config) for config in heuristic(problem, target)] if heuristic else []
 
         def register(build: Builder) -> Builder:
             rules = constraint, (*devices,), default, heuristic and picks, batch_invariant, is_reference
-            self.backends[name] = Backend(build, candidates, *rules, spec, BackendSource(build, [*candidates.values()]))
+            source = BackendSource(build, [*candidates.values()])
+            self.backends[name] = Backend(build, candidates, configs_on, *rules, spec, source)
             self.modules.append(calling_module())
             self.__dict__.pop("spec", None)
             return build
@@ -210,11 +229,13 @@ class Op:
             return False
         if backend.heuristic and candidate in backend.heuristic(problem, target):
             return True
-        config = backend.configs.get(candidate)
+        config = backend.configs_on(target.maker).get(candidate)
         return config is not None and (backend.constraint is None or backend.constraint(problem, config, target))
 
-    def every_candidate(self) -> Iterator[Candidate]:
-        return (candidate for backend in self.backends.values() for candidate in backend.configs)
+    def every_candidate(self, target: Target | None = None) -> Iterator[Candidate]:
+        """With a target, those of its maker too."""
+        maker = target.maker if target else None
+        return (candidate for backend in self.backends.values() for candidate in backend.configs_on(maker))
 
     def picks(self, problem: Problem, target: Target) -> list[Candidate]:
         """Those of its heuristics."""
@@ -222,7 +243,7 @@ class Op:
         return [candidate for heuristic in heuristics for candidate in heuristic(problem, target)]
 
     def candidates(self, problem: Problem, target: Target) -> list[Candidate]:
-        listed = (candidate for candidate in self.every_candidate() if self.accepts(candidate, problem, target))
+        listed = (candidate for candidate in self.every_candidate(target) if self.accepts(candidate, problem, target))
         return [*dict.fromkeys([*self.picks(problem, target), *listed])]
 
     def default(self, problem: Problem, target: Target) -> Candidate | None:
@@ -242,10 +263,20 @@ class Op:
         )
 
     def plan(self, candidate: Candidate, problem: Problem, target: Target, args: Sequence[Any]) -> Trace:
-        build = self.backends[candidate.backend].build
+        backend = self.backends[candidate.backend]
+        build, options = backend.build, backend.compiler_options(candidate, target)
         if not self.any_layout:
             build = self._layouts.adapted(build, problem, args)
-        return trace(build, candidate.config, problem, target, args, may_return_none=bool(self.mutates))
+        return trace(
+            build, candidate.config, problem, target, args, may_return_none=bool(self.mutates), options=options
+        )
+
+
+def _candidates(backend: str, configs: Iterable[Config]) -> dict[Candidate, Config]:
+    try:
+        return {Candidate.of(backend, config): dict(config) for config in configs}
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"back end {backend!r}: each config must be a dict of JSON values ({error})") from error
 
 
 def load(name: str) -> Op:

@@ -86,8 +86,9 @@ class Plan:
     `problem` and `target`, but no data.
     """
 
-    def __init__(self, problem: Problem, target: Target, args: Sequence[Any]) -> None:
+    def __init__(self, problem: Problem, target: Target, args: Sequence[Any], options: Config | None = None) -> None:
         self.problem, self.target = problem, target
+        self._options = {"enable_fp_fusion": triton_adapter.fp_fusion(), **(options or {})}  # of every launch
         self._steps: list[Step] = []
         self._slots: list[Pointer | None] = []
         self._by_id: dict[int, Pointer] = {}
@@ -111,7 +112,7 @@ class Plan:
             return
         if self.target.device == "cpu" or self.target.arch is None:
             raise UsageError("a Triton kernel needs a GPU; on the CPU, TRITON_INTERPRET=1 runs it slowly for tests")
-        keywords.setdefault("enable_fp_fusion", triton_adapter.fp_fusion())
+        keywords = self._options | keywords
         if not triton_adapter.COMPILES_AHEAD:
             self.call(triton_adapter.launch_through_triton, kernel, tuple(grid), *args, **keywords)
             return
@@ -177,8 +178,9 @@ def trace(
     target: Target,
     args: Sequence[Any],
     may_return_none: bool,
+    options: Config | None = None,
 ) -> Trace:
-    plan = Plan(problem, target, args)
+    plan = Plan(problem, target, args, options)
     result = build(plan, config, *plan._args)
     if result is not None or not may_return_none:
         outputs = [plan._refer(output, whole=True) for output in (result if isinstance(result, tuple) else [result])]

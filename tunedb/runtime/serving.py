@@ -313,7 +313,7 @@ def _legal_offers(op: Op, problem: Problem, target: Target) -> Iterator[Offer]:
 def _vetted_offers(op: Op, problem: Problem, target: Target, device: torch.device) -> Iterator[Offer]:
     def own(candidate: Candidate) -> Candidate | None:
         backend = op.backends.get(candidate.backend)
-        return candidate if backend and (backend.heuristic or candidate in backend.configs) else None
+        return candidate if backend and (backend.heuristic or candidate in backend.configs_on(target.maker)) else None
 
     def evidence(catalog: Catalog) -> Evidence:
         fallible = [name for name, backend in op.backends.items() if not backend.is_reference]

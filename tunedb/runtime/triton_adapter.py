@@ -19,7 +19,7 @@ from triton import CompilationError, JITFunction, OutOfResources, knobs
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from . import spare_cache
-from .devices import with_context
+from .devices import triton_target, with_context
 from .private import private
 
 __all__ = ["OutOfResources"]
@@ -109,9 +109,7 @@ def prepare_to_compile() -> None:
 
 @cache
 def _backend(arch: str) -> Any:
-    if arch.startswith("gfx"):
-        return _make_backend(_GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32))
-    return _make_backend(_GPUTarget("cuda", int(arch.removeprefix("sm_")), 32))
+    return _make_backend(_GPUTarget(*triton_target(arch)))
 
 
 _hashing = threading.Lock()
@@ -202,8 +200,10 @@ class Binary:
     def _key(self) -> str:
         """Triton's own key, with quicker stand-ins for its installation and for the assembler that comes with it."""
         other_ptxas = any(os.environ.get(name) for name in ("TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH"))
+        # Intel's binaries depend on the GPU's properties too, which the back end's hash covers.
+        needs_hash = other_ptxas or _backend(self._arch).target.backend == "xpu"
         # The library's size tells apart builds of Triton that carry one version number.
-        compiler = triton.__version__, Path(_libtriton).stat().st_size, other_ptxas and _backend(self._arch).hash()
+        compiler = triton.__version__, Path(_libtriton).stat().st_size, needs_hash and _backend(self._arch).hash()
         identity = compiler, self._arch, self._source.hash(), self._options.hash(), sorted(_settings().items())
         return hashlib.sha256(repr(identity).encode()).hexdigest()
 
@@ -284,7 +284,8 @@ def is_watched(kernel: Any) -> bool:
 
 def launch_through_triton(kernel: Any, grid: Sequence[int], /, *args: Any, **keywords: Any) -> None:
     tensors = (getattr(arg, "base", arg) for arg in (*args, *keywords.values()))
-    with torch.cuda.device(next((tensor.device for tensor in tensors if isinstance(tensor, torch.Tensor)), None)):
+    index = next((tensor.device.index for tensor in tensors if isinstance(tensor, torch.Tensor)), None)
+    with torch.accelerator.device_index(index):
         with_context(lambda: kernel[grid](*args, **keywords))()
 
 

@@ -45,7 +45,7 @@ def tune_now(what: list[Problem] | KernelCall | Case, device: torch.device) -> i
     problem = work.problem if isinstance(work, Case) else " and ".join(map(str, work))
     if job and not Path(job.folder).is_dir():  # a process may outlive its job
         job = None
-    if isinstance(work, Case) and device.type != "cpu" and torch.cuda.is_current_stream_capturing():
+    if isinstance(work, Case) and device.type != "cpu" and devices.is_capturing():
         log.warning("%s stays untuned: its first call is inside a CUDA graph capture", problem)
         return 0
     if job:
@@ -154,5 +154,4 @@ def _task(case: Case, target: Target, reader: Reader, job: settings.ProgramJob |
 @cache
 def _monitor(function: Any, method: str, device: torch.device, label: str | None) -> Monitor:
     """A kernel's tunings in one process are one run."""
-    uuid = None if device.type == "cpu" else devices.uuid_of(device)
-    return Monitor(new_run([function], method, label), uuid, workers=0)
+    return Monitor(new_run([function], method, label), devices.uuid_of(device), workers=0)

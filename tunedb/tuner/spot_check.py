@@ -10,6 +10,7 @@ import torch
 from ..core.checks import NO_MAJORITY, Overrule
 from ..core.records import Candidate, Problem
 from ..lookup.rejections import WRONG
+from ..runtime import devices
 from ..runtime.dropin.call import KernelCall
 from ..runtime.op import load
 from ..runtime.vetting import Question, Verdict
@@ -31,7 +32,7 @@ class _Undecided(Exception):
 
 def check_now(what: KernelCall | Problem, device: torch.device, question: Question) -> Verdict:
     """A kernel's call, or a declared op's problem."""
-    if device.type != "cpu" and torch.cuda.is_current_stream_capturing():
+    if device.type != "cpu" and devices.is_capturing():
         return Verdict(doubt="its first call is inside a CUDA graph capture")
     try:
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
@@ -45,7 +46,7 @@ def check_now(what: KernelCall | Problem, device: torch.device, question: Questi
 
 
 def _of_an_op(problem: Problem, device: torch.device, question: Question) -> Verdict:
-    with torch.random.fork_rng([] if device.type == "cpu" else [device]):  # its `inputs` draw random numbers
+    with devices.random_state_kept():  # its `inputs` draw random numbers
         harness = _opened(OpHarness, load(problem.op), problem, device)
 
     def check(candidate: Candidate) -> Outcome:

@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 
 from ...core.kernel_names import shape_of
 from ...core.records import Buckets, Value
-from ...runtime import tf32
+from ...runtime import devices, tf32
 from . import adapter, attention_swaps, norm_swaps, product_swaps
 from .graphs import Order, aten, calls, is_arithmetic, named_arguments, shape, stand_in, value
 from .rows import HALF_OCTAVES
@@ -55,7 +55,7 @@ def fusions_of(graph: Graph) -> list[Fusion]:
                 is_possible = fusion.swap and fusion.swap.is_possible(order)
                 found.append(fusion if is_possible else fusion._replace(swap=None))
                 taken.update(fusion.region)
-    real = [f for f in found if f.device.type in ("cpu", "cuda") and all(size for size, _ in f.sizes.values())]
+    real = [f for f in found if f.device.type in devices.TYPES and all(size for size, _ in f.sizes.values())]
     return sorted(real, key=lambda fusion: order.place[fusion.results[0]])
 
 

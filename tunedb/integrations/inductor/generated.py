@@ -85,7 +85,7 @@ class Source:
     @cached_property
     def device(self) -> torch.device:
         kind, index = re.search(r"DeviceProperties\(type='(\w+)', index=(\w+)", self.text).groups()  # type: ignore[union-attr]
-        return torch.device("cpu") if kind == "cpu" else torch.device("cuda", int(index))
+        return torch.device("cpu") if kind == "cpu" else devices.device_at(int(index))
 
     @cached_property
     def fixed_sizes(self) -> dict[str, int]:

@@ -7,7 +7,6 @@ from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-import torch
 from triton import knobs
 from triton.runtime.autotuner import Autotuner
 
@@ -298,5 +297,5 @@ class Kernel(Autotuner):  # type: ignore[misc]
 
 def _triton_can_tune(call: KernelCall, index: int) -> bool:
     """It needs no copy of the arguments and no database, but cannot restore what is written through addresses."""
-    has_clock = not torch.cuda.is_current_stream_capturing() if index >= 0 else bool(call.checking.do_bench)
+    has_clock = not devices.is_capturing() if index >= 0 else bool(call.checking.do_bench)
     return has_clock and not call.reaches_other_memory()

@@ -4,10 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
 from typing import Any
 
-import torch
 from triton.runtime.autotuner import Heuristics
 
-from ...core.errors import UsageError
 from .. import devices, triton_adapter
 from ..triton_adapter import Binary, Loaded
 
@@ -47,9 +45,7 @@ class Launcher:
             kernel = kernel.fn
         if triton_adapter.is_interpreted(kernel):
             return lambda: -1
-        if not torch.cuda.is_available():
-            raise UsageError("a Triton kernel needs a GPU; on the CPU, TRITON_INTERPRET=1 runs it slowly for tests")
-        torch.cuda.init()
+        devices.start()
         return devices.current_gpu()
 
     def prepare(self, index: int, config: Any) -> Launch:

@@ -24,6 +24,7 @@ from ...core import registry
 from ...core.errors import TunedbError, UsageError
 from ...core.records import Batch, Target
 from ...core.version import __version__
+from ...runtime import devices
 from ..measure.case import Case, Packed
 from .compile_pool import CompilePool
 from .gpu_pool import GpuPool, Update
@@ -62,8 +63,8 @@ class RayGpus(GpuPool):
 
     def __init__(self, address: str, cases: Sequence[Case], device: str | None, timeout_s: float) -> None:
         super().__init__()
-        if device not in (None, "cpu", "cuda"):
-            raise UsageError(f"on a cluster the device is cpu or cuda, not {device!r}: Ray picks among the GPUs")
+        if device not in (None, *devices.TYPES):
+            raise UsageError(f"on a cluster the device is cpu, cuda or xpu, not {device!r}: Ray picks among the GPUs")
         self._compiled, self._next_poll = 0, 0.0
         self._nodes: dict[Target, dict[str, Machine]] = defaultdict(dict)
         self._out: set[Any] = set()
@@ -72,7 +73,7 @@ class RayGpus(GpuPool):
             undo.callback(self._cancel)
             nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
             device = device or ("cuda" if any(has.get("GPU") for has in nodes.values()) else "cpu")
-            self._kind = "GPU" if device == "cuda" else "CPU"
+            self._kind = "CPU" if device == "cpu" else "GPU"
             self._counts = {node: int(has[self._kind]) for node, has in nodes.items() if has.get(self._kind, 0) >= 1}
             modules, code = modules_of(cases), _code({case.problem.op for case in cases})
             self._setup = Setup(uuid.uuid4().hex, modules, _single_files(modules), code, device, timeout_s)
@@ -207,7 +208,7 @@ _residents_lock = threading.Lock()
 
 @contextmanager
 def _resident(setup: Setup, sharers: int) -> Iterator[_Resident]:
-    key = setup.uid, os.environ.get("CUDA_VISIBLE_DEVICES")
+    key = setup.uid, tuple(map(os.environ.get, devices.VISIBILITY))
 
     def retire() -> None:
         with _residents_lock:

@@ -79,7 +79,7 @@ def machine_of(worker: Worker) -> Machine:
     if (device := worker.device).type == "cpu":
         available = re.findall(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())
         return Machine(devices.target_of(device), int(available[0]) * 1024, None)
-    return Machine(devices.target_of(device), torch.cuda.mem_get_info()[0], devices.uuid_of(device))
+    return Machine(devices.target_of(device), torch.accelerator.get_memory_info()[0], devices.uuid_of(device))
 
 
 def other_devices(worker: Worker) -> list[str]:

@@ -24,8 +24,7 @@ BURST_MARGIN, BURST_LATENCY_US = 1.25, 100  # what a burst with no such work may
 
 
 def bytes_to_evict(device: torch.device) -> int:
-    size = 32 << 20 if device.type == "cpu" else torch.cuda.get_device_properties(device).L2_cache_size
-    return CACHE_MULTIPLE * size
+    return CACHE_MULTIPLE * devices.cache_bytes(device)
 
 
 class Clock(ABC):
@@ -129,9 +128,11 @@ class StreamClock(Clock):
 
 
 class GraphClock(StreamClock):
-    """Replays a CUDA graph between events, so that nothing the host does is timed."""
+    """Replays a graph between events, so that nothing the host does is timed."""
 
-    method = "CUDA graph replay between events, cold L2"
+    def __init__(self, device: torch.device, *args: Any) -> None:
+        super().__init__(device, *args)
+        self.method = f"{device.type.upper()} graph replay between events, cold L2"
 
     def sampler(self, run: Bound, launches: int) -> Sampler:
         def launch_all() -> None:
@@ -159,30 +160,30 @@ class GraphClock(StreamClock):
 
 
 @cache
-def _graph_tools(device: torch.device) -> tuple[torch.cuda.CUDAGraph, torch.Tensor, list[Any]]:
+def _graph_tools(device: torch.device) -> tuple[Any, torch.Tensor, list[Any]]:
     """A graph that empties the L2, what it reads, and events. All graphs share its pool, to save a cudaMalloc each."""
     (filler := torch.zeros(bytes_to_evict(device) // 4, device=device)).sum()
-    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(4)]
-    return _captured_in(torch.cuda.graph_pool_handle(), filler.sum), filler, events
+    events = [[devices.new_event() for _ in range(2)] for _ in range(4)]
+    return _captured_in(devices.new_graph_pool(), filler.sum), filler, events
 
 
 def free_graph_memory(device: torch.device) -> None:
     """The graphs' pool keeps a block of every size that it was asked for, and lends none to other tensors."""
-    if device.type == "cuda" and _graph_tools.cache_info().currsize:
-        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    if device.type != "cpu" and _graph_tools.cache_info().currsize:
+        idle = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
         if idle > IDLE_BYTES:
             _graph_tools.cache_clear()
-            torch.cuda.empty_cache()
+            torch.accelerator.empty_cache()
 
 
-def captured(work: Callable[[], object], device: torch.device) -> torch.cuda.CUDAGraph:
+def captured(work: Callable[[], object], device: torch.device) -> Any:
     flush, _, _ = _graph_tools(device)
     return _captured_in(flush.pool(), work)
 
 
-def _captured_in(pool: Any, work: Callable[[], object]) -> torch.cuda.CUDAGraph:
+def _captured_in(pool: Any, work: Callable[[], object]) -> Any:
     # `torch.cuda.graph` would also empty the allocator's cache, which takes longer than all the rest.
-    graph = torch.cuda.CUDAGraph()
+    graph = devices.new_graph()
     graph.capture_begin(pool)
     try:
         work()
@@ -210,7 +211,7 @@ class QueueClock(StreamClock):
 
     def sampler(self, run: Bound, launches: int) -> Sampler:
         hold_us = HOLD_US * (launches + 1)
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start, end = (devices.new_event() for _ in range(2))
 
         def sample() -> float:
             nonlocal hold_us

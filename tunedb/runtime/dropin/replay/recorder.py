@@ -9,7 +9,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch.overrides import TorchFunctionMode
 
 from ....core.files import NO_ROOM, write_whole
@@ -17,6 +16,7 @@ from ....core.records import Candidate
 from ....lookup.buckets import bucket_of
 from ....workloads.call_counts import report_loss
 from ....workloads.replay_folder import CALLS
+from ... import devices
 from ..call import KernelCall
 from .addresses import NotReplayable, address_of
 from .reads import tensors_read
@@ -60,7 +60,7 @@ def _saved(call: KernelCall, autotuner: Any, folder: Path, count: int) -> str:
 def _entry(call: KernelCall, autotuner: Any, folder: Path) -> dict[str, Any]:
     function, encoder, reference = call.identity.function, Encoder(folder), call.checking.reference
     read: set[int] = set()
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+    if devices.is_capturing():
         raise NotReplayable("its first call is inside a CUDA graph capture")
     if call.launcher.kernel.fn is not function:
         raise NotReplayable(f"a {type(call.launcher.kernel).__name__} lies between its autotuner and `triton.jit`")

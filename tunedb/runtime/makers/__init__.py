@@ -1,0 +1,1 @@
+"""What differs between makers of GPUs, in a file each. `devices.py` is their only user."""

@@ -1,0 +1,31 @@
+"""NVIDIA's GPUs."""
+
+from typing import Any
+
+import torch
+
+from ...core import hardware
+from ...core.records import Target
+
+
+def describe(properties: Any) -> Target:
+    return Target(
+        hardware.canonical(properties.name),
+        f"sm_{properties.major}{properties.minor}",
+        properties.multi_processor_count,
+        properties.shared_memory_per_block_optin,
+        driver=hardware.driver_version(),
+        runtime=f"CUDA {torch.version.cuda}",
+    )
+
+
+def cache_bytes(properties: Any) -> int:
+    return int(properties.L2_cache_size)
+
+
+def new_graph() -> Any:
+    return torch.cuda.CUDAGraph()
+
+
+def triton_target(arch: str) -> tuple[str, Any, int]:
+    return "cuda", int(arch.removeprefix("sm_")), 32
