@@ -86,7 +86,7 @@ def test_the_built_in_ops_load_without_gluons_hopper_interface_and_torchs_privat
         print(json.dumps([*sys.modules['tunedb_kernels.attention.attention'].op.backends]))
     """
     done = run("-c", program)
-    assert json.loads(done.stdout)[-1] == "triton"
+    assert {"triton", "gluon"} & set(json.loads(done.stdout)) == {"triton"}
     assert done.stderr.count("take a slower way") == 1
 
 

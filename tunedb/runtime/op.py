@@ -184,7 +184,7 @@ class Op:
 
         @cache
         def configs_on(maker: str | None) -> Mapping[Candidate, Config]:
-            return candidates | _candidates(name, by_maker[maker]) if maker in by_maker else candidates
+            return candidates | _candidates(name, by_maker.get(maker, ())) if maker else candidates
 
         @lru_cache(maxsize=1024)
         def picks(problem: Problem, target: Target) -> list[Candidate]:
