@@ -12,6 +12,7 @@ from tunedb import Config, Plan, Problem, Target, UsageError
 
 from .. import stock
 from ..checking import random, tolerance
+from ..makers import tuned_over
 from ..tensors import DTYPES, HALVES, cdiv
 from . import split_kv, varlen_attention
 from .call import (
@@ -220,9 +221,8 @@ def _build(
     return out
 
 
-_register = op.backend(
-    "triton", configs=split_kv.CONFIGS, constraint=partial(split_kv.legal, split_kv.GROUP_ROWS), default=True
-)
+_legal = partial(split_kv.legal, split_kv.GROUP_ROWS)
+_register = op.backend("triton", **tuned_over(split_kv.CONFIGS), constraint=_legal, default=True)
 _register(partial(_build, split_kv.GROUP_ROWS))
 
 
