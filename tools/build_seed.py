@@ -68,9 +68,10 @@ def untuned(wanted: Sequence[Problem], full: Path, gpu: str) -> list[Problem]:
 
 
 def _is_fresh(tuning: Tuning, here: Target) -> bool:
-    """Every finalist counts, since an edited kernel may now win where it lost. Users' drivers differ anyway."""
+    """A loser counts unless its back end is gone, since an edited kernel may now win. Users' drivers differ anyway."""
     op, finalists = registry.load(tuning.problem.op), standings(tuning, finalists_only=True).ranked
-    return all(map(op.is_current, finalists)) and {*stale(tuning.target, here)} <= {"driver"}
+    losers = [row for row in finalists[1:] if row.candidate.backend in op.spec.backends]
+    return all(map(op.is_current, [*finalists[:1], *losers])) and {*stale(tuning.target, here)} <= {"driver"}
 
 
 def build(

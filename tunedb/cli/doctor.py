@@ -97,7 +97,8 @@ def _database(reader: Reader, target: Target) -> Iterator[Finding]:
         for measured in dict.fromkeys(tuning.target for tuning in tunings):
             group = [tuning for tuning in tunings if tuning.target == measured]
             rows = (m for tuning in group for m in standings(tuning).ranked)
-            edited = sorted({m.candidate.backend for m in rows if op and not op.is_current(m)})
+            not_current = {m.candidate.backend for m in rows if op and not op.is_current(m)}
+            edited = sorted(not_current & op.spec.backends.keys()) if op else []  # one that is gone is passed over
             stale = staleness.stale(measured, target) if staleness.same_gpu(measured, target) else []
             stale += [f"source of {backend}" for backend in edited]
             detail = f"{len(group)} problems on {measured.gpu}"
