@@ -198,9 +198,9 @@ def _vendor_8_bit(plan: Plan, config: Config, a: Tensor, b: Tensor) -> Tensor:
 def _multiply_8_bit(a: Tensor, b: Tensor, shape: tuple[int, ...]) -> Tensor:
     a, b = a.reshape(-1, a.shape[-1]).contiguous(), b.reshape(b.shape[-2:])
     if a.dtype == torch.int8:
-        return adapter.int_mm(a, b).view(shape)
+        return adapter.int_mm(a, b).view(shape)  # type: ignore[no-any-return]
     one = torch.ones((), dtype=torch.float32, device=a.device)
-    return adapter.scaled_mm(a, b, one, one, out_dtype=torch.bfloat16).view(shape)
+    return adapter.scaled_mm(a, b, one, one, out_dtype=torch.bfloat16).view(shape)  # type: ignore[no-any-return]
 
 
 def _product(plan: Plan, a: Tensor, b: Tensor) -> Product:

@@ -265,7 +265,7 @@ def _scaled(x: Tensor, data: Tensor, x_scale: Tensor | None, scales: Tensor, bia
     left = scales.new_ones(len(rows)) if x_scale is None else aligned(x_scale)
     bias = None if bias is None else aligned(bias)
     y = adapter.scaled_mm(rows, data.t(), left.view(-1, 1), aligned(scales).view(1, -1), bias, out_dtype=torch.bfloat16)
-    return y.view(*x.shape[:-1], -1)
+    return y.view(*x.shape[:-1], -1)  # type: ignore[no-any-return]
 
 
 @op.backend("cublas_triton", constraint=lambda problem, *_: indexable(problem), default=True)

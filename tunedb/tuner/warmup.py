@@ -55,7 +55,7 @@ def warmup(
     if workload is None and model is None:
         raise UsageError("warmup needs a workload or a model")
     scope = Scope(model=model, serving=Serving(tensor_parallel, quantize, dtype, max_batch, max_context))
-    if workload is not None and replay_folder.is_folder(workload):
+    if replay_folder.is_folder(workload):
         entries, kernels = _read(scope._replace(replay=workload))
     else:
         entries, kernels = _read(scope._replace(workload=workload))

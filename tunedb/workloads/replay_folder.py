@@ -19,7 +19,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import decode_source
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from ..core import settings
 from ..core.errors import TunedbError, UsageError
@@ -76,7 +76,7 @@ def data_name(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:32]
 
 
-def is_folder(path: object) -> bool:
+def is_folder(path: object) -> TypeGuard[str | os.PathLike[str]]:
     return isinstance(path, str | os.PathLike) and Path(path).expanduser().is_dir()
 
 
