@@ -13,11 +13,11 @@ if TYPE_CHECKING:
     from .core.errors import DatabaseError, MissError, TunedbError, UsageError
     from .core.records import Choice, Config, Problem, Target
     from .core.settings import is_batch_invariant
+    from .dropin.decorator import autotune
+    from .dropin.patch import patch_triton
     from .integrations.inductor.backend import patch_inductor
     from .lookup.database import Database
     from .runtime.definition import op
-    from .runtime.dropin.decorator import autotune
-    from .runtime.dropin.patch import patch_triton
     from .runtime.op import space
     from .runtime.plan import Plan
     from .runtime.serving import configure, stats
@@ -57,8 +57,8 @@ _HOMES = {
     "core.records": ["Choice", "Config", "Problem", "Target"],
     "core.settings": ["is_batch_invariant"],
     "runtime.definition": ["op"],
-    "runtime.dropin.decorator": ["autotune"],
-    "runtime.dropin.patch": ["patch_triton"],
+    "dropin.decorator": ["autotune"],
+    "dropin.patch": ["patch_triton"],
     "runtime.op": ["space"],
     "runtime.plan": ["Plan"],
     "runtime.serving": ["configure", "stats"],

@@ -15,7 +15,7 @@ import tunedb
 from tunedb.core import hardware, registry
 from tunedb.core.records import Candidate
 from tunedb.core.shapes import problem_of
-from tunedb.runtime.dropin.launcher import Launcher
+from tunedb.dropin.launcher import Launcher
 from tunedb.tuner.execute.compile_pool import CompilePool
 from tunedb.tuner.execute.in_program import LiveCase
 from tunedb.tuner.execute.processes import ForkServer

@@ -9,9 +9,9 @@ from plain_kernels import DEVICE, accumulate, blocks, configs, optional, scale, 
 
 import tunedb
 from tunedb.core.records import now
+from tunedb.dropin import kernel as dropin
+from tunedb.dropin.tensors import regions
 from tunedb.runtime import dynamo, serving
-from tunedb.runtime.dropin import kernel as dropin
-from tunedb.runtime.dropin.tensors import regions
 from tunedb.tuner import on_demand
 
 pytestmark = marks

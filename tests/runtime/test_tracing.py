@@ -13,9 +13,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from triton.runtime.interpreter import InterpretedFunction
 
 import tunedb
+from tunedb.dropin.identity import candidates_of
+from tunedb.dropin.launcher import Launcher
 from tunedb.runtime import devices, serving
-from tunedb.runtime.dropin.identity import candidates_of
-from tunedb.runtime.dropin.launcher import Launcher
 
 pytestmark = [pytest.mark.torch, pytest.mark.triton]
 

@@ -68,7 +68,7 @@ def test_where_private_names_are_gone_the_public_way_serves_with_one_warning(nam
 
 @pytest.mark.triton
 def test_no_private_name_is_missing_from_the_installed_versions():
-    import tunedb.runtime.dropin.kernel  # noqa: F401
+    import tunedb.dropin.kernel  # noqa: F401
     from tunedb.runtime import private
 
     assert (private.missing, adapter._missing) == ([], [])

@@ -11,7 +11,7 @@ from plain_kernels import DEVICE, blocks, configs, scale, vectors
 
 import tunedb
 from tunedb.core import settings
-from tunedb.runtime.dropin.replay import loader, values
+from tunedb.dropin.replay import loader, values
 from tunedb.tuner.measure.replay_case import cases_of
 from tunedb.workloads import replay_folder
 

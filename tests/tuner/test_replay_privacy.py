@@ -13,9 +13,9 @@ import triton
 import triton.language as tl
 from helpers import cli, cli_json, needs_interpreter
 
-from tunedb.runtime.dropin.replay.contents import saved_bytes
-from tunedb.runtime.dropin.replay.reads import tensors_read
-from tunedb.runtime.dropin.tensors import regions
+from tunedb.dropin.replay.contents import saved_bytes
+from tunedb.dropin.replay.reads import tensors_read
+from tunedb.dropin.tensors import regions
 from tunedb.workloads import scripts
 
 INTERPRETED = {"TRITON_INTERPRET": 1, "CUDA_VISIBLE_DEVICES": ""}

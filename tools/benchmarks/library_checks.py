@@ -13,10 +13,10 @@ from triton.runtime.autotuner import Autotuner
 import tunedb
 from tunedb.core.kernel_names import plain_name
 from tunedb.core.records import REJECTED, Candidate
+from tunedb.dropin.identity import candidates_of
 from tunedb.lookup.catalog import Catalog
 from tunedb.lookup.ranking import standings
 from tunedb.report.results import listing, tuned
-from tunedb.runtime.dropin.identity import candidates_of
 
 from .library_passes import run
 

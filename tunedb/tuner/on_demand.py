@@ -14,11 +14,11 @@ from ..core.errors import DatabaseError, TunedbError
 from ..core.kernel_names import plain_name
 from ..core.locks import exclusively
 from ..core.records import Problem, Target
+from ..dropin.call import KernelCall
 from ..lookup import versions
 from ..lookup.buckets import bucket_of
 from ..lookup.rejections import WRONG
 from ..runtime import devices, triton_adapter, vetting
-from ..runtime.dropin.call import KernelCall
 from ..store.reader import Reader
 from ..store.writer import Writer
 from .execute.compile_pool import CompilePool

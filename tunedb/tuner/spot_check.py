@@ -9,9 +9,9 @@ import torch
 
 from ..core.checks import NO_MAJORITY, Overrule
 from ..core.records import Candidate, Problem
+from ..dropin.call import KernelCall
 from ..lookup.rejections import WRONG
 from ..runtime import devices
-from ..runtime.dropin.call import KernelCall
 from ..runtime.op import load
 from ..runtime.vetting import Question, Verdict
 from .measure import agreement

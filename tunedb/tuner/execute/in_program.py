@@ -11,7 +11,7 @@ import torch
 
 from ...core.errors import TunedbError
 from ...core.records import Candidate, Measurement, Run, Target
-from ...runtime.dropin.call import KernelCall
+from ...dropin.call import KernelCall
 from ...runtime.triton_adapter import Binary
 from ...store.writer import Writer
 from ..measure.case import Harness

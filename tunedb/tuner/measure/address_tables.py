@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ...core.errors import TunedbError
-from ...runtime.dropin.call import KernelCall
-from ...runtime.dropin.tensors import addresses_in, as_words, raw_bytes, tensors_of
+from ...dropin.call import KernelCall
+from ...dropin.tensors import addresses_in, as_words, raw_bytes, tensors_of
 from .arena import Arena
 
 

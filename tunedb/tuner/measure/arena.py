@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...runtime.dropin.tensors import ALIGNMENT, map_tensors, regions, tensors_of
+from ...dropin.tensors import ALIGNMENT, map_tensors, regions, tensors_of
 
 GUARD = 1 << 16  # bytes on each side of a tensor
 POISON = 0xFF  # NaN in every floating-point type that has one

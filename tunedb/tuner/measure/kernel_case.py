@@ -11,11 +11,11 @@ from torch import Tensor
 
 from ...core.checks import Check
 from ...core.records import Candidate, Target
+from ...dropin.call import KernelCall
 from ...lookup.catalog import Catalog
 from ...lookup.ladder import Offer
 from ...runtime import devices
 from ...runtime.codegen import Bound
-from ...runtime.dropin.call import KernelCall
 from ...runtime.triton_adapter import Binary
 from .address_tables import AddressTables
 from .arena import SETS_BYTES, Arena

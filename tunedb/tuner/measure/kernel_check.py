@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...core.checks import NO_MAJORITY, UNLIKE_THE_DEFAULT, Check, Overrule
 from ...core.records import Candidate
-from ...runtime.dropin.call import KernelCall
+from ...dropin.call import KernelCall
 from ...runtime.triton_adapter import UNFIT
 from .arena import Arena, differences
 from .case import BadReference, Consensus

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from ...core.errors import TunedbError, UsageError
 from ...core.records import Candidate, Problem, Target
+from ...dropin.tensors import raw_bytes
 from ...lookup.catalog import Catalog
 from ...lookup.ladder import Offer
 from ...runtime import devices, serving, tf32
 from ...runtime.codegen import Bound, bind
-from ...runtime.dropin.tensors import raw_bytes
 from ...runtime.op import Op, load
 from ...runtime.plan import META, Trace
 from ...runtime.triton_adapter import Binary

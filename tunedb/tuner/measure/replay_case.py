@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import triton
 
-from ...runtime.dropin.replay.addresses import NotReplayable
-from ...runtime.dropin.replay.loader import load
+from ...dropin.replay.addresses import NotReplayable
+from ...dropin.replay.loader import load
 from ...runtime.plan import META
 from ...workloads.replay_folder import Recorded, modules_in
 from .case import Case, Harness, Packed

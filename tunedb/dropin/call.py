@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...core import settings
-from ...core.checks import Overrule
-from ...core.errors import UsageError
-from ...core.kernel_names import ABSENT, BACKEND
-from ...core.records import Candidate, Problem, Target
-from ...lookup.catalog import Catalog
-from ...lookup.ladder import Ladder, Offer
-from ...lookup.rejections import Viewpoint
-from .. import serving
-from ..vetting import Evidence, Question, Verdict, Vetting, evidence_of
+from ..core import settings
+from ..core.checks import Overrule
+from ..core.errors import UsageError
+from ..core.kernel_names import ABSENT, BACKEND
+from ..core.records import Candidate, Problem, Target
+from ..lookup.catalog import Catalog
+from ..lookup.ladder import Ladder, Offer
+from ..lookup.rejections import Viewpoint
+from ..runtime import serving
+from ..runtime.vetting import Evidence, Question, Verdict, Vetting, evidence_of
 from .identity import Identity, KernelOp, argument_names, finder
 from .launcher import Launcher
 from .tensors import ADDRESSES, addresses_in, are_mapped, tensors_of

@@ -11,12 +11,12 @@ from typing import Any
 
 from torch.overrides import TorchFunctionMode
 
-from ....core.files import NO_ROOM, write_whole
-from ....core.records import Candidate
-from ....lookup.buckets import bucket_of
-from ....workloads.call_counts import report_loss
-from ....workloads.replay_folder import CALLS
-from ... import devices
+from ...core.files import NO_ROOM, write_whole
+from ...core.records import Candidate
+from ...lookup.buckets import bucket_of
+from ...runtime import devices
+from ...workloads.call_counts import report_loss
+from ...workloads.replay_folder import CALLS
 from ..call import KernelCall
 from .addresses import NotReplayable, address_of
 from .reads import tensors_read

@@ -6,8 +6,8 @@ from typing import Any
 
 from triton.runtime.autotuner import Heuristics
 
-from .. import devices, triton_adapter
-from ..triton_adapter import Binary, Loaded
+from ..runtime import devices, triton_adapter
+from ..runtime.triton_adapter import Binary, Loaded
 
 Keywords = dict[str, Any]
 Launch = Callable[[Sequence[Any], Keywords, Any, bool], Any]  # of the arguments, `grid` and `warmup`; gives the kernel

@@ -6,8 +6,8 @@ from typing import Any
 
 import triton
 
-from ...core.errors import UsageError
-from ...core.records import Buckets, is_buckets
+from ..core.errors import UsageError
+from ..core.records import Buckets, is_buckets
 from .call import Checking, Reference
 from .identity import Naming
 from .kernel import Kernel, Options

@@ -11,11 +11,11 @@ import torch
 import torch.compiler.config
 from torch import Tensor
 
-from ...core import callbacks, settings
-from ...core.errors import TunedbError
-from ...core.records import Candidate
-from .. import devices, dynamo, serving, triton_adapter
-from ..vetting import Question, Verdict
+from ..core import callbacks, settings
+from ..core.errors import TunedbError
+from ..core.records import Candidate
+from ..runtime import devices, dynamo, serving, triton_adapter
+from ..runtime.vetting import Question, Verdict
 from .call import KernelCall
 from .tensors import map_tensors, tensors_of
 

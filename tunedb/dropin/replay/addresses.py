@@ -12,9 +12,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ....core.files import write_whole
-from ....workloads import places, scripts
-from ....workloads.replay_folder import CODE
+from ...core.files import write_whole
+from ...workloads import places, scripts
+from ...workloads.replay_folder import CODE
 
 
 class NotReplayable(Exception):

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any, Self
 
-from ...core.checks import GivenChecks, Overrules, overrules_of
+from ..core.checks import GivenChecks, Overrules, overrules_of
 
 _patches: dict["Patch", Overrules] = {}
 

@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...core.kernel_names import ABSENT, BACKEND, imported_shape, op_name, shape_of
-from ...core.records import BackendSpec, Buckets, Candidate, Measurement, OpSpec, Problem, Target, Value
-from ...lookup.catalog import Catalog
-from ...lookup.imported import speller
-from ...lookup.rejections import UNSAFE, Viewpoint
-from .. import triton_adapter
-from ..codegen import define
-from ..fingerprint import Source, own_text
+from ..core.kernel_names import ABSENT, BACKEND, imported_shape, op_name, shape_of
+from ..core.records import BackendSpec, Buckets, Candidate, Measurement, OpSpec, Problem, Target, Value
+from ..lookup.catalog import Catalog
+from ..lookup.imported import speller
+from ..lookup.rejections import UNSAFE, Viewpoint
+from ..runtime import triton_adapter
+from ..runtime.codegen import define
+from ..runtime.fingerprint import Source, own_text
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,9 +13,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ....core.files import write_whole
-from ....workloads.replay_folder import DATA, data_name
-from ... import triton_adapter
+from ...core.files import write_whole
+from ...runtime import triton_adapter
+from ...workloads.replay_folder import DATA, data_name
 from ..tensors import ADDRESSES, holds_addresses, regions
 from .addresses import NotReplayable, address_of, find
 from .contents import saved_bytes

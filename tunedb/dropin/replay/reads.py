@@ -16,7 +16,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ... import triton_adapter
+from ...runtime import triton_adapter
 
 # Of Triton's functions and methods: those that only make one address from another, and those that write through one.
 _ADDRESSING = {

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from ....core.checks import Overrule
-from ....core.kernel_names import BACKEND
-from ....core.records import Candidate
-from ....lookup.catalog import Catalog
-from ....workloads.replay_folder import Recorded
+from ...core.checks import Overrule
+from ...core.kernel_names import BACKEND
+from ...core.records import Candidate
+from ...lookup.catalog import Catalog
+from ...workloads.replay_folder import Recorded
 from ..call import Checking, KernelCall
 from ..identity import Identity, Naming
 from ..launcher import Launcher

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 from triton import knobs
 from triton.runtime.autotuner import Autotuner
 
-from ...core import callbacks, settings
-from ...core.checks import Overrule, overrule_for
-from ...core.errors import UsageError
-from ...core.records import Candidate, Target, now
-from ...workloads import call_counts
-from .. import devices, dynamo, serving, triton_adapter
-from ..vetting import Vetting
+from ..core import callbacks, settings
+from ..core.checks import Overrule, overrule_for
+from ..core.errors import UsageError
+from ..core.records import Candidate, Target, now
+from ..runtime import devices, dynamo, serving, triton_adapter
+from ..runtime.vetting import Vetting
+from ..workloads import call_counts
 from . import tracing
 from .call import Checking, KernelCall
 from .identity import Identity, Naming, candidates_of
