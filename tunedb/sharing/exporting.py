@@ -18,7 +18,7 @@ from ..lookup.narrowing import Loss, Narrowing
 from ..lookup.thinning import Contenders
 from ..store.outputs import DATABASE, EXPORT, JSON, SPREADSHEET, Output
 from ..store.reader import Reader
-from . import earlier
+from . import replaceable
 from .anonymity import anonymous
 from .contents import Counts, Thin, items_of, write
 from .importing import opened
@@ -61,7 +61,7 @@ def export(
         if kind in vllm.ENGINES:
             return _to_folder(catalog, out, kind, names, gpu, force)
         layers = catalog.readers
-        expendable = partial(earlier.database_is_expendable, layers) if kind == "db" else lambda _: True
+        expendable = partial(replaceable.database_is_expendable, layers) if kind == "db" else lambda _: True
         output = Output(out, _HOLDS[kind], [layer.path for layer in layers], force, expendable)
         return _to_file(layers, output, kind, names, gpu and catalog.target(gpu).gpu, compact, max_configs)
 
@@ -92,7 +92,7 @@ def _to_file(
                 file.writelines(chain([jsonl.FIRST_LINE], map(digest.add, items), [jsonl.LAST_LINE]))
         elif kind == "db":
             write(draft, (item for item in items if digest.add(item)))
-            earlier.mark_database(draft)
+            replaceable.mark_database(draft)
         else:
             spreadsheet.write(items, draft)
         if not counts.measurements and (ops or gpu):
@@ -158,10 +158,10 @@ def _to_folder(catalog: Catalog, out: Path, kind: str, ops: Sequence[str], gpu: 
     outputs = {}
     for name, file in files.items():  # all are checked before any is written
         (out / name).parent.mkdir(parents=True, exist_ok=True)
-        expendable = partial(earlier.config_file_is_expendable, file.stored)
+        expendable = partial(replaceable.config_file_is_expendable, file.stored)
         outputs[name] = Output(out / name, JSON, (), force, expendable).checked()
     for name, output in outputs.items():
         output.write(json.dumps(files[name].body, indent=4) + "\n")
-        earlier.mark_config_file(output.path)
+        replaceable.mark_config_file(output.path)
     winners = sum(key.isdigit() for file in files.values() for key in file.body)
     return Exported(out, kind, winners, winners, files=[out / name for name in sorted(files)])
