@@ -11,12 +11,12 @@ from ..core.shapes import parse_value
 from ..store import codec
 from ..workloads.workload import parse_json
 from .foreign import Hints, run_for, timed, triton_config, triton_kernel, untimed
-from .source import Source
+from .input_file import InputFile
 
 NAME = "triton-dejavu"
 
 
-def recognises(source: Source) -> bool:
+def recognises(source: InputFile) -> bool:
     return bool(
         re.match(
             r'\{.*"(signature"\s*:\s*"JITFunction|total_bench_time_s"|cache"\s*:\s*\{\s*"\()', source.head, re.DOTALL
@@ -24,7 +24,7 @@ def recognises(source: Source) -> bool:
     )
 
 
-def read(source: Source, hints: Hints) -> Iterator[Item]:
+def read(source: InputFile, hints: Hints) -> Iterator[Item]:
     body = parse_json(source.text())
     folders = re.search(r"/triton_(\d[\w.+]*)/(?:[^/]+/)?gpu_([^/]+)/(\w*)", str(source.path.absolute()))
     target = hardware.described(codec.text(folders[2]), triton=folders[1]) if folders else hints.target()

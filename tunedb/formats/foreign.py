@@ -11,7 +11,7 @@ from ..core.kernel_names import BACKEND, imported_shape, op_name, stored_knobs
 from ..core.records import IMPORTED, BackendSpec, Batch, Candidate, Item, Measurement, OpSpec, Run, Target, Value, now
 from ..core.version import __version__
 from ..store import codec
-from .source import Source
+from .input_file import InputFile
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Hints:
         return hardware.described(codec.text(self.gpu), **stack)
 
 
-def run_for(source: Source, origin: str, *circumstances: object) -> Run:
+def run_for(source: InputFile, origin: str, *circumstances: object) -> Run:
     """One file is one run. Its id follows its content and how it was read, so importing it again adds nothing."""
     name = source.name.encode(errors="replace").decode()
     uid = hashlib.sha256(ascii((source.digest, name, origin, circumstances)).encode()).hexdigest()[:32]

@@ -14,7 +14,7 @@ from typing import Any
 from ..core.records import Batch, Candidate, Item, Measurement, OpSpec, Override, Problem, Run, Target
 from ..store import codec
 from .foreign import Hints
-from .source import Source
+from .input_file import InputFile
 
 NAME, VERSION = "tunedb JSON Lines", 1
 
@@ -64,11 +64,11 @@ def _row_start(candidate: Candidate, source: str) -> str:
     return _encode(_candidate(candidate) | {"source": source})[:-1] + ","
 
 
-def recognises(source: Source) -> bool:
+def recognises(source: InputFile) -> bool:
     return bool(re.match(r'\{\s*"tunedb"\s*:', source.head))
 
 
-def read(source: Source, hints: Hints) -> Iterator[Item]:
+def read(source: InputFile, hints: Hints) -> Iterator[Item]:
     values = (_decode(line) for line in source.lines() if not line.isspace())
     if (version := next(values)["tunedb"]) != VERSION:
         raise ValueError(f"it has format version {version!r:.20}, and this tunedb reads {VERSION}. Upgrade tunedb")

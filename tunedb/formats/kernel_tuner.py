@@ -12,7 +12,7 @@ from ..core.shapes import size_of
 from ..store import codec
 from ..workloads.workload import parse_json
 from .foreign import Hints, rejected, run_for, spec_for, timed
-from .source import Source
+from .input_file import InputFile
 
 log = logging.getLogger("tunedb")
 
@@ -25,11 +25,11 @@ _FAILURES = {
 }
 
 
-def recognises(source: Source) -> bool:
+def recognises(source: InputFile) -> bool:
     return bool(re.match(r'\{.*"(tune_params(_keys)?"|cache"\s*:\s*\{\s*"[^"]*"\s*:\s*\{)', source.head, re.DOTALL))
 
 
-def read(source: Source, hints: Hints) -> Iterator[Item]:
+def read(source: InputFile, hints: Hints) -> Iterator[Item]:
     text = source.text().rstrip()
     # It appends an entry and a comma at a time, and closes the file only when it ends well.
     if re.search(r'(\},|"cache":\s*\{)$', text[-40:]):

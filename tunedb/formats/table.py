@@ -17,7 +17,7 @@ from . import spreadsheet
 from .cells import Numbers, Spellings, knob_of, plain, shape_reader
 from .columns import Columns, columns_of, dtype_column, folded, is_count, question
 from .foreign import Hints, rejected, run_for, spec_for, timed
-from .source import Source
+from .input_file import InputFile
 
 NAME = "a table"
 MAX_PREAMBLE = 50
@@ -26,11 +26,11 @@ _VENDORS = ("cublas", "cublaslt", "cudnn", "hipblaslt", "rocblas", "torch", "ven
 Notes = dict[Candidate, tuple[str, str]]  # the column, and what it says
 
 
-def recognises(source: Source) -> bool:
+def recognises(source: InputFile) -> bool:
     return not source.is_json and bool(re.search(r"[,;\t|]", source.head))
 
 
-def read(source: Source, hints: Hints) -> Iterator[Item]:
+def read(source: InputFile, hints: Hints) -> Iterator[Item]:
     if source.head.startswith(",".join(spreadsheet.HEADER[:6])):
         raise ValueError("tunedb's CSV is for spreadsheets; to move rows, export them as .jsonl or .db")
     if not (hints.op and hints.sizes):
@@ -71,7 +71,7 @@ def read(source: Source, hints: Hints) -> Iterator[Item]:
         yield Batch(problem, target, run, measurements, default=spec.defaults.get(target.device))
 
 
-def _open(source: Source, sizes: Sequence[str]) -> tuple[list[str], str, Iterator[list[str]]]:
+def _open(source: InputFile, sizes: Sequence[str]) -> tuple[list[str], str, Iterator[list[str]]]:
     """The header is the first line that has all the sizes, which also tells the delimiter."""
     lines, wanted = map(plain, source.lines()), {*map(folded, sizes)}
     for line in islice(lines, MAX_PREAMBLE):

@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from ..core.records import Item
 from ..workloads.workload import parse_json
 from .foreign import Hints, run_for, timed, triton_config, triton_kernel
-from .source import Source
+from .input_file import InputFile
 
 NAME = "Triton's autotune cache"
 
 
-def recognises(source: Source) -> bool:
+def recognises(source: InputFile) -> bool:
     return source.name.endswith(".autotune.json") or bool(re.match(r'\{.*"configs_timings"', source.head, re.DOTALL))
 
 
-def read(source: Source, hints: Hints) -> Iterator[Item]:
+def read(source: InputFile, hints: Hints) -> Iterator[Item]:
     body, target = parse_json(source.text()), hints.target()
     run, rows = run_for(source, NAME, target, hints.op, hints.keys), []
     for number, (config, timing) in enumerate(body["configs_timings"], 1):

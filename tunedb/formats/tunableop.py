@@ -12,7 +12,7 @@ from ..core.records import Batch, Item, Problem, Target, Value
 from ..store import codec
 from ..workloads.workload import Line
 from .foreign import Hints, run_for, spec_for, timed, untimed
-from .source import Source
+from .input_file import InputFile
 
 log = logging.getLogger("tunedb")
 
@@ -30,11 +30,11 @@ _GEMM, _BMM = (
 )
 
 
-def recognises(source: Source) -> bool:
+def recognises(source: InputFile) -> bool:
     return bool(_ROW.search(source.head))
 
 
-def read(source: Source, hints: Hints) -> Iterator[Item | Line]:
+def read(source: InputFile, hints: Hints) -> Iterator[Item | Line]:
     validators: dict[str, str] = {}
     target = run = None
     skipped = 0

@@ -18,7 +18,7 @@ from ..lookup.staleness import version_number
 from ..store import codec
 from ..workloads.workload import parse_json
 from .foreign import Hints, run_for, spec_for, untimed
-from .source import Source
+from .input_file import InputFile
 
 log = logging.getLogger("tunedb")
 
@@ -85,16 +85,16 @@ def _is_tuned(tuning: Tuning) -> bool:
     return tuning.problem.op not in (MOE, BLOCK_FP8)
 
 
-def recognises(source: Source) -> bool:
+def recognises(source: InputFile) -> bool:
     return parse_name(source.name) is not None
 
 
-def looks_alike(source: Source) -> bool:
+def looks_alike(source: InputFile) -> bool:
     """Whether it holds configs by size, as these engines' files for any kernel do."""
     return bool(re.match(r'\{\s*("triton_version"|"\d+"\s*:\s*\{\s*"BLOCK_SIZE)', source.head))
 
 
-def read(source: Source, hints: Hints) -> Iterator[Item]:
+def read(source: InputFile, hints: Hints) -> Iterator[Item]:
     name = parse_name(source.name)
     assert name is not None
     body = parse_json(source.text())

@@ -18,7 +18,7 @@ from ..core.files import scratch
 from ..core.records import Item, OpSpec
 from ..formats import READERS, jsonl, table, vllm
 from ..formats.foreign import Hints
-from ..formats.source import Source
+from ..formats.input_file import InputFile
 from ..lookup.catalog import Catalog
 from ..store.connection import is_foreign
 from ..store.reader import Reader
@@ -119,7 +119,7 @@ def opened(path: Path) -> Iterator[Catalog]:
 
 def _require_ours(path: Path) -> bool:
     """Whether it is a database, and not JSON Lines."""
-    source = Source(path)
+    source = InputFile(path)
     with source.located():
         if _is_database(path):
             return True
@@ -135,12 +135,12 @@ def _is_database(path: Path) -> bool:
         return file.read(16) == b"SQLite format 3\0"
 
 
-def _recognised(paths: Sequence[Path], hints: Hints, db: Path) -> Iterator[tuple[Source, Any]]:
+def _recognised(paths: Sequence[Path], hints: Hints, db: Path) -> Iterator[tuple[InputFile, Any]]:
     """Each file with its reader; a database has none."""
     for given in paths:
         in_folder, skipped, found = given.is_dir(), [], 0
         for path in files_under([given]):
-            source = Source(path)
+            source = InputFile(path)
             with source.located():
                 database = _is_database(path)
                 reader = None if database else next((r for r in READERS if r.recognises(source)), None)
@@ -163,7 +163,7 @@ def _worth_a_look(path: Path) -> bool:
     return path.name.lower().removesuffix(".gz").endswith(_SUFFIXES) and path.name[0] != "." and path.is_file()
 
 
-def _explain(source: Source) -> None:
+def _explain(source: InputFile) -> None:
     if not source.head:
         raise ValueError("it is empty")
     if vllm.looks_alike(source):
@@ -178,7 +178,7 @@ def _explain(source: Source) -> None:
     raise ValueError(f"this is none of: a tunedb database, {', '.join(reader.NAME for reader in READERS)}")
 
 
-def _read(source: Source, reader: Any, hints: Hints, calls: Counter[str]) -> Iterator[Item]:
+def _read(source: InputFile, reader: Any, hints: Hints, calls: Counter[str]) -> Iterator[Item]:
     if reader is None:
         yield from items_in(source.path)
         return

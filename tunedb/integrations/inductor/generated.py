@@ -57,7 +57,7 @@ _TYPES = {"bf": "bfloat", "fp": "float", "i": "int", "u": "uint"}
 _SPECIAL = "tma_min_block_sizes", "min_xblock", "min_rblock"  # limits on the blocks, which only Inductor's configs meet
 
 
-class Source:
+class KernelText:
     """A generated kernel's text: a function, under one of Inductor's heuristics."""
 
     def __init__(self, text: str) -> None:
@@ -69,7 +69,7 @@ class Source:
         self.knobs = [a.arg for a in self.function.args.args if a.annotation]
 
     @classmethod
-    def of(cls, text: str) -> "Source | None":
+    def of(cls, text: str) -> "KernelText | None":
         """None for a template, a user's kernel, or several kernels in one."""
         is_single = any(f"@triton_heuristics.{kind}(" in text for kind in KINDS) and "combo_grid_meta" not in text
         return cls(text) if is_single else None
@@ -127,7 +127,7 @@ class Source:
 
 
 class GeneratedCase(InductorCase):
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: KernelText) -> None:
         self._source, self._name, self.args = source, source.function.name, list[Any]()
         self._hints: dict[str, int] = source.given("size_hints")
         is_dynamic = not self._hints.keys() <= source.fixed_sizes.keys()
@@ -228,7 +228,7 @@ def _dtype(name: str) -> str:
 class Untuned:
     """Stands for a kernel until its first launch, whose real arguments it is tuned on."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: KernelText) -> None:
         self._source, self._case = source, GeneratedCase(source)
         if self._case.is_due():
             self._case.specialise(self._case.target, self._case.candidates(self._case.target))
@@ -246,7 +246,7 @@ class Untuned:
 
 
 def rewrite(text: str) -> str | None:
-    if not (source := Source.of(text)) or adapter.is_deterministic():
+    if not (source := KernelText.of(text)) or adapter.is_deterministic():
         return None
     case = GeneratedCase(source)
     return TO_TUNE + text if settings.policy().job or case.is_due() else case.served()
@@ -254,4 +254,4 @@ def rewrite(text: str) -> str | None:
 
 def stand_in(text: str) -> Untuned | None:
     marked = (text := text.lstrip()).startswith(TO_TUNE)
-    return Untuned(Source(text.removeprefix(TO_TUNE))) if marked else None
+    return Untuned(KernelText(text.removeprefix(TO_TUNE))) if marked else None

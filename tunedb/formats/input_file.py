@@ -20,7 +20,7 @@ MAX_LINE = 1 << 20
 MAX_EXPANSION, FREE_EXPANSION = 200, 8 << 20  # gzip may give so many bytes for one, once it has given the first few
 
 
-class Source:
+class InputFile:
     """`place` is where the reader is, for messages. `columns` is what a table's columns were taken for."""
 
     def __init__(self, path: Path) -> None:
