@@ -19,7 +19,7 @@ from torch._inductor.runtime.benchmarking import benchmarker
 import tunedb
 from tunedb.core import registry
 from tunedb.core.records import Candidate
-from tunedb.integrations.inductor import adapter, generated, graph_pass, rows
+from tunedb.integrations.inductor import adapter, choices, generated, graph_pass
 from tunedb.integrations.inductor.fusion_case import FusionCase
 from tunedb.lookup import catalog
 from tunedb.lookup.catalog import Catalog
@@ -161,7 +161,7 @@ def test_each_back_end_of_a_fusion_serves_when_it_has_won(tuning, db, benchmarks
     signs = {
         Candidate("template", row["config"]): "@triton_heuristics.template",
         Candidate("tunedb"): "torch.ops.tunedb.linear",
-        rows.DEFAULT: "extern_kernels.",
+        choices.DEFAULT: "extern_kernels.",
     }
     for winner, sign in signs.items():
         rewritten(db, "inductor_addmm", {unknown: 1.0, winner: 2.0})
@@ -171,7 +171,7 @@ def test_each_back_end_of_a_fusion_serves_when_it_has_won(tuning, db, benchmarks
             y, code = compiled(layer, *args, mode=mode)
             torch.testing.assert_close(y, layer(*args), **CLOSE)
             assert [other for other in signs.values() if other in code.split("async_compile = ", 1)[-1]] == [sign]
-            assert len(baked(code)) == (winner == rows.DEFAULT)  # the others take the epilogue in
+            assert len(baked(code)) == (winner == choices.DEFAULT)  # the others take the epilogue in
             assert not counters["inductor"]["select_algorithm_autotune"]
 
 
@@ -186,7 +186,7 @@ def test_our_op_agrees_in_its_race_and_serves_where_it_takes_views(tuning, db, m
     compiled(model, *(args := (random(2, 8, 16), random(32, 16, scale=0.25))))
     raced = query(db, f"SELECT DISTINCT backend, failure FROM timings WHERE op LIKE 'inductor_{kind}.%'")
     assert {row["backend"]: row["failure"] for row in raced} == {"inductor": None, "tunedb": None}
-    rewritten(db, f"inductor_{kind}", {Candidate("tunedb"): 1.0, rows.DEFAULT: 2.0})
+    rewritten(db, f"inductor_{kind}", {Candidate("tunedb"): 1.0, choices.DEFAULT: 2.0})
     serve(db)
     y, code = compiled(model, *args)
     torch.testing.assert_close(y, model(*args), check_stride=True, **CLOSE)
@@ -241,7 +241,7 @@ def test_our_op_is_not_predicted_once_it_was_wrong_in_a_race_even_if_that_databa
     serve(hopeful)
     assert "torch.ops.tunedb." in compiled(layer, *operands())[1]
 
-    times = {rows.DEFAULT: 1.0, Candidate("tunedb"): WRONG}
+    times = {choices.DEFAULT: 1.0, Candidate("tunedb"): WRONG}
     rewritten(db, "inductor_addmm", times, races := tmp_path / "races.db", {"M": 4096})
     monkeypatch.setattr(catalog, "SERVING_LOCK_WAIT_S", 0)
     serve([hopeful, races])
@@ -265,7 +265,7 @@ def test_a_win_of_our_op_is_not_taken_for_a_like_fusion_that_it_cannot_compute(t
 
     monkeypatch.setattr(FusionCase, "_templates", [])
     compiled(layer, *(args := operands()))
-    rewritten(db, "inductor_addmm", {Candidate("tunedb"): 1.0, rows.DEFAULT: 2.0})
+    rewritten(db, "inductor_addmm", {Candidate("tunedb"): 1.0, choices.DEFAULT: 2.0})
     serve(db)
     y, code = compiled(model, *args)
     torch.testing.assert_close(y, model(*args), **CLOSE)

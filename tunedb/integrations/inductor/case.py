@@ -23,16 +23,16 @@ from ...tuner.measure.clocks import NoClock, QueueClock, WallClock
 from ...tuner.measure.judge import Expectation, Judge, kernel_tolerance
 from ...tuner.measure.op_case import tensors
 from ...tuner.measure.outcome import Outcome, failed, worst
-from . import adapter, rows
+from . import adapter, choices
 
 
 class InductorCase(Case):
     is_kernel = True
-    op: rows.InductorOp
+    op: choices.InductorOp
 
-    def __init__(self, op: rows.InductorOp, problem: Problem, device: torch.device) -> None:
+    def __init__(self, op: choices.InductorOp, problem: Problem, device: torch.device) -> None:
         self.op, self.problem, self.work, self.device = op, problem, problem.work, device
-        self.function, self.target = torch.compile, rows.target_of(device)
+        self.function, self.target = torch.compile, choices.target_of(device)
         self._started: dict[Candidate, Callable[[], Bound] | Exception] = {}
 
     @abstractmethod
@@ -47,8 +47,8 @@ class InductorCase(Case):
         policy, offer = settings.policy(), next(self.offers(self.target, serving.rows()))
         if job := policy.job:
             is_own = offer.basis and str(offer.basis[0].origin.file) == job.db
-            return policy.tunes and not (is_own and rows.is_tuned(offer) and not offer.stale and not job.since)
-        return policy.tunes and not rows.is_tuned(offer)
+            return policy.tunes and not (is_own and choices.is_tuned(offer) and not offer.stale and not job.since)
+        return policy.tunes and not choices.is_tuned(offer)
 
     def tune_if_asked(self) -> None:
         with serving.lock, adapter.on_real_tensors(), torch.autocast(self.device.type, enabled=False):
@@ -75,7 +75,7 @@ class InductorCase(Case):
             return error
 
     def offers(self, target: Target, catalog: Catalog) -> Iterator[Offer]:
-        return rows.offers(self.op, self.problem, target, catalog)
+        return choices.offers(self.op, self.problem, target, catalog)
 
     def binaries(self, candidate: Candidate, target: Target) -> list[Binary]:
         return []  # Inductor has compiling processes of its own
@@ -107,7 +107,7 @@ class _Harness(Harness):
     def check(self, candidate: Candidate, consensus: Consensus, repeats: int) -> Outcome:
         if isinstance(error := self._case.compiled(candidate), Exception):
             return failed("resources" if "out of resource" in str(error) else "compile", error)
-        if consensus.leader.backend != rows.STOCK:
+        if consensus.leader.backend != choices.STOCK:
             return failed("error", "the default mode's own code failed, so there is nothing to compare it with")
         if consensus.leader not in self._judges:
             self._judges[consensus.leader] = self._judge(consensus.leader)

@@ -12,7 +12,7 @@ from torch.fx.node import map_arg
 
 from ...core.records import BackendSpec, Candidate, Problem, Target
 from ...runtime.codegen import Bound
-from . import adapter, rows
+from . import adapter, choices
 from .case import InductorCase, random_like
 from .fusions import FLEX, Fusion, block_mask_of
 from .graphs import RESHAPES, before, value
@@ -45,9 +45,9 @@ def apply(fusion: Fusion, candidate: Candidate, copies: Mapping[Node, Node] | No
         fusion.swap.apply(copies)
 
 
-def problem_of(fusion: Fusion) -> tuple[rows.InductorOp, Problem]:
+def problem_of(fusion: Fusion) -> tuple[choices.InductorOp, Problem]:
     backends = {TEMPLATE: _TILED if "K" in fusion.sizes else BackendSpec(), OURS.backend: BackendSpec()}
-    return rows.problem_of(fusion.name, fusion.sizes, fusion.traits, backends)
+    return choices.problem_of(fusion.name, fusion.sizes, fusion.traits, backends)
 
 
 class FusionCase(InductorCase):
@@ -81,7 +81,7 @@ class FusionCase(InductorCase):
         return [*dict.fromkeys(_candidate(way) for way in offered if way.arguments or not way.name.endswith(own))]
 
     def candidates(self, target: Target) -> list[Candidate]:
-        return [rows.DEFAULT, *[OURS] * self._has_ours, *self._templates]
+        return [choices.DEFAULT, *[OURS] * self._has_ours, *self._templates]
 
     def has_template(self, candidate: Candidate) -> bool:
         return candidate in self._templates

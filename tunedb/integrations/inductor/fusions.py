@@ -13,8 +13,8 @@ from ...core.kernel_names import shape_of
 from ...core.records import Buckets, Value
 from ...runtime import devices, tf32
 from . import adapter, attention_swaps, norm_swaps, product_swaps
+from .choices import HALF_OCTAVES
 from .graphs import Order, aten, calls, is_arithmetic, named_arguments, shape, stand_in, value
-from .rows import HALF_OCTAVES
 from .swaps import Swap
 
 PRODUCTS = {  # and where each has its first matrix

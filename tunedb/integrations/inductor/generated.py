@@ -14,7 +14,7 @@ from ...core.kernel_names import BACKEND, shape_of
 from ...core.records import BackendSpec, Candidate, Config, Target
 from ...runtime import devices
 from ...runtime.codegen import Bound
-from . import adapter, rows
+from . import adapter, choices
 from .case import InductorCase
 
 KINDS = "pointwise", "reduction", "persistent_reduction", "cooperative_reduction", "split_scan"
@@ -142,7 +142,7 @@ class GeneratedCase(InductorCase):
         tiles = {axis: knob for axis, knob in blocks.items() if not axis.startswith("r")}
         backend = BackendSpec(tiles=tiles, steps={axis: blocks[axis] for axis in blocks.keys() - tiles.keys()})
         short, body = "_".join(name[:NAME_WORDS]), f"{name}\n{source.accesses()}"
-        super().__init__(*rows.problem_of(short, sizes, traits, {BACKEND: backend}, body), source.device)
+        super().__init__(*choices.problem_of(short, sizes, traits, {BACKEND: backend}, body), source.device)
         # A config that is best for one size may be far behind on another, so a kernel for any size keeps to Inductor's.
         self._is_dynamic = is_dynamic
         limited = any(source.given("inductor_meta", name) for name in _SPECIAL) or source.given("min_elem_per_thread")
@@ -156,7 +156,7 @@ class GeneratedCase(InductorCase):
         configs = adapter.configs_of(self._name, self._source.with_settings(**off))
         looping = [c for c in configs if self._source.kind == "reduction" and c.get("R0_BLOCK", 0) > 64]
         configs += [config | {"R0_BLOCK": config["R0_BLOCK"] // 2} for config in looping]
-        return [*dict.fromkeys(Candidate.of(rows.STOCK, config) for config in configs)]
+        return [*dict.fromkeys(Candidate.of(choices.STOCK, config) for config in configs)]
 
     @cached_property
     def _listed(self) -> list[Candidate]:
@@ -193,20 +193,20 @@ class GeneratedCase(InductorCase):
 
     def served(self) -> str | None:
         """The source with the database's choice in it, if there is one."""
-        candidate = rows.choose(self.op, self.problem, self.target, self.is_legal).candidate
-        if candidate == rows.DEFAULT:
+        candidate = choices.choose(self.op, self.problem, self.target, self.is_legal).candidate
+        if candidate == choices.DEFAULT:
             candidate = self._unspoilt()
-        return None if candidate == rows.DEFAULT else self._source.with_config(candidate.config)
+        return None if candidate == choices.DEFAULT else self._source.with_config(candidate.config)
 
     def _unspoilt(self) -> Candidate:
         """Inductor's own benchmark checks nothing. So once any config was wrong, one that never was is written in."""
-        suspects = rows.evidence_of(self.op, self.problem, self.target).suspects
+        suspects = choices.evidence_of(self.op, self.problem, self.target).suspects
         if not suspects:
-            return rows.DEFAULT
-        return next((candidate for candidate in self._stock if candidate not in suspects), rows.DEFAULT)
+            return choices.DEFAULT
+        return next((candidate for candidate in self._stock if candidate not in suspects), choices.DEFAULT)
 
     def _candidate(self, config: Config) -> Candidate:
-        return stock if (stock := Candidate.of(rows.STOCK, config)) in self._stock else Candidate.of(BACKEND, config)
+        return stock if (stock := Candidate.of(choices.STOCK, config)) in self._stock else Candidate.of(BACKEND, config)
 
     def _tile(self, config: Config) -> int:
         """Its elements. A persistent reduction has no knob for its rows, and holds them whole."""

@@ -14,7 +14,7 @@ from ...core.records import Candidate, Problem
 from ...lookup.ladder import Offer
 from ...runtime import devices, serving
 from ...runtime.op import load
-from . import adapter, rows
+from . import adapter, choices
 from .fusion_case import OURS, TEMPLATE, FusionCase, apply, problem_of
 from .fusions import Fusion, fusions_of
 from .graphs import is_static
@@ -77,7 +77,7 @@ def _tune_our_ops(found: Sequence[Open]) -> None:
     """Now, and not once the program has ended, since the graph depends on how fast they are."""
     for device in {fusion.device for fusion, _ in found}:
         problems = dict.fromkeys(ours for fusion, ours in found if ours and fusion.device == device)
-        if missing := [problem for problem in problems if not rows.is_tuned(_our_offer(problem, device))]:
+        if missing := [problem for problem in problems if not choices.is_tuned(_our_offer(problem, device))]:
             with serving.lock, adapter.on_real_tensors():
                 callbacks.tune_now(missing, device)
                 serving.reread()
@@ -88,21 +88,21 @@ def _choice(open_: Open, case: FusionCase | None) -> Candidate | None:
 
     A graph for any size takes no template, whose config would be fixed for all of them. Our ops choose at run time.
     """
-    (op, problem), target = problem_of(open_.fusion), rows.target_of(open_.fusion.device)
+    (op, problem), target = problem_of(open_.fusion), choices.target_of(open_.fusion.device)
 
     def is_legal(candidate: Candidate) -> bool:
         """The case may be that of another fusion with the same problem, whose swap says nothing of this one's."""
         return bool(open_.ours) if candidate == OURS else bool(case and case.has_template(candidate))
 
-    offer = case and rows.choose(op, problem, target, is_legal)
-    if offer and rows.is_tuned(offer):
+    offer = case and choices.choose(op, problem, target, is_legal)
+    if offer and choices.is_tuned(offer):
         return offer.candidate
-    if _is_predicted_ahead(*open_) and rows.may_guess(op, problem, target, OURS):
+    if _is_predicted_ahead(*open_) and choices.may_guess(op, problem, target, OURS):
         return OURS
     if offer and offer.match != "default":
         return offer.candidate
     # Left to itself, max-autotune might take a template that was wrong.
-    return rows.DEFAULT if TEMPLATE in rows.evidence_of(op, problem, target).doubted else None
+    return choices.DEFAULT if TEMPLATE in choices.evidence_of(op, problem, target).doubted else None
 
 
 def _is_predicted_ahead(fusion: Fusion, problem: Problem | None) -> bool:
@@ -114,7 +114,7 @@ def _is_predicted_ahead(fusion: Fusion, problem: Problem | None) -> bool:
         return bool(problem["activation"] and not problem["residual"]) and offer.match != "default"
     if backend in LIKE_INDUCTOR or backend == f"sdpa_{fusion.traits.get('kernel')}":
         return False
-    return rows.is_tuned(offer) or (not is_vendor and rows.is_sure(offer))
+    return choices.is_tuned(offer) or (not is_vendor and choices.is_sure(offer))
 
 
 def _start_loading(swapped: Sequence[Open]) -> None:

@@ -8,18 +8,18 @@ from torch import Tensor
 
 from ...core.records import BackendSpec, Candidate, Target
 from ...runtime.codegen import Bound
-from . import adapter, rows
+from . import adapter, choices
 from .case import InductorCase, random_like
 from .fusions import of_matrices
 
-PLAIN, PADDED = Candidate.of(rows.STOCK, {"padded": False}), Candidate.of(rows.STOCK, {"padded": True})
+PLAIN, PADDED = Candidate.of(choices.STOCK, {"padded": False}), Candidate.of(choices.STOCK, {"padded": True})
 
 
 class PaddingCase(InductorCase):
     def __init__(self, a: Tensor, b: Tensor) -> None:
         sizes, traits = of_matrices(a, b)
         self._matrices, exact = (a, b), {name: (size, "exact") for name, (size, _) in sizes.items()}
-        super().__init__(*rows.problem_of("padding", exact, traits, dict[str, BackendSpec]()), a.device)  # type: ignore[arg-type]
+        super().__init__(*choices.problem_of("padding", exact, traits, dict[str, BackendSpec]()), a.device)  # type: ignore[arg-type]
 
     def candidates(self, target: Target) -> list[Candidate]:
         return [PLAIN, PADDED]
@@ -34,7 +34,7 @@ class PaddingCase(InductorCase):
 
 def should_pad(a: Tensor, b: Tensor) -> bool | None:
     (case := PaddingCase(a, b)).tune_if_asked()
-    candidate = rows.choose(case.op, case.problem, case.target, (PLAIN, PADDED).__contains__).candidate
-    if candidate != rows.DEFAULT:
+    candidate = choices.choose(case.op, case.problem, case.target, (PLAIN, PADDED).__contains__).candidate
+    if candidate != choices.DEFAULT:
         return candidate == PADDED
-    return False if PADDED in rows.evidence_of(case.op, case.problem, case.target).suspects else None
+    return False if PADDED in choices.evidence_of(case.op, case.problem, case.target).suspects else None
