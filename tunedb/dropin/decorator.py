@@ -10,7 +10,7 @@ from ..core.errors import UsageError
 from ..core.records import Buckets, is_buckets
 from .call import Checking, Reference
 from .identity import Naming
-from .kernel import Kernel, Options
+from .kernel import Kernel, KernelOptions
 
 _OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "pre_hook", "ir_override")
 
@@ -70,7 +70,9 @@ def autotune(
             raise UsageError(f"@tunedb.autotune goes above @triton.jit, but it was given {fn!r}")
         hooks = pre_hook, post_hook, prune_configs_by, warmup, rep, use_cuda_graph, do_bench, cache_results
         kernel = Kernel(fn, fn.arg_names, listed, key, reset_to_zero, restore_value, *hooks)
-        kernel.tunedb_options = Options(Naming((), name, rules, interpolate), wanted, Checking(reference, tolerance))
+        kernel.tunedb_options = KernelOptions(
+            Naming((), name, rules, interpolate), wanted, Checking(reference, tolerance)
+        )
         return kernel
 
     return decorate

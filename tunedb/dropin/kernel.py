@@ -28,7 +28,7 @@ log = logging.getLogger("tunedb")
 STARTED = now()  # about when the process did
 
 
-class Options(NamedTuple):
+class KernelOptions(NamedTuple):
     """The arguments that `tunedb.autotune` adds to Triton's."""
 
     naming: Naming = Naming()
@@ -49,7 +49,7 @@ class Chosen(NamedTuple):
 class Kernel(Autotuner):  # type: ignore[misc]
     """Triton's autotuner with another `run`. Its pruning, hooks and `warmup` are Triton's own."""
 
-    tunedb_options = Options()
+    tunedb_options = KernelOptions()
 
     def __init__(self, *args: Any, **keywords: Any) -> None:
         self._chosen: dict[Any, Chosen] = {}

@@ -52,7 +52,7 @@ def _routing(autotuner: Any) -> Callable[..., None]:
 
     @wraps(stock)
     def __init__(self: Any, *args: Any, **keywords: Any) -> None:
-        from .kernel import Kernel, Options
+        from .kernel import Kernel, KernelOptions
 
         if isinstance(self, Kernel):
             stock(self, *args, **keywords)
@@ -60,7 +60,7 @@ def _routing(autotuner: Any) -> Callable[..., None]:
             self.__class__ = Kernel if type(self) is autotuner else _beneath(self.__class__, Kernel)
             Kernel.__init__(self, *args, **keywords)
             overrules = {name: overrule for given in _patches.values() for name, overrule in given.items()}
-            self.tunedb_options = Options(overrules=overrules, is_patched=True)
+            self.tunedb_options = KernelOptions(overrules=overrules, is_patched=True)
 
     return __init__
 
