@@ -303,7 +303,7 @@ def test_rejections_hold_while_the_database_is_locked_and_it_is_read_again(tuned
 @pytest.mark.parametrize("name", [None, "mine"])
 def test_so_they_do_if_the_lock_comes_after_the_file_was_opened(tuned_at, db, impatient, name):
     tuned_at(100, name=name)
-    assert serving.rows().op_names()
+    assert serving.databases().op_names()
     with tunedb.patch_triton():
         kernel = kernel_of(name=name) if name else triton.autotune(configs(64, 128, 256), ["n"])(doubled)
     kernel.one_program = (1,)
@@ -367,9 +367,9 @@ def test_a_first_call_inside_a_capture_waits_for_a_lock_and_keeps_to_a_sound_def
     tuned_at(100)
     kernel, (x, y), graph = kernel_of(default={"BLOCK": 256}), vectors(200), torch.cuda.CUDAGraph()
     with locked(db) as other, torch.cuda.graph(graph):
-        assert serving.rows().is_locked
+        assert serving.databases().is_locked
         Timer(0.5, other.rollback).start()
         kernel[(1,)](x, y, 200)
     graph.replay()
     assert torch.equal(y, 2 * x)
-    assert not serving.rows().is_locked
+    assert not serving.databases().is_locked

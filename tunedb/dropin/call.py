@@ -98,7 +98,7 @@ class KernelCall:
             return evidence_of(self.problem, viewpoint, catalog, finder(configs), [BACKEND], ops, imported)
 
         def defaults() -> list[Candidate]:
-            ladder = serving.rows().ladder(self.problem, target, self.op)
+            ladder = serving.databases().ladder(self.problem, target, self.op)
             return sorted(self.configs, key=lambda candidate: ladder.is_banned([candidate], self.problem))
 
         return serving.vetting_of(self.problem, evidence, defaults, check)

@@ -182,11 +182,15 @@ class Kernel(Autotuner):  # type: ignore[misc]
         call = self._call(args, keywords, grid, self._pruned(args, keywords | {"grid": grid, "warmup": warmup}))
         problem, target, policy = call.problem, devices.target_at(key[0]), settings.policy()
         is_due = not warmup and self._is_due(call, target)
-        ladder, device = call.offers(target, serving.rows()), devices.device_at(key[0])
+        ladder, device = call.offers(target, serving.databases()), devices.device_at(key[0])
         tuned = not warmup and serving.tune_if_asked(problem, target, ladder, call, device, is_due=is_due)
         if policy.replay and not warmup:
             recorder.record(call, self, policy.replay)
-        if is_due and next(call.offers(target, serving.rows())).match == "default" and _triton_can_tune(call, key[0]):
+        if (
+            is_due
+            and next(call.offers(target, serving.databases())).match == "default"
+            and _triton_can_tune(call, key[0])
+        ):
             contenders = [call.configs[candidate] for candidate in self._vetting(call, key[0]).contenders()]
             if contenders[1:]:
                 self.cache.pop(stock_key, None)  # or Triton would launch that
@@ -200,10 +204,10 @@ class Kernel(Autotuner):  # type: ignore[misc]
             return launch, launch(args, keywords, grid, warmup)
 
         if warmup:
-            ladder = call.offers(target, serving.rows())
+            ladder = call.offers(target, serving.databases())
             offer, (launch, compiled) = serving.first_usable(problem, target, ladder, use, triton_adapter.UNFIT)
         else:
-            ladder = self._vetting(call, key[0]).vetted(call.offers(target, serving.rows()))
+            ladder = self._vetting(call, key[0]).vetted(call.offers(target, serving.databases()))
             offer, (launch, compiled) = serving.serve(problem, target, ladder, use, triton_adapter.UNFIT)
             if tally := call_counts.counter(problem):
                 tally()
@@ -212,10 +216,10 @@ class Kernel(Autotuner):  # type: ignore[misc]
             self._keep(key, Chosen(self.best_config, launch, tally, stock_key, filed))
         if is_new:
             self._announce(
-                stock_key, call.timings(offer, target, serving.rows()), time.monotonic() - started, bool(tuned)
+                stock_key, call.timings(offer, target, serving.databases()), time.monotonic() - started, bool(tuned)
             )
         quiet = tuned or policy.disabled or policy.replay or offer.match != "default" or serving.is_provisional()
-        if not quiet and not any(ladder.points for ladder, _ in call.ladders(target, serving.rows())):
+        if not quiet and not any(ladder.points for ladder, _ in call.ladders(target, serving.databases())):
             self._say_once(f"is not tuned, and runs its default config. Run: {serving.how_to_tune(problem)}")
         return compiled
 
@@ -234,7 +238,7 @@ class Kernel(Autotuner):  # type: ignore[misc]
         """
         if not (self.tunedb_options.is_patched and settings.policy().tunes_patched):
             return False
-        offer = next(call.offers(target, serving.rows()))
+        offer = next(call.offers(target, serving.databases()))
         if serving.is_provisional():
             return False
         is_fresh = all(tuning.run.started_at > STARTED and not tuning.run.origin for tuning in offer.basis)

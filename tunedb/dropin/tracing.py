@@ -52,7 +52,7 @@ class TracedLaunch:
         vetting = call.vetting(target, listed, partial(self._check, call, places))
         if vetting.evidence.is_locked:  # a graph keeps its choice
             vetting = vetting._replace(evidence=vetting.wait())
-        offers = [offer for offer in call.offers(target, serving.rows()) if offer.candidate in places]
+        offers = [offer for offer in call.offers(target, serving.databases()) if offer.candidate in places]
         if not self._is_whole:  # then its key is not known
             offers = [offer for offer in offers if offer.match == "default"]
         if vetting.evidence.suspects:
@@ -82,7 +82,7 @@ class TracedLaunch:
             contenders = [*places]
         else:
             contenders = self._passed or [offer.candidate]
-        ladder = call.ladders(target, serving.rows())[0][0]
+        ladder = call.ladders(target, serving.databases())[0][0]
         allowed = [c for c in contenders if not ladder.is_banned([c], call.problem)] or contenders
         if not vetting.evidence.is_clean:
             _tag_compile_caches(f"{call.problem}: {sorted(allowed)}")

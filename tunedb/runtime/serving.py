@@ -129,7 +129,7 @@ def stored() -> Catalog:
         return _catalog
 
 
-def rows() -> Catalog:
+def databases() -> Catalog:
     """All that this process may serve from."""
     return _no_rows if settings.policy().disabled else stored()
 
@@ -165,7 +165,7 @@ def resolve(op: Op, args: Sequence[Any], hot_path: HotPath, autograd: Bound | No
 
 def offers(op: Op, problem: Problem, target: Target, catalog: Catalog | None = None) -> Iterator[Offer]:
     """What would serve a problem, best first."""
-    return _as_settings_allow((catalog or rows()).offers, op, problem, target)
+    return _as_settings_allow((catalog or databases()).offers, op, problem, target)
 
 
 def _as_settings_allow(
@@ -307,7 +307,7 @@ def _plan(op: Op, problem: Problem, device: torch.device, args: Sequence[Any]) -
 
 
 def _legal_offers(op: Op, problem: Problem, target: Target) -> Iterator[Offer]:
-    return _as_settings_allow(rows().legal_offers, op, problem, target)
+    return _as_settings_allow(databases().legal_offers, op, problem, target)
 
 
 def _vetted_offers(op: Op, problem: Problem, target: Target, device: torch.device) -> Iterator[Offer]:
@@ -323,7 +323,7 @@ def _vetted_offers(op: Op, problem: Problem, target: Target, device: torch.devic
         if settings.policy().batch_invariant:
             return [op.batch_invariant(problem, target)]
         default = op.default(problem, target)
-        others = rows().ladder(problem, target).least_suspect(op.candidates(problem, target), problem)
+        others = databases().ladder(problem, target).least_suspect(op.candidates(problem, target), problem)
         return [default, *others] if default else []
 
     def spare() -> Iterator[Offer]:
@@ -338,7 +338,7 @@ def _greet(target: Target) -> None:
     policy = settings.policy()
     _greeted.add(target)
     is_quiet = policy.disabled or policy.batch_invariant or policy.tunes or policy.recording
-    if not is_quiet and not any(same_gpu(stored, target) for stored in rows().stored_targets()):
+    if not is_quiet and not any(same_gpu(stored, target) for stored in databases().stored_targets()):
         log.warning("%s has not been tuned, so each op takes a safe choice. Run: tunedb tune --budget 5m", target.gpu)
 
 

@@ -60,7 +60,7 @@ def warmup(
     else:
         entries, kernels = _read(scope._replace(workload=workload))
     where = devices.pick(None if device is None else str(device))
-    target, catalog = devices.target_of(where), serving.rows()
+    target, catalog = devices.target_of(where), serving.databases()
     return _prepare(entries, kernels, target, catalog, lambda case, candidate: case.load(candidate, target, where))
 
 

@@ -44,7 +44,7 @@ class InductorCase(Case):
 
     def is_due(self) -> bool:
         """Whether the settings ask for it to be tuned now."""
-        policy, offer = settings.policy(), next(self.offers(self.target, serving.rows()))
+        policy, offer = settings.policy(), next(self.offers(self.target, serving.databases()))
         if job := policy.job:
             is_own = offer.basis and str(offer.basis[0].origin.file) == job.db
             return policy.tunes and not (is_own and choices.is_tuned(offer) and not offer.stale and not job.since)
@@ -53,7 +53,7 @@ class InductorCase(Case):
     def tune_if_asked(self) -> None:
         with serving.lock, adapter.on_real_tensors(), torch.autocast(self.device.type, enabled=False):
             serving.tune_if_asked(
-                self.problem, self.target, self.offers(self.target, serving.rows()), self, self.device
+                self.problem, self.target, self.offers(self.target, serving.databases()), self, self.device
             )
 
     def specialise(self, target: Target, candidates: Sequence[Candidate]) -> list[Binary]:

@@ -70,7 +70,7 @@ def target_of(device: torch.device) -> Target:
 
 def offers(op: InductorOp, problem: Problem, target: Target, catalog: Catalog | None = None) -> Iterator[Offer]:
     """What was measured for its bucket; or else what is surely ahead of the default mode. Last, that mode."""
-    ladder = (catalog or serving.rows()).ladder(problem, target, op)
+    ladder = (catalog or serving.databases()).ladder(problem, target, op)
     for offer in takewhile(_is_known, ladder.offers(problem, interpolate=settings.policy().interpolates)):
         if offer.match != "nearest" or separation(offer.basis[0].sizes, sizes_of(problem)) <= REACH:
             yield offer
@@ -93,7 +93,7 @@ def choose(op: InductorOp, problem: Problem, target: Target, is_legal: Callable[
 def may_guess(op: InductorOp, problem: Problem, target: Target, candidate: Candidate) -> bool:
     """Whether it may serve with no row of this op that speaks for it."""
     is_sound = _is_sound(Offer(candidate, "nearest"), evidence_of(op, problem, target))
-    return is_sound and not serving.rows().ladder(problem, target, op).is_banned([candidate], problem)
+    return is_sound and not serving.databases().ladder(problem, target, op).is_banned([candidate], problem)
 
 
 def evidence_of(op: InductorOp, problem: Problem, target: Target) -> vetting.Evidence:
