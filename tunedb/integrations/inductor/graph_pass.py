@@ -49,9 +49,9 @@ def rewrite(graph: Graph) -> None:
                 case.compiled(candidate)
         if settings.policy().tunes:
             case.tune_if_asked()
-    choices = [_choice(open_, case and firsts[case.problem]) for open_, case in zip(found, cases, strict=True)]
-    _start_loading([open_ for open_, choice in zip(found, choices, strict=True) if choice == OURS])
-    for (fusion, _), choice in reversed([*zip(found, choices, strict=True)]):
+    chosen = [_choice(open_, case and firsts[case.problem]) for open_, case in zip(found, cases, strict=True)]
+    _start_loading([open_ for open_, choice in zip(found, chosen, strict=True) if choice == OURS])
+    for (fusion, _), choice in reversed([*zip(found, chosen, strict=True)]):
         if choice:
             apply(fusion, choice)
 
