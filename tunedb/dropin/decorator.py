@@ -70,9 +70,8 @@ def autotune(
             raise UsageError(f"@tunedb.autotune goes above @triton.jit, but it was given {fn!r}")
         hooks = pre_hook, post_hook, prune_configs_by, warmup, rep, use_cuda_graph, do_bench, cache_results
         kernel = Kernel(fn, fn.arg_names, listed, key, reset_to_zero, restore_value, *hooks)
-        kernel.tunedb_options = KernelOptions(
-            Naming((), name, rules, interpolate), wanted, Checking(reference, tolerance)
-        )
+        naming = Naming((), name, rules, interpolate)
+        kernel.tunedb_options = KernelOptions(naming, wanted, Checking(reference, tolerance))
         return kernel
 
     return decorate

@@ -186,11 +186,8 @@ class Kernel(Autotuner):  # type: ignore[misc]
         tuned = not warmup and serving.tune_if_asked(problem, target, ladder, call, device, is_due=is_due)
         if policy.replay and not warmup:
             recorder.record(call, self, policy.replay)
-        if (
-            is_due
-            and next(call.offers(target, serving.databases())).match == "default"
-            and _triton_can_tune(call, key[0])
-        ):
+        is_miss = is_due and next(call.offers(target, serving.databases())).match == "default"
+        if is_miss and _triton_can_tune(call, key[0]):
             contenders = [call.configs[candidate] for candidate in self._vetting(call, key[0]).contenders()]
             if contenders[1:]:
                 self.cache.pop(stock_key, None)  # or Triton would launch that
