@@ -254,6 +254,7 @@ def attention(make):
 
     def heads(x):
         x = make.placed(x)
+        x = x.clone() if x.storage_offset() else x  # PyTorch's own kernels may crash on an odd address
         return x.transpose(1, 2).contiguous().transpose(1, 2) if by_token else x
 
     # What a hidden key or value that is not finite does differs among PyTorch's own kernels.

@@ -5,9 +5,11 @@ import torch
 from inductor_helpers import inductor, uncompiled
 from random_graphs import KINDS, fresh, program
 
+import tunedb
+from tunedb.core import registry
 from tunedb.integrations.inductor import graph_pass, swaps
+from tunedb.lookup.catalog import Catalog
 from tunedb.lookup.ladder import Offer
-from tunedb.runtime import serving
 
 pytestmark = pytest.mark.torch
 
@@ -52,7 +54,7 @@ def test_many_rewritten_graphs(first):
 @pytest.fixture
 def forced(monkeypatch):
     """Each swap is made, as if it had won its race, and on a GPU it runs a Triton kernel of ours."""
-    made, stock = [], serving.offers
+    made, stock = [], Catalog.legal_offers
 
     def choice(open_, case):
         if open_.ours:
@@ -60,14 +62,15 @@ def forced(monkeypatch):
             return graph_pass.OURS
         return None
 
-    def offers(op, problem, target, catalog=None):
+    def offers(catalog, problem, target, **how):
+        op = registry.load(problem.op)
         ours = (c for c in op.every_candidate() if c.backend == "triton" and op.accepts(c, problem, target))
         if first := next(ours, None):
-            yield Offer(first, "exact")
-        yield from stock(op, problem, target, catalog)
+            yield Offer(first, "pinned")
+        yield from stock(catalog, problem, target, **how)
 
     monkeypatch.setattr(graph_pass, "_choice", choice)
-    monkeypatch.setattr(serving, "offers", offers)
+    monkeypatch.setattr(Catalog, "legal_offers", offers)
     with inductor(), torch.no_grad():
         yield made
 
@@ -89,7 +92,7 @@ def check_compiled(seeds, device):
 @pytest.mark.parametrize("first", range(0, 4 * len(KINDS), len(KINDS)))
 def test_a_sample_of_compiled_graphs_on_a_gpu(forced, first):
     check_compiled(range(first, first + len(KINDS)), "cuda")
-    assert forced
+    assert any(counts["pinned"] for counts in tunedb.stats().values())
 
 
 @pytest.mark.release

@@ -75,6 +75,7 @@ PRODUCTS = {
     "steps that cancel on paper": (lambda x, w, u, b: (x @ w + 1e4 - 1e4).relu(), [PLAIN]),
     "a floor in a gate": (lambda x, w, u, b: (x @ w).clamp(min=1e-8) * (x @ u), [PLAIN, PLAIN]),
     "a step with two results": (lambda x, w, u, b: torch.frexp(x @ w)[0], [PLAIN]),
+    "a weight at an odd address": (lambda x, w, u, b: x @ torch.cat([w, u]).view(-1)[1:65].view(8, 8), []),
     "a bias of one number": (lambda x, w, u, b: torch.addmm(b[:1], x[0], w), []),
     "a norm that is its own weight": (lambda x, w, u, b: norm(total := b + w[0], total), []),
     "a norm": (lambda x, w, u, b: norm(x, b), [("rms_norm", 2)]),

@@ -25,6 +25,7 @@ log = logging.getLogger("tunedb")
 LIKE_INDUCTOR = {"cublas", "cublas_triton", "torch", "sdpa", "sdpa_general"}
 # Inductor's norms and convolutions are not what our ops were timed against, so there only a race can tell.
 PREDICTABLE = "mm", "addmm", "gated_mm", "attention"
+NORMS = "rms_norm", "add_rms_norm"
 
 
 class Open(NamedTuple):
@@ -92,7 +93,9 @@ def _choice(open_: Open, case: FusionCase | None) -> Candidate | None:
 
     def is_legal(candidate: Candidate) -> bool:
         """The case may be that of another fusion with the same problem, whose swap says nothing of this one's."""
-        return bool(open_.ours) if candidate == OURS else bool(case and case.has_template(candidate))
+        if candidate == OURS:
+            return bool(open_.ours) and not _is_pytorchs_norm(*open_)
+        return bool(case and case.has_template(candidate))
 
     offer = case and rows.choose(op, problem, target, is_legal)
     if offer and rows.is_tuned(offer):
@@ -103,6 +106,13 @@ def _choice(open_: Open, case: FusionCase | None) -> Candidate | None:
         return offer.candidate
     # Left to itself, max-autotune might take a template that was wrong.
     return rows.DEFAULT if TEMPLATE in rows.evidence_of(op, problem, target).doubted else None
+
+
+def _is_pytorchs_norm(fusion: Fusion, problem: Problem | None) -> bool:
+    """Whether our op would launch PyTorch's GPU kernel, which may give NaN for zero in a row whose squares overflow."""
+    if not problem or fusion.name not in NORMS or fusion.device.type == "cpu":
+        return False
+    return load(problem.op).spec.is_vendor(_our_offer(problem, fusion.device).candidate)
 
 
 def _is_predicted_ahead(fusion: Fusion, problem: Problem | None) -> bool:

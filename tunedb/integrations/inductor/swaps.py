@@ -27,7 +27,13 @@ class Step(NamedTuple):
 
 
 def _stand_in(arg: Any) -> Any:
-    return arg.target(*map(_stand_in, arg.args)) if isinstance(arg, Step) else stand_in(arg)
+    """With its offset, since a tensor at an odd address is another problem to our ops."""
+    if isinstance(arg, Step):
+        return arg.target(*map(_stand_in, arg.args))
+    found = stand_in(arg)
+    if not isinstance(found, Tensor):
+        return found
+    return found.as_strided(found.shape, found.stride(), stand_in(value(arg).storage_offset()))
 
 
 def _sources(arg: Any) -> list[Node]:
