@@ -8,7 +8,7 @@ from helpers import TESTS, cli, cli_json, query, run
 
 from tunedb import Database, UsageError
 from tunedb.core import hardware
-from tunedb.formats import source
+from tunedb.formats import input_file
 from tunedb.formats.foreign import Hints
 from tunedb.lookup.catalog import Catalog
 from tunedb.report.results import listing
@@ -155,7 +155,7 @@ def test_a_bad_file_is_named_with_the_place_and_changes_nothing(load, db, name, 
 
 
 def test_a_document_over_the_limit_is_refused_also_behind_gzip(load, monkeypatch):
-    monkeypatch.setattr(source, "MAX_DOCUMENT", 1 << 20)
+    monkeypatch.setattr(input_file, "MAX_DOCUMENT", 1 << 20)
     body = b'{"1": {}}' + b" " * (2 << 20)
     for suffix, content in (("", body), (".gz", gzip.compress(body))):
         with pytest.raises(UsageError, match="over the limit of 1 MiB"):
