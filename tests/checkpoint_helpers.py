@@ -58,7 +58,8 @@ def quantised(model, folder, quantization, writer_of):
     model.save_pretrained(folder)
     twin = shutil.copytree(folder, folder.with_name(f"{folder.name}-wide"))
     state = load_file(twin / "model.safetensors")
-    names = [key.removesuffix(".weight") for key in state if key.endswith(".weight") and state[key].ndim == 2]
+    matrices = [key for key, tensor in state.items() if tensor.ndim == 2 and tensor.numel()]
+    names = [key.removesuffix(".weight") for key in matrices if key.endswith(".weight")]
     made = {name: writer_of(name)(state[f"{name}.weight"].clone()) for name in names if writer_of(name)}
 
     def replace(tensors):

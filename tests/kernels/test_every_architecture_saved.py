@@ -45,6 +45,7 @@ def stock_model(kind, folder):
         built = any_model(kind)
         built.save_pretrained(folder)
         model = by_transformers(folder, type(built))
+        torch.testing.assert_close(dict(model.named_parameters()), dict(built.named_parameters()), equal_nan=True)
     except Unbuildable as reason:
         pytest.skip(str(reason))
     except Exception as reason:
