@@ -40,7 +40,7 @@ class TunedGeneration(batching.TunedBatching):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """A model that leaves its GPU, or its dtype, takes its graphs' memory with it."""
         before = self.device, self.dtype
-        super()._apply(fn, recurse)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         if (self.device, self.dtype) != before:
             vars(self).pop("tunedb_captured", None)
         return self

@@ -26,6 +26,7 @@ class TunedLayer(Overlay):
     """Each fusion gives way by itself to a hook, an adapter or a changed part."""
 
     tunedb_is_lean = True  # by which it is known where `transformers` may not be imported
+    tunedb_kept: dict[str, Any]
 
     @classmethod
     def prove(cls, module: Any) -> None:

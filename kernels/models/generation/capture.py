@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -17,7 +17,8 @@ class Uncapturable(Exception):
     """Why a function cannot be replayed."""
 
 
-class Replay(NamedTuple):
+@dataclass(frozen=True)
+class Replay:
     graph: torch.cuda.CUDAGraph
     result: Tensor
 

@@ -160,7 +160,7 @@ class Graphs:
             free = torch.cuda.mem_get_info(self._device)[0] + idle
             most = min(most, int(free * SHARE_OF_FREE_MEMORY) // model.dtype.itemsize)
         longest = getattr(model.config, "max_position_embeddings", None) or max_context
-        found = {}
+        found: dict[tuple[int, ...], tuple[int, int]] = {}
         for batch in _doubling(1, max(MOST_BATCH, max_batch)):
             for room in _doubling(self._least_room, max(power_of_two(longest), max_context)):
                 if values(batch, room) <= most:

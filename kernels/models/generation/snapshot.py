@@ -57,7 +57,7 @@ def _facts(model: Any, names: Collection[str]) -> list[object]:
                     seen.add(id(value))
                     kinds[kind] = None
                     add(vars(value).values())
-                    if kind is QuantizedWeight and not value.scales.is_inference():  # a lean layer has a copy
+                    if type(value) is QuantizedWeight and not value.scales.is_inference():  # a lean layer has a copy
                         facts.append(version_of(value.scales))
             elif isinstance(value, list | tuple):
                 facts.append(len(value))
