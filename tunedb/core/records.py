@@ -172,6 +172,7 @@ class Measurement(NamedTuple):
     error: float | None = None
     failure: Failure | None = None
     reason: str | None = None
+    position: int | None = None  # of a finalist, in a list that ties go by, such as a kernel's configs
 
 
 class Batch(NamedTuple):
@@ -184,6 +185,7 @@ class Batch(NamedTuple):
     finished: bool = True  # whether they end with a final
     default: Candidate | None = None
     exhaustive: bool = False
+    is_bottom: bool = False
 
 
 class Origin(NamedTuple):
@@ -211,6 +213,7 @@ class Tuning:
     default: Candidate | None
     exhaustive: bool
     row: int
+    is_bottom: bool = False  # whether it only timed the finalists of a larger problem of its bucket
 
     @property
     def problem(self) -> Problem:

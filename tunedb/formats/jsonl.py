@@ -2,6 +2,7 @@
 
 A header, then for each op: its declaration, its overrides, and each batch followed by its measurements. No line refers
 to another by number, so adding rows changes no other line. The last line proves that nothing was cut off.
+A digest is the hash of this text, and must not change with the release, so a newer field is left out at its default.
 """
 
 import json
@@ -20,22 +21,22 @@ NAME, VERSION = "tunedb JSON Lines", 1
 
 _RESULT = Measurement._fields[3:]
 _ROW_KEYS = {"backend", "config", "source", *_RESULT}
+_OPTIONAL = "alike", "lineage"
 _decode = json.JSONDecoder().decode
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
 def lines(item: Item) -> str:
     if isinstance(item, OpSpec):
-        declared = json.loads(json.dumps(codec.spec_fields(item), sort_keys=True)) | {"sizes": [*item.sizes.items()]}
-        # Beside the rest, where a release that lacks them looks past them.
-        optional = {name: value for name in codec.OPTIONAL if (value := declared.pop(name))}
-        return _encode({"declare": declared} | optional) + "\n"
+        return _encode(_declaration(item)) + "\n"
     if isinstance(item, Override):
         where = _problem(item.problem) if item.problem else {}
         return _encode({item.kind: item.op, "gpu": item.gpu, **where, **_candidate(item.candidate)}) + "\n"
     head = {"op": item.problem.op, **_problem(item.problem), "target": _known(item.target), "run": _known(item.run)}
     if item.finished:
         head["tuning"] = {"default": item.default and _candidate(item.default), "exhaustive": item.exhaustive}
+        if item.is_bottom:
+            head["tuning"]["is_bottom"] = True
     results = [{name: v for name, v in zip(_RESULT, m[3:], strict=True) if v is not None} for m in item.rows]
     # Encoding them all at once is several times quicker. A quote inside a string is escaped, so this cannot split one.
     ends = f"}},{_encode(results)[1:-2]}".split('},{"stage"')[1:]
@@ -44,6 +45,15 @@ def lines(item: Item) -> str:
 
 
 FIRST_LINE, LAST_LINE = f'{{"tunedb":{VERSION}}}\n', '{"end":true}\n'
+
+
+def _declaration(spec: OpSpec) -> dict[str, Any]:
+    declared = json.loads(json.dumps(codec.spec_fields(spec), sort_keys=True)) | {"sizes": [*spec.sizes.items()]}
+    for backend in declared["backends"].values():
+        if backend["interpolate"]:
+            del backend["interpolate"]
+    optional = {name: value for name in _OPTIONAL if (value := declared.pop(name))}
+    return {"declare": declared} | optional
 
 
 def _problem(problem: Problem) -> dict[str, Any]:
@@ -99,7 +109,7 @@ def _items(values: Iterable[dict[str, Any]]) -> Iterator[Item]:
             return
         if "declare" in value:
             declared = value["declare"] | {"sizes": dict(value["declare"]["sizes"])}
-            spec = codec.spec_of(**declared, **{name: value.get(name) for name in codec.OPTIONAL})
+            spec = codec.spec_of(**declared, **{name: value.get(name) for name in _OPTIONAL})
             yield specs.setdefault(spec.name, spec)
             continue
         kind: Any = next((kind for kind in ("op", "pin", "ban") if kind in value), None)
@@ -123,7 +133,8 @@ def _batch(spec: OpSpec, value: dict[str, Any]) -> Batch:
     batch = Batch(problem, _record(Target, *value["target"].items()), _record(Run, *value["run"].items()), [], False)
     if tuning := value.get("tuning"):
         default = tuning["default"] and codec.candidate_of(**tuning["default"])
-        return batch._replace(finished=True, default=default, exhaustive=bool(tuning["exhaustive"]))
+        exhaustive, is_bottom = bool(tuning["exhaustive"]), bool(tuning.get("is_bottom"))
+        return batch._replace(finished=True, default=default, exhaustive=exhaustive, is_bottom=is_bottom)
     return batch
 
 

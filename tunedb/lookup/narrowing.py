@@ -64,7 +64,7 @@ class Narrowing:
             ]
             if any(not m.failure for m in rows):
                 default = tuning.default if tuning.default in kept else None
-                result.append(Batch(problem, tuning.target, run, rows, True, default))
+                result.append(Batch(problem, tuning.target, run, rows, True, default, is_bottom=tuning.is_bottom))
         # The kept configs' own are in the finals, where they have one.
         written = {(batch.target, m.candidate) for batch in result for m in batch.rows}
         return result + only(wrong_results(batches), lambda batch, m: (batch.target, m.candidate) not in written)

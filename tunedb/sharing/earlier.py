@@ -50,7 +50,7 @@ def _rows_are_in(sources: Sequence[Reader], path: Path) -> bool:
         if isinstance(item, OpSpec):
             overrides = [override for source in sources for override in source.overrides(item)]
         elif isinstance(item, Batch):
-            kept = {identity(m) for source in sources for m in source.history(item.problem, item.target)[0]}
+            kept = {identity(m) for source in sources for m in source.history(item.problem, item.target).rows}
             if not kept.issuperset(map(identity, item.rows)):
                 return False
         elif item not in overrides:

@@ -38,8 +38,9 @@ def _insert(given: tuple[str, ...]) -> str:
             AND {_standing("excluded")} > {_standing("m")}"""
 
 
-_TUNING = """INSERT INTO tunings VALUES (?, ?, ?, ?, ?) ON CONFLICT (problem_id, target_id, run_id) DO UPDATE SET
-    exhaustive = max(exhaustive, excluded.exhaustive),
+_TUNING = """INSERT INTO tunings (problem_id, target_id, run_id, default_id, exhaustive, is_bottom)
+    VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (problem_id, target_id, run_id) DO UPDATE SET
+    exhaustive = max(exhaustive, excluded.exhaustive), is_bottom = min(is_bottom, excluded.is_bottom),
     default_id = (SELECT id FROM candidates WHERE id IN (default_id, excluded.default_id) ORDER BY backend, config)"""
 _ORPHANS = """
     DELETE FROM problems WHERE NOT EXISTS (SELECT 1 FROM measurements WHERE problem_id = problems.id)
@@ -99,9 +100,10 @@ class BulkWriter(Writer):
         }
         ids = [*map(candidate_id, repeat(op), candidates, sources)]
         self._db.conn.executemany(_insert((*given,)), zip(*map(repeat, key), ids, *given.values(), strict=False))
+        self._changed.add(key[:2])
         if batch.finished:
             default = ids[candidates.index(batch.default)] if batch.default in candidates else None
-            self._db.conn.execute(_TUNING, (*key, default, int(batch.exhaustive)))
+            self._db.conn.execute(_TUNING, (*key, default, batch.exhaustive, batch.is_bottom))
 
     def _joined_run_id(self, run: Run) -> int:
         """A copy taken while the run lasted has seen less of it. A file imported twice keeps its first date."""

@@ -15,7 +15,7 @@ MAX_TEXT = 16384  # characters in a name, or in a config as JSON
 MAX_DEPTH = 8  # of lists and objects in a config
 
 _TEXT, _WHOLE, _NUMBER = (str, type(None)), (int, type(None)), (int, float, type(None))
-_RESULT = ((str,), _NUMBER, _NUMBER, _WHOLE, _NUMBER, _WHOLE, _NUMBER, _TEXT, _TEXT)
+_RESULT = ((str,), _NUMBER, _NUMBER, _WHOLE, _NUMBER, _WHOLE, _NUMBER, _TEXT, _TEXT, _WHOLE)
 _TARGET = ((str,), _TEXT, _WHOLE, _WHOLE, *[_TEXT] * 4)
 _RUN = (*[(str,)] * 4, _TEXT, _TEXT, _WHOLE, _WHOLE, _NUMBER, _TEXT, _WHOLE)
 
@@ -61,7 +61,9 @@ def require_results(rows: Sequence[Sequence[Any]], start: int) -> None:
     """The same for many rows, whose results begin at `start`. A column at a time is several times quicker."""
     columns = [*zip(*rows, strict=True)][start:]
     fine = all({*map(type, column)}.issubset(kinds) for column, kinds in zip(columns, _RESULT, strict=False))
-    for row in rows if columns and not (fine and {*columns[0]} <= {"screen", "final"}) else ():
+    if not columns or (fine and {*columns[0]} <= {"screen", "final"}):
+        return
+    for row in rows:
         result_of(row[start:])
 
 
@@ -131,17 +133,20 @@ def spec_of(
 
 
 SPEC_ROW = "SELECT * FROM ops WHERE name = ?"
-OPTIONAL = "alike", "lineage"  # the last columns. A file gains them with the first op that needs one
 
 
 def spec_of_row(name: str, *columns: str | None) -> OpSpec:
-    return spec_of(name, *(json.loads(column or "null") for column in columns[:7]))
+    return spec_of(name, *(json.loads(column or "null") for column in columns))
 
 
 def spec_fields(spec: OpSpec) -> dict[str, Any]:
     """What `spec_of` takes."""
-    fields = asdict(spec)
-    for backend in fields["backends"].values():
-        if backend["interpolate"]:
-            del backend["interpolate"]  # a file that does not use it then opens in releases that lack it
-    return fields | {"defaults": {d: {"backend": c.backend, "config": c.config} for d, c in spec.defaults.items()}}
+    defaults = {device: {"backend": c.backend, "config": c.config} for device, c in spec.defaults.items()}
+    return asdict(spec) | {"defaults": defaults}
+
+
+def mapping(text: str) -> dict[str, Any]:
+    value = json.loads(text)
+    if not isinstance(value, dict):
+        raise ValueError(f"{text[:40]!r} is not a JSON object")
+    return value

@@ -10,7 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ..core.errors import DatabaseError, LockedError
-from . import schema
+from . import codec, schema
+from .winners import renew_winners
 
 LOCK_WAIT_S = 60.0
 OLDEST_SQLITE = (3, 31)
@@ -77,6 +78,15 @@ def version_of(connection: sqlite3.Connection, path: Path) -> int:
 
 
 @contextmanager
+def decoding(path: Path) -> Iterator[None]:
+    """Turn a stored value that is not what it should be into an error that names the file."""
+    try:
+        yield
+    except codec.MALFORMED as error:
+        raise DatabaseError(f"{path} is damaged: a row cannot be read ({error})") from error
+
+
+@contextmanager
 def transaction(connection: sqlite3.Connection) -> Iterator[None]:
     """Hold the write lock from the start, so that what is read inside stays true."""
     try:
@@ -88,7 +98,7 @@ def transaction(connection: sqlite3.Connection) -> Iterator[None]:
 
 
 def migrate(connection: sqlite3.Connection, path: Path) -> None:
-    """Bring the file to today's format, in one transaction."""
+    """Bring the file to today's format, in one transaction. Its winners are worked out afresh, by today's rule."""
     if version_of(connection, path) == len(schema.MIGRATIONS):
         return
     with transaction(connection):
@@ -96,5 +106,7 @@ def migrate(connection: sqlite3.Connection, path: Path) -> None:
         for migration in schema.MIGRATIONS[version_of(connection, path) :]:
             for statement in migration:
                 connection.execute(statement)
+        with decoding(path):
+            renew_winners(connection, connection.execute("SELECT DISTINCT problem_id, target_id FROM tunings").fetchall())
         connection.execute(f"PRAGMA application_id = {schema.APPLICATION_ID}")
         connection.execute(f"PRAGMA user_version = {len(schema.MIGRATIONS)}")

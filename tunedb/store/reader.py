@@ -14,7 +14,7 @@ from functools import cache, lru_cache, partial
 from itertools import groupby
 from operator import index, itemgetter
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ..core.errors import DatabaseError
 from ..core.records import (
@@ -32,17 +32,28 @@ from ..core.records import (
     to_json,
 )
 from . import codec, schema
-from .connection import LOCK_WAIT_S, connect, explained, migrate, version_of
+from .connection import LOCK_WAIT_S, connect, decoding, explained, migrate, version_of
+from .decoder import MEASUREMENT, WITH_SCREENS, WITHOUT_SCREENS, Decoder
 
 T = TypeVar("T")
 
-_TARGET = ", ".join(field.name for field in fields(Target))
-_RUN = ", ".join(field.name for field in fields(Run))
-_RESULT = ", ".join(Measurement._fields[3:])
 _IS_PROBLEM = "op = ? AND traits = ? AND sizes = ?"
 _PAGE = 32  # problems that are read at once
 
 ProblemKey = tuple[str, ...]  # its op, traits and sizes as they are stored, which is the same in every file
+
+
+class Final(NamedTuple):
+    run: Run
+    exhaustive: bool
+    is_bottom: bool
+
+
+class History(NamedTuple):
+    """All that is stored of one problem on one target."""
+
+    rows: Sequence[Measurement] = ()
+    finals: Sequence[Final] = ()
 
 
 def key_of(problem: Problem) -> ProblemKey:
@@ -66,15 +77,15 @@ class Reader:
         self.path, self._layer, self._on_error = path, layer, on_error
         self._lock = threading.RLock()
         self._failed = False
-        self._target, self._run = cache(self._read_target), cache(self._read_run)
-        self._candidate = cache(self._read_candidate)
         with explained(path):
             if not path.exists():
                 raise DatabaseError(f"{path} does not exist; `tunedb tune --db` creates a database")
             self._connection = connect(path, create=False, wait_s=wait_s)
             try:
                 self.version = version_of(self._connection, path)
-                if self.version < len(schema.MIGRATIONS):
+                if self.version in schema.READ_IN_PLACE:
+                    self._connection.executescript(schema.READ_IN_PLACE[self.version])
+                elif self.version < len(schema.MIGRATIONS):
                     # An older file may be shared or read-only, so a private copy is migrated.
                     stored, self._connection = self._connection, sqlite3.connect("", check_same_thread=False)
                     stored.backup(self._connection)
@@ -84,6 +95,7 @@ class Reader:
             except BaseException:
                 self._connection.close()
                 raise
+        self._decoder = Decoder(self._connection)
         self._finalizer = weakref.finalize(self, self._connection.close)
 
     def close(self) -> None:
@@ -98,10 +110,10 @@ class Reader:
     def traits(self, op: str) -> list[Traits]:
         """Each set of them that the op has a problem with."""
         sql = "SELECT DISTINCT traits FROM problems WHERE op = ?"
-        return self._read(sql, (op,), lambda traits: tuple(sorted(_mapping(traits).items())))
+        return self._read(sql, (op,), lambda traits: tuple(sorted(codec.mapping(traits).items())))
 
     def targets(self) -> list[Target]:
-        return self._read("SELECT id FROM targets", (), self._target)
+        return self._read("SELECT id FROM targets", (), self._decoder.target)
 
     def tunings(self, spec: OpSpec, traits: Traits | None = None) -> list[Tuning]:
         """The op's finished tunings: all of them, or those with these traits."""
@@ -110,21 +122,23 @@ class Reader:
 
         @cache
         def origin(traits: str, target: int, run: int) -> Origin:
-            found = spec.problem(dict.fromkeys(names, 1) | _mapping(traits)).traits
+            found = spec.problem(dict.fromkeys(names, 1) | codec.mapping(traits)).traits
             load = partial(self._measurements, target)
-            return Origin(spec, found, self._target(target), self._run(run), load, self.path, self._layer)
+            return Origin(spec, found, self._decoder.target(target), self._decoder.run(run), load, self.path, self._layer)
 
-        def build(traits: str, problem: int, target: int, run: int, default: int, full: int, *sizes: int) -> Tuning:
+        def build(
+            traits: str, problem: int, target: int, run: int, default: int, full: int, is_bottom: int, *sizes: int
+        ) -> Tuning:
             if min(map(index, sizes), default=1) < 1:
                 raise ValueError(f"the sizes {sizes} are not positive")
-            candidate = None if default is None else self._candidate(default)[0]
-            return Tuning(origin(traits, target, run), sizes, candidate, bool(full), problem)
+            candidate = None if default is None else self._decoder.candidate(default)[0]
+            return Tuning(origin(traits, target, run), sizes, candidate, bool(full), problem, bool(is_bottom))
 
         stored = self.spec(spec.name)
         if stored is None or stored.sizes.keys() != spec.sizes.keys():
             return []  # another op of the same name
         # SQLite takes the sizes apart several times faster than `json` would.
-        sql = f"""SELECT traits, problem_id, target_id, run_id, default_id, exhaustive
+        sql = f"""SELECT traits, problem_id, target_id, run_id, default_id, exhaustive, is_bottom
             {", json_extract(sizes, ?)" * len(names)}
             FROM problems p CROSS JOIN tunings ON problem_id = p.id WHERE op = ?"""
         parameters = [*(f"$.{json.dumps(name)}" for name in names), spec.name]
@@ -134,31 +148,30 @@ class Reader:
 
     def overrides(self, spec: OpSpec) -> list[Override]:
         def build(kind: Any, gpu: str | None, traits: str, sizes: str | None, backend: str, config: str) -> Override:
-            problem = None if sizes is None else Problem(spec.name, tuple(_mapping(sizes).items()), ())
+            problem = None if sizes is None else Problem(spec.name, tuple(codec.mapping(sizes).items()), ())
             if problem and problem.shape.keys() == spec.sizes.keys():
-                problem = spec.problem(problem.shape | _mapping(traits))
-            return Override(kind, spec.name, gpu, problem, *Candidate.of(backend, _mapping(config)))
+                problem = spec.problem(problem.shape | codec.mapping(traits))
+            return Override(kind, spec.name, gpu, problem, *Candidate.of(backend, codec.mapping(config)))
 
         sql = """SELECT kind, gpu, traits, sizes, backend, config
             FROM overrides o LEFT JOIN problems p ON p.id = problem_id WHERE o.op = ? ORDER BY 1, 2, 3, 4, 5, 6"""
         return self._read(sql, (spec.name,), build)
 
     def candidates(self, op: str) -> list[Candidate]:
-        return self._read("SELECT id FROM candidates WHERE op = ?", (op,), lambda row: self._candidate(row)[0])
+        return self._read("SELECT id FROM candidates WHERE op = ?", (op,), lambda row: self._decoder.candidate(row)[0])
 
     def has_source(self, op: str, source: str) -> bool:
         return bool(self._read("SELECT 1 FROM candidates WHERE op = ? AND source = ? LIMIT 1", (op, source), int))
 
-    def history(self, problem: Problem, target: Target) -> tuple[list[Measurement], list[tuple[Run, bool]]]:
-        """Every measurement of a problem on a target, and the runs that finished it, with whether exhaustively."""
+    def history(self, problem: Problem, target: Target) -> History:
         same_target = " AND ".join(f"{field.name} IS ?" for field in fields(Target))
         sql = f"SELECT p.id, t.id FROM problems p, targets t WHERE {_IS_PROBLEM} AND {same_target}"
         key = (*key_of(problem), *astuple(target))
         for problem_id, target_id in self._read(sql, key, lambda *ids: ids):
-            sql = "SELECT run_id, exhaustive FROM tunings WHERE problem_id = ? AND target_id = ?"
-            finished = self._read(sql, (problem_id, target_id), lambda run, full: (self._run(run), bool(full)))
-            return self._measurements(target_id, problem_id), finished
-        return [], []
+            sql = "SELECT run_id, exhaustive, is_bottom FROM tunings WHERE problem_id = ? AND target_id = ?"
+            finals = self._read(sql, (problem_id, target_id), self._final)
+            return History(self._measurements(target_id, problem_id), finals)
+        return History()
 
     def failed(
         self, op: str, failures: Sequence[str], problem: ProblemKey | None = None
@@ -167,15 +180,15 @@ class Reader:
         sql = f"""SELECT DISTINCT candidate_id, op, traits, sizes
             FROM problems p CROSS JOIN measurements ON problem_id = p.id
             WHERE {_IS_PROBLEM if problem else "op = ?"} AND failure IN ({", ".join("?" * len(failures))})"""
-        return self._read(sql, [*(problem or [op]), *failures], lambda row, *key: (key, self._candidate(row)[0]))
+        return self._read(sql, [*(problem or [op]), *failures], lambda row, *key: (key, self._decoder.candidate(row)[0]))
 
     def on_every_target(self, problem: ProblemKey) -> list[tuple[Target, Measurement]]:
         """A problem's measurements."""
-        sql = f"""SELECT candidate_id, run_id, {_RESULT}, target_id
+        sql = f"""SELECT {MEASUREMENT}, target_id
             FROM problems p CROSS JOIN measurements ON problem_id = p.id WHERE {_IS_PROBLEM}"""
 
         def build(rows: list[Any]) -> list[tuple[Target, Measurement]]:
-            return [(self._target(row[-1]), m) for row, m in zip(rows, self._decoded(rows), strict=True)]
+            return [(self._decoder.target(row[-1]), m) for row, m in zip(rows, self._decoder.measurements(rows), strict=True)]
 
         return self._read_all(sql, problem, build)
 
@@ -212,45 +225,24 @@ class Reader:
         """What SQLite's own check finds; this reads the whole file."""
         return [line for line in self._read("PRAGMA quick_check(3)", (), str) if line != "ok"]
 
-    def _measurements(self, target: int, problem: int, screens: bool = True) -> list[Measurement]:
-        rows = "FROM measurements WHERE problem_id = :problem AND target_id = :target"
-        sql = f"SELECT candidate_id, run_id, {_RESULT} {rows}"
-        if not screens:
-            sql += f" AND (stage = 'final' OR candidate_id IN (SELECT candidate_id {rows} AND failure NOT NULL))"
-        return self._read_all(sql, {"problem": problem, "target": target}, self._decoded)
+    def _final(self, run: int, exhaustive: int, is_bottom: int) -> Final:
+        return Final(self._decoder.run(run), bool(exhaustive), bool(is_bottom))
 
-    def _decoded(self, rows: Sequence[Any]) -> list[Measurement]:
-        """Each row is a candidate, a run, and then the result."""
-        codec.require_results(rows, 2)
-        candidate, run, make = self._candidate, self._run, Measurement._make
-        return [make((*candidate(row[0]), run(row[1]), *row[2:11])) for row in rows]
+    def _measurements(self, target: int, problem: int, screens: bool = True) -> list[Measurement]:
+        sql = WITH_SCREENS if screens else WITHOUT_SCREENS
+        return self._read_all(sql, {"problem": problem, "target": target}, self._decoder.measurements)
 
     def _batches(self, spec: OpSpec, row: int, traits: str, sizes: str) -> list[Batch]:
-        problem, batches = codec.problem_of(spec, _traits(traits), _mapping(sizes)), []
-        sql = "SELECT target_id, run_id, default_id, exhaustive FROM tunings WHERE problem_id = ?"
+        problem, batches = codec.problem_of(spec, _traits(traits), codec.mapping(sizes)), []
+        sql = "SELECT target_id, run_id, default_id, exhaustive, is_bottom FROM tunings WHERE problem_id = ?"
         finished = {found[:2]: found[2:] for found in self._connection.execute(sql, (row,))}
-        sql = f"SELECT candidate_id, run_id, {_RESULT}, target_id FROM measurements WHERE problem_id = ? ORDER BY 12, 2"
-        for key, group in groupby(self._connection.execute(sql, (row,)), key=itemgetter(11, 1)):
-            rows = sorted(self._decoded([*group]), key=itemgetter(3, 0, 1))
-            default, exhaustive = finished.get(key, (None, False))
-            ending = key in finished, default and self._candidate(default)[0], bool(exhaustive)
-            batches.append(Batch(problem, self._target(key[0]), self._run(key[1]), rows, *ending))
+        sql = f"SELECT {MEASUREMENT}, target_id FROM measurements WHERE problem_id = ? ORDER BY target_id, run_id"
+        for key, group in groupby(self._connection.execute(sql, (row,)), key=itemgetter(-1, 1)):
+            rows = sorted(self._decoder.measurements([*group]), key=itemgetter(3, 0, 1))
+            default, exhaustive, is_bottom = finished.get(key, (None, False, False))
+            ending = key in finished, default and self._decoder.candidate(default)[0], bool(exhaustive), bool(is_bottom)
+            batches.append(Batch(problem, self._decoder.target(key[0]), self._decoder.run(key[1]), rows, *ending))
         return sorted(batches, key=lambda batch: (repr(batch.target), batch.run.uid)) if batches[1:] else batches
-
-    def _row(self, table: str, columns: str, row: int) -> Any:
-        if found := self._connection.execute(f"SELECT {columns} FROM {table} WHERE id = ?", (row,)).fetchone():
-            return found
-        raise ValueError(f"{table} has no row {row}")
-
-    def _read_target(self, row: int) -> Target:
-        return codec.target_of(*self._row("targets", _TARGET, row))
-
-    def _read_run(self, row: int) -> Run:
-        return codec.run_of(*self._row("runs", _RUN, row))
-
-    def _read_candidate(self, row: int) -> tuple[Candidate, str]:
-        backend, config, source = self._row("candidates", "backend, config, source", row)
-        return codec.candidate_of(backend, _mapping(config)), codec.text(source)
 
     def _read(self, sql: str, parameters: Sequence[Any] | dict[str, Any], build: Callable[..., T]) -> list[T]:
         return self._read_all(sql, parameters, lambda rows: [build(*row) for row in rows])
@@ -266,11 +258,8 @@ class Reader:
     @contextmanager
     def _guarded(self) -> Iterator[None]:
         try:
-            with explained(self.path):
-                try:
-                    yield
-                except codec.MALFORMED as error:
-                    raise DatabaseError(f"{self.path} is damaged: a row cannot be read ({error})") from error
+            with explained(self.path), decoding(self.path):
+                yield
         except DatabaseError as error:
             if self._on_error is None:
                 raise
@@ -278,11 +267,4 @@ class Reader:
             self._on_error(error)
 
 
-def _mapping(text: str) -> dict[str, Any]:
-    value = json.loads(text)
-    if not isinstance(value, dict):
-        raise ValueError(f"{text[:40]!r} is not a JSON object")
-    return value
-
-
-_traits = lru_cache(maxsize=256)(_mapping)
+_traits = lru_cache(maxsize=256)(codec.mapping)

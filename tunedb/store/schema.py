@@ -92,87 +92,43 @@ JOIN problems p ON p.id = m.problem_id
 JOIN targets t ON t.id = m.target_id
 JOIN runs r ON r.id = m.run_id
 JOIN candidates c ON c.id = m.candidate_id""",
-        # A writer replaces it with `WINNERS`.
+    ),
+    (
+        """ALTER TABLE measurements ADD COLUMN position INTEGER""",
+        """ALTER TABLE tunings ADD COLUMN is_bottom INTEGER NOT NULL DEFAULT 0""",
+        """ALTER TABLE tunings ADD COLUMN winner_id INTEGER REFERENCES candidates""",
+        """DROP VIEW IF EXISTS winners""",  # in format 1 it spelt the rule out, as each release had it
         """CREATE VIEW winners AS
-WITH latest AS (
-    SELECT u.*, r.started_at,
-        row_number() OVER (PARTITION BY problem_id, target_id ORDER BY r.started_at DESC, r.uid DESC) AS age
+WITH dated AS (
+    SELECT u.*, r.started_at, row_number() OVER (
+        PARTITION BY problem_id, target_id ORDER BY r.method GLOB 'imported from *', r.started_at DESC, r.uid DESC
+    ) AS age
     FROM tunings u JOIN runs r ON r.id = u.run_id
-), finalists AS (
-    SELECT m.*, c.backend, c.config, u.started_at, u.exhaustive, c.id IS u.default_id AS is_default,
-        max(m.time_us, coalesce(m.launch_us, 0)) AS eager_us,
-        max(CASE WHEN c.id = u.default_id THEN m.time_us END) OVER contest AS default_us,
-        first_value(m.time_us) OVER by_time AS best_us,
-        first_value(coalesce(m.spread_us, 0)) OVER by_time + coalesce(m.spread_us, 0) AS noise_us
-    FROM latest u JOIN measurements m USING (problem_id, target_id, run_id) JOIN candidates c ON c.id = m.candidate_id
-    WHERE u.age = 1 AND m.stage = 'final' AND m.failure IS NULL AND m.time_us > 0
-    WINDOW contest AS (PARTITION BY m.problem_id, m.target_id),
-        by_time AS (contest ORDER BY m.time_us, c.backend, c.config)
-), tied AS (
-    SELECT *, min(eager_us) OVER (PARTITION BY problem_id, target_id) AS cheapest_us
-    FROM finalists
-    WHERE time_us <= best_us * 1.01
-        OR (time_us - best_us) * (time_us - best_us) * coalesce(samples, 1) <= 4 * noise_us * noise_us
-), ranked AS (
-    SELECT *, row_number() OVER (
-        PARTITION BY problem_id, target_id
-        ORDER BY launch_us IS NOT NULL AND eager_us > cheapest_us * 1.25, NOT is_default, time_us, backend, config
-    ) AS place
-    FROM tied
 )
-SELECT p.op, t.gpu, p.traits, p.sizes, w.backend, w.config, w.time_us, w.default_us, w.default_us / w.time_us AS gain,
-    w.exhaustive, t.driver, t.triton, t.torch, w.started_at, w.problem_id, w.target_id, w.run_id
-FROM ranked w JOIN problems p ON p.id = w.problem_id JOIN targets t ON t.id = w.target_id
-WHERE w.place = 1""",
+SELECT p.op, t.gpu, p.traits, p.sizes, c.backend, c.config, w.time_us, d.time_us AS default_us,
+    d.time_us / w.time_us AS gain, u.exhaustive, t.driver, t.triton, t.torch, u.started_at,
+    u.problem_id, u.target_id, u.run_id, u.is_bottom
+FROM dated u
+JOIN problems p ON p.id = u.problem_id
+JOIN targets t ON t.id = u.target_id
+JOIN candidates c ON c.id = u.winner_id
+JOIN measurements w ON (w.problem_id, w.target_id, w.run_id, w.stage, w.candidate_id)
+    = (u.problem_id, u.target_id, u.run_id, 'final', u.winner_id)
+LEFT JOIN measurements d ON (d.problem_id, d.target_id, d.run_id, d.stage, d.candidate_id)
+    = (u.problem_id, u.target_id, u.run_id, 'final', u.default_id) AND d.failure IS NULL
+WHERE u.age = 1""",
     ),
 )
 
-# The rule of lookup/ranking.py, for people with an SQL prompt. A property test keeps the two equal.
-# It holds no data and tunedb never reads it, so it changes without a new format version.
-WINNERS = """CREATE VIEW winners AS
-WITH latest AS (
-    SELECT u.*, r.started_at,
-        row_number() OVER (PARTITION BY problem_id, target_id ORDER BY r.started_at DESC, r.uid DESC) AS age
-    FROM tunings u JOIN runs r ON r.id = u.run_id
-), finalists AS (
-    SELECT m.*, c.backend, c.config, u.started_at, u.exhaustive, c.id IS u.default_id AS is_default,
-        max(m.time_us, coalesce(m.launch_us, 0)) AS eager_us,
-        max(CASE WHEN c.id = u.default_id THEN m.time_us END) OVER contest AS default_us
-    FROM latest u JOIN measurements m USING (problem_id, target_id, run_id) JOIN candidates c ON c.id = m.candidate_id
-    WHERE u.age = 1 AND m.stage = 'final' AND m.failure IS NULL AND m.time_us > 0
-    WINDOW contest AS (PARTITION BY m.problem_id, m.target_id)
-), affordable AS (
-    SELECT *, row_number() OVER by_time AS place_by_time, first_value(time_us) OVER by_time AS best_us,
-        first_value(coalesce(spread_us, 0)) OVER by_time + coalesce(spread_us, 0) AS noise_us
-    FROM finalists f
-    WHERE eager_us = time_us OR NOT EXISTS (
-        SELECT 1 FROM measurements o
-        WHERE (o.problem_id, o.target_id, o.run_id, o.stage) = (f.problem_id, f.target_id, f.run_id, 'final')
-            AND o.failure IS NULL AND o.time_us > 0 AND o.time_us <= 1.25 * f.time_us
-            AND f.eager_us > 1.25 * max(o.time_us, o.launch_us)
-            AND f.eager_us - max(o.time_us, o.launch_us) > 40 * (o.time_us - f.time_us)
-    )
-    WINDOW by_time AS (PARTITION BY problem_id, target_id ORDER BY time_us, backend, config)
-), tied AS (
-    SELECT *, min(eager_us) OVER (PARTITION BY problem_id, target_id) AS cheapest_us
-    FROM affordable
-    WHERE place_by_time = 1 OR (time_us <= 1.01 * coalesce(default_us, time_us) AND (
-        time_us <= best_us * 1.01
-        OR (time_us - best_us) * (time_us - best_us) * coalesce(samples, 1) <= 4 * noise_us * noise_us
-    ))
-), ranked AS (
-    SELECT *, row_number() OVER (
-        PARTITION BY problem_id, target_id
-        ORDER BY launch_us IS NOT NULL AND eager_us > cheapest_us * 1.25, NOT is_default, time_us, backend, config
-    ) AS place
-    FROM tied
-)
-SELECT p.op, t.gpu, p.traits, p.sizes, w.backend, w.config, w.time_us, w.default_us, w.default_us / w.time_us AS gain,
-    w.exhaustive, t.driver, t.triton, t.torch, w.started_at, w.problem_id, w.target_id, w.run_id
-FROM ranked w JOIN problems p ON p.id = w.problem_id JOIN targets t ON t.id = w.target_id
-WHERE w.place = 1"""
+# By format version: what lets a reader see such a file as today's, with no copy and no write.
+READ_IN_PLACE = {
+    1: """PRAGMA temp_store = MEMORY;
+        CREATE TEMP VIEW measurements AS SELECT *, NULL AS position FROM main.measurements;
+        CREATE TEMP VIEW tunings AS SELECT *, 0 AS is_bottom FROM main.tunings;"""
+}
 
 
 def names() -> list[str]:
     """Those of the tables and views."""
-    return [statement.split()[2] for migration in MIGRATIONS for statement in migration]
+    statements = (statement for migration in MIGRATIONS for statement in migration)
+    return [statement.split()[2] for statement in statements if statement.startswith("CREATE")]

@@ -1,7 +1,6 @@
 """Writing one database. Each call is one transaction, so a kill or a full disk loses no earlier call."""
 
 import json
-import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -13,18 +12,12 @@ import sqlite_utils
 
 from ..core.errors import DatabaseError
 from ..core.records import Batch, Candidate, Measurement, OpSpec, Override, Problem, Run, Target
-from . import codec, schema
-from .connection import connect, explained, migrate, transaction
+from . import codec
+from .connection import connect, decoding, explained, migrate, transaction
+from .winners import renew_winners
 
 COLUMNS = ("problem_id", "target_id", "run_id", "candidate_id", *Measurement._fields[3:])
 _INSERT = f"INSERT OR REPLACE INTO measurements ({', '.join(COLUMNS)}) VALUES ({', '.join('?' * len(COLUMNS))})"
-
-
-def _renew_winners(connection: sqlite3.Connection) -> None:
-    if connection.execute("SELECT sql FROM sqlite_master WHERE name = 'winners'").fetchall() != [(schema.WINNERS,)]:
-        with transaction(connection):
-            connection.execute("DROP VIEW IF EXISTS winners")
-            connection.execute(schema.WINNERS)
 
 
 class Writer:
@@ -32,12 +25,12 @@ class Writer:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._changed: set[tuple[int, int]] = set()  # the ids of each problem and target in this transaction
         with explained(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             connection = connect(path, create=True)
             try:
                 migrate(connection, path)
-                _renew_winners(connection)
                 # Spilling a large transaction to the file early would lock readers out until it commits.
                 connection.execute("PRAGMA cache_spill = OFF")
             except BaseException:
@@ -59,7 +52,10 @@ class Writer:
     @contextmanager
     def transaction(self) -> Iterator[None]:
         with explained(self.path), transaction(self._db.conn):
+            self._changed.clear()
             yield
+            with decoding(self.path):
+                renew_winners(self._db.conn, self._changed)
 
     def add(
         self,
@@ -78,12 +74,13 @@ class Writer:
     def add_all(self, batches: Iterable[Batch]) -> None:
         with self.transaction():
             run_id, candidate_id = cache(self._run_id), cache(self._candidate_id)
-            for problem, target, run, rows, finished, default, exhaustive in batches:
+            for problem, target, run, rows, finished, default, exhaustive, is_bottom in batches:
                 key = self._id("problems", problem.stored), self._id("targets", asdict(target)), run_id(run)
                 ids = {m.candidate: candidate_id(problem.op, m.candidate, m.source) for m in rows}
                 self._db.conn.executemany(_INSERT, [(*key, ids[m.candidate], *m[3:]) for m in rows])
+                self._changed.add(key[:2])
                 if finished:
-                    ending = {"default_id": default and ids.get(default), "exhaustive": exhaustive}
+                    ending = {"default_id": default and ids.get(default), "exhaustive": exhaustive, "is_bottom": is_bottom}
                     self._db.table("tunings").insert(dict(zip(COLUMNS, key, strict=False)) | ending, replace=True)
 
     def set_override(self, override: Override) -> None:
@@ -100,10 +97,8 @@ class Writer:
         """What the file holds under this op's name. It must have the same sizes."""
         if (row := self._db.execute(codec.SPEC_ROW, [spec.name]).fetchone()) is None:
             return None
-        try:
+        with decoding(self.path):
             stored = codec.spec_of_row(*row)
-        except codec.MALFORMED as error:
-            raise DatabaseError(f"{self.path} is damaged: its op {spec.name} cannot be read ({error})") from error
         if stored.sizes.keys() != spec.sizes.keys():
             raise DatabaseError(
                 f"{self.path} holds another op called {spec.name}, with the sizes "
@@ -113,10 +108,6 @@ class Writer:
 
     def _put_spec(self, spec: OpSpec) -> None:
         row = {name: value if name == "name" else json.dumps(value) for name, value in codec.spec_fields(spec).items()}
-        for name in reversed(codec.OPTIONAL):
-            if getattr(spec, name) or name in self._db.table("ops").columns_dict:
-                break
-            del row[name]
         self._db.table("ops").upsert(row, pk="name", alter=True)
 
     def _put_override(self, override: Override, ignoring: Sequence[str]) -> None:
