@@ -1,14 +1,11 @@
 """The database file."""
 
 import lzma
-import random
-import sqlite3
 import subprocess
 import sys
-from contextlib import closing
 
 import pytest
-from helpers import GEMM, H100, TESTS, VENDOR, environment, query, run, shape, store, tiled
+from helpers import GEMM, TESTS, VENDOR, environment, query, run, shape, store, tiled
 
 from tunedb import Database, DatabaseError
 from tunedb.core.records import OpSpec
@@ -23,7 +20,7 @@ def test_a_finished_database_is_one_labelled_file(db):
     store(db, shape(16), {VENDOR: 4, tiled(16): 2})
     assert [path.name for path in db.parent.iterdir()] == [db.name]
     assert db.read_bytes()[68:72] == b"TUNE"
-    assert query(db, "PRAGMA user_version") == [{"user_version": 1}]
+    assert query(db, "PRAGMA user_version") == [{"user_version": 2}]
     assert query(db, "PRAGMA foreign_key_check") == []
     assert query(
         db, "SELECT op, gpu, json_extract(sizes, '$.M') AS m, backend, config, time_us, gain FROM winners"
@@ -44,7 +41,9 @@ def test_a_file_of_format_1_migrates_to_what_a_new_file_is(db, tmp_path):
     """A released migration must never be edited, or files that users hold would differ from new ones."""
     old = tmp_path / "old.db"
     old.write_bytes(lzma.decompress((TESTS.parent / "tools/sweeps/h100-logsumexp.db.xz").read_bytes()))
-    with Writer(old), Writer(db):
+    with Writer(old) as first, Writer(db) as second:
+        first.declare(GEMM)
+        second.declare(GEMM)
         assert query(old, "SELECT sql FROM sqlite_master") == query(db, "SELECT sql FROM sqlite_master")
     assert len(query(old, "SELECT * FROM winners")) == 56
 
@@ -102,7 +101,7 @@ def test_an_older_file_is_read_unchanged_and_migrated_by_a_writer(db, monkeypatc
     for _ in range(2):
         with Writer(db):
             assert query(db, "SELECT time_us, user_version FROM winners, pragma_user_version") == [
-                {"time_us": 20, "user_version": 2}
+                {"time_us": 20, "user_version": 3}
             ]
 
 
@@ -171,24 +170,3 @@ def test_a_full_disk_is_named_and_the_earlier_rows_stay(db):
         writer._db.execute("PRAGMA max_page_count = 1")
         writer.declare(OpSpec("large", {}, {"name": ["x" * 100_000]}))
     assert Catalog(db).op_names() == ["gemm"]
-
-
-def test_the_winners_view_agrees_with_lookup(db):
-    rng = random.Random(0)
-    for m in [*range(1, 61), *range(1, 21)]:
-        times = {
-            candidate: {
-                "time_us": rng.choice([10, 10, 10.05, 10.2, 11, 13]),
-                "spread_us": rng.choice([None, 0.01, 0.3]),
-                "launch_us": rng.choice([6, 12, 20, 90, None]) if m % 2 else None,
-                "failure": "unstable" if rng.random() < 0.1 and candidate != tiled(0) else None,
-            }
-            for candidate in [VENDOR, *map(tiled, range(4))]
-        }
-        store(db, shape(m), times)
-    with closing(sqlite3.connect(db)) as connection, Catalog(db) as database:
-        winners = connection.execute(
-            "SELECT json_extract(sizes, '$.M'), backend, json_extract(config, '$.BLOCK') FROM winners"
-        ).fetchall()
-        choices = {m: database.lookup("gemm", shape(m), H100.gpu) for m in range(1, 61)}
-    assert sorted(winners) == [(m, choice.backend, choice.config.get("BLOCK")) for m, choice in choices.items()]

@@ -54,7 +54,7 @@ def test_a_dear_leader_does_not_hand_its_win_to_a_slower_default(db):
 
 
 def finalists(device_us, host_us, default=None, brief=False, admitted=None):
-    """Those that may win. Each of `host_us` is what one candidate's launch takes at first, and then."""
+    """Their host times. Each of `host_us` is what one candidate's launch takes at first, and then."""
 
     class Scripted:
         restarts = 0
@@ -67,13 +67,14 @@ def finalists(device_us, host_us, default=None, brief=False, admitted=None):
             return host_us[candidate][1] if method is Worker.launch_us else [device_us[candidate]] * 2
 
     screened = {c: Measurement(c, "", new_run(), "screen", us) for c, us in device_us.items()}
-    outcomes, lucky = rounds.final(Scripted(), None, rounds.Entry(screened, default, [], [*device_us]), brief)
-    return {c: outcome.launch_us for c, outcome in outcomes.items() if c not in lucky}
+    outcomes = rounds.final(Scripted(), None, rounds.Entry(screened, default, [], [*device_us]), brief)
+    return {c: outcome.launch_us for c, outcome in outcomes.items()}
 
 
-def test_the_first_of_a_kernels_tied_configs_does_not_push_out_one_that_is_cheaper_to_launch():
+def test_the_first_of_a_kernels_tied_configs_does_not_push_out_one_that_is_cheaper_to_launch(db):
     dear, cheap = tiled(16), tiled(32)
-    assert finalists({dear: 1.70, cheap: 1.69}, {dear: (24, 24), cheap: (6.5, 6.5)})[cheap] == 6.5
+    store(db, shape(32), {dear: timed(1.70, 24) | {"position": 0}, cheap: timed(1.69, 6.5) | {"position": 1}})
+    assert winner(db) == cheap
 
 
 @pytest.mark.parametrize(("leaders_host_us", "entrants"), [(24, 3), (7, 2)])

@@ -76,7 +76,9 @@ def test_the_fastest_correct_candidate_wins_and_its_gain_comes_from_the_final(fa
     report, db = faulty
     [result] = report.results
     assert (result.backend, result.config, result.failed) == ("tuned", {"ms": 2}, 7)
-    finals = query(db, "SELECT backend, time_us FROM timings WHERE stage = 'final' AND failure IS NULL")
+    finals = query(
+        db, "SELECT backend, time_us FROM timings WHERE stage = 'final' AND failure IS NULL AND sizes LIKE '%1000%'"
+    )
     times = {row["backend"]: row["time_us"] for row in finals}
     assert result.gain == times["stock"] / times["tuned"]
     assert result.vendor_us == result.default_us == times["stock"]
@@ -131,7 +133,7 @@ def test_one_added_candidate_is_the_only_one_screened_and_meets_the_stored_final
     second = query(
         db,
         "SELECT stage, json_extract(config, '$.ms') AS ms FROM timings "
-        "WHERE started_at > (SELECT min(started_at) FROM runs)",
+        "WHERE started_at > (SELECT min(started_at) FROM runs) AND json_extract(sizes, '$.n') = 1000",
     )
     assert sorted((row["stage"], row["ms"]) for row in second) == [
         ("final", 1),
@@ -311,5 +313,19 @@ def test_a_final_that_is_too_noisy_to_unseat_a_slower_default_is_held_again_in_f
             return [middle - swing, middle + swing]
 
     screened = {c: Measurement(c, "", new_run(), "screen", us) for c, us in ((default, 195.0), (faster, 190.0))}
-    outcomes, _ = rounds.final(Throttled(), None, rounds.Entry(screened, default, []), brief)
+    outcomes = rounds.final(Throttled(), None, rounds.Entry(screened, default, []), brief)
     assert [outcome[:3] for outcome in outcomes.values()] == [(200, 2, 16), (185, 2, 16)]
+
+
+def test_a_finalist_that_is_far_behind_leaves_the_final_early_unless_it_is_the_default():
+    times = {Candidate("default"): 30.0, Candidate("fast"): 10.0, Candidate("close"): 12.0, Candidate("slow"): 13.0}
+
+    class Steady:
+        restarts = 0
+
+        def attempt(self, method, candidate, *_):
+            return Outcome() if method is Worker.admit else [times[candidate]] * 2
+
+    screened = {c: Measurement(c, "", new_run(), "screen", us) for c, us in times.items()}
+    outcomes = rounds.final(Steady(), None, rounds.Entry(screened, Candidate("default"), []), brief=False)
+    assert [outcomes[candidate].samples for candidate in times] == [16, 16, 16, 4]

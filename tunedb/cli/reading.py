@@ -10,13 +10,21 @@ import typer
 from .common import NOTHING, Db, Gpu, Imports, Json, Ops, import_all, print_json
 
 
-def list_problems(ops: Ops = None, db: Db = None, gpu: Gpu = None, as_json: Json = False) -> None:
+def list_problems(
+    ops: Ops = None,
+    db: Db = None,
+    gpu: Gpu = None,
+    bottoms: Annotated[
+        bool, typer.Option("--bottoms", help="Also list the bottom of each bucket, where its finalists were timed too.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
     """List the tuned problems and their winners."""
     from ..lookup.catalog import Catalog
     from ..report.results import listing
 
     with Catalog(db) as catalog:
-        results = listing(catalog, ops or (), gpu)
+        results = listing(catalog, ops or (), gpu, bottoms)
     if as_json:
         print_json([asdict(result) for result in results])
     elif results:

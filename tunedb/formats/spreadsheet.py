@@ -10,7 +10,7 @@ from ..core.records import Batch, Candidate, Item, Measurement, to_text
 
 HEADER = (
     *("op", "gpu", "shape", "backend", "config"),
-    *Measurement._fields[3:],
+    *Measurement._fields[3:-1],
     *("driver", "triton", "torch", "run", "started_at", "method", "label"),
 )
 
@@ -25,7 +25,7 @@ def write(items: Iterable[Item], path: Path) -> None:
             provenance = target.driver, target.triton, target.torch, run.uid, run.started_at, run.method, run.label
             after = [*map(_text, provenance)]
             table.writerows(
-                (*before, *_candidate(m.candidate), *m[3:-2], _text(m.failure), _text(m.reason), *after)
+                (*before, *_candidate(m.candidate), *m[3:-3], _text(m.failure), _text(m.reason), *after)
                 for m in batch.rows
             )
 

@@ -6,9 +6,9 @@ from math import log
 from statistics import median
 
 from ..core.records import Candidate, Measurement, Tuning
-from ..core.winner import fastest_first, latest, passed, time_of, verdict, within_noise
+from ..core.winner import TIE, fastest_first, latest, passed, time_of, verdict, within_noise
 
-__all__ = ["Standings", "latest", "passed", "slowdowns", "standings", "time_of", "within_noise"]
+__all__ = ["TIE", "Standings", "latest", "passed", "slowdowns", "standings", "time_of", "within_noise"]
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,9 @@ def only(batches: Iterable[Batch], keep: Callable[[Batch, Measurement], bool]) -
         if rows := [m for m in batch.rows if keep(batch, m)]:
             finals = {m.candidate for m in rows if m.stage == "final"} if batch.finished else set()
             default = batch.default if batch.default in finals else None
-            kept.append(Batch(*batch[:3], rows, bool(finals), default, bool(finals) and batch.exhaustive, batch.is_bottom))
+            kept.append(
+                Batch(*batch[:3], rows, bool(finals), default, bool(finals) and batch.exhaustive, batch.is_bottom)
+            )
     return kept
 
 

@@ -34,7 +34,8 @@ def evaluate(
 
 def _evaluate(catalog: Catalog, op: str, truths: Sequence[Tuning]) -> dict[str, Any]:
     spec, target = catalog.spec(op), truths[0].target.model
-    tunings = catalog.tunings(op)
+    # A bucket's bottom holds the finalists of the very problem that is to be predicted.
+    tunings = [tuning for tuning in catalog.tunings(op) if not tuning.is_bottom]
 
     @cache
     def ladder(traits: Traits) -> Ladder:

@@ -33,6 +33,7 @@ class Result:
     check: Basis | None = None
     doubts: str | None = None  # what the check left open
     rejected_us: float | None = None  # the time of the fastest config that the check rejected
+    is_bottom: bool = False  # whether it only timed the finalists of a larger problem of its bucket
 
 
 @dataclass
@@ -77,14 +78,21 @@ def result_of(spec: OpSpec, tuning: Tuning, table: Standings | None = None) -> R
         check.basis if check else None,
         (check.doubts if check else None) or None,
         min((m.time_us for m in table.failed if m.time_us), default=None),
+        tuning.is_bottom,
     )
 
 
-def newest(tunings: Iterable[Tuning]) -> dict[tuple[str, Problem], Tuning]:
-    """For each GPU and problem, the last tuning in the strongest layer."""
+def newest(tunings: Iterable[Tuning], bottoms: bool = False) -> dict[tuple[str, Problem], Tuning]:
+    """For each GPU and problem, the last tuning in the strongest layer.
+
+    Without `bottoms`, a problem that was only ever timed as the bottom of a bucket is left out.
+    """
+    tunings = [*tunings]
+    asked_for = {(t.target.gpu, t.problem) for t in tunings if bottoms or not t.is_bottom}
     return {
         (t.target.gpu, t.problem): t
         for t in sorted(tunings, key=lambda t: (-t.origin.layer, t.run.age, _stack(t.target)))
+        if (t.target.gpu, t.problem) in asked_for
     }
 
 
@@ -106,13 +114,13 @@ def summarise(catalog: Catalog, problems: Sequence[tuple[Problem, Target]]) -> l
     ]
 
 
-def tuned(catalog: Catalog, ops: Sequence[str] = (), gpu: str | None = None) -> Iterator[Tuning]:
+def tuned(catalog: Catalog, ops: Sequence[str] = (), gpu: str | None = None, bottoms: bool = False) -> Iterator[Tuning]:
     """The tuning that stands for each GPU and problem, in the order that they are listed."""
     model = gpu and catalog.target(gpu).gpu
     for op in ops or catalog.op_names():
-        tunings = [t for t in newest(catalog.tunings(op)).values() if model in (None, t.target.gpu)]
+        tunings = [t for t in newest(catalog.tunings(op), bottoms).values() if model in (None, t.target.gpu)]
         yield from sorted(tunings, key=lambda t: (t.target.gpu, str(t.origin.traits), t.sizes[::-1]))
 
 
-def listing(catalog: Catalog, ops: Sequence[str] = (), gpu: str | None = None) -> list[Result]:
-    return [result_of(tuning.origin.spec, tuning) for tuning in tuned(catalog, ops, gpu)]
+def listing(catalog: Catalog, ops: Sequence[str] = (), gpu: str | None = None, bottoms: bool = False) -> list[Result]:
+    return [result_of(tuning.origin.spec, tuning) for tuning in tuned(catalog, ops, gpu, bottoms)]

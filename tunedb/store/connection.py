@@ -107,6 +107,8 @@ def migrate(connection: sqlite3.Connection, path: Path) -> None:
             for statement in migration:
                 connection.execute(statement)
         with decoding(path):
-            renew_winners(connection, connection.execute("SELECT DISTINCT problem_id, target_id FROM tunings").fetchall())
+            renew_winners(
+                connection, connection.execute("SELECT DISTINCT problem_id, target_id FROM tunings").fetchall()
+            )
         connection.execute(f"PRAGMA application_id = {schema.APPLICATION_ID}")
         connection.execute(f"PRAGMA user_version = {len(schema.MIGRATIONS)}")

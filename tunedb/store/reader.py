@@ -124,7 +124,9 @@ class Reader:
         def origin(traits: str, target: int, run: int) -> Origin:
             found = spec.problem(dict.fromkeys(names, 1) | codec.mapping(traits)).traits
             load = partial(self._measurements, target)
-            return Origin(spec, found, self._decoder.target(target), self._decoder.run(run), load, self.path, self._layer)
+            return Origin(
+                spec, found, self._decoder.target(target), self._decoder.run(run), load, self.path, self._layer
+            )
 
         def build(
             traits: str, problem: int, target: int, run: int, default: int, full: int, is_bottom: int, *sizes: int
@@ -180,7 +182,9 @@ class Reader:
         sql = f"""SELECT DISTINCT candidate_id, op, traits, sizes
             FROM problems p CROSS JOIN measurements ON problem_id = p.id
             WHERE {_IS_PROBLEM if problem else "op = ?"} AND failure IN ({", ".join("?" * len(failures))})"""
-        return self._read(sql, [*(problem or [op]), *failures], lambda row, *key: (key, self._decoder.candidate(row)[0]))
+        return self._read(
+            sql, [*(problem or [op]), *failures], lambda row, *key: (key, self._decoder.candidate(row)[0])
+        )
 
     def on_every_target(self, problem: ProblemKey) -> list[tuple[Target, Measurement]]:
         """A problem's measurements."""
@@ -188,7 +192,10 @@ class Reader:
             FROM problems p CROSS JOIN measurements ON problem_id = p.id WHERE {_IS_PROBLEM}"""
 
         def build(rows: list[Any]) -> list[tuple[Target, Measurement]]:
-            return [(self._decoder.target(row[-1]), m) for row, m in zip(rows, self._decoder.measurements(rows), strict=True)]
+            return [
+                (self._decoder.target(row[-1]), m)
+                for row, m in zip(rows, self._decoder.measurements(rows), strict=True)
+            ]
 
         return self._read_all(sql, problem, build)
 

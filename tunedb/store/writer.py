@@ -80,7 +80,11 @@ class Writer:
                 self._db.conn.executemany(_INSERT, [(*key, ids[m.candidate], *m[3:]) for m in rows])
                 self._changed.add(key[:2])
                 if finished:
-                    ending = {"default_id": default and ids.get(default), "exhaustive": exhaustive, "is_bottom": is_bottom}
+                    ending = {
+                        "default_id": default and ids.get(default),
+                        "exhaustive": exhaustive,
+                        "is_bottom": is_bottom,
+                    }
                     self._db.table("tunings").insert(dict(zip(COLUMNS, key, strict=False)) | ending, replace=True)
 
     def set_override(self, override: Override) -> None:

@@ -16,7 +16,7 @@ from ..core.records import Problem, Target, Tuning, now
 from ..lookup.catalog import Catalog
 from ..report.results import JobReport, summarise
 from ..runtime import serving
-from ..store.reader import Reader
+from ..store.reader import History, Reader
 from ..store.writer import Writer
 from .execute.compile_pool import CompilePool, cores
 from .execute.gpu_pool import GpuPool, LocalGpus, Update
@@ -33,7 +33,7 @@ from .provenance import new_run
 from .search.budget import Budget
 from .search.priors import Priors, suggestions
 from .search.survey import survey
-from .search.task import Task, task_for
+from .search.task import Task, task_for, with_bottoms
 from .selection import Selection
 
 log = logging.getLogger("tunedb")
@@ -129,7 +129,7 @@ def _gpus(forks: ForkServer, cases: Sequence[Case], options: Options) -> GpuPool
 
 
 def _unfinished(tasks: Todo) -> Todo:
-    return {target: [task for task in group if not task.done] for target, group in tasks.items()}
+    return {target: [task for task in group if task.has_work] for target, group in tasks.items()}
 
 
 def _estimate(gpus: GpuPool, todo: Todo, options: Options, report: JobReport, scale: float) -> JobReport:
@@ -212,11 +212,13 @@ def _tasks(cases: Sequence[Case], machine: Target, options: Options, since: str 
     def tunings_of(op: str) -> list[Tuning]:
         return reader.tunings(spec) if reader and (spec := reader.spec(op)) else []
 
+    def history(problem: Problem, target: Target) -> History:
+        return reader.history(problem, target) if reader else History()
+
     def task(case: Case) -> Task:
         problem, target = case.problem, case.target_on(machine)
-        history = reader.history(problem, target) if reader else ([], [])
         suggested = suggestions(problem, tunings_of) if options.quick or options.budget_s else ()
-        found = task_for(case, target, *history, quick=options.quick, suggested=suggested, since=since)
+        found = task_for(case, target, *history(problem, target), quick=options.quick, suggested=suggested, since=since)
         if not found.legal:
             raise UsageError(
                 f"{problem} has no legal candidate on {target.gpu}: no back end takes this device and shape"
@@ -224,4 +226,4 @@ def _tasks(cases: Sequence[Case], machine: Target, options: Options, since: str 
         return found
 
     with closing(Reader(options.path)) if os.access(options.path, os.F_OK) else nullcontext() as reader:
-        return [*map(task, cases)]
+        return with_bottoms([*map(task, cases)], history, since)

@@ -60,7 +60,7 @@ class Verified:
 def verify(ops: Sequence[str], replay: Path | None, threshold: float, options: Options) -> list[Verified]:
     with Catalog(options.db) as catalog, ForkServer() as forks:
         if replay is None:
-            tunings = [*tuned(catalog, ops)]
+            tunings = [*tuned(catalog, ops, bottoms=True)]
             cases: list[Case] = [OpCase(t.problem) for t in tunings if t.problem.op in registry.names()]
         else:
             selection = select(ops, replay=replay).overruled(options.overrules)
@@ -79,7 +79,9 @@ def verify(ops: Sequence[str], replay: Path | None, threshold: float, options: O
                 options.progress((place + 1) / (len(work) + 1), str(tuning.problem))
                 batches = runner.work(Assignment(task, machine.target, run)) if task.missing else ()
                 rows = {m.candidate: m for batch in batches for m in batch.rows}
-                results.append(_judge(task, tuning, winner, rows, threshold))
+                found = _judge(task, tuning, winner, rows, threshold)
+                if found.is_bad or not tuning.is_bottom:
+                    results.append(found)
     return results
 
 

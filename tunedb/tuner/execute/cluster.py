@@ -14,6 +14,7 @@ from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial, reduce
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
@@ -124,14 +125,16 @@ class RayGpus(GpuPool):
         sharers = count if self._kind == "GPU" else 1
         return function.options(label_selector=where, max_retries=retries, **wants).remote(self._setup, sharers, *args)
 
-    def _arrived(self, assignment: Assignment, reference: Any, future: Future[tuple[Batch | None, int]]) -> None:
+    def _arrived(self, assignment: Assignment, reference: Any, future: Future[tuple[list[Batch], int]]) -> None:
         self._out.discard(reference)
         if error := future.exception():
             self.updates.put(TunedbError(f"{assignment.task.case.problem} failed on the cluster: {_reason(error)}"))
         else:
-            batch, compiled = future.result()
+            batches, compiled = future.result()
             self._compiled += compiled
-            self.updates.put(Update(assignment, batch, True))
+            for batch in batches:
+                self.updates.put(Update(assignment, batch, False))
+            self.updates.put(Update(assignment, None, True))
 
     def _cancel(self) -> None:
         for reference in [*self._out]:
@@ -233,7 +236,7 @@ def _probe(setup: Setup, sharers: int) -> Machine:
 
 
 @ray.remote(max_calls=0)
-def _carry_out(setup: Setup, sharers: int, assignment: Assignment, case: Packed) -> tuple[Batch | None, int]:
+def _carry_out(setup: Setup, sharers: int, assignment: Assignment, case: Packed) -> tuple[list[Batch], int]:
     with _resident(setup, sharers) as resident:
         if resident.machine.target != assignment.target:
             raise TunedbError(
@@ -241,5 +244,6 @@ def _carry_out(setup: Setup, sharers: int, assignment: Assignment, case: Packed)
                 "start a Ray node for each"
             )
         task, before = replace(assignment.task, case=case(resident.folder)), resident.pool.needed
-        batches = [*resident.runner.work(assignment._replace(task=task))]
-        return reduce(joined, batches) if batches else None, resident.pool.needed - before
+        by_problem = groupby(resident.runner.work(assignment._replace(task=task)), key=lambda batch: batch.problem)
+        batches = [reduce(joined, group) for _, group in by_problem]
+        return batches, resident.pool.needed - before

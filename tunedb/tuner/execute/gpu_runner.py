@@ -4,23 +4,26 @@ import logging
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from math import inf
 from typing import NamedTuple
 
 from ...core.checks import Check
+from ...core.errors import TunedbError
 from ...core.kernel_names import is_kernel
 from ...core.records import REJECTED, Batch, Candidate, Measurement, Run, Stage, Target, to_text
-from ...lookup.ranking import time_of
+from ...core.winner import rank_finalists, time_of
 from ..measure import agreement, rounds
-from ..measure.case import Consensus
+from ..measure.case import Case, Consensus
 from ..measure.clocks import OwnClock
 from ..measure.monitor import Monitor
+from ..measure.op_case import OpCase
 from ..measure.outcome import Outcome
 from ..measure.worker import Client, Worker
 from ..notices import warn_once
+from ..search.bottom import Bottom
 from ..search.budget import Share
 from ..search.order import Exhaustive, Search
 from ..search.task import Task
@@ -28,6 +31,8 @@ from .compile_pool import CompilePool
 from .worker_client import Machine, WorkerClient
 
 log = logging.getLogger("tunedb")
+
+ROOMY = 8  # under a budget, the bottom is timed only if the problem's share is as long as so many finals
 
 
 class Assignment(NamedTuple):
@@ -49,16 +54,57 @@ class GpuRunner:
         task, _, run, share = assignment
         if share and not share.is_first and time.time() > share.deadline:
             return
-        order = Search(task, share, self._final_s) if share else Exhaustive(task)
-        self._pool.submit(task.case, () if share else task.missing)
-        key = run.uid, (method := self._client.open(task.case))
+        bottom, finalists, screened = task.bottom, task.finalists, task.screened
+        if not task.done:
+            if share and share.seconds < ROOMY * self._final_s:
+                bottom = None
+            ending_s = 2 * self._final_s if bottom else self._final_s
+            order = Search(task, share, ending_s) if share else Exhaustive(task)
+            self._pool.submit(task.case, () if share else task.missing)
+            tuning = TaskRun(self._client, self._pool, self._open(task.case, run), task, order)
+            yield from tuning.screens()
+            started, final = time.monotonic(), tuning.final()
+            self._final_s += (time.monotonic() - started - self._final_s) / 4
+            yield from final
+            finalists, screened = tuning.finalists, tuning.screened
+        if bottom:
+            yield from self._at_the_bottom(assignment, bottom, finalists, screened)
+
+    def _open(self, case: Case, run: Run) -> Monitor:
+        key = run.uid, (method := self._client.open(case))
         if key not in self._monitors:  # each GPU and method has its own clocks, and so a run of its own
             self._monitors[key] = Monitor(replace(run, uid=uuid.uuid4().hex, method=method), self._machine.uuid)
-        tuning = TaskRun(self._client, self._pool, self._monitors[key], task, order)
-        yield from tuning.screens()
-        started, final = time.monotonic(), tuning.final()
-        self._final_s += (time.monotonic() - started - self._final_s) / 4
-        yield from final
+        return self._monitors[key]
+
+    def _at_the_bottom(
+        self,
+        assignment: Assignment,
+        bottom: Bottom,
+        finalists: Sequence[Candidate],
+        screened: Mapping[Candidate, Measurement],
+    ) -> Iterator[Batch]:
+        """A final with no screens before it. A tie there goes to the larger problem's winner, or next in its ranks."""
+        if not (entrants := bottom.entrants(finalists, screened)):
+            return
+        task, case, default = assignment.task, OpCase(bottom.problem), bottom.legal[0]
+        self._pool.submit(case, entrants)
+        outcomes = {c: failure for c in entrants if (failure := self._pool.failure(case, c))}
+        self._pool.forget(case)
+        try:
+            monitor = self._open(case, assignment.run)
+        except TunedbError as error:
+            log.warning("the finalists of %s are not timed at the bottom of its bucket: %s", task.case.problem, error)
+            return
+        # The times at the larger size only say how many launches make a sample.
+        rough = {c: screened.get(c, screened[finalists[0]]) for c in entrants if c not in outcomes}
+        entry = rounds.Entry(rough, default, (), proven=finalists)
+        outcomes |= rounds.final(self._client, Consensus(default), entry, False, rounds.BOTTOM_ROUNDS)
+        rows = [
+            Measurement(c, task.source(c), monitor.run, "final", *outcomes[c])._replace(position=position)
+            for position, c in enumerate(entrants)
+        ]
+        finished = any(not m.failure for m in rows)
+        yield Batch(bottom.problem, task.target, monitor.run, rows, finished, default, is_bottom=True)
 
 
 class TaskRun:
@@ -66,12 +112,13 @@ class TaskRun:
 
     def __init__(self, client: Client, pool: CompilePool, monitor: Monitor, task: Task, order: Exhaustive) -> None:
         self._client, self._pool, self._monitor, self._task, self._order = client, pool, monitor, task, order
-        self._screened, self._failures = dict(task.screened), dict[Candidate, Outcome]()
+        self.screened, self._failures = dict(task.screened), dict[Candidate, Outcome]()
         # The first config that runs is taken to be right. There is a vote only once another disagrees with it.
         self._consensus = next((Consensus(c) for c in task.legal if c in task.screened), None)
         self._voted: set[Candidate] = set()
         self._rejected: set[Candidate] = set()
         self._check: Check | None = None
+        self.finalists: list[Candidate] = []  # once the final is held: those that passed it, the winner first
 
     def screens(self) -> Iterator[Batch]:
         if is_kernel(self._task.case.problem.op):
@@ -81,24 +128,29 @@ class TaskRun:
         self._pool.forget(self._task.case)
 
     def final(self) -> list[Batch]:
-        if not self._screened or self._consensus is None:
+        if not self.screened or self._consensus is None:
             return []
         task, brief = self._task, self._order.is_cut_short()
         turns = rounds.LONG_ROUNDS if self._monitor.run.method.startswith(OwnClock.method) else rounds.ROUNDS
-        screened = agreement.entrants(task.case, task.legal, self._screened, self._check)
-        entry = rounds.Entry(screened, task.default, task.finalists, task.legal if self._check else ())
-        outcomes, tied = rounds.final(self._client, self._consensus, entry, brief, turns)
+        screened = agreement.entrants(task.case, task.legal, self.screened, self._check)
+        # A tie among a kernel's configs goes to the earliest, so that every tuning of it ends on the same one.
+        order = task.legal if self._check else []
+        entry = rounds.Entry(screened, task.default, task.finalists, order)
+        outcomes = rounds.final(self._client, self._consensus, entry, brief, turns)
         self._monitor.look()
-        rows = [self._row(c, "screen" if c in tied else "final", outcome) for c, outcome in outcomes.items()]
-        return [self._batch(rows, any(not m.failure for m in rows), task.exhaustive and not brief)]
+        positions = {candidate: position for position, candidate in enumerate(order)}
+        rows = [self._row(c, "final", outcome)._replace(position=positions.get(c)) for c, outcome in outcomes.items()]
+        self.finalists = [m.candidate for m in rank_finalists((m for m in rows if not m.failure), task.default)]
+        self.screened = {c: m for c, m in self.screened.items() if c in self.finalists or c not in outcomes}
+        return [self._batch(rows, bool(self.finalists), task.exhaustive and not brief)]
 
     def _of_a_kernel(self) -> Iterator[Batch]:
         """Its screens are stored together, since a vote may overturn the first ones."""
         task, problem = self._task, self._task.case.problem
-        if task.case.by_agreement and len(self._screened) > 1:  # what an earlier vote found is not stored
-            self._vote(self._screened)
+        if task.case.by_agreement and len(self.screened) > 1:  # what an earlier vote found is not stored
+            self._vote(self.screened)
         outcomes = dict(self._screens())
-        if self._screened and self._consensus:
+        if self.screened and self._consensus:
             self._check = self._assess(self._consensus)
         elif outcomes:
             by_reason = defaultdict(list)
@@ -115,7 +167,7 @@ class TaskRun:
         case, check = self._task.case, self._client.attempt(Worker.assess, consensus.leader, consensus)
         if isinstance(check, Outcome):
             check = Check("unchecked", f"{consensus.leader} failed when it was launched again")
-        if check.basis == "agreement" and len(self._screened) + len(self._rejected) < 2:
+        if check.basis == "agreement" and len(self.screened) + len(self._rejected) < 2:
             check = Check("unchecked", "no other config ran")
         if check.doubts and case.by_agreement and self._task.legal[1:]:
             _warn_of_doubts(case.problem.op, check)
@@ -132,16 +184,16 @@ class TaskRun:
             broken = self._failures.get(candidate) or self._pool.failure(case, candidate)
             outcome = broken or self._client.attempt(Worker.screen, candidate, consensus)
             if outcome.failure in REJECTED and case.by_agreement and candidate not in self._voted:
-                self._vote(order.voters([*self._screened, *self._rejected, candidate]))
+                self._vote(order.voters([*self.screened, *self._rejected, candidate]))
                 if (self._consensus or consensus)[:2] != consensus[:2]:
-                    order.again(c for c in self._task.legal if c in self._screened or c in self._rejected)
-                    self._screened, self._rejected = {}, set()
+                    order.again(c for c in self._task.legal if c in self.screened or c in self._rejected)
+                    self.screened, self._rejected = {}, set()
                     continue
             order.observe(candidate, inf if outcome.failure else time_of(outcome))
             if not outcome.failure:
                 self._monitor.look()
                 self._consensus = self._consensus or consensus
-                self._screened[candidate] = self._row(candidate, "screen", outcome)
+                self.screened[candidate] = self._row(candidate, "screen", outcome)
             elif outcome.failure in REJECTED:
                 self._rejected.add(candidate)
             yield candidate, outcome

@@ -2,11 +2,10 @@
 
 import logging
 import time
-from collections import defaultdict
 from typing import Self
 
-from ...core.records import Batch, Candidate
-from ...lookup.ranking import passed, rank_finalists
+from ...core.records import Batch
+from ...core.winner import passed, rank_finalists
 from ...runtime.devices import INTERPRETER
 from ...store.writer import Writer
 
@@ -19,7 +18,6 @@ class WriteBuffer:
     def __init__(self, writer: Writer) -> None:
         self._writer, self._saved_at = writer, time.monotonic()
         self._unsaved: dict[object, Batch] = {}
-        self._screened: dict[object, set[Candidate]] = defaultdict(set)
         self.screens = 0
 
     def __enter__(self) -> Self:
@@ -30,13 +28,10 @@ class WriteBuffer:
 
     def add(self, batch: Batch) -> None:
         key = batch.problem, batch.target, batch.run.uid
-        new = {m.candidate for m in batch.rows if m.stage == "screen"} - self._screened[key]
-        self.screens += len(new)  # a final may store a better look in the place of a screen
-        self._screened[key] |= new
-        if batch.finished:
-            del self._screened[key]
+        self.screens += sum(m.stage == "screen" for m in batch.rows)
         for m in batch.rows:
-            if m.failure in ("crash", "timeout", "unstable") or (m.failure and m.candidate == batch.default):
+            would_serve = m.candidate == batch.default or batch.is_bottom
+            if m.failure in ("crash", "timeout", "unstable") or (m.failure and would_serve):
                 log.warning("%s: %s failed (%s): %s", batch.problem, m.candidate, m.failure, m.reason)
                 self._saved_at = 0  # so that no rerun has to suffer it again
         if batch.target == INTERPRETER:

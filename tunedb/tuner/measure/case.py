@@ -93,6 +93,10 @@ class Case(ABC):
         """In a space too large to list: those to try as well if this one leads."""
         return []
 
+    def bottom(self) -> "Case | None":
+        """The smallest problem of its bucket that there are arguments for, if that is another."""
+        return None
+
     def specialise(self, target: Target, candidates: Sequence[Candidate]) -> list[Binary]:
         """Inside a program, once it is open: get ready for these, and give what the compile pool should build."""
         return []

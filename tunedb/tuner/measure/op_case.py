@@ -11,6 +11,8 @@ from torch import Tensor
 
 from ...core.errors import TunedbError, UsageError
 from ...core.records import Candidate, Problem, Target
+from ...formats import vllm
+from ...lookup.buckets import span
 from ...lookup.catalog import Catalog
 from ...lookup.ladder import Offer
 from ...runtime import devices, serving, tf32
@@ -25,6 +27,7 @@ from .clocks import MAX_LAUNCHES, GraphClock, WallClock, bytes_to_evict, capture
 from .judge import Expectation, Judge, op_tolerance, widened
 from .outcome import Outcome, failed, worst
 
+ENGINE_OPS = {op for engine in vllm.ENGINES for op in vllm.kernel_ops(engine)}
 OUTSIDE_THE_GRAPH = (
     "a CUDA graph misses some of its work, so it can be neither timed nor replayed. "
     "Launch on torch.cuda.current_stream(), or on a stream that waits for it and that it waits for"
@@ -33,6 +36,12 @@ OUTSIDE_THE_GRAPH = (
 
 def tensors(values: Any) -> list[Tensor]:
     return [v for v in (values if isinstance(values, tuple | list) else [values]) if isinstance(v, Tensor)]
+
+
+def _rounded_up(low: int, limit: int) -> list[int]:
+    """`low`, and then its next multiple of 2, of 4 and so on, below `limit`. An op may take only whole pages, say."""
+    multiples = {low + -low % 2**power for power in range(limit.bit_length())}
+    return sorted(size for size in multiples if size < limit)
 
 
 class OpCase(Case):
@@ -57,6 +66,26 @@ class OpCase(Case):
 
     def picks(self, target: Target) -> list[Candidate]:
         return self.op.picks(self.problem, target)
+
+    def bottom(self) -> "OpCase | None":
+        if self.problem.op in ENGINE_OPS:  # an engine takes the nearest size of its file, and knows no buckets
+            return None
+        lowest = self
+        for name, size in self.problem.sizes:
+            for smaller in _rounded_up(span(self.op.sizes[name], size).start, size):
+                case = OpCase(self.op.spec.problem(lowest.problem.shape | {name: smaller}))
+                if case._is_made_like(self):
+                    lowest = case
+                    break
+        return None if lowest is self else lowest
+
+    def _is_made_like(self, other: "OpCase") -> bool:
+        """Whether the op makes arguments of these very sizes, with the traits of the other's."""
+        try:
+            made = self.op.problem(self.stand_ins)
+            return made.sizes == self.problem.sizes and made.traits == self.op.problem(other.stand_ins).traits
+        except Exception:  # an op may refuse a size in any way
+            return False
 
     def offers(self, target: Target, catalog: Catalog) -> Iterator[Offer]:
         return serving.offers(self.op, self.problem, target, catalog)

@@ -1,13 +1,13 @@
 """The final: the best candidates of a case, timed afresh, since the least of many noisy looks flatters itself."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from math import inf
 from statistics import quantiles
 from typing import NamedTuple
 
 from ...core.records import Candidate, Measurement
-from ...lookup.ranking import CHEAPER_LAUNCH, affordable, fastest_first, time_of, within_noise
+from ...core.winner import CHEAPER_LAUNCH, fastest_first, time_of, within_noise, within_noise_of_the_best
 from .case import Consensus
 from .outcome import Outcome
 from .worker import Client, Worker
@@ -17,40 +17,42 @@ CONTENDER = 1.25  # a short look is never so far off that a candidate slower tha
 ROUNDS = 8
 BRIEF_ROUNDS = 2
 LONG_ROUNDS = 3  # where each sample is itself the median of many, as a `do_bench`'s is
+BOTTOM_ROUNDS = 3
 DOUBTFUL, REST = 1.02, 3  # see `_too_noisy`; and how many times its own length the GPU then rests after a sample
-REMATCHES, BEHIND = 4, 1.04  # for a tie that is open; and how far behind one is in no tie, however noisy the clock
+REMATCHES = 4  # for a tie that is open
 
 Samples = dict[Candidate, list[float]]
 
 
 class Entry(NamedTuple):
-    """Who may enter a final. `stored` are the finalists of the last tuning, fastest first.
+    """Who may enter a final. `stored` are the finalists of the last tuning, the winner first.
 
-    A tie goes to the earliest in `order`, if there is one. So every tuning of a kernel ends on the same config.
+    If a tie is to go to the earliest in an `order`, the final lasts until noise cannot change which that is.
+    At the bottom of a bucket all enter, and those that are `proven` by the final of a larger size are checked once.
     """
 
     screened: Mapping[Candidate, Measurement]
     default: Candidate | None
     stored: Sequence[Candidate]
     order: Sequence[Candidate] = ()
+    proven: Collection[Candidate] = ()
 
 
 def final(
     client: Client, consensus: Consensus, entry: Entry, brief: bool, rounds: int = ROUNDS
-) -> tuple[dict[Candidate, Outcome], list[Candidate]]:
-    """Also gives those that were faster only by chance than one before them in the order. They must not win.
+) -> dict[Candidate, Outcome]:
+    """One that fails gives its place to the next best. If it took the worker with it, the others start again.
 
-    One that fails gives its place to the next best. If it took the worker with it, the others start again. A `brief`
-    final has only the leader, the stored winner and the default. The default, which would serve untuned anyway, is
-    then checked just once. It becomes a full one if an eager caller would be better off with the default.
+    A `brief` final has only the leader, the stored winner and the default. The default, which would serve untuned
+    anyway, is then checked just once. It becomes a full one if an eager caller would be better off with the default.
     """
-    screened, default, stored, order = entry
+    screened, default, _, order, proven = entry
     rejected: dict[Candidate, Outcome] = {}
     admitted: dict[Candidate, Outcome] = {}
-    while finalists := _finalists({c: m for c, m in screened.items() if c not in rejected}, default, stored, brief):
+    while finalists := _finalists(entry, rejected, brief):
         restarts, preferred = client.restarts, [c for c in order if c in finalists]
         if candidate := next((c for c in finalists if c not in admitted), None):
-            stressed = not (brief and candidate == default)
+            stressed = candidate not in proven and not (brief and candidate == default)
             outcome = client.attempt(Worker.admit, candidate, consensus, time_of(screened[candidate]), stressed)
             (rejected if outcome.failure else admitted)[candidate] = outcome
         elif brief and _is_dear_to_launch(admitted, screened, default):
@@ -58,16 +60,18 @@ def final(
         else:
             timed, failure = _race(client, {c: admitted[c] for c in finalists}, default, preferred, brief, rounds)
             if not failure:
-                return rejected | timed, _lucky(preferred, timed, default)
+                return rejected | timed
             rejected |= failure
         if client.restarts != restarts:
             admitted.clear()
-    return rejected, []
+    return rejected
 
 
-def _finalists(
-    screened: Mapping[Candidate, Measurement], default: Candidate | None, stored: Sequence[Candidate], brief: bool
-) -> list[Candidate]:
+def _finalists(entry: Entry, rejected: Collection[Candidate], brief: bool) -> list[Candidate]:
+    screened = {c: m for c, m in entry.screened.items() if c not in rejected}
+    if entry.proven:
+        return [*screened]
+    default, stored = entry.default, entry.stored
     ranked = fastest_first(screened.values())
     leaders = [m.candidate for m in ranked[:FINALISTS] if time_of(m) <= CONTENDER * time_of(ranked[0])]
     best_of_backend = {m.candidate.backend: m.candidate for m in reversed(ranked)}
@@ -94,28 +98,27 @@ def _race(
     rounds: int,
 ) -> tuple[dict[Candidate, Outcome], dict[Candidate, Outcome]]:
     """Their times, or one's failure. Where noise would decide, they are timed afresh with rests, or further."""
-    finalists, failure = _with_launches_timed_again(client, finalists)
-    if failure:
-        return {}, failure
     samples: Samples = {c: [] for c in finalists}
-    timed, failure = _rounds(client, finalists, samples, BRIEF_ROUNDS if brief else rounds)
+    timed, failure = _rounds(client, finalists, default, samples, BRIEF_ROUNDS if brief else rounds)
     if not failure and _too_noisy(default, timed):
         samples = {c: [] for c in finalists}
-        timed, failure = _rounds(client, finalists, samples, rounds, REST)
+        timed, failure = _rounds(client, finalists, default, samples, rounds, REST)
+    if not failure:
+        timed, failure = _with_launches_timed_again(client, timed)
     for _ in range(REMATCHES):
         if failure or not _is_open(order, timed):
             break
-        timed, failure = _rounds(client, finalists, samples, rounds)
+        timed, failure = _rounds(client, timed, default, samples, rounds)
     return timed, failure
 
 
 def _with_launches_timed_again(
     client: Client, finalists: Mapping[Candidate, Outcome]
 ) -> tuple[dict[Candidate, Outcome], dict[Candidate, Outcome]]:
-    """Or one's failure. The host's speed drifts between admissions, and a slow moment must not decide the final."""
+    """Or one's failure. The host's speed drifts, and a slow moment must not make a launch outlast its kernel."""
     timed = dict(finalists)
     for candidate, outcome in finalists.items():
-        if outcome.launch_us is None:
+        if outcome.launch_us is None or outcome.launch_us <= time_of(outcome):
             continue
         again = client.attempt(Worker.launch_us, candidate)
         if isinstance(again, Outcome):
@@ -124,30 +127,16 @@ def _with_launches_timed_again(
     return timed, {}
 
 
-def _first_tied(
-    order: Sequence[Candidate], outcomes: Mapping[Candidate, Outcome], behind: float = BEHIND
-) -> Candidate | None:
-    contenders = affordable(outcomes.values())
-    best = min(contenders, key=time_of)
-    close = (c for c in order if outcomes[c] in contenders and time_of(outcomes[c]) <= behind * time_of(best))
-    return next((candidate for candidate in close if within_noise(outcomes[candidate], best)), None)
-
-
-def _lucky(
-    order: Sequence[Candidate], outcomes: Mapping[Candidate, Outcome], default: Candidate | None
-) -> list[Candidate]:
-    """None, if the default ties with the first that ties: without them it would win, and may be twice as far behind."""
-    if not (winner := _first_tied(order, outcomes)) or (
-        default and default in outcomes and within_noise(outcomes[default], outcomes[winner])
-    ):
-        return []
-    return [c for c, outcome in outcomes.items() if c != winner and time_of(outcome) <= time_of(outcomes[winner])]
-
-
 def _is_open(order: Sequence[Candidate], outcomes: Mapping[Candidate, Outcome]) -> bool:
     """Whether another would win with twice the noise, or if noise excused little. One bad sample can do either."""
     noisier = {c: outcome._replace(spread_us=2 * (outcome.spread_us or 0)) for c, outcome in outcomes.items()}
     return _first_tied(order, noisier, inf) != _first_tied(order, outcomes, DOUBTFUL)
+
+
+def _first_tied(order: Sequence[Candidate], outcomes: Mapping[Candidate, Outcome], behind: float) -> Candidate | None:
+    tied = within_noise_of_the_best(outcomes.values())
+    limit = behind * min(map(time_of, tied))
+    return next((c for c in order if outcomes[c] in tied and time_of(outcomes[c]) <= limit), None)
 
 
 def _too_noisy(default: Candidate | None, outcomes: Mapping[Candidate, Outcome]) -> bool:
@@ -159,11 +148,17 @@ def _too_noisy(default: Candidate | None, outcomes: Mapping[Candidate, Outcome])
 
 
 def _rounds(
-    client: Client, finalists: Mapping[Candidate, Outcome], samples: Samples, rounds: int, rest: float = 0
+    client: Client,
+    finalists: Mapping[Candidate, Outcome],
+    default: Candidate | None,
+    samples: Samples,
+    rounds: int,
+    rest: float = 0,
 ) -> tuple[dict[Candidate, Outcome], dict[Candidate, Outcome]]:
     """Adds to the samples, and gives the times or one's failure. The order alternates, as the clock may drift."""
     for turn in range(rounds):
-        for candidate in reversed(samples) if turn % 2 else samples:
+        running = [*samples] if turn < BRIEF_ROUNDS else _still_running(samples, default)
+        for candidate in reversed(running) if turn % 2 else running:
             started = time.monotonic()
             result = client.attempt(Worker.sample, candidate)
             if isinstance(result, Outcome):
@@ -171,6 +166,12 @@ def _rounds(
             samples[candidate] += result
             time.sleep(rest * (time.monotonic() - started))
     return {c: _summarised(finalists[c], samples[c]) for c in finalists}, {}
+
+
+def _still_running(samples: Samples, default: Candidate | None) -> list[Candidate]:
+    """Those that could yet win, and the default, which the gain is measured against."""
+    limit = CONTENDER * min(map(max, samples.values()))
+    return [candidate for candidate, times in samples.items() if candidate == default or min(times) <= limit]
 
 
 def _summarised(outcome: Outcome, samples: list[float]) -> Outcome:

@@ -42,7 +42,7 @@ class Budget:
         return Share(self.left * min(1.0, gpus / undone), self.deadline, neighbours, is_first)
 
     def hear(self, problem: Problem, target: Target, batch: Batch | None, done: bool) -> None:
-        if batch:
+        if batch and not batch.is_bottom:
             self._times[problem, target] |= {
                 m.candidate: time_of(m) for m in batch.rows if m.stage == "screen" or m.failure
             }

@@ -2,15 +2,17 @@
 
 import zlib
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from math import log
 
-from ...core.records import Candidate, Config, Measurement, Run, Target
-from ...lookup.ranking import fastest_first, latest
+from ...core.records import Candidate, Config, Measurement, Problem, Run, Target
+from ...core.winner import latest, rank_finalists
+from ...store.reader import Final, History
 from ..measure.case import Case
 from ..measure.outcome import may_pass_next_time
 from ..measure.rounds import FINALISTS
+from .bottom import Bottom, bottom_for
 
 QUICK_CANDIDATES = 24  # for each back end
 
@@ -22,12 +24,17 @@ class Task:
     legal: list[Candidate]  # the default first
     missing: list[Candidate]  # to be screened
     screened: dict[Candidate, Measurement]  # stored screens that still hold, less the candidates that failed later
-    finalists: list[Candidate]  # those of the stored tuning, fastest first
+    finalists: list[Candidate]  # those of the stored tuning, the winner first
     exhaustive: bool = False  # once the missing ones are in
-    done: bool = False
+    done: bool = False  # whatever is left to do at the bottom
     sources: Mapping[str, str] = field(default_factory=dict)  # the fingerprint that each back end's stored rows have
     suggested: Sequence[Candidate] = ()  # what imported files of another op speak for
     voters: Sequence[Candidate] = ()  # if results should disagree, and not only the screened and the missing ones
+    bottom: Bottom | None = None
+
+    @property
+    def has_work(self) -> bool:
+        return not self.done or bool(self.bottom and self.bottom.entrants(self.finalists, self.screened))
 
     @property
     def default(self) -> Candidate:
@@ -38,16 +45,21 @@ class Task:
         return self.sources.get(candidate.backend) or self.case.op.source(candidate.backend) or ""
 
     def cost(self, screens: int, *, final: bool) -> float:
-        """Rough seconds, for estimates. A final costs about as much as 150 screens."""
+        """Rough seconds, for estimates. A final costs about as much as 150 screens, and one at the bottom as 25."""
         launch_s = self.case.work / (2e10 if self.target.device == "cpu" else 2e14)
-        return screens * (0.002 + 5 * launch_s) + final * min(len(self.legal), FINALISTS) * (0.02 + 100 * launch_s)
+        finalist_s = 0.0
+        if final and not self.done:
+            finalist_s += 0.02 + 100 * launch_s
+        if final and self.bottom:
+            finalist_s += 0.005 + 15 * launch_s
+        return screens * (0.002 + 5 * launch_s) + min(len(self.legal), FINALISTS) * finalist_s
 
 
 def task_for(
     case: Case,
     target: Target,
     rows: Sequence[Measurement],
-    tunings: Sequence[tuple[Run, bool]],
+    tunings: Sequence[Final],
     *,
     quick: bool,
     suggested: Sequence[Config] = (),
@@ -58,7 +70,7 @@ def task_for(
     def counts(run: Run) -> bool:
         return run.started_at >= since and run.method.endswith(str(case.overrule or ""))
 
-    rows, tunings = [m for m in rows if counts(m.run)], [t for t in tunings if counts(t[0])]
+    rows, tunings = [m for m in rows if counts(m.run)], [t for t in tunings if counts(t.run)]
     legal, stored = case.candidates(target), {m.candidate for m in rows}
     for candidate in legal:  # and what an earlier descent reached from them
         legal += [c for c in case.neighbours(candidate) if c in stored and c not in legal]
@@ -69,23 +81,38 @@ def task_for(
     current = [m for m in current if m.source == sources[m.candidate.backend]]
     known = {c: m for c, m in latest(current).items() if not may_pass_next_time(m)}
     screens = latest(m for m in current if m.stage == "screen")
+    last = max(tunings, key=lambda tuning: tuning.run.age, default=None)
+    finals = [m for m in rows if last and m.run.uid == last.run.uid and m.stage == "final" and not m.failure]
+    ranked = [m.candidate for m in rank_finalists(finals, next(iter(legal), None)) if m.candidate in allowed]
     hinted = [*case.picks(target), *closest(legal, suggested)]
+    if last and last.is_bottom:
+        hinted += ranked  # they have no screens yet
     wanted = dict.fromkeys([*legal[:1], *hinted, *(_sample(legal) if quick else legal)])
     missing = [c for c in wanted if c not in known or (c not in screens and not known[c].failure)]
     screened = {c: m for c, m in screens.items() if c in known and not known[c].failure}
     exhaustive = allowed <= {*known, *missing}
 
-    last = max(tunings, key=lambda tuning: tuning[0].age, default=None)
-    finals = [m for m in rows if last and m.run.uid == last[0].uid and m.stage == "final" and not m.failure]
     settled = (
         last is not None
-        and last[1] >= exhaustive
-        and all(m.run.age <= last[0].age for m in current)
+        and not last.is_bottom
+        and last.exhaustive >= exhaustive
+        and all(m.run.age <= last.run.age for m in current)
         and all(m in current for m in finals)
     )
-    finalists = [m.candidate for m in fastest_first(finals) if m.candidate in screened]
+    finalists = [candidate for candidate in ranked if candidate in screened]
     done = not missing and (settled or not screened)
     return Task(case, target, legal, missing, screened, finalists, exhaustive, done, sources, hinted)
+
+
+def with_bottoms(tasks: Sequence[Task], history: Callable[[Problem, Target], History], since: str) -> list[Task]:
+    """Of a job's problems in one bucket, the smallest gets the bottom, unless it is the bottom itself."""
+    taken = {task.case.problem for task in tasks}
+    bottoms = {}
+    for task in sorted(tasks, key=lambda task: task.case.work):
+        if (case := task.case.bottom()) and case.problem not in taken:
+            taken.add(case.problem)
+            bottoms[task.case] = bottom_for(case, task.target, history(case.problem, task.target), since)
+    return [replace(task, bottom=bottoms.get(task.case)) for task in tasks]
 
 
 def closest(candidates: list[Candidate], suggested: Sequence[Config]) -> list[Candidate]:
