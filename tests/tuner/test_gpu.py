@@ -61,6 +61,14 @@ def test_no_sampled_candidate_fails_on_odd_sizes_layouts_or_a_long_reduction(db)
     assert report.timed > 30 * len(shapes)
 
 
+def test_the_finalists_are_timed_at_the_bottom_of_the_bucket(db):
+    tunedb.tune("linear", "M=192,N=512,K=1024,dtype=bf16", db=db, quick=True)
+    sql = "SELECT backend, config FROM timings WHERE stage = 'final' AND json_extract(sizes, '$.M') = ? ORDER BY 1, 2"
+    assert query(db, sql, 129) == query(db, sql, 192)
+    assert query(db, "SELECT reason FROM timings WHERE failure NOT NULL") == []
+    assert tunedb.Database(db).lookup("linear", "M=129,N=512,K=1024,dtype=bf16").match == "exact"
+
+
 def test_more_than_two_billion_elements():
     x, w = random(2**23 + 5, 320), random(272, 320) / 16
     assert_right(launch(TILED, (x, w, None))[-40:], x[-40:], w)

@@ -317,8 +317,8 @@ def test_a_final_that_is_too_noisy_to_unseat_a_slower_default_is_held_again_in_f
     assert [outcome[:3] for outcome in outcomes.values()] == [(200, 2, 16), (185, 2, 16)]
 
 
-def test_a_finalist_that_is_far_behind_leaves_the_final_early_unless_it_is_the_default():
-    times = {Candidate("default"): 30.0, Candidate("fast"): 10.0, Candidate("close"): 12.0, Candidate("slow"): 13.0}
+def test_a_finalist_that_is_plainly_beaten_leaves_the_final_early_unless_it_is_the_default():
+    times = {Candidate("default"): 30.0, Candidate("fast"): 10.0, Candidate("close"): 10.4, Candidate("slow"): 11.0}
 
     class Steady:
         restarts = 0

@@ -18,6 +18,7 @@ ROUNDS = 8
 BRIEF_ROUNDS = 2
 LONG_ROUNDS = 3  # where each sample is itself the median of many, as a `do_bench`'s is
 BOTTOM_ROUNDS = 3
+BEATEN = 1.05  # a finalist is, if its best sample is this much slower than the leader's worst
 DOUBTFUL, REST = 1.02, 3  # see `_too_noisy`; and how many times its own length the GPU then rests after a sample
 REMATCHES = 4  # for a tie that is open
 
@@ -169,9 +170,14 @@ def _rounds(
 
 
 def _still_running(samples: Samples, default: Candidate | None) -> list[Candidate]:
-    """Those that could yet win, and the default, which the gain is measured against."""
-    limit = CONTENDER * min(map(max, samples.values()))
-    return [candidate for candidate, times in samples.items() if candidate == default or min(times) <= limit]
+    """Those that are not plainly beaten, and the default, which the gain is measured against.
+
+    If the clock slows down, so does the leader's worst sample, and the others come back.
+    """
+    so_far = {candidate: _summarised(Outcome(), times) for candidate, times in samples.items()}
+    leader = min(samples, key=lambda candidate: time_of(so_far[candidate]))
+    limit = BEATEN * max(samples[leader])
+    return [c for c in samples if c == default or min(samples[c]) <= limit or within_noise(so_far[c], so_far[leader])]
 
 
 def _summarised(outcome: Outcome, samples: list[float]) -> Outcome:
