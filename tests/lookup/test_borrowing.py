@@ -132,7 +132,7 @@ def test_a_sibling_fills_the_gaps_of_a_gpu_with_few_rows(db):
 def test_what_is_alike_survives_an_export_and_a_merge_with_an_older_file(db, tmp_path, suffix):
     fill(db)
     store(older := tmp_path / "older.db", shape(256), {tiled(16): 7, VENDOR: 10})
-    assert "alike" not in query(older, "SELECT * FROM ops")[0]
+    assert query(older, "SELECT alike FROM ops") == [{"alike": "{}"}]
     sent = export(tmp_path / f"sent{suffix}", db=db).path
     merge(tmp_path / "other way.db", [sent, older])
     merge(older, [sent])

@@ -172,12 +172,13 @@ def test_tuning_follows_an_install_and_an_edit_and_pruning_spares_a_moved_packag
 
     (first / "some_compiler.py").write_text("def build(path):\n    return float(path.read_text())")
     assert timed(first) == 1
-    assert query(db, "SELECT failure FROM timings WHERE backend = 'mine' AND stage = 'final'") == [{"failure": None}]
+    finals = "SELECT failure FROM timings WHERE backend = 'mine' AND stage = 'final'"
+    assert query(db, finals) == [{"failure": None}] * 2  # one is at the bottom of the bucket
 
     moved = shutil.move(first, tmp_path / "moved")
     assert timed(moved) == 0
     cli("prune", "--stale", "--import", moved / "twice.py", "--db", db)
-    assert len(query(db, "SELECT * FROM timings WHERE backend = 'mine' AND stage = 'final'")) == 1
+    assert len(query(db, finals)) == 2
 
     (moved / "k.cu").write_text("3")
     assert timed(moved) == 1

@@ -111,7 +111,7 @@ def test_on_miss_tune_tunes_a_bucket_once_and_stores_it(db):
     for n in (64, 64, 40):
         assert op(torch.ones(n)).sum() == 2 * n
     assert served("limited") == {"exact": 1, "bucket": 1, "benchmarks": 3}
-    assert len(query(db, "SELECT * FROM winners")) == 1
+    assert len(query(db, "SELECT * FROM winners WHERE NOT is_bottom")) == 1
 
 
 def test_disable_sends_everything_to_the_default(tuned, launched, monkeypatch):

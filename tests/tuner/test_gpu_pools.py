@@ -115,7 +115,7 @@ def test_a_mixed_cluster_gives_one_machines_measurements_through_a_lost_node_and
         assert driver.returncode == 0, errors
         assert f"Tried {2 * len(EVERYTHING) - kept} of" in out
         assert screens(db, "CPU A") == screens(db, "CPU B") == EVERYTHING
-        assert finished(db) == 2 * len(SIZES)
+        assert finished(db) == 2 * (2 * len(SIZES) - 1)  # the bucket of 2 has no other size
     wait_until(lambda: not marked_processes(str(log)))
 
 

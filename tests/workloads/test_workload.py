@@ -96,7 +96,7 @@ def test_record_counts_every_process_and_the_replay_after_tuning_has_no_miss(tmp
     assert [(line["shape"]["n"], line["count"]) for line in lines] == [(8, 10), (50, 4), (300, 1)]
     report = cli_json("tune", "--workload", recorded, "--import", "toy_ops", "--device", "cpu", "--db", db)
     assert [result["shape"]["n"] for result in report["results"]] == [300, 50, 8]
-    assert len(query(db, "SELECT * FROM winners")) == 3
+    assert len(query(db, "SELECT * FROM winners WHERE NOT is_bottom")) == 3
     run(server, env={"TUNEDB_DB": db, "TUNEDB_ON_MISS": "error"})
 
 

@@ -10,7 +10,6 @@ from pathlib import Path
 from statistics import median
 
 from tunedb.core.records import to_json
-from tunedb.store.writer import Writer
 
 from .results import print_table
 
@@ -46,9 +45,9 @@ def _add_a_million(path: Path, op: str) -> None:
                 {"M": 2 ** (number % 10), "N": 512 * (1 + number // 10 % 20), "K": 512 * (1 + number // 200)}
             )
             problem = db.execute("INSERT INTO problems VALUES (NULL, ?, ?, ?)", (op, traits, sizes)).lastrowid
-            db.execute("INSERT INTO tunings VALUES (?, 1, 1, NULL, 1, 0, NULL)", (problem,))
+            db.execute("INSERT INTO tunings VALUES (?, 1, 1, NULL, 1)", (problem,))
             db.executemany(
-                "INSERT INTO measurements VALUES (?, 1, 1, ?, ?, ?, 0.1, 16, NULL, 1024, 0.001, NULL, NULL, NULL)",
+                "INSERT INTO measurements VALUES (?, 1, 1, ?, ?, ?, 0.1, 16, NULL, 1024, 0.001, NULL, NULL)",
                 [(problem, "screen" if place > 8 else "final", c, rng.uniform(10, 20)) for place, c in enumerate(ids)],
             )
 
@@ -57,7 +56,7 @@ def database(folder: Path) -> None:
     """A new process opens a database and interpolates one answer."""
     path, rows = folder / "large.db", []
     path.write_bytes(SEED.read_bytes())
-    with Writer(path), closing(sqlite3.connect(path)) as db:  # a writer brings it to today's format
+    with closing(sqlite3.connect(path)) as db:
         db.executescript("DELETE FROM measurements; DELETE FROM tunings; DELETE FROM problems")
     for label, ops in (("1 million, of one op", ["linear"]), ("10 million, of ten ops", [f"op{i}" for i in range(9)])):
         for op in ops:
