@@ -264,3 +264,14 @@ def test_the_vendors_epilogue_is_swapped_in_where_it_saves_a_kernel(db, monkeypa
     monkeypatch.setattr(graph_pass.devices, "target_of", lambda device: H100)
     fusion = SimpleNamespace(name="addmm", device=torch.device("cuda", 0), traits={})
     assert graph_pass._is_predicted_ahead(fusion, problem_of(op.spec, where)) == is_swapped
+
+
+@pytest.mark.parametrize("winner", ["torch", "triton"])
+def test_a_norm_on_a_gpu_is_swapped_only_for_a_kernel_of_ours(db, monkeypatch, winner):
+    op, where = registry.load("rms_norm"), "M=64,N=2048,dtype=bfloat16"
+    times = {next(c for c in op.every_candidate() if c.backend == winner and c.config.get("VALUES", 8) == 8): 1.0}
+    store(db, where, times, spec=op.spec, sources={name: op.source(name) for name in op.backends})
+    tunedb.configure(db=db)
+    monkeypatch.setattr(graph_pass.devices, "target_of", lambda device: H100)
+    fusion = SimpleNamespace(name="rms_norm", device=torch.device("cuda", 0))
+    assert graph_pass._is_pytorchs_norm(fusion, problem_of(op.spec, where)) == (winner == "torch")
