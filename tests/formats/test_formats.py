@@ -83,7 +83,7 @@ def test_the_time_column_gives_its_unit(load, column, time):
 def test_nan_zero_negative_and_missing_times_never_win_and_repeats_give_their_median(load):
     times = ["nan", "-1", "0", "-inf", "inf", "", "OOM"]
     rows = "".join(f"1,1,{knob},{time}\n" for knob, time in [*enumerate(times), (9, 1), (9, 5), (9, 50)])
-    [result] = load("t.csv", "M,K,knob,us\n" + rows, **GEMM)
+    [result] = load("t.csv", "M,K,knob,us\n" + rows, **GEMM, knobs=["knob"])
     assert (result.config, result.time_us, result.failed) == ({"knob": 9}, 5, 7)
 
 
@@ -375,7 +375,7 @@ def test_a_row_that_a_column_sets_apart_never_wins_in_silence(load, db, header, 
 
 def test_one_table_gives_each_gpu_its_own_rows(tmp_path, db):
     (file := tmp_path / "t.csv").write_text("M,B,gpu,us\n1,16,H100,10\n1,32,H100,20\n1,16,L4,50\n1,32,L4,9\n")
-    words = "import", file, "--op", "g", "--sizes", "M", "--db", db
+    words = "import", file, "--op", "g", "--sizes", "M", "--knobs", "B", "--db", db
     for gpu in ("H100", "L4"):
         assert f"only rows with: gpu={gpu}" in cli(*words, "--gpu", gpu, "--where", f"gpu={gpu}").stdout
     assert {r.gpu: r.config for r in listing(Catalog(db))} == {"H100 SXM": {"B": 16}, "L4": {"B": 32}}

@@ -72,7 +72,7 @@ def test_a_search_first_tries_what_won_on_a_neighbour_another_gpu_or_an_older_st
 
 def test_a_search_first_tries_the_config_most_like_an_imported_winner(db, tmp_path):
     (table := tmp_path / "theirs.csv").write_text("n,A,B,us\n64,17,4,1.0\n64,1,1,2.0\n")
-    cli("import", table, "--op", "bowl", "--sizes", "n", "--gpu", "CPU of another make", "--db", db)
+    cli("import", table, "--op", "bowl", "--sizes", "n", "--knobs", "A,B", "--gpu", "CPU of another make", "--db", db)
     assert search(db, [64], 0.01).results[0].config == BEST
 
 

@@ -80,8 +80,7 @@ def columns_of(header: Sequence[str], spec: OpSpec, hints: Hints) -> Columns:
     if unknown:  # only now, since it imports the op
         known = _unambiguous(hints.declared_knobs(spec.name)) | known
         unknown = [name for name in unknown if folded(name) not in known]
-    # Where there is only one column that could tell the configs apart, that is the knob.
-    if unknown and (len(typed) > 1 or backend is not None):
+    if unknown:
         raise ValueError(question(unknown))
 
     recased = any(header[shape[size]] != size for size in spec.sizes)
@@ -105,8 +104,14 @@ def question(unknown: Sequence[str]) -> str:
         subject, names, pair = f"the column {unknown[0]} is", quote(unknown[0]), quote(f"{unknown[0]}=VALUE")
     return (
         f"say what {subject}. Add --knobs {names} for a part of the config, --traits {names} for a part of the "
-        f"problem, --where {pair} to read only one GPU's rows or those that passed, or --ignore {names} to leave it out"
+        f"problem, --where {pair} to read only one GPU's rows or those that passed, or --ignore {names} to leave it "
+        "out. A size belongs in --sizes"
     )
+
+
+def is_remark(name: str) -> bool:
+    """Whether a value of this name says nothing of what was timed."""
+    return bool(_NOTE.fullmatch(name) or _RESULT.fullmatch(name))
 
 
 def is_count(knob: str) -> bool:

@@ -38,7 +38,7 @@ class Hints:
 
 
 def run_for(source: Source, origin: str, *circumstances: object) -> Run:
-    """One file is one run. Its id follows its content and how it was read, so importing it again adds nothing."""
+    """One file is one run. Its id follows its content and how it was read, so a repeat is recognised."""
     name = source.name.encode(errors="replace").decode()
     uid = hashlib.sha256(ascii((source.digest, name, origin, circumstances)).encode()).hexdigest()[:32]
     return Run(uid, now(), __version__, IMPORTED + origin, label=name)

@@ -17,6 +17,7 @@ from . import spreadsheet
 from .cells import Numbers, Spellings, knob_of, plain, shape_reader
 from .columns import Columns, columns_of, dtype_column, folded, is_count, question
 from .foreign import Hints, rejected, run_for, spec_for, timed
+from .headings import Headings
 from .source import Source
 
 NAME = "a table"
@@ -40,15 +41,18 @@ def read(source: Source, hints: Hints) -> Iterator[Item]:
     if {*map(str.casefold, hints.sizes)} != {*map(str.casefold, spec.sizes)}:
         raise ValueError(f"the op {spec.name} exists, and has the sizes {', '.join(spec.sizes)}; choose another --op")
     spec = replace(spec, traits={trait: [] for trait in hints.traits} | dict(spec.traits))
+    headings = Headings(source.path)
     try:
-        header, delimiter, rows = _open(source, hints.sizes)
+        header, delimiter, rows = _open(source, hints.sizes, headings)
         if not (known and known.traits):
             spec = replace(spec, traits={**spec.traits, **{name: [] for name in dtype_column(header, spec, hints)}})
         columns = columns_of(header, spec, hints)
-        problems, notes = _collect(rows, header, columns, spec, delimiter)
+        numbers = Numbers(delimiter)
+        problems, notes = _collect(rows, header, columns, spec, numbers, headings)
     except csv.Error as error:
         raise ValueError(f"it is not valid CSV ({error})") from None
     source.place = ""
+    numbers.finish(source.path)
     if hints.where and not problems:
         raise ValueError(f"no row has {to_text(hints.where)}")
     source.columns = {
@@ -71,9 +75,9 @@ def read(source: Source, hints: Hints) -> Iterator[Item]:
         yield Batch(problem, target, run, measurements, default=spec.defaults.get(target.device))
 
 
-def _open(source: Source, sizes: Sequence[str]) -> tuple[list[str], str, Iterator[list[str]]]:
+def _open(source: Source, sizes: Sequence[str], headings: Headings) -> tuple[list[str], str, Iterator[list[str]]]:
     """The header is the first line that has all the sizes, which also tells the delimiter."""
-    lines, wanted = map(plain, source.lines()), {*map(folded, sizes)}
+    lines, wanted = headings.watching(map(plain, source.lines())), {*map(folded, sizes)}
     for line in islice(lines, MAX_PREAMBLE):
         for delimiter in ",;\t|":
             header = [
@@ -90,13 +94,13 @@ def _open(source: Source, sizes: Sequence[str]) -> tuple[list[str], str, Iterato
 
 
 def _collect(
-    rows: Iterable[list[str]], header: list[str], columns: Columns, spec: OpSpec, delimiter: str
+    rows: Iterable[list[str]], header: list[str], columns: Columns, spec: OpSpec, number: Numbers, headings: Headings
 ) -> tuple[dict[tuple[Value, ...], list[Any]], dict[tuple[Value, ...], Notes]]:
     """For each shape, its candidates and their times in turn; and its notes.
 
     A million rows must be quick, and small in memory.
     """
-    number, spellings = Numbers(delimiter), Spellings()
+    delimiter, spellings = number.delimiter, Spellings()
 
     def cell_reader(name: str) -> Callable[[str], Value]:
         read = shape_reader(spec, name)
@@ -131,6 +135,7 @@ def _collect(
             if not any(cells) or cells[0].startswith("#") or cells == header:
                 continue
             raise
+        headings.check(shape, header)
         problems[shape] += entry
         for place in columns.notes:
             if note := row[place].strip():

@@ -24,7 +24,7 @@ log = logging.getLogger("tunedb")
 
 NAME = "vLLM or SGLang"
 MOE, BLOCK_FP8 = "vllm_fused_moe", "vllm_block_fp8"
-ENGINES = "vllm", "sglang"
+ENGINES, ORIGINS = ("vllm", "sglang"), ("vLLM", "SGLang")
 BATCHES = [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 1536, 2048, 3072, 4096, 8192]  # in a tuned file
 KNOBS = (
     "BLOCK_SIZE_M",
@@ -38,6 +38,7 @@ FALLBACK = Candidate("fallback")  # SGLang writes null where another kernel is t
 
 _TRAITS: dict[str, Value] = {"dtype": None, "block_shape": None, "per_channel_quant": False, "down": False}
 _WHOLE = re.compile(r"(BLOCK|GROUP)_SIZE_\w|SPLIT_K|num_(warps|stages|ctas)|waves_per_eu|matrix_instr_nonkdim|kpack")
+_VERSIONED = re.compile(r"triton_(\d+)_(\d+)_(\d+)")
 _FLAGS = "USE_TMA", "SWAP_AB"
 _FILE = re.compile(r"(E=\d+,N=\d+|N=\d+,K=\d+),device_name=([^,]*?)((?:,\w+=(?:\[[\d, ]*\]|[^,]+?))*?)(_down)?\.json")
 
@@ -94,13 +95,31 @@ def looks_alike(source: Source) -> bool:
     return bool(re.match(r'\{\s*("triton_version"|"\d+"\s*:\s*\{\s*"BLOCK_SIZE)', source.head))
 
 
+def require_one_of_each(sources: Iterable[Source]) -> None:
+    """Such files hold no times to choose by. SGLang has one of each name for each version of Triton."""
+    seen: dict[tuple[str, str], Source] = {}
+    for source in sources:
+        folder = source.path.absolute().parent.name
+        first = seen.setdefault((source.name, folder if _VERSIONED.fullmatch(folder) else ""), source)
+        if first is not source and _body(first) != _body(source):
+            raise UsageError(
+                f"{first.path} and {source.path} have one name and differ. Import only one, or each by a command of "
+                "its own, with the one to serve last"
+            )
+
+
+def _body(source: Source) -> Any:
+    with source.located():
+        return parse_json(source.text())
+
+
 def read(source: Source, hints: Hints) -> Iterator[Item]:
     name = parse_name(source.name)
     assert name is not None
     body = parse_json(source.text())
     if type(body) is not dict:
         raise ValueError("it must hold an object with a config for each M")
-    folder = re.fullmatch(r"triton_(\d+)_(\d+)_(\d+)", source.path.absolute().parent.name)
+    folder = _VERSIONED.fullmatch(source.path.absolute().parent.name)
     version = body.pop("triton_version", None)
     # The origin tells whether the version was in the file, so that it is written back where it was.
     origin = "SGLang" if version is None and (folder or ", " in source.name) else "vLLM"
@@ -170,7 +189,7 @@ def files(tunings: Iterable[Tuning], sglang: bool, typed_gpu: str | None = None)
         winners = {
             tuning.problem["M"]: _written(m.candidate, path)
             for tuning in serving
-            if tuning.run == last.run or last.run.origin not in ("vLLM", "SGLang")
+            if tuning.run == last.run or last.run.origin not in ORIGINS
             for m in standings(tuning, finalists_only=True).ranked[:1]
         }
         # SGLang, and vLLM's block fp8 loader, take every key for a number.

@@ -24,6 +24,7 @@ from ..store.connection import is_foreign
 from ..store.reader import Reader
 from ..workloads.workload import Line, counted
 from .contents import Counts, add_to, items_in
+from .precedence import EarlierImports
 
 log = logging.getLogger("tunedb")
 
@@ -40,8 +41,13 @@ class Imported:
 def import_files(paths: Sequence[Path], db: Path | None, hints: Hints) -> Imported:
     """Files, and every file of a known format under folders. If one is bad, nothing is stored."""
     result = Imported(db or settings.writable_database())
+    files = [*_recognised(paths, hints, result.db)]
+    ours = [file for file in files if file[1] in (None, jsonl)]
+    theirs = [file for file in files if file[1] not in (None, jsonl)]
+    vllm.require_one_of_each(source for source, reader in theirs if reader is vllm)
     with Catalog(result.db if result.db.exists() else []) as existing:
         stored = {name: existing.spec(name) for name in existing.op_names()}
+        earlier = EarlierImports(tuning for name in stored if theirs for tuning in existing.tunings(name))
 
     @cache
     def known(op: str) -> OpSpec | None:
@@ -59,8 +65,8 @@ def import_files(paths: Sequence[Path], db: Path | None, hints: Hints) -> Import
     calls: Counter[str] = Counter()
     informed = replace(hints, known=known, knobs_of=knobs_of, declared_knobs=_declared_knobs)
 
-    def items() -> Iterator[Item]:
-        for source, reader in _recognised(paths, hints, result.db):
+    def items(files: Sequence[tuple[Source, Any]]) -> Iterator[Item]:
+        for source, reader in files:
             counts, before = Counts(), calls.total()
             counting = counts.counting if reader in (None, jsonl) else counts.counting_distinct
             yield from counting(_read(source, reader, informed, calls))
@@ -70,7 +76,7 @@ def import_files(paths: Sequence[Path], db: Path | None, hints: Hints) -> Import
             if source.columns:
                 result.files[-1]["columns"] = source.columns
 
-    stream = items()
+    stream = chain(items(ours), earlier.outranked_by(items(theirs), len(theirs) > 1))
     if (first := next(stream, None)) is not None:  # a workload alone must not create a database
         add_to(result.db, chain([first], stream))
     result.workload = counted(calls.items())
