@@ -1,10 +1,10 @@
 """A replay folder: what a program called, with enough of each kernel's call to repeat it without the program.
 
-replay.json     the format's version, and the files of the three folders that belong to the recording
+replay.json     the format's version, the files of the three folders that belong to the recording, and the code's hashes
 workload.jsonl  every problem, and how often it was called
 calls/          one JSON file for each kernel and bucket: how to repeat its first call, or why that cannot be done
 data/           the arguments' bytes, each file named after its content
-code/           what defines the kernels: excerpts of scripts, and copies of single-file modules
+code/           what defines the kernels: excerpts of scripts and of single-file modules
 """
 
 import filecmp
@@ -36,6 +36,7 @@ MARKER, WORKLOAD, CALLS, DATA, CODE = PARTS = "replay.json", "workload.jsonl", "
 FOLDERS = DATA, CODE, CALLS  # a call comes after the files that it names
 
 _DATA_NAME, _CALL_NAME = re.compile(r"[0-9a-f]{32}"), re.compile(r"[^.].*-[0-9a-f]{12}\.json")
+_SCRIPT_NAME = re.compile(r"script_[0-9a-f]{12}\.py")
 
 
 class Recorded(NamedTuple):
@@ -192,21 +193,34 @@ def _require_room(folder: Path, force: bool) -> None:
 
 
 def _finished(draft: Path) -> list[str]:
-    """Takes the paths out of the calls, and out of each script what no call needs. Gives the files that count."""
+    """Takes the paths out of the calls, and out of the code what no call needs. Gives the files that count."""
     files, needed = set[str](), defaultdict[str, set[str]](set)
     for file in (draft / CALLS).iterdir():
         call = _call(draft, file)
         for address in _addresses(call.entry):
             if address["path"]:
                 address |= {"path": None, "place": places.name_of(address["path"])}
-            if address["script"]:
-                needed[address["script"]].add(address["name"].partition(".")[0])
+            if address["script"] or not address["package"]:
+                needed[address["script"] or f"{address['module']}.py"].add(address["name"].partition(".")[0])
         file.write_text(json.dumps(call.entry))
         files |= {f"{CALLS}/{file.name}", *call.files}
-    for name, definitions in needed.items():
-        script = draft / CODE / name
-        script.write_text(scripts.excerpt(decode_source(script.read_bytes()), definitions), encoding="utf-8")
+    for name, text in _excerpts(draft / CODE, needed).items():
+        (draft / CODE / name).write_text(text, encoding="utf-8")
     return [name for part in FOLDERS for name in sorted(files) if name.startswith(f"{part}/")]
+
+
+def _excerpts(code: Path, needed: dict[str, set[str]]) -> dict[str, str]:
+    """Of each file, what the calls need, and what the other excerpts import from it."""
+    whole = {name: decode_source((code / name).read_bytes()) for name in needed}
+    while True:
+        texts = {name: scripts.excerpt(whole[name], needed[name], not _SCRIPT_NAME.fullmatch(name)) for name in needed}
+        more = {
+            name: names.union(*(scripts.taken_from(name.removesuffix(".py"), text) for text in texts.values()))
+            for name, names in needed.items()
+        }
+        if more == needed:
+            return texts
+        needed = more
 
 
 def _publish(draft: Path, folder: Path, files: list[str]) -> None:
@@ -217,7 +231,12 @@ def _publish(draft: Path, folder: Path, files: list[str]) -> None:
             if not filecmp.cmp(draft / name, folder / name, shallow=False):
                 raise TunedbError(f"{folder / name} is in the way of a module of that name. Record into another folder")
             files.remove(name)
-    (draft / MARKER).write_text(json.dumps({"replay": VERSION, "files": files}) + "\n")
+    hashes = {name: data_name((draft / name).read_bytes()) for name in files if name.startswith(f"{CODE}/")}
+    (draft / MARKER).write_text(json.dumps({"replay": VERSION, "files": files, "hashes": hashes}) + "\n")
+    if earlier and isinstance(written := _object(folder / MARKER).get("hashes"), dict):
+        for name in sorted(earlier & written.keys()):
+            if data_name((folder / name).read_bytes()) != written[name]:
+                keep_a_copy(folder / name)
     if (folder / WORKLOAD).exists() and not is_recorded(folder / WORKLOAD):
         keep_a_copy(folder / WORKLOAD)
     if (folder / MARKER).exists() and not holds_a_recording(folder):

@@ -1,15 +1,16 @@
-"""The part of a script that defines a name. Importing the script would run it, training and all."""
+"""The part of a script or a module that defines a name. The rest may hold secrets, and would run, training and all."""
 
 import ast
+import re
 import symtable
 from collections.abc import Collection
 
 
-def excerpt(text: str, names: Collection[str]) -> str:
+def excerpt(text: str, names: Collection[str], is_module: bool = False) -> str:
     """Only the statements that the names need, each on its own line, since Triton's cache key has a kernel's."""
     lines = text.split("\n")
     kept = [""] * len(lines)
-    for statement in _needed(ast.parse(text), names):
+    for statement in _needed(ast.parse(text), names, is_module):
         first, last = statement.lineno - 1, statement.end_lineno or statement.lineno
         if isinstance(statement, ast.FunctionDef | ast.ClassDef):
             first = min([first, *(decorator.lineno - 1 for decorator in statement.decorator_list)])
@@ -27,16 +28,46 @@ def excerpt(text: str, names: Collection[str]) -> str:
     return "\n".join(kept).rstrip() + "\n"
 
 
-def _needed(tree: ast.Module, names: Collection[str]) -> list[ast.stmt]:
+def taken_from(module: str, text: str) -> set[str]:
+    """The names that this code may take from a module."""
+    names = set()
+    nodes = [*ast.walk(ast.parse(text))]
+    for node in nodes:
+        if isinstance(node, ast.ImportFrom) and node.module == module:
+            names |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.Import) and module in (alias.name for alias in node.names):
+            names |= {other.attr for other in nodes if isinstance(other, ast.Attribute)}
+    if "*" in names:
+        names |= {node.id for node in nodes if isinstance(node, ast.Name)}
+    return names
+
+
+def _needed(tree: ast.Module, names: Collection[str], is_module: bool) -> list[ast.stmt]:
     statements = {
         statement: _globals_of(statement)
         for statement in tree.body
-        if not isinstance(statement, ast.For | ast.While | ast.With)
+        if is_module or not isinstance(statement, ast.For | ast.While | ast.With)
     }
+    if is_module:  # whose loops train nothing, and may fill its lists
+        imported = {(n.asname or n.name).partition(".")[0] for n in ast.walk(tree) if isinstance(n, ast.alias)}
+        for statement, (bound, used) in statements.items():
+            bound |= (_changed_by(statement) & used) - imported
     wanted = {*names, "*"}
     while more := set[str]().union(*(used for bound, used in statements.values() if bound & wanted)) - wanted:
         wanted |= more
     return [statement for statement, (bound, _) in statements.items() if bound & wanted]
+
+
+def _changed_by(node: ast.AST) -> set[str]:
+    """The names whose parts it sets, or whose methods it calls for their effect."""
+    match node:
+        case ast.FunctionDef() | ast.ClassDef():
+            return set()
+        case ast.Attribute(owner, _, ast.Store()) | ast.Subscript(owner, _, ast.Store()):
+            return {re.split(r"\W", ast.unparse(owner))[0]}
+        case ast.Expr(ast.Call(ast.Attribute(owner))):
+            return {re.split(r"\W", ast.unparse(owner))[0]}
+    return set[str]().union(*map(_changed_by, ast.iter_child_nodes(node)))
 
 
 def _globals_of(statement: ast.stmt) -> tuple[set[str], set[str]]:

@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from ....core.files import write_whole
-from ....workloads import places, scripts
+from ....workloads import constants, places, scripts
 from ....workloads.replay_folder import CODE
 
 
@@ -70,7 +70,7 @@ def _module_of(scope: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     text = file.read_bytes()
     script = f"script_{hashlib.sha256(text).hexdigest()[:12]}.py" if is_script else None
     if script or not package:
-        write_whole(folder / CODE / (script or f"{name}.py"), text, folder)
+        write_whole(folder / CODE / (script or f"{name}.py"), constants.with_values(text, scope), folder)
     root = file.parents[len(package.split(".")) if package else 0]
     path = None if root.name in ("site-packages", "dist-packages") else str(root)
     return {"module": name, "package": package, "path": path, "script": script}
