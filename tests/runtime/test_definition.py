@@ -159,7 +159,7 @@ def test_a_back_end_that_does_not_describe_its_work_is_told_how(build, message):
 def test_an_op_with_no_back_end_for_the_device_says_so():
     op = declare(identity)
     op.backend("gpu only")(toy_ops.build)
-    with pytest.raises(UsageError, match="no default that can run on CPU"):
+    with pytest.raises(UsageError, match=r'no default that can run on CPU.*devices=\["cpu"\]'):
         op(torch.ones(3))
 
 

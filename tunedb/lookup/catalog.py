@@ -275,7 +275,8 @@ class Catalog:
                 yield offer
         if op and (default := op.default(problem, target)):
             yield Offer(default, "default")
-        raise UsageError(f"{problem} has no tuned candidate and no default that can run on {target.gpu}")
+        hint = '. A back end is for GPUs only, unless it has devices=["cpu"]' if target.device == "cpu" else ""
+        raise UsageError(f"{problem} has no tuned candidate and no default that can run on {target.gpu}{hint}")
 
 
 def _vendor_fusions(op: DeclaredOp, lenders: Sequence[Tuning]) -> Iterator[Candidate]:

@@ -134,7 +134,7 @@ class Op:
 
         `constraint(problem, config, target)` says which `configs` are legal; no other is tuned or launched. A `default`
         back end serves, with its first legal config, where nothing is tuned. `vendor` marks the stock way, which
-        reports compare against.
+        reports compare against. A back end is for GPUs only, unless `devices` is `["cpu"]` or `["cpu", "cuda"]`.
 
         `tiles`, `steps` and `splits` map a size to the knob that divides it, as in `{"M": "BLOCK_M"}`: into one program
         a tile, into the steps of a program's loop, or into that many programs which share the loop. Interpolation
