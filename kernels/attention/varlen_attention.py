@@ -273,6 +273,10 @@ def varlen_attention(
     if max_seqlen_k is None:
         max_seqlen_k = len(k) if block_table is None else block_table.shape[-1] * k.shape[1]
     longest = _rounded(len(q) if max_seqlen_q is None else int(max_seqlen_q)), _rounded(int(max_seqlen_k))
+    if block_table is None and isinstance(seqused_k, Tensor) and isinstance(cu_seqlens_k, Tensor):
+        fits = cu_seqlens_k.shape == (seqused_k.numel() + 1,) and cu_seqlens_k.device == seqused_k.device
+        if fits and seqused_k.ndim == 1:  # or else the op refuses them
+            seqused_k = seqused_k.minimum(cu_seqlens_k.diff())  # the keys beyond are the next sequence's
     where = cu_seqlens_q, cu_seqlens_k, seqused_k, block_table, None
     left, right = (-1 if side is None else side for side in window_size or (-1, -1))
     options = softmax_scale, left, 0 if causal else right, float(softcap), sinks, k_descale, v_descale

@@ -1,5 +1,6 @@
 """Attention over ragged batches: the kernels on the GPU or under Triton's interpreter, and the CPU's way."""
 
+from functools import partial
 from itertools import accumulate
 from math import e, log2
 
@@ -80,6 +81,15 @@ def test_prompts_and_decoding_in_one_batch(candidate, batch, options):
     args, expected = packed(batch, **options)
     assert_both_close(run("varlen_attention", candidate, *args), expected)
     assert_both_close(varlen_attention.op.reference(*args), expected)
+
+
+@pytest.mark.parametrize(("candidate", "count"), [(TILED, 20), (decoder("triton_split", 2), 2)])
+def test_seqused_k_does_not_reach_the_next_sequences_keys(candidate, count, monkeypatch):
+    args, expected = packed([(count, 30), (1, 9), (2, 40)])
+    call = partial(varlen_attention.varlen_attention, *args[:5], count, seqused_k=args[4].diff() + 6)
+    assert_both_close(call(return_softmax_lse=True), expected)
+    monkeypatch.setattr(varlen_attention, "op", partial(run, "varlen_attention", candidate))
+    assert_both_close(call(return_softmax_lse=True), expected)
 
 
 @pytest.mark.skipif(not GPU or torch.cuda.get_device_capability() != (9, 0), reason="needs Hopper")
