@@ -69,7 +69,7 @@ def _matrix(unread: Unread, part: str) -> Tensor:
 
 def _groups_of_columns(unread: Unread, part: str, scheme: LayerScheme) -> Tensor | None:
     g_idx = unread.pop(part, None)
-    if g_idx is not None and (g_idx == -1).all():  # compressed-tensors' start, which stands for no order
+    if g_idx is not None and scheme.method == "compressed-tensors" and (g_idx == -1).all():  # its word for no order
         return None
     if g_idx is None and scheme.reordered:
         raise KeyError(part)
@@ -131,6 +131,8 @@ def _compressed(unread: Unread, n: int, k: int, scheme: LayerScheme) -> Codes:
             zeros = 0
     g_idx = _groups_of_columns(unread, "weight_g_idx", scheme)
     scales = _scales(unread.pop("weight_scale"), n, k, scheme)
+    if isinstance(zeros, Tensor) and zeros.squeeze().shape != scales.squeeze().shape:
+        raise UsageError(f"its zero points are {[*zeros.shape]}, and its scales {[*scales.shape]}")
     return coarsened(Codes(codes, scales, scheme.codes, scheme.group_size, zeros, g_idx))
 
 
@@ -149,7 +151,7 @@ def _scales(scales: Tensor, n: int, k: int, scheme: LayerScheme) -> Tensor:
     if not scales.is_floating_point():
         raise refuse(f"scales in {scales.dtype}")
     shape = cdiv(n, scheme.block_rows), cdiv(k, scheme.group_size or k)
-    if scheme.group_size and scales.shape != shape:
+    if (scheme.group_size and scales.shape != shape) or (scheme.strategy == "channel" and scales.numel() != n):
         raise UsageError(f"these codes need scales of shape {[*shape]}; got {[*scales.shape]}")
     if scheme.block_rows == 1 or (scheme.codes == "fp8" and scheme.block_rows == scheme.group_size == BLOCK):
         return scales
@@ -166,7 +168,8 @@ def guessed_scheme(tensors: Tensors, n: int, k: int, rounds_activations: bool) -
         codes = "int4" if packed.shape[-1] == cdiv(k, 8) else "int8"
     else:
         codes = "fp8" if tensors.get("weight", scales).dtype == SCHEMES["fp8"] else "int8"
-    scheme = LayerScheme("compressed-tensors", codes, activations=codes if rounds_activations else None)
+    strategy = "tensor" if scales.numel() == 1 else "channel"
+    scheme = LayerScheme("compressed-tensors", codes, strategy, activations=codes if rounds_activations else None)
     if scales.shape == (cdiv(n, BLOCK), cdiv(k, BLOCK)) and len(scales) != n and scales.numel() > 1:
         return replace(scheme, strategy="block", group_size=BLOCK, block_rows=BLOCK)
     groups = scales.shape[1] if scales.ndim == 2 else 1

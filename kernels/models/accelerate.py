@@ -1,10 +1,11 @@
 """`accelerate`: which of a model's modules can be switched to the tuned ops, and switching them."""
 
+import logging
 import re
 from collections import Counter
 from dataclasses import dataclass, field
 
-from torch import nn
+from torch import Tensor, nn
 
 from tunedb import UsageError
 
@@ -13,12 +14,13 @@ from ..quant import weights
 from ..quant.packing import FORMS
 from .converting import conversions, forget_the_library
 from .modules import TunedLinear, stock_class
-from .proof import Unproven, is_stock, odd_parameters, require_stock
+from .proof import Unproven, is_stock, odd_parameters, require_stock, stand_in
 from .quant_skip import spared
 from .quantized import QuantizedExperts, QuantizedLinear, become_linear
-from .saving import make_saveable
+from .saving import has_packed_weights, make_saveable
 from .switching import generators_of, switch
 from .warm_up import warm_up
+from .widening import Widening, is_transposed, sizes_of
 
 SCHEMES = {"int8": ("int8", None), "fp8": ("fp8", None), "int4": ("int4", 128)} | {
     name: ("int4", form.group_size) for name, form in FORMS.items() if form.scheme == "int4"
@@ -67,6 +69,7 @@ def accelerate(
 
     quantize: "int8", "fp8", "int4" (groups of 128), "int4_g64" or "int4_g32". It replaces the weights of the linear
         layers, except the LM head, LoRA's layers, and any weight that is shared or that another module reads.
+        If that leaves none, it is a `UsageError`, or for a model that is quantised already a warning.
     warmup: if the model is on a GPU, compile and load now, on all cores, what its calls may launch.
     graphs: capture CUDA graphs now, which `generate()` replays wherever a call fits them. The model must be on a GPU.
         The report's `graph_bytes` is the memory that they hold.
@@ -81,17 +84,21 @@ def accelerate(
         if limit is not None and (type(limit) is not int or limit < 1):
             raise UsageError(f"accelerate needs a {name} that is a whole number from 1 up, or None; got {limit!r}")
     report, modules = Acceleration(), dict(model.named_modules())
-    exact = spared(model) if quantize else set()
     # Everything that can fail comes first, so that an error leaves the model as it was.
     steps = conversions(model, unconverted := dict[str, str]())
     obstacles = {name: _obstacle(m) for name, m in modules.items() if isinstance(m, nn.Linear)} | unconverted
-    packed = {
-        name: weights.quantize(
-            modules[name].get_parameter("weight"), *SCHEMES[quantize], zero_points="int4" in quantize
-        )
-        for name, obstacle in obstacles.items()
-        if quantize and not obstacle and modules[name] not in exact
-    }
+    packed = (
+        {
+            name: weights.quantize(weight, *SCHEMES[quantize], zero_points="int4" in quantize)
+            for name, weight in _to_quantise(model, obstacles).items()
+        }
+        if quantize
+        else {}
+    )
+    if quantize and not packed:
+        if not steps and not has_packed_weights(model):
+            raise UsageError(f"the model has no linear layer that can be quantised. Leave out quantize={quantize!r}")
+        logging.getLogger("tunedb").warning("quantize=%r changes nothing: the model is quantised already", quantize)
     for step in steps:
         step()
     if steps and not unconverted:
@@ -143,6 +150,20 @@ def _capture(modules: dict[str, nn.Module], report: Acceleration, *limits: int |
             report.replaced[name] = "graphs"
         except Unproven as reason:
             report.left[name] = f"no graphs: {reason}"
+
+
+def _to_quantise(model: nn.Module, obstacles: dict[str, str | None]) -> dict[str, Tensor]:
+    """Each weight as [N, K]. A library's own kind of linear layer, as GPT-2 and Falcon have, must pass a probe."""
+    found, exact, widening = {}, spared(model), Widening(model)
+    for name, module in model.named_modules():
+        if module in exact or not sizes_of(module):
+            continue
+        stock = stand_in(module)
+        stock.__class__ = stock_class(module)
+        if not (obstacles[name] if type(stock) is nn.Linear else odd_parameters(stock) or widening.reason(stock)):
+            weight = module.get_parameter("weight")
+            found[name] = weight.t() if is_transposed(module) else weight
+    return found
 
 
 def _obstacle(layer: nn.Linear) -> str | None:

@@ -11,6 +11,9 @@ from torch import nn
 
 from .modules import stock_class
 
+# PEFT's adapters that only call the layer beneath. Others may read its weight, as LoRA's variant DoRA does.
+_CALLERS = tuple(f"peft.tuners.{name}." for name in ("lora", "adalora", "oft", "vera"))
+
 
 def spared(model: nn.Module) -> set[nn.Module]:
     """LM heads, adapters, modules that share a weight, and those whose weight is read by a module around them."""
@@ -22,6 +25,10 @@ def spared(model: nn.Module) -> set[nn.Module]:
     for module in model.modules():
         if hasattr(module, "get_output_embeddings"):
             found.add(module.get_output_embeddings())  # type: ignore[operator]
+        home = type(module).__module__
+        is_adapter = home.startswith("peft.tuners.") and "base_layer" in dict(module.named_children())
+        if is_adapter and (not home.startswith(_CALLERS) or getattr(module, "lora_variant", None)):
+            found.update(module.modules())
     return found | read_directly(model)
 
 

@@ -53,7 +53,8 @@ def model_class(config: Any) -> Any:
 
 @register_quantization_config(METHOD)
 class Loading(QuantizationConfigMixin):  # type: ignore[misc]
-    def __init__(self, quantization: Quantization | None = None, **options: Any) -> None:
+    def __init__(self, quantization: Quantization | None = None, described: Any = None, **options: Any) -> None:
+        self.described = described  # by a file beside config.json, which counts only if some layer is quantised
         self.quant_method, self.quantization, self.options = METHOD, quantization, options
 
     def to_dict(self) -> dict[str, Any]:
@@ -72,8 +73,9 @@ class Loader(HfQuantizer):  # type: ignore[misc]
         """Take the quantised layers' weights out of the model, so that nothing is allocated for them."""
         self._quantization: Quantization | None = self.quantization_config.quantization
         self._later: list[Callable[[], None]] = []
-        tensors = {key: tensor for file in checkpoint_files for key, tensor in load_state_dict(file).items()}
-        inventory = Inventory(model, tensors, self.quantization_config.options)
+        inventory = Inventory(model, _tensors_of(checkpoint_files), self.quantization_config.options)
+        if inventory.quantised and (described := self.quantization_config.described):
+            self._quantization = quantization_of({"quantization_config": described})
         if self._quantization and self._quantization.schemes and not inventory.quantised:
             raise refuse("a checkpoint that has a quantization_config, and no quantised layer")
         _scale_activations(model, inventory.scaled)
@@ -208,6 +210,17 @@ class Loader(HfQuantizer):  # type: ignore[misc]
         if is_transposed(module) and scheme.method == "fp8":
             raise refuse(f"{stored.name}, a Conv1D in FP8, since its rows cannot be told from its columns")
         return layers.read(stored.name, stored.on(device), n, k, scheme)
+
+
+def _tensors_of(files: Sequence[str]) -> dict[str, Tensor]:
+    """`transformers` takes a tensor from any shard that has it, whatever the index says."""
+    tensors: dict[str, Tensor] = {}
+    for file in files:
+        for key, tensor in load_state_dict(file).items():
+            first = tensors.setdefault(key, tensor)
+            if first is not tensor and not (first.dtype == tensor.dtype and first.equal(tensor)):
+                raise UsageError(f"{key} is in {file}, and with other values in another shard. Remove the wrong one")
+    return tensors
 
 
 def _in_our_layout(name: str, tensors: Mapping[str, Tensor], n: int, k: int) -> QuantizedWeight:

@@ -1,7 +1,8 @@
 """`save_pretrained` for a model that has packed weights."""
 
+import sys
 from collections.abc import Mapping
-from functools import partial
+from functools import cache, partial, wraps
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,8 +24,29 @@ def make_saveable(model: nn.Module) -> None:
     for module in model.modules():
         guard_adapter(module, "base_layer", dict(module.named_children()).get("base_layer"))
         is_pretrained = hasattr(type(module), "save_pretrained") and hasattr(module, "base_model_prefix")
-        if is_pretrained and any(isinstance(part, QuantizedLinear | QuantizedExperts) for part in module.modules()):
+        if is_pretrained and has_packed_weights(module):
             vars(module)["save_pretrained"] = partial(save_pretrained, module)
+    if has_packed_weights(model) and (library := sys.modules.get("transformers.modeling_utils")):
+        _cover_outer_models(library.PreTrainedModel)
+
+
+def has_packed_weights(model: nn.Module) -> bool:
+    return any(isinstance(part, QuantizedLinear | QuantizedExperts) for part in model.modules())
+
+
+@cache
+def _cover_outer_models(base: Any) -> None:
+    """A part cannot find the models around it, so each looks for packed weights as it is saved."""
+    stock = base.save_pretrained
+
+    @wraps(stock)
+    def save(model: Any, *args: Any, **keywords: Any) -> Any:
+        if "save_pretrained" in vars(model) or not has_packed_weights(model):
+            return stock(model, *args, **keywords)
+        make_saveable(model)
+        return model.save_pretrained(*args, **keywords)
+
+    base.save_pretrained = save
 
 
 def save_pretrained(

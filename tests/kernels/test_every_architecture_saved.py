@@ -69,7 +69,11 @@ def assert_not_misread(folder, stock, wanted):
 @for_each_kind(AWKWARD + SAMPLE)
 def test_a_model_is_loaded_quantised_saved_and_loaded_again(kind, tmp_path):
     stock, wanted = stock_model(kind, tmp_path / "plain")
-    model = from_pretrained(tmp_path / "plain", quantize=random.Random(kind).choice(["int8", "fp8", "int4_g32"]))
+    try:
+        model = from_pretrained(tmp_path / "plain", quantize=random.Random(kind).choice(["int8", "fp8", "int4_g32"]))
+    except UsageError as refusal:
+        assert "no linear layer that can be quantised" in str(refusal)
+        model = from_pretrained(tmp_path / "plain")
     model.save_pretrained(tmp_path / "saved")
     again = from_pretrained(tmp_path / "saved")
     assert type(again).__name__ == type(stock).__name__
@@ -80,7 +84,8 @@ def test_a_model_is_loaded_quantised_saved_and_loaded_again(kind, tmp_path):
     if wanted is None:
         return
     for name, weight in packed(model).items():
-        stock.get_parameter(name).copy_(weight.dequantize())
+        is_conv1d = type(stock.get_submodule(name.removesuffix(".weight"))).__name__ == "Conv1D"
+        stock.get_parameter(name).copy_(weight.dequantize().t() if is_conv1d else weight.dequantize())
     wanted = result(stock)
     assert distance(result(model), wanted) < 5e-3
     assert distance(result(again), wanted) < 5e-3

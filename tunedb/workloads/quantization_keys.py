@@ -15,7 +15,17 @@ _TRANSFORMERS = _keys(
     "exllama_config fuse_max_seq_len max_input_length model_seqlen module_name_preceding_first_block modules_to_fuse "
     "pad_token_id tokenizer use_cuda_fp16 use_exllama"
 )
-_GPTQ_MODEL = _keys("damp_auto_increment meta method mse pack_dtype")
+_CALIBRATION = _keys(  # GPTQModel's `v2` is a way to calibrate, and not the format gptq_v2
+    "damp_auto_increment fail_safe failsafe fallback foem gptaq gptaq_alpha gptaq_memory_device hessian "
+    "hessian_chunk_bytes hessian_chunk_size hessian_use_bfloat16_staging hyb_act mock_quantization mse v2 v2_alpha "
+    "v2_memory_device"
+)
+_GPTQ_MODEL = _CALIBRATION | _keys(
+    "auto_forward_data_parallel calibration_data_device dense_vram_strategy dense_vram_strategy_devices device gc_mode "
+    "lm_head_low_gpu_mem_usage meta method moe moe_vram_strategy moe_vram_strategy_devices offload_to_disk "
+    "offload_to_disk_path pack_dtype pack_impl parallel_packing scale_search_chunked_activations vram_strategy "
+    "wait_for_submodule_finalizers"
+)
 _AUTO_ROUND = _keys(
     "act_bits act_data_type act_dynamic act_group_size act_sym amp autoround_version data_type enable_minmax_tuning "
     "enable_norm_bias_tuning enable_quanted_input gradient_accumulate_steps iters low_gpu_mem_usage lr minmax_lr "
@@ -24,10 +34,7 @@ _AUTO_ROUND = _keys(
 )
 
 # What GPTQModel's `dynamic` may change for some layers.
-RULE = _keys(
-    "bits group_size sym desc_act pack_dtype act_group_aware damp_auto_increment damp_percent fallback foem gptaq "
-    "hessian mse static_groups"
-)
+RULE = _CALIBRATION | _keys("bits group_size sym desc_act pack_dtype act_group_aware damp_percent static_groups")
 
 _PACKED = _keys(
     "quant_method bits group_size sym desc_act format checkpoint_format dynamic lm_head modules_in_block_to_quantize "
