@@ -11,6 +11,7 @@ from .records import Measurement, Run
 Basis = Literal["reference", "agreement", "unchecked"]
 
 NO_MAJORITY = "none has a majority, so only those that agree with the default compete"
+RAN_ALONE = "no other config ran"
 UNLIKE_THE_DEFAULT = "it is not known to give what the default gives"
 _NOT_RECORDED = "its check was not recorded; `tunedb tune --retune` records it"
 _OVERRULED = "; overruled: "

@@ -77,7 +77,8 @@ def configure(
     given = {"db": db, "on_miss": on_miss, "batch_invariant": batch_invariant}
     with lock:
         settings.change({name: value for name, value in given.items() if value is not ...})
-        forget()
+        _tried_tuning.clear()
+        _forget_rows()
 
 
 def stats() -> dict[str, dict[str, int]]:
@@ -87,12 +88,16 @@ def stats() -> dict[str, dict[str, int]]:
 
 
 def forget() -> None:
-    """Drop every plan and everything read from the databases."""
-    global _catalog, _no_rows
+    """Drop every plan, everything read from the databases, and what this process saw to be wrong."""
     with lock:
-        _catalog, _no_rows = None, Catalog([])
         vetting.seen_wrong.clear()
-        _drop_choices()
+        _forget_rows()
+
+
+def _forget_rows() -> None:
+    global _catalog, _no_rows
+    _catalog, _no_rows = None, Catalog([])
+    _drop_choices()
 
 
 def _drop_choices() -> None:

@@ -12,7 +12,7 @@ from shlex import quote
 from typing import NamedTuple
 
 from ..core import settings
-from ..core.checks import NO_MAJORITY
+from ..core.checks import NO_MAJORITY, RAN_ALONE
 from ..core.errors import TunedbError
 from ..core.kernel_names import is_kernel
 from ..core.records import Candidate, Problem, to_text
@@ -35,6 +35,8 @@ class Evidence(NamedTuple):
     doubted: Collection[str]  # back ends
     is_blind: bool  # whether a database cannot be read
     is_locked: bool  # and is worth waiting for
+    convicted: Collection[Candidate] = ()  # the suspects that were wrong with this code and GPU
+    miscomputing: Collection[Candidate] = ()  # the refused whose very result was wrong
 
     @property
     def is_clean(self) -> bool:
@@ -57,9 +59,9 @@ def evidence_of(
     rejections = catalog.rejections
     ops = dict.fromkeys([problem.op, *other_ops, *(alias.op for alias in aliases)])
 
-    def anywhere(failures: Collection[str]) -> dict[Candidate, str]:
+    def anywhere(failures: Collection[str], must_hold: bool = False) -> dict[Candidate, str]:
         found = (item for op in ops for item in rejections.anywhere(op, viewpoint, failures).items())
-        return {ours: rejection.reason for stored, rejection in found if (ours := own(stored))}
+        return {ours: r.reason for stored, r in found if (r.holds or not must_hold) and (ours := own(stored))}
 
     suspects = anywhere(WRONG) | seen_wrong[problem.op]
     here = rejections.at(problem, viewpoint)
@@ -71,7 +73,9 @@ def evidence_of(
         avoided.update(c for c in anywhere(("unstable", "overrun", *HARMFUL)) if c.backend in doubted)
     if catalog.is_blind:
         doubted.update(backends)
-    return Evidence(refused, suspects, avoided, doubted, catalog.is_blind, catalog.is_locked)
+    convicted = {*anywhere(WRONG, must_hold=True), *seen_wrong[problem.op]} if suspects else ()
+    miscomputing = [c for stored, r in here.items() if r.holds and r.row.failure == "wrong" and (c := own(stored))]
+    return Evidence(refused, suspects, avoided, doubted, catalog.is_blind, catalog.is_locked, convicted, miscomputing)
 
 
 class Question(NamedTuple):
@@ -189,7 +193,10 @@ class Vetting(NamedTuple):
         if offer.match != "exact" or "source" in offer.stale or "gpu" in offer.stale or self.evidence.is_blind:
             return False
         tuning = offer.basis[0]
-        return not tuning.run.origin and tuning.problem == self.problem
+        if tuning.run.origin or tuning.problem != self.problem:
+            return False
+        row = standings(tuning).rows.get(offer.candidate)
+        return not (row and RAN_ALONE in (row.reason or ""))
 
     def _won_by_default(self, offer: Offer) -> bool:
         """A tied vote does not clear a config that was wrong elsewhere."""

@@ -71,7 +71,12 @@ def _of_its_configs(harness: KernelHarness, call: KernelCall, question: Question
     candidates = [offer.candidate for offer in question.offers]
     voters = _voters(call, question)
     _contained(harness.checker.fill_zero_inputs, voters)
-    consensus = _consensus(harness, voters, question) if call.checking.by_agreement else None
+    repeated = partial(_repeated_mistake, harness, call, question)
+    consensus = None
+    if call.checking.by_agreement:
+        if all(voter in question.evidence.convicted for voter in voters):
+            raise _Undecided("it has no `reference`, and no config to compare with that was never wrong")
+        consensus = _consensus(harness, [voter for voter in voters if not repeated(voter)], question)
     if consensus and harness.assess(consensus).basis == "unchecked":
         pins = [offer.candidate for offer in question.offers if offer.match == "pinned"]
         order = sorted(question.defaults, key=lambda candidate: candidate in question.evidence.suspects)
@@ -79,6 +84,8 @@ def _of_its_configs(harness: KernelHarness, call: KernelCall, question: Question
         question = question._replace(every=False)
 
     def check(candidate: Candidate) -> Outcome:
+        if call.checking.by_agreement and (mistake := repeated(candidate)):
+            return mistake
         outcome = harness.check(candidate, consensus or Consensus(candidate), 1 if harness.interpreted else REPEATS)
         if call.checking.reference and not outcome.failure and harness.checker.leaves_gaps(candidate):
             rivals = [voter for voter in voters if voter in candidates]
@@ -87,6 +94,14 @@ def _of_its_configs(harness: KernelHarness, call: KernelCall, question: Question
         return outcome
 
     return _verdict(candidates, check, question.every)
+
+
+def _repeated_mistake(harness: KernelHarness, call: KernelCall, question: Question, c: Candidate) -> Outcome | None:
+    for rejected in (config for config in question.evidence.miscomputing if config in call.configs):
+        found = _contained(harness.checker.compare, c, [rejected], [])
+        if not isinstance(found, Outcome) and all(finding.kind == "same" for finding in found[0].values()):
+            return failed("wrong", f"it gives the result that {rejected} was rejected for")
+    return None
 
 
 def _verdict(candidates: Sequence[Candidate], check: Callable[[Candidate], Outcome], every: bool) -> Verdict:

@@ -17,7 +17,7 @@ from ...core.errors import UsageError
 from ...core.records import Candidate, Target, now
 from ...workloads import call_counts
 from .. import devices, serving, torch_adapter, triton_adapter
-from ..vetting import Vetting
+from ..vetting import Vetting, seen_wrong
 from . import tracing
 from .call import Checking, KernelCall
 from .identity import Identity, Naming, candidates_of
@@ -106,7 +106,7 @@ class Kernel(Autotuner):  # type: ignore[misc]
         """For a tracer, whose arguments hold no data: the places of the configs to keep."""
         with serving.lock:
             serving.catch_up()
-            if not self._configs[1:] and not self._identity.stored_ops(serving.stored()):
+            if not self._configs[1:] and not self._may_have_been_wrong():
                 return range(len(traced))
             launch = tracing.TracedLaunch(args, keywords, traced, grids, self._launcher.current_device()())
             call = self._call(*launch.stand_ins(), None, self._configs)
@@ -165,9 +165,12 @@ class Kernel(Autotuner):  # type: ignore[misc]
             return launch(args, keywords, grid, warmup)
         return self._look_up_and_launch(key, stock_key, args, keywords, grid, warmup)
 
+    def _may_have_been_wrong(self) -> bool:
+        return bool(self._identity.stored_ops(serving.stored())) or any(seen_wrong.values())
+
     def _was_wrong(self, config: Any, index: int, args: Sequence[Any], keywords: dict[str, Any]) -> bool:
         """For any key."""
-        if not self._identity.stored_ops(serving.stored()):
+        if not self._may_have_been_wrong():
             return False
         suspects = self._vetting(self._call(args, keywords, None, self._configs), index).evidence.suspects
         return any(candidate in suspects for candidate in candidates_of([config]))
@@ -187,9 +190,10 @@ class Kernel(Autotuner):  # type: ignore[misc]
         tuned = not warmup and serving.tune_if_asked(problem, target, ladder, call, device, is_due=is_due)
         if policy.replay and not warmup:
             recorder.record(call, self, policy.replay)
-        if is_due and next(call.offers(target, serving.rows())).match == "default" and _triton_can_tune(call, key[0]):
+        if is_due and (match := next(call.offers(target, serving.rows())).match) in serving.MISSES:
+            # Nothing was stored. What this check finds wrong is held back below too.
             contenders = [call.configs[candidate] for candidate in self._vetting(call, key[0]).contenders()]
-            if contenders[1:]:
+            if contenders[1:] and match == "default" and _triton_can_tune(call, key[0]):
                 self.cache.pop(stock_key, None)  # or Triton would launch that
                 return self._let_triton_tune(contenders, args, keywords, grid)
 

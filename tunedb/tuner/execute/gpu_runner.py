@@ -9,7 +9,7 @@ from itertools import chain
 from math import inf
 from typing import NamedTuple
 
-from ...core.checks import Check
+from ...core.checks import RAN_ALONE, Check
 from ...core.kernel_names import is_kernel
 from ...core.records import REJECTED, Batch, Candidate, Measurement, Run, Stage, Target
 from ...lookup.ranking import time_of
@@ -114,7 +114,7 @@ class TaskRun:
         if isinstance(check, Outcome):
             check = Check("unchecked", f"{consensus.leader} failed when it was launched again")
         if check.basis == "agreement" and len(self._screened) + len(self._rejected) < 2:
-            check = Check("unchecked", "no other config ran")
+            check = Check("unchecked", RAN_ALONE)
         if check.doubts and case.by_agreement and self._task.legal[1:]:
             _warn_of_doubts(case.problem.op, check)
         return check

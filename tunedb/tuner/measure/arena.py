@@ -31,12 +31,13 @@ class Arena:
 
     def __init__(self, arguments: Mapping[str, Any], device: torch.device, many: bool) -> None:
         self.device, tensors = device, tensors_of(arguments)
-        copies, guards, end = [], [], 0
+        copies, guards, names, end = [], [], [], 0
         self._origins: dict[int, int] = {}  # by a tensor's id: where in a block its storage would begin
         for region in regions(tensors.values()):
             start = _aligned(end + GUARD) + region.content.data_ptr() % ALIGNMENT
             self._origins |= dict.fromkeys(map(id, region.views), start - region.start)
             guards.append(slice(end, start))
+            names.append([name for name, tensor in tensors.items() if any(tensor is view for view in region.views)])
             copies.append((slice(start, end := start + len(region.content)), region.content))
         size = _aligned(end + GUARD)
         self._pristine = torch.full((size,), POISON, dtype=torch.uint8, device=device)
@@ -44,6 +45,8 @@ class Arena:
             self._pristine[place].copy_(content)
         self._work = self._pristine.repeat(max(1, min(MAX_SETS, SETS_BYTES // size)) if many else 1, 1)
         self._guards = [self._work[0, guard] for guard in (*guards, slice(end, size))]
+        # Of each storage: its tensors' names, its bytes as they came, and those in the first set.
+        self.storages = [(n, self._pristine[at], self._work[0, at]) for n, (at, _) in zip(names, copies, strict=True)]
         self._allocations: list[Tensor] = []
         self.sets = [[map_tensors(*item, partial(self._view, row)) for item in arguments.items()] for row in self._work]
         # By name: each tensor as it came, and in the first set.

@@ -12,6 +12,7 @@ from .arena import Arena, differences
 from .outcome import Outcome, failed, worst
 
 STEPS = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 2**-12, torch.float64: 2**-32}
+SENTINEL, GAP = 512, 16  # a sentinel is at least so large, and stands apart from the other values by this factor
 
 
 def widened(arg: Any) -> Any:
@@ -41,11 +42,22 @@ def over_tolerance(error: float, limit: float) -> str:
     return f"error {error:.3g} is over the tolerance of {limit:.3g}"
 
 
+def _without_sentinels(sizes: Tensor) -> Tensor:
+    """Less values such as a mask's -1e9. A heavy tail has no gap, and a sparse output has only zeros below it."""
+    while sizes.numel() and (top := sizes.max().item()) >= SENTINEL:
+        rest = sizes[sizes < top / GAP]
+        if not (rest.numel() and 0 < rest.max().item() < top / GAP**2):
+            break
+        sizes = rest
+    return sizes
+
+
 class Expectation:
     """One tensor's right content.
 
     The error is the largest |result - expected| / (|expected| + rms(expected)). Relative to each element alone, a
-    correct sum that cancels to nearly zero would fail. `written` marks the elements that count towards the rms.
+    correct sum that cancels to nearly zero would fail. `written` marks the elements that count towards the rms, but
+    sentinels never do.
     """
 
     def __init__(self, expected: Tensor, limit: float, written: Tensor | None = None) -> None:
@@ -53,7 +65,7 @@ class Expectation:
         self._weight = torch.ones((), device=expected.device)
         if expected.is_floating_point():
             size = self._expected.nan_to_num(0, 0, 0).abs_()
-            counted = size if written is None else size[written]
+            counted = _without_sentinels(size if written is None else size[written])
             rms = torch.linalg.vector_norm(counted) / sqrt(max(counted.numel(), 1))
             self._weight = size.add_(rms).clamp_min_(torch.finfo(size.dtype).tiny).reciprocal_()
 

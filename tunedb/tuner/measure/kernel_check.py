@@ -13,6 +13,7 @@ from ...core.records import Candidate
 from ...runtime.dropin.call import KernelCall
 from ...runtime.triton_adapter import UNFIT
 from .arena import Arena, differences
+from .beyond_views import BeyondViews
 from .case import BadReference, Consensus
 from .footprint import STRAYS, Finding, Footprint, Observer, Written, compare, has_same_total, noisy_limit
 from .judge import STEPS, Judge, kernel_tolerance, widened
@@ -20,6 +21,7 @@ from .outcome import Outcome, failed
 
 MAX_CAMPS = 6  # different results that are held at once
 ATOMIC_STEPS = 16  # each atomic addition rounds to the output's type, even where their order never varies
+CANCELLED = 8  # a result has cancelled if it is so many times smaller than with jittered inputs
 
 _LEFT_OUT = {
     "layout": "is not compared, since its layout follows the config",
@@ -42,6 +44,9 @@ class KernelCheck:
         self._skipped_zeros: set[str] = set()
         self._passed: set[Candidate] = set()
         self._reference: Judge | None = None
+        self._right: dict[str, Tensor] = {}  # what the reference gave
+        self._beyond = BeyondViews(arena, launched, call.configs, self._overrule.ignore)
+        self._is_jittered = False
 
     def check(self, candidate: Candidate, consensus: Consensus, repeats: int) -> Outcome:
         launched = partial(self._launched, candidate)
@@ -49,8 +54,7 @@ class KernelCheck:
             with launched():
                 return Outcome()
         if self._call.checking.reference:
-            self._reference = self._reference or self._by_reference(candidate)
-            return self._reference.check(launched, repeats)
+            return self._overrun(candidate) or self._against_reference(candidate, repeats)
         left_out = [*dict(consensus.left_out)]
         if isinstance(found := self.compare(candidate, [consensus.leader], left_out), Outcome):
             return found
@@ -74,10 +78,19 @@ class KernelCheck:
         self, candidate: Candidate, others: Sequence[Candidate], left_out: Collection[str]
     ) -> list[dict[str, Finding]] | Outcome:
         """For each of the others: how what the candidate writes stands to that, tensor by tensor."""
+        if overrun := self._overrun(candidate):
+            return overrun
         footprints = [self._footprint(config) for config in (*others, candidate)]
         if (ours := footprints.pop()) is None:
             return failed("overrun", "wrote outside its arguments")
-        return [self._findings(ours, theirs or {}, left_out) for theirs in footprints]
+        found = [self._findings(ours, theirs or {}, left_out) for theirs in footprints]
+        disputed = {
+            name: written.content
+            for theirs, findings in zip(footprints, found, strict=True)
+            for name, written in {**ours, **(theirs or {})}.items()
+            if name in findings and not findings[name].agrees
+        }
+        return self.compare(candidate, others, left_out) if self._undo_cancellation(candidate, disputed) else found
 
     def assess(self, consensus: Consensus) -> Check:
         """What `check` has shown of the configs that passed it."""
@@ -118,6 +131,40 @@ class KernelCheck:
         for name in sorted(zeros - {*self._call.checking.zeroed, *self._overrule.ignore}):
             before[name].uniform_(1, 2, generator=generator)
             self._footprints.clear()
+
+    def _overrun(self, candidate: Candidate) -> Outcome | None:
+        if name := self._beyond.overrun(candidate):
+            return failed("overrun", f"wrote outside the view {name}, unlike other configs; pass all that it may write")
+        return None
+
+    def _against_reference(self, candidate: Candidate, repeats: int) -> Outcome:
+        self._reference = self._reference or self._by_reference(candidate)
+        outcome = self._reference.check(partial(self._launched, candidate), repeats)
+        disputed = {name: right for name, right in self._right.items() if f" {name}: " in f" {outcome.reason}"}
+        return self._against_reference(candidate, repeats) if self._undo_cancellation(candidate, disputed) else outcome
+
+    def _undo_cancellation(self, candidate: Candidate, disputed: Mapping[str, Tensor]) -> bool:
+        """Where a result has cancelled, only rounding is left to compare. The inputs are then jittered for good."""
+        after = self._arena.after
+        names = [name for name in disputed if after[name].is_floating_point()]
+        if self._is_jittered or not names:
+            return False
+        with self._launched(candidate):
+            results = {name: after[name].clone() for name in names}
+        with self._launched(candidate, partial(self._jitter, after)):
+            if not any(_has_cancelled(results[name], disputed[name], after[name]) for name in names):
+                return False
+        self._jitter(self._arena.before)
+        self._footprints.clear()
+        self._is_jittered, self._reference = True, None
+        return True
+
+    def _jitter(self, tensors: Mapping[str, Tensor]) -> None:
+        """Each float shrinks by up to a half, so it keeps its sign and stays in range."""
+        generator = torch.Generator(self._arena.device).manual_seed(0)
+        for tensor in tensors.values():
+            if tensor.dtype in STEPS and 0 not in tensor.stride():
+                tensor.mul_(torch.empty_like(tensor).uniform_(0.5, 1, generator=generator))
 
     def _reservation(self, candidate: Candidate, consensus: Consensus, found: Mapping[str, Finding]) -> str | None:
         """Why a config that was not seen to be wrong may still not take the leader's place."""
@@ -188,6 +235,15 @@ class KernelCheck:
         for name, content in given.items():
             if not isinstance(content, Tensor) or content.shape != arena.before[name].shape:
                 raise BadReference(f"the reference of {op} must give {name} the shape {[*arena.before[name].shape]}")
-        right = {name: content.to(arena.device, copy=True) for name, content in given.items()}
+        self._right = right = {name: content.to(arena.device, copy=True) for name, content in given.items()}
         loose = [name for name in arena.before if name not in right or name in self._overrule.ignore]
         return Judge(arena, right, self._limit, loose)
+
+
+def _has_cancelled(ours: Tensor, theirs: Tensor, jittered: Tensor) -> bool:
+    """Whether both results are next to nothing, in the elements where they differ."""
+    places = (widened(ours) - widened(theirs)).abs() > 0
+    if not places.any():
+        return False
+    sizes = [widened(tensor)[places].abs().max().item() for tensor in (ours, theirs, jittered)]
+    return bool(CANCELLED * max(sizes[:2]) < sizes[2] < inf)
