@@ -12,6 +12,7 @@ from ..checkpoints.layers import SIGNS
 from ..quant import weights
 from ..quant.packing import FORMS
 from .converting import conversions, forget_the_library
+from .lines import limits_of
 from .modules import TunedLinear, stock_class
 from .proof import Unproven, is_stock, odd_parameters, require_stock
 from .quant_skip import spared
@@ -98,7 +99,6 @@ def accelerate(
         forget_the_library(model)
     for module in modules.values():  # an earlier call's work is proved afresh
         vars(module).pop("tunedb_captured", None)
-        vars(module).pop("tunedb_heads", None)
         if stock_class(module) is not type(module):
             module.__class__ = stock_class(module)
     for name, module in modules.items():
@@ -113,14 +113,14 @@ def accelerate(
         elif name in obstacles:
             module.__class__ = TunedLinear
             report.replaced[name] = "linear (not quantised)" if quantize else "linear"
-    ops = switch(modules, report.replaced, report.left, quantised=bool(quantize), graphs=graphs)
+    switch(modules, report.replaced, report.left, quantised=bool(quantize), graphs=graphs)
     for name, module in modules.items():
         has_parameters = next(module.parameters(recurse=False), None) is not None
         if (has_parameters or type(module).__name__.endswith("Attention")) and name not in report.replaced:
             report.left.setdefault(name, f"no tuned op for this {type(module).__name__}")
     make_saveable(model)
     if warmup:
-        warm_up(model, ops, max_batch, max_context)
+        warm_up(model, limits_of(model, max_batch, max_context))
     if graphs:
         _capture(modules, report, max_batch, max_context)
     report.replaced, report.left = (
@@ -139,7 +139,7 @@ def _capture(modules: dict[str, nn.Module], report: Acceleration, *limits: int |
     for name, model in generators.items():
         try:
             require_stock(model, stock_class(model))
-            report.graph_bytes += capture(model, *limits)
+            report.graph_bytes += capture(model, *limits_of(model, *limits))
             report.replaced[name] = "graphs"
         except Unproven as reason:
             report.left[name] = f"no graphs: {reason}"

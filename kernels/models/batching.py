@@ -19,6 +19,7 @@ from transformers.generation.continuous_batching import ContinuousBatchingManage
 
 from ..attention.varlen_attention import varlen_attention
 from . import dry_run, interface
+from .hollow import TOKENS, prompts
 from .modules import Overlay
 from .proof import Unproven, mentions
 
@@ -150,8 +151,8 @@ def _proved_masks(model: Any) -> Any:
     if hooked := _hooked_around_attention(model):
         raise Unproven(f"{hooked} has a hook, which may read or change the mask")
     masks = _empty_masks(config, "cpu")
-    lengths = torch.tensor([0, dry_run.TOKENS], device="cpu")
-    run = partial(dry_run.dry_run, model, [config], **next(dry_run.prompts(model)), use_cache=False)
+    lengths = torch.tensor([0, TOKENS], device="cpu")
+    run = partial(dry_run.DryRun, model, [config], **next(prompts(model)), use_cache=False)
     ordinary, batched = run(), run(attention_mask=_as_given(masks), cu_seq_lens_q=lengths)
     inside = {part for layer in ordinary.calls for part in layer.modules()}
     for module, error in batched.errors.items():

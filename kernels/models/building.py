@@ -19,7 +19,10 @@ from .proof import Unproven
 from .quantized import become_experts, become_linear, expert_layers
 from .quantizer import model_class, without_quantization
 from .widening import Widening, classes_of, sizes_of
-from .workload import RECORD
+
+
+class Unbuildable(Exception):
+    """What `transformers` said against a config."""
 
 
 def built(fields: Mapping[str, Any], dtype: str, ranks: int) -> Any:
@@ -32,7 +35,7 @@ def built(fields: Mapping[str, Any], dtype: str, ranks: int) -> Any:
     except UsageError:
         raise
     except Exception as error:  # its errors have no common class
-        raise UsageError(f"transformers cannot build the model: {str(error).strip()[:200]}. {RECORD}") from error
+        raise Unbuildable(str(error).strip()[:200]) from error
     if ranks > 1:
         _divide(model, ranks)
     if quantization:
@@ -45,30 +48,43 @@ def _divide(model: Any, ranks: int) -> None:
     if not (plan := model.tp_plan):
         raise UsageError(f"transformers has no plan to divide a {type(model).__name__} among GPUs")
 
-    def share(name: str, size: int) -> int:
-        if size % ranks:
-            raise UsageError(f"the model's {name}, of size {size}, cannot be divided among {ranks} GPUs")
-        return size // ranks
-
-    heads = getattr(model.config.get_text_config(), "num_key_value_heads", None) or ranks
-    for name, parameter in [*model.named_parameters()]:
+    config = model.config.get_text_config()
+    heads = getattr(config, "num_attention_heads", None) or ranks
+    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    _share("num_attention_heads", heads, ranks)
+    if ranks % kv_heads:
+        _share("num_key_value_heads", kv_heads, ranks)
+    for name, parameter in [*model.named_parameters(remove_duplicate=False)]:
         owner, _, own = name.rpartition(".")
-        style = str(next(filter(None, (plan.get(re.sub(r"\b\d+\b", "*", key)) for key in (name, owner))), ""))
         module, shape = model.get_submodule(owner), [*parameter.shape]
-        if (
-            parameter.ndim > 1
-            and not isinstance(module, nn.Embedding)
-            and (axis := {"col": -2, "row": -1}.get(_way(style)))
-        ):
-            is_replicated = owner.endswith(("k_proj", "v_proj")) and ranks % heads == 0
-            is_head = module is model.get_output_embeddings()
-            size = shape[axis]
-            shape[axis] = size // heads if is_replicated else cdiv(size, ranks) if is_head else share(name, size)
-            setattr(module, own, nn.Parameter(parameter.new_empty(shape)))
+        axis = _divided_axis(plan, name, parameter.ndim)
+        if axis is None or isinstance(module, nn.Embedding):
+            continue
+        if owner.endswith(("k_proj", "v_proj")) and ranks % kv_heads == 0:
+            shape[axis] //= kv_heads
+        elif module is model.get_output_embeddings():
+            shape[axis] = cdiv(shape[axis], ranks)
+        else:
+            shape[axis] = _share(name, shape[axis], ranks)
+        setattr(module, own, nn.Parameter(parameter.new_empty(shape)))
 
 
-def _way(style: str) -> str:
-    return next((way for way in ("col", "row") if f"{way}wise" in style), "")
+def _share(name: str, size: int, ranks: int) -> int:
+    if size % ranks:
+        raise UsageError(f"the model's {name}, {size}, cannot be divided among {ranks} GPUs")
+    return size // ranks
+
+
+def _divided_axis(plan: Mapping[str, Any], name: str, dimensions: int) -> int | None:
+    """Of a parameter. The plan names either that or its module. A bias goes with its weight's rows."""
+    pattern = re.sub(r"\b\d+\b", "*", name)
+    style = str(plan.get(pattern) or plan.get(pattern.rpartition(".")[0]))
+    is_a_bias = dimensions == 1 or name.endswith("bias")
+    if "colwise" in style:
+        return -1 if is_a_bias else -2
+    if "rowwise" in style and not is_a_bias:
+        return -1
+    return None
 
 
 def _quantise(model: Any, quantization: Quantization) -> None:

@@ -25,11 +25,19 @@ from ..quant.packing import rows_of
 from ..rows import rms_norm as _rms_norm
 from ..tensors import DTYPES
 
+_FILES = _linear, _gated_linear, _quant_linear, _quant_gated_linear, _moe, _quant_moe, _rms_norm
+_FILES_OF_ATTENTION = _attention, _decode_attention, _rotary, _rotary_append
+_OPS = [file.op for file in (*_FILES, *_FILES_OF_ATTENTION)] + [_rms_norm.add_op]
+OPS = {op.overload: op for op in _OPS}  # as the dispatcher knows them
+
 
 def is_plain(x: Any) -> bool:
-    """A dense tensor of no subclass, in a dtype and on a device that the ops have, outside `torch.func`."""
+    """A dense tensor of no subclass, in a dtype and on a device that the ops have, outside `torch.func`.
+
+    A hollow copy's weights are on the meta device, where the ops give shapes.
+    """
     ordinary = type(x) in PLAIN_TENSORS and x.dtype in DTYPES and x.layout is torch.strided and not x.is_nested
-    return ordinary and (x.is_cuda or x.is_cpu) and not is_transformed()
+    return ordinary and (x.is_cuda or x.is_cpu or x.is_meta) and not is_transformed()
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:

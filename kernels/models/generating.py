@@ -23,7 +23,6 @@ from .generation.cache import Form, cache_name, forms_of, rows_for
 from .generation.capture import Uncapturable
 from .generation.graphs import Graphs
 from .proof import LIBRARIES, Unproven
-from .warm_up import limits_of
 
 log = logging.getLogger("tunedb")
 
@@ -74,17 +73,16 @@ class TunedGeneration(batching.TunedBatching):
             decoder.end()
 
 
-def capture(model: Any, max_batch: int | None, max_context: int | None) -> int:
+def capture(model: Any, max_batch: int, max_context: int) -> int:
     """Give the model its graphs, or raise `Unproven`. Gives the bytes that they hold."""
     if not isinstance(model, TunedGeneration) or model.config._attn_implementation != interface.NAME:
         raise Unproven("its attention is not the tuned one")
     _require_replayable(model)
-    limits = limits_of(model, max_batch, max_context)
     forward = partial(_logits, model, cache_name(model._stock))
     gc.collect()  # graphs that were freed during a capture would spoil it
     try:
         with _as_in_generate(model):
-            graphs = model.tunedb_captured = Graphs(model, forward, _forms(model, forward), *limits)
+            graphs = model.tunedb_captured = Graphs(model, forward, _forms(model, forward), max_batch, max_context)
     except Uncapturable as cause:
         raise Unproven(f"its step cannot be captured: {cause}") from None
     except torch.OutOfMemoryError:

@@ -25,8 +25,6 @@ _PROBED = {"q_proj": 16, "k_proj": 8, "v_proj": 8, "o_proj": 16}  # the rows of 
 class TunedLayer(Overlay):
     """Each fusion gives way by itself to a hook, an adapter or a changed part."""
 
-    tunedb_is_lean = True  # by which it is known where `transformers` may not be imported
-
     @classmethod
     def prove(cls, module: Any) -> None:
         if not isinstance(own := module.self_attn, rope_patch.TunedRotation):

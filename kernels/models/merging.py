@@ -34,7 +34,7 @@ def can_merge(layers: Sequence[Any]) -> bool:
 def merge(layers: Sequence[Any]) -> None:
     weights = [layer.weight.data if type(layer) is QuantizedLinear else layer.weight for layer in layers]
     for tensors in (weights, [layer.bias for layer in layers]):
-        if tensors[0] is not None and not tensors[0].is_meta and _joined(*tensors) is None:
+        if tensors[0] is not None and _joined(*tensors) is None:
             with torch.inference_mode(tensors[0].is_inference()):
                 parts = torch.cat([tensor.data for tensor in tensors]).split([*map(len, tensors)])
             for tensor, part in zip(tensors, parts, strict=True):

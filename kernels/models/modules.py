@@ -202,7 +202,7 @@ class TunedExperts(_Gated):
     def prove(cls, module: Any) -> None:
         if (way := module.config._experts_implementation) not in EXPERTS:
             raise Unproven(f"its implementation is {way!r}")
-        if not module.down_proj.is_cpu and module.down_proj.element_size() != 2:
+        if module.down_proj.device.type not in ("cpu", "meta") and module.down_proj.element_size() != 2:
             raise Unproven("on a GPU, moe takes only 16-bit weights")
         if len(module.down_proj) > MAX_EXPERTS:
             raise Unproven(f"moe takes up to {MAX_EXPERTS} experts, and it has {len(module.down_proj)}")

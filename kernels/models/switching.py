@@ -5,19 +5,20 @@ from typing import Any
 
 from torch import nn
 
+from .hollow import prompts
 from .modules import Overlay, TunedConv1D, TunedExperts, TunedLinear, TunedMLP, TunedRMSNorm, stock_class
 from .proof import Unproven, mentions, odd_parameters, require_stock
 from .quantized import QuantizedLinear
 from .recognition import is_conv1d, is_like_a_feed_forward, is_like_a_norm, parts_of
-from .workload import FAMILIES
 
+FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")  # whose whole layers are known
 _HOMES = tuple(f"transformers.models.{family}.modeling_{family}" for family in FAMILIES)
 
 
 def switch(
     modules: dict[str, Any], replaced: dict[str, str], left: dict[str, str], *, quantised: bool, graphs: bool
-) -> set[str]:
-    """Adds to the two parts of the report. Gives the ops now in use."""
+) -> None:
+    """Adds to the two parts of the report."""
     work = _Switching(modules, replaced, left)
     work.switch_parts(quantised)
     for name, model in modules.items():
@@ -25,7 +26,6 @@ def switch(
             work.switch_attention(name, model, graphs)
     for model in generators_of(modules).values():
         _switch_generation(model)
-    return work.ops
 
 
 def generators_of(modules: dict[str, Any]) -> dict[str, Any]:
@@ -61,7 +61,7 @@ def _holds(outer: str, inner: str) -> bool:
 
 class _Switching:
     def __init__(self, modules: dict[str, Any], replaced: dict[str, str], left: dict[str, str]) -> None:
-        self._modules, self._replaced, self._left, self.ops = modules, replaced, left, set[str]()
+        self._modules, self._replaced, self._left = modules, replaced, left
 
     def _cover(self, overlay: type[Overlay], name: str, op: str = "") -> bool:
         try:
@@ -74,7 +74,6 @@ class _Switching:
             return False
         if op:
             self._replaced[name] = ", ".join(filter(None, [op, self._replaced.get(name)]))
-            self.ops.add(op.split()[0])
         return True
 
     def switch_parts(self, quantised: bool) -> None:
@@ -146,9 +145,6 @@ class _Switching:
             reasons = [*filter(None, map(interface.objection, calls))]
             if len(reasons) < len(calls):
                 self._replaced[name] = "attention, decode_attention"
-                self.ops |= {"attention", "decode_attention"}
-                q, k, *_ = next(call for call in calls if not interface.objection(call))
-                self._modules[name].tunedb_heads = q.shape[1], k.shape[1], q.shape[3]
             elif reasons:
                 self._left[name] = reasons[0]
             else:
@@ -163,8 +159,8 @@ class _Switching:
         config = self._modules[decoder].config
         for name, model in self._modules.items():
             if _is_a_model(model) and _holds(name, decoder):
-                for inputs in dry_run.prompts(model):
-                    run = dry_run.dry_run(model, [config, *interface.tuned_configs(model)], **inputs)
+                for inputs in prompts(model):
+                    run = dry_run.DryRun(model, [config, *interface.tuned_configs(model)], **inputs)
                     if any(self._modules[layer] in run.calls for layer in layers):
                         return run
         return run

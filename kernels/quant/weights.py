@@ -219,10 +219,12 @@ def quantize(w: Tensor, scheme: str, group_size: int | None = None, *, zero_poin
             f"quantize needs floating-point weights of shape [N, K], not empty; got {[*w.shape]} in {w.dtype}"
         )
     (n, k), group = w.shape, int(group_size or 128) if scheme == "int4" else None
+    if w.is_meta:
+        return blank(Form(scheme, group), n, k)
     parts = []
     for rows in w.detach().split(coding.rows_at_once(k)):
         rows = rows.to(torch.float32, memory_format=torch.contiguous_format)
-        if not rows.is_meta and not rows.isfinite().all():
+        if not rows.isfinite().all():
             raise UsageError("cannot quantize weights that hold NaN or an infinity")
         parts.append(
             packing.round_4_bit(rows, group, zero_points) if group else packing.round_8_bit(rows, SCHEMES[scheme])

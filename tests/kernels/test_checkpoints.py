@@ -102,7 +102,7 @@ def assert_derived(called, config, **how):
 
 
 @pytest.mark.parametrize("ranks", [2, 8])
-def test_a_built_model_is_divided_among_gpus_as_a_listed_one_is(ranks):
+def test_a_quantised_checkpoint_is_divided_among_gpus_as_a_plain_model_is(ranks):
     def sizes(config, quantize=None):
         lines = models.workload_of(config, models.Serving(tensor_parallel=ranks, quantize=quantize))
         return {(line["shape"]["N"], line["shape"]["K"]) for line in lines if "linear" in line["op"]}

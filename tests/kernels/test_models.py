@@ -23,7 +23,8 @@ from tunedb.runtime import serving
 from tunedb.tuner import warmup
 from tunedb.workloads import models, workload
 from tunedb_kernels import accelerate
-from tunedb_kernels.models import generating, warm_up
+from tunedb_kernels.models import generating
+from tunedb_kernels.models.lines import Limits, lines_by_device
 
 pytestmark = pytest.mark.torch
 
@@ -171,11 +172,9 @@ def test_the_derived_workload_is_what_the_accelerated_model_calls(family, quanti
 @pytest.mark.parametrize(("family", "quantize"), [("qwen3", None), ("qwen2", "int4"), ("gemma3_text", None)])
 def test_the_warm_up_covers_every_binary_that_generating_needs_on_an_h100(family, quantize, monkeypatch):
     model = build(family, dtype=torch.bfloat16, hidden_size=256, head_dim=128, max_position_embeddings=16)
-    asked = []
-    monkeypatch.setitem(accelerate.__globals__, "warm_up", lambda *args: asked.append(warm_up.calls_by_device(*args)))
     monkeypatch.setattr(generating, "DEVICES", ["cpu"])
     accelerate(model, quantize, graphs=True, max_batch=4, max_context=16)
-    [lines] = asked[0].values()
+    [lines] = lines_by_device(model, Limits(4, 16), all_logits=True).values()
     catalog, needed, plan = Catalog(), set(), serving._plan
     target = catalog.target("H100")
 
@@ -200,9 +199,8 @@ def test_a_feed_forward_with_a_hook_on_its_activation_is_warmed_up_unfused():
     model = build("qwen3", num_hidden_layers=1)
     model.model.layers[0].mlp.act_fn.register_forward_hook(lambda *_: None)
     accelerate(model)
-    [lines] = warm_up.calls_by_device(model, ()).values()
-    assert {line["op"] for line in lines} == {"linear"}
-    assert (96, 64) in {(line["shape"]["N"], line["shape"]["K"]) for line in lines}
+    [lines] = lines_by_device(model, Limits(1, 8)).values()
+    assert (96, 64) in {(line["shape"]["N"], line["shape"]["K"]) for line in lines if line["op"] == "linear"}
 
 
 @pytest.mark.gpu
@@ -251,13 +249,13 @@ def test_tune_takes_a_models_folder(db, tmp_path):
         ('{"model_type": "unheard_of"}', {}, "unheard_of.*tunedb record"),
         ("{}", {}, "type is None.*tunedb record"),
         (json.dumps(LLAMA_70B | {"quantization_config": {"quant_method": "hqq"}}), {}, "method 'hqq'. It runs GPTQ"),
-        ('{"model_type": "llama"}', {}, "has no hidden_size"),
-        (json.dumps(LLAMA_70B | {"hidden_act": "SiLU"}), {}, "hidden_act is 'SiLU'"),
+        ('{"model_type": "llama", "hidden_size": "wide"}', {}, "cannot build the model.*hidden_size"),
+        (json.dumps(LLAMA_70B | {"hidden_act": "SiLU"}), {}, "cannot build the model: 'SiLU'"),
         ("[]", {}, "not a JSON object"),
         ('{"model_type": ', {}, "is not a model's config.json"),
         (json.dumps(LLAMA_70B), {"tensor_parallel": 3}, "num_attention_heads, 64, cannot be divided among 3"),
         (json.dumps(LLAMA_70B), {"max_batch": 0}, "max_batch=0 is not a size"),
-        (json.dumps(LLAMA_70B), {"quantize": "int3"}, "does not take weights=int3"),
+        (json.dumps(LLAMA_70B), {"quantize": "int3"}, "cannot quantize to 'int3'"),
     ],
 )
 def test_a_config_that_cannot_be_derived_is_explained(tmp_path, text, options, message):

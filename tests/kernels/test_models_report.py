@@ -9,6 +9,7 @@ from torch import nn
 
 import tunedb
 from tunedb_kernels import accelerate
+from tunedb_kernels.models.lines import Limits, lines_by_device
 
 pytestmark = pytest.mark.torch
 
@@ -94,7 +95,9 @@ def test_a_model_of_any_size_is_looked_at_without_its_weights():
         model = transformers.AutoModelForCausalLM.from_config(config)
     assert model.num_parameters() > 10**12
     assert len(attention_in(accelerate(model).replaced)) == 2
-    assert model.model.layers[1].self_attn.tunedb_heads == (128, 16, 128)
+    [lines] = lines_by_device(model, Limits(1, 1)).values()
+    [shape] = [line["shape"] for line in lines if line["op"] == "decode_attention"]
+    assert (shape["Hq"], shape["Hkv"], shape["D"]) == (128, 16, 128)
 
 
 @pytest.mark.parametrize("limit", [{"max_batch": 0}, {"max_context": "4k"}])

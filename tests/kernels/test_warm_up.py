@@ -8,7 +8,7 @@ from tunedb.core import registry
 from tunedb.lookup.buckets import bucket_of
 from tunedb.workloads import models, workload
 from tunedb_kernels import accelerate
-from tunedb_kernels.models import warm_up
+from tunedb_kernels.models.lines import Limits, lines_by_device
 
 
 def buckets(lines):
@@ -20,12 +20,11 @@ def buckets(lines):
     ("family", "quantize"),
     [("llama", None), ("qwen2", "int4"), ("qwen3", "fp8"), ("qwen3_moe", None), ("gemma3_text", None), ("gpt2", None)],
 )
-def test_a_strict_start_asks_for_nothing_that_tuning_the_model_leaves_out(family, quantize, tmp_path, monkeypatch):
-    model, asked = build(family, dtype=torch.bfloat16, hidden_size=128), []
+def test_a_strict_start_asks_for_nothing_that_tuning_the_model_leaves_out(family, quantize, tmp_path):
+    model = build(family, dtype=torch.bfloat16, hidden_size=128)
     model.config.save_pretrained(tmp_path)
-    monkeypatch.setitem(accelerate.__globals__, "warm_up", lambda *args: asked.extend(args))
-    accelerate(model, quantize, max_batch=3, max_context=40)
-    [lines] = warm_up.calls_by_device(*asked, all_logits=False).values()
+    accelerate(model, quantize)
+    [lines] = lines_by_device(model, Limits(3, 40)).values()
     how = models.Serving(quantize=quantize, max_batch=3, max_context=40)
     assert buckets(lines)
     assert buckets(lines) <= buckets(models.workload_of(models.read_config(tmp_path), how))
