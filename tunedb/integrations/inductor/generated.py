@@ -12,7 +12,7 @@ import torch
 from ...core import settings
 from ...core.kernel_names import BACKEND, shape_of
 from ...core.records import BackendSpec, Candidate, Config, Target
-from ...runtime import torch_adapter
+from ...runtime import devices
 from ...runtime.codegen import Bound
 from . import adapter, rows
 from .case import InductorCase
@@ -85,7 +85,7 @@ class Source:
     @cached_property
     def device(self) -> torch.device:
         kind, index = re.search(r"DeviceProperties\(type='(\w+)', index=(\w+)", self.text).groups()  # type: ignore[union-attr]
-        return torch.device("cpu") if kind == "cpu" else torch.device("cuda", int(index))
+        return torch.device("cpu") if kind == "cpu" else devices.device_at(int(index))
 
     @cached_property
     def fixed_sizes(self) -> dict[str, int]:
@@ -183,7 +183,7 @@ class GeneratedCase(InductorCase):
 
         def finish() -> Bound:
             run = kernel().run
-            return lambda *args: run(*args, stream=None if index is None else torch_adapter.raw_stream()(index))
+            return lambda *args: run(*args, stream=None if index is None else devices.raw_stream()(index))
 
         return finish
 
