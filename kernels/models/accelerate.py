@@ -84,15 +84,14 @@ def accelerate(
     report, modules = Acceleration(), dict(model.named_modules())
     exact = spared(model) if quantize else set()
     # Everything that can fail comes first, so that an error leaves the model as it was.
-    steps = conversions(model, unconverted := dict[str, str]())
+    unconverted: dict[str, str] = {}
+    steps = conversions(model, unconverted)
     obstacles = {name: _obstacle(m) for name, m in modules.items() if isinstance(m, nn.Linear)} | unconverted
-    packed = {
-        name: weights.quantize(
-            modules[name].get_parameter("weight"), *SCHEMES[quantize], zero_points="int4" in quantize
-        )
-        for name, obstacle in obstacles.items()
-        if quantize and not obstacle and modules[name] not in exact
-    }
+    packed = {}
+    for name, obstacle in obstacles.items():
+        if quantize and not obstacle and modules[name] not in exact:
+            weight = modules[name].get_parameter("weight")
+            packed[name] = weights.quantize(weight, *SCHEMES[quantize], zero_points="int4" in quantize)
     for step in steps:
         step()
     if steps and not unconverted:
@@ -123,9 +122,8 @@ def accelerate(
         warm_up(model, limits_of(model, max_batch, max_context))
     if graphs:
         _capture(modules, report, max_batch, max_context)
-    report.replaced, report.left = (
-        {n: found[n] for n in modules if n in found} for found in (report.replaced, report.left)
-    )
+    report.replaced = {name: report.replaced[name] for name in modules if name in report.replaced}
+    report.left = {name: report.left[name] for name in modules if name in report.left}
     return report
 
 

@@ -25,7 +25,7 @@ class Unbuildable(Exception):
     """What `transformers` said against a config."""
 
 
-def built(fields: Mapping[str, Any], dtype: str, ranks: int) -> Any:
+def skeleton_of(fields: Mapping[str, Any], dtype: str, ranks: int) -> Any:
     try:
         config, quantization = without_quantization(transformers.AutoConfig.for_model(**fields))
         with torch.device("meta"):

@@ -169,8 +169,10 @@ def decode_attention(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> bool:
 
 def takes_attention(q: Tensor, k: Tensor, v: Tensor, mask: Any, *_: Any) -> bool:
     """Only a boolean mask, which is the kind that a model is tuned and warmed up for."""
-    if mask is None or not _are_heads(q, k, v):
-        return _are_heads(q, k, v)
+    if not _are_heads(q, k, v):
+        return False
+    if mask is None:
+        return True
     scores = k.shape[2], q.shape[2], q.shape[1], q.shape[0]
     boolean = type(mask) in PLAIN_TENSORS and mask.dtype is torch.bool and mask.ndim <= 4
     return boolean and all(n == 1 or n == full for n, full in zip(mask.shape[::-1], scores, strict=False))

@@ -18,8 +18,9 @@ from tunedb import TunedbError
 from ..adapter import is_watched
 from ..quant.weights import QuantizedWeight
 from . import batching, calls, interface
+from .fixed_cache import cache_name
 from .generation import loop
-from .generation.cache import Form, cache_name, forms_of, rows_for
+from .generation.cache import Form, forms_of, rows_for
 from .generation.capture import Uncapturable
 from .generation.graphs import Graphs
 from .proof import LIBRARIES, Unproven

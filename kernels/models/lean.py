@@ -12,7 +12,7 @@ from torch.compiler import is_compiling
 from ..adapter import children_of, is_watched, parameters_of
 from ..attention import attention, rotary_append
 from . import calls, interface, merging, rope_patch
-from .generation.cache import CACHE_NAMES, FixedCache, cache_name
+from .fixed_cache import CACHE_NAMES, FixedCache, cache_name
 from .modules import Overlay, TunedLinear, TunedMLP, TunedRMSNorm, bare
 from .proof import Unproven, random, require_alike, stand_in
 from .quantized import QuantizedLinear
@@ -42,7 +42,12 @@ class TunedLayer(Overlay):
         def theirs() -> tuple[Tensor, ...]:
             """The cache halves what it is given, so that attention must read what comes back."""
             given: list[Tensor] = []
-            cache = SimpleNamespace(update=lambda k, v, *_, **__: given.extend([k, v]) or (k / 2, v / 2))  # type: ignore[func-returns-value]
+
+            def update(k: Tensor, v: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+                given.extend([k, v])
+                return k / 2, v / 2
+
+            cache = SimpleNamespace(update=update)
             return layer.forward(x, **{cache_name(module.__class__): cache}, position_embeddings=(cos, sin)), *given
 
         def ours() -> tuple[Tensor, ...]:
@@ -121,8 +126,9 @@ class TunedLayer(Overlay):
             slot = cache.layers[own.layer_idx]
             keys, values, place = slot.keys, slot.values, slot.place
         else:
-            keys, values, place = *(k.new_empty((batch, k.shape[2] // size, length, size)) for _ in "kv"), None
-        weights = [norm and parameters_of(norm).get("weight") for norm in norms]
+            shape = batch, k.shape[2] // size, length, size
+            keys, values, place = k.new_empty(shape), k.new_empty(shape), None
+        weights = [parameters_of(norm).get("weight") if norm else None for norm in norms]
         eps, *other_eps = {norm.variance_epsilon if norm else 0.0 for norm in norms}
         rest = keys, values, place, *weights, eps
         if other_eps or (rotated := calls.rotary_append(q, k, v, *angles, *rest)) is None:

@@ -18,16 +18,20 @@ from .quantized import QuantizedLinear
 
 
 def can_merge(layers: Sequence[Any]) -> bool:
-    def kind(layer: Any) -> object:
-        weight = layer.weight
-        if type(layer) is QuantizedLinear:  # tiles and blocks of rows must not straddle two layers
-            is_whole = weight.order is None and weight.shape[0] % BLOCK == 0 and not weight.scales.is_inference()
-            return is_whole and (weight.form, weight.rounds_activations, weight.device, layer.bias is None)
-        return weight.is_contiguous() and (weight.dtype, weight.device, layer.bias is None)
+    kinds = {_kind(layer) for layer in layers}
+    return len(kinds) == 1 and None not in kinds
 
-    if not all(type(layer) in (TunedLinear, QuantizedLinear) for layer in layers):
-        return False
-    return len(kinds := {*map(kind, layers)}) == 1 and all(kinds)
+
+def _kind(layer: Any) -> object:
+    """What merged layers have in common. None for one that cannot be merged."""
+    if type(layer) is TunedLinear and layer.weight.is_contiguous():
+        return layer.weight.dtype, layer.weight.device, layer.bias is None
+    if type(layer) is QuantizedLinear:
+        weight = layer.weight
+        # Tiles and blocks of rows must not straddle two layers.
+        if weight.order is None and weight.shape[0] % BLOCK == 0 and not weight.scales.is_inference():
+            return weight.form, weight.rounds_activations, weight.device, layer.bias is None
+    return None
 
 
 @torch.no_grad()

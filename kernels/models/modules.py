@@ -15,7 +15,7 @@ from ..moe import moe
 from ..moe.experts import MAX_EXPERTS, MAX_TOP_K
 from . import calls
 from .proof import Unproven, activation_of, at_every_scale, random, require_alike, stand_in
-from .quantized import QuantizedLinear  # where version 0.1 had it, and its pickles look for it
+from .quantized import QuantizedLinear
 from .recognition import WIDTH, FeedForward, Norm, feed_forward_of, norm_of, parts_of
 
 EXPERTS = (None, "auto", "eager", "batched_mm", "grouped_mm")  # the ways of `transformers` that `moe` stands for
@@ -59,7 +59,9 @@ def _blank(overlay: Any, stock: Any) -> object:
 
 
 def stock_class(module: nn.Module) -> Any:
-    return module._stock if isinstance(module, Overlay) else nn.Linear if type(module) is TunedLinear else type(module)
+    if isinstance(module, Overlay):
+        return module._stock
+    return nn.Linear if type(module) is TunedLinear else type(module)
 
 
 class TunedLinear(nn.Linear):
@@ -110,8 +112,12 @@ class TunedRMSNorm(Overlay):
             (eps, adds_one), weight = self.tunedb_norm, parameters_of(self).get("weight")
             if adds_one and not calls.is_plain(weight):
                 return super().forward(*args)  # type: ignore[no-any-return]
-            call, weight = (calls.rms_norm_in_float32, weight.float() + 1) if adds_one else (calls.rms_norm, weight)
-            if (y := call(args[0], weight, getattr(self, eps))) is None:
+            if adds_one:
+                weight = weight.float() + 1
+                y = calls.rms_norm_in_float32(args[0], weight, getattr(self, eps))
+            else:
+                y = calls.rms_norm(args[0], weight, getattr(self, eps))
+            if y is None:
                 y = calls.rms_norm_for_training(args[0], weight, getattr(self, eps), adds_one)
             if y is not None:
                 return y  # type: ignore[no-any-return]
@@ -148,7 +154,8 @@ class TunedMLP(_Gated):
         hidden = self.inner(args[0]) if len(args) == 1 and not named else None
         if hidden is None:
             return super().forward(*args, **named)  # type: ignore[no-any-return]
-        return children_of(self)[down](hidden) if (down := self.tunedb_roles.down) else hidden  # type: ignore[no-any-return]
+        down = self.tunedb_roles.down
+        return children_of(self)[down](hidden) if down else hidden  # type: ignore[no-any-return]
 
     def fused_op(self) -> str | None:
         """None if its first layers differ or are wrapped, or are gated and have a bias."""
@@ -166,7 +173,9 @@ class TunedMLP(_Gated):
     def inner(self, x: Tensor) -> Any:
         """What its last layer takes, or None if the stock code must run."""
         own, (first, second, _, _, dropouts) = children_of(self), self.tunedb_roles
-        if not (activation := self.fused_activation()) or (dropouts and not all(map(_is_idle, map(own.get, dropouts)))):
+        if not (activation := self.fused_activation()):
+            return None
+        if dropouts and not all(_is_idle(own.get(name)) for name in dropouts):
             return None
         gate, up = own.get(first), own.get(second)
         if type(gate) is type(up) is QuantizedLinear and gate is not up:
@@ -176,7 +185,10 @@ class TunedMLP(_Gated):
             return None
         if second is None:
             return calls.linear(x, weight, bias, activation, None)
-        weight, other, other_bias = (*weight.chunk(2), None) if first == second else (weight, *bare(up))
+        if first == second:
+            (weight, other), other_bias = weight.chunk(2), None
+        else:
+            other, other_bias = bare(up)
         return calls.gated_linear(x, weight, other, activation) if bias is other_bias is None else None
 
 
@@ -216,16 +228,12 @@ class TunedExperts(_Gated):
         if not hasattr(module, "act_fn"):
             raise Unproven("it has no activation that moe knows")
         name, count = cls._probe_activation(module.act_fn), len(module.down_proj)
-        x, first, second = (
-            at_every_scale(7, WIDTH),
-            random(count, 2 * WIDTH, WIDTH),
-            random(count, WIDTH, WIDTH, seed=1),
-        )
+        x = at_every_scale(7, WIDTH)
+        first, second = random(count, 2 * WIDTH, WIDTH), random(count, WIDTH, WIDTH, seed=1)
         weights, ids = random(7, count).softmax(1).topk(min(2, count))
         theirs = stand_in(module, gate_up_proj=first, down_proj=second, act_fn=module.act_fn.forward).forward
-        require_alike(
-            "moe", partial(theirs, x, ids, weights), partial(moe.op.reference, x, first, second, weights, ids, name)
-        )
+        ours = partial(moe.op.reference, x, first, second, weights, ids, name)
+        require_alike("moe", partial(theirs, x, ids, weights), ours)
         return name
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:

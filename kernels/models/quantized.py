@@ -63,16 +63,8 @@ class QuantizedExperts(nn.Module):
         x, own = hidden_states, children_of(self)
         first, second = buffers_of(own["gate_up_proj"]), buffers_of(own["down_proj"])
         weights = top_k_weights if top_k_weights.dtype is x.dtype else top_k_weights.float()  # as under autocast
-        args = (
-            x,
-            first["data"],
-            first["scales"],
-            second["data"],
-            second["scales"],
-            weights,
-            top_k_index,
-            self.activation,
-        )
+        packed = first["data"], first["scales"], second["data"], second["scales"]
+        args = x, *packed, weights, top_k_index, self.activation
         y = calls.quant_moe(*args)
         return quant_moe.by_unpacking(*args) if y is None else y
 

@@ -106,7 +106,9 @@ def _castings(layers: list[str]) -> Iterator[tuple[str, str | None, str | None]]
         if len(rest) == 2:
             yield first, rest[0], rest[1]
         else:
-            yield from ((first, up, rest[0] if rest else None) for up in (None, first))
+            down = rest[0] if rest else None
+            yield first, None, down
+            yield first, first, down
 
 
 def _probe(module: Any, roles: FeedForward, function: str) -> None:

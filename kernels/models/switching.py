@@ -19,7 +19,7 @@ def switch(
     modules: dict[str, Any], replaced: dict[str, str], left: dict[str, str], *, quantised: bool, graphs: bool
 ) -> None:
     """Adds to the two parts of the report."""
-    work = _Switching(modules, replaced, left)
+    work = _Swaps(modules, replaced, left)
     work.switch_parts(quantised)
     for name, model in modules.items():
         if _is_a_model(model):
@@ -59,7 +59,7 @@ def _holds(outer: str, inner: str) -> bool:
     return not outer or f"{inner}.".startswith(f"{outer}.")
 
 
-class _Switching:
+class _Swaps:
     def __init__(self, modules: dict[str, Any], replaced: dict[str, str], left: dict[str, str]) -> None:
         self._modules, self._replaced, self._left = modules, replaced, left
 
@@ -86,11 +86,17 @@ class _Switching:
             elif _is_a(module, "", "transformers.models."):
                 if is_like_a_norm(module):
                     self._cover(TunedRMSNorm, name, "rms_norm")
-                elif is_like_a_feed_forward(module) and self._has_parts_to_fuse(name) and self._cover(TunedMLP, name):
-                    if op := module.fused_op():
-                        self._replaced[name] = op
-                    else:
-                        module.__class__ = stock_class(module)
+                elif is_like_a_feed_forward(module) and self._has_parts_to_fuse(name):
+                    self._fuse(name)
+
+    def _fuse(self, name: str) -> None:
+        if not self._cover(TunedMLP, name):
+            return
+        module = self._modules[name]
+        if op := module.fused_op():
+            self._replaced[name] = op
+        else:
+            module.__class__ = stock_class(module)
 
     def _has_parts_to_fuse(self, name: str) -> bool:
         """If not, its layers are in the report themselves."""
@@ -130,8 +136,12 @@ class _Switching:
             model.set_attn_implementation(interface.NAME)
         elif model.config._attn_implementation == interface.NAME:
             model.set_attn_implementation("sdpa")
-        for name in layers if is_known else ():
-            is_rotated = _is_a(inside[name], "Attention") and self._cover(rope_patch.TunedRotation, name, "rotary")
+        if not is_known:
+            return
+        for name in layers:
+            if not _is_a(inside[name], "Attention"):
+                continue
+            is_rotated = self._cover(rope_patch.TunedRotation, name, "rotary")
             if is_rotated and is_tuned:
                 self._cover(lean.TunedLayer, name.rpartition(".")[0], "rotary_append")
 

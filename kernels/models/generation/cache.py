@@ -4,26 +4,19 @@ Tensors of one form are stacked, so that one copy moves them all. A windowed lay
 tokens more. When that is full, the request moves out and in again, which keeps only the window.
 """
 
-import inspect
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer, StaticLayer
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+from ..fixed_cache import FixedCache, FixedLayer
 
 SLACK = 64
-CACHE_NAMES = "past_key_values", "cache"  # what `transformers` calls the argument, by version
-
-
-@lru_cache
-def cache_name(kind: Any) -> str:
-    """As the `forward` of this class takes it."""
-    return "cache" if "cache" in inspect.signature(kind.forward).parameters else "past_key_values"
 
 
 class Form(NamedTuple):
@@ -103,26 +96,6 @@ def _by_layer(forms: Sequence[Form], stacks: Mapping[Form, Tensor]) -> Iterator[
     tensors = {form: iter(stack.unbind()) for form, stack in stacks.items()}
     for keys, values in zip(forms[::2], forms[1::2], strict=True):
         yield next(tensors[keys]), next(tensors[values]), keys.window
-
-
-class FixedLayer(StaticLayer):  # type: ignore[misc]
-    """It writes at `place`, which layers share and the step moves on when it ends."""
-
-    def __init__(self, keys: Tensor, values: Tensor, is_sliding: bool, place: Tensor, length: Tensor | int) -> None:
-        super().__init__(keys.shape[2])
-        self.keys, self.values, self.dtype, self.device = keys, values, keys.dtype, keys.device
-        self.is_sliding, self.is_initialized = is_sliding, True
-        self.place, self.cumulative_length = place, length
-
-    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        if keys.shape[2] > 1:  # a prompt, which fills it
-            return self.keys.copy_(keys), self.values.copy_(values)
-        place = self.place.view(1)
-        return self.keys.index_copy_(2, place, keys), self.values.index_copy_(2, place, values)
-
-
-class FixedCache(Cache):  # type: ignore[misc]
-    """Each of its layers is a `FixedLayer`, into which a kernel may write directly."""
 
 
 class StepCache(FixedCache):
