@@ -20,6 +20,8 @@ from .quantized import become_experts, become_linear, expert_layers
 from .quantizer import model_class, without_quantization
 from .widening import Widening, classes_of, sizes_of
 
+_EXPERTS = {"gate_up_proj": -2, "down_proj": -1}  # each GPU has a share of every expert, which some plans leave unsaid
+
 
 class Unbuildable(Exception):
     """What `transformers` said against a config."""
@@ -78,7 +80,10 @@ def _share(name: str, size: int, ranks: int) -> int:
 def _divided_axis(plan: Mapping[str, Any], name: str, dimensions: int) -> int | None:
     """Of a parameter. The plan names either that or its module. A bias goes with its weight's rows."""
     pattern = re.sub(r"\b\d+\b", "*", name)
-    style = str(plan.get(pattern) or plan.get(pattern.rpartition(".")[0]))
+    owner, _, own = pattern.rpartition(".")
+    if owner.endswith(".experts") and own in _EXPERTS:
+        return _EXPERTS[own]
+    style = str(plan.get(pattern) or plan.get(owner))
     is_a_bias = dimensions == 1 or name.endswith("bias")
     if "colwise" in style:
         return -1 if is_a_bias else -2

@@ -4,7 +4,7 @@ import inspect
 from collections import Counter
 from collections.abc import Iterator
 from functools import cache
-from itertools import chain
+from itertools import chain, compress
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +29,14 @@ class Call(NamedTuple):
     is_for_logits: bool
 
 
+class _Run(NamedTuple):
+    """Of one module."""
+
+    result: Any
+    calls: list[Call]
+    were_reached: list[bool]  # for each module in it
+
+
 class Recorder(Hollow):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -39,7 +47,7 @@ class Recorder(Hollow):
         self._running: list[nn.Module] = []
         self._reached: set[nn.Module] = set()  # those in which an op was called
         self._calls: list[Call] = []
-        self._results: dict[object, tuple[Any, list[Call]]] = {}
+        self._results: dict[object, _Run] = {}
 
     def calls(self, length: int) -> Counter[Call]:
         """For `BATCH` sequences of so many tokens: with lean layers, and with their parts called one by one."""
@@ -76,14 +84,16 @@ class Recorder(Hollow):
         key = self._kind_of(module), *map(_form_of, tree_leaves((args, named)))
         self._running.append(module)
         if key in self._results:
-            result, calls = self._results[key]
+            result, calls, were_reached = self._results[key]
             self._calls += calls
+            self._reached.update(compress(module.modules(), were_reached))
             if calls:
-                self._reached.update(self._running, module.modules())
+                self._reached.update(self._running)
         else:
             first = len(self._calls)
             result = super().call(module, hollow, *args, **named)
-            self._results[key] = result, self._calls[first:]
+            were_reached = [part in self._reached for part in module.modules()]
+            self._results[key] = _Run(result, self._calls[first:], were_reached)
         self._running.pop()
         return result
 

@@ -93,3 +93,8 @@ def test_each_gpu_has_its_share_of_the_heads_and_of_a_tied_head(family):
     lines = models.workload_of(config, models.Serving(tensor_parallel=2))
     assert {(line["shape"]["Hq"], line["shape"]["Hkv"]) for line in lines if "attention" in line["op"]} == {(2, 1)}
     assert {100, 200} & {line["shape"]["N"] for line in lines if line["op"] == "linear"} == {100}
+
+
+def test_each_gpu_has_its_share_of_every_expert():
+    lines = models.workload_of(build("mixtral").config.to_dict(), models.Serving(tensor_parallel=2))
+    assert {(line["shape"]["E"], line["shape"]["N"]) for line in lines if line["op"] == "moe"} == {(4, 48)}
