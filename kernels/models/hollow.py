@@ -20,15 +20,24 @@ from .proof import is_stock
 
 TOKENS = 3
 LARGE = 1 << 18  # elements. What involves a larger tensor is not computed
+HUGE = 1 << 21  # a larger result stays on the meta device
 
 
 def prompts(model: Any, batch: int = 1, length: int = TOKENS) -> Iterator[dict[str, Tensor]]:
     """Tokens, and for a decoder that leaves it to another module to embed them, vectors."""
     ones = torch.ones(batch, length, dtype=torch.long, device="cpu")
     yield {"input_ids": ones, "attention_mask": ones}
-    if width := getattr(model.config, "hidden_size", None):
+    width = getattr(model.config, "hidden_size", None)
+    if isinstance(width, int):
         vectors = torch.zeros(batch, length, width, dtype=model.dtype, device="cpu")
         yield {"inputs_embeds": vectors, "attention_mask": ones}
+
+
+def is_ordinary(value: Any) -> bool:
+    """Whether it is a tensor that its sizes and strides describe."""
+    if type(value) not in (Tensor, nn.Parameter):
+        return False
+    return value.layout is torch.strided and not (value.is_nested or value.is_quantized)
 
 
 class Hollow:
@@ -94,8 +103,8 @@ class Hollow:
         """Neighbours in one allocation stay so, since a lean layer multiplies by them at once."""
         if nn.parameter.is_lazy(tensor) or tensor.is_nested:
             return torch.empty(0, device="meta")
-        if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout is not torch.strided or tensor.is_quantized:
-            return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+        if not is_ordinary(tensor):
+            return torch.empty(tensor.shape, dtype=torch.uint8 if tensor.is_quantized else tensor.dtype, device="meta")
         storage, dtype = tensor.untyped_storage(), tensor.dtype
         if (storage, dtype) not in self._storages:
             self._storages[storage, dtype] = torch.empty(storage.nbytes() // dtype.itemsize, dtype=dtype, device="meta")
@@ -152,7 +161,7 @@ def _emptied(tensor: Tensor) -> Tensor:
 
 
 def _filled(tensor: Tensor) -> Tensor:
-    """Zeros in place of a small tensor that has no data."""
-    if tensor.is_meta and tensor.numel() <= LARGE:
+    """Zeros in place of a tensor that has no data."""
+    if tensor.is_meta and tensor.numel() <= HUGE:
         return torch.zeros_like(tensor, device="cpu")
     return tensor

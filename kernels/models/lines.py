@@ -66,16 +66,16 @@ def _sizes_of_steps(problem: Problem, limits: Limits) -> dict[str, Any]:
 
 def _sizes_of_prompts(problem: Problem, limits: Limits, is_decoded: bool) -> Iterator[dict[str, Any]]:
     """Less those that decoding has too."""
-    if "M" not in problem.shape:
+    if problem.op == "attention":
         for length in _prompt_lengths(limits.context):
             for mask in ("causal", "boolean"):  # a padded batch has a mask tensor
                 yield {"B": f"1..{limits.batch}", "L": length, "S": length, "mask": mask}
-        return
-    rows = _rows_of_a_token(problem, BATCH * TOKENS)
-    least = rows * limits.batch + 1 if is_decoded else rows
-    most = rows * limits.batch * limits.context
-    if least <= most:
-        yield {"M": f"{least}..{most}"}
+    elif "M" in problem.shape:
+        rows = _rows_of_a_token(problem, BATCH * TOKENS)
+        least = rows * limits.batch + 1 if is_decoded else rows
+        most = rows * limits.batch * limits.context
+        if least <= most:
+            yield {"M": f"{least}..{most}"}
 
 
 def _prompt_lengths(longest: int) -> list[int]:

@@ -8,15 +8,15 @@ from itertools import chain, compress
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from tunedb import Problem
 
-from ..adapter import buffers_of, children_of, is_watched, parameters_of
+from ..adapter import buffers_of, is_watched, parameters_of
 from ..tensors import DTYPES
 from .calls import OPS
-from .hollow import Hollow, prompts
+from .hollow import Hollow, is_ordinary, prompts
 from .modules import TunedConv1D, TunedExperts, TunedLinear, TunedMLP, TunedRMSNorm
 from .quantized import QuantizedExperts, QuantizedLinear
 
@@ -63,7 +63,7 @@ class Recorder(Hollow):
         self._reached, self._calls, self._results = set(), [], {}
         with self.running():
             for module in _outermost_first(self._model):
-                if hasattr(module, "set_attn_implementation"):
+                if hasattr(type(module), "set_attn_implementation"):
                     self._run_a_model(module, length)
                 elif in_parts and module not in self._reached:
                     self._run_alone(module, length)
@@ -120,7 +120,7 @@ class Recorder(Hollow):
 
 
 def _generates(module: nn.Module) -> bool:
-    return hasattr(module, "can_generate") and module.can_generate()  # type: ignore[operator]
+    return hasattr(type(module), "can_generate") and module.can_generate()  # type: ignore[operator]
 
 
 def _dtype_of(module: nn.Module, otherwise: torch.dtype) -> torch.dtype:
@@ -128,7 +128,7 @@ def _dtype_of(module: nn.Module, otherwise: torch.dtype) -> torch.dtype:
 
 
 def _form_of(value: Any) -> object:
-    if not isinstance(value, Tensor) or nn.parameter.is_lazy(value):
+    if not is_ordinary(value):
         return type(value)
     return value.shape, value.dtype, value.device, value.is_contiguous()
 
@@ -143,7 +143,7 @@ def _outermost_first(module: nn.Module) -> Iterator[nn.Module]:
 
 def _width_of(module: Any) -> int | None:
     """Of its input, if it is one of ours or routes tokens to our experts."""
-    experts = children_of(module).get("experts")
+    experts = getattr(module, "experts", None)
     if isinstance(experts, TunedExperts | QuantizedExperts):
         return int(experts.gate_up_proj.shape[-1])  # type: ignore[arg-type, index]
     if isinstance(module, TunedMLP):
