@@ -18,7 +18,7 @@ else:
     from .gemm.linear import linear
     from .gemm.matmul import matmul
     from .models.accelerate import accelerate
-    from .models.loading import from_pretrained
+    from .models.pretrained import from_pretrained
     from .moe.moe import moe
     from .quant.quant_linear import quant_linear
     from .quant.weights import QuantizedWeight, quantize

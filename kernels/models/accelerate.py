@@ -11,14 +11,14 @@ from tunedb import UsageError
 from ..checkpoints.layers import SIGNS
 from ..quant import weights
 from ..quant.packing import FORMS
-from .converting import conversions, forget_the_library
+from .checkpoints.conversions import conversions, forget_the_library
+from .checkpoints.saving import make_saveable
+from .checkpoints.spared_layers import spared
+from .layers.overlays import TunedLinear, stock_class
+from .layers.proof import Unproven, is_stock, odd_parameters, require_stock
+from .layers.quantized import QuantizedExperts, QuantizedLinear, become_linear
 from .lines import limits_of
-from .modules import TunedLinear, stock_class
-from .proof import Unproven, is_stock, odd_parameters, require_stock
-from .quant_skip import spared
-from .quantized import QuantizedExperts, QuantizedLinear, become_linear
-from .saving import make_saveable
-from .switching import generators_of, switch
+from .swaps import generators_of, switch
 from .warm_up import warm_up
 
 SCHEMES = {"int8": ("int8", None), "fp8": ("fp8", None), "int4": ("int4", 128)} | {
@@ -132,7 +132,7 @@ def _capture(modules: dict[str, nn.Module], report: Acceleration, *limits: int |
     if not generators:
         report.left[""] = "no graphs: it has no generate()"
         return
-    from .generating import capture  # which imports transformers
+    from .generation.generate import capture  # which imports transformers
 
     for name, model in generators.items():
         try:

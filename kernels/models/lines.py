@@ -9,7 +9,7 @@ from torch import nn
 from tunedb import Problem
 
 from ..attention.attention import op as attention
-from .hollow import TOKENS
+from .layers.hollow import TOKENS
 from .recorder import BATCH, Call, Recorder
 
 MAX_BATCH, MAX_CONTEXT = 8, 4096  # by default

@@ -15,10 +15,10 @@ from tunedb import Problem
 
 from ..adapter import buffers_of, is_watched, parameters_of
 from ..tensors import DTYPES
-from .calls import OPS
-from .hollow import Hollow, is_ordinary, prompts
-from .modules import TunedConv1D, TunedExperts, TunedLinear, TunedMLP, TunedRMSNorm
-from .quantized import QuantizedExperts, QuantizedLinear
+from .layers.calls import OPS
+from .layers.hollow import Hollow, is_ordinary, prompts
+from .layers.overlays import TunedConv1D, TunedExperts, TunedLinear, TunedMLP, TunedRMSNorm
+from .layers.quantized import QuantizedExperts, QuantizedLinear
 
 BATCH = 2  # since a dimension of 1 hides its stride
 

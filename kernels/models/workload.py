@@ -26,7 +26,7 @@ def _lines(config: Mapping[str, Any], serving: Mapping[str, Any], ranks: int) ->
     max_batch, max_context = _size(serving, "max_batch"), _size(serving, "max_context")
     dtype = serving["dtype"] or config.get("dtype") or config.get("torch_dtype") or "bfloat16"
     try:
-        from .building import Unbuildable, skeleton_of
+        from .checkpoints.skeleton import Unbuildable, skeleton_of
     except ModuleNotFoundError as error:
         raise UsageError("a model's calls are found by running its code: pip install transformers") from error
     try:

@@ -13,7 +13,7 @@ from torch import nn
 import tunedb
 from tunedb.core import registry
 from tunedb_kernels import accelerate
-from tunedb_kernels.models import calls
+from tunedb_kernels.models.layers import calls
 
 pytestmark = [pytest.mark.torch, pytest.mark.filterwarnings("ignore")]
 

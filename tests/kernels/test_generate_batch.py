@@ -9,13 +9,14 @@ from tiny_models import BATCH_LIMITS, CLOSE, any_model, batch_tokens, generated,
 
 import tunedb
 from tunedb_kernels import accelerate
-from tunedb_kernels.models import batching, interface
+from tunedb_kernels.models.generation import continuous_batching
+from tunedb_kernels.models.layers import tuned_attention
 
 pytestmark = pytest.mark.torch
 
 TEXTS = [[*range(3, end)] for end in (6, 14, 30)]  # within the window, past it, and past one batch
 needs_unswitched_stock = pytest.mark.skipif(
-    not batching.LAYERS_UPDATE, reason="this stock manager switches the model's attention while it runs"
+    not continuous_batching.LAYERS_UPDATE, reason="this stock manager switches the model's attention while it runs"
 )
 
 
@@ -36,7 +37,7 @@ def answer(manager, text):
 
 
 def is_at_rest(model):
-    return model.config.get_text_config()._attn_implementation == interface.NAME and not model._forward_pre_hooks
+    return model.config.get_text_config()._attn_implementation == tuned_attention.NAME and not model._forward_pre_hooks
 
 
 @pytest.mark.parametrize(

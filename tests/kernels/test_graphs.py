@@ -15,8 +15,7 @@ from tiny_models import EXTRAS, Unbuildable, any_model, architectures, build, pr
 
 import tunedb
 from tunedb_kernels import accelerate
-from tunedb_kernels.models import generating
-from tunedb_kernels.models.generation import cache, graphs
+from tunedb_kernels.models.generation import cache, generate, graphs
 
 pytestmark = pytest.mark.torch
 
@@ -24,7 +23,7 @@ pytestmark = pytest.mark.torch
 @pytest.fixture(autouse=True)
 def small_graphs(monkeypatch):
     """So that a few tokens outgrow a cache, and the slack of a window."""
-    monkeypatch.setattr(generating, "DEVICES", ["cpu", "cuda"])
+    monkeypatch.setattr(generate, "DEVICES", ["cpu", "cuda"])
     monkeypatch.setattr(graphs, "LEAST_ROOM", 16)
     monkeypatch.setattr(graphs, "MOST_BATCH", 4)
     monkeypatch.setattr(graphs, "PROMPTS", (4, 9, 16))
@@ -284,7 +283,7 @@ def test_a_model_that_cannot_have_graphs_is_told_why(monkeypatch):
     hooked = build("llama")
     hooked.model.norm.register_forward_hook(lambda *_: pytest.fail("a hook was called"))
     assert with_graphs(hooked).left[""] == "no graphs: model.norm has a hook"
-    monkeypatch.setattr(generating, "DEVICES", ["cuda"])
+    monkeypatch.setattr(generate, "DEVICES", ["cuda"])
     assert "it is not on one GPU" in with_graphs(build("llama")).left[""]
 
 

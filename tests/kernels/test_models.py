@@ -23,7 +23,7 @@ from tunedb.runtime import serving
 from tunedb.tuner import warmup
 from tunedb.workloads import models, workload
 from tunedb_kernels import accelerate
-from tunedb_kernels.models import generating
+from tunedb_kernels.models.generation import generate
 from tunedb_kernels.models.lines import Limits, lines_by_device
 
 pytestmark = pytest.mark.torch
@@ -130,7 +130,7 @@ def test_only_the_accelerated_model_calls_the_tuned_rotary_embedding(monkeypatch
     with unfused(ours):
         ours(ids)
     assert "rotary" in called
-    monkeypatch.setattr("tunedb_kernels.models.calls.rotary", None)
+    monkeypatch.setattr("tunedb_kernels.models.layers.calls.rotary", None)
     assert torch.equal(stock(ids).logits, expected)
 
 
@@ -172,7 +172,7 @@ def test_the_derived_workload_is_what_the_accelerated_model_calls(family, quanti
 @pytest.mark.parametrize(("family", "quantize"), [("qwen3", None), ("qwen2", "int4"), ("gemma3_text", None)])
 def test_the_warm_up_covers_every_binary_that_generating_needs_on_an_h100(family, quantize, monkeypatch):
     model = build(family, dtype=torch.bfloat16, hidden_size=256, head_dim=128, max_position_embeddings=16)
-    monkeypatch.setattr(generating, "DEVICES", ["cpu"])
+    monkeypatch.setattr(generate, "DEVICES", ["cpu"])
     accelerate(model, quantize, graphs=True, max_batch=4, max_context=16)
     [lines] = lines_by_device(model, Limits(4, 16), all_logits=True).values()
     catalog, needed, plan = Catalog(), set(), serving._plan
@@ -339,6 +339,6 @@ def test_a_real_model_gives_the_same_greedy_tokens(smol, monkeypatch):
     expected = model.generate(**batch, max_new_tokens=16, do_sample=False)
     assert set(accelerate(model).left) == {"model.embed_tokens"}
     assert torch.equal(model.generate(**batch, max_new_tokens=16, do_sample=False), expected)
-    monkeypatch.setattr(generating, "DEVICES", ["cpu"])
+    monkeypatch.setattr(generate, "DEVICES", ["cpu"])
     assert accelerate(model, graphs=True).replaced[""] == "graphs"
     assert torch.equal(model.generate(**batch, max_new_tokens=16, do_sample=False), expected)

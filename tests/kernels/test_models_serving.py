@@ -9,7 +9,7 @@ from tiny_models import CLOSE, OTHERS, SMALL, build, generated, prompts, transfo
 
 import tunedb
 from tunedb_kernels import accelerate, gated_linear, linear
-from tunedb_kernels.models import calls
+from tunedb_kernels.models.layers import calls
 
 pytestmark = pytest.mark.torch
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from ..fixed_cache import FixedCache, FixedLayer
+from ..layers.fixed_cache import FixedCache, FixedLayer
 
 SLACK = 64
 

@@ -15,15 +15,15 @@ from transformers import DynamicCache, GenerationMixin
 
 from tunedb import TunedbError
 
-from ..adapter import is_watched
-from ..quant.weights import QuantizedWeight
-from . import batching, calls, interface
-from .fixed_cache import cache_name
-from .generation import loop
-from .generation.cache import Form, forms_of, rows_for
-from .generation.capture import Uncapturable
-from .generation.graphs import Graphs
-from .proof import LIBRARIES, Unproven
+from ...adapter import is_watched
+from ...quant.weights import QuantizedWeight
+from ..layers import calls, tuned_attention
+from ..layers.fixed_cache import cache_name
+from ..layers.proof import LIBRARIES, Unproven
+from . import continuous_batching, loop
+from .cache import Form, forms_of, rows_for
+from .capture import Uncapturable
+from .graphs import Graphs
 
 log = logging.getLogger("tunedb")
 
@@ -33,7 +33,7 @@ _INPUTS = {"attention_mask", "position_ids", "use_cache", "logits_to_keep"}
 _OPTIONS = "return_dict_in_generate", "cache_implementation", "prefill_chunk_size", "is_assistant"
 
 
-class TunedGeneration(batching.TunedBatching):
+class TunedGeneration(continuous_batching.TunedBatching):
     config: Any
     tunedb_captured: Graphs | None = None
 
@@ -76,7 +76,7 @@ class TunedGeneration(batching.TunedBatching):
 
 def capture(model: Any, max_batch: int, max_context: int) -> int:
     """Give the model its graphs, or raise `Unproven`. Gives the bytes that they hold."""
-    if not isinstance(model, TunedGeneration) or model.config._attn_implementation != interface.NAME:
+    if not isinstance(model, TunedGeneration) or model.config._attn_implementation != tuned_attention.NAME:
         raise Unproven("its attention is not the tuned one")
     _require_replayable(model)
     forward = partial(_logits, model, cache_name(model._stock))

@@ -11,9 +11,9 @@ from transformers.core_model_loading import dot_natural_key
 
 from tunedb import UsageError
 
-from ..checkpoints import layers
-from ..checkpoints.schemes import refuse
-from ..quant.weights import PARTS
+from ...checkpoints import layers
+from ...checkpoints.schemes import refuse
+from ...quant.weights import PARTS
 from .key_names import EXPERTS, targets
 from .widening import sizes_of
 

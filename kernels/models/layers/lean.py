@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from ..adapter import children_of, is_watched, parameters_of
-from ..attention import attention, rotary_append
-from . import calls, interface, merging, rope_patch
+from ...adapter import children_of, is_watched, parameters_of
+from ...attention import attention, rotary_append
+from . import calls, merged_weights, rotary, tuned_attention
 from .fixed_cache import CACHE_NAMES, FixedCache, cache_name
-from .modules import Overlay, TunedLinear, TunedMLP, TunedRMSNorm, bare
+from .overlays import Overlay, TunedLinear, TunedMLP, TunedRMSNorm, bare
 from .proof import Unproven, random, require_alike, stand_in
 from .quantized import QuantizedLinear
 
@@ -27,7 +27,7 @@ class TunedLayer(Overlay):
 
     @classmethod
     def prove(cls, module: Any) -> None:
-        if not isinstance(own := module.self_attn, rope_patch.TunedRotation):
+        if not isinstance(own := module.self_attn, rotary.TunedRotation):
             raise Unproven("its attention is not the tuned one")
         x, (cos, sin) = random(2, 5, 16), random(2, 2, 5, 8, seed=1)
         weights = {name: random(n, 16, seed=n + i) for i, (name, n) in enumerate(_PROBED.items())}
@@ -65,8 +65,8 @@ class TunedLayer(Overlay):
     def cover(cls, module: Any) -> None:
         super().cover(module)
         module.tunedb_kept = {}
-        if merging.can_merge(layers := [getattr(module.self_attn, name) for name in PROJECTIONS]):
-            merging.merge(layers)
+        if merged_weights.can_merge(layers := [getattr(module.self_attn, name) for name in PROJECTIONS]):
+            merged_weights.merge(layers)
 
     def state_dict(self, *args: Any, **named: Any) -> Any:
         """Libraries that save a model take tensors of one storage for tied weights, and may drop all but one."""
@@ -74,17 +74,17 @@ class TunedLayer(Overlay):
         state = super().state_dict(*args, **named)
         for key in state.keys() - known:
             if not named.get("keep_vars") and any(f"self_attn.{name}." in key for name in PROJECTIONS):
-                state[key] = merging.on_its_own(state[key])
+                state[key] = merged_weights.on_its_own(state[key])
         return state
 
     def is_lean(self) -> bool:
         own = children_of(self).get("self_attn")
         return (
             self.is_as_proven()
-            and isinstance(own, rope_patch.TunedRotation)
+            and isinstance(own, rotary.TunedRotation)
             and own.is_as_proven()
             and not (own.training or is_watched(own))
-            and own.config._attn_implementation == interface.NAME  # type: ignore[union-attr]
+            and own.config._attn_implementation == tuned_attention.NAME  # type: ignore[union-attr]
             and all(map(_is_bare_norm, filter(None, map(children_of(own).get, HEAD_NORMS))))
         )
 
@@ -100,7 +100,7 @@ class TunedLayer(Overlay):
         own, cache = parts["self_attn"], named.get(name)
         others = {name: value for name, value in named.items() if name not in _USED}
         heads = self._heads(own, parts["input_layernorm"](hidden), named["position_embeddings"], cache, others)
-        attended, _ = interface.attend(own, *heads, named.get("attention_mask"), 0.0, own.scaling, **others)
+        attended, _ = tuned_attention.attend(own, *heads, named.get("attention_mask"), 0.0, own.scaling, **others)
         attended, norm = attended.flatten(2), parts["post_attention_layernorm"]
         output, both = children_of(own)["o_proj"], None
         if type(output) is TunedLinear or not _is_bare_norm(norm):
@@ -121,7 +121,7 @@ class TunedLayer(Overlay):
         """The queries, and all the keys and values."""
         parts, (batch, length, _), size = children_of(own), x.shape, own.head_dim
         layers, norms = [parts[name] for name in PROJECTIONS], [parts.get(name) for name in HEAD_NORMS]
-        q, k, v = merging.product(x, layers, self.tunedb_kept) or [layer(x) for layer in layers]
+        q, k, v = merged_weights.product(x, layers, self.tunedb_kept) or [layer(x) for layer in layers]
         if isinstance(cache, FixedCache):
             slot = cache.layers[own.layer_idx]
             keys, values, place = slot.keys, slot.values, slot.place

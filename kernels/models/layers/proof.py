@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ..gemm import activations
-from ..tensors import DTYPES
+from ...gemm import activations
+from ...tensors import DTYPES
 
 M = TypeVar("M", bound=nn.Module)
 

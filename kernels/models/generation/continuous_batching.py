@@ -17,11 +17,11 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.generation.continuous_batching import ContinuousBatchingManager, PagedAttentionCache
 
-from ..attention.varlen_attention import varlen_attention
-from . import dry_run, interface
-from .hollow import TOKENS, prompts
-from .modules import Overlay
-from .proof import Unproven, mentions
+from ...attention.varlen_attention import varlen_attention
+from ..layers import dry_run, tuned_attention
+from ..layers.hollow import TOKENS, prompts
+from ..layers.overlays import Overlay
+from ..layers.proof import Unproven, mentions
 
 log = logging.getLogger("tunedb")
 
@@ -101,7 +101,7 @@ class _Session:
 
     def __init__(self, model: Any) -> None:
         self.managers: WeakSet[object] = WeakSet()
-        self._configs = interface.tuned_configs(model)
+        self._configs = tuned_attention.tuned_configs(model)
         name, self._hook = "sdpa", None
         try:
             masks = _proved_masks(model)
@@ -117,7 +117,7 @@ class _Session:
         if self._hook:
             self._hook.remove()
         for config in self._configs:
-            config._attn_implementation_internal = interface.NAME
+            config._attn_implementation_internal = tuned_attention.NAME
 
 
 _sessions: WeakKeyDictionary[Any, _Session] = WeakKeyDictionary()
@@ -142,7 +142,7 @@ def _leave_session(model: Any, member: object) -> None:
 def _proved_masks(model: Any) -> Any:
     """The empty masks, if each layer hands its attention one of them, the lengths, and nothing that the op lacks."""
     config = model.config
-    if config._attn_implementation != interface.NAME:
+    if config._attn_implementation != tuned_attention.NAME:
         raise Unproven("it is not a decoder on the tuned attention")
     if model.device.type not in ("cpu", "cuda"):
         raise Unproven(f"it is on {model.device}")
@@ -166,7 +166,7 @@ def _proved_masks(model: Any) -> Any:
                 raise Unproven("a layer changes its mask")
             if call.others.pop("cu_seq_lens_q", None) is not lengths:
                 raise Unproven("a layer does not hand on the sequences' lengths")
-            if reason := interface.objection(call._replace(mask=None)):
+            if reason := tuned_attention.objection(call._replace(mask=None)):
                 raise Unproven(reason)
     return _as_given(_empty_masks(config, model.device))
 
@@ -198,14 +198,14 @@ def _empty_masks(config: Any, device: Any) -> dict[str, Tensor]:
 
 
 def _put_masks(masks: Any, model: Any, args: Any, named: dict[str, Any]) -> Any:
-    return (args, named | {"attention_mask": masks}) if interface.BATCHED in named else None
+    return (args, named | {"attention_mask": masks}) if tuned_attention.BATCHED in named else None
 
 
 def attend(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *more: Any, **named: Any
 ) -> tuple[Tensor, None]:
-    if interface.BATCHED not in named:
-        return interface.attend(module, query, key, value, attention_mask, *more, **named)
+    if tuned_attention.BATCHED not in named:
+        return tuned_attention.attend(module, query, key, value, attention_mask, *more, **named)
     return _attend_batch(module, query, key, value, attention_mask.shape[3], *more, **named), None
 
 
@@ -232,4 +232,4 @@ def _attend_batch(
 
 
 AttentionInterface.register(NAME, attend)
-AttentionMaskInterface.register(NAME, interface.make_mask)
+AttentionMaskInterface.register(NAME, tuned_attention.make_mask)

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..gemm import activations
-from ..rows import rms_norm
+from ...gemm import activations
+from ...rows import rms_norm
 from .proof import Unproven, at_every_scale, is_stock, random, require_alike, stand_in
 
 WIDTH = 16  # of a probe's weights

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from tunedb import UsageError
 
-from ..adapter import buffers_of, children_of, parameters_of
-from ..checkpoints import layers
-from ..moe import quant_moe
-from ..quant.quant_linear import quant_linear
-from ..quant.weights import QuantizedWeight, stacked
+from ...adapter import buffers_of, children_of, parameters_of
+from ...checkpoints import layers
+from ...moe import quant_moe
+from ...quant.quant_linear import quant_linear
+from ...quant.weights import QuantizedWeight, stacked
 from . import calls
 
 ROLES = "gate_proj", "up_proj", "down_proj"  # what a checkpoint usually calls an expert's three layers

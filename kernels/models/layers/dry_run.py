@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from .hollow import Hollow
-from .modules import stock_class
+from .overlays import stock_class
 
 NAME = "tunedb_dry_run"
 

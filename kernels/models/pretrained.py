@@ -44,8 +44,8 @@ def from_pretrained(
         import transformers
     except ModuleNotFoundError as error:
         raise UsageError("from_pretrained needs transformers: pip install transformers") from error
-    from .inventory import OPTIONS
-    from .quantizer import Loading, model_class, without_quantization
+    from .checkpoints.inventory import OPTIONS
+    from .checkpoints.quantizer import Loading, model_class, without_quantization
 
     if kwargs.pop("quantization_config", None) is not None:
         raise UsageError("from_pretrained takes no quantization_config. To round a plain checkpoint, give quantize=")

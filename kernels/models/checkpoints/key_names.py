@@ -10,7 +10,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, rename_source_key, revert_weight_conversion
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
-from .quantized import ROLES
+from ..layers.quantized import ROLES
 
 EXPERTS = "gate_up_proj", "down_proj"
 

@@ -15,8 +15,8 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from tunedb import UsageError
 
-from ..adapter import version_of
-from ..attention import attention
+from ...adapter import version_of
+from ...attention import attention
 from . import calls
 from .dry_run import Call
 from .proof import Unproven, is_stock, random, require_alike, stand_in

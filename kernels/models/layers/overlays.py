@@ -10,9 +10,9 @@ from typing import Any, ClassVar
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..adapter import buffers_of, children_of, is_watched, parameters_of
-from ..moe import moe
-from ..moe.experts import MAX_EXPERTS, MAX_TOP_K
+from ...adapter import buffers_of, children_of, is_watched, parameters_of
+from ...moe import moe
+from ...moe.experts import MAX_EXPERTS, MAX_TOP_K
 from . import calls
 from .proof import Unproven, activation_of, at_every_scale, random, require_alike, stand_in
 from .quantized import QuantizedLinear

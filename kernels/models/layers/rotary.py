@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from ..attention.call import HEAD_SIZES
-from ..attention.rotary import op as rotary
+from ...attention.call import HEAD_SIZES
+from ...attention.rotary import op as rotary
 from . import calls
-from .modules import Overlay
+from .overlays import Overlay
 from .proof import Unproven, is_stock, random, require_alike
 
 NAME = "apply_rotary_pos_emb"

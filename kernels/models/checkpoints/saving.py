@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from tunedb import UsageError
 
-from ..checkpoints import config as configs
-from ..checkpoints.folders import replacing
-from ..checkpoints.writing import Kind, written
-from ..quant.weights import PARTS, QuantizedWeight
-from .converting import is_of_another_library
-from .quantized import QuantizedExperts, QuantizedLinear, guard_adapter
+from ...checkpoints import config as configs
+from ...checkpoints.folders import replacing
+from ...checkpoints.writing import Kind, written
+from ...quant.weights import PARTS, QuantizedWeight
+from ..layers.quantized import QuantizedExperts, QuantizedLinear, guard_adapter
+from .conversions import is_of_another_library
 from .widening import is_transposed
 
 

@@ -10,13 +10,13 @@ from torch import nn
 
 from tunedb import LayerScheme, Quantization, UsageError
 
-from ..checkpoints.schemes import form_of
-from ..quant.weights import blank, common_form
-from ..tensors import cdiv
+from ...checkpoints.schemes import form_of
+from ...quant.weights import blank, common_form
+from ...tensors import cdiv
+from ..layers.overlays import TunedExperts
+from ..layers.proof import Unproven
+from ..layers.quantized import become_experts, become_linear, expert_layers
 from .key_names import expert_roles, stored_names
-from .modules import TunedExperts
-from .proof import Unproven
-from .quantized import become_experts, become_linear, expert_layers
 from .quantizer import model_class, without_quantization
 from .widening import Widening, classes_of, sizes_of
 

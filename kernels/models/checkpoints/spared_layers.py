@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from .modules import stock_class
+from ..layers.overlays import stock_class
 
 
 def spared(model: nn.Module) -> set[nn.Module]:

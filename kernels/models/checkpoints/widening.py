@@ -6,8 +6,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import nn
 
-from .proof import Unproven, at_every_scale, random, require_alike, require_stock, stand_in
-from .quant_skip import read_directly
+from ..layers.proof import Unproven, at_every_scale, random, require_alike, require_stock, stand_in
+from .spared_layers import read_directly
 
 _SIZES = ("out_features", "in_features"), ("outfeatures", "infeatures"), ("nf", "nx")
 

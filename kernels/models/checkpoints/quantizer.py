@@ -15,15 +15,15 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from tunedb import Quantization, UsageError
 
-from ..checkpoints import layers
-from ..checkpoints.schemes import quantization_of, refuse
-from ..quant.weights import PARTS, QuantizedWeight, stacked
-from .converting import drop_quantization_config, forget_quantization
+from ...checkpoints import layers
+from ...checkpoints.schemes import quantization_of, refuse
+from ...quant.weights import PARTS, QuantizedWeight, stacked
+from ..layers.overlays import TunedExperts
+from ..layers.proof import Unproven
+from ..layers.quantized import ScaledActivation, become_experts, become_linear, expert_layers
+from .conversions import drop_quantization_config, forget_quantization
 from .inventory import Inventory, Stored
 from .key_names import EXPERTS, expert_roles
-from .modules import TunedExperts
-from .proof import Unproven
-from .quantized import ScaledActivation, become_experts, become_linear, expert_layers
 from .widening import Widening, classes_of, is_transposed, sizes_of
 
 METHOD = "tunedb"

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..adapter import buffers_of, children_of, is_watched, parameters_of, version_of
-from ..quant.packing import BLOCK
+from ...adapter import buffers_of, children_of, is_watched, parameters_of, version_of
+from ...quant.packing import BLOCK
 from . import calls
-from .modules import TunedLinear, bare
+from .overlays import TunedLinear, bare
 from .quantized import QuantizedLinear
 
 

@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import nn
 
-from .hollow import prompts
-from .modules import Overlay, TunedConv1D, TunedExperts, TunedLinear, TunedMLP, TunedRMSNorm, stock_class
-from .proof import Unproven, mentions, odd_parameters, require_stock
-from .quantized import QuantizedLinear
-from .recognition import is_conv1d, is_like_a_feed_forward, is_like_a_norm, parts_of
+from .layers.hollow import prompts
+from .layers.overlays import Overlay, TunedConv1D, TunedExperts, TunedLinear, TunedMLP, TunedRMSNorm, stock_class
+from .layers.proof import Unproven, mentions, odd_parameters, require_stock
+from .layers.quantized import QuantizedLinear
+from .layers.recognition import is_conv1d, is_like_a_feed_forward, is_like_a_norm, parts_of
 
 FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")  # whose whole layers are known
 _HOMES = tuple(f"transformers.models.{family}.modeling_{family}" for family in FAMILIES)
@@ -33,15 +33,16 @@ def generators_of(modules: dict[str, Any]) -> dict[str, Any]:
 
 
 def _switch_generation(model: Any) -> None:
-    from . import batching, generating, interface
+    from .generation import continuous_batching, generate
+    from .layers import tuned_attention
 
-    if not interface.tuned_configs(model):
+    if not tuned_attention.tuned_configs(model):
         return
-    overlay = batching.TunedBatching
+    overlay = continuous_batching.TunedBatching
     with suppress(Unproven):
         require_stock(model)
-        if model.config._attn_implementation == interface.NAME:
-            overlay = generating.TunedGeneration
+        if model.config._attn_implementation == tuned_attention.NAME:
+            overlay = generate.TunedGeneration
     overlay.cover(model)
 
 
@@ -107,7 +108,7 @@ class _Swaps:
 
     def switch_attention(self, prefix: str, model: Any, graphs: bool) -> None:
         """The implementation is a setting of the config, so a decoder's layers are switched together."""
-        from . import interface, lean, rope_patch  # which import transformers
+        from .layers import lean, rotary, tuned_attention  # which import transformers
 
         inside, is_known = dict(model.named_modules(prefix=prefix)), _is_a(model, "Model") and hasattr(model, "layers")
         if is_known:
@@ -125,7 +126,7 @@ class _Swaps:
                 if type(module) is not nn.ModuleList:
                     _require_stock_around_attention(name, module, _HOMES if is_known else "transformers.models.")
             for name in layers:
-                interface.prove(inside[name])
+                tuned_attention.prove(inside[name])
         except Unproven as reason:
             self._left |= dict.fromkeys(layers, str(reason))
             is_tuned = False
@@ -133,26 +134,26 @@ class _Swaps:
             # Graphs need this implementation, which is exact for the calls that it hands on, too.
             is_tuned = self._report_attention(prefix, layers) or graphs
         if is_tuned:
-            model.set_attn_implementation(interface.NAME)
-        elif model.config._attn_implementation == interface.NAME:
+            model.set_attn_implementation(tuned_attention.NAME)
+        elif model.config._attn_implementation == tuned_attention.NAME:
             model.set_attn_implementation("sdpa")
         if not is_known:
             return
         for name in layers:
             if not _is_a(inside[name], "Attention"):
                 continue
-            is_rotated = self._cover(rope_patch.TunedRotation, name, "rotary")
+            is_rotated = self._cover(rotary.TunedRotation, name, "rotary")
             if is_rotated and is_tuned:
                 self._cover(lean.TunedLayer, name.rpartition(".")[0], "rotary_append")
 
     def _report_attention(self, decoder: str, layers: list[str]) -> bool:
         """By what each layer really hands its attention. Gives whether the ops take any of that."""
-        from . import interface
+        from .layers import tuned_attention
 
         run = self._dry_run(decoder, layers)
         for name in layers:
             calls = run.calls.get(self._modules[name], [])
-            reasons = [*filter(None, map(interface.objection, calls))]
+            reasons = [*filter(None, map(tuned_attention.objection, calls))]
             if len(reasons) < len(calls):
                 self._replaced[name] = "attention, decode_attention"
             elif reasons:
@@ -164,13 +165,13 @@ class _Swaps:
 
     def _dry_run(self, decoder: str, layers: list[str]) -> Any:
         """Of the outermost model that runs on text alone, since each may add to the arguments of those within."""
-        from . import dry_run, interface
+        from .layers import dry_run, tuned_attention
 
         config = self._modules[decoder].config
         for name, model in self._modules.items():
             if _is_a_model(model) and _holds(name, decoder):
                 for inputs in prompts(model):
-                    run = dry_run.DryRun(model, [config, *interface.tuned_configs(model)], **inputs)
+                    run = dry_run.DryRun(model, [config, *tuned_attention.tuned_configs(model)], **inputs)
                     if any(self._modules[layer] in run.calls for layer in layers):
                         return run
         return run

@@ -15,12 +15,12 @@ from torch import Tensor, nn
 
 from tunedb import LayerScheme, Quantization, UsageError
 
-from ..checkpoints import layers
-from ..checkpoints.schemes import GPTQ_LAYOUTS, quantization_of
-from ..gemm import activations
-from ..quant.weights import QuantizedWeight, stacked
-from .proof import Unproven, activation_of, at_every_scale, random, require_alike
-from .quantized import QuantizedExperts, QuantizedLinear, become_experts, become_linear
+from ...checkpoints import layers
+from ...checkpoints.schemes import GPTQ_LAYOUTS, quantization_of
+from ...gemm import activations
+from ...quant.weights import QuantizedWeight, stacked
+from ..layers.proof import Unproven, activation_of, at_every_scale, random, require_alike
+from ..layers.quantized import QuantizedExperts, QuantizedLinear, become_experts, become_linear
 from .widening import Widening, classes_of, sizes_of
 
 CLOSE = 0.1  # of the result's norm. The library may round its activations to 8 bits; a misreading is off by far more

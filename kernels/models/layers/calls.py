@@ -7,23 +7,23 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from ..adapter import PLAIN_TENSORS, is_transformed
-from ..attention import attention as _attention
-from ..attention import decode_attention as _decode_attention
-from ..attention import rotary as _rotary
-from ..attention import rotary_append as _rotary_append
-from ..attention.call import HEAD_SIZES
-from ..gemm import gated_linear as _gated_linear
-from ..gemm import linear as _linear
-from ..gemm.training import need_gradients
-from ..moe import moe as _moe
-from ..moe import quant_moe as _quant_moe
-from ..moe.experts import MAX_EXPERTS, MAX_TOP_K
-from ..quant import quant_gated_linear as _quant_gated_linear
-from ..quant import quant_linear as _quant_linear
-from ..quant.packing import rows_of
-from ..rows import rms_norm as _rms_norm
-from ..tensors import DTYPES
+from ...adapter import PLAIN_TENSORS, is_transformed
+from ...attention import attention as _attention
+from ...attention import decode_attention as _decode_attention
+from ...attention import rotary as _rotary
+from ...attention import rotary_append as _rotary_append
+from ...attention.call import HEAD_SIZES
+from ...gemm import gated_linear as _gated_linear
+from ...gemm import linear as _linear
+from ...gemm.training import need_gradients
+from ...moe import moe as _moe
+from ...moe import quant_moe as _quant_moe
+from ...moe.experts import MAX_EXPERTS, MAX_TOP_K
+from ...quant import quant_gated_linear as _quant_gated_linear
+from ...quant import quant_linear as _quant_linear
+from ...quant.packing import rows_of
+from ...rows import rms_norm as _rms_norm
+from ...tensors import DTYPES
 
 _FILES = _linear, _gated_linear, _quant_linear, _quant_gated_linear, _moe, _quant_moe, _rms_norm
 _FILES_OF_ATTENTION = _attention, _decode_attention, _rotary, _rotary_append

@@ -1,0 +1,1 @@
+"""Reading and writing quantised models, with the loader of `transformers`."""

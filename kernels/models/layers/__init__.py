@@ -1,0 +1,1 @@
+"""What a model's modules become, and the proof for each."""
