@@ -99,6 +99,18 @@ def test_an_accelerated_model_can_be_accelerated_again_copied_and_pickled(quanti
         assert torch.equal(generated(again, prompt), expected)
 
 
+def test_a_model_that_a_release_pickled_still_opens():
+    model, prompt = build("qwen3_moe"), prompts()[1]
+    accelerate(model, "int8")
+    stored = pickle.dumps(model, protocol=2)  # as `torch.save` does; it ends each module's name with a newline
+    former = {"layers.overlays": "modules", "layers.rotary": "rope_patch", "generation.generate": "generating"}
+    for name in {*re.findall(rb"tunedb_kernels\.models\.([\w.]+)\n", stored)}:
+        then = former.get(name.decode(), name.decode().rpartition(".")[2])
+        stored = stored.replace(b"models.%s\n" % name, b"models.%s\n" % then.encode())
+    assert b"tunedb_kernels.models.modules\n" in stored
+    assert torch.equal(generated(pickle.loads(stored), prompt), generated(model, prompt))
+
+
 @torch.no_grad()
 def test_hidden_states_and_with_eager_attention_its_weights_are_still_given():
     stock, ids = build("llama"), prompts()[0]["input_ids"]
