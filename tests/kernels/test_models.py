@@ -229,7 +229,7 @@ def test_compile_and_warmup_take_a_model(tmp_path):
     built = cli_json("compile", "rotary", "--model", tmp_path, *options, "--gpu", "H100", "-o", tmp_path / "cache")
     assert (built["binaries"], built["compiled"]) == (1, 1)
     tunedb.configure(on_miss="error")
-    with pytest.raises(tunedb.MissError, match="M=1,N=512,K=64,dtype=float16"):
+    with pytest.raises(tunedb.MissError, match="rms_norm M=1,N=64,dtype=float16"):
         tunedb.warmup(model=tmp_path, dtype="fp16", device="cpu")
     with pytest.raises(UsageError, match="only with --model"):
         tunedb.warmup([], max_batch=2)
