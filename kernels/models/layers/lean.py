@@ -25,6 +25,8 @@ _PROBED = {"q_proj": 16, "k_proj": 8, "v_proj": 8, "o_proj": 16}  # the rows of 
 class TunedLayer(Overlay):
     """Each fusion gives way by itself to a hook, an adapter or a changed part."""
 
+    tunedb_kept: dict[str, Any]
+
     @classmethod
     def prove(cls, module: Any) -> None:
         if not isinstance(own := module.self_attn, rotary.TunedRotation):
