@@ -145,7 +145,7 @@ def _width_of(module: Any) -> int | None:
     """Of its input, if it is one of ours or routes tokens to our experts."""
     experts = getattr(module, "experts", None)
     if isinstance(experts, TunedExperts | QuantizedExperts):
-        return int(experts.gate_up_proj.shape[-1])  # type: ignore[arg-type, index]
+        return int(experts.gate_up_proj.shape[-1])  # type: ignore[index]
     if isinstance(module, TunedMLP):
         return _width_of(getattr(module, module.tunedb_roles.gate))
     if isinstance(module, TunedLinear | QuantizedLinear):
