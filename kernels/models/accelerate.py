@@ -1,10 +1,11 @@
 """`accelerate`: which of a model's modules can be switched to the tuned ops, and switching them."""
 
+import logging
 import re
 from collections import Counter
 from dataclasses import dataclass, field
 
-from torch import nn
+from torch import Tensor, nn
 
 from tunedb import UsageError
 
@@ -12,10 +13,11 @@ from ..checkpoints.layers import SIGNS
 from ..quant import weights
 from ..quant.packing import FORMS
 from .checkpoints.conversions import conversions, forget_the_library
-from .checkpoints.saving import make_saveable
+from .checkpoints.saving import has_packed_weights, make_saveable
 from .checkpoints.spared_layers import spared
+from .checkpoints.widening import Widening, is_transposed, sizes_of
 from .layers.overlays import TunedLinear, stock_class
-from .layers.proof import Unproven, is_stock, odd_parameters, require_stock
+from .layers.proof import Unproven, is_stock, odd_parameters, require_stock, stand_in
 from .layers.quantized import QuantizedExperts, QuantizedLinear, become_linear
 from .lines import limits_of
 from .swaps import generators_of, switch
@@ -68,6 +70,7 @@ def accelerate(
 
     quantize: "int8", "fp8", "int4" (groups of 128), "int4_g64" or "int4_g32". It replaces the weights of the linear
         layers, except the LM head, LoRA's layers, and any weight that is shared or that another module reads.
+        If that leaves none, it is a `UsageError`, or for a model that is quantised already a warning.
     warmup: if the model is on a GPU, compile and load now, on all cores, what its calls may launch.
     graphs: capture CUDA graphs now, which `generate()` replays wherever a call fits them. The model must be on a GPU.
         The report's `graph_bytes` is the memory that they hold.
@@ -82,16 +85,18 @@ def accelerate(
         if limit is not None and (type(limit) is not int or limit < 1):
             raise UsageError(f"accelerate needs a {name} that is a whole number from 1 up, or None; got {limit!r}")
     report, modules = Acceleration(), dict(model.named_modules())
-    exact = spared(model) if quantize else set()
     # Everything that can fail comes first, so that an error leaves the model as it was.
     unconverted: dict[str, str] = {}
     steps = conversions(model, unconverted)
     obstacles = {name: _obstacle(m) for name, m in modules.items() if isinstance(m, nn.Linear)} | unconverted
     packed = {}
-    for name, obstacle in obstacles.items():
-        if quantize and not obstacle and modules[name] not in exact:
-            weight = modules[name].get_parameter("weight")
+    if quantize:
+        for name, weight in _to_quantise(model, obstacles).items():
             packed[name] = weights.quantize(weight, *SCHEMES[quantize], zero_points="int4" in quantize)
+    if quantize and not packed:
+        if not steps and not has_packed_weights(model):
+            raise UsageError(f"the model has no linear layer that can be quantised. Leave out quantize={quantize!r}")
+        logging.getLogger("tunedb").warning("quantize=%r changes nothing: the model is quantised already", quantize)
     for step in steps:
         step()
     if steps and not unconverted:
@@ -141,6 +146,20 @@ def _capture(modules: dict[str, nn.Module], report: Acceleration, *limits: int |
             report.replaced[name] = "graphs"
         except Unproven as reason:
             report.left[name] = f"no graphs: {reason}"
+
+
+def _to_quantise(model: nn.Module, obstacles: dict[str, str | None]) -> dict[str, Tensor]:
+    """Each weight as [N, K]. A library's own kind of linear layer, as GPT-2 and Falcon have, must pass a probe."""
+    found, exact, widening = {}, spared(model), Widening(model)
+    for name, module in model.named_modules():
+        if module in exact or not sizes_of(module):
+            continue
+        stock = stand_in(module)
+        stock.__class__ = stock_class(module)
+        if not (obstacles[name] if type(stock) is nn.Linear else odd_parameters(stock) or widening.reason(stock)):
+            weight = module.get_parameter("weight")
+            found[name] = weight.t() if is_transposed(module) else weight
+    return found
 
 
 def _obstacle(layer: nn.Linear) -> str | None:
