@@ -221,12 +221,9 @@ def _build(
     return out
 
 
-for _name, _rows, _configs in (
-    ("triton", split_kv.GROUP_ROWS, split_kv.CONFIGS),
-    ("triton_vector", 1, split_kv.space((32, 8, 1), (16, 4, 1))),
-):
-    _register = op.backend(_name, **tuned_over(_configs), constraint=partial(split_kv.legal, _rows), default=_rows > 1)
-    _register(partial(_build, _rows))
+_legal = partial(split_kv.legal, split_kv.GROUP_ROWS)
+_register = op.backend("triton", **tuned_over(split_kv.CONFIGS), constraint=_legal, default=True)
+_register(partial(_build, split_kv.GROUP_ROWS))
 
 
 def _is_stock_best(problem: Problem, target: Target) -> bool:

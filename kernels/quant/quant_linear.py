@@ -244,6 +244,8 @@ def _if_rounded(problem: Problem) -> Operands | None:
 
 
 def _has_scaled_mm(problem: Problem, config: Config, target: Target) -> bool:
+    if adapter.scaled_mm is None:
+        return False
     aligned = problem["N"] % 16 == problem["K"] % 16 == 0 and problem["layout"] == "rows"
     in_fp8 = problem["weights"] == "fp8" and (problem["fp8_x"] or problem["round_x"])
     return bool(indexable(problem) and in_fp8 and problem["dtype"] == "bfloat16" and aligned and has_fp8(target))
@@ -263,7 +265,7 @@ def _scaled(x: Tensor, data: Tensor, x_scale: Tensor | None, scales: Tensor, bia
     left = scales.new_ones(len(rows)) if x_scale is None else aligned(x_scale)
     bias = None if bias is None else aligned(bias)
     y = adapter.scaled_mm(rows, data.t(), left.view(-1, 1), aligned(scales).view(1, -1), bias, out_dtype=torch.bfloat16)
-    return y.view(*x.shape[:-1], -1)
+    return y.view(*x.shape[:-1], -1)  # type: ignore[no-any-return]
 
 
 @op.backend("cublas_triton", constraint=lambda problem, *_: indexable(problem), default=True)

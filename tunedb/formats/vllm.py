@@ -18,7 +18,7 @@ from ..lookup.staleness import version_number
 from ..store import codec
 from ..workloads.workload import parse_json
 from .foreign import Hints, run_for, spec_for, untimed
-from .source import Source
+from .input_file import InputFile
 
 log = logging.getLogger("tunedb")
 
@@ -86,18 +86,18 @@ def _is_tuned(tuning: Tuning) -> bool:
     return tuning.problem.op not in (MOE, BLOCK_FP8)
 
 
-def recognises(source: Source) -> bool:
+def recognises(source: InputFile) -> bool:
     return parse_name(source.name) is not None
 
 
-def looks_alike(source: Source) -> bool:
+def looks_alike(source: InputFile) -> bool:
     """Whether it holds configs by size, as these engines' files for any kernel do."""
     return bool(re.match(r'\{\s*("triton_version"|"\d+"\s*:\s*\{\s*"BLOCK_SIZE)', source.head))
 
 
-def require_one_of_each(sources: Iterable[Source]) -> None:
+def require_one_of_each(sources: Iterable[InputFile]) -> None:
     """Such files hold no times to choose by. SGLang has one of each name for each version of Triton."""
-    seen: dict[tuple[str, str], Source] = {}
+    seen: dict[tuple[str, str], InputFile] = {}
     for source in sources:
         folder = source.path.absolute().parent.name
         first = seen.setdefault((source.name, folder if _VERSIONED.fullmatch(folder) else ""), source)
@@ -108,12 +108,12 @@ def require_one_of_each(sources: Iterable[Source]) -> None:
             )
 
 
-def _body(source: Source) -> Any:
+def _body(source: InputFile) -> Any:
     with source.located():
         return parse_json(source.text())
 
 
-def read(source: Source, hints: Hints) -> Iterator[Item]:
+def read(source: InputFile, hints: Hints) -> Iterator[Item]:
     name = parse_name(source.name)
     assert name is not None
     body = parse_json(source.text())

@@ -18,7 +18,7 @@ from ..core.files import scratch
 from ..core.records import Item, OpSpec
 from ..formats import READERS, jsonl, table, vllm
 from ..formats.foreign import Hints
-from ..formats.source import Source
+from ..formats.input_file import InputFile
 from ..lookup.catalog import Catalog
 from ..store.connection import is_foreign
 from ..store.reader import Reader
@@ -65,7 +65,7 @@ def import_files(paths: Sequence[Path], db: Path | None, hints: Hints) -> Import
     calls: Counter[str] = Counter()
     informed = replace(hints, known=known, knobs_of=knobs_of, declared_knobs=_declared_knobs)
 
-    def items(files: Sequence[tuple[Source, Any]]) -> Iterator[Item]:
+    def items(files: Sequence[tuple[InputFile, Any]]) -> Iterator[Item]:
         for source, reader in files:
             counts, before = Counts(), calls.total()
             counting = counts.counting if reader in (None, jsonl) else counts.counting_distinct
@@ -125,7 +125,7 @@ def opened(path: Path) -> Iterator[Catalog]:
 
 def _require_ours(path: Path) -> bool:
     """Whether it is a database, and not JSON Lines."""
-    source = Source(path)
+    source = InputFile(path)
     with source.located():
         if _is_database(path):
             return True
@@ -141,12 +141,12 @@ def _is_database(path: Path) -> bool:
         return file.read(16) == b"SQLite format 3\0"
 
 
-def _recognised(paths: Sequence[Path], hints: Hints, db: Path) -> Iterator[tuple[Source, Any]]:
+def _recognised(paths: Sequence[Path], hints: Hints, db: Path) -> Iterator[tuple[InputFile, Any]]:
     """Each file with its reader; a database has none."""
     for given in paths:
         in_folder, skipped, found = given.is_dir(), [], 0
         for path in files_under([given]):
-            source = Source(path)
+            source = InputFile(path)
             with source.located():
                 database = _is_database(path)
                 reader = None if database else next((r for r in READERS if r.recognises(source)), None)
@@ -169,7 +169,7 @@ def _worth_a_look(path: Path) -> bool:
     return path.name.lower().removesuffix(".gz").endswith(_SUFFIXES) and path.name[0] != "." and path.is_file()
 
 
-def _explain(source: Source) -> None:
+def _explain(source: InputFile) -> None:
     if not source.head:
         raise ValueError("it is empty")
     if vllm.looks_alike(source):
@@ -184,7 +184,7 @@ def _explain(source: Source) -> None:
     raise ValueError(f"this is none of: a tunedb database, {', '.join(reader.NAME for reader in READERS)}")
 
 
-def _read(source: Source, reader: Any, hints: Hints, calls: Counter[str]) -> Iterator[Item]:
+def _read(source: InputFile, reader: Any, hints: Hints, calls: Counter[str]) -> Iterator[Item]:
     if reader is None:
         yield from items_in(source.path)
         return

@@ -1,7 +1,7 @@
 """Tuning a fusion. Each candidate is its part of the graph, compiled alone, so whatever it fuses or cannot is timed."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch.fx.node import map_arg
 
 from ...core.records import BackendSpec, Candidate, Problem, Target
 from ...runtime.codegen import Bound
-from . import adapter, rows
+from . import adapter, choices
 from .case import InductorCase, random_like
 from .fusions import FLEX, Fusion, block_mask_of
 from .graphs import RESHAPES, before, value
@@ -45,9 +45,9 @@ def apply(fusion: Fusion, candidate: Candidate, copies: Mapping[Node, Node] | No
         fusion.swap.apply(copies)
 
 
-def problem_of(fusion: Fusion) -> tuple[rows.InductorOp, Problem]:
+def problem_of(fusion: Fusion) -> tuple[choices.InductorOp, Problem]:
     backends = {TEMPLATE: _TILED if "K" in fusion.sizes else BackendSpec(), OURS.backend: BackendSpec()}
-    return rows.problem_of(fusion.name, fusion.sizes, fusion.traits, backends)
+    return choices.problem_of(fusion.name, fusion.sizes, fusion.traits, backends)
 
 
 class FusionCase(InductorCase):
@@ -68,8 +68,12 @@ class FusionCase(InductorCase):
         """All that max-autotune would benchmark, less the library's kernel that the default mode calls too."""
         offered: list[adapter.Offered] = []
 
+        def pick_the_first(ways: Iterable[adapter.Offered]) -> int:
+            offered.extend(ways)
+            return 0
+
         def note(copies: Mapping[Node, Node]) -> None:
-            adapter.pick_for(copies[self._fusion.anchors[0]], lambda ways: offered.extend(ways) or 0)  # type: ignore[func-returns-value]
+            adapter.pick_for(copies[self._fusion.anchors[0]], pick_the_first)
 
         if self._fusion.anchors:
             self._lowered(note)
@@ -77,7 +81,7 @@ class FusionCase(InductorCase):
         return [*dict.fromkeys(_candidate(way) for way in offered if way.arguments or not way.name.endswith(own))]
 
     def candidates(self, target: Target) -> list[Candidate]:
-        return [rows.DEFAULT, *[OURS] * self._has_ours, *self._templates]
+        return [choices.DEFAULT, *[OURS] * self._has_ours, *self._templates]
 
     def has_template(self, candidate: Candidate) -> bool:
         return candidate in self._templates
