@@ -12,15 +12,16 @@ from tunedb import UsageError
 from ..checkpoints.layers import SIGNS
 from ..quant import weights
 from ..quant.packing import FORMS
-from .converting import conversions, forget_the_library
-from .modules import TunedLinear, stock_class
-from .proof import Unproven, is_stock, odd_parameters, require_stock, stand_in
-from .quant_skip import spared
-from .quantized import QuantizedExperts, QuantizedLinear, become_linear
-from .saving import has_packed_weights, make_saveable
-from .switching import generators_of, switch
+from .checkpoints.conversions import conversions, forget_the_library
+from .checkpoints.saving import has_packed_weights, make_saveable
+from .checkpoints.spared_layers import spared
+from .checkpoints.widening import Widening, is_transposed, sizes_of
+from .layers.overlays import TunedLinear, stock_class
+from .layers.proof import Unproven, is_stock, odd_parameters, require_stock, stand_in
+from .layers.quantized import QuantizedExperts, QuantizedLinear, become_linear
+from .lines import limits_of
+from .swaps import generators_of, switch
 from .warm_up import warm_up
-from .widening import Widening, is_transposed, sizes_of
 
 SCHEMES = {"int8": ("int8", None), "fp8": ("fp8", None), "int4": ("int4", 128)} | {
     name: ("int4", form.group_size) for name, form in FORMS.items() if form.scheme == "int4"
@@ -85,16 +86,13 @@ def accelerate(
             raise UsageError(f"accelerate needs a {name} that is a whole number from 1 up, or None; got {limit!r}")
     report, modules = Acceleration(), dict(model.named_modules())
     # Everything that can fail comes first, so that an error leaves the model as it was.
-    steps = conversions(model, unconverted := dict[str, str]())
+    unconverted: dict[str, str] = {}
+    steps = conversions(model, unconverted)
     obstacles = {name: _obstacle(m) for name, m in modules.items() if isinstance(m, nn.Linear)} | unconverted
-    packed = (
-        {
-            name: weights.quantize(weight, *SCHEMES[quantize], zero_points="int4" in quantize)
-            for name, weight in _to_quantise(model, obstacles).items()
-        }
-        if quantize
-        else {}
-    )
+    packed = {}
+    if quantize:
+        for name, weight in _to_quantise(model, obstacles).items():
+            packed[name] = weights.quantize(weight, *SCHEMES[quantize], zero_points="int4" in quantize)
     if quantize and not packed:
         if not steps and not has_packed_weights(model):
             raise UsageError(f"the model has no linear layer that can be quantised. Leave out quantize={quantize!r}")
@@ -105,7 +103,6 @@ def accelerate(
         forget_the_library(model)
     for module in modules.values():  # an earlier call's work is proved afresh
         vars(module).pop("tunedb_captured", None)
-        vars(module).pop("tunedb_heads", None)
         if stock_class(module) is not type(module):
             module.__class__ = stock_class(module)
     for name, module in modules.items():
@@ -120,19 +117,18 @@ def accelerate(
         elif name in obstacles:
             module.__class__ = TunedLinear
             report.replaced[name] = "linear (not quantised)" if quantize else "linear"
-    ops = switch(modules, report.replaced, report.left, quantised=bool(quantize), graphs=graphs)
+    switch(modules, report.replaced, report.left, quantised=bool(quantize), graphs=graphs)
     for name, module in modules.items():
         has_parameters = next(module.parameters(recurse=False), None) is not None
         if (has_parameters or type(module).__name__.endswith("Attention")) and name not in report.replaced:
             report.left.setdefault(name, f"no tuned op for this {type(module).__name__}")
     make_saveable(model)
     if warmup:
-        warm_up(model, ops, max_batch, max_context)
+        warm_up(model, limits_of(model, max_batch, max_context))
     if graphs:
         _capture(modules, report, max_batch, max_context)
-    report.replaced, report.left = (
-        {n: found[n] for n in modules if n in found} for found in (report.replaced, report.left)
-    )
+    report.replaced = {name: report.replaced[name] for name in modules if name in report.replaced}
+    report.left = {name: report.left[name] for name in modules if name in report.left}
     return report
 
 
@@ -141,12 +137,12 @@ def _capture(modules: dict[str, nn.Module], report: Acceleration, *limits: int |
     if not generators:
         report.left[""] = "no graphs: it has no generate()"
         return
-    from .generating import capture  # which imports transformers
+    from .generation.generate import capture  # which imports transformers
 
     for name, model in generators.items():
         try:
             require_stock(model, stock_class(model))
-            report.graph_bytes += capture(model, *limits)
+            report.graph_bytes += capture(model, *limits_of(model, *limits))
             report.replaced[name] = "graphs"
         except Unproven as reason:
             report.left[name] = f"no graphs: {reason}"

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from .modules import stock_class
+from ..layers.overlays import stock_class
 
 # PEFT's adapters that only call the layer beneath. Others may read its weight, as LoRA's variant DoRA does.
 _CALLERS = tuple(f"peft.tuners.{name}." for name in ("lora", "adalora", "oft", "vera"))

@@ -10,31 +10,35 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..adapter import buffers_of, children_of, is_watched, parameters_of, version_of
-from ..quant.packing import BLOCK
+from ...adapter import buffers_of, children_of, is_watched, parameters_of, version_of
+from ...quant.packing import BLOCK
 from . import calls
-from .modules import TunedLinear, bare
+from .overlays import TunedLinear, bare
 from .quantized import QuantizedLinear
 
 
 def can_merge(layers: Sequence[Any]) -> bool:
-    def kind(layer: Any) -> object:
-        weight = layer.weight
-        if type(layer) is QuantizedLinear:  # tiles and blocks of rows must not straddle two layers
-            is_whole = weight.order is None and weight.shape[0] % BLOCK == 0 and not weight.scales.is_inference()
-            return is_whole and (weight.form, weight.rounds_activations, weight.device, layer.bias is None)
-        return weight.is_contiguous() and (weight.dtype, weight.device, layer.bias is None)
+    kinds = {_kind(layer) for layer in layers}
+    return len(kinds) == 1 and None not in kinds
 
-    if not all(type(layer) in (TunedLinear, QuantizedLinear) for layer in layers):
-        return False
-    return len(kinds := {*map(kind, layers)}) == 1 and all(kinds)
+
+def _kind(layer: Any) -> object:
+    """What merged layers have in common. None for one that cannot be merged."""
+    if type(layer) is TunedLinear and layer.weight.is_contiguous():
+        return layer.weight.dtype, layer.weight.device, layer.bias is None
+    if type(layer) is QuantizedLinear:
+        weight = layer.weight
+        # Tiles and blocks of rows must not straddle two layers.
+        if weight.order is None and weight.shape[0] % BLOCK == 0 and not weight.scales.is_inference():
+            return weight.form, weight.rounds_activations, weight.device, layer.bias is None
+    return None
 
 
 @torch.no_grad()
 def merge(layers: Sequence[Any]) -> None:
     weights = [layer.weight.data if type(layer) is QuantizedLinear else layer.weight for layer in layers]
     for tensors in (weights, [layer.bias for layer in layers]):
-        if tensors[0] is not None and not tensors[0].is_meta and _joined(*tensors) is None:
+        if tensors[0] is not None and _joined(*tensors) is None:
             with torch.inference_mode(tensors[0].is_inference()):
                 parts = torch.cat([tensor.data for tensor in tensors]).split([*map(len, tensors)])
             for tensor, part in zip(tensors, parts, strict=True):

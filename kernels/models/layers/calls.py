@@ -7,29 +7,37 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from ..adapter import PLAIN_TENSORS, is_transformed
-from ..attention import attention as _attention
-from ..attention import decode_attention as _decode_attention
-from ..attention import rotary as _rotary
-from ..attention import rotary_append as _rotary_append
-from ..attention.call import HEAD_SIZES
-from ..gemm import gated_linear as _gated_linear
-from ..gemm import linear as _linear
-from ..gemm.training import need_gradients
-from ..moe import moe as _moe
-from ..moe import quant_moe as _quant_moe
-from ..moe.experts import MAX_EXPERTS, MAX_TOP_K
-from ..quant import quant_gated_linear as _quant_gated_linear
-from ..quant import quant_linear as _quant_linear
-from ..quant.packing import rows_of
-from ..rows import rms_norm as _rms_norm
-from ..tensors import DTYPES
+from ...adapter import PLAIN_TENSORS, is_transformed
+from ...attention import attention as _attention
+from ...attention import decode_attention as _decode_attention
+from ...attention import rotary as _rotary
+from ...attention import rotary_append as _rotary_append
+from ...attention.call import HEAD_SIZES
+from ...gemm import gated_linear as _gated_linear
+from ...gemm import linear as _linear
+from ...gemm.training import need_gradients
+from ...moe import moe as _moe
+from ...moe import quant_moe as _quant_moe
+from ...moe.experts import MAX_EXPERTS, MAX_TOP_K
+from ...quant import quant_gated_linear as _quant_gated_linear
+from ...quant import quant_linear as _quant_linear
+from ...quant.packing import rows_of
+from ...rows import rms_norm as _rms_norm
+from ...tensors import DTYPES
+
+_FILES = _linear, _gated_linear, _quant_linear, _quant_gated_linear, _moe, _quant_moe, _rms_norm
+_FILES_OF_ATTENTION = _attention, _decode_attention, _rotary, _rotary_append
+_OPS = [file.op for file in (*_FILES, *_FILES_OF_ATTENTION)] + [_rms_norm.add_op]
+OPS = {op.overload: op for op in _OPS}  # as the dispatcher knows them
 
 
 def is_plain(x: Any) -> bool:
-    """A dense tensor of no subclass, in a dtype and on a device that the ops have, outside `torch.func`."""
+    """A dense tensor of no subclass, in a dtype and on a device that the ops have, outside `torch.func`.
+
+    A hollow copy's weights are on the meta device, where the ops give shapes.
+    """
     ordinary = type(x) in PLAIN_TENSORS and x.dtype in DTYPES and x.layout is torch.strided and not x.is_nested
-    return ordinary and (x.is_cuda or x.is_cpu) and not is_transformed()
+    return ordinary and (x.is_cuda or x.is_cpu or x.is_meta) and not is_transformed()
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
@@ -161,8 +169,10 @@ def decode_attention(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> bool:
 
 def takes_attention(q: Tensor, k: Tensor, v: Tensor, mask: Any, *_: Any) -> bool:
     """Only a boolean mask, which is the kind that a model is tuned and warmed up for."""
-    if mask is None or not _are_heads(q, k, v):
-        return _are_heads(q, k, v)
+    if not _are_heads(q, k, v):
+        return False
+    if mask is None:
+        return True
     scores = k.shape[2], q.shape[2], q.shape[1], q.shape[0]
     boolean = type(mask) in PLAIN_TENSORS and mask.dtype is torch.bool and mask.ndim <= 4
     return boolean and all(n == 1 or n == full for n, full in zip(mask.shape[::-1], scores, strict=False))
