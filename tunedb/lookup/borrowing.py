@@ -9,26 +9,10 @@ from typing import NamedTuple
 from ..core.kernel_names import ABSENT, is_kernel
 from ..core.records import OpSpec, Target, Traits, Tuning, Value
 from ..core.shapes import dtype_of
+from ..predict.timings import Difference
 from .staleness import same_gpu
 
 RICHER = 2  # a lender counts only if it has over this many times the problems that the borrower, or its GPU, has
-
-
-class Difference(NamedTuple):
-    """How a lender differs from the borrower. The names are roles of the regression."""
-
-    other_dtype: int = 0
-    other_gpu: int = 0
-    other_variant: int = 0  # as one activation is of another
-    plainer: int = 0  # it has a trait's default, where the borrower has another value
-
-    @property
-    def of_traits(self) -> bool:
-        return sum(self) > self.other_gpu
-
-    @property
-    def size(self) -> int:
-        return self.other_dtype + 2 * (self.other_gpu + self.other_variant) + 4 * self.plainer
 
 
 def trait_difference(spec: OpSpec, theirs: Traits, ours: Traits) -> Difference | None:

@@ -5,6 +5,9 @@ from functools import partial
 
 from ..core.records import Buckets, OpSpec, Problem
 
+SMALL_TILE, LARGE_TILE = 16, 64  # the least that is worth using up to `FEW_ROWS`, and beyond them
+FEW_ROWS, MOST_TILED = 256, 1 << 14  # past the second there are so many tiles that one more changes little
+
 
 def top(buckets: Buckets, size: int) -> int:
     """The largest size in the same bucket. Past the last listed edge, buckets end at powers of two."""
@@ -32,3 +35,24 @@ def span(buckets: Buckets, size: int) -> range:
     """Every size in the same bucket."""
     highest = top(buckets, size)
     return range(bisect_left(range(1, size + 1), highest, key=partial(top, buckets)) + 1, highest + 1)
+
+
+def stand_ins(spec: OpSpec, sizes: tuple[int, ...]) -> tuple[int, ...]:
+    """The sizes that a prediction for these is asked about."""
+    return tuple([_stand_in(spec, name, size) for name, size in zip(spec.sizes, sizes, strict=True)])
+
+
+def _stand_in(spec: OpSpec, name: str, size: int) -> int:
+    """The last size of a stretch stands for itself, and its middle for the others. So it has the same tiles."""
+    sizes = stretch(spec, name, size)
+    return size if size == sizes[-1] else sizes[(len(sizes) - 1) // 2]
+
+
+def stretch(spec: OpSpec, name: str, size: int) -> range:
+    """The sizes of its bucket that tiles cut alike. Few predictions serve a whole range, so a warm-up can make all."""
+    sizes = span(spec.sizes[name], size)
+    if size > MOST_TILED or not any(name in backend.tiles for backend in spec.backends.values()):
+        return sizes
+    tile = SMALL_TILE if size <= FEW_ROWS else LARGE_TILE
+    below = (size - 1) // tile * tile
+    return range(max(sizes.start, below + 1), min(sizes.stop, below + tile + 1))

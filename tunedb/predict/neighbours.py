@@ -1,0 +1,73 @@
+"""Which tuned problems are near which."""
+
+from collections.abc import Iterator, Sequence
+from operator import attrgetter
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..core.records import OpSpec, Tuning
+from .timings import Sizes
+
+Array = NDArray[np.float64]
+
+SHORTLIST = 8  # a problem's best candidates, which it puts forward for its neighbours
+OUTPUT_AXIS = 1.2  # the size of the whole output is an axis too, since it sets the number of programs
+# So is each fixed size's divisibility, which sets the width of loads. This gives it by the size's remainder of 16.
+MISALIGNED = (0, 5, 4, 5, 3, 5, 4, 5, 2, 5, 4, 5, 3, 5, 4, 5)
+
+
+class Axes(NamedTuple):
+    """What each size is like, by its place."""
+
+    floors: list[int]  # sizes far below the smallest tile all behave alike
+    in_output: list[bool]
+    fixed: list[int]  # the places of those whose divisibility matters. One that is tuned down to 1 or 2 counts rows
+
+    @classmethod
+    def of(cls, spec: OpSpec, problems: Sequence[Sizes]) -> Self:
+        backends = spec.backends.values()
+        exact = [place for place, buckets in enumerate(spec.sizes.values()) if buckets == "exact"]
+        return cls(
+            [2 * min((b.smallest[name] for b in backends if name in b.smallest), default=0) for name in spec.sizes],
+            [any(name in backend.tiles for backend in backends) for name in spec.sizes],
+            [place for place in exact if all(sizes[place] > 2 for sizes in problems)],
+        )
+
+    def places(self, problems: Sequence[Sizes]) -> Array:
+        """A column for each problem, in coordinates where distance means difference."""
+        sizes = np.array(problems, dtype=float).reshape(len(problems), len(self.floors))
+        logs = np.log(sizes + self.floors)
+        alignments = np.take(MISALIGNED, (sizes[:, self.fixed] % 16).astype(int))
+        return np.vstack([logs.T, OUTPUT_AXIS * logs @ self.in_output, alignments.T])
+
+
+class Neighbourhood:
+    def __init__(self, spec: OpSpec, points: Sequence[Tuning]) -> None:
+        self._points = sorted(points, key=attrgetter("sizes"))
+        problems = [tuning.sizes for tuning in self._points]
+        self._axes = Axes.of(spec, problems)
+        self._places = np.ascontiguousarray(self._axes.places(problems))
+
+    def nearest(self, sizes: Sizes, count: int, without: Sizes | None = None) -> list[Tuning]:
+        if not self._points:
+            return []
+        # Rounded, so that the last bits, which follow the processor, decide no tie.
+        distances = np.square(self._places - self._axes.places([sizes])).sum(0).round(9)
+        last = min(count, len(distances) - 1)
+        close = np.flatnonzero(distances <= np.partition(distances, last)[last])
+        found = [self._points[number] for number in close[distances[close].argsort(kind="stable")]]
+        return [tuning for tuning in found if tuning.sizes != without][:count]
+
+    def regions(self, most: int) -> Iterator[list[Tuning]]:
+        """The points in groups of at most so many, each the result of halving along the longest axis."""
+        groups = [np.arange(len(self._points))]
+        while groups:
+            group = groups.pop()
+            if len(group) <= most:
+                yield [self._points[number] for number in group]
+            else:
+                places = self._places[:, group].round(9)
+                along = places[np.ptp(places, axis=1).argmax()]
+                groups += np.split(group[along.argsort(kind="stable")], [len(group) // 2])

@@ -1,0 +1,107 @@
+"""A Gaussian process for the log of a candidate's time over that of its problem's best kernel.
+
+Two rows of kernels are alike broadly, at a middle range, closely, and along a slope. Each role has a weight for each
+of these, and a fifth that says what waste costs before any row is seen. Rows of libraries have five weights of their
+own. All the rows of one problem share a level, so it is their differences that tell.
+
+`python -m tools.fit_interpolation` fits the weights, and passes torch as `xp` to get their gradient.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from functools import cache
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Weights = Mapping[str, Any]
+
+APART = 300.0  # the distance between any kernel and any library
+
+
+class Evidence(NamedTuple):
+    """Candidates on problems. There is a row for each value of `y`, and then one for each question."""
+
+    roles: Sequence[str]  # of the columns of `x`
+    y: Any
+    x: Any
+    problem: Any  # a column for each, which marks its rows
+    is_library: Any
+    usual: Any  # of a library: its mean on the neighbours
+    scatter: Any  # its variance there
+    timed: Any  # and how many of them timed it
+
+
+class Constants(NamedTuple):
+    """The weights that belong to no role. Spreads are standard deviations."""
+
+    level: Any  # the spread of a problem's
+    noise: Any
+    slow_noise: Any  # times a kernel's slowdown: the slower it is, the less its time says of others
+    usual: Any  # the slowdown of a kernel about which nothing is known
+    skew: Any  # the share of a kernel's doubt that is expected as a slowdown
+    by_usual: Any  # a library's spreads grow with its distance from the best kernel
+    by_scatter: Any  # and with how much that varies nearby
+    doubt: Any  # so many problems' worth of belief that a library ties with the best kernel
+    inertia: Any  # so many rows' worth of belief that the spreads are right
+
+
+class Belief(NamedTuple):
+    """Of the log times of the candidates that were asked about."""
+
+    mean: Any
+    covariance: Any
+
+
+@cache
+def fitted() -> Weights:
+    weights = json.loads(files(__package__).joinpath("weights.json").read_bytes())
+    return {name: np.array(values) for name, values in weights.items()}
+
+
+def posterior(evidence: Evidence, weights: Weights, xp: Any = np) -> Belief:
+    known, count = len(evidence.y), len(evidence.x)
+    constants = Constants(*weights["constants"])
+    mean, covariance = _prior(evidence, weights, xp)
+    # The errors border the covariance, so that one factorisation also solves for them.
+    bordered = xp.zeros((count + 1, count + 1))
+    bordered[:count, :count], bordered[count, count] = covariance, 1e15
+    bordered[count, :known] = bordered[:known, count] = evidence.y - mean[:known]
+    noise = constants.noise**2 + xp.zeros(count)
+    noise[:known] += xp.where(evidence.is_library[:known], 0, constants.slow_noise * evidence.y) ** 2
+    bordered[xp.arange(count), xp.arange(count)] += noise
+    factor = xp.linalg.cholesky(bordered)
+    errors, across, left = factor[count, :known], factor[known:count, :known], factor[known:count, known:count]
+
+    # Where the known rows are rougher than the weights expect, all is less sure.
+    roughness = (errors @ errors + constants.inertia) / (known + constants.inertia)
+    covariance, is_library = roughness * (left @ left.T), evidence.is_library[known:]
+    # A kernel can be far slower than expected, but hardly faster than the best. So doubt of it alone costs time.
+    shared_doubt = xp.where(is_library[:, None] | is_library, covariance.max(), covariance).min()
+    doubt = xp.where(is_library, 0, covariance.diagonal() - shared_doubt).clip(1e-12) ** 0.5
+    return Belief(mean[known:] + across @ errors + constants.skew * doubt, covariance)
+
+
+def _prior(evidence: Evidence, weights: Weights, xp: Any) -> Belief:
+    roles, _, x, problem, is_library, usual, scatter, timed = evidence
+    constants, kind = Constants(*weights["constants"]), is_library * 1
+    # A role of two words has weights of its own only where they were fitted, and otherwise its first word's.
+    by_column = xp.stack([weights[role if role in weights else role.split()[0]] for role in roles])
+    *views, sloped, waste = by_column.T.reshape(2, 5, -1).swapaxes(0, 1)[:, kind] * (x - x.mean(0))
+    unrest = xp.sqrt(1 + (constants.by_usual * usual) ** 2 + constants.by_scatter**2 * scatter)
+    *spreads, of_kind = weights["spreads"].reshape(2, 4)[kind].T * unrest
+
+    slopes = xp.column_stack([sloped, of_kind * kind, of_kind * (1 - kind), constants.level * problem])
+    covariance = slopes @ slopes.T
+    for points, spread in zip(views, spreads, strict=True):
+        covariance += _likeness(xp.column_stack([points, APART * kind]), spread, xp)
+    mean = xp.where(is_library, usual * timed / (timed + constants.doubt), constants.usual)
+    return Belief(mean + waste.sum(1), covariance)
+
+
+def _likeness(points: Any, spread: Any, xp: Any) -> Any:
+    """For each pair, the product of their spreads over one more than their squared distance. One product gives all."""
+    squares, ones = (points * points).sum(1) + 0.5, xp.ones(len(points))
+    left, right = xp.column_stack([points, squares, ones]), xp.column_stack([-2 * points, ones, squares])
+    return 1 / ((left / spread[:, None]) @ (right / spread[:, None]).T)
