@@ -19,6 +19,7 @@ from transformers.generation.continuous_batching import ContinuousBatchingManage
 
 from ..attention.varlen_attention import varlen_attention
 from . import dry_run, interface
+from .generation.capture import Pool, Uncapturable
 from .modules import Overlay
 from .proof import Unproven, mentions
 
@@ -49,16 +50,37 @@ def manager(model: Any, start: Callable[..., Any], *args: Any, **named: Any) -> 
         started = start(model, *args, **named)
         started.__class__ = _Manager
         _join_session(model, started)
+        _keep_graphs_if_possible(model, started)
     finally:
         _leave_session(model, start_up)
     return started
+
+
+def _keep_graphs_if_possible(model: Any, started: Any) -> None:
+    """A manager turns CUDA graphs on for this attention, as it does not for SDPA. Not every model can have them."""
+    limits = started.continuous_batching_config
+    is_undecided = started.batch_processor is None and any(limits.cuda_graph_booleans)
+    if not (is_undecided and model.config._attn_implementation == NAME and model.device.type == "cuda"):
+        return
+    ids = torch.ones(1, 2, dtype=torch.long, device=model.device)
+
+    @torch.no_grad()
+    def step() -> Any:
+        return model(input_ids=ids, position_ids=ids, use_cache=False, **{interface.BATCHED: None}).logits
+
+    step()
+    try:
+        Pool(model.device).capture(step)
+    except Uncapturable as reason:
+        log.info("continuous batching runs without CUDA graphs: %s", reason)
+        limits.use_cuda_graph, limits.use_async_batching = (False, False), False
 
 
 class _StartUp:
     """Holds the session open for a manager that is still being made."""
 
 
-class _Manager(ContinuousBatchingManager):
+class _Manager(ContinuousBatchingManager):  # type: ignore[misc]
     """A manager may be started again, and may still run after `stop` has returned."""
 
     _was_stopped = False
@@ -87,23 +109,22 @@ class _Session:
     def __init__(self, model: Any) -> None:
         self.managers: WeakSet[object] = WeakSet()
         self._configs = interface.tuned_configs(model)
-        self._name, self._hook = "sdpa", None
+        name, self._hook = "sdpa", None
         try:
             masks = _proved_masks(model)
         except Unproven as reason:
             log.info("continuous batching keeps the stock attention: %s", reason)
         else:
-            self._name = NAME
+            name = NAME
             self._hook = model.register_forward_pre_hook(partial(_put_masks, masks), with_kwargs=True)
         for config in self._configs:
-            config._attn_implementation_internal = self._name
+            config._attn_implementation_internal = name
 
     def end(self) -> None:
         if self._hook:
             self._hook.remove()
         for config in self._configs:
-            if config._attn_implementation == self._name:
-                config._attn_implementation_internal = interface.NAME
+            config._attn_implementation_internal = interface.NAME
 
 
 _sessions: WeakKeyDictionary[Any, _Session] = WeakKeyDictionary()
@@ -136,11 +157,10 @@ def _proved_masks(model: Any) -> Any:
         raise Unproven("its code asks whether its attention is FlashAttention")
     if hooked := _hooked_around_attention(model):
         raise Unproven(f"{hooked} has a hook, which may read or change the mask")
-    masks = _empty_masks(config)
-    given = masks if len(masks) > 1 else next(iter(masks.values()))
+    masks = _empty_masks(config, "cpu")
     lengths = torch.tensor([0, dry_run.TOKENS], device="cpu")
     run = partial(dry_run.dry_run, model, [config], **next(dry_run.prompts(model)), use_cache=False)
-    ordinary, batched = run(), run(attention_mask=given, cu_seq_lens_q=lengths)
+    ordinary, batched = run(), run(attention_mask=_as_given(masks), cu_seq_lens_q=lengths)
     inside = {part for layer in ordinary.calls for part in layer.modules()}
     for module, error in batched.errors.items():
         if module in inside or module not in ordinary.errors:
@@ -155,7 +175,12 @@ def _proved_masks(model: Any) -> Any:
                 raise Unproven("a layer does not hand on the sequences' lengths")
             if reason := interface.objection(call._replace(mask=None)):
                 raise Unproven(reason)
-    return given
+    return _as_given(_empty_masks(config, model.device))
+
+
+def _as_given(masks: dict[str, Tensor]) -> Any:
+    """The stock manager gives a model with one kind of layer the mask alone."""
+    return masks if len(masks) > 1 else next(iter(masks.values()))
 
 
 def _hooked_around_attention(model: nn.Module) -> str | None:
@@ -167,7 +192,7 @@ def _hooked_around_attention(model: nn.Module) -> str | None:
     return None
 
 
-def _empty_masks(config: Any) -> dict[str, Tensor]:
+def _empty_masks(config: Any, device: Any) -> dict[str, Tensor]:
     """For the kinds of layer that the paged cache finds."""
     window = getattr(config, "sliding_window", None)
     kinds = getattr(config, "layer_types", None) or [FULL if window is None else SLIDING]
@@ -176,7 +201,7 @@ def _empty_masks(config: Any) -> dict[str, Tensor]:
     if SLIDING in kinds and not (type(window) is int and window > 1):
         raise Unproven(f"its window is {window}")
     widths: dict[str, Any] = {FULL: 0, SLIDING: window}
-    return {kind: torch.empty(1, 1, 0, widths[kind], device="cpu") for kind in kinds}
+    return {kind: torch.empty(1, 1, 0, widths[kind], device=device) for kind in kinds}
 
 
 def _put_masks(masks: Any, model: Any, args: Any, named: dict[str, Any]) -> Any:
@@ -188,6 +213,8 @@ def attend(
 ) -> tuple[Tensor, None]:
     if interface.BATCHED not in named:
         return interface.attend(module, query, key, value, attention_mask, *more, **named)
+    if named[interface.BATCHED] is None:  # the trial of a capture, which has no cache
+        return torch.zeros_like(query).transpose(1, 2).contiguous(), None
     return _attend_batch(module, query, key, value, attention_mask.shape[3], *more, **named), None
 
 

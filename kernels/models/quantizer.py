@@ -18,7 +18,7 @@ from tunedb import Quantization, UsageError
 from ..checkpoints import layers
 from ..checkpoints.schemes import quantization_of, refuse
 from ..quant.weights import PARTS, QuantizedWeight, stacked
-from .converting import forget_quantization
+from .converting import drop_quantization_config, forget_quantization
 from .inventory import Inventory, Stored
 from .key_names import EXPERTS, expert_roles
 from .modules import TunedExperts
@@ -28,13 +28,14 @@ from .widening import Widening, classes_of, is_transposed, sizes_of
 
 METHOD = "tunedb"
 ROOM = "tunedb_room"  # a buffer as large as a layer's weights. It counts in a device map, and shows where they go
+ANCHOR = "tunedb_anchor"
 
 Step = Callable[[torch.device], None]
 
 
 def without_quantization(config: Any) -> tuple[Any, Quantization | None]:
     found, config = quantization_of(config), copy.deepcopy(config)
-    forget_quantization(config)
+    drop_quantization_config(config)
     return config, found
 
 
@@ -52,12 +53,8 @@ def model_class(config: Any) -> Any:
 
 @register_quantization_config(METHOD)
 class Loading(QuantizationConfigMixin):  # type: ignore[misc]
-    def __init__(
-        self, quantization: Quantization | None = None, key_mapping: Any = None, resizes: bool = False
-    ) -> None:
-        """With `resizes`, the caller wants a new start for each weight that has another shape."""
-        self.quant_method, self.quantization = METHOD, quantization
-        self.key_mapping, self.resizes = key_mapping, resizes
+    def __init__(self, quantization: Quantization | None = None, **options: Any) -> None:
+        self.quant_method, self.quantization, self.options = METHOD, quantization, options
 
     def to_dict(self) -> dict[str, Any]:
         """For printing the model's config."""
@@ -76,11 +73,9 @@ class Loader(HfQuantizer):  # type: ignore[misc]
         self._quantization: Quantization | None = self.quantization_config.quantization
         self._later: list[Callable[[], None]] = []
         tensors = {key: tensor for file in checkpoint_files for key, tensor in load_state_dict(file).items()}
-        inventory = Inventory(model, tensors, self.quantization_config.key_mapping)
+        inventory = Inventory(model, tensors, self.quantization_config.options)
         if self._quantization and self._quantization.schemes and not inventory.quantised:
             raise refuse("a checkpoint that has a quantization_config, and no quantised layer")
-        if inventory.misshapen and not self.quantization_config.resizes:
-            raise UsageError(inventory.misshapen[0])
         _scale_activations(model, inventory.scaled)
         self._shapes = {key: tensor.shape for key, tensor in model.state_dict().items() if key in inventory.plain}
         if inventory.quantised:
@@ -120,9 +115,17 @@ class Loader(HfQuantizer):  # type: ignore[misc]
         for key, source in ties.items():
             name, _, parameter = key.rpartition(".")
             self._postpone(name, model.get_submodule(name), [parameter], 0, _tying(model, key, source))
+        if next(model.parameters(), None) is None:
+            self._anchor(model, module)
         # All is accounted for, so `transformers` need not list what it does not load.
         declared, model._keys_to_ignore_on_load_unexpected = model._keys_to_ignore_on_load_unexpected, {""}
         self._later.append(lambda: setattr(model, "_keys_to_ignore_on_load_unexpected", declared))
+
+    def _anchor(self, model: Any, module: Any) -> None:
+        """While it loads, `transformers` asks some parameter for the model's device."""
+        module.register_parameter(ANCHOR, nn.Parameter(torch.empty(0, device="meta")))
+        model._keys_to_ignore_on_load_missing = {*(model._keys_to_ignore_on_load_missing or ()), ANCHOR}
+        self._later.insert(0, lambda: delattr(module, ANCHOR))
 
     def _postpone(self, name: str, module: Any, parameters: Iterable[str], size: int, step: Step) -> None:
         """Meanwhile each parameter is a tensor with no data, for the sake of code that initialises the model."""
