@@ -67,6 +67,7 @@ SECTIONS = {
     "calibrated": quality.calibrated,
     "host": calls.host,
     "sweeps": sweeps.sweeps,
+    "prediction": sweeps.prediction,
     "borrowing": borrowing.borrowing,
     "unseen": unseen.unseen,
     "regret": unseen.regret,
@@ -89,7 +90,17 @@ SECTIONS = {
     "sharing-x10": sharing.ten_times,
     "verify": sweeps.verify,
 }
-ON_ANY_MACHINE = ("perplexity", "calibrated", "sweeps", "borrowing", "crew", "database", "sharing", "sharing-x10")
+ON_ANY_MACHINE = (
+    "perplexity",
+    "calibrated",
+    "sweeps",
+    "prediction",
+    "borrowing",
+    "crew",
+    "database",
+    "sharing",
+    "sharing-x10",
+)
 
 
 def main() -> None:

@@ -1,7 +1,9 @@
-"""Fit `tunedb/lookup/weights.json`: `python -m tools.fit_interpolation`. It takes ten minutes, and needs no GPU.
+"""Fit `tunedb/predict/weights.json`: `python -m tools.fit_interpolation`. It takes five minutes, and needs no GPU.
 
-Each example hides a tuned problem, with all others that have its fixed sizes, and asks the rest about it. The weights
-are those under which its true times are likeliest. The sweeps in `HELD_OUT` are left for the benchmarks.
+Each example hides a tuned problem, and asks others about it. The weights are those under which its true times are
+likeliest, and the choice is cheapest. The sweeps in `HELD_OUT` are left for the benchmarks.
+
+The fit starts from the file as it is, and a zero stays zero. So a new role needs a line there, copied from a like one.
 """
 
 import json
@@ -15,109 +17,133 @@ from typing import NamedTuple
 import torch
 
 from tunedb.core.records import Tuning
-from tunedb.lookup import regression
-from tunedb.lookup.borrowing import Difference, consulted, trait_difference
-from tunedb.lookup.buckets import bucket_of
+from tunedb.lookup.borrowing import consulted, trait_difference
+from tunedb.lookup.buckets import stand_ins
 from tunedb.lookup.catalog import Catalog
-from tunedb.lookup.features import Fit
-from tunedb.lookup.interpolation import Interpolator
-from tunedb.lookup.neighbours import Axes
+from tunedb.lookup.interpolation import Interpolator, Question, timings_of
+from tunedb.lookup.measured import Measured
 from tunedb.lookup.ranking import standings
-from tunedb.lookup.regression import Evidence, posterior
 from tunedb.lookup.staleness import same_gpu
+from tunedb.predict import decision, regression
+from tunedb.predict.neighbours import Axes
+from tunedb.predict.regression import Belief, Constants, Evidence, Weights, posterior
 
 from .benchmarks.sweeps import HELD_OUT, PAIRS, unpacked
 from .build_seed import SEEDS
 
-STEPS, BATCH, RATE = 2400, 12, 0.06
-MOST, REPEATS = 400, 3  # examples from one set of traits, and on average from one problem
-SPARSE, OTHER_GPU = 0.2, 0.15  # the shares that see only a few problems of their own; and with those another GPU's
-SHARED = 0.3  # the share whose lenders may have these very sizes
+STEPS, BATCH, RATE = 1000, 12, 0.04
+MOST = 300  # examples of one op from one file
+OF_SWEEPS, OF_SEEDS = 3.0, 0.3  # examples for each problem
+SPARSE, OTHER_GPU = 0.15, 0.1  # the shares that see only a few problems of their own; and with those another GPU's
+NEW_WEIGHTS = 0.6  # the share of a file's own problems that see no other with their fixed sizes
 PULL = 1e-4  # towards the starting weights, for the roles that few examples have
-TAILS = 5  # degrees of freedom: an example that is far off must not rule the fit
-SIZES = ["rows", "tiled", "stepped", "other"]
-OF_PROBLEMS = [*SIZES, *(f"{role}_misaligned" for role in SIZES[1:]), "few_rows", "output", "work", "ragged"]
-OF_PROBLEMS += Difference._fields
-OF_CANDIDATES = ["backend", "tile", "step", "split", "num_warps", "num_stages", "knob", "option", "shared"]
-WASTE = ["idle", "last_wave", "last_resident_wave", "row_padding", "tile_padding", "step_padding", "partial_sums"]
+TAILS = 4  # degrees of freedom: an example that is far off must not rule the fit
+CHOICE, SOFTNESS = 10, 0.015  # the weight of the choice's true cost; and the gap in cost at which a choice is firm
+TRUE_AVERSION = 4  # what a loss to the vendor really costs, in times its size
 
 cached_standings = cache(standings)
 
 
 class Example(NamedTuple):
     evidence: Evidence
-    timed: list[int]  # the entrants whose true times are known
+    timed: list[int]  # the candidates whose true times are known
     truth: torch.Tensor
+    vendors: list[int]  # by their place among those
 
 
-def examples_of(tunings: Sequence[Tuning], truths: Sequence[Tuning], rng: random.Random) -> Iterator[Example]:
-    """`tunings` are those of any traits and GPU that may inform these truths."""
-    spec, traits, target = truths[0].origin[:3]
-    fixed = Axes.of(spec, [t.sizes for t in tunings]).fixed or range(len(spec.sizes))
+def interpolator_for(truth: Tuning, tunings: Sequence[Tuning], is_own_file: bool, rng: random.Random) -> Interpolator:
+    """`tunings` are those of any traits and GPU that may inform this truth."""
+    spec, traits, target = tunings[0].origin.spec, truth.origin.traits, truth.target
+    if is_own_file and rng.random() < NEW_WEIGHTS:
+        fixed = Axes.of(spec, [t.sizes for t in tunings]).fixed or range(len(spec.sizes))
+        others = [t for t in tunings if any(t.sizes[place] != truth.sizes[place] for place in fixed)]
+        # Half the time, lenders may still have these very sizes.
+        lenders = [t for t in tunings if t.origin.traits != traits or not same_gpu(t.target, target)]
+        tunings = [*others, *lenders] if rng.random() < 0.5 else others
     own = [t for t in tunings if t.origin.traits == traits and same_gpu(t.target, target)]
+    own = [t for t in own if t is not truth and (t.sizes != truth.sizes or not is_own_file)]
     alike = [t for t in tunings if t.origin.traits != traits and same_gpu(t.target, target)]
     lent = [t for t in tunings if not same_gpu(t.target, target)]
-    for truth in rng.choices(truths, k=min(MOST, REPEATS * len(truths))):
-        mine, theirs = own, lent if lent and rng.random() < OTHER_GPU else alike
-        if rng.random() < SPARSE or theirs is lent:
-            mine = rng.sample(own, min(len(own), int(40 ** rng.uniform(-0.3, 1))))
-        mine = [t for t in mine if any(t.sizes[place] != truth.sizes[place] for place in fixed)]
-        if rng.random() > SHARED:
-            theirs = [t for t in theirs if any(t.sizes[place] != truth.sizes[place] for place in fixed)]
-        interpolator = Interpolator(spec, target, consulted(spec, target, traits, mine, theirs), cached_standings)
-        entrants, (roles, *arrays), _, against_vendor = interpolator.question(bucket_of(spec, truth.problem))
-        ratios = interpolator.log_ratios(truth, against_vendor)
-        if len(timed := [place for place, c in enumerate(entrants) if c in ratios]) > 2:
-            answers = torch.tensor([ratios[entrants[place]] for place in timed])
-            yield Example(Evidence(roles, *map(torch.tensor, arrays)), timed, answers)
+    is_lent = not own or rng.random() < OTHER_GPU
+    if (is_lent and lent) or rng.random() < SPARSE:
+        own = rng.sample(own, min(len(own), int(40 ** rng.uniform(-0.3, 1))))
+    measured = Measured(spec, target, [], None)
+    measured.standings = cached_standings
+    return Interpolator(measured, consulted(spec, target, traits, own, lent if is_lent and lent else alike))
 
 
-def gather(folder: Path, rng: random.Random) -> list[Example]:
-    files, found = unpacked(folder), list[Example]()
-    seeds = [seed.stem for seed in sorted(SEEDS.glob("*.db"))]
-    pairs = {*PAIRS, *((known, known) for known, _ in PAIRS)}
-    for known, truth in sorted(pair for pair in pairs if pair[1] not in HELD_OUT):
-        ours = Catalog([files[name] for name in (seeds if known in seeds else [known])])
-        theirs = Catalog(files[truth])
+def example_of(truth: Tuning, interpolator: Interpolator) -> Example | None:
+    spec = truth.origin.spec
+    sizes = stand_ins(spec, truth.sizes)
+    if not (neighbours := interpolator.neighbours(Question(sizes))):
+        return None
+    model, timings = interpolator.model(neighbours), timings_of(spec, cached_standings(truth))
+    times = timings.kernels | timings.libraries
+    timed = {place: candidate for place, candidate in enumerate(model.candidates) if candidate in times}
+    if len(timed) < 2:
+        return None
+    roles, *arrays = model.evidence(sizes, truth.target)
+    vendors = [place for place, candidate in enumerate(timed.values()) if spec.is_vendor(candidate)]
+    answers = torch.tensor([times[candidate] for candidate in timed.values()])
+    return Example(Evidence(roles, *map(torch.tensor, arrays)), [*timed], answers, vendors)
+
+
+def examples(folder: Path, rng: random.Random) -> Iterator[Example | None]:
+    files, seeds = unpacked(folder), [seed.stem for seed in sorted(SEEDS.glob("*.db"))]
+    for known, truths in [*PAIRS, *((seed, seed) for seed in seeds)]:
+        if truths in HELD_OUT:
+            continue
+        ours = Catalog([files[name] for name in (seeds if truths in seeds else [known])])
+        theirs = Catalog(files[truths])
         for op in theirs.op_names():
-            spec, tunings = ours.spec(op), ours.tunings(op)
-            for traits in dict.fromkeys(tuning.origin.traits for tuning in theirs.tunings(op)):
-                lends = cache(partial(trait_difference, spec, ours=traits))
-                truths = theirs.readers[0].tunings(spec, traits)
-                found += examples_of([t for t in tunings if lends(t.origin.traits)], truths, rng)
-    return found
+            lends = cache(partial(trait_difference, ours.spec(op)))
+            tunings, problems = ours.tunings(op), theirs.tunings(op)
+            count = min(MOST, round(len(problems) * (OF_SEEDS if truths in seeds else OF_SWEEPS)))
+            for truth in rng.choices(problems, k=count):
+                alike = [t for t in tunings if lends(t.origin.traits, truth.origin.traits)]
+                yield example_of(truth, interpolator_for(truth, alike, known == truths, rng))
 
 
-def surprise(example: Example, weights: regression.Weights) -> torch.Tensor:
-    """Of the true times taken together, which rewards the right order; and of each alone, which rewards its range."""
-    mean, covariance, *_ = posterior(example.evidence, weights, torch)
-    errors, covariance = example.truth - mean[example.timed], covariance[example.timed][:, example.timed]
-    count, variances = len(errors), covariance.diagonal()
-    joint = covariance.logdet() + (TAILS + count) * (errors @ torch.linalg.solve(covariance, errors) / TAILS).log1p()
-    alone = variances.log() + (TAILS + 1) * (errors**2 / variances / TAILS).log1p()
-    return torch.as_tensor(joint / count + alone.mean() / 2)
+def loss(example: Example, weights: Weights) -> torch.Tensor:
+    """How surprising the true times are together, and the likely choices' gains alone; and what the choice costs."""
+    evidence, timed, truth, vendors = example
+    mean, covariance = posterior(evidence, weights, torch)
+    belief, count = Belief(mean[timed], covariance[timed][:, timed]), len(timed)
+    is_kernel = ~evidence.is_library[len(evidence.y) :][timed]
+    noise = (Constants(*weights["constants"]).slow_noise * truth * is_kernel) ** 2
+    errors, covariance = truth - belief.mean, belief.covariance + noise.diag() + 0.01  # the level hardly matters
+    together = covariance.logdet() + (TAILS + count) * (errors @ torch.linalg.solve(covariance, errors) / TAILS).log1p()
+
+    stock = min(vendors or range(count), key=lambda place: belief.mean[place].item())
+    (means, scales), ratios = decision.over(belief, stock), truth - truth[stock]
+    others = torch.arange(count) != stock
+    surprises = 2 * scales[others].log() + TAILS * (((ratios - means) / scales)[others] ** 2 / (TAILS - 1)).log1p()
+    alone = surprises @ torch.softmax(-means[others].detach() / 0.05, 0)
+
+    expected, true = means, (truth - truth.min()).clamp(max=0.5)
+    if vendors:
+        expected = decision.cost(means, scales)
+        true = true + TRUE_AVERSION * (ratios - 0.01).clamp(0, 0.15)
+    choice = true @ torch.softmax(-expected / SOFTNESS, 0)
+    return torch.as_tensor(together / count + alone / 2 + CHOICE * choice)
 
 
-def fit(examples: Sequence[Example], rng: random.Random) -> regression.Weights:
-    roles = [*OF_PROBLEMS, *OF_CANDIDATES, *Fit._fields]
-    sloped = [*Fit._fields, *Difference._fields]
-    used = torch.tensor([[role in OF_PROBLEMS, True, True, role in sloped, role in WASTE] for role in roles])
-    start = torch.tensor([0.6, 0.2, 0.3, 0.05, 0.1]).log()
-    logs = start.repeat(len(roles), 1).requires_grad_()
-    spreads = torch.tensor([0.05, 0.02, 0.1, 0.3, 0.2, 0.03, 0.005, 3.0]).log().requires_grad_()
-    mean = torch.tensor([1.0, 0.25], requires_grad=True)
+def fit(found: Sequence[Example], rng: random.Random) -> Weights:
+    first = regression.fitted()
+    start = torch.cat([torch.tensor(values) for values in first.values()])
+    growths = torch.zeros_like(start, requires_grad=True)  # logarithms
 
-    def weights() -> regression.Weights:
-        return {"spreads": spreads.exp(), "mean": mean} | dict(zip(roles, logs.exp() * used, strict=True))
+    def weights() -> Weights:
+        return dict(zip(first, (start * growths.exp()).split([*map(len, first.values())]), strict=True))
 
-    optimiser = torch.optim.Adam([logs, spreads], RATE)
-    optimiser.add_param_group({"params": [mean], "lr": RATE / 5})
+    optimiser = torch.optim.Adam([growths], RATE)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, STEPS)
     for _ in range(STEPS):
-        drawn, now = rng.choices(examples, k=BATCH), weights()
-        loss = torch.stack([surprise(example, now) for example in drawn]).mean()
+        now = weights()
+        total = torch.stack([loss(example, now) for example in rng.choices(found, k=BATCH)]).mean()
         optimiser.zero_grad()
-        (loss + PULL * (logs - start).square().sum()).backward()
+        (total + PULL * growths.square().sum()).backward()
+        torch.nn.utils.clip_grad_norm_([growths], 2.0)
         optimiser.step()
         schedule.step()
     return weights()
@@ -126,8 +152,9 @@ def fit(examples: Sequence[Example], rng: random.Random) -> regression.Weights:
 def main() -> None:
     torch.set_default_dtype(torch.float64)
     torch.set_num_threads(1)
+    rng = random.Random(0)
     with tempfile.TemporaryDirectory() as folder:
-        weights = fit(gather(Path(folder), rng := random.Random(0)), rng)
+        weights = fit([*filter(None, examples(Path(folder), rng))], rng)
     lines = [f'  "{name}": {json.dumps([round(x, 4) for x in values.tolist()])}' for name, values in weights.items()]
     Path(regression.__file__).with_name("weights.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 

@@ -6,7 +6,7 @@ from inductor_helpers import inductor, uncompiled
 from random_graphs import KINDS, fresh, program
 
 from tunedb.integrations.inductor import graph_pass, swaps
-from tunedb.lookup.ladder import Offer
+from tunedb.lookup.offers import Offer
 from tunedb.runtime import serving
 
 pytestmark = pytest.mark.torch

@@ -8,8 +8,9 @@ from helpers import GEMM, H100, TESTS, VENDOR, cli, cli_json, query, shape, stor
 from tunedb import Database
 from tunedb.core import registry
 from tunedb.core.records import BackendSpec, Candidate, OpSpec
-from tunedb.lookup.borrowing import Difference, trait_difference
+from tunedb.lookup.borrowing import trait_difference
 from tunedb.lookup.catalog import Catalog
+from tunedb.predict.timings import Difference
 from tunedb.sharing.exporting import digest_of, export
 from tunedb.sharing.importing import merge
 

@@ -16,9 +16,9 @@ from tunedb.core import registry
 from tunedb.core.records import Candidate
 from tunedb.core.shapes import problem_of
 from tunedb.lookup.catalog import Catalog
-from tunedb.lookup.narrowing import choose
 from tunedb.lookup.ranking import standings
 from tunedb.sharing.exporting import export
+from tunedb.sharing.narrowing import choose
 from tunedb.tuner.measure.op_case import OpCase
 from tunedb.tuner.options import seconds_of
 from tunedb.tuner.search.order import first_tries
@@ -83,7 +83,9 @@ def test_on_a_measured_sweep_sixteen_looks_a_problem_come_within_two_percent_and
         priors, ours, theirs = Priors(Catalog([]), {"linear": truth.spec("linear")}), [], []
         for tuning in tunings:
             times, seen = standings(tuning).times, {}
-            surrogate = Surrogate(sorted(times), priors.neighbours(tuning.problem, H100))
+            surrogate = Surrogate(
+                tuning.origin.spec, tuning.problem, H100, sorted(times), priors.neighbours(tuning.problem, H100)
+            )
             while len(seen) < 16:
                 candidate = next(c for c in [tuning.default, *surrogate.ranked()] if c not in seen)
                 surrogate.observe(candidate, seen.setdefault(candidate, times[candidate]))

@@ -10,7 +10,7 @@ from tunedb.lookup.borrowing import RICHER
 from tunedb.lookup.catalog import Catalog
 from tunedb.lookup.ladder import Ladder
 from tunedb.lookup.ranking import standings
-from tunedb.lookup.regret import summarise
+from tunedb.report.regret import summarise
 
 from .results import print_table
 from .sweeps import unpacked

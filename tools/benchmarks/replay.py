@@ -14,7 +14,7 @@ import torch
 import tunedb
 from tunedb.core.records import Candidate
 from tunedb.lookup.catalog import Catalog
-from tunedb.lookup.regret import summarise
+from tunedb.report.regret import summarise
 from tunedb.report.results import JobReport
 from tunedb.runtime import devices
 from tunedb.tuner.measure.case import Case

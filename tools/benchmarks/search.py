@@ -11,7 +11,7 @@ import tunedb
 from tunedb.core import settings
 from tunedb.core.records import Candidate
 from tunedb.lookup.catalog import Catalog
-from tunedb.lookup.regret import summarise
+from tunedb.report.regret import summarise
 from tunedb.runtime import devices
 from tunedb.sharing.exporting import export
 from tunedb.tuner.search import order
@@ -25,11 +25,15 @@ WORKLOAD = [{"op": "linear", "shape": {"M": "1..4096", "N": n, "K": k, "dtype": 
 
 
 class _AtRandom:
-    def __init__(self, candidates: Sequence[Candidate], *_: object) -> None:
+    def __init__(
+        self, spec: object, problem: object, target: object, candidates: Sequence[Candidate], _: object
+    ) -> None:
         self._order = random.sample(candidates, len(candidates))
 
     def observe(self, *_: object) -> None:
         pass
+
+    assume = observe
 
     def ranked(self) -> list[Candidate]:
         return self._order

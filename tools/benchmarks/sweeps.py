@@ -1,4 +1,4 @@
-"""What stored measurements show: of interpolation, of thinning, and of how well they hold up."""
+"""What stored measurements show: of interpolation and its speed, of thinning, and of how well they hold up."""
 
 import json
 import lzma
@@ -7,13 +7,15 @@ import sys
 import time
 from collections import Counter
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median, quantiles
 
+from tunedb.core import registry
 from tunedb.lookup.catalog import Catalog
 from tunedb.report.evaluation import WAYS, evaluate
 from tunedb.sharing.exporting import export
 
 from ..build_seed import SEEDS
+from . import random_shapes
 from .results import print_table
 
 SWEEPS = Path(__file__).parents[1] / "sweeps"
@@ -21,7 +23,7 @@ SWEEPS = Path(__file__).parents[1] / "sweeps"
 
 # Each database that predicts, and the one that has the true times.
 PAIRS = [(seed, f"{seed[:4]}-{kind}") for kind in ("fresh", "random") for seed in ("h100-sxm", "h200")]
-PAIRS += [("h100-grid", "h100-between")]
+PAIRS += [("h100-sxm", "h100-inside"), ("h100-grid", "h100-between")]
 PAIRS += [(name, name) for name in ("h100-column-sum", "h100-logsumexp", "h200-transpose")]
 HELD_OUT = "h100-fresh", "h200-fresh", "h200-transpose"  # no constant of interpolation is fitted to these
 
@@ -36,7 +38,7 @@ def unpacked(folder: Path) -> dict[str, Path]:
 
 
 def sweeps(folder: Path) -> None:
-    """Regret on the exhaustive sweeps in `tools/sweeps/`, and what it grows by in a serving database."""
+    """Regret on the sweeps in `tools/sweeps/`, and what it grows by in a serving database."""
     files = unpacked(folder)
     thinned = {known: export(folder / f"{known}-thinned.db", db=files[known]).path for known in dict(PAIRS)}
     rows = []
@@ -49,6 +51,23 @@ def sweeps(folder: Path) -> None:
         rows.append([f"{truth} from {known}", whole["problems"], *regrets, gain, f"{loss:.2%}"])
     columns = ["interpolated", "nearest winner", "default", "against the vendor", "lost by thinning"]
     print_table(["sweep", "problems", *columns], rows, 1)
+
+
+def prediction(folder: Path) -> None:
+    """The processor's time for a lookup of a random `linear` in the shipped databases, with its op imported."""
+    registry.load("linear")
+    rows = []
+    for name, dtype in {"from its own rows": "bfloat16", "from borrowed rows": "float16"}.items():
+        catalog = Catalog()
+        first, later = ([s | {"dtype": dtype} for s in random_shapes.linear(300, seed)] for seed in (0, 1))
+        for kind, shapes in {"as rows are first read": first, "in a warm process": later, "again": later}.items():
+            times = []
+            for shape in shapes:
+                start = time.thread_time()
+                catalog.lookup("linear", shape, "H100 SXM")
+                times.append((time.thread_time() - start) * 1e3)
+            rows.append([name, kind, f"{median(times):.2f}", f"{quantiles(times, n=20)[-1]:.2f}"])
+    print_table(["a prediction", "when", "median ms", "p95 ms"], rows, 2)
 
 
 def verify(folder: Path) -> None:

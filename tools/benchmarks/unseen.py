@@ -1,8 +1,10 @@
 """Shapes that were never tuned: against stock PyTorch, and against tuning each of them."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -14,18 +16,19 @@ import tunedb
 from tunedb.core import settings
 from tunedb.core.records import Candidate, to_text
 from tunedb.lookup.catalog import Catalog
-from tunedb.lookup.regret import summarise
 from tunedb.lookup.staleness import same_gpu
+from tunedb.report.regret import summarise
 from tunedb.runtime.op import load
 
 from . import attention, gemm_baselines, rows
 from .races import Shape, Ways, forced, race
 from .results import print_table
 from .timers import Operands, arguments, operands
-from .unseen_shapes import DTYPES, GROUPS, draw
+from .unseen_shapes import DTYPES, GROUPS, draw, products
 
 SEED = 9  # change it with the seeds, so that no shape had a part in making them
-LOSS = 0.99
+PRODUCTS = 100
+LOSS, MISS = 0.99, 1.1  # a speed over PyTorch's, and a regret, from which a shape is named
 
 
 def unseen(folder: Path) -> None:
@@ -76,7 +79,7 @@ def _sdpa_ways(sets: Operands) -> Ways:
 
 
 def regret(folder: Path) -> None:
-    """The plain `linear` shapes of section `unseen`, against tuning each one exhaustively."""
+    """`linear` on other models' sizes, and just inside the seed's buckets: against cuBLAS and exhaustive tuning."""
     _print_regrets(folder, {"the shipped databases": Catalog()})
 
 
@@ -92,21 +95,26 @@ def new_gpu(folder: Path) -> None:
 
 
 def _print_regrets(folder: Path, catalogs: Mapping[str, Catalog]) -> None:
-    """Each choice is timed afresh, beside the winner and cuBLAS."""
-    shapes = [shape for dtype in DTYPES for _, shape in draw("linear", dtype, SEED)]
-    truth = Catalog(tunedb.tune("linear", shapes, db=folder / "truth.db").db)
-    regrets: dict[str, list[float]] = {name: [] for name in [*catalogs, "tuned"]}
-    gains: dict[str, list[float]] = {name: [] for name in regrets}
-    for shape in shapes:
-        choices = {name: catalog.lookup("linear", shape) for name, catalog in {**catalogs, "tuned": truth}.items()}
-        chosen = {name: Candidate.of(choice.backend, choice.config) for name, choice in choices.items()}
-        sets = arguments("linear", shape)
-        times = race({str(c): forced("linear", c, sets) for c in {*chosen.values(), Candidate("cublas")}})
-        for name, candidate in chosen.items():
-            regrets[name].append(max(1.0, times[str(candidate)] / times[str(chosen["tuned"])]))
-            gains[name].append(times["cublas"] / times[str(candidate)])
-    table = [
-        [name, *(f"{x:.3f}" for x in summarise(regrets[name]) or ()), f"{geometric_mean(v):.3f}x", f"{min(v):.3f}x"]
-        for name, v in gains.items()
-    ]
-    print_table(["from", "regret, geomean", "p95", "worst", "against cuBLAS, geomean", "worst"], table, 1)
+    """Each choice is timed afresh, beside the winner and cuBLAS. A kept folder's tuning goes on where it stopped."""
+    groups = products(PRODUCTS // 2, SEED)
+    truth = Catalog(tunedb.tune("linear", [*chain(*groups.values())], db=folder / "truth.db").db)
+    results: dict[tuple[str, str], list[tuple[float, float]]] = defaultdict(list)
+    for group, shapes in groups.items():
+        for shape in shapes:
+            choices = {name: catalog.lookup("linear", shape) for name, catalog in {**catalogs, "tuned": truth}.items()}
+            chosen = {name: Candidate.of(choice.backend, choice.config) for name, choice in choices.items()}
+            sets = arguments("linear", shape)
+            times = race({str(c): forced("linear", c, sets) for c in {*chosen.values(), Candidate("cublas")}})
+            for name, candidate in chosen.items():
+                slowdown = max(1.0, times[str(candidate)] / times[str(chosen["tuned"])])
+                gain = times["cublas"] / times[str(candidate)]
+                results[name, group].append((slowdown, gain))
+                results[name, "all"].append((slowdown, gain))
+                if gain < LOSS or slowdown > MISS:
+                    print(f"{gain:.3f}x, regret {slowdown:.3f}: {to_text(shape)} by {candidate}, from {name}")
+    table = []
+    for (name, group), pairs in sorted(results.items()):
+        slowdowns, gains = zip(*pairs, strict=True)
+        regrets = (f"{ratio:.3f}" for ratio in summarise(slowdowns) or ())
+        table.append([name, group, len(pairs), *regrets, f"{geometric_mean(gains):.3f}x", f"{min(gains):.3f}x"])
+    print_table(["from", "shapes", "count", "regret", "p95", "worst", "against cuBLAS", "worst"], table, 2)

@@ -2,10 +2,12 @@
 
 import random
 from collections.abc import Callable, Iterator
-from itertools import islice
+from itertools import cycle, islice
 from typing import Any, NamedTuple
 
+from tunedb.lookup.buckets import span
 from tunedb.lookup.catalog import Catalog
+from tunedb.lookup.staleness import same_gpu
 
 from .races import Case, Shape
 from .random_shapes import size
@@ -63,8 +65,8 @@ def _model(rng: random.Random) -> Model:
     return Model(next(widths), next(widths), kv_heads * size(rng, 1, 8), kv_heads, rng.choice([64, 96, 128, 128]))
 
 
-def _product(rng: random.Random, rows: int = 4096) -> Shape:
-    hidden, wide, heads, kv_heads, head = _model(rng)
+def _product(rng: random.Random, rows: int = 4096, model: Model | None = None) -> Shape:
+    hidden, wide, heads, kv_heads, head = model or _model(rng)
     n, k = rng.choice([(wide, hidden), (hidden, wide), (hidden, hidden), ((heads + 2 * kv_heads) * head, hidden)])
     return {"M": size(rng, 1, rows), "N": n, "K": k}
 
@@ -141,3 +143,29 @@ def draw(group: str, dtype: str, seed: int, gpu: str | None = None) -> list[Case
                 yield op, shape
 
     return [*islice(cases(), count)]
+
+
+def products(count: int, seed: int, gpu: str | None = None) -> dict[str, list[Shape]]:
+    """Plain `linear`, in two groups of so many shapes. In each, the dtypes take turns."""
+    rng, shipped = random.Random(f"products {seed}"), Catalog()
+    target, buckets = shipped.target(gpu), shipped.spec("linear").sizes["M"]
+    tunings = [tuning for tuning in shipped.tunings("linear") if same_gpu(tuning.target, target)]
+    weights = {tuning.sizes[1:] for tuning in tunings}
+
+    of_models: list[Shape] = []
+    while len(of_models) < count:
+        shape = _product(rng, model=rng.choice([*MODELS.values()]))
+        if (shape["N"], shape["K"]) not in weights and shape not in of_models:
+            of_models.append(shape)
+
+    inside: list[Shape] = []
+    plain = {tuning.sizes for tuning in tunings if dict(tuning.origin.traits).keys() == {"dtype"}}
+    for m, n, k in rng.sample(sorted(sizes for sizes in plain if 2 < sizes[0] <= 4096), count):
+        rows = span(buckets, m)
+        inside.append({"M": rows[rng.randint(0, len(rows) // 8)], "N": n, "K": k})
+
+    groups = {"of other models": of_models, "just inside a bucket": inside}
+    return {
+        name: [shape | {"dtype": dtype} for shape, dtype in zip(shapes, cycle(DTYPES))]
+        for name, shapes in groups.items()
+    }

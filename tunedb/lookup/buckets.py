@@ -1,12 +1,12 @@
 """Buckets: the range of a size that one tuned point stands for."""
 
 from bisect import bisect_left
-from functools import partial
+from math import log
 
 from ..core.records import Buckets, OpSpec, Problem
+from ..predict.timings import Sizes
 
-SMALL_TILE, LARGE_TILE = 16, 64  # the least that is worth using up to `FEW_ROWS`, and beyond them
-FEW_ROWS, MOST_TILED = 256, 1 << 14  # past the second there are so many tiles that one more changes little
+SMALL_TILE, LARGE_TILE = 16, 128
 
 
 def top(buckets: Buckets, size: int) -> int:
@@ -34,25 +34,39 @@ def cover(buckets: Buckets, low: int, high: int, limit: int) -> list[int]:
 def span(buckets: Buckets, size: int) -> range:
     """Every size in the same bucket."""
     highest = top(buckets, size)
-    return range(bisect_left(range(1, size + 1), highest, key=partial(top, buckets)) + 1, highest + 1)
-
-
-def stand_ins(spec: OpSpec, sizes: tuple[int, ...]) -> tuple[int, ...]:
-    """The sizes that a prediction for these is asked about."""
-    return tuple([_stand_in(spec, name, size) for name, size in zip(spec.sizes, sizes, strict=True)])
-
-
-def _stand_in(spec: OpSpec, name: str, size: int) -> int:
-    """The last size of a stretch stands for itself, and its middle for the others. So it has the same tiles."""
-    sizes = stretch(spec, name, size)
-    return size if size == sizes[-1] else sizes[(len(sizes) - 1) // 2]
+    if buckets == "exact":
+        return range(size, size + 1)
+    edges = [] if isinstance(buckets, str) else buckets
+    place = bisect_left(edges, size)
+    below = edges[place - 1] if place else 0
+    if place == len(edges):
+        below = max(below, highest // 2)
+    return range(below + 1, highest + 1)
 
 
 def stretch(spec: OpSpec, name: str, size: int) -> range:
-    """The sizes of its bucket that tiles cut alike. Few predictions serve a whole range, so a warm-up can make all."""
+    """The sizes of its bucket that tiles cut alike. They share a prediction, so that a warm-up can make them all."""
     sizes = span(spec.sizes[name], size)
-    if size > MOST_TILED or not any(name in backend.tiles for backend in spec.backends.values()):
+    if not any(name in backend.tiles for backend in spec.backends.values()):
         return sizes
-    tile = SMALL_TILE if size <= FEW_ROWS else LARGE_TILE
+    octave = 1 << (size - 1).bit_length()
+    tile = max(SMALL_TILE, min(octave // 32, LARGE_TILE), octave // 64)  # the smallest that suits so many rows
     below = (size - 1) // tile * tile
     return range(max(sizes.start, below + 1), min(sizes.stop, below + tile + 1))
+
+
+def stand_ins(spec: OpSpec, sizes: Sizes) -> Sizes:
+    """What the model is asked about. A size that fills its stretch stands for itself, and the middle for the rest."""
+    found = []
+    for (name, buckets), size in zip(spec.sizes.items(), sizes, strict=True):
+        alike = [size] if buckets == "exact" else stretch(spec, name, size)
+        found.append(size if size == alike[-1] else (alike[0] + alike[-1]) // 2)
+    return tuple(found)
+
+
+def sizes_of(problem: Problem) -> Sizes:
+    return tuple([size for _, size in problem.sizes])
+
+
+def separation(a: Sizes, b: Sizes) -> float:
+    return sum(abs(log(x / y)) for x, y in zip(a, b, strict=True))

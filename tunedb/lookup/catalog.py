@@ -1,121 +1,40 @@
-"""Layered databases, and the questions asked of them."""
+"""The questions that are asked of layered databases: their ops, targets and tunings, and what they offer."""
 
-import logging
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, Self
 
 from ..core import hardware, registry, settings
-from ..core.errors import DatabaseError, LockedError, UsageError
+from ..core.errors import DatabaseError, UsageError
 from ..core.kernel_names import plain_name
-from ..core.records import Candidate, Choice, Declared, DeclaredOp, OpSpec, Override, Problem, Target, Traits, Tuning
+from ..core.records import Candidate, Choice, Declared, OpSpec, Override, Problem, Target, Traits, Tuning
 from ..core.shapes import Shape, dtype_of, problem_of
-from ..store.reader import Reader
 from . import versions
 from .borrowing import trait_difference
-from .ladder import Ladder, Offer
-from .rejections import Rejections, Viewpoint, listed
+from .ladder import Ladder
+from .layers import Layers
+from .legality import legal_offers
+from .offers import Offer
+from .rejections import Viewpoint, listed
 from .staleness import same_gpu
 
-log = logging.getLogger("tunedb")
 
-SERVING_LOCK_WAIT_S = 2.0
-
-
-class Stamp(NamedTuple):
-    """It changes with a file's content and permissions."""
-
-    inode: int
-    size: int
-    changed_ns: int
-
-
-class Catalog:
-    """The same arguments as `Database`, whose work it does. Rows are read when first needed, and then kept.
-
-    With no path, a file that cannot be read is left out. A `quiet` catalog neither waits for it nor warns of it.
-    """
+class Catalog(Layers):
+    """The same arguments as `Database`, whose work it does. Rows are read when first needed, and then kept."""
 
     def __init__(self, path: settings.Paths | None = None, *, quiet: bool = False) -> None:
-        self.readers: list[Reader] = []
-        self.rejections = Rejections(self.readers)
         self._ladders: dict[object, Ladder] = {}
         self._specs: dict[str, OpSpec] = {}
-        self._names: list[str] | None = None
         self._targets: dict[str | None, Target] = {}
-        self._skipped: dict[Path, DatabaseError] = {}
-        self._stamps: dict[Path, Stamp | None] = {}
-        self._quiet = quiet
-        if path is not None:
-            self.readers += [Reader(file, layer=layer) for layer, file in enumerate(settings.as_paths(path))]
-            return
-        expected = filter(None, [*settings.named_databases(), settings.user_database()])
-        self._stamps = {file: _stamp(file) for file in expected}
-        wait_s = 0 if quiet else SERVING_LOCK_WAIT_S
-        # Nobody asked for one of these files in particular, so a bad one must not stop the others.
-        for layer, file in enumerate(settings.layers()):
-            self._stamps.setdefault(file, _stamp(file))
-            try:
-                self.readers.append(Reader(file, layer=layer, wait_s=wait_s, on_error=partial(self._skip, file)))
-            except DatabaseError as error:
-                self._skip(file, error)
+        super().__init__(path, quiet=quiet)
 
-    @property
-    def is_blind(self) -> bool:
-        """Whether a file is there and cannot be read, so that its rejections are not known."""
-        return any(self._stamps[file] for file in self._skipped)
-
-    @property
-    def is_locked(self) -> bool:
-        return any(isinstance(error, LockedError) for error in self._skipped.values())
-
-    def catch_up(self, wait_s: float = 0) -> bool:
-        """Take in the rejections that other processes have stored since. False if that takes a new catalog.
-
-        It does once a file has come, or has become readable. A lock that outlasts a wait is an error.
-        """
-        readers = {reader.path: reader for reader in self.readers}
-        for file, before in self._stamps.items():
-            stamp = _stamp(file)
-            if file in self._skipped:
-                # A file with a damaged row opens as well as ever, so it must have changed.
-                is_hopeful = file not in readers or stamp != before or isinstance(self._skipped[file], LockedError)
-                if (before and not stamp) or (stamp and is_hopeful and _opens(file, wait_s)):
-                    return False
-                self._stamps[file] = stamp
-            elif stamp and stamp != before:
-                if file not in readers or before is None or stamp.inode != before.inode:
-                    return False
-                self._stamps[file], self._names = stamp, None
-                self.rejections.forget(readers[file])
-        return True
+    def _skip(self, file: Path, error: DatabaseError) -> None:
+        super()._skip(file, error)
+        self._ladders.clear()  # some of their rows came from it
 
     def lookup(self, op: str, shape: Shape, gpu: str | None = None) -> Choice:
         return next(self.offers(problem_of(self.spec(op), shape), self.target(gpu))).choice
-
-    def close(self) -> None:
-        for reader in self.readers:
-            reader.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def _skip(self, file: Path, error: DatabaseError) -> None:
-        """It reads as empty from now on, so forget the ladders that came from it."""
-        self._skipped[file] = error
-        self._ladders.clear()
-        if not self._quiet:
-            log.warning("skipping a database until it can be read: %s", error)
-
-    def op_names(self) -> list[str]:
-        if self._names is None:
-            self._names = sorted({name for reader in self.readers for name in reader.op_names()})
-        return self._names
 
     def spec(self, op: str) -> OpSpec:
         if op in registry.declared:
@@ -235,10 +154,6 @@ class Catalog:
             self._ladders[key] = Ladder(op.spec, target, problem.traits, tunings, overrides, op.is_current)
         return self._ladders[key] if self._ladders[key].points else None
 
-    def _default_needs_code(self, op: str, offer: Offer) -> bool:
-        """A vendor library takes every problem. Which of its own kernels an op falls back on, only it can say."""
-        return offer.match == "default" and not self.spec(op).is_vendor(offer.candidate)
-
     def offers(
         self, problem: Problem, target: Target, *, interpolate: bool = True, ladder: Ladder | None = None
     ) -> Iterator[Offer]:
@@ -258,45 +173,4 @@ class Catalog:
     def legal_offers(
         self, problem: Problem, target: Target, *, interpolate: bool = True, ladder: Ladder | None = None
     ) -> Iterator[Offer]:
-        """The ladder, less what the op's own constraints refuse, and with the vendor's fusions that no lender timed."""
-        op = registry.declared.get(problem.op)
-        ladder = ladder or self.ladder(problem, target)
-        for offer in ladder.offers(problem, interpolate=interpolate, among=op.every_candidate() if op else ()):
-            may_be_fused = ladder.may_be_fused(offer)
-            needs_code = op is None and (may_be_fused or self._default_needs_code(problem.op, offer))
-            if needs_code and problem.op in registry.announced():
-                op = registry.load(problem.op)
-            if op and may_be_fused:
-                fusions = (c for c in _vendor_fusions(op, offer.basis) if op.accepts(c, problem, target))
-                yield from (offer._replace(candidate=c) for c in fusions if not ladder.is_banned([c], problem))
-            if op and offer.match == "default":
-                break  # the op's code knows its default for this problem and GPU
-            if op is None or op.accepts(offer.candidate, problem, target):
-                yield offer
-        if op and (default := op.default(problem, target)):
-            yield Offer(default, "default")
-        raise UsageError(f"{problem} has no tuned candidate and no default that can run on {target.gpu}")
-
-
-def _vendor_fusions(op: DeclaredOp, lenders: Sequence[Tuning]) -> Iterator[Candidate]:
-    """The vendor's back ends that take none of the lenders' problems."""
-    candidates = (Candidate(name) for name, backend in op.spec.backends.items() if backend.vendor)
-    return (c for c in candidates if not any(op.accepts(c, lender.problem, lender.target) for lender in lenders))
-
-
-def _stamp(file: Path) -> Stamp | None:
-    try:
-        status = file.stat()
-    except OSError:
-        return None
-    return Stamp(status.st_ino, status.st_size, status.st_ctime_ns)
-
-
-def _opens(file: Path, wait_s: float) -> bool:
-    try:
-        Reader(file, wait_s=wait_s).close()
-    except DatabaseError as error:
-        if wait_s and isinstance(error, LockedError):
-            raise
-        return False
-    return True
+        return legal_offers(ladder or self.ladder(problem, target), problem, interpolate)

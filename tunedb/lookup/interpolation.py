@@ -1,18 +1,36 @@
 """Putting a problem that was not measured to the model: whose rows it is shown, and which candidates it weighs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cache, lru_cache
 from itertools import chain, islice, zip_longest
+from typing import NamedTuple
 
-from ..core.records import Candidate, OpSpec, Target, Tuning
+from ..core.records import BackendSpec, Candidate, Gain, Match, OpSpec, Tuning
+from ..predict.decision import by_cost
 from ..predict.features import Features
 from ..predict.model import Model
 from ..predict.neighbours import SHORTLIST, Neighbourhood
-from ..predict.timings import Difference, Neighbour, Sizes, Timings
+from ..predict.timings import Difference, Neighbour, Sizes, Timings, is_library
 from .borrowing import Consulted
+from .buckets import stand_ins
+from .measured import Measured
+from .offers import Offer
 from .ranking import Standings, slowdowns
 
 CONSULTED, PROPOSING = 16, 10  # the nearest problems whose rows count; and those of them that put candidates forward
+
+
+class Question(NamedTuple):
+    sizes: Sizes
+    in_bucket: tuple[Tuning, ...] = ()  # closest first
+    without: Sizes | None = None  # a problem that counts as never tuned
+    default: Candidate | None = None  # the op's for this problem, where its code is at hand
+    barred: frozenset[Candidate] = frozenset()  # vendors that are illegal or banned here, and so nothing to lose to
+
+
+class Prediction(NamedTuple):
+    gains: Mapping[Candidate, Gain | None]  # cheapest first
+    neighbours: Sequence[Tuning]  # nearest first
 
 
 def timings_of(spec: OpSpec, table: Standings) -> Timings:
@@ -21,32 +39,84 @@ def timings_of(spec: OpSpec, table: Standings) -> Timings:
 
 
 class Interpolator:
-    def __init__(
-        self, spec: OpSpec, target: Target, consulted: Consulted, standings: Callable[[Tuning], Standings]
-    ) -> None:
-        self._spec, self._target, self._consulted = spec, target, consulted
-        self._features = Features(spec, [tuning.sizes for tuning in consulted.differences])
-        self.timings = cache(lambda tuning: timings_of(spec, standings(tuning)))
-        self._around = cache(self._around_of)
+    def __init__(self, measured: Measured, consulted: Consulted) -> None:
+        self._measured, self._spec, self._target, self._consulted = measured, measured.spec, measured.target, consulted
+        self._features = Features(self._spec, [tuning.sizes for tuning in consulted.differences])
+        self._timings = cache(lambda tuning: timings_of(self._spec, measured.standings(tuning)))
+        self._around, self._predict = cache(self._neighbourhoods), lru_cache(maxsize=1024)(self._prediction)
 
-    def model(self, tunings: Sequence[Tuning]) -> Model:
-        differences = self._consulted.differences
-        neighbours = [Neighbour(t.sizes, t.target, differences[t], self.timings(t)) for t in tunings]
-        entrants: dict[Candidate, None] = {}
-        for place, neighbour in enumerate(neighbours):
-            entrants |= dict.fromkeys(islice(neighbour.timings.libraries, SHORTLIST))
-            if place < PROPOSING:
-                entrants |= dict.fromkeys(islice(neighbour.timings.kernels, SHORTLIST))
-        return Model(self._features, neighbours, [*entrants])
+    def offers(self, question: Question) -> Iterator[Offer]:
+        """By expected cost. In a tuned bucket they are no miss, whether or not it timed them."""
+        measured = self._measured
+        gains, neighbours = self._predict(question._replace(sizes=stand_ins(self._spec, question.sizes)))
+        for candidate in self._ranked(gains, neighbours):
+            witness = next((t for t in question.in_bucket if candidate in measured.standings(t).rows), None)
+            if witness is None:
+                match: Match = "bucket" if question.in_bucket else "nearest"
+                yield from self._from_afar(Offer(candidate, match, basis=neighbours, gain=gains.get(candidate)), gains)
+            elif measured.may_serve(candidate, [witness]):
+                yield measured.offer(candidate, witness, question.sizes)._replace(gain=gains.get(candidate))
 
-    def neighbours(self, sizes: Sizes, without: Sizes | None) -> list[Tuning]:
-        """By turns, the nearest that differ least from this problem, and the nearest of the rest."""
+    def _ranked(self, weighed: Collection[Candidate], neighbours: Sequence[Tuning]) -> Iterator[Candidate]:
+        """If all that were weighed are banned or illegal, the neighbours' others still beat a blind default."""
+        yield from weighed
+        rows = (row for tuning in neighbours for row in self._measured.standings(tuning).ranked)
+        yield from dict.fromkeys(row.candidate for row in rows if row.candidate not in weighed)
+
+    def _from_afar(self, offer: Offer, weighed: Collection[Candidate]) -> Iterator[Offer]:
+        """The offer of a candidate that only other buckets timed, if it may serve outside them."""
+        candidate, backends, defaults = offer.candidate, self._spec.backends, self._spec.defaults.values()
+        if not backends.get(candidate.backend, BackendSpec()).interpolate:
+            return
+        if not self._measured.may_serve(candidate, offer.basis):
+            return
+        stale = self._measured.staleness(candidate, offer.basis)
+        differences = [self._difference(tuning) for tuning in offer.basis]
+        if any(difference.of_traits for difference in differences):
+            stale.append("traits")
+        offer = offer._replace(stale=stale)
+        # Plainer problems could not run a vendor's fusion. Where that is legal, it does the default's work in one step.
+        if candidate in defaults and all(difference.plainer for difference in differences):
+            untimed = sorted(backends.keys() - {known.backend for known in (*weighed, *defaults)})
+            fusions = (Candidate(name) for name in untimed if backends[name].vendor)
+            yield from (offer._replace(candidate=fusion, needs_code=True) for fusion in fusions)
+        yield offer
+
+    def _prediction(self, question: Question) -> Prediction:
+        tunings = self.neighbours(question)
+        if not tunings:
+            return Prediction({}, [])
+        model = self.model(tunings, question.default)
+        candidates = model.candidates
+        vendors = [place for place, c in enumerate(candidates) if self._spec.is_vendor(c) and c not in question.barred]
+        gains = by_cost(model.belief(question.sizes, self._target), vendors)
+        return Prediction({candidates[place]: gain for place, gain in gains.items()}, tunings)
+
+    def model(self, tunings: Sequence[Tuning], default: Candidate | None = None) -> Model:
+        """Of every library that these timed, the leading kernels of the nearest, and the default."""
+        neighbours = [Neighbour(t.sizes, t.target, self._difference(t), self._timings(t)) for t in tunings]
+        libraries = (islice(neighbour.timings.libraries, SHORTLIST) for neighbour in neighbours)
+        kernels = (islice(neighbour.timings.kernels, SHORTLIST) for neighbour in neighbours[:PROPOSING])
+        candidates = dict.fromkeys(chain(*libraries, *kernels))
+        if default and not is_library(self._spec, default):
+            candidates[default] = None
+        return Model(self._features, neighbours, [*candidates])
+
+    def neighbours(self, question: Question) -> list[Tuning]:
+        """Its bucket's. Then by turns, the nearest that differ least from this problem, and the nearest of the rest."""
+        sizes, in_bucket, without, *_ = question
         # With a default to fall back on, only problems whose loads are as wide have a say.
         groups = self._around(self._features.loads(sizes) if self._target.device in self._spec.defaults else None)
         turns = chain(*zip_longest(*(around.nearest(sizes, CONSULTED, without) for around in groups)))
-        return [tuning for tuning in islice(filter(None, turns), CONSULTED) if any(self.timings(tuning))]
+        found: dict[object, Tuning] = {}
+        for tuning in chain(in_bucket, filter(None, turns)):
+            found.setdefault((tuning.sizes, self._difference(tuning)), tuning)
+        return [tuning for tuning in islice(found.values(), CONSULTED) if self._measured.standings(tuning).ranked]
 
-    def _around_of(self, loads: tuple[int, ...] | None) -> list[Neighbourhood]:
+    def _difference(self, tuning: Tuning) -> Difference:
+        return self._consulted.differences.get(tuning) or Difference(other_gpu=not self._measured.is_own(tuning))
+
+    def _neighbourhoods(self, loads: tuple[int, ...] | None) -> list[Neighbourhood]:
         return [
             Neighbourhood(self._spec, [t for t in points if loads is None or self._features.loads(t.sizes) == loads])
             for points in (self._consulted.closest, self._consulted.wider)

@@ -33,7 +33,7 @@ class Config(NamedTuple):
 
 
 class Fit(NamedTuple):
-    """How tilings suit their problems, mostly in logarithms. The names are roles."""
+    """How tilings suit their problems, in logarithms. The names are roles."""
 
     programs: Array  # for each SM
     idle: Array  # the SMs over the programs, if there are too few
@@ -49,6 +49,7 @@ class Fit(NamedTuple):
     steps: Array  # of one program
     in_flight: Array  # bytes of shared memory in use on an SM
     partial_sums: Array  # what a split adds to a program's traffic
+    bare_padding: Array  # all of it, where there are not both tiles and steps. Where there are, these tell its cost:
     arithmetic: Array  # the busiest SM's time for it, over the least that the problem could take
     traffic: Array  # the same for its loads
     waiting: Array  # for the loads that its pipeline is too short to hide
@@ -127,6 +128,7 @@ class Features:
         area, edge = np.maximum(tile, 1).prod(0), np.maximum(tile.sum(0), 1)
         filled = (is_tiled * sizes / counts).sum(0)  # the part of the edge that is inside the tensors, on average
 
+        is_product = is_tiled.any(0) & (step > 0).any(0)
         work = np.where(is_divided, sizes, 1).prod(0) / sms
         memory_us = work * (is_divided / sizes).sum(0) / FROM_MEMORY
         least_us = LAUNCH_US + np.hypot(work / MULTIPLIED, memory_us)
@@ -152,11 +154,12 @@ class Features:
             steps=np.log(steps),
             in_flight=np.log(np.minimum(resident, load) * shared / RESERVED),
             partial_sums=np.log1p((split.prod(0) - 1) * 2 * area / (depth * edge)),
-            arithmetic=np.log1p(arithmetic_us / least_us),
-            traffic=np.log1p(traffic_us / least_us),
-            waiting=np.log1p(waiting_us / least_us),
-            roofline=np.log((around_us + loop_us) / least_us),
-            overhang=np.log((around_us + np.hypot(loop_us, overhang_us)) / (around_us + loop_us)),
+            bare_padding=~is_product * (padding * (counts > 1)).sum(0),
+            arithmetic=is_product * np.log1p(arithmetic_us / least_us),
+            traffic=is_product * np.log1p(traffic_us / least_us),
+            waiting=is_product * np.log1p(waiting_us / least_us),
+            roofline=is_product * np.log((around_us + loop_us) / least_us),
+            overhang=is_product * np.log((around_us + np.hypot(loop_us, overhang_us)) / (around_us + loop_us)),
         )
         return np.where(is_divided.any(0), fit, 0)
 

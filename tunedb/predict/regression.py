@@ -17,6 +17,7 @@ import numpy as np
 
 Weights = Mapping[str, Any]
 
+INERTIA = 4  # so many rows' worth of belief that the spreads are right
 APART = 300.0  # the distance between any kernel and any library
 
 
@@ -37,6 +38,7 @@ class Constants(NamedTuple):
     """The weights that belong to no role. Spreads are standard deviations."""
 
     level: Any  # the spread of a problem's
+    few_level: Any  # what that gains over its count of kernels, since the best of few may be far from the best
     noise: Any
     slow_noise: Any  # times a kernel's slowdown: the slower it is, the less its time says of others
     usual: Any  # the slowdown of a kernel about which nothing is known
@@ -44,7 +46,6 @@ class Constants(NamedTuple):
     by_usual: Any  # a library's spreads grow with its distance from the best kernel
     by_scatter: Any  # and with how much that varies nearby
     doubt: Any  # so many problems' worth of belief that a library ties with the best kernel
-    inertia: Any  # so many rows' worth of belief that the spreads are right
 
 
 class Belief(NamedTuple):
@@ -75,12 +76,19 @@ def posterior(evidence: Evidence, weights: Weights, xp: Any = np) -> Belief:
     errors, across, left = factor[count, :known], factor[known:count, :known], factor[known:count, known:count]
 
     # Where the known rows are rougher than the weights expect, all is less sure.
-    roughness = (errors @ errors + constants.inertia) / (known + constants.inertia)
+    roughness = (errors @ errors + INERTIA) / (known + INERTIA)
     covariance, is_library = roughness * (left @ left.T), evidence.is_library[known:]
     # A kernel can be far slower than expected, but hardly faster than the best. So doubt of it alone costs time.
     shared_doubt = xp.where(is_library[:, None] | is_library, covariance.max(), covariance).min()
     doubt = xp.where(is_library, 0, covariance.diagonal() - shared_doubt).clip(1e-12) ** 0.5
     return Belief(mean[known:] + across @ errors + constants.skew * doubt, covariance)
+
+
+def observed(belief: Belief, place: int, value: float, slowdown: float) -> Belief:
+    """The belief once the candidate at this place has been timed."""
+    constants, column = Constants(*fitted()["constants"]), belief.covariance[place]
+    share = column / (column[place] + constants.noise**2 + (constants.slow_noise * slowdown) ** 2)
+    return Belief(belief.mean + share * (value - belief.mean[place]), belief.covariance - np.outer(share, column))
 
 
 def _prior(evidence: Evidence, weights: Weights, xp: Any) -> Belief:
@@ -92,7 +100,8 @@ def _prior(evidence: Evidence, weights: Weights, xp: Any) -> Belief:
     unrest = xp.sqrt(1 + (constants.by_usual * usual) ** 2 + constants.by_scatter**2 * scatter)
     *spreads, of_kind = weights["spreads"].reshape(2, 4)[kind].T * unrest
 
-    slopes = xp.column_stack([sloped, of_kind * kind, of_kind * (1 - kind), constants.level * problem])
+    levels = constants.level + constants.few_level / problem[~is_library].sum(0).clip(1)
+    slopes = xp.column_stack([sloped, of_kind * kind, of_kind * (1 - kind), levels * problem])
     covariance = slopes @ slopes.T
     for points, spread in zip(views, spreads, strict=True):
         covariance += _likeness(xp.column_stack([points, APART * kind]), spread, xp)

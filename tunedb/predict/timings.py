@@ -40,6 +40,11 @@ class Timings(NamedTuple):
         best = min((log_times[candidate] for candidate in kernels or libraries), default=0.0)
         return cls({c: log_times[c] - best for c in kernels}, {c: log_times[c] - best for c in libraries}, shared_bytes)
 
+    @property
+    def winner(self) -> Candidate:
+        times = self.libraries | self.kernels
+        return min(times, key=times.__getitem__)
+
 
 class Neighbour(NamedTuple):
     sizes: Sizes

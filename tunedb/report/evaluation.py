@@ -7,9 +7,9 @@ from statistics import geometric_mean
 from typing import Any
 
 from ..core.records import Problem, Traits, Tuning
-from ..lookup import regret
 from ..lookup.catalog import Catalog
 from ..lookup.ladder import Ladder
+from . import regret
 from .results import newest
 
 WAYS = ("interpolated", "nearest_winner", "default")

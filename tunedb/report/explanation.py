@@ -10,7 +10,7 @@ from ..core.errors import UsageError
 from ..core.records import Candidate, Tuning
 from ..core.shapes import Shape, problem_of
 from ..lookup.catalog import Catalog
-from ..lookup.ladder import Offer
+from ..lookup.offers import Offer
 from ..lookup.ranking import standings
 
 RUNNERS_UP = 5

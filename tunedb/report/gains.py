@@ -9,10 +9,8 @@ from statistics import fmean, geometric_mean
 from typing import Any
 
 from ..core.records import Measurement, OpSpec, Problem, Tuning
-from ..lookup.buckets import bucket_of
+from ..lookup.buckets import bucket_of, separation, sizes_of
 from ..lookup.catalog import Catalog
-from ..lookup.ladder import separation
-from ..lookup.neighbours import sizes_of
 from ..lookup.ranking import latest, passed, standings
 from ..workloads import workload as workloads
 from .results import Result, result_of, tuned

@@ -5,13 +5,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 from shlex import quote
 from statistics import geometric_mean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..core.checks import Check
 from ..core.records import to_text
-from ..lookup.narrowing import Loss
-from ..lookup.neighbours import NEIGHBOURS
+from ..lookup.ladder import NEIGHBOURS
 from .results import JobReport, Result
+
+if TYPE_CHECKING:  # it imports NumPy
+    from ..sharing.narrowing import Loss
 
 NOTABLE = 1.03  # one run may differ from the next by so much
 
@@ -105,8 +107,8 @@ def print_job(report: JobReport) -> None:
     say(f"Tried {report.timed} of {report.candidates} candidates in {report.seconds:.1f} s. Database: {report.db}")
 
 
-def print_losses(losses: Sequence[Loss]) -> None:
-    def row(loss: Loss) -> list[object]:
+def print_losses(losses: Sequence["Loss"]) -> None:
+    def row(loss: "Loss") -> list[object]:
         counts, ratios = (loss.problems, loss.winners, loss.configs), (loss.geomean, loss.worst)
         return [f"{loss.op} {to_text(loss.traits)}", loss.gpu, *counts, *(f"{r - 1:.1%}" for r in ratios), loss.dropped]
 

@@ -18,8 +18,8 @@ from ..core.errors import MissError, UsageError
 from ..core.kernel_names import is_kernel
 from ..core.records import Candidate, Problem, Target, to_text
 from ..lookup.catalog import Catalog
-from ..lookup.ladder import MISSES as MISSES
-from ..lookup.ladder import Offer
+from ..lookup.offers import MISSES as MISSES
+from ..lookup.offers import Offer
 from ..lookup.rejections import Viewpoint
 from ..lookup.staleness import same_gpu
 from ..store.connection import LOCK_WAIT_S

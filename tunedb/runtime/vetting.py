@@ -17,7 +17,7 @@ from ..core.errors import TunedbError
 from ..core.kernel_names import is_kernel
 from ..core.records import Candidate, Problem, to_text
 from ..lookup.catalog import Catalog
-from ..lookup.ladder import MISSES, Offer
+from ..lookup.offers import MISSES, Offer
 from ..lookup.ranking import standings
 from ..lookup.rejections import HARMFUL, WRONG, Viewpoint, listed
 

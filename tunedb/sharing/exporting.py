@@ -14,14 +14,14 @@ from ..core.errors import UsageError
 from ..core.records import Item, OpSpec
 from ..formats import jsonl, spreadsheet, vllm
 from ..lookup.catalog import Catalog
-from ..lookup.narrowing import Loss, Narrowing
-from ..lookup.thinning import Contenders
 from ..store.outputs import DATABASE, EXPORT, JSON, SPREADSHEET, Output
 from ..store.reader import Reader
 from . import earlier
 from .anonymity import anonymous
 from .contents import Counts, Thin, items_of, write
 from .importing import opened
+from .narrowing import Loss, Narrowing
+from .thinning import Contenders
 
 FORMATS = ("db", "jsonl", "csv", *vllm.ENGINES)
 _SUFFIXES = {".db": "db", ".sqlite": "db", ".sqlite3": "db", ".jsonl": "jsonl", ".csv": "csv"}

@@ -8,10 +8,11 @@ from pathlib import Path
 from ..core import hardware, registry, settings
 from ..core.kernel_names import is_kernel
 from ..core.records import Batch, Measurement, OpSpec
-from ..lookup import staleness, thinning, versions
+from ..lookup import staleness, versions
 from ..lookup.catalog import Catalog
 from ..store.bulk import BulkWriter
 from ..store.reader import Reader
+from . import thinning
 from .contents import Thin
 
 

@@ -21,8 +21,7 @@ from ..core.errors import UsageError
 from ..core.kernel_names import is_kernel
 from ..core.records import OpSpec, Problem
 from ..core.shapes import named, parse_value, size_of, trait_of
-from ..lookup.buckets import bucket_of, cover
-from ..lookup.waves import FEW_ROWS, rows_of
+from ..lookup.buckets import bucket_of, cover, stretch
 
 log = logging.getLogger("tunedb")
 
@@ -31,7 +30,6 @@ Workload = settings.PathLike | Iterable[Mapping[str, Any]]
 MAX_BYTES = 64 << 20
 MAX_PROBLEMS = 1_000_000  # that one line may stand for
 MAX_TO_TUNE = 100_000  # that the ranges and lists of one job may stand for, which is days on a GPU
-NEW_TILES = range(FEW_ROWS + 1, 1 << 14, 64)
 PER_BUCKET = 4  # problems of one bucket that are tuned; the others match it as `bucket`
 
 
@@ -59,19 +57,21 @@ class Entry:
     def representatives(self, known: Iterable[Problem]) -> Iterator[Problem]:
         """Between them they meet every choice and every binary, where the `known` problems are tuned or pinned.
 
-        Those change only at such a problem, a bucket's edge or a power of two, and with a size's factors of two. So
+        Those change only at such a problem, a stretch's edge or a power of two, and with a size's factors of two. So
         on each side of each such place, the nearest size of each divisibility is enough. Exact sizes are all kept.
-        A size just into a new tile of rows wastes the most, so it meets whatever serves in place of a tiled candidate.
         """
-        shapes, rows = [problem.shape for problem in known], rows_of(self.spec)
+        shapes = [problem.shape for problem in known]
 
         def pick(name: str, span: range) -> Iterable[int]:
             if self.spec.sizes[name] == "exact":
                 return span
-            places = {span[0], *cover(self.spec.sizes[name], span[0], span[-1], MAX_PROBLEMS)}
+            places, size = {span[0], span[-1]}, span[0]
+            while size in span:
+                size = stretch(self.spec, name, size).stop
+                places.add(size - 1)
             places |= {1 << power for power in range(span[-1].bit_length())} | {s[name] for s in shapes if name in s}
             near = {size for place in filter(span.__contains__, places) for size in _around(place)}
-            return sorted(filter(span.__contains__, near.union(NEW_TILES if name in rows else ())))
+            return sorted(filter(span.__contains__, near))
 
         return self._combine(pick)
 

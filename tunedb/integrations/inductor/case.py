@@ -13,7 +13,7 @@ from ...core import settings
 from ...core.checks import Check
 from ...core.records import Candidate, Problem, Target
 from ...lookup.catalog import Catalog
-from ...lookup.ladder import Offer
+from ...lookup.offers import Offer
 from ...runtime import devices, serving
 from ...runtime.codegen import Bound
 from ...runtime.triton_adapter import Binary

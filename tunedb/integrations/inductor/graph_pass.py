@@ -11,7 +11,7 @@ from torch.fx import Graph
 from ...core import callbacks, settings
 from ...core.errors import UsageError
 from ...core.records import Candidate, Problem
-from ...lookup.ladder import Offer
+from ...lookup.offers import Offer
 from ...runtime import devices, serving
 from ...runtime.op import load
 from . import adapter, rows

@@ -11,9 +11,9 @@ import torch
 from ...core import settings
 from ...core.kernel_names import op_name
 from ...core.records import BackendSpec, Buckets, Candidate, Measurement, OpSpec, Problem, Target, Value
+from ...lookup.buckets import separation, sizes_of
 from ...lookup.catalog import Catalog
-from ...lookup.ladder import Offer, separation
-from ...lookup.neighbours import sizes_of
+from ...lookup.offers import Offer
 from ...lookup.rejections import Viewpoint
 from ...runtime import devices, serving, triton_adapter, vetting
 from ...store.connection import LOCK_WAIT_S

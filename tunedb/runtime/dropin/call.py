@@ -16,7 +16,8 @@ from ...core.errors import UsageError
 from ...core.kernel_names import ABSENT, BACKEND
 from ...core.records import Candidate, Problem, Target
 from ...lookup.catalog import Catalog
-from ...lookup.ladder import Ladder, Offer
+from ...lookup.ladder import Ladder
+from ...lookup.offers import Offer
 from ...lookup.rejections import Viewpoint
 from .. import serving
 from ..vetting import Evidence, Question, Verdict, Vetting, evidence_of

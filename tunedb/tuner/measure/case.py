@@ -14,7 +14,7 @@ from ...core.checks import Check, Overrule
 from ...core.errors import UsageError
 from ...core.records import Candidate, Declared, Problem, Target
 from ...lookup.catalog import Catalog
-from ...lookup.ladder import Offer
+from ...lookup.offers import Offer
 from ...runtime.codegen import Bound
 from ...runtime.triton_adapter import Binary
 from .arena import Arena

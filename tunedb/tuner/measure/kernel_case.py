@@ -12,7 +12,7 @@ from torch import Tensor
 from ...core.checks import Check
 from ...core.records import Candidate, Target
 from ...lookup.catalog import Catalog
-from ...lookup.ladder import Offer
+from ...lookup.offers import Offer
 from ...runtime import devices
 from ...runtime.codegen import Bound
 from ...runtime.dropin.call import KernelCall

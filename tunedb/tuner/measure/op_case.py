@@ -12,7 +12,7 @@ from torch import Tensor
 from ...core.errors import TunedbError, UsageError
 from ...core.records import Candidate, Problem, Target
 from ...lookup.catalog import Catalog
-from ...lookup.ladder import Offer
+from ...lookup.offers import Offer
 from ...runtime import devices, serving, tf32
 from ...runtime.codegen import Bound, bind
 from ...runtime.dropin.tensors import raw_bytes

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from ...core.records import Batch, Candidate, Problem, Target
 from ...lookup.ranking import time_of
+from ...predict.timings import Neighbour
 from .priors import Priors
-from .surrogate import Neighbour
 from .task import Task
 
 

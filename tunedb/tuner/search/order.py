@@ -7,8 +7,9 @@ from math import inf
 
 from ...core.records import Candidate
 from ...lookup.ranking import time_of
+from ...predict.timings import Neighbour
 from .budget import Share
-from .surrogate import Neighbour, Surrogate
+from .surrogate import Surrogate
 from .task import Task, closest
 
 WINNERS = 2  # of the nearest neighbours, which are tried however short the time
@@ -90,7 +91,7 @@ class Search(Exhaustive):
 def first_tries(task: Task, neighbours: Sequence[Neighbour]) -> list[Candidate]:
     """Every vendor is among them. A winner that is not in today's space is stood in for by the configs most like it."""
     legal = {*task.missing, *task.screened}
-    winners = [min(times, key=times.__getitem__) for _, times in neighbours[:WINNERS] if times]
+    winners = [neighbour.timings.winner for neighbour in neighbours[:WINNERS]]
     alike = ([winner] if winner in legal else closest(task.missing, [winner.config]) for winner in winners)
     vendors = filter(task.case.op.spec.is_vendor, task.missing)
     return [c for c in dict.fromkeys(chain([task.default], vendors, task.suggested, *alike)) if c in task.missing]
@@ -102,13 +103,14 @@ def opening(task: Task, neighbours: Sequence[Neighbour]) -> list[Candidate]:
     for candidate in chosen:
         surrogate.assume(candidate)
     while len(chosen) < min(LOOKS, len(task.missing)):
-        chosen[candidate := next(c for c in surrogate.ranked() if c not in chosen and c not in task.screened)] = None
+        chosen[candidate := next(c for c in surrogate.ranked() if c not in chosen and c in task.missing)] = None
         surrogate.assume(candidate)
     return [*chosen]
 
 
 def _surrogate(task: Task, neighbours: Sequence[Neighbour]) -> Surrogate:
-    surrogate = Surrogate(sorted([*task.missing, *task.screened]), neighbours)
+    candidates = sorted({task.default, *task.missing, *task.screened})
+    surrogate = Surrogate(task.case.op.spec, task.case.problem, task.target, candidates, neighbours)
     for candidate, measurement in task.screened.items():
         surrogate.observe(candidate, time_of(measurement))
     return surrogate

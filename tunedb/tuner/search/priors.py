@@ -10,32 +10,39 @@ from typing import NamedTuple
 from ...core import registry
 from ...core.records import Candidate, Config, OpSpec, Problem, Target, Tuning
 from ...lookup import staleness
+from ...lookup.borrowing import trait_difference
+from ...lookup.buckets import separation, sizes_of
 from ...lookup.catalog import Catalog
-from ...lookup.ladder import separation
+from ...lookup.interpolation import timings_of
 from ...lookup.ranking import standings
-from .surrogate import Neighbour
+from ...predict.timings import Difference, Neighbour, Timings
+from .surrogate import FAILED
 
-NEIGHBOURS, SUGGESTIONS = 4, 8
+NEIGHBOURS, SUGGESTIONS = 8, 8
 TRAIT, OTHER_GPU, OTHER_STACK = 0.5, 0.6, 0.1  # what each difference adds to the distance, in which e times a size is 1
 
 
 class _Known(NamedTuple):
+    problem: Problem
+    target: Target
     place: list[float]
     traits: frozenset[object]
-    target: Target
-    times: Callable[[], Mapping[Candidate, float]]
+    timings: Callable[[], Timings]
 
 
 class Priors:
     def __init__(self, catalog: Catalog, specs: Mapping[str, OpSpec]) -> None:
         self._specs = specs
         self._known: dict[str, dict[object, _Known]] = defaultdict(dict)
-        for op in specs:
+        for op, spec in specs.items():
             for tuning in sorted(catalog.tunings(op), key=lambda tuning: tuning.run.age):
-                self._put(tuning.problem, tuning.target, cache(partial(_times, tuning)))
+                self._put(tuning.problem, tuning.target, cache(partial(_stored, spec, tuning)))
 
     def learn(self, problem: Problem, target: Target, times: Mapping[Candidate, float]) -> None:
-        self._put(problem, target, lambda: times)
+        """A failure takes infinitely long, and at least one candidate passed."""
+        failed = log(min(times.values())) + FAILED
+        logs = {candidate: log(time) if time < inf else failed for candidate, time in times.items()}
+        self._put(problem, target, cache(partial(Timings.of, self._specs[problem.op], logs, {})))
 
     def neighbours(self, problem: Problem, target: Target) -> list[Neighbour]:
         place, traits = self._place(problem), frozenset(problem.traits)
@@ -48,12 +55,18 @@ class Priors:
             return dist(known.place, place) + TRAIT * len(known.traits ^ traits) + apart(known.target)
 
         alike = (known for known in self._known[problem.op].values() if known.target.device == target.device)
-        return [Neighbour(distance(known), known.times()) for known in nsmallest(NEIGHBOURS, alike, key=distance)]
+        found = []
+        for known in nsmallest(NEIGHBOURS, alike, key=distance):
+            difference = trait_difference(self._specs[problem.op], known.problem.traits, problem.traits)
+            difference = difference or Difference(other_variant=len(known.traits ^ traits))
+            difference = difference._replace(other_gpu=not staleness.same_gpu(known.target, target))
+            if known.timings().kernels or known.timings().libraries:
+                found.append(Neighbour(sizes_of(known.problem), known.target, difference, known.timings()))
+        return found
 
-    def _put(self, problem: Problem, target: Target, times: Callable[[], Mapping[Candidate, float]]) -> None:
-        self._known[problem.op][problem, target] = _Known(
-            self._place(problem), frozenset(problem.traits), target, times
-        )
+    def _put(self, problem: Problem, target: Target, timings: Callable[[], Timings]) -> None:
+        known = _Known(problem, target, self._place(problem), frozenset(problem.traits), timings)
+        self._known[problem.op][problem, target] = known
 
     def _place(self, problem: Problem) -> list[float]:
         """Sizes far below the smallest tile all behave alike."""
@@ -64,12 +77,8 @@ class Priors:
         ]
 
 
-def _times(tuning: Tuning) -> dict[Candidate, float]:
-    """Some imported files name a winner and give no time."""
-    table = standings(tuning)
-    return dict.fromkeys((m.candidate for m in table.failed), inf) | (
-        table.times or {m.candidate: 1.0 for m in table.ranked[:1]}
-    )
+def _stored(spec: OpSpec, tuning: Tuning) -> Timings:
+    return timings_of(spec, standings(tuning))
 
 
 def suggestions(problem: Problem, tunings_of: Callable[[str], Sequence[Tuning]]) -> list[Config]:

@@ -11,9 +11,10 @@ import numpy as np
 from ...core import registry, settings
 from ...core.records import OpSpec, Problem, Target, Traits
 from ...lookup.borrowing import trait_difference
+from ...lookup.buckets import sizes_of
 from ...lookup.catalog import Catalog
-from ...lookup.neighbours import Axes, sizes_of
 from ...lookup.staleness import same_gpu
+from ...predict.neighbours import Axes
 from ...workloads import workload as workloads
 
 SEARCH_S, WORK_PER_S = 0.25, 1e12  # a short search of a small problem; and the work that adds a second to it
@@ -58,7 +59,7 @@ def _most_telling(
     """Each next problem is the one that brings the whole pool nearest to a tuned one, for its cost. With that worth."""
     everything = [*pool, *tuned]
     sizes = [*map(sizes_of, everything)]
-    places = np.array(Axes.of(spec, sizes).places(sizes))
+    places = Axes.of(spec, sizes).places(sizes).T
 
     @cache
     def unlike(theirs: Traits) -> np.ndarray:

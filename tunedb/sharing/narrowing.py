@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from ..core.records import Batch, Candidate, Problem, Target, Tuning
-from .ranking import slowdowns, standings
+from ..lookup.ranking import slowdowns, standings
 from .thinning import only, wrong_results
 
 UNCOVERED = log(2)  # a problem on which no kept config was measured counts as at least this much slower

@@ -6,9 +6,11 @@ from functools import cache
 from itertools import chain
 
 from ..core.records import Batch, Candidate, Measurement, OpSpec, Target, Tuning
-from .neighbours import SHORTLIST, Neighbourhood, Sizes, sizes_of
-from .ranking import passed, standings
-from .rejections import WRONG
+from ..lookup.buckets import sizes_of
+from ..lookup.ranking import passed, standings
+from ..lookup.rejections import WRONG
+from ..predict.neighbours import SHORTLIST, Neighbourhood
+from ..predict.timings import Sizes
 
 RIVALS = 16  # a runner-up stays if it is on the shortlist of one of this many nearest problems
 FEW = 2 * SHORTLIST  # so few rows of a problem, over all its runs, are not worth thinning
@@ -88,7 +90,7 @@ class Contenders:
 
     def _thinned(self, batch: Batch, tuning: Tuning, around: Neighbourhood) -> list[Batch]:
         wanted = {tuning.default, *chain(*self._leaders(tuning))}
-        wanted.update(*(self._leaders(rival)[0] for _, rival in around.nearest(tuning.sizes, RIVALS)))
+        wanted.update(*(self._leaders(rival)[0] for rival in around.nearest(tuning.sizes, RIVALS)))
         if not batch.run.origin:  # an imported table has every row in its final
             wanted.update(m.candidate for m in batch.rows if m.stage == "final")
         return only([batch], lambda _, m: m.candidate in wanted or not passed(m))

@@ -6,9 +6,8 @@ from statistics import geometric_mean
 from typing import NamedTuple
 
 from ..core.records import Candidate, OpSpec, Problem, Tuning
-from .buckets import bucket_of, top
-from .ladder import Ladder, separation
-from .neighbours import NEIGHBOURS, sizes_of
+from ..lookup.buckets import bucket_of, separation, sizes_of, top
+from ..lookup.ladder import Ladder
 
 
 class Regrets(NamedTuple):
@@ -55,7 +54,7 @@ def summarise(values: Iterable[float | None]) -> Summary | None:
 def gap_beside(spec: OpSpec, ladder: Ladder, problem: Problem, taken: Sequence[Problem]) -> Problem | None:
     """An untuned problem halfway between this one and a neighbour. Where a point was hard to predict, so is that."""
     tuned = {bucket_of(spec, other) for other in (*taken, *(point.problem for point in ladder.points))}
-    for _, neighbour in ladder.neighbourhood.nearest(sizes_of(problem), NEIGHBOURS, sizes_of(problem)):
+    for neighbour in ladder.next_door(problem, without=sizes_of(problem)):
         sizes = {}
         for (name, ours), theirs in zip(problem.sizes, neighbour.sizes, strict=True):
             step = gcd(ours, theirs, 64)
