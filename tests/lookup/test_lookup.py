@@ -73,7 +73,7 @@ def test_a_cheaper_launch_does_not_win_from_behind_a_noisy_default(db):
 
 def test_a_lucky_screen_a_failure_and_an_impossible_time_never_win(db):
     losers = {
-        tiled(1): {"time_us": 1, "stage": "screen"},
+        tiled(256): {"time_us": 1, "stage": "screen"},
         tiled(2): {"time_us": 1, "failure": "unstable"},
         tiled(3): -1,
         tiled(4): float("nan"),
