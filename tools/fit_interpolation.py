@@ -74,15 +74,15 @@ def interpolator_for(truth: Tuning, tunings: Sequence[Tuning], is_own_file: bool
 
 def example_of(truth: Tuning, interpolator: Interpolator) -> Example | None:
     spec = truth.origin.spec
-    sizes = stand_ins(spec, truth.sizes)
-    if not (neighbours := interpolator.neighbours(Question(sizes))):
+    question = Question(stand_ins(spec, truth.sizes))
+    if not (neighbours := interpolator.neighbours(question)):
         return None
-    model, timings = interpolator.model(neighbours), timings_of(spec, cached_standings(truth))
+    candidates, (roles, *arrays) = interpolator.evidence(question, neighbours)
+    timings = timings_of(spec, cached_standings(truth))
     times = timings.kernels | timings.libraries
-    timed = {place: candidate for place, candidate in enumerate(model.candidates) if candidate in times}
+    timed = {place: candidate for place, candidate in enumerate(candidates) if candidate in times}
     if len(timed) < 2:
         return None
-    roles, *arrays = model.evidence(sizes, truth.target)
     vendors = [place for place, candidate in enumerate(timed.values()) if spec.is_vendor(candidate)]
     answers = torch.tensor([times[candidate] for candidate in timed.values()])
     return Example(Evidence(roles, *map(torch.tensor, arrays)), [*timed], answers, vendors)

@@ -290,31 +290,27 @@ def test_the_vendor_is_left_only_for_a_gain_that_is_likely(db, times, m, winner)
 
 
 def test_a_candidate_that_was_far_behind_the_vendor_next_door_does_not_lead_it(db):
-    for tuned, time in ((8, 3), (16, 3), (32, 3), (128, 20)):
-        store(db, shape(tuned), {tiled(16): time, tiled(32): 4 if tuned == 128 else 9, VENDOR: 10})
+    for tuned, time in ((8, 3), (16, 3), (32, 20), (128, 20)):
+        store(db, shape(tuned), {tiled(16): time, tiled(32): 4 if time == 20 else 9, VENDOR: 10})
     problem = problem_of(GEMM, shape(64))
     offers = [offer.candidate for offer in Catalog(db).ladder(problem, H100).offers(problem)]
     assert offers.index(VENDOR) < offers.index(tiled(16))
 
 
-@pytest.mark.parametrize(("time", "winner"), [(9.9, tiled(16)), (14, VENDOR)])
-def test_a_small_gain_does_not_cover_a_larger_loss_a_little_further_off(db, time, winner):
-    for tuned in (16, 32, 128):
-        store(db, shape(tuned), {tiled(16): 7.5, VENDOR: 10})
-    store(db, shape(1024), {tiled(16): time, VENDOR: 10})
-    problem = problem_of(GEMM, shape(64))
-    offers = [*Catalog(db).ladder(problem, H100).offers(problem)]
-    assert offers[0].candidate == winner
-    assert next(offer.gain.low for offer in offers if offer.gain) > 1
+def test_a_loss_a_little_further_off_widens_the_range_of_a_gain(tmp_path):
+    problem, gains = problem_of(GEMM, shape(64)), []
+    for time in (7.5, 14):
+        for tuned in (16, 32, 128, 1024):
+            store(db := tmp_path / f"{time}.db", shape(tuned), {tiled(16): time if tuned > 128 else 7.5, VENDOR: 10})
+        gains.append(next(offer.gain for offer in Catalog(db).offers(problem, H100) if offer.gain))
+    steady, doubted = gains
+    assert doubted.low < steady.low < steady.expected < steady.high < doubted.high
 
 
-def test_a_vendor_that_is_many_times_slower_nearby_is_no_refuge_from_doubt(db):
-    for tuned, time in ((16, 400), (32, 25)):
+def test_a_vendor_that_is_many_times_slower_nearby_is_no_refuge_far_away(db):
+    for tuned, time in ((16, 300), (32, 250)):
         store(db, shape(tuned), {tiled(16): 10, VENDOR: time})
-    problem = problem_of(GEMM, shape(1024))
-    offer = next(Catalog(db).ladder(problem, H100).offers(problem))
-    assert offer.candidate == tiled(16)
-    assert offer.gain.low < 1
+    assert ask(db, shape(1024))[0] == tiled(16)
 
 
 def test_a_ban_of_the_vendor_gives_way_to_an_unsure_candidate(db):

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from ..core.records import BackendSpec, Candidate, Gain, Match, OpSpec, Tuning
 from ..predict.decision import by_cost
+from ..predict.evidence import evidence_for
 from ..predict.features import Features
-from ..predict.model import Model
-from ..predict.neighbours import SHORTLIST, Neighbourhood
+from ..predict.neighbours import Neighbourhood
+from ..predict.regression import Evidence, fitted, posterior
 from ..predict.timings import Difference, Neighbour, Sizes, Timings, is_library
 from .borrowing import Consulted
 from .buckets import stand_ins
@@ -17,7 +18,8 @@ from .measured import Measured
 from .offers import Offer
 from .ranking import Standings, slowdowns
 
-CONSULTED, PROPOSING = 16, 10  # the nearest problems whose rows count; and those of them that put candidates forward
+CONSULTED, PROPOSING = 14, 8  # the nearest problems whose rows count; and those of them that put candidates forward
+PROPOSED = 6  # the kernels that each of those puts forward
 
 
 class Question(NamedTuple):
@@ -86,21 +88,21 @@ class Interpolator:
         tunings = self.neighbours(question)
         if not tunings:
             return Prediction({}, [])
-        model = self.model(tunings, question.default)
-        candidates = model.candidates
+        candidates, evidence = self.evidence(question, tunings)
         vendors = [place for place, c in enumerate(candidates) if self._spec.is_vendor(c) and c not in question.barred]
-        gains = by_cost(model.belief(question.sizes, self._target), vendors)
+        gains = by_cost(posterior(evidence, fitted()), vendors)
         return Prediction({candidates[place]: gain for place, gain in gains.items()}, tunings)
 
-    def model(self, tunings: Sequence[Tuning], default: Candidate | None = None) -> Model:
-        """Of every library that these timed, the leading kernels of the nearest, and the default."""
+    def evidence(self, question: Question, tunings: Sequence[Tuning]) -> tuple[list[Candidate], Evidence]:
+        """The candidates are every library that these timed, the leading kernels of the nearest, and the default."""
         neighbours = [Neighbour(t.sizes, t.target, self._difference(t), self._timings(t)) for t in tunings]
-        libraries = (islice(neighbour.timings.libraries, SHORTLIST) for neighbour in neighbours)
-        kernels = (islice(neighbour.timings.kernels, SHORTLIST) for neighbour in neighbours[:PROPOSING])
-        candidates = dict.fromkeys(chain(*libraries, *kernels))
-        if default and not is_library(self._spec, default):
-            candidates[default] = None
-        return Model(self._features, neighbours, [*candidates])
+        libraries = (islice(neighbour.timings.libraries, PROPOSED) for neighbour in neighbours)
+        kernels = (islice(neighbour.timings.kernels, PROPOSED) for neighbour in neighbours[:PROPOSING])
+        found = dict.fromkeys(chain(*libraries, *kernels))
+        if question.default and not is_library(self._spec, question.default):
+            found[question.default] = None
+        candidates = [*found]
+        return candidates, evidence_for(self._features, neighbours, candidates, question.sizes, self._target)
 
     def neighbours(self, question: Question) -> list[Tuning]:
         """Its bucket's. Then by turns, the nearest that differ least from this problem, and the nearest of the rest."""

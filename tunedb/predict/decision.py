@@ -11,7 +11,7 @@ import numpy as np
 from ..core.records import Gain
 from .regression import Belief
 
-AVERSION = 3.5  # a loss to the vendor costs so many times its size again
+AVERSION = 5.0  # a loss to the vendor costs so many times its size again
 WORST_LOSS = 0.5  # up to this log ratio. If the rest did too, no gain would be worth a wide doubt
 LIKELY = 1.5  # scales of the error on each side of a gain's likely range
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..core.records import BackendSpec, Candidate, OpSpec
 from .neighbours import MISALIGNED, Array, Axes
-from .timings import Difference, Sizes
+from .timings import Difference, Sizes, is_library
 
 Coordinates = dict[tuple[str, str], float]  # by role and name
 
@@ -30,6 +30,7 @@ LAUNCH_US, LOAD_US = 2.2, 0.37
 class Config(NamedTuple):
     coordinates: Coordinates
     tiling: list[float]  # each size's tile, then its step, then its split; and last the stages and the shared memory
+    is_library: bool
 
 
 class Fit(NamedTuple):
@@ -107,10 +108,11 @@ class Features:
         if shared_bytes is None:  # not compiled yet: each stage holds a step of each tile, in 16 bits
             shared_bytes = 2 * stages * sum(tiles) * sum(steps)
         shared = max(shared_bytes, 0) + RESERVED
-        return Config(found | {("shared", ""): log2(shared / RESERVED)}, [*tiles, *steps, *splits, stages, shared])
+        found["shared", ""] = log2(shared / RESERVED)
+        return Config(found, [*tiles, *steps, *splits, stages, shared], is_library(self.spec, candidate))
 
     def fit(self, tilings: Array, extents: Array) -> Array:
-        """The fields of `Fit`, for each tiling. Its extents are its problem's sizes, the SMs and their shared memory."""
+        """The fields of `Fit`, for each tiling. Its extents are the sizes, the SMs and their shared memory."""
         tilings, extents = tilings.T.copy(), extents.T.copy()  # sums over long rows are several times quicker
         sizes, (sms, shared_memory), (stages, shared) = extents[:-2], extents[-2:], tilings[-2:]
         tile, step, split = tilings[:-2].reshape(3, *sizes.shape)

@@ -12,7 +12,6 @@ from .timings import Sizes
 
 Array = NDArray[np.float64]
 
-SHORTLIST = 8  # a problem's best candidates, which it puts forward for its neighbours
 OUTPUT_AXIS = 1.2  # the size of the whole output is an axis too, since it sets the number of programs
 # So is each fixed size's divisibility, which sets the width of loads. This gives it by the size's remainder of 16.
 MISALIGNED = (0, 5, 4, 5, 3, 5, 4, 5, 2, 5, 4, 5, 3, 5, 4, 5)

@@ -95,22 +95,31 @@ def _prior(evidence: Evidence, weights: Weights, xp: Any) -> Belief:
     roles, _, x, problem, is_library, usual, scatter, timed = evidence
     constants, kind = Constants(*weights["constants"]), is_library * 1
     # A role of two words has weights of its own only where they were fitted, and otherwise its first word's.
-    by_column = xp.stack([weights[role if role in weights else role.split()[0]] for role in roles])
-    *views, sloped, waste = by_column.T.reshape(2, 5, -1).swapaxes(0, 1)[:, kind] * (x - x.mean(0))
+    by_column = xp.stack([weights[role if role in weights else role.split()[0]] for role in roles], 1)
+    views = by_column.reshape(2, 5, -1).swapaxes(0, 1)[:, kind] * (x - x.mean(0))
+    sloped, waste = views[3:]
     unrest = xp.sqrt(1 + (constants.by_usual * usual) ** 2 + constants.by_scatter**2 * scatter)
-    *spreads, of_kind = weights["spreads"].reshape(2, 4)[kind].T * unrest
+    spreads = weights["spreads"].reshape(2, 4)[kind].T * unrest
 
+    covariance = _likeness(_lifted(views[:3], APART * kind, xp) / spreads[:3, :, None])
     levels = constants.level + constants.few_level / problem[~is_library].sum(0).clip(1)
-    slopes = xp.column_stack([sloped, of_kind * kind, of_kind * (1 - kind), levels * problem])
-    covariance = slopes @ slopes.T
-    for points, spread in zip(views, spreads, strict=True):
-        covariance += _likeness(xp.column_stack([points, APART * kind]), spread, xp)
+    slopes = xp.column_stack([sloped, spreads[3] * kind, spreads[3] * (1 - kind), levels * problem])
+    covariance += slopes @ slopes.T
     mean = xp.where(is_library, usual * timed / (timed + constants.doubt), constants.usual)
     return Belief(mean + waste.sum(1), covariance)
 
 
-def _likeness(points: Any, spread: Any, xp: Any) -> Any:
-    """For each pair, the product of their spreads over one more than their squared distance. One product gives all."""
-    squares, ones = (points * points).sum(1) + 0.5, xp.ones(len(points))
-    left, right = xp.column_stack([points, squares, ones]), xp.column_stack([-2 * points, ones, squares])
-    return 1 / ((left / spread[:, None]) @ (right / spread[:, None]).T)
+def _lifted(points: Any, apart: Any, xp: Any) -> Any:
+    """Each view's points, with one more coordinate, and then two columns from which a product makes distances."""
+    views, count, width = points.shape
+    lifted = xp.ones((views, count, width + 3))
+    lifted[..., :width], lifted[..., -3] = points, apart
+    lifted[..., -2] = xp.einsum("vij,vij->vi", points, points) + apart**2 + 0.5
+    return lifted
+
+
+def _likeness(lifted: Any) -> Any:
+    """The views' sum of 1 / (1 + squared distance). Dividing a point by a spread multiplies its likeness by that."""
+    other = -2 * lifted
+    other[..., -2], other[..., -1] = lifted[..., -1], lifted[..., -2]
+    return ((lifted @ other.swapaxes(1, 2)) ** -1).sum(0)

@@ -9,9 +9,10 @@ from ..core.records import Batch, Candidate, Measurement, OpSpec, Target, Tuning
 from ..lookup.buckets import sizes_of
 from ..lookup.ranking import passed, standings
 from ..lookup.rejections import WRONG
-from ..predict.neighbours import SHORTLIST, Neighbourhood
+from ..predict.neighbours import Neighbourhood
 from ..predict.timings import Sizes
 
+SHORTLIST = 8  # a problem's best candidates, among which are those that it puts forward for its neighbours
 RIVALS = 16  # a runner-up stays if it is on the shortlist of one of this many nearest problems
 FEW = 2 * SHORTLIST  # so few rows of a problem, over all its runs, are not worth thinning
 REGION = 512  # they are sought among at most this many, so that the time grows in step with the database

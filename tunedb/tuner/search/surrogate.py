@@ -6,9 +6,9 @@ from math import exp, inf, log
 from ...core.records import Candidate, OpSpec, Problem, Target
 from ...lookup.buckets import sizes_of
 from ...predict.decision import by_improvement
+from ...predict.evidence import evidence_for
 from ...predict.features import Features
-from ...predict.model import Model
-from ...predict.regression import Belief, observed
+from ...predict.regression import Belief, fitted, observed, posterior
 from ...predict.timings import Neighbour
 
 FAILED = log(2)  # the slowdown that a failure counts as
@@ -28,7 +28,7 @@ class Surrogate:
         self._best = inf
         sizes = sizes_of(problem)
         features = Features(spec, [sizes, *(neighbour.sizes for neighbour in neighbours)])
-        mean, covariance = Model(features, neighbours, candidates).belief(sizes, target)
+        mean, covariance = posterior(evidence_for(features, neighbours, candidates, sizes, target), fitted())
         self._belief = Belief(mean, covariance + ANY_SCALE)
 
     def observe(self, candidate: Candidate, time_us: float) -> None:
