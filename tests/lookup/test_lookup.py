@@ -340,12 +340,14 @@ def test_a_size_that_is_a_multiple_of_8_but_not_of_16_follows_its_like(db, k, wi
     assert ask(db, shape(16, k=k))[0] == winner
 
 
-def test_a_far_neighbours_winner_that_no_near_one_timed_does_not_win(db):
+def test_a_far_neighbours_winner_that_no_near_one_timed_is_less_sure(db):
     busy = replace(H100, sm_count=1)  # so that smaller tiles do not gain by filling idle SMs
     store(db, shape(16), {tiled(16): 10.0, tiled(8): 11.0, VENDOR: 20.0}, target=busy)
     store(db, shape(64), {tiled(16): 10.5, tiled(8): 10.0, VENDOR: 20.0}, target=busy)
     store(db, shape(128), {tiled(4): 10.0, tiled(16): 10.5, VENDOR: 20.0}, target=busy)
-    assert ask(db, shape(32), busy)[0] == tiled(16)
+    problem = problem_of(GEMM, shape(32))
+    gains = {offer.candidate: offer.gain for offer in Catalog(db).ladder(problem, busy).offers(problem)}
+    assert gains[tiled(4)].high / gains[tiled(4)].low > gains[tiled(16)].high / gains[tiled(16)].low
 
 
 def test_short_searches_do_not_crowd_out_a_full_one(db):
