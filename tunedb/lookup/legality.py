@@ -12,7 +12,8 @@ from .offers import Offer
 def legal_offers(ladder: Ladder, problem: Problem, interpolate: bool) -> Iterator[Offer]:
     """An op that is not imported yet is imported only for an offer that no row speaks for."""
     op, target = registry.declared.get(problem.op), ladder.target
-    for offer in ladder.offers(problem, interpolate=interpolate, among=op.every_candidate() if op else (), op=op):
+    among = op.every_candidate(target) if op else ()
+    for offer in ladder.offers(problem, interpolate=interpolate, among=among, op=op):
         # A vendor library takes every problem. Which of its own kernels an op falls back on, only it can say.
         is_own_default = offer.match == "default" and not ladder.spec.is_vendor(offer.candidate)
         if op is None and (offer.needs_code or is_own_default) and problem.op in registry.announced():
