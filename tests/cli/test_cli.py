@@ -45,7 +45,7 @@ def test_explain_shows_the_neighbours_behind_an_interpolation(filled):
     words = "explain", "gemm", "--shape", SHAPE.replace("32", "128"), "--gpu", "H100", "--db", filled
     found = cli_json(*words)
     assert (found["backend"], found["match"], found["time_us"], found["gain"]) == ("vendor", "nearest", None, None)
-    assert [(m["shape"]["M"], m["time_us"]) for m in found["measured"]] == [(512, 8), (32, 4)]
+    assert [(m["shape"]["M"], m["time_us"]) for m in found["measured"]] == [(32, 4), (512, 8)]
     assert found["runners_up"][0]["gain"]["low"] < 1 < found["runners_up"][0]["gain"]["high"]
     assert "The vendor is kept, since its best rival may lose" in cli(*words).stdout
 

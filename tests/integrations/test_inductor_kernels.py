@@ -21,7 +21,7 @@ from tunedb.core import registry
 from tunedb.core.records import Candidate
 from tunedb.integrations.inductor import adapter, generated, graph_pass, rows
 from tunedb.integrations.inductor.fusion_case import FusionCase
-from tunedb.lookup import catalog
+from tunedb.lookup import layers
 from tunedb.lookup.catalog import Catalog
 from tunedb.runtime import serving
 
@@ -243,7 +243,7 @@ def test_our_op_is_not_predicted_once_it_was_wrong_in_a_race_even_if_that_databa
 
     times = {rows.DEFAULT: 1.0, Candidate("tunedb"): WRONG}
     rewritten(db, "inductor_addmm", times, races := tmp_path / "races.db", {"M": 4096})
-    monkeypatch.setattr(catalog, "SERVING_LOCK_WAIT_S", 0)
+    monkeypatch.setattr(layers, "SERVING_LOCK_WAIT_S", 0)
     serve([hopeful, races])
     holder = sqlite3.connect(races, check_same_thread=False)
     holder.execute("BEGIN EXCLUSIVE")

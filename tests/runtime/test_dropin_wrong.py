@@ -81,7 +81,7 @@ def locked(path):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr("tunedb.lookup.catalog.SERVING_LOCK_WAIT_S", 0.01)
+    monkeypatch.setattr("tunedb.lookup.layers.SERVING_LOCK_WAIT_S", 0.01)
 
 
 def test_where_every_config_failed_each_mode_raises_the_reasons_and_launches_nothing(tuned_at, db, monkeypatch):

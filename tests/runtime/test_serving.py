@@ -167,7 +167,7 @@ def test_serving_goes_on_while_a_tuner_holds_the_write_lock(tuned, launched, cap
 
 
 def test_serving_goes_on_while_even_readers_are_locked_out(tuned, launched, caplog, monkeypatch):
-    monkeypatch.setattr("tunedb.lookup.catalog.SERVING_LOCK_WAIT_S", 0.05)
+    monkeypatch.setattr("tunedb.lookup.layers.SERVING_LOCK_WAIT_S", 0.05)
     with closing(sqlite3.connect(tuned, isolation_level=None)) as other:
         other.execute("BEGIN EXCLUSIVE")
         assert [launched(64), launched(32)] == [0, 0]

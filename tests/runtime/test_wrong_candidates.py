@@ -128,7 +128,7 @@ def test_the_latest_word_in_any_layer_counts(tuned, tmp_path):
 
 
 def test_a_lock_lets_nothing_wrong_through_and_the_same_call_reads_the_file_again(tuned, monkeypatch):
-    monkeypatch.setattr("tunedb.lookup.catalog.SERVING_LOCK_WAIT_S", 0.01)
+    monkeypatch.setattr("tunedb.lookup.layers.SERVING_LOCK_WAIT_S", 0.01)
     with closing(sqlite3.connect(tuned, isolation_level=None)) as other:
         other.execute("BEGIN EXCLUSIVE")
         assert [is_right(100) for _ in range(4)] == [True] * 4

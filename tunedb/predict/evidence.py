@@ -57,8 +57,8 @@ def evidence_for(
     varies[0] = True  # so that there is always a column
     roles, x = [*compress(roles, varies)], x[:, varies]
     values = np.array(y)
-    summaries = _summaries(config_of[: len(y)], values, len(configs))[:, config_of] * is_library
-    return Evidence(roles, values, x, np.eye(len(problems))[problem_of], is_library, *summaries)
+    summaries = _summaries(config_of[: len(y)], values, len(configs))[:, config_of]
+    return Evidence(roles, values, x, np.eye(len(problems))[problem_of], config_of, is_library, *summaries)
 
 
 def _telling(timings: Timings, asked: Collection[Candidate]) -> dict[Candidate, float]:

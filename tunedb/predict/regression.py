@@ -28,8 +28,9 @@ class Evidence(NamedTuple):
     y: Any
     x: Any
     problem: Any  # a column for each, which marks its rows
+    candidate: Any  # a number for each
     is_library: Any
-    usual: Any  # of a library: its mean on the neighbours
+    usual: Any  # the candidate's mean on the neighbours
     scatter: Any  # its variance there
     timed: Any  # and how many of them timed it
 
@@ -92,19 +93,21 @@ def observed(belief: Belief, place: int, value: float, slowdown: float) -> Belie
 
 
 def _prior(evidence: Evidence, weights: Weights, xp: Any) -> Belief:
-    roles, _, x, problem, is_library, usual, scatter, timed = evidence
+    roles, _, x, problem, candidate, is_library, usual, scatter, timed = evidence
     constants, kind = Constants(*weights["constants"]), is_library * 1
     # A role of two words has weights of its own only where they were fitted, and otherwise its first word's.
     by_column = xp.stack([weights[role if role in weights else role.split()[0]] for role in roles], 1)
     views = by_column.reshape(2, 5, -1).swapaxes(0, 1)[:, kind] * (x - x.mean(0))
     sloped, waste = views[3:]
-    unrest = xp.sqrt(1 + (constants.by_usual * usual) ** 2 + constants.by_scatter**2 * scatter)
+    unrest = xp.sqrt(1 + kind * ((constants.by_usual * usual) ** 2 + constants.by_scatter**2 * scatter))
     spreads = weights["spreads"].reshape(2, 4)[kind].T * unrest
 
     covariance = _likeness(_lifted(views[:3], APART * kind, xp) / spreads[:3, :, None])
     levels = constants.level + constants.few_level / problem[~is_library].sum(0).clip(1)
     slopes = xp.column_stack([sloped, spreads[3] * kind, spreads[3] * (1 - kind), levels * problem])
     covariance += slopes @ slopes.T
+    # What makes a kernel slow may be its own, and tell little of others. It holds for that kernel on other problems.
+    covariance += (candidate[:, None] == candidate) * (constants.slow_noise * usual * (1 - kind)) ** 2
     mean = xp.where(is_library, usual * timed / (timed + constants.doubt), constants.usual)
     return Belief(mean + waste.sum(1), covariance)
 
