@@ -18,8 +18,8 @@ from .measured import Measured
 from .offers import Offer
 from .ranking import Standings, slowdowns
 
-CONSULTED, PROPOSING = 14, 8  # the nearest problems whose rows count; and those of them that put candidates forward
-PROPOSED = 6  # the kernels that each of those puts forward
+CONSULTED, PROPOSING = 12, 8  # the nearest problems whose rows count; and those of them that put candidates forward
+PROPOSED = 5  # the kernels that each of those puts forward
 
 
 class Question(NamedTuple):
@@ -44,7 +44,7 @@ class Interpolator:
     def __init__(self, measured: Measured, consulted: Consulted) -> None:
         self._measured, self._spec, self._target, self._consulted = measured, measured.spec, measured.target, consulted
         self._features = Features(self._spec, [tuning.sizes for tuning in consulted.differences])
-        self._timings = cache(lambda tuning: timings_of(self._spec, measured.standings(tuning)))
+        self._neighbour = cache(self._neighbour_of)
         self._around, self._predict = cache(self._neighbourhoods), lru_cache(maxsize=1024)(self._prediction)
 
     def offers(self, question: Question) -> Iterator[Offer]:
@@ -73,7 +73,7 @@ class Interpolator:
         if not self._measured.may_serve(candidate, offer.basis):
             return
         stale = self._measured.staleness(candidate, offer.basis)
-        differences = [self._difference(tuning) for tuning in offer.basis]
+        differences = {self._neighbour(tuning).difference for tuning in offer.basis}
         if any(difference.of_traits for difference in differences):
             stale.append("traits")
         offer = offer._replace(stale=stale)
@@ -95,7 +95,7 @@ class Interpolator:
 
     def evidence(self, question: Question, tunings: Sequence[Tuning]) -> tuple[list[Candidate], Evidence]:
         """The candidates are every library that these timed, the leading kernels of the nearest, and the default."""
-        neighbours = [Neighbour(t.sizes, t.target, self._difference(t), self._timings(t)) for t in tunings]
+        neighbours = [*map(self._neighbour, tunings)]
         libraries = (islice(neighbour.timings.libraries, PROPOSED) for neighbour in neighbours)
         kernels = (islice(neighbour.timings.kernels, PROPOSED) for neighbour in neighbours[:PROPOSING])
         found = dict.fromkeys(chain(*libraries, *kernels))
@@ -111,15 +111,18 @@ class Interpolator:
         groups = self._around(self._features.loads(sizes) if self._target.device in self._spec.defaults else None)
         turns = chain(*zip_longest(*(around.nearest(sizes, CONSULTED, without) for around in groups)))
         found: dict[object, Tuning] = {}
-        for tuning in chain(in_bucket, filter(None, turns)):
-            found.setdefault((tuning.sizes, self._difference(tuning)), tuning)
-        return [tuning for tuning in islice(found.values(), CONSULTED) if self._measured.standings(tuning).ranked]
+        for tuning in chain(in_bucket, islice(filter(None, turns), CONSULTED)):
+            found.setdefault((tuning.sizes, self._neighbour(tuning).difference), tuning)
+        return [tuning for tuning in found.values() if self._measured.standings(tuning).ranked]
 
-    def _difference(self, tuning: Tuning) -> Difference:
-        return self._consulted.differences.get(tuning) or Difference(other_gpu=not self._measured.is_own(tuning))
+    def _neighbour_of(self, tuning: Tuning) -> Neighbour:
+        difference = self._consulted.differences.get(tuning, Difference(other_gpu=not self._measured.is_own(tuning)))
+        timings = timings_of(self._spec, self._measured.standings(tuning))
+        return Neighbour(tuning.sizes, tuning.target, difference, timings)
 
     def _neighbourhoods(self, loads: tuple[int, ...] | None) -> list[Neighbourhood]:
         return [
             Neighbourhood(self._spec, [t for t in points if loads is None or self._features.loads(t.sizes) == loads])
             for points in (self._consulted.closest, self._consulted.wider)
+            if points
         ]

@@ -1,7 +1,7 @@
 """What some neighbours timed, and the candidates of a problem near them, as the rows of one table."""
 
 from collections.abc import Collection, Sequence
-from itertools import chain, compress, islice
+from itertools import chain, compress, islice, repeat
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,7 @@ from .regression import Evidence
 from .timings import Difference, Neighbour, Sizes, Timings
 
 LEADERS, MAX_KERNELS = 3, 20  # of one neighbour's kernels: the rows that always count, and the most that do
-ENOUGH_ROWS = 120  # after so many, the further neighbours are not heard: the time grows with their square
+ENOUGH_ROWS = 90  # after so many, the further neighbours are not heard: the time grows with their square
 
 
 def evidence_for(
@@ -43,7 +43,7 @@ def evidence_for(
     config_of = np.array([numbers[candidate] for candidate in chain(timed, candidates)])
     configs = [features.of_config(candidate, shared_bytes.get(candidate)) for candidate in numbers]
     axes = sorted(set().union(*(config.coordinates for config in configs)))
-    knobs = np.array([[config.coordinates.get(axis, 0.0) for axis in axes] for config in configs])[config_of]
+    knobs = np.array([[*map(config.coordinates.get, axes, repeat(0.0))] for config in configs])[config_of]
     tilings = np.array([config.tiling for config in configs], dtype=float)[config_of]
     is_library = np.array([config.is_library for config in configs])[config_of]
 
@@ -55,7 +55,7 @@ def evidence_for(
     x = np.hstack([coordinates[problem_of], knobs, fit[:-1].T, overhangs])
     varies = (x != x[0]).any(0)
     varies[0] = True  # so that there is always a column
-    roles, x = [*compress(roles, varies)], x[:, varies]
+    roles, x = [*compress(roles, varies)], x.compress(varies, axis=1)
     values = np.array(y)
     summaries = _summaries(config_of[: len(y)], values, len(configs))[:, config_of]
     return Evidence(roles, values, x, np.eye(len(problems))[problem_of], config_of, is_library, *summaries)
@@ -63,14 +63,15 @@ def evidence_for(
 
 def _telling(timings: Timings, asked: Collection[Candidate]) -> dict[Candidate, float]:
     """The rows that tell most about these candidates."""
-    kernels = iter(timings.kernels.items())
-    telling = chain(islice(kernels, LEADERS), (row for row in kernels if row[0] in asked))
-    return dict(chain(islice(timings.libraries.items(), MAX_KERNELS), islice(telling, MAX_KERNELS)))
+    kernels = [*timings.kernels.items()]
+    telling = kernels[:LEADERS] + [row for row in kernels[LEADERS:] if row[0] in asked]
+    return dict([*islice(timings.libraries.items(), MAX_KERNELS), *telling[:MAX_KERNELS]])
 
 
 def _summaries(numbers: NDArray[np.intp], values: Array, count: int) -> Array:
     """The mean, the variance and the count of the values that have each number."""
     counts = np.bincount(numbers, minlength=count)
-    means = np.bincount(numbers, values, count) / counts.clip(1)
+    divisors = np.maximum(counts, 1)
+    means = np.bincount(numbers, values, count) / divisors
     squares = np.bincount(numbers, (values - means[numbers]) ** 2, count)
-    return np.array([means, squares / counts.clip(1), counts])
+    return np.array([means, squares / divisors, counts])

@@ -53,7 +53,8 @@ class Neighbourhood:
         if not self._points:
             return []
         # Rounded, so that the last bits, which follow the processor, decide no tie.
-        distances = np.square(self._places - self._axes.places([sizes])).sum(0).round(9)
+        gaps = self._places - self._axes.places([sizes])
+        distances = np.einsum("ij,ij->j", gaps, gaps).round(9)
         last = min(count, len(distances) - 1)
         close = np.flatnonzero(distances <= np.partition(distances, last)[last])
         found = [self._points[number] for number in close[distances[close].argsort(kind="stable")]]

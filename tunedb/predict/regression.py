@@ -72,7 +72,8 @@ def posterior(evidence: Evidence, weights: Weights, xp: Any = np) -> Belief:
     bordered[count, :known] = bordered[:known, count] = evidence.y - mean[:known]
     noise = constants.noise**2 + xp.zeros(count)
     noise[:known] += xp.where(evidence.is_library[:known], 0, constants.slow_noise * evidence.y) ** 2
-    bordered[xp.arange(count), xp.arange(count)] += noise
+    diagonal = xp.arange(count)
+    bordered[diagonal, diagonal] += noise
     factor = xp.linalg.cholesky(bordered)
     errors, across, left = factor[count, :known], factor[known:count, :known], factor[known:count, known:count]
 
@@ -97,7 +98,10 @@ def _prior(evidence: Evidence, weights: Weights, xp: Any) -> Belief:
     constants, kind = Constants(*weights["constants"]), is_library * 1
     # A role of two words has weights of its own only where they were fitted, and otherwise its first word's.
     by_column = xp.stack([weights[role if role in weights else role.split()[0]] for role in roles], 1)
-    views = by_column.reshape(2, 5, -1).swapaxes(0, 1)[:, kind] * (x - x.mean(0))
+    of_kernels, of_libraries = by_column.reshape(2, 5, 1, -1)
+    centred = x - x.mean(0)
+    views = of_kernels * centred
+    views[:, is_library] = of_libraries * centred[is_library]
     sloped, waste = views[3:]
     unrest = xp.sqrt(1 + kind * ((constants.by_usual * usual) ** 2 + constants.by_scatter**2 * scatter))
     spreads = weights["spreads"].reshape(2, 4)[kind].T * unrest
