@@ -3,14 +3,15 @@
 from dataclasses import replace
 
 import pytest
-from helpers import GEMM, H100, TESTS, VENDOR, shape, store, tiled
+from helpers import GEMM, H100, TESTS, VENDOR, new_run, shape, store, tiled
 
 from tunedb import Database
 from tunedb.core import registry
-from tunedb.core.records import BackendSpec, Candidate
+from tunedb.core.records import BackendSpec, Batch, Candidate, Measurement
 from tunedb.core.shapes import problem_of
 from tunedb.lookup.buckets import stand_ins
 from tunedb.lookup.catalog import Catalog
+from tunedb.store.writer import Writer
 from tunedb.tuner.warmup import _op_cases
 from tunedb.workloads import workload
 
@@ -100,3 +101,16 @@ def test_a_warm_up_reaches_every_choice_of_a_range():
     problems = (problem_of(registry.spec("linear"), shape(m) | weight) for m in range(1, 1101))
     served = {next(catalog.offers(problem, H100)).candidate for problem in problems}
     assert {next(case.offers(H100, catalog)).candidate for case in cases} == served
+
+
+def test_a_bottom_speaks_for_its_own_bucket_alone_and_is_held_out_with_its_top(db):
+    store(db, shape(128), {tiled(64): 7, VENDOR: 10})
+    run = new_run()
+    rows = [Measurement(c, "source", run, "final", us, samples=6) for c, us in {tiled(64): 14, VENDOR: 10}.items()]
+    with Writer(db) as writer:
+        writer.add_all([Batch(problem_of(GEMM, shape(65)), H100, run, rows, default=VENDOR, is_bottom=True)])
+    store(db, shape(32), {tiled(64): 7, VENDOR: 10})
+    ladder = Catalog(db).ladder(top := problem_of(GEMM, shape(128)), H100)
+    assert first(db, 66) == (VENDOR, "bucket")
+    assert [tuning.sizes[0] for tuning in next(ladder.offers(problem_of(GEMM, shape(64)))).basis] == [32, 128]
+    assert [tuning.sizes[0] for tuning in next(ladder.offers(top, hold_out=True)).basis] == [32]

@@ -48,8 +48,10 @@ class Ladder:
 
     @cached_property
     def consulted(self) -> borrowing.Consulted:
-        borrowed = chain(*own_and_lent(self._borrowable(), self.target))
-        return borrowing.consulted(self.spec, self.target, self._traits, self._measured.tunings, borrowed)
+        """A bucket's bottom timed only its top's finalists, so it speaks for its own bucket alone."""
+        same = (tuning for tuning in self._measured.tunings if not tuning.is_bottom)
+        alike = (tuning for tuning in self._borrowable() if not tuning.is_bottom)
+        return borrowing.consulted(self.spec, self.target, self._traits, same, chain(*own_and_lent(alike, self.target)))
 
     @cached_property
     def _has_imports(self) -> bool:

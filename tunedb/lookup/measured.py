@@ -62,7 +62,9 @@ class Measured:
             return not self.is_own(tuning), separation(tuning.sizes, sizes), tuning.sizes, is_edited
 
         tunings = self._by_bucket.get(self._bucket(sizes), [])
-        return sorted((t for t in tunings if t.sizes != without and self.standings(t).ranked), key=closeness)
+        if any(tuning.sizes == without for tuning in tunings):  # its bottom was timed with it
+            tunings = [tuning for tuning in tunings if tuning.sizes != without and not tuning.is_bottom]
+        return sorted((tuning for tuning in tunings if self.standings(tuning).ranked), key=closeness)
 
     def offers(self, tunings: Sequence[Tuning], sizes: Sizes) -> Iterator[Offer]:
         """Each one's candidates in turn, best first."""

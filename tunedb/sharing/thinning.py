@@ -75,7 +75,7 @@ class Contenders:
         self._places: dict[object, tuple[Tuning, Neighbourhood]] = {}
         for key, points in groups.items():
             for region in Neighbourhood(spec, [*points.values()]).regions(REGION):
-                around = Neighbourhood(spec, region)
+                around = Neighbourhood(spec, [tuning for tuning in region if not tuning.is_bottom])
                 self._places |= {(key, tuning.sizes): (tuning, around) for tuning in region}
 
     def thin(self, batches: Sequence[Batch]) -> list[Batch]:

@@ -36,7 +36,8 @@ class Priors:
         self._known: dict[str, dict[object, _Known]] = defaultdict(dict)
         for op, spec in specs.items():
             for tuning in sorted(catalog.tunings(op), key=lambda tuning: tuning.run.age):
-                self._put(tuning.problem, tuning.target, cache(partial(_stored, spec, tuning)))
+                if not tuning.is_bottom:
+                    self._put(tuning.problem, tuning.target, cache(partial(_stored, spec, tuning)))
 
     def learn(self, problem: Problem, target: Target, times: Mapping[Candidate, float]) -> None:
         """A failure takes infinitely long, and at least one candidate passed."""
