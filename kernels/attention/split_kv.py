@@ -318,15 +318,12 @@ def staged_bytes(problem: Problem, config: Config, rows: int) -> int:
     return int((tiles + 2 * max(rows, GROUP_ROWS) * width) * padded(problem["D"]))
 
 
-def space(*tiles: tuple[int, int, int]) -> list[dict[str, int]]:
-    return [
-        {"BLOCK_S": block, "SPLITS": splits, "num_warps": warps, "num_stages": stages}
-        for splits in (0, 1, 2, 3, 4, 6, 8, 16, 32, 64, MAX_SPLITS)
-        for block, warps, stages in tiles
-    ]
-
-
-CONFIGS = space((128, 4, 3), (64, 4, 5), (64, 4, 3), (64, 4, 4), (128, 4, 2), (32, 2, 3), (16, 2, 2))
+_TILES = (128, 4, 3), (64, 4, 5), (64, 4, 3), (64, 4, 4), (128, 4, 2), (32, 2, 3), (16, 2, 2)
+CONFIGS = [
+    {"BLOCK_S": block, "SPLITS": splits, "num_warps": warps, "num_stages": stages}
+    for splits in (0, 1, 2, 3, 4, 6, 8, 16, 32, 64, MAX_SPLITS)
+    for block, warps, stages in _TILES
+]
 
 
 def legal(rows: int, problem: Problem, config: Config, target: Target) -> bool:

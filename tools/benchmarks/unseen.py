@@ -20,7 +20,7 @@ from tunedb.lookup.staleness import same_gpu
 from tunedb.report.regret import summarise
 from tunedb.runtime.op import load
 
-from . import attention, gemm_baselines, rows
+from . import attention, gemm_baselines
 from .races import Shape, Ways, forced, race
 from .results import print_table
 from .timers import Operands, arguments, operands
@@ -64,7 +64,7 @@ def _stock_ways(op: str, shape: Shape, sets: Operands) -> Ways:
         return _sdpa_ways(sets)
     if op == "decode_attention":
         return _sdpa_ways([(q[:, :, None], k, v) for q, k, v, *_ in sets])
-    return {"PyTorch": (rows.STOCK[op][0] if op in rows.STOCK else load(op).reference, sets)}
+    return {"PyTorch": (gemm_baselines.ROWWISE.get(op, load(op).reference), sets)}
 
 
 def _sdpa_ways(sets: Operands) -> Ways:

@@ -144,7 +144,8 @@ class Op:
 
         `constraint(problem, config, target)` says which `configs` are legal; no other is tuned or launched. A `default`
         back end serves, with its first legal config, where nothing is tuned. `vendor` marks the stock way, which
-        reports compare against. In `devices`, `"cuda"` is a GPU of any maker; a constraint can read `target.maker`.
+        reports compare against. A back end is for GPUs only, unless `devices` is `["cpu"]` or `["cpu", "cuda"]`.
+        `"cuda"` is a GPU of any maker; a constraint can read `target.maker`.
 
         `more_configs` maps `"nvidia"`, `"amd"` or `"intel"` to further configs for that maker's GPUs. A knob that none
         of `configs` has, such as `waves_per_eu`, is an option of its Triton compiler: the plan adds it to every launch.

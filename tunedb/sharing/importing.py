@@ -18,12 +18,13 @@ from ..core.files import scratch
 from ..core.records import Item, OpSpec
 from ..formats import READERS, jsonl, table, vllm
 from ..formats.foreign import Hints
-from ..formats.source import Source
+from ..formats.input_file import InputFile
 from ..lookup.catalog import Catalog
 from ..store.connection import is_foreign
 from ..store.reader import Reader
 from ..workloads.workload import Line, counted
 from .contents import Counts, add_to, items_in
+from .precedence import EarlierImports
 
 log = logging.getLogger("tunedb")
 
@@ -40,8 +41,13 @@ class Imported:
 def import_files(paths: Sequence[Path], db: Path | None, hints: Hints) -> Imported:
     """Files, and every file of a known format under folders. If one is bad, nothing is stored."""
     result = Imported(db or settings.writable_database())
+    files = [*_recognised(paths, hints, result.db)]
+    ours = [file for file in files if file[1] in (None, jsonl)]
+    theirs = [file for file in files if file[1] not in (None, jsonl)]
+    vllm.require_one_of_each(source for source, reader in theirs if reader is vllm)
     with Catalog(result.db if result.db.exists() else []) as existing:
         stored = {name: existing.spec(name) for name in existing.op_names()}
+        earlier = EarlierImports(tuning for name in stored if theirs for tuning in existing.tunings(name))
 
     @cache
     def known(op: str) -> OpSpec | None:
@@ -59,8 +65,8 @@ def import_files(paths: Sequence[Path], db: Path | None, hints: Hints) -> Import
     calls: Counter[str] = Counter()
     informed = replace(hints, known=known, knobs_of=knobs_of, declared_knobs=_declared_knobs)
 
-    def items() -> Iterator[Item]:
-        for source, reader in _recognised(paths, hints, result.db):
+    def items(files: Sequence[tuple[InputFile, Any]]) -> Iterator[Item]:
+        for source, reader in files:
             counts, before = Counts(), calls.total()
             counting = counts.counting if reader in (None, jsonl) else counts.counting_distinct
             yield from counting(_read(source, reader, informed, calls))
@@ -70,7 +76,7 @@ def import_files(paths: Sequence[Path], db: Path | None, hints: Hints) -> Import
             if source.columns:
                 result.files[-1]["columns"] = source.columns
 
-    stream = items()
+    stream = chain(items(ours), earlier.outranked_by(items(theirs), len(theirs) > 1))
     if (first := next(stream, None)) is not None:  # a workload alone must not create a database
         add_to(result.db, chain([first], stream))
     result.workload = counted(calls.items())
@@ -119,7 +125,7 @@ def opened(path: Path) -> Iterator[Catalog]:
 
 def _require_ours(path: Path) -> bool:
     """Whether it is a database, and not JSON Lines."""
-    source = Source(path)
+    source = InputFile(path)
     with source.located():
         if _is_database(path):
             return True
@@ -135,12 +141,12 @@ def _is_database(path: Path) -> bool:
         return file.read(16) == b"SQLite format 3\0"
 
 
-def _recognised(paths: Sequence[Path], hints: Hints, db: Path) -> Iterator[tuple[Source, Any]]:
+def _recognised(paths: Sequence[Path], hints: Hints, db: Path) -> Iterator[tuple[InputFile, Any]]:
     """Each file with its reader; a database has none."""
     for given in paths:
         in_folder, skipped, found = given.is_dir(), [], 0
         for path in files_under([given]):
-            source = Source(path)
+            source = InputFile(path)
             with source.located():
                 database = _is_database(path)
                 reader = None if database else next((r for r in READERS if r.recognises(source)), None)
@@ -163,7 +169,7 @@ def _worth_a_look(path: Path) -> bool:
     return path.name.lower().removesuffix(".gz").endswith(_SUFFIXES) and path.name[0] != "." and path.is_file()
 
 
-def _explain(source: Source) -> None:
+def _explain(source: InputFile) -> None:
     if not source.head:
         raise ValueError("it is empty")
     if vllm.looks_alike(source):
@@ -178,7 +184,7 @@ def _explain(source: Source) -> None:
     raise ValueError(f"this is none of: a tunedb database, {', '.join(reader.NAME for reader in READERS)}")
 
 
-def _read(source: Source, reader: Any, hints: Hints, calls: Counter[str]) -> Iterator[Item]:
+def _read(source: InputFile, reader: Any, hints: Hints, calls: Counter[str]) -> Iterator[Item]:
     if reader is None:
         yield from items_in(source.path)
         return

@@ -23,15 +23,16 @@ from ...tuner.measure.clocks import NoClock, QueueClock, WallClock
 from ...tuner.measure.judge import Expectation, Judge, kernel_tolerance
 from ...tuner.measure.op_case import tensors
 from ...tuner.measure.outcome import Outcome, failed, worst
-from . import adapter, rows
+from . import adapter, choices
 
 
 class InductorCase(Case):
-    op: rows.InductorOp
+    is_kernel = True
+    op: choices.InductorOp
 
-    def __init__(self, op: rows.InductorOp, problem: Problem, device: torch.device) -> None:
+    def __init__(self, op: choices.InductorOp, problem: Problem, device: torch.device) -> None:
         self.op, self.problem, self.work, self.device = op, problem, problem.work, device
-        self.function, self.target = torch.compile, rows.target_of(device)
+        self.function, self.target = torch.compile, choices.target_of(device)
         self._started: dict[Candidate, Callable[[], Bound] | Exception] = {}
 
     @abstractmethod
@@ -43,16 +44,16 @@ class InductorCase(Case):
 
     def is_due(self) -> bool:
         """Whether the settings ask for it to be tuned now."""
-        policy, offer = settings.policy(), next(self.offers(self.target, serving.rows()))
+        policy, offer = settings.policy(), next(self.offers(self.target, serving.databases()))
         if job := policy.job:
             is_own = offer.basis and str(offer.basis[0].origin.file) == job.db
-            return policy.tunes and not (is_own and rows.is_tuned(offer) and not offer.stale and not job.since)
-        return policy.tunes and not rows.is_tuned(offer)
+            return policy.tunes and not (is_own and choices.is_tuned(offer) and not offer.stale and not job.since)
+        return policy.tunes and not choices.is_tuned(offer)
 
     def tune_if_asked(self) -> None:
         with serving.lock, adapter.on_real_tensors(), torch.autocast(self.device.type, enabled=False):
             serving.tune_if_asked(
-                self.problem, self.target, self.offers(self.target, serving.rows()), self, self.device
+                self.problem, self.target, self.offers(self.target, serving.databases()), self, self.device
             )
 
     def specialise(self, target: Target, candidates: Sequence[Candidate]) -> list[Binary]:
@@ -67,13 +68,14 @@ class InductorCase(Case):
     def compiled(self, candidate: Candidate) -> Bound | Exception:
         self.specialise(self.target, [candidate])
         try:
-            return started if isinstance(started := self._started[candidate], Exception) else started()
+            started = self._started[candidate]
+            return started if isinstance(started, Exception) else started()
         except Exception as error:
             self._started[candidate] = error
             return error
 
     def offers(self, target: Target, catalog: Catalog) -> Iterator[Offer]:
-        return rows.offers(self.op, self.problem, target, catalog)
+        return choices.offers(self.op, self.problem, target, catalog)
 
     def binaries(self, candidate: Candidate, target: Target) -> list[Binary]:
         return []  # Inductor has compiling processes of its own
@@ -105,7 +107,7 @@ class _Harness(Harness):
     def check(self, candidate: Candidate, consensus: Consensus, repeats: int) -> Outcome:
         if isinstance(error := self._case.compiled(candidate), Exception):
             return failed("resources" if "out of resource" in str(error) else "compile", error)
-        if consensus.leader.backend != rows.STOCK:
+        if consensus.leader.backend != choices.STOCK:
             return failed("error", "the default mode's own code failed, so there is nothing to compare it with")
         if consensus.leader not in self._judges:
             self._judges[consensus.leader] = self._judge(consensus.leader)

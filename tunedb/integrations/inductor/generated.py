@@ -14,7 +14,7 @@ from ...core.kernel_names import BACKEND, shape_of
 from ...core.records import BackendSpec, Candidate, Config, Target
 from ...runtime import devices
 from ...runtime.codegen import Bound
-from . import adapter, rows
+from . import adapter, choices
 from .case import InductorCase
 
 KINDS = "pointwise", "reduction", "persistent_reduction", "cooperative_reduction", "split_scan"
@@ -57,7 +57,7 @@ _TYPES = {"bf": "bfloat", "fp": "float", "i": "int", "u": "uint"}
 _SPECIAL = "tma_min_block_sizes", "min_xblock", "min_rblock"  # limits on the blocks, which only Inductor's configs meet
 
 
-class Source:
+class KernelText:
     """A generated kernel's text: a function, under one of Inductor's heuristics."""
 
     def __init__(self, text: str) -> None:
@@ -69,7 +69,7 @@ class Source:
         self.knobs = [a.arg for a in self.function.args.args if a.annotation]
 
     @classmethod
-    def of(cls, text: str) -> "Source | None":
+    def of(cls, text: str) -> "KernelText | None":
         """None for a template, a user's kernel, or several kernels in one."""
         is_single = any(f"@triton_heuristics.{kind}(" in text for kind in KINDS) and "combo_grid_meta" not in text
         return cls(text) if is_single else None
@@ -127,7 +127,7 @@ class Source:
 
 
 class GeneratedCase(InductorCase):
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: KernelText) -> None:
         self._source, self._name, self.args = source, source.function.name, list[Any]()
         self._hints: dict[str, int] = source.given("size_hints")
         is_dynamic = not self._hints.keys() <= source.fixed_sizes.keys()
@@ -142,7 +142,7 @@ class GeneratedCase(InductorCase):
         tiles = {axis: knob for axis, knob in blocks.items() if not axis.startswith("r")}
         backend = BackendSpec(tiles=tiles, steps={axis: blocks[axis] for axis in blocks.keys() - tiles.keys()})
         short, body = "_".join(name[:NAME_WORDS]), f"{name}\n{source.accesses()}"
-        super().__init__(*rows.problem_of(short, sizes, traits, {BACKEND: backend}, body), source.device)
+        super().__init__(*choices.problem_of(short, sizes, traits, {BACKEND: backend}, body), source.device)
         # A config that is best for one size may be far behind on another, so a kernel for any size keeps to Inductor's.
         self._is_dynamic = is_dynamic
         limited = any(source.given("inductor_meta", name) for name in _SPECIAL) or source.given("min_elem_per_thread")
@@ -156,7 +156,7 @@ class GeneratedCase(InductorCase):
         configs = adapter.configs_of(self._name, self._source.with_settings(**off))
         looping = [c for c in configs if self._source.kind == "reduction" and c.get("R0_BLOCK", 0) > 64]
         configs += [config | {"R0_BLOCK": config["R0_BLOCK"] // 2} for config in looping]
-        return [*dict.fromkeys(Candidate.of(rows.STOCK, config) for config in configs)]
+        return [*dict.fromkeys(Candidate.of(choices.STOCK, config) for config in configs)]
 
     @cached_property
     def _listed(self) -> list[Candidate]:
@@ -193,20 +193,20 @@ class GeneratedCase(InductorCase):
 
     def served(self) -> str | None:
         """The source with the database's choice in it, if there is one."""
-        candidate = rows.choose(self.op, self.problem, self.target, self.is_legal).candidate
-        if candidate == rows.DEFAULT:
+        candidate = choices.choose(self.op, self.problem, self.target, self.is_legal).candidate
+        if candidate == choices.DEFAULT:
             candidate = self._unspoilt()
-        return None if candidate == rows.DEFAULT else self._source.with_config(candidate.config)
+        return None if candidate == choices.DEFAULT else self._source.with_config(candidate.config)
 
     def _unspoilt(self) -> Candidate:
         """Inductor's own benchmark checks nothing. So once any config was wrong, one that never was is written in."""
-        suspects = rows.evidence_of(self.op, self.problem, self.target).suspects
+        suspects = choices.evidence_of(self.op, self.problem, self.target).suspects
         if not suspects:
-            return rows.DEFAULT
-        return next((candidate for candidate in self._stock if candidate not in suspects), rows.DEFAULT)
+            return choices.DEFAULT
+        return next((candidate for candidate in self._stock if candidate not in suspects), choices.DEFAULT)
 
     def _candidate(self, config: Config) -> Candidate:
-        return stock if (stock := Candidate.of(rows.STOCK, config)) in self._stock else Candidate.of(BACKEND, config)
+        return stock if (stock := Candidate.of(choices.STOCK, config)) in self._stock else Candidate.of(BACKEND, config)
 
     def _tile(self, config: Config) -> int:
         """Its elements. A persistent reduction has no knob for its rows, and holds them whole."""
@@ -228,7 +228,7 @@ def _dtype(name: str) -> str:
 class Untuned:
     """Stands for a kernel until its first launch, whose real arguments it is tuned on."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: KernelText) -> None:
         self._source, self._case = source, GeneratedCase(source)
         if self._case.is_due():
             self._case.specialise(self._case.target, self._case.candidates(self._case.target))
@@ -246,7 +246,7 @@ class Untuned:
 
 
 def rewrite(text: str) -> str | None:
-    if not (source := Source.of(text)) or adapter.is_deterministic():
+    if not (source := KernelText.of(text)) or adapter.is_deterministic():
         return None
     case = GeneratedCase(source)
     return TO_TUNE + text if settings.policy().job or case.is_due() else case.served()
@@ -254,4 +254,4 @@ def rewrite(text: str) -> str | None:
 
 def stand_in(text: str) -> Untuned | None:
     marked = (text := text.lstrip()).startswith(TO_TUNE)
-    return Untuned(Source(text.removeprefix(TO_TUNE))) if marked else None
+    return Untuned(KernelText(text.removeprefix(TO_TUNE))) if marked else None

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 from ...core.checks import Check
 from ...core.errors import TunedbError
-from ...core.kernel_names import is_kernel
 from ...core.records import REJECTED, Batch, Candidate, Measurement, Run, Stage, Target
 from ...core.winner import rank_finalists, time_of
 from ...lookup.rejections import listed
@@ -121,7 +120,7 @@ class TaskRun:
         self.finalists: list[Candidate] = []  # once the final is held: those that passed it, the winner first
 
     def screens(self) -> Iterator[Batch]:
-        if is_kernel(self._task.case.problem.op):
+        if self._task.case.is_kernel:
             yield from self._of_a_kernel()
         else:
             yield from (self._batch([self._row(c, "screen", outcome)]) for c, outcome in self._screens())

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from ...core.checks import Check
 from ...core.records import Candidate, Target
+from ...dropin.call import KernelCall
 from ...lookup.catalog import Catalog
 from ...lookup.offers import Offer
 from ...runtime import devices
 from ...runtime.codegen import Bound
-from ...runtime.dropin.call import KernelCall
 from ...runtime.triton_adapter import Binary
 from .address_tables import AddressTables
 from .arena import SETS_BYTES, Arena
@@ -27,6 +27,8 @@ from .outcome import Outcome
 
 class KernelCase(Case):
     """`call` may have stand-ins for its tensors. The hooks that run while it is compiled may write to them."""
+
+    is_kernel = True
 
     def __init__(self, call: KernelCall, size: int) -> None:
         self.call, self.problem, self.op, self.function = call, call.problem, call.op, call.identity.function
