@@ -53,6 +53,7 @@ SECTIONS = {
     "perplexity": quality.perplexity,
     "host": calls.host,
     "sweeps": sweeps.sweeps,
+    "prediction": sweeps.prediction,
     "borrowing": borrowing.borrowing,
     "unseen": unseen.unseen,
     "regret": unseen.regret,
@@ -70,7 +71,7 @@ SECTIONS = {
     "sharing-x10": sharing.ten_times,
     "verify": sweeps.verify,
 }
-ON_ANY_MACHINE = ("perplexity", "sweeps", "borrowing", "crew", "sharing", "sharing-x10")
+ON_ANY_MACHINE = ("perplexity", "sweeps", "prediction", "borrowing", "crew", "sharing", "sharing-x10")
 
 
 def main() -> None:

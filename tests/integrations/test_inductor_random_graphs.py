@@ -9,7 +9,7 @@ import tunedb
 from tunedb.core import registry
 from tunedb.integrations.inductor import graph_pass, swaps
 from tunedb.lookup.catalog import Catalog
-from tunedb.lookup.ladder import Offer
+from tunedb.lookup.offers import Offer
 
 pytestmark = pytest.mark.torch
 

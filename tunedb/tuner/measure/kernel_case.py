@@ -13,7 +13,7 @@ from ...core.checks import Check
 from ...core.records import Candidate, Target
 from ...dropin.call import KernelCall
 from ...lookup.catalog import Catalog
-from ...lookup.ladder import Offer
+from ...lookup.offers import Offer
 from ...runtime import devices
 from ...runtime.codegen import Bound
 from ...runtime.triton_adapter import Binary

@@ -15,7 +15,7 @@ from ...dropin.tensors import raw_bytes
 from ...formats import vllm
 from ...lookup.buckets import span
 from ...lookup.catalog import Catalog
-from ...lookup.ladder import Offer
+from ...lookup.offers import Offer
 from ...runtime import devices, serving, tf32
 from ...runtime.codegen import Bound, bind
 from ...runtime.op import Op, load

@@ -6,10 +6,13 @@ from functools import cache
 from itertools import chain
 
 from ..core.records import Batch, Candidate, Measurement, OpSpec, Target, Tuning
-from .neighbours import SHORTLIST, Neighbourhood, Sizes, sizes_of
-from .ranking import passed, standings
-from .rejections import WRONG
+from ..lookup.buckets import sizes_of
+from ..lookup.ranking import passed, standings
+from ..lookup.rejections import WRONG
+from ..predict.neighbours import Neighbourhood
+from ..predict.timings import Sizes
 
+SHORTLIST = 8  # a problem's best candidates, among which are those that it puts forward for its neighbours
 RIVALS = 16  # a runner-up stays if it is on the shortlist of one of this many nearest problems
 FEW = 2 * SHORTLIST  # so few rows of a problem, over all its runs, are not worth thinning
 REGION = 512  # they are sought among at most this many, so that the time grows in step with the database
@@ -72,7 +75,7 @@ class Contenders:
         self._places: dict[object, tuple[Tuning, Neighbourhood]] = {}
         for key, points in groups.items():
             for region in Neighbourhood(spec, [*points.values()]).regions(REGION):
-                around = Neighbourhood(spec, region)
+                around = Neighbourhood(spec, [tuning for tuning in region if not tuning.is_bottom])
                 self._places |= {(key, tuning.sizes): (tuning, around) for tuning in region}
 
     def thin(self, batches: Sequence[Batch]) -> list[Batch]:
@@ -90,7 +93,7 @@ class Contenders:
 
     def _thinned(self, batch: Batch, tuning: Tuning, around: Neighbourhood) -> list[Batch]:
         wanted = {tuning.default, *chain(*self._leaders(tuning))}
-        wanted.update(*(self._leaders(rival)[0] for _, rival in around.nearest(tuning.sizes, RIVALS)))
+        wanted.update(*(self._leaders(rival)[0] for rival in around.nearest(tuning.sizes, RIVALS)))
         if not batch.run.origin:  # an imported table has every row in its final
             wanted.update(m.candidate for m in batch.rows if m.stage == "final")
         return only([batch], lambda _, m: m.candidate in wanted or not passed(m))
