@@ -119,16 +119,12 @@ def named_databases() -> list[Path]:
     return as_paths(filter(None, os.environ.get("TUNEDB_DB", "").split(os.pathsep)))
 
 
-def user_database() -> Path:
-    """Raises `RuntimeError` for a user with no home, as in many containers."""
+def user_database() -> Path | None:
+    """None for a user with no home, as in many containers."""
     from platformdirs import user_data_path
 
-    return (user_data_path("tunedb") / "tunedb.db").expanduser()  # an older platformdirs leaves the `~` in
-
-
-def _own_database() -> Path | None:
     try:
-        return user_database()
+        return (user_data_path("tunedb") / "tunedb.db").expanduser()  # an older platformdirs leaves the `~` in
     except RuntimeError:
         return None
 
@@ -147,7 +143,7 @@ def shipped(group: str, pattern: str) -> list[Path]:
 
 def layers() -> list[Path]:
     """The databases to read, strongest first."""
-    own = _own_database()
+    own = user_database()
     user = [own] if own and os.path.isfile(own) else []  # noqa: PTH113 (Path.is_file can raise)
     tuning = [Path(job.db)] if (job := policy().job) else []
     found = dict.fromkeys([*tuning, *named_databases(), *user, *shipped_databases()])
@@ -157,7 +153,7 @@ def layers() -> list[Path]:
 def writable_database() -> Path:
     """The first layer that can be written and is not shipped."""
     shipped = {path.resolve() for path in shipped_databases()}
-    own = _own_database()
+    own = user_database()
     for path in filter(None, [*named_databases(), own]):
         folder = next(parent for parent in path.parents if os.access(parent, os.F_OK))
         can_write = os.access(folder, os.W_OK) and (os.access(path, os.W_OK) or not os.access(path, os.F_OK))
