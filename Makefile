@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 MARKS ?= not release
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 INTERPRETABLE := $(wildcard tests/kernels/test_kernels*.py tests/runtime/test_dropin*.py tests/integrations/*_kernels.py) \
-	tests/tuner/test_replay.py
+	$(wildcard tests/tuner/test_replay*.py)
 
 .PHONY: tune test lint docs release-check sanitize
 

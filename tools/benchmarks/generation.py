@@ -1,6 +1,7 @@
 """`generate()` with `graphs=True` as a small service uses it: short requests, and many threads."""
 
 import json
+import os
 import random
 import sys
 import threading
@@ -11,6 +12,7 @@ from functools import partial
 from importlib import import_module
 from pathlib import Path
 from statistics import median
+from subprocess import PIPE, Popen
 from typing import Any
 
 import torch
@@ -19,10 +21,10 @@ import tunedb
 from tunedb_kernels import accelerate
 
 from .model import build
-from .processes import json_from
 from .results import print_table
 
 MODEL = "Llama-3.2-1B"
+READY = "ready"
 BATCHES = 1, 8, 32
 THREADS, REQUESTS, DISTINCT = 48, 1000, 100
 VLLM = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
@@ -78,17 +80,18 @@ def _vllm(folder: str) -> Answer:
 
 
 def short_request(folder: Path) -> None:
-    """Llama-3.2-1B with random weights and greedy search, against stock vLLM in a process of its own."""
+    """Llama-3.2-1B with random weights and greedy search, against stock vLLM in a process of its own. They take turns."""
     import_module("vllm")
     tunedb.configure(db=[])
     model = build(MODEL)
     model.config.architectures = ["LlamaForCausalLM"]
     model.config.save_pretrained(folder / MODEL)
-    start = time.perf_counter()
-    report = accelerate(model, graphs=True)
-    print(f"accelerate took {time.perf_counter() - start:.1f} s, and its graphs hold {report.graph_bytes >> 20} MiB")
-    ours = latencies(answer_of(model))
-    theirs = json_from([sys.executable, "-m", __name__, str(folder / MODEL)], **VLLM)
+    command = [sys.executable, "-m", __name__, str(folder / MODEL)]
+    with Popen(command, env=os.environ | VLLM, stdin=PIPE, stdout=PIPE, text=True) as engine:
+        print(f"The graphs hold {accelerate(model, graphs=True).graph_bytes >> 20} MiB")
+        assert engine.stdout and READY in map(str.strip, engine.stdout), "vLLM did not start"
+        ours = latencies(answer_of(model))
+        theirs = json.loads(next(line for line in engine.communicate("go\n")[0].splitlines() if line.startswith("{")))
     rows = [[case, f"{ms:.3f}", f"{theirs[case]:.3f}", f"{theirs[case] / ms:.2f}x"] for case, ms in ours.items()]
     print_table(["case", "ours, ms", "vLLM, ms", "speed"], rows, 1)
 
@@ -160,4 +163,7 @@ def threads(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    print(json.dumps(latencies(_vllm(sys.argv[1]))))
+    started = _vllm(sys.argv[1])
+    print(READY, flush=True)
+    input()
+    print(json.dumps(latencies(started)), flush=True)
