@@ -80,7 +80,7 @@ def _vllm(folder: str) -> Answer:
 
 
 def short_request(folder: Path) -> None:
-    """Llama-3.2-1B with random weights and greedy search, against stock vLLM in a process of its own. They take turns."""
+    """Llama-3.2-1B with random weights and greedy search, in turn with stock vLLM in a process of its own."""
     import_module("vllm")
     tunedb.configure(db=[])
     model = build(MODEL)

@@ -1,6 +1,5 @@
 """A decoding step of a whole `transformers` model with random weights, served from the shipped databases."""
 
-import time
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
@@ -55,33 +54,21 @@ def stepping(model: Any, context: int) -> Timer:
     return timer(step)
 
 
-def _token_ms(model: Any, tokens: int = 256) -> float:
-    """All that the further tokens add to a call."""
-
-    def once(count: int) -> float:
-        start = time.perf_counter()
-        model.generate(torch.ones((1, 900), dtype=torch.int64, device="cuda"), max_new_tokens=count).cpu()
-        return (time.perf_counter() - start) * 1e3
-
-    whole, first = (min(once(count) for _ in range(3)) for count in (1 + tokens, 1))
-    return (whole - first) / tokens
-
-
 @torch.no_grad()
 def _step_row(model: Any, quantize: str | None) -> list[str]:
     accelerate(model, quantize, warmup=False, graphs=True)
     config, weights = model.config, [*model.model.layers.state_dict().values(), model.lm_head.weight]
     cache = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * 1000 * 2
     limit = (sum(tensor.nbytes for tensor in weights) + cache) / PEAK / 1e3
-    ms, token = interleaved({"": stepping(model, 1024)}, rounds=9)[""], _token_ms(model)
-    return [quantize or "bf16", f"{ms:.3f}", f"{limit / ms:.1%}", f"{token:.3f}", f"{token / ms:.3f}"]
+    ms = interleaved({"": stepping(model, 1024)}, rounds=9)[""]
+    return [quantize or "bf16", f"{ms:.3f}", f"{limit / ms:.1%}"]
 
 
 def step(folder: Path) -> None:
-    """A step at batch 1 and 1k keys against the memory's speed, and a token of `generate()` with `graphs=True`."""
+    """A step at batch 1 and 1k keys against the memory's speed, with `graphs=True`."""
     tunedb.configure(db=[])
     rows = []
     for name, schemes in (("Llama-3.2-1B", [None]), ("Llama-3-8B", [None, "int4"])):
         model = build(name)
         rows += [[name, *_step_row(model, quantize)] for quantize in schemes]
-    print_table(["model", "weights", "step, ms", "of 3.0 TB/s", "token, ms", "over the step"], rows, 2)
+    print_table(["model", "weights", "step, ms", "of 3.0 TB/s"], rows, 2)
