@@ -85,6 +85,8 @@ def environment(**extra):
 def run(*words, expect=0, env=None, cwd=None, cold=False, **options):
     """A `cold` process starts from nothing, for the tests of which that is the point."""
     words, env = [*map(str, words)], environment(**dict(env or {}))
+    if "preexec_fn" in options:  # under a limit on the size of files, Python would leave bytecode that is cut short
+        env["PYTHONDONTWRITEBYTECODE"] = "1"
     if cold or options:
         done = subprocess.run([sys.executable, *words], capture_output=True, text=True, env=env, cwd=cwd, **options)
     else:

@@ -50,6 +50,7 @@ def test_a_seed_drops_the_rows_of_earlier_kernels_once_it_lacks_nothing(tmp_path
     assert [candidate.backend for candidate in standings(tuning).times] == ["torch", "triton"][: 1 + missing]
 
 
+@pytest.mark.release
 def test_the_seeds_problems_cover_every_op_in_both_16_bit_dtypes_and_each_has_a_candidate_on_an_h100():
     ops = in_the_checkout("""if True:
         import json

@@ -352,5 +352,5 @@ def test_a_real_model_gives_the_same_greedy_tokens(smol, monkeypatch):
     assert set(accelerate(model).left) == {"model.embed_tokens"}
     assert torch.equal(model.generate(**batch, max_new_tokens=16, do_sample=False), expected)
     monkeypatch.setattr(generate, "DEVICES", ["cpu"])
-    assert accelerate(model, graphs=True).replaced[""] == "graphs"
+    assert accelerate(model, graphs=True, max_batch=2, max_context=32).replaced[""] == "graphs"
     assert torch.equal(model.generate(**batch, max_new_tokens=16, do_sample=False), expected)

@@ -6,6 +6,7 @@ import os
 import re
 import resource
 import shutil
+import sys
 
 import pytest
 import torch
@@ -55,7 +56,8 @@ def source(tmp_path):
     return folder
 
 
-def test_a_full_disk_leaves_the_folder_as_it_was(source):
+def test_a_full_disk_leaves_the_folder_as_it_was(source, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)  # which the limit would cut short, for good
     before, model, limits = contents(source), from_pretrained(source), resource.getrlimit(resource.RLIMIT_FSIZE)
     for folder, most in itertools.product([source, source / "new" / "deeper"], [100, 20_000]):
         resource.setrlimit(resource.RLIMIT_FSIZE, (most, limits[1]))

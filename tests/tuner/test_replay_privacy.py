@@ -45,6 +45,7 @@ def holding(text):
 x = holding(b"SECRET-head." + b"readSECRET-gaps." * 64 + b"SECRET-tail.")[3:259:4]
 y = holding(b"SECRET-freed" * 22)[:64]
 if sys.argv[1:]:
+    sys.dont_write_bytecode = True
     resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
 scaled[lambda meta: (triton.cdiv(64, meta["BLOCK"]),)](x, y, 64)
 assert torch.equal(y, 0.5 * x)
