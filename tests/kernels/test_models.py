@@ -102,6 +102,7 @@ def test_an_accelerated_model_can_be_accelerated_again_copied_and_pickled(quanti
 def test_a_model_that_a_release_pickled_still_opens():
     model, prompt = build("qwen3_moe"), prompts()[1]
     accelerate(model, "int8")
+    del model.tunedb_saveable  # which no release gave a model
     stored = pickle.dumps(model, protocol=2)  # as `torch.save` does; it ends each module's name with a newline
     former = {"layers.overlays": "modules", "layers.rotary": "rope_patch", "generation.generate": "generating"}
     for name in {*re.findall(rb"tunedb_kernels\.models\.([\w.]+)\n", stored)}:

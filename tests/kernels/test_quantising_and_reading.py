@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from checkpoint_helpers import by_transformers, distance, edit, error, load_file, logits, packed, sample, save_file
+from helpers import run
 from tiny_models import any_model, build
 from torch import nn
 
@@ -22,6 +23,15 @@ def test_a_model_with_a_quantised_part_is_saved_for_every_reader(part, tmp_path)
     assert distance(logits(again), logits(model)) < 1e-5
     pytest.importorskip("compressed_tensors")
     assert distance(logits(by_transformers(tmp_path)), logits(model)) < 1e-5
+
+
+def test_a_model_with_a_quantised_part_is_saved_so_by_a_process_that_unpickles_it(tmp_path):
+    accelerate((model := build("qwen3")).get_submodule(DOWN), "int8")
+    torch.save(model, tmp_path / "model.pt")
+    run("-c", "import torch; torch.load('model.pt', weights_only=False).save_pretrained('saved')", cwd=tmp_path)
+    config = json.loads((tmp_path / "saved" / "config.json").read_text())
+    assert config["quantization_config"]["quant_method"] == "compressed-tensors"
+    assert distance(logits(from_pretrained(tmp_path / "saved")), logits(model)) < 1e-5
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "falcon"])

@@ -26,8 +26,19 @@ def make_saveable(model: nn.Module) -> None:
         is_pretrained = hasattr(type(module), "save_pretrained") and hasattr(module, "base_model_prefix")
         if is_pretrained and has_packed_weights(module):
             vars(module)["save_pretrained"] = partial(save_pretrained, module)
-    if has_packed_weights(model) and (library := sys.modules.get("transformers.modeling_utils")):
-        _cover_outer_models(library.PreTrainedModel)
+    if has_packed_weights(model):
+        vars(model)["tunedb_saveable"] = Saveable()
+
+
+class Saveable:
+    """Making one covers the models around a quantised part. So does unpickling it, in a process that is new."""
+
+    def __init__(self) -> None:
+        if library := sys.modules.get("transformers.modeling_utils"):
+            _cover_outer_models(library.PreTrainedModel)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Saveable, ()
 
 
 def has_packed_weights(model: nn.Module) -> bool:
