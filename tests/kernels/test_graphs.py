@@ -8,6 +8,7 @@ import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -208,6 +209,30 @@ def test_patched_code_and_another_mode_are_noticed_for_as_long_as_they_last(monk
     tunedb.configure(batch_invariant=False)
     assert_same_scores(ours, stock, prompt, 3)
     assert replays
+
+
+def test_a_model_that_prepares_its_inputs_in_another_way_is_noticed(replays):
+    (stock, ours), prompt = pair("llama"), prompts()[0]
+
+    def reversed_prompt(prepare, ids, **named):
+        return prepare(ids.flip(1) if named.get("is_first_iteration") else ids, **named)
+
+    for model in (stock, ours):
+        model.prepare_inputs_for_generation = partial(reversed_prompt, model.prepare_inputs_for_generation)
+    found, wanted = (model.generate(prompt["input_ids"], max_new_tokens=4) for model in (ours, stock))
+    assert torch.equal(found, wanted)
+    assert not replays
+
+
+def test_a_tuned_prompt_of_peft_is_not_passed_over(replays):
+    peft = pytest.importorskip("peft")
+    (stock, ours), prompt, wrapped = pair("llama"), prompts()[0], []
+    for model in (ours, stock):
+        torch.manual_seed(0)
+        config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
+        wrapped.append(peft.get_peft_model(model, config).eval())
+    assert_same_scores(*wrapped, prompt, 3)
+    assert not replays
 
 
 def test_what_programs_usually_do_to_a_model_keeps_its_graphs(device, replays, tmp_path):

@@ -31,6 +31,7 @@ DEVICES = ("cuda",)
 _TRUSTED = {*LIBRARIES, "tunedb_kernels", "peft"}  # whose modules keep no state that a replay would miss
 _INPUTS = {"attention_mask", "position_ids", "use_cache", "logits_to_keep"}
 _OPTIONS = "return_dict_in_generate", "cache_implementation", "prefill_chunk_size", "is_assistant"
+_REPLACED_STEPS = "prepare_inputs_for_generation", "_update_model_kwargs_for_generation"  # which a replay never calls
 
 
 class TunedGeneration(continuous_batching.TunedBatching):
@@ -102,7 +103,7 @@ def _require_replayable(model: Any) -> None:
         raise Unproven("it has more state than a cache of keys and values")
     if not getattr(model, "_can_compile_fullgraph", False):
         raise Unproven("transformers does not promise that its step is the same for every token")
-    for name in ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_sample"):
+    for name in (*_REPLACED_STEPS, "_sample"):
         if getattr(model._stock, name, None) is not getattr(GenerationMixin, name, ...):
             raise Unproven(f"it has its own {name}")
     for name in ("position_ids", "logits_to_keep"):
@@ -166,6 +167,9 @@ def _decoder(model: Any, graphs: Graphs, ids: Tensor, config: Any, inputs: dict[
         if mask.shape != ids.shape or (is_token[:, :-1] > is_token[:, 1:]).any():
             return None
         mask = None if is_token.all() else mask
+    for step in _REPLACED_STEPS:  # a snapshot does not see a name that is new on the model itself
+        if getattr(getattr(model, step), "__func__", None) is not getattr(GenerationMixin, step):
+            return None
     if not graphs.fits(rows_for(len(ids), mask is not None), ids.shape[1]):
         return None
     if is_watched(model) or not graphs.snapshot.is_of(model):
