@@ -11,7 +11,7 @@ INTERPRETABLE := $(wildcard tests/kernels/test_kernels*.py tests/runtime/test_dr
 tune: $(VENV)/installed
 	$(BIN)/tunedb tune --quick
 
-test: $(VENV)/installed
+test: $(VENV)/installed $(VENV)/vllm/installed
 	$(PYTEST) -m "$(MARKS)"
 	TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES= $(PYTEST) -m "interpretable and ($(MARKS))" $(INTERPRETABLE)
 
@@ -24,7 +24,7 @@ lint: $(VENV)/installed
 docs: $(VENV)/installed
 	$(BIN)/sphinx-build --quiet --fail-on-warning docs build/site
 
-release-check: $(VENV)/installed
+release-check: $(VENV)/installed $(VENV)/vllm/installed
 	tools/release_check.sh $(BIN)/python
 
 # Needs an NVIDIA GPU. Without PyTorch's cache, each tensor is an allocation whose ends the checker knows.
@@ -36,4 +36,10 @@ sanitize: $(VENV)/installed
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+# Apart from the rest, so that only tests/real_vllm.py finds it.
+$(VENV)/vllm/installed: tests/vllm_on_cpu/requirements.txt | $(VENV)/installed
+	rm -rf $(@D)
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps --target $(@D) --requirement $<
 	touch $@
