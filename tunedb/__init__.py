@@ -20,10 +20,11 @@ if TYPE_CHECKING:
     from .runtime.definition import op
     from .runtime.op import space
     from .runtime.plan import Plan
-    from .runtime.serving import configure, stats
+    from .runtime.serving import configure
     from .tuner.job import tune
     from .tuner.warmup import warmup
     from .workloads.quantization import LayerScheme, Quantization
+    from .workloads.tally import stats
 
 __all__ = [
     "Choice",
@@ -61,10 +62,11 @@ _HOMES = {
     "dropin.patch": ["patch_triton"],
     "runtime.op": ["space"],
     "runtime.plan": ["Plan"],
-    "runtime.serving": ["configure", "stats"],
+    "runtime.serving": ["configure"],
     "tuner.job": ["tune"],
     "tuner.warmup": ["warmup"],
     "workloads.quantization": ["LayerScheme", "Quantization"],
+    "workloads.tally": ["stats"],
 }
 
 if not TYPE_CHECKING:

@@ -15,7 +15,7 @@ Paths = PathLike | Iterable[PathLike]
 
 OnMiss = Literal["nearest", "default", "error", "tune"]
 
-RECORD = "TUNEDB_RECORD"  # set by `tunedb record` for the program that it runs
+RECORD = "_TUNEDB_RECORD"  # set by `tunedb record` for the program that it runs
 REPLAY = "_TUNEDB_REPLAY"  # and with --replay
 JOB = "_TUNEDB_JOB"  # and by `tunedb tune -- COMMAND`
 PATCHES = "_TUNEDB_PATCHES"  # and by --patch-triton and --patch-inductor
@@ -47,6 +47,7 @@ class Policy(NamedTuple):
     recording: Path | None
     replay: Path | None
     job: ProgramJob | None
+    record_folder: Path | None  # `TUNEDB_RECORD`. Unlike `recording`, it changes nothing in how calls are served
 
     @property
     def strict(self) -> bool:
@@ -83,7 +84,7 @@ def policy() -> Policy:
     """Read once: at the first call of an op, and again after each `tunedb.configure`."""
     invariant = _configured.get("batch_invariant")
     job = ProgramJob(*json.loads(os.environ[JOB])) if os.environ.get(JOB) else None
-    variable = os.environ.get("TUNEDB_ON_MISS")
+    variable, folder = os.environ.get("TUNEDB_ON_MISS"), os.environ.get("TUNEDB_RECORD")
     on_miss = _configured.get("on_miss") or (_on_miss(variable, "TUNEDB_ON_MISS") if variable else None)
     return Policy(
         "tune" if job else on_miss,
@@ -92,6 +93,7 @@ def policy() -> Policy:
         Path(os.environ[RECORD]) if os.environ.get(RECORD) else None,
         Path(os.environ[REPLAY]) if os.environ.get(REPLAY) else None,
         job,
+        Path(os.path.expanduser(folder)).absolute() if folder else None,  # noqa: PTH111 (Path.expanduser can raise)
     )
 
 

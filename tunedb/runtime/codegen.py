@@ -35,6 +35,11 @@ class Code(NamedTuple):
     def function(self) -> Bound:
         return _factory(self.arguments, len(self.constants), *self.lines)(*self.constants)
 
+    def counted(self, count: Callable[[], None]) -> "Code":
+        """With a call of `count` before its last line, which returns."""
+        *steps, last = self.lines
+        return Code(self.arguments, [*steps, f"c{len(self.constants)}()", last], [*self.constants, count])
+
 
 def calling(function: Bound, arguments: int, *plans: Code) -> Code:
     """Code that hands its arguments on to `function`, and after them each of `plans` as a function."""

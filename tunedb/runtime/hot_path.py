@@ -48,7 +48,8 @@ _HINTS = {
 
 class HotPath:
     """`kernel` takes an op's arguments. It runs a remembered plan, or else `slow`, as it does while any of
-    `interceptors` is true. With `kind`, it notes the kinds of call whose plan only runs the op's reference.
+    `interceptors` is true. With `kind`, it notes the kinds of call whose plan only runs the op's reference, each
+    with the function that counts it.
     """
 
     def __init__(
@@ -59,7 +60,7 @@ class HotPath:
         kind: Callable[..., Hashable] | None = None,
     ) -> None:
         self._slow, self._kind = slow, kind
-        self.left_to_the_caller: set[Hashable] = set()
+        self.left_to_the_caller: dict[Hashable, Callable[[], None]] = {}
         self._chains: dict[Any, Bound] = {}
         self._lengths: dict[Any, int] = {}
         names = [f"a{place}" for place in range(len(parameters))]
@@ -87,10 +88,13 @@ class HotPath:
         }
         self._hint, self.kernel = define(text, "kernels", scope)()
 
-    def remember(self, args: Sequence[Any], plan: Code, is_reference: bool = False) -> None:
+    def leave(self, args: Sequence[Any], count: Callable[[], None]) -> None:
+        """Note that calls of this one's kind only run the reference."""
+        if self._kind and (kind := self._kind(*args)) and len(self.left_to_the_caller) < MAX_HINTS:
+            self.left_to_the_caller[kind] = count
+
+    def remember(self, args: Sequence[Any], plan: Code) -> None:
         """Run `plan` at once for later calls that look exactly like this one."""
-        if is_reference and self._kind and (kind := self._kind(*args)) and len(self.left_to_the_caller) < MAX_HINTS:
-            self.left_to_the_caller.add(kind)
         if not dispatcher.SEES_DISPATCHER:
             return
         hint = self._hint(*args)

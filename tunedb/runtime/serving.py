@@ -3,12 +3,13 @@
 import logging
 import os
 import threading
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from shlex import quote
 from types import EllipsisType
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 from weakref import WeakSet
 
 import torch
@@ -23,8 +24,9 @@ from ..lookup.offers import Offer
 from ..lookup.rejections import Viewpoint
 from ..lookup.staleness import same_gpu
 from ..store.connection import LOCK_WAIT_S
-from ..workloads import call_counts
-from . import devices, tf32, vetting
+from ..workloads import tally
+from ..workloads.tally import Call, Tally
+from . import devices, graphs, tf32, vetting
 from .codegen import Bound, Code, calling, generate
 from .hot_path import HotPath
 from .op import Op
@@ -37,22 +39,23 @@ T = TypeVar("T")
 log = logging.getLogger("tunedb")
 
 MAX_PLANS = 4096  # for each op; the oldest makes room
-COUNTERS = ("pinned", "exact", "bucket", *MISSES, "stale", "compiles", "benchmarks")
 
 
 class Cache(Protocol):
     def clear(self) -> None: ...
 
 
-class Planned(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Planned:
     code: Code
     is_reference: bool
+    count: Callable[[], None]  # which `code` calls
 
 
 lock = threading.RLock()
 _plans: dict[str, dict[Any, Planned]] = defaultdict(dict)
 _caches: WeakSet[Cache] = WeakSet()
-_counts: dict[str, Counter[str]] = defaultdict(Counter)
+_counts = tally._totals
 _tried_tuning: set[tuple[Problem, Target]] = set()
 _greeted: set[Target] = set()
 _was_sound: set[str] = set()  # ops that were served while none of their candidates was known to be wrong
@@ -76,15 +79,10 @@ def configure(
     """
     given = {"db": db, "on_miss": on_miss, "batch_invariant": batch_invariant}
     with lock:
+        tally.settle()  # into the workload that was being kept until now
         settings.change({name: value for name, value in given.items() if value is not ...})
         _tried_tuning.clear()
         _forget_rows()
-
-
-def stats() -> dict[str, dict[str, int]]:
-    """For each op that was called: its signatures by match, how many were stale, and its compiles and benchmarks."""
-    with lock:
-        return {op: {name: counts[name] for name in COUNTERS} for op, counts in _counts.items()}
 
 
 def forget() -> None:
@@ -134,6 +132,11 @@ def stored() -> Catalog:
         return _catalog
 
 
+def loaded() -> Catalog | None:
+    """The databases, if they are open. This waits for no call that is being planned."""
+    return _catalog
+
+
 def databases() -> Catalog:
     """All that this process may serve from."""
     return _no_rows if settings.policy().disabled else stored()
@@ -160,11 +163,15 @@ def resolve(op: Op, args: Sequence[Any], hot_path: HotPath, autograd: Bound | No
                 del plans[next(iter(plans))]
             plans[key] = planned
         code = planned.code
-        if autograd:
-            code = calling(op.reference, len(args)) if planned.is_reference else calling(autograd, len(args), code)
+        if autograd and planned.is_reference:
+            code = calling(op.reference, len(args)).counted(planned.count)
+        elif autograd:
+            code = calling(autograd, len(args), code)
         if known and not is_provisional():
             remember_to_forget(hot_path)
-            hot_path.remember(args, code, planned.is_reference)
+            hot_path.remember(args, code)
+            if planned.is_reference:
+                hot_path.leave(args, planned.count)
     return code.function()
 
 
@@ -239,16 +246,24 @@ def serve(
     unfit: tuple[type[Exception], ...] = (Exception,),
 ) -> tuple[Offer, T]:
     """The same, for a new signature of a real call, whose choice is counted and logged."""
-    counts, compiles = _counts[problem.op], Binary.compiles
+    compiles = Binary.compiles
     offer, result = first_usable(problem, target, ladder, use, unfit)
-    counts["compiles"] += Binary.compiles - compiles
-    counts[offer.match] += 1
-    counts["stale"] += bool(offer.stale)
+    tally.add_signature(_call(problem, offer))
+    tally.add_work(problem.op, "compiles", Binary.compiles - compiles)
     level = logging.INFO if offer.stale or offer.match in MISSES else logging.DEBUG
     if log.isEnabledFor(level):
         stale = f", stale: {', '.join(offer.stale)}" if offer.stale else ""
         log.log(level, "%s: %s (%s%s)", problem, offer.candidate, offer.match, stale)
     return offer, result
+
+
+def counter(problem: Problem, offer: Offer | None = None) -> Callable[[], None]:
+    """What counts one call of a problem that this offer serves. With none, no row does."""
+    return Tally({_call(problem, offer): 1}).count
+
+
+def _call(problem: Problem, offer: Offer | None) -> Call:
+    return Call(problem, offer.match, tuple(offer.stale)) if offer else Call(problem, "default")
 
 
 def _refuse_miss(problem: Problem, target: Target, offer: Offer) -> None:
@@ -274,7 +289,7 @@ def tune_if_asked(
     if problem.op in registry.announced() if policy.job else next(ladder).match not in MISSES:
         return None
     timed = callbacks.tune_now(*what)
-    _counts[problem.op]["benchmarks"] += timed
+    tally.add_work(problem.op, "benchmarks", timed)
     reread()  # even if nothing was timed: another process may have tuned it already
     return timed
 
@@ -289,7 +304,7 @@ def _plan_call(op: Op, device: torch.device, args: Sequence[Any]) -> Planned:
     problem = op.problem(args)
     planned = _plan(op, problem, device, args)
     if tf32.matters(problem):
-        return planned._replace(code=tf32.watching(planned.code, plan_again))
+        return replace(planned, code=tf32.watching(planned.code, plan_again))
     return planned
 
 
@@ -300,15 +315,15 @@ def _plan(op: Op, problem: Problem, device: torch.device, args: Sequence[Any]) -
     if target not in _greeted and target.device != "cpu" and op.name in registry.announced():
         _greet(target)
 
-    def load(candidate: Candidate) -> Planned:
+    def load(candidate: Candidate) -> Code:
         plan = op.plan(candidate, problem, target, args)
         for slot in map(op.parameters.index, op.mutates):  # so that autograd notices a saved tensor that has changed
             plan = plan if args[slot] is None else plan.then(torch.autograd.graph.increment_version, slot)
-        tally = call_counts.counter(problem)
-        code = generate(plan.then(tally) if tally else plan, device)
-        return Planned(code, op.backends[candidate.backend].is_reference and not tally)
+        return generate(plan, device)
 
-    return serve(problem, target, _vetted_offers(op, problem, target, device), load)[1]
+    offer, code = serve(problem, target, _vetted_offers(op, problem, target, device), load)
+    count = counter(problem, offer)
+    return Planned(code.counted(count), op.backends[offer.candidate.backend].is_reference, count)
 
 
 def _legal_offers(op: Op, problem: Problem, target: Target) -> Iterator[Offer]:
@@ -368,3 +383,4 @@ def _after_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_after_fork)
+graphs.count_replays()

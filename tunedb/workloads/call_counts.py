@@ -1,13 +1,11 @@
-"""Recording the problems that a program calls, in all of its processes.
+"""`tunedb record`: the problems that a program calls, in all of its processes.
 
-Each process lists its problems in a file of its own, and counts the calls in another. Nothing waits for a clean exit,
-so the counts are right even for a worker that is killed. Nothing that goes wrong here may harm the program.
+Each process lists its problems in a file of its own, and writes each call's count into another at once. So the counts
+are right even for a worker that is killed. Nothing that goes wrong here may harm the program.
 """
 
-import json
 import logging
 import os
-import threading
 import uuid
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -20,7 +18,7 @@ from ..core.files import scratch
 from ..core.records import Problem
 from ..store.outputs import WORKLOAD, Output
 from . import programs, replay_folder
-from .workload import MAX_PROBLEMS, as_text, counted
+from .workload import MAX_PROBLEMS, as_text, counted, line_of
 
 log = logging.getLogger("tunedb")
 
@@ -29,50 +27,47 @@ WIDTH = 8  # bytes of a count
 WHOLE, LOST = "whole", "lost-"
 
 
-class _Tally:
-    """This process's two files. A mapped file would be quicker, but on a full disk a write to it kills the process."""
+class _Files:
+    """This process's two. A mapped file would be quicker, but on a full disk a write to it kills the process."""
 
     def __init__(self, folder: Path) -> None:
         self._problems = folder / f"{uuid.uuid4().hex}.problems"
-        self._slots: dict[str, int] = {}
-        self._counts: Counter[str] = Counter()
-        self._lock = threading.Lock()
+        self._slots: dict[Problem, int] = {}
+        self._counts: Counter[int] = Counter()
         self._file = self._problems.with_suffix(".counts").open("wb", buffering=0)
 
-    def count(self, line: str) -> None:
-        with self._lock:
-            if line not in self._slots:
-                if len(self._slots) == MAX_PROBLEMS:
-                    return
-                with self._problems.open("a") as file:
-                    print(line, file=file)
-                self._slots[line] = len(self._slots)
-            self._counts[line] += 1
-            os.pwrite(self._file.fileno(), self._counts[line].to_bytes(WIDTH), WIDTH * self._slots[line])
+    def add(self, problem: Problem, count: int) -> None:
+        if (slot := self._slots.get(problem)) is None:
+            if len(self._slots) == MAX_PROBLEMS:
+                return
+            with self._problems.open("a") as file:
+                print(line_of(problem), file=file)
+            slot = self._slots[problem] = len(self._slots)
+        self._counts[slot] += count
+        os.pwrite(self._file.fileno(), self._counts[slot].to_bytes(WIDTH), WIDTH * slot)
 
 
-_tallies: dict[Path, _Tally] = {}
+_files: dict[Path, _Files] = {}
 _abandoned: set[Path] = set()
-os.register_at_fork(after_in_child=_tallies.clear)
+os.register_at_fork(after_in_child=_files.clear)
+
+
+def add(folder: Path, problem: Problem, count: int) -> None:
+    """Write so many more calls into the recording. One thread at a time."""
+    if folder in _abandoned:
+        return
+    try:
+        if folder not in _files:
+            _files[folder] = _Files(folder)
+        _files[folder].add(problem, count)
+    except OSError as error:
+        _abandoned.add(folder)
+        report_loss(folder, error)
 
 
 def counter(problem: Problem) -> Callable[[], None] | None:
-    """What counts one call of this problem, if this process is being recorded."""
     folder = settings.policy().recording
-    if folder is None or not problem.work:
-        return None
-    line = json.dumps({"op": problem.op, "shape": problem.shape})
-
-    def count() -> None:
-        if folder in _abandoned:
-            return
-        try:
-            (_tallies.get(folder) or _tallies.setdefault(folder, _Tally(folder))).count(line)
-        except OSError as error:
-            _abandoned.add(folder)
-            report_loss(folder, error)
-
-    return count
+    return (lambda: add(folder, problem, 1)) if folder and problem.work else None
 
 
 def report_loss(folder: Path, error: OSError) -> None:

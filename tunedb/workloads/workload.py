@@ -111,6 +111,11 @@ def _around(size: int) -> Iterator[int]:
         yield from {gcd(other, 16): other for other in range(size + 16 * side, size, -side)}.values()
 
 
+def line_of(problem: Problem) -> str:
+    """Its JSON in a workload, without a count."""
+    return json.dumps({"op": problem.op, "shape": problem.shape})
+
+
 def counted(calls: Iterable[tuple[str, int]]) -> list[dict[str, Any]]:
     """A workload's objects, from each one's JSON without its count, and that count."""
     return [json.loads(line) | {"count": count} for line, count in calls]
