@@ -8,6 +8,7 @@ import sys
 import zipfile
 
 import pytest
+from counting import COUNTING
 from helpers import TESTS, VENDOR, cli, cli_json, run, shape, store
 
 from tunedb import UsageError
@@ -28,7 +29,7 @@ def sources():
 
 
 def test_a_folder_is_quoted(tmp_path):
-    program = "from tunedb.workloads.call_counts import *; counter(Problem('op', (('n', 1),), ()))()"
+    program = f"{COUNTING}call('op', n=1)"
     said = cli("record", "--replay", ODD, "--", sys.executable, "-c", program, cwd=tmp_path).stderr
     assert shlex.split(said.partition("Run: ")[2]) == ["tunedb", "tune", "--replay", ODD]
 

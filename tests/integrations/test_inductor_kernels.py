@@ -24,6 +24,7 @@ from tunedb.integrations.inductor.fusion_case import FusionCase
 from tunedb.lookup import layers
 from tunedb.lookup.catalog import Catalog
 from tunedb.runtime import serving
+from tunedb.workloads import tally
 
 pytestmark = [pytest.mark.gpu, pytest.mark.interpretable, pytest.mark.torch]
 
@@ -62,7 +63,7 @@ def operands(m=16, n=16):
 
 def serve(db, **settings):
     tunedb.configure(db=db, **{"on_miss": None, **settings})
-    serving._counts.clear()
+    tally.reset()
 
 
 def rewritten(db, prefix, times, path=None, sizes=(), **target):
@@ -296,7 +297,7 @@ def test_a_training_step_is_tuned_forward_and_backward_and_the_random_state_is_l
     found = query(db, "SELECT op, json_extract(traits, '$.layout') AS layout FROM problems WHERE op LIKE 'inductor%'")
     assert {row["layout"] for row in found} == {"nn", "tn", None}
     assert any("sigmoid_backward" in row["op"] for row in found)
-    serving._counts.clear()
+    tally.reset()
     compiled(scaled, x, backend="inductor")
     assert tunedb.stats() == {}
 

@@ -13,6 +13,7 @@ from tunedb.dropin import kernel as dropin
 from tunedb.dropin.tensors import regions
 from tunedb.runtime import dynamo, serving
 from tunedb.tuner import on_demand
+from tunedb.workloads import tally
 
 pytestmark = marks
 
@@ -28,7 +29,7 @@ def patched(*args, **keywords):
 def new_process(monkeypatch, **settings):
     monkeypatch.setattr(dropin, "STARTED", now())
     tunedb.configure(**settings)
-    serving._counts.clear()
+    tally.reset()
     serving._tried_tuning.clear()
     on_demand._monitor.cache_clear()
 

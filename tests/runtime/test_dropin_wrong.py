@@ -18,6 +18,7 @@ from plain_kernels import configs, scale, vectors
 import tunedb
 from tunedb.runtime import serving
 from tunedb.store.writer import Writer
+from tunedb.workloads import tally
 
 pytestmark = marks
 
@@ -56,7 +57,7 @@ def block_at(kernel, n, dtype=torch.float32):
 
 def new_process(**settings):
     tunedb.configure(**{"on_miss": None} | settings)
-    serving._counts.clear()
+    tally.reset()
     serving._tried_tuning.clear()
 
 

@@ -12,6 +12,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from counting import COUNTING
 from helpers import TESTS, VENDOR, cli, environment, query, run, shape, store, tiled
 
 from tunedb import DatabaseError, UsageError
@@ -25,7 +26,7 @@ from tunedb.store.reader import Reader
 
 pytestmark = pytest.mark.sqlite
 
-RECORDED = "from tunedb.workloads.call_counts import *; counter(Problem('op', (('n', 1),), ()))(); print('noise')"
+RECORDED = f"{COUNTING}call('op', n=1); print('noise')"
 UNTUNED = "GemmTunableOp_BFloat16_TN,tn_30_2_10_ld_10_10_30\n"
 
 

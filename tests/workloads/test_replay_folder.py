@@ -6,12 +6,12 @@ import shutil
 import sys
 
 import pytest
+from counting import COUNTING
 from helpers import TESTS, cli, cli_json
 
 from tunedb.workloads import replay_folder
 
-CALLS = "from tunedb.workloads.call_counts import *\n"
-CALLS += "counter(Problem('{}', (('M', 2), ('N', 8)), (('dtype', 'float32'),)))()"
+CALLS = f"{COUNTING}call('{{}}', M=2, N=8, dtype='float32')"
 
 
 def record(folder, *more, op="softmax", then="", **options):
@@ -103,7 +103,7 @@ def test_with_no_room_the_program_runs_on_and_the_cause_is_named(tmp_path):
 
     record(folder := tmp_path / "replay", preexec_fn=limit)
     before = contents(folder)
-    many = "\nfor n in range(1, 500): counter(Problem('softmax', (('M', n),), ()))()\nprint('finished')"
+    many = "\nfor n in range(1, 500): call('softmax', M=n)\nprint('finished')"
     done = record(folder, then=many, preexec_fn=limit, expect=1)
     assert done.stdout == "finished\n"
     assert "status 0, and some of its calls could not be saved (File too large)" in done.stderr

@@ -81,7 +81,7 @@ class ForkServer:
 
 def _spawn(fd: int) -> subprocess.Popen[bytes]:
     # A reference may call a tuned op. That call is not the program's, and must not start another job.
-    cleared = dict.fromkeys(["TUNEDB_ON_MISS", settings.RECORD, settings.REPLAY, settings.JOB], "")
+    cleared = dict.fromkeys(["TUNEDB_ON_MISS", "TUNEDB_RECORD", settings.RECORD, settings.REPLAY, settings.JOB], "")
     program = f"import gc; gc.disable(); import {PRELOADED}; from {__name__} import serve_forks; serve_forks({fd})"
     return subprocess.Popen(
         [sys.executable, "-P", "-c", program],
