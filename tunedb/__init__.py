@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from .integrations.inductor.backend import patch_inductor
     from .lookup.database import Database
     from .runtime.definition import op
+    from .runtime.metrics import metrics
     from .runtime.op import space
     from .runtime.plan import Plan
     from .runtime.serving import configure
@@ -42,6 +43,7 @@ __all__ = [
     "autotune",
     "configure",
     "is_batch_invariant",
+    "metrics",
     "op",
     "patch_inductor",
     "patch_triton",
@@ -60,6 +62,7 @@ _HOMES = {
     "runtime.definition": ["op"],
     "dropin.decorator": ["autotune"],
     "dropin.patch": ["patch_triton"],
+    "runtime.metrics": ["metrics"],
     "runtime.op": ["space"],
     "runtime.plan": ["Plan"],
     "runtime.serving": ["configure"],

@@ -23,6 +23,14 @@ class Stamp(NamedTuple):
     changed_ns: int
 
 
+class Layer(NamedTuple):
+    """A file as it was when it was opened, and why it is left out, if it is."""
+
+    path: Path
+    stamp: Stamp | None
+    error: DatabaseError | None
+
+
 class Layers:
     """Strongest first.
 
@@ -35,16 +43,17 @@ class Layers:
         self._names: list[str] | None = None
         self._skipped: dict[Path, DatabaseError] = {}
         self._stamps: dict[Path, Stamp | None] = {}
+        self._as_opened: dict[Path, Stamp | None] = {}
         self._quiet = quiet
         if path is not None:
             self.readers += [Reader(file, layer=layer) for layer, file in enumerate(settings.as_paths(path))]
             return
         expected = filter(None, [*settings.named_databases(), settings.user_database()])
-        self._stamps = {file: _stamp(file) for file in expected}
+        self._stamps = {file: stamp_of(file) for file in expected}
         wait_s = 0 if quiet else SERVING_LOCK_WAIT_S
         # Nobody asked for one of these files in particular, so a bad one must not stop the others.
         for layer, file in enumerate(settings.layers()):
-            self._stamps.setdefault(file, _stamp(file))
+            self._as_opened[file] = self._stamps.setdefault(file, stamp_of(file))
             try:
                 self.readers.append(Reader(file, layer=layer, wait_s=wait_s, on_error=partial(self._skip, file)))
             except DatabaseError as error:
@@ -59,6 +68,10 @@ class Layers:
     def is_locked(self) -> bool:
         return any(isinstance(error, LockedError) for error in self._skipped.values())
 
+    def layers(self) -> list[Layer]:
+        """Those that were found with no path given."""
+        return [Layer(file, stamp, self._skipped.get(file)) for file, stamp in self._as_opened.items()]
+
     def catch_up(self, wait_s: float = 0) -> bool:
         """Take in the rejections that other processes have stored since. False if that takes a new catalog.
 
@@ -66,7 +79,7 @@ class Layers:
         """
         readers = {reader.path: reader for reader in self.readers}
         for file, before in self._stamps.items():
-            stamp = _stamp(file)
+            stamp = stamp_of(file)
             if file in self._skipped:
                 # A file with a damaged row opens as well as ever, so it must have changed.
                 is_hopeful = file not in readers or stamp != before or isinstance(self._skipped[file], LockedError)
@@ -102,7 +115,7 @@ class Layers:
             log.warning("skipping a database until it can be read: %s", error)
 
 
-def _stamp(file: Path) -> Stamp | None:
+def stamp_of(file: Path) -> Stamp | None:
     try:
         status = file.stat()
     except OSError:

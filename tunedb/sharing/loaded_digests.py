@@ -1,0 +1,77 @@
+"""The digests of the databases that a serving process has loaded.
+
+One takes seconds of Python, which would hold up the program's threads, so another process works it out. That reads a
+copy, since a long read of the file itself would keep a writer waiting, and a waiting writer keeps out other readers.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from ..core.files import scratch
+from ..lookup.layers import Layer, Stamp, stamp_of
+from .exporting import digest_of
+
+PENDING, UNKNOWN = "pending", "unknown"
+WAIT_S = 8.0  # Prometheus gives up after ten
+
+
+class _Digest:
+    def __init__(self, path: Path, stamp: Stamp) -> None:
+        self._deadline, self._name = time.monotonic() + WAIT_S, PENDING
+        command = [sys.executable, "-P", "-m", __name__, str(path), *map(str, stamp)]
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        quiet = subprocess.DEVNULL
+        try:
+            self._process = subprocess.Popen(
+                command, stdin=quiet, stdout=subprocess.PIPE, stderr=quiet, env=environment, text=True
+            )
+        except OSError:
+            self._name = UNKNOWN
+
+    def name(self, wait: bool) -> str:
+        if self._name == PENDING:
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(max(0, self._deadline - time.monotonic()) if wait else 0)
+                words = self._process.communicate()[0].split()
+                self._name = next((word for word in words if word.startswith("sha256:")), UNKNOWN)
+        return self._name
+
+
+_lock = threading.Lock()
+_digests: dict[tuple[Path, Stamp], _Digest] = {}
+
+
+def digests(layers: Sequence[Layer], worth_a_wait: Collection[Path]) -> dict[Path, str]:
+    """Of those that could be read. Each is `unknown` if its file changed before it was first asked for."""
+    wanted = [(layer.path, layer.stamp) for layer in layers if layer.stamp and not layer.error]
+    with _lock:
+        kept = {key: _digests.get(key) or _Digest(*key) for key in wanted}
+        _digests.clear()
+        _digests.update(kept)
+        return {path: digest.name(path in worth_a_wait) for (path, _), digest in kept.items()}
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.Lock()
+    _digests.clear()
+
+
+def _main(path: Path, loaded: Stamp) -> None:
+    with scratch() as folder:
+        copy = shutil.copyfile(path, folder / "copy.db")
+        if stamp_of(path) == loaded:
+            print(digest_of(copy))
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+if __name__ == "__main__":
+    _main(Path(sys.argv[1]), Stamp(*map(int, sys.argv[2:])))
