@@ -69,8 +69,7 @@ def publish_metrics() -> None:
     except OSError as error:
         log.warning("tunedb's metrics will not be in vLLM's /metrics: %s. Set TMPDIR to a writable folder", error)
         return
-    own, stats = tunedb.metrics(), tunedb.stats
-    REGISTRY.unregister(own)  # this process's are in the folder too
+    own, stats = _own_metrics(), tunedb.stats
     _add_to_vllms_registry(_AllProcesses(folder))
 
     def keep_writing() -> None:
@@ -87,6 +86,20 @@ def publish_metrics() -> None:
 
     start()
     os.register_at_fork(after_in_child=start)
+
+
+def loaded_digests() -> dict[str, str]:
+    """By path, strongest first. That of a shipped database is `pending` for some seconds, the first time."""
+    [loaded] = (family for family in _own_metrics().collect() if family.name == "tunedb_database_info")
+    return {sample.labels["path"]: sample.labels["digest"] for sample in loaded.samples}
+
+
+@cache
+def _own_metrics() -> Collector:
+    """Not in the default registry, where `_AllProcesses` has them too."""
+    own = tunedb.metrics()
+    REGISTRY.unregister(own)
+    return own
 
 
 def _shared_folder() -> Path:

@@ -2,14 +2,13 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from prometheus_client import REGISTRY, CollectorRegistry, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from ..core import settings
 from ..core.errors import LockedError
 from ..lookup.layers import Layer, Layers, stamp_of
 from ..sharing.loaded_digests import digests
@@ -32,12 +31,13 @@ _COUNTERS = {
 class _Collector(Collector):
     def collect(self) -> Iterator[Metric]:
         yield from _counters()
-        yield from _databases(_layers())
+        layers = _layers()
+        yield from _databases(layers, digests(layers))
         yield _record_failures()
 
     def describe(self) -> Iterator[Metric]:
         yield from _counters()
-        yield from _databases([])
+        yield from _databases([], {})
         yield _record_failures()
 
 
@@ -52,17 +52,13 @@ class Metrics(CollectorRegistry):
         return generate_latest(self).decode()
 
 
-_metrics = Metrics()
-_metrics.register(_Collector())
-
-
 def metrics() -> CollectorRegistry:
     """Add this process's calls, misses, stale rows, compiles and databases to `prometheus_client`'s default registry.
 
     Gives a registry of those alone, which is the same each time. It may be served, printed, or registered in another.
     """
-    REGISTRY.register(_metrics)
-    return _metrics
+    REGISTRY.register(_registry)
+    return _registry
 
 
 def _counters() -> Iterator[Metric]:
@@ -92,7 +88,7 @@ def _layers() -> list[Layer]:
         return opened.layers()
 
 
-def _databases(layers: Sequence[Layer]) -> Iterator[Metric]:
+def _databases(layers: Sequence[Layer], names: Mapping[Path, str]) -> Iterator[Metric]:
     loaded = GaugeMetricFamily(
         "tunedb_database_info",
         "A database that is loaded. Layer 0 is the strongest.",
@@ -104,7 +100,6 @@ def _databases(layers: Sequence[Layer]) -> Iterator[Metric]:
     unreadable = GaugeMetricFamily(
         "tunedb_database_unreadable", "A database that is left out, since it cannot be read.", labels=["path", "cause"]
     )
-    names = digests(layers, {layer.path for layer in layers} - {*settings.shipped_databases()}) if layers else {}
     for place, layer in enumerate(layers):
         path = _as_text(layer.path)
         if layer.path in names:
@@ -128,3 +123,7 @@ def _as_text(path: Path) -> str:
 def _record_failures() -> Metric:
     failures = sum(keeper.failures for keeper in [*record_folder.keepers.values()])
     return CounterMetricFamily("tunedb_record_failures", "Saves into TUNEDB_RECORD that failed.", failures)
+
+
+_registry = Metrics()
+_registry.register(_Collector())

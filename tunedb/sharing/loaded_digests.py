@@ -4,27 +4,33 @@ One takes seconds of Python, which would hold up the program's threads, so anoth
 copy, since a long read of the file itself would keep a writer waiting, and a waiting writer keeps out other readers.
 """
 
+import hashlib
 import os
 import shutil
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ..core.files import scratch
+from platformdirs import user_cache_path
+
+from ..core import settings
+from ..core.files import scratch, write_whole
 from ..lookup.layers import Layer, Stamp, stamp_of
 from .exporting import digest_of
 
 PENDING, UNKNOWN = "pending", "unknown"
 WAIT_S = 8.0  # Prometheus gives up after ten
+SHIPPED_WAIT_S = 1.0  # enough for one that this machine has worked out before
 
 
 class _Digest:
     def __init__(self, path: Path, stamp: Stamp) -> None:
-        self._deadline, self._name = time.monotonic() + WAIT_S, PENDING
+        wait_s = SHIPPED_WAIT_S if path in settings.shipped_databases() else WAIT_S
+        self._deadline, self._name = time.monotonic() + wait_s, PENDING
         command = [sys.executable, "-P", "-m", __name__, str(path), *map(str, stamp)]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         quiet = subprocess.DEVNULL
@@ -35,10 +41,10 @@ class _Digest:
         except OSError:
             self._name = UNKNOWN
 
-    def name(self, wait: bool) -> str:
+    def name(self) -> str:
         if self._name == PENDING:
             with suppress(subprocess.TimeoutExpired):
-                self._process.wait(max(0, self._deadline - time.monotonic()) if wait else 0)
+                self._process.wait(max(0, self._deadline - time.monotonic()))
                 words = self._process.communicate()[0].split()
                 self._name = next((word for word in words if word.startswith("sha256:")), UNKNOWN)
         return self._name
@@ -48,14 +54,14 @@ _lock = threading.Lock()
 _digests: dict[tuple[Path, Stamp], _Digest] = {}
 
 
-def digests(layers: Sequence[Layer], worth_a_wait: Collection[Path]) -> dict[Path, str]:
+def digests(layers: Sequence[Layer]) -> dict[Path, str]:
     """Of those that could be read. Each is `unknown` if its file changed before it was first asked for."""
     wanted = [(layer.path, layer.stamp) for layer in layers if layer.stamp and not layer.error]
     with _lock:
         kept = {key: _digests.get(key) or _Digest(*key) for key in wanted}
         _digests.clear()
         _digests.update(kept)
-        return {path: digest.name(path in worth_a_wait) for (path, _), digest in kept.items()}
+        return {path: digest.name() for (path, _), digest in kept.items()}
 
 
 def _after_fork() -> None:
@@ -68,7 +74,26 @@ def _main(path: Path, loaded: Stamp) -> None:
     with scratch() as folder:
         copy = shutil.copyfile(path, folder / "copy.db")
         if stamp_of(path) == loaded:
-            print(digest_of(copy))
+            print(_remembered(copy))
+
+
+def _remembered(file: Path) -> str:
+    """Its digest, by way of a cache of at most 256 small files, which is keyed by its bytes."""
+    with file.open("rb") as opened:
+        key = hashlib.file_digest(opened, "sha256").hexdigest()
+    with suppress(OSError, RuntimeError, ValueError):  # the user may have no home
+        known, digest = _entry(key).read_text().split()
+        if known == key:
+            return digest
+    digest = digest_of(file)
+    with suppress(OSError, RuntimeError):
+        _entry(key).parent.mkdir(parents=True, exist_ok=True)
+        write_whole(_entry(key), f"{key} {digest}".encode(), _entry(key).parent)
+    return digest
+
+
+def _entry(key: str) -> Path:
+    return user_cache_path("tunedb").expanduser() / "digests" / key[:2]
 
 
 os.register_at_fork(after_in_child=_after_fork)
