@@ -28,3 +28,6 @@ class InterpretedPlatform(CpuPlatform):
         vllm_config.parallel_config.worker_cls = "interpreted_worker.InterpretedWorker"
         vllm_config.scheduler_config.async_scheduling = False
         vllm_config.compilation_config.cudagraph_capture_sizes = []
+        passes = vllm_config.compilation_config.pass_config
+        passes.fuse_norm_quant = passes.fuse_act_quant = False  # which exist only for GPUs
+        vllm_config.compilation_config.compile_sizes = vllm_config.compilation_config.compile_sizes or []
