@@ -26,7 +26,8 @@ Ops = Annotated[
 ]
 OnlyOps = Annotated[list[str] | None, typer.Option("--op", metavar="OP", help="Only this op; repeat for more.")]
 WorkloadFile = Annotated[
-    Path | None, typer.Option("--workload", metavar="FILE", help="A list of problems, as `record` writes.")
+    Path | None,
+    typer.Option("--workload", metavar="PATH", help="A file from `record`, or a folder from TUNEDB_RECORD."),
 ]
 Replay = Annotated[
     Path | None,

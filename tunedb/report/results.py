@@ -36,6 +36,22 @@ class Result:
     is_bottom: bool = False  # whether it only timed the finalists of a larger problem of its bucket
 
 
+@dataclass(frozen=True)
+class Saving:
+    """Of one problem in a workload, over all its calls and against what served it before the job."""
+
+    op: str
+    gpu: str
+    shape: dict[str, Any]
+    calls: float
+    match: str
+    backend: str
+    config: dict[str, Any]
+    time_us: float  # of one call, as estimated before the job
+    expected_s: float
+    found_s: float | None = None  # None if the job did not reach it
+
+
 @dataclass
 class JobReport:
     """What `tune` did. After a dry run, `timed`, `compiled` and `seconds` say what it would take."""
@@ -51,6 +67,7 @@ class JobReport:
     results: list[Result] = field(default_factory=list)
     status: int = 0  # the exit status of the program, where one was run
     gpu_seconds: float = 0.0  # from when the workers were ready, summed over them
+    gains: list[Saving] = field(default_factory=list)  # of a workload under a budget, the largest expected first
 
 
 def result_of(spec: OpSpec, tuning: Tuning, table: Standings | None = None) -> Result:

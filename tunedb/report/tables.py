@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any
 from ..core.checks import Check
 from ..core.records import to_text
 from ..lookup.ladder import NEIGHBOURS
-from .results import JobReport, Result
+from .results import JobReport, Result, Saving
 
 if TYPE_CHECKING:  # it imports NumPy
     from ..sharing.narrowing import Loss
 
 NOTABLE = 1.03  # one run may differ from the next by so much
+SAVINGS_SHOWN = 20
 
 
 def plain(value: object) -> str:
@@ -102,9 +103,30 @@ def print_job(report: JobReport) -> None:
         return result.gpu, result.op, [str(value).rjust(20) for value in reversed(result.shape.values())]
 
     print_results(sorted(report.results, key=place))
+    _print_savings(report.gains)
     if unreached := report.problems - len(report.results):
         say(f"The budget did not reach {unreached} of the {report.problems} problems.")
     say(f"Tried {report.timed} of {report.candidates} candidates in {report.seconds:.1f} s. Database: {report.db}")
+
+
+def _print_savings(savings: Sequence[Saving]) -> None:
+    def ms(seconds: float | None) -> str:
+        return "-" if seconds is None else f"{seconds * 1e3:,.2f}"
+
+    def row(s: Saving) -> list[object]:
+        served, time_s = f"{s.backend}, {s.match}", s.calls * s.time_us / 1e6
+        return [f"{s.op} {to_text(s.shape)}", served, f"{s.calls:,.0f}", *map(ms, (time_s, s.expected_s, s.found_s))]
+
+    for gpu, group in groupby(savings, key=lambda saving: saving.gpu):
+        rows = [*group]
+        say(f"The largest expected gains over what is served now on {gpu}, for the workload's calls")
+        columns = ["problem", "served now", "calls", "time ms", "expected gain ms", "found ms"]
+        print_table(columns, map(row, rows[:SAVINGS_SHOWN]), 2)
+        total = f"Of about {ms(sum(s.calls * s.time_us for s in rows) / 1e6)} ms in all"
+        total += f", {ms(sum(s.expected_s for s in rows))} ms were expected to go"
+        if found := [s.found_s for s in rows if s.found_s is not None]:
+            total += f", and {ms(sum(found))} ms were found"
+        say(f"{total}.")
 
 
 def print_losses(losses: Sequence["Loss"]) -> None:
@@ -122,6 +144,7 @@ def print_estimate(report: JobReport) -> None:
     say(f"candidates: {report.candidates} legal, {report.timed} to time")
     say(f"binaries to compile: {report.compiled}")
     say(f"estimate: about {duration}")
+    _print_savings(report.gains)
 
 
 def _predicted(gain: Mapping[str, float]) -> str:

@@ -47,6 +47,7 @@ class Selection(NamedTuple):
     shapes: Sequence[Shape] = ()
     lines: Sequence[workloads.Line] = ()
     calls: Sequence[replay_folder.Recorded] = ()
+    is_counted: bool = False  # whether the lines are all of it, and say how much each problem is used
 
     def overruled(self, overrules: Overrules) -> "Selection":
         if complaint := unmatched(overrules, {call.entry["op"] for call in self.calls}):
@@ -73,8 +74,11 @@ class Selection(NamedTuple):
         problems = [problem for entry in workloads.within_a_job(entries) for problem in entry.one_per_bucket()]
         if costliest_first:
             problems.sort(key=lambda problem: (-problem.work, str(problem)))
-        problems += workloads.to_tune(workloads.entry_of(line, registry.spec) for line in self.lines)
-        return [*dict.fromkeys(problems)]
+        return [*dict.fromkeys([*problems, *self.counts()])]
+
+    def counts(self) -> dict[Problem, float]:
+        """The lines' problems, costliest first, with their calls."""
+        return workloads.calls_to_tune(workloads.entry_of(line, registry.spec) for line in self.lines)
 
 
 def select(scope: Scope) -> Selection:
@@ -99,7 +103,9 @@ def select(scope: Scope) -> Selection:
     for line in lines:
         with workloads.located(line):
             registry.require(line.op)
-    return Selection(names, scope.shapes, lines, calls)
+    is_workload = not scope.shapes and (scope.replay, scope.model) == (None, None)
+    has_counts = replay_folder.is_folder(scope.workload) or any(line.count != 1 for line in lines)
+    return Selection(names, scope.shapes, lines, calls, is_workload and has_counts)
 
 
 def _select_of_engine(engine: str, scope: Scope) -> Selection:

@@ -14,7 +14,7 @@ from typing import TypeVar
 from ..core.errors import TunedbError, UsageError
 from ..core.records import Problem, Target, Tuning, now
 from ..lookup.catalog import Catalog
-from ..report.results import JobReport, summarise
+from ..report.results import JobReport, Saving, summarise
 from ..runtime import serving
 from ..store.reader import History, Reader
 from ..store.writer import Writer
@@ -32,6 +32,7 @@ from .options import Options
 from .provenance import new_run
 from .search.budget import Budget
 from .search.priors import Priors, suggestions
+from .search.prospects import Prospect, in_order, prospects_of
 from .search.survey import survey
 from .search.task import Task, task_for, with_bottoms
 from .selection import Selection
@@ -44,16 +45,17 @@ ESTIMATE_ALL, ESTIMATE_SAMPLE = 1000, 250  # a dry run of more problems than the
 
 T = TypeVar("T")
 Todo = Mapping[Target, Sequence[Task]]
+Prospects = Mapping[Target, Mapping[Problem, Prospect]]
 
 
 def run_job(forks: ForkServer, selection: Selection, options: Options) -> JobReport:
-    cases, started = _cases(selection, options), time.monotonic()
+    cases, started, started_at = _cases(selection, options), time.monotonic(), now()
     scale = 1.0
     if options.dry_run and len(cases) > ESTIMATE_ALL:
         scale, cases = len(cases) / ESTIMATE_SAMPLE, random.Random(0).sample(cases, ESTIMATE_SAMPLE)
         log.warning("the counts come from a sample of %d problems, and there may be more binaries", ESTIMATE_SAMPLE)
     with _gpus(forks, cases, options) as gpus:
-        since = now() if options.retune else ""
+        since = started_at if options.retune else ""
         is_survey = options.budget_s and not any(selection) and options.shard == (0, 1)
         tasks = {
             target: _tasks(_surveyed(cases, machines, options) if is_survey else cases, target, options, since)
@@ -65,17 +67,23 @@ def run_job(forks: ForkServer, selection: Selection, options: Options) -> JobRep
         names = ", ".join(dict.fromkeys(target.gpu for target in tasks))
         legal = sum(len(task.legal) for group in tasks.values() for task in group)
         report = JobReport(options.path, names, sum(map(len, tasks.values())), legal)
+        prospects = _prospects(tasks, selection, options)
         if options.dry_run:
+            report.gains = _savings(prospects, [])
             return _estimate(gpus, todo, options, report, scale)
         if any(todo.values()) or not cases:  # an empty shard still leaves a file to merge
             with Writer(options.path) as writer:
                 for op in {case.problem.op: case.op for case in cases}.values():
                     writer.declare(op.spec)
-                _tune(gpus, todo, writer, options, since, report)
+                _tune(gpus, todo, prospects, writer, options, since, report)
         lost = [target.gpu for target, machines in gpus.machines.items() if not machines]
     if lost:
         raise TunedbError(f"every {lost[0]} has left the cluster; what was finished is saved")
     with Catalog(options.path) as catalog:
+        ops = {problem.op for found in prospects.values() for problem in found}
+        report.gains = _savings(
+            prospects, [t for op in ops for t in catalog.tunings(op) if t.run.started_at >= started_at]
+        )
         for target, group in tasks.items():
             results = summarise(catalog, [(task.case.problem, task.target) for task in group])
             if options.budget_s:  # a problem that was not reached has no result, and is no failure
@@ -118,6 +126,32 @@ def _known(options: Options) -> Catalog:
     return Catalog(None if options.budget_s and options.db is None else [*filter(Path.exists, [options.path])])
 
 
+def _served(options: Options) -> Catalog:
+    """What would serve if the job's database came before every other layer."""
+    with Catalog() as layers:
+        paths = [reader.path for reader in layers.readers]
+    return Catalog([*dict.fromkeys([*filter(Path.exists, [options.path]), *paths])])
+
+
+def _prospects(tasks: Todo, selection: Selection, options: Options) -> Prospects:
+    if not (options.budget_s and selection.is_counted):
+        return {}
+    counts, specs = selection.counts(), {t.case.problem.op: t.case.op.spec for group in tasks.values() for t in group}
+    with _served(options) as served:
+        priors = Priors(served, specs)
+        return {target: prospects_of(group, counts, served, priors) for target, group in tasks.items()}
+
+
+def _savings(prospects: Prospects, tunings: Sequence[Tuning]) -> list[Saving]:
+    """`tunings` are the job's own."""
+    tuned = {(t.problem, t.target): t for t in sorted(tunings, key=lambda t: t.run.age) if not t.is_bottom}
+    return [
+        prospect.reported(problem, target, tuned.get((problem, target)))
+        for target, found in prospects.items()
+        for problem, prospect in found.items()
+    ]
+
+
 def _gpus(forks: ForkServer, cases: Sequence[Case], options: Options) -> GpuPool:
     if options.ray is None:
         return LocalGpus(forks, modules_of(cases), options.device, options.timeout_s)
@@ -150,17 +184,21 @@ def _estimate(gpus: GpuPool, todo: Todo, options: Options, report: JobReport, sc
     return report
 
 
-def _tune(gpus: GpuPool, todo: Todo, writer: Writer, options: Options, since: str, report: JobReport) -> None:
+def _tune(
+    gpus: GpuPool, todo: Todo, prospects: Prospects, writer: Writer, options: Options, since: str, report: JobReport
+) -> None:
     """With a budget, each round is a run of its own, and takes up the problems where the last one left them."""
     by_op = {task.case.problem.op: task.case for tasks in todo.values() for task in tasks}
-    if options.budget_s:  # or else a run after one that was too short would not get any further
+    if options.budget_s and not prospects:  # or else a run after one that was too short would not get any further
         todo = {target: sorted(tasks, key=lambda task: bool(task.finalists)) for target, tasks in todo.items()}
-    with _known(options) as known, WriteBuffer(writer) as buffer:
+    with _served(options) if prospects else _known(options) as known, WriteBuffer(writer) as buffer:
         specs = {name: case.op.spec for name, case in by_op.items()}
         budget = Budget(options.budget_s, Priors(known, specs)) if options.budget_s else None
         started, count = time.monotonic(), sum(map(len, gpus.machines.values()))
         try:
             while any(todo.values()):
+                if budget:
+                    todo = _planned(todo, prospects, budget, gpus)
                 run, before = new_run([case.function for case in by_op.values()], "", options.label), buffer.screens
                 schedule(gpus, todo, run, buffer, budget, options.progress)
                 buffer.save()
@@ -177,6 +215,17 @@ def _tune(gpus: GpuPool, todo: Todo, writer: Writer, options: Options, since: st
             serving.forget()
     report.timed, report.compiled = buffer.screens, gpus.compiled()
     report.gpu_seconds = (time.monotonic() - started) * count
+
+
+def _planned(todo: Todo, prospects: Prospects, budget: Budget, gpus: GpuPool) -> Todo:
+    """In the order of their prospects, with the budget shared out by those."""
+    ordered = {}
+    for target, tasks in todo.items():
+        found = prospects.get(target, {})
+        ordered[target] = in_order(tasks, found)
+        savings = {problem: prospect.saving_s for problem, prospect in found.items()}
+        budget.plan(ordered[target], target, len(gpus.machines[target]), savings)
+    return ordered
 
 
 def _with_room(tasks: Sequence[Task], machines: list[Machine]) -> list[Machine]:

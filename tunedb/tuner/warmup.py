@@ -46,8 +46,8 @@ def warmup(
 ) -> dict[str, int]:
     """Compile and load every binary that the workload can reach, for every size in its ranges.
 
-    It may also be a replay folder, whose kernels are then covered too. That imports code, so it must be trusted.
-    `model` and the arguments after it are those of `tune`.
+    It may be a folder from `TUNEDB_RECORD`. It may also be a replay folder, whose kernels are then covered too. That
+    imports code, so it must be trusted. `model` and the arguments after it are those of `tune`.
 
     Gives the number of `binaries`, and how many of them had to be `compiled`. With `on_miss="error"`, a problem that is
     not tuned raises here, before it can in production. Nothing is run, and nothing is tuned.
@@ -55,7 +55,7 @@ def warmup(
     if workload is None and model is None:
         raise UsageError("warmup needs a workload or a model")
     scope = Scope(model=model, serving=Serving(tensor_parallel, quantize, dtype, max_batch, max_context))
-    if replay_folder.is_folder(workload):
+    if replay_folder.is_folder(workload) and (Path(workload).expanduser() / replay_folder.MARKER).exists():
         entries, kernels = _read(scope._replace(replay=workload))
     else:
         entries, kernels = _read(scope._replace(workload=workload))

@@ -126,7 +126,7 @@ def as_text(lines: Iterable[Mapping[str, Any]]) -> str:
 
 
 def read(workload: Workload, ops: Collection[str] = ()) -> list[Line]:
-    """The lines of a file, or of a list of the same objects. With `ops`, only theirs."""
+    """The lines of a file, of the files in a folder, or of a list of the same objects. With `ops`, only theirs."""
     return [line for line in _lines(workload) if not ops or line.op in ops]
 
 
@@ -146,6 +146,25 @@ def _lines(workload: Workload) -> list[Line]:
         listed = [workload] if isinstance(workload, Mapping) else workload
         return [_line(f"workload entry {number}", value) for number, value in enumerate(listed, 1)]
     path = Path(workload).expanduser()
+    return _lines_of_folder(path) if os.path.isdir(path) else _lines_of_file(path)  # noqa: PTH112 (is_dir can raise)
+
+
+def _lines_of_folder(folder: Path) -> list[Line]:
+    """Of each `.jsonl` in it or below it. Other programs may write there too, so one that is no workload is skipped."""
+    lines = []
+    for parent, folders, names in os.walk(folder):
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        for name in sorted(name for name in names if name.endswith(".jsonl") and not name.startswith(".")):
+            try:
+                lines += _lines_of_file(Path(parent, name))
+            except UsageError as error:
+                log.warning("skipping a file: %s", error)
+    if not lines:
+        raise UsageError(f"the folder {folder} holds no workload. Run a program with TUNEDB_RECORD set to it")
+    return lines
+
+
+def _lines_of_file(path: Path) -> list[Line]:
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(MAX_BYTES + 1)
@@ -249,6 +268,11 @@ def within_a_job(entries: Iterable[Entry]) -> list[Entry]:
 
 def to_tune(entries: Iterable[Entry]) -> list[Problem]:
     """The problems that make every call an `exact` or `bucket` match, costliest first."""
+    return [*calls_to_tune(entries)]
+
+
+def calls_to_tune(entries: Iterable[Entry]) -> dict[Problem, float]:
+    """Those, each with its calls. A bucket's most called also stands for the work of those that are left out."""
     buckets: dict[object, Counter[Problem]] = defaultdict(Counter)
     for entry in within_a_job(entries):
         for problem in entry.one_per_bucket():
@@ -258,4 +282,4 @@ def to_tune(entries: Iterable[Entry]) -> list[Problem]:
         kept = sorted(calls, key=lambda problem: (-calls[problem], -problem.work))[:PER_BUCKET]
         costs |= {problem: calls[problem] * problem.work for problem in kept}
         costs[kept[0]] += sum(count * problem.work for problem, count in calls.items() if problem not in kept)
-    return sorted(costs, key=lambda problem: -costs[problem])
+    return {problem: costs[problem] / problem.work for problem in sorted(costs, key=lambda problem: -costs[problem])}

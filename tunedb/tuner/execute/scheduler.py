@@ -72,7 +72,7 @@ def schedule(
             task, queue.out = queue.waiting.popleft(), queue.out + 1
             if queue.unexpected and queue.unexpected[0] is task:
                 expect(queue.unexpected.popleft(), target)
-            share = budget.share(task, target, count, len(queue.waiting) + queue.out) if budget else None
+            share = budget.share(task, target, count) if budget else None
             gpus.start(Assignment(task, target, run, share))
         for _ in range(min(ahead, len(queue.unexpected))):
             expect(queue.unexpected.popleft(), target)

@@ -1,8 +1,8 @@
 """Sharing out the time until a deadline. What one problem leaves, or overdraws, falls to the others."""
 
 import time
-from collections.abc import Sequence
-from math import inf
+from collections.abc import Mapping, Sequence
+from math import inf, sqrt
 from typing import NamedTuple
 
 from ...core.records import Batch, Candidate, Problem, Target
@@ -10,6 +10,9 @@ from ...lookup.ranking import time_of
 from ...predict.timings import Neighbour
 from .priors import Priors
 from .task import Task
+
+LEAST_S = 0.25  # a problem whose share would be shorter gets only what the others leave
+LEFTOVER = 1e-6  # the weight of such a one, where the heaviest has 1
 
 
 class Share(NamedTuple):
@@ -26,6 +29,8 @@ class Budget:
         self.seconds, self.deadline, self.priors = seconds, time.time() + seconds, priors
         self._times: dict[tuple[Problem, Target], dict[Candidate, float]] = {}
         self._begun: set[Target] = set()
+        self._weights: dict[Target, dict[Problem, float]] = {}
+        self._undone: dict[Target, float] = {}  # the weight of the problems that are waiting or in hand
 
     @property
     def left(self) -> float:
@@ -34,17 +39,34 @@ class Budget:
     def is_spent(self, target: Target) -> bool:
         return target in self._begun and self.left <= 0
 
-    def share(self, task: Task, target: Target, gpus: int, undone: int) -> Share:
-        """`undone` counts the target's problems that are waiting or in hand, this one too."""
+    def plan(self, tasks: Sequence[Task], target: Target, gpus: int, savings: Mapping[Problem, float]) -> None:
+        """Before each round. With no `savings` the shares are equal; with them, the tasks come largest saving first.
+
+        Each further second of a search finds less, so a share follows the square root of the saving.
+        """
+        largest = max((savings.get(task.case.problem, 0) for task in tasks), default=0)
+        weights, total = {}, 0.0
+        for problem in (task.case.problem for task in tasks):
+            weight = sqrt(savings.get(problem, 0) / largest) if largest else 1
+            if largest and total and self.left * gpus * weight / (total + weight) < LEAST_S:
+                weight = LEFTOVER
+            weights[problem] = weight
+            total += weight
+        self._weights[target], self._undone[target] = weights, total
+
+    def share(self, task: Task, target: Target, gpus: int) -> Share:
         self._times[task.case.problem, target] = {c: time_of(m) for c, m in task.screened.items()}
         neighbours, is_first = self.priors.neighbours(task.case.problem, target), target not in self._begun
         self._begun.add(target)
-        return Share(self.left * min(1.0, gpus / undone), self.deadline, neighbours, is_first)
+        part = self._weights[target][task.case.problem] / self._undone[target]
+        return Share(self.left * min(1.0, gpus * part), self.deadline, neighbours, is_first)
 
     def hear(self, problem: Problem, target: Target, batch: Batch | None, done: bool) -> None:
         if batch and not batch.is_bottom:
             self._times[problem, target] |= {
                 m.candidate: time_of(m) for m in batch.rows if m.stage == "screen" or m.failure
             }
+        if done:
+            self._undone[target] -= self._weights[target][problem]
         if done and min((times := self._times.pop((problem, target))).values(), default=inf) < inf:
             self.priors.learn(problem, target, times)

@@ -5,7 +5,7 @@ from math import exp, inf, log
 
 from ...core.records import Candidate, OpSpec, Problem, Target
 from ...lookup.buckets import sizes_of
-from ...predict.decision import by_improvement
+from ...predict.decision import _excess, by_improvement, over
 from ...predict.evidence import evidence_for
 from ...predict.features import Features
 from ...predict.regression import Belief, fitted, observed, posterior
@@ -41,6 +41,11 @@ class Surrogate:
     def assume(self, candidate: Candidate) -> None:
         """As if it had been timed, and had taken just as long as expected."""
         self.observe(candidate, exp(self._belief.mean[self._places[candidate]]))
+
+    def improvement_over(self, candidate: Candidate) -> float:
+        """In log time."""
+        means, scales = over(self._belief, self._places[candidate])
+        return float(_excess(-means, scales).max())
 
     def ranked(self) -> list[Candidate]:
         best = self._best if self._best < inf else self._belief.mean.min()
