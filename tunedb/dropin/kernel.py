@@ -16,7 +16,6 @@ from ..core.errors import UsageError
 from ..core.records import Candidate, Target, now
 from ..runtime import devices, dynamo, serving, triton_adapter
 from ..runtime.vetting import Vetting, seen_wrong
-from ..workloads import call_counts
 from . import tracing
 from .call import Checking, KernelCall
 from .identity import Identity, Naming, candidates_of
@@ -93,7 +92,7 @@ class Kernel(Autotuner):  # type: ignore[misc]
             except triton_adapter.UNFIT:  # with another value of a constexpr that is not in the key
                 pass
             else:
-                if tally:
+                if tally and not warmup:
                     tally()
                 return compiled
         with serving.lock:
@@ -150,7 +149,7 @@ class Kernel(Autotuner):  # type: ignore[misc]
             self.best_config = chosen.config
             with suppress(*triton_adapter.UNFIT):
                 compiled = chosen.launch(args, keywords, grid, warmup)
-                if chosen.tally:
+                if chosen.tally and not warmup:
                     chosen.tally()
                 return compiled
         stock_key = self._identity.stock_key(args, keywords) if self._configs[1:] else None
@@ -160,8 +159,12 @@ class Kernel(Autotuner):  # type: ignore[misc]
         config = given if self._configs[1:] else self._configs[0]
         if config and not self._was_wrong(config, key[0], args, keywords):
             self.best_config, launch = config, self._launcher.prepare(key[0], config)
-            self._keep(key, Chosen(config, launch, None, stock_key, [given]))
-            return launch(args, keywords, grid, warmup)
+            tally = serving.counter(self._call(args, keywords, grid, [config]).problem) if given else None
+            self._keep(key, Chosen(config, launch, tally, stock_key, [given]))
+            compiled = launch(args, keywords, grid, warmup)
+            if tally and not warmup:
+                tally()
+            return compiled
         return self._look_up_and_launch(key, stock_key, args, keywords, grid, warmup)
 
     def _may_have_been_wrong(self) -> bool:
@@ -194,6 +197,7 @@ class Kernel(Autotuner):  # type: ignore[misc]
             contenders = [call.configs[candidate] for candidate in self._vetting(call, key[0]).contenders()]
             if contenders[1:] and match == "default" and _triton_can_tune(call, key[0]):
                 self.cache.pop(stock_key, None)  # or Triton would launch that
+                serving.counter(problem)()
                 return self._let_triton_tune(contenders, args, keywords, grid)
 
         def use(candidate: Candidate) -> tuple[Launch, Any]:
@@ -209,8 +213,8 @@ class Kernel(Autotuner):  # type: ignore[misc]
         else:
             ladder = self._vetting(call, key[0]).vetted(call.offers(target, serving.databases()))
             offer, (launch, compiled) = serving.serve(problem, target, ladder, use, triton_adapter.UNFIT)
-            if tally := call_counts.counter(problem):
-                tally()
+            tally = serving.counter(problem, offer)
+            tally()
             filed = self._filed.setdefault(stock_key, [None])
             self.cache[stock_key] = filed[0] = self.best_config
             self._keep(key, Chosen(self.best_config, launch, tally, stock_key, filed))
