@@ -10,6 +10,7 @@ import warm
 import tunedb
 from tunedb.core import registry, settings
 from tunedb.tuner.notices import warn_once
+from tunedb.workloads import tally
 
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")  # finding the CPU's vector units takes several compiles
 if "PYTEST_XDIST_WORKER" in os.environ:  # PyTorch's threads spin while they wait, on cores that other tests need
@@ -55,14 +56,14 @@ def quick_interpreter(monkeypatch):
 def isolated(tmp_path, monkeypatch):
     """No test sees the user's database, their settings, or another test's plans."""
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
-    for name in ("TUNEDB_DB", "TUNEDB_ON_MISS", "TUNEDB_DISABLE", "TUNEDB_BATCH_INVARIANT"):
+    for name in ("TUNEDB_DB", "TUNEDB_ON_MISS", "TUNEDB_DISABLE", "TUNEDB_BATCH_INVARIANT", "TUNEDB_RECORD"):
         monkeypatch.delenv(name, raising=False)
     yield
     settings.change({"db": None, "on_miss": None, "batch_invariant": None})
     if serving := sys.modules.get("tunedb.runtime.serving"):
         serving.forget()
-        serving._counts.clear()
         serving._tried_tuning.clear()
+    tally.reset()
     warn_once.cache_clear()
     torch.cuda.empty_cache()  # the tests' processes share one GPU
 
