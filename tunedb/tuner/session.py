@@ -223,7 +223,7 @@ def _planned(todo: Todo, prospects: Prospects, budget: Budget, gpus: GpuPool) ->
     for target, tasks in todo.items():
         found = prospects.get(target, {})
         ordered[target] = in_order(tasks, found)
-        savings = {problem: prospect.saving_s for problem, prospect in found.items()}
+        savings = {problem: prospect.worth_s for problem, prospect in found.items()}
         budget.plan(ordered[target], target, len(gpus.machines[target]), savings)
     return ordered
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ...core.records import Problem, Target, Tuning
 from ...lookup.catalog import Catalog
-from ...lookup.offers import Offer
+from ...lookup.offers import MISSES, Offer
 from ...lookup.ranking import standings, time_of
 from ...report.results import Saving
 from ..measure.op_case import OpCase, tensors
@@ -22,6 +22,7 @@ from .task import Task
 
 MODELLED = 200  # the problems that take the most time. The model's answer for each costs some milliseconds
 YARDSTICKS = 3  # the nearest tuned problems, whose times correct an estimate
+MISS_WORTH = 0.01  # tuning a miss is worth at least this share of its time, since it is then a miss no more
 
 
 class Speeds(NamedTuple):
@@ -44,6 +45,12 @@ class Prospect(NamedTuple):
     @property
     def saving_s(self) -> float:
         return self.calls * self.time_us * self.improvement / 1e6
+
+    @property
+    def worth_s(self) -> float:
+        """What a budget is shared out by."""
+        least = MISS_WORTH if self.served.match in MISSES else 0
+        return self.calls * self.time_us * max(self.improvement, least) / 1e6
 
     def reported(self, problem: Problem, target: Target, tuning: Tuning | None) -> Saving:
         """With what the job's `tuning` found, if that timed the candidate which served."""
@@ -74,14 +81,14 @@ def prospects_of(
 
 
 def in_order(tasks: Sequence[Task], prospects: Mapping[Problem, Prospect]) -> list[Task]:
-    """By saving, then those of which nothing is known, then those with nothing to gain.
+    """By worth, then those of which nothing is known, then those with nothing to gain.
 
     Each tries what serves now, so that even the shortest search ends on nothing slower.
     """
 
     def place(task: Task) -> tuple[bool, float]:
         prospect = prospects.get(task.case.problem)
-        return (not prospect.saving_s, -prospect.saving_s) if prospect else (False, 0)
+        return (not prospect.worth_s, -prospect.worth_s) if prospect else (False, 0)
 
     def with_served(task: Task) -> Task:
         prospect = prospects.get(task.case.problem)
