@@ -13,10 +13,18 @@ import typer
 from ..core import registry
 from ..core.errors import UsageError
 from ..core.files import descriptor_of
+from ..core.urls import refuse_url
 
 NOTHING = "Nothing is tuned yet; `tunedb tune --quick` makes a start."
 
-Db = Annotated[Path | None, typer.Option("--db", metavar="FILE", help="Use only this database.")]
+
+def _local(path: Path | None) -> Path | None:
+    if path:
+        refuse_url(path)
+    return path
+
+
+Db = Annotated[Path | None, typer.Option("--db", metavar="FILE", callback=_local, help="Use only this database.")]
 Gpu = Annotated[
     str | None, typer.Option("--gpu", metavar="NAME", help="A GPU's name, such as H100. You need not have one.")
 ]

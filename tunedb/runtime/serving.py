@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from shlex import quote
-from types import EllipsisType, SimpleNamespace
+from types import EllipsisType
 from typing import Any, Protocol, TypeVar
 from weakref import WeakSet
 
@@ -55,7 +55,6 @@ class Planned:
 lock = threading.RLock()
 _plans: dict[str, dict[Any, Planned]] = defaultdict(dict)
 _caches: WeakSet[Cache] = WeakSet()
-_counts = SimpleNamespace(clear=tally.reset)
 _tried_tuning: set[tuple[Problem, Target]] = set()
 _greeted: set[Target] = set()
 _was_sound: set[str] = set()  # ops that were served while none of their candidates was known to be wrong

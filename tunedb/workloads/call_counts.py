@@ -8,7 +8,7 @@ import logging
 import os
 import uuid
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -63,11 +63,6 @@ def add(folder: Path, problem: Problem, count: int) -> None:
     except OSError as error:
         _abandoned.add(folder)
         report_loss(folder, error)
-
-
-def counter(problem: Problem) -> Callable[[], None] | None:
-    folder = settings.policy().recording
-    return (lambda: add(folder, problem, 1)) if folder and problem.work else None
 
 
 def report_loss(folder: Path, error: OSError) -> None:
