@@ -20,7 +20,7 @@ def test_a_finished_database_is_one_labelled_file(db):
     store(db, shape(16), {VENDOR: 4, tiled(16): 2})
     assert [path.name for path in db.parent.iterdir()] == [db.name]
     assert db.read_bytes()[68:72] == b"TUNE"
-    assert query(db, "PRAGMA user_version") == [{"user_version": 2}]
+    assert query(db, "PRAGMA user_version") == [{"user_version": 3}]
     assert query(db, "PRAGMA foreign_key_check") == []
     assert query(
         db, "SELECT op, gpu, json_extract(sizes, '$.M') AS m, backend, config, time_us, gain FROM winners"
@@ -101,7 +101,7 @@ def test_an_older_file_is_read_unchanged_and_migrated_by_a_writer(db, monkeypatc
     for _ in range(2):
         with Writer(db):
             assert query(db, "SELECT time_us, user_version FROM winners, pragma_user_version") == [
-                {"time_us": 20, "user_version": 3}
+                {"time_us": 20, "user_version": 4}
             ]
 
 

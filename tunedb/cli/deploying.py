@@ -102,7 +102,9 @@ def compile_ahead(
 def override(
     context: typer.Context,
     op: Annotated[str | None, typer.Argument(metavar="[OP]", help="With nothing else, list.")] = None,
-    shape: Annotated[str | None, typer.Option(metavar="M=1,N=4096,...", help="The problem.")] = None,
+    shape: Annotated[
+        str | None, typer.Option(metavar="M=1..64,N=4096,...", help="A size covers its bucket, and a range itself.")
+    ] = None,
     backend: Annotated[str | None, typer.Option(metavar="NAME", help="By default, the one that is chosen now.")] = None,
     config: Annotated[str, typer.Option(metavar="KNOB=VALUE,...", help="Some or all of the knobs.")] = "",
     gpu: Gpu = None,
@@ -124,13 +126,13 @@ def override(
     elif remove:
         verb, found = "removed", overrides.lift(kind, op, shape, backend, config, gpu, db)
     elif kind == "ban":
-        verb, found = "banned", [overrides.ban(op, shape, backend, config, gpu, db)]
+        verb, found = "banned", overrides.ban(op, shape, backend, config, gpu, db)
     elif shape is None:
-        raise UsageError("a pin is for one problem: give its --shape")
+        raise UsageError("a pin needs a --shape, whose sizes may be ranges")
     else:
         verb, found = "pinned", [overrides.pin(op, shape, backend, config, gpu, db)]
     if as_json:
-        rows = [(o.op, o.gpu, o.problem and o.problem.shape, o.backend, o.candidate.config) for o in found]
+        rows = [(o.op, o.gpu, o.shape, o.backend, o.candidate.config) for o in found]
         print_json([dict(zip(("op", "gpu", "shape", "backend", "config"), row, strict=True)) for row in rows])
     else:
         for entry in found:

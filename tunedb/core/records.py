@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import cached_property, lru_cache
 from itertools import pairwise
@@ -20,6 +20,7 @@ Failure = Literal["compile", "resources", "wrong", "overrun", "unstable", "error
 
 REJECTED = ("wrong", "unstable")  # the failures of a candidate that ran safely
 IMPORTED = "imported from "  # how the method of a run begins whose rows another tool made
+NARROWED = "+"  # how the uid of a run begins that `export --max-configs` made of another, as in `+4:UID`
 
 _encode = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False).encode
 
@@ -151,6 +152,7 @@ class Run:
     power_limit_w: float | None = None
     throttling: str | None = None
     other_processes: int | None = None
+    follows: str | None = None  # the dates of runs that came before it, though they are later than its own
 
     @cached_property
     def origin(self) -> str | None:
@@ -158,8 +160,22 @@ class Run:
         return self.method.removeprefix(IMPORTED) if self.method.startswith(IMPORTED) else None
 
     @cached_property
+    def original(self) -> str:
+        """The uid of the run that took the times. A revert of that covers this one."""
+        return self.uid.partition(":")[2] if self.uid.startswith(NARROWED) else self.uid
+
+    @cached_property
+    def stamp(self) -> str:
+        """See `stamps.py`."""
+        return f"{self.follows} {self.started_at}" if self.follows else self.started_at
+
+    @cached_property
     def age(self) -> tuple[bool, str, str]:
-        return self.origin is None, self.started_at, self.uid
+        return self.origin is None, self.stamp, self.uid
+
+    def is_since(self, moment: str) -> bool:
+        """Whether it began between then and now, as one from a clock that is ahead did not. With no moment, true."""
+        return not moment or moment <= self.started_at <= now()
 
 
 class Measurement(NamedTuple):
@@ -183,6 +199,17 @@ class Measurement(NamedTuple):
     position: int | None = None  # of a finalist, in a list that ties go by, such as a kernel's configs
 
 
+class Final(NamedTuple):
+    """How one run's search of one problem ended. The fields are those of a `Batch`."""
+
+    run: Run
+    default: Candidate | None
+    exhaustive: bool
+    is_bottom: bool
+    tried: int
+    excused: tuple[Candidate, ...]
+
+
 class Batch(NamedTuple):
     """One run's measurements of one problem on one target: the unit in which rows are copied."""
 
@@ -194,6 +221,19 @@ class Batch(NamedTuple):
     default: Candidate | None = None
     exhaustive: bool = False
     is_bottom: bool = False
+    tried: int = 0  # the candidates that the final was chosen from, where that may be more than these rows show
+    excused: tuple[Candidate, ...] = ()  # earlier winners that could not enter the final, as being illegal by then
+
+    @property
+    def listed(self) -> int:
+        """How many candidates have rows here."""
+        return len({row[:2] for row in self.rows})
+
+    @property
+    def final(self) -> Final:
+        return Final(
+            self.run, self.default, self.exhaustive, self.is_bottom, max(self.tried, self.listed), self.excused
+        )
 
 
 class Origin(NamedTuple):
@@ -241,7 +281,10 @@ class Tuning:
 
 @dataclass(frozen=True)
 class Override:
-    """A pin or a ban. A ban with no GPU or no problem holds for all, and covers every config that has its knobs."""
+    """A pin or a ban, or with `lifted` its removal. Of those with one subject, that with the last `stamp` holds.
+
+    A ban with no GPU or no problem holds for all, and covers every config that has its knobs.
+    """
 
     kind: Literal["pin", "ban"]
     op: str
@@ -249,20 +292,53 @@ class Override:
     problem: Problem | None
     backend: str
     config_json: str
+    up_to: tuple[tuple[str, int], ...] = ()  # the end of each size that is a range; `problem` has its start
+    stamp: str = ""
+    lifted: bool = False
 
     @property
     def candidate(self) -> Candidate:
         return Candidate(self.backend, self.config_json)
 
-    def applies(self, problem: Problem, target: Target) -> bool:
-        return self.gpu in (None, target.gpu) and self.problem in (None, problem)
+    @property
+    def subject(self) -> "Override":
+        return replace(self, stamp="", lifted=False)
 
-    def bans(self, candidate: Candidate, problem: Problem, target: Target) -> bool:
-        covered = candidate.is_like(self.backend, self.candidate.config)
-        return self.kind == "ban" and covered and self.applies(problem, target)
+    @property
+    def shape(self) -> dict[str, Any] | None:
+        """As it is typed."""
+        if self.problem is None:
+            return None
+        return self.problem.shape | {name: f"{self.problem[name]}..{end}" for name, end in self.up_to}
+
+    @property
+    def ends(self) -> list[Problem]:
+        """The smallest and the largest problem that it names."""
+        if self.problem is None:
+            return []
+        sizes = dict(self.problem.sizes) | dict(self.up_to)
+        return [self.problem, replace(self.problem, sizes=tuple(sizes.items()))]
+
+    def forbids(self, candidate: Candidate) -> bool:
+        """Whether it is a ban of this candidate, wherever it holds."""
+        return self.kind == "ban" and candidate.is_like(self.backend, self.candidate.config)
 
     def __str__(self) -> str:
-        return f"{self.problem or self.op} on {self.gpu or 'any GPU'}: {self.candidate}"
+        where = f"{self.op} {to_text(self.shape or {})}".rstrip()
+        return f"{where} on {self.gpu or 'any GPU'}: {self.candidate}"
+
+
+@dataclass(frozen=True)
+class Revert:
+    """That a run's rows do not count, or with `lifted` that they do again. The last `stamp` holds."""
+
+    uid: str
+    stamp: str
+    lifted: bool = False
+
+    @property
+    def subject(self) -> str:
+        return self.uid
 
 
 @dataclass(frozen=True)
@@ -325,7 +401,7 @@ class OpSpec:
         return Problem(self.name, tuple([(name, shape[name]) for name in sizes]), tuple(traits), defaults)
 
 
-Item = OpSpec | Override | Batch  # a database is a stream of these, each op before its rows
+Item = Revert | OpSpec | Override | Batch  # a database is a stream of these, each op before its rows
 
 
 class Declared(Protocol):

@@ -79,6 +79,28 @@ def size_of(name: str, value: Any) -> int:
     raise UsageError(f"{name}={value} is not a size: give a whole number from 1 to 2^62")
 
 
+def span_of(name: str, value: Any) -> range:
+    """One size, or a range of them as in `1..64`."""
+    if isinstance(value, range) and value.step == 1:
+        value = f"{value.start}..{value.stop - 1}"
+    ends = re.fullmatch(r"(.+?)\.\.(.+)", value) if isinstance(value, str) else None
+    low, high = (size_of(name, end) for end in (ends.groups() if ends else (value, value)))
+    if low > high:
+        raise UsageError(f"{name}={value} is an empty range; put the smaller size first")
+    return range(low, high + 1)
+
+
+def ranged_problem_of(spec: OpSpec, shape: Shape) -> tuple[Problem, tuple[tuple[str, int], ...]]:
+    """The smallest problem of a shape, and the end of each size that is given as a range."""
+    values, up_to = named(spec, shape), []
+    for name in sorted(spec.sizes):
+        if isinstance(values[name], range) or ".." in str(values[name]):
+            span = span_of(name, values[name])
+            values[name] = span[0]
+            up_to.append((name, span[-1]))
+    return problem_of(spec, values), tuple(up_to)
+
+
 def trait_of(spec: OpSpec, name: str, value: Any) -> Value:
     allowed = spec.traits[name]
     if not allowed and isinstance(value, Value):

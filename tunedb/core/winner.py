@@ -1,10 +1,14 @@
-"""The one rule for a winner. Lookup applies it to what it reads, and the store to fill in the view `winners`."""
+"""The one rule for a winner. Lookup applies it to what it reads, and the store to fill in the view `winners`.
 
-from collections.abc import Collection, Iterable, Sequence
+It has two steps. `standing` says which of a problem's finals decides, and `verdict` who won that.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
 from math import inf
 from typing import NamedTuple, Protocol, TypeVar
 
-from .records import Candidate, Measurement, Run
+from .records import NARROWED, Candidate, Final, Measurement, Run
 
 TIE = 1.01  # times closer than this ratio are equal, however steady the clock
 BEHIND = 1.04  # an earlier position wins a tie from at most so far behind the fastest
@@ -122,3 +126,99 @@ def verdict(measurements: Sequence[Measurement], run: Run, default: Candidate | 
     failed = {c: m for c, m in latest(rows).items() if not passed(m)}
     ranked = rank_finalists([m for m in finals if passed(m) and m.candidate not in failed], default)
     return Verdict(ranked, failed, rows)
+
+
+IsGone = Callable[[Measurement], bool]  # whether a winner is stale or illegal, where the op's code is at hand
+
+_IMPORT, _SELECTION, _PARTIAL, _EXHAUSTIVE = range(4)
+
+
+def fullness(final: Final) -> tuple[int, int]:
+    """How much a search saw. An exhaustive one saw all that there was, however few that may be today."""
+    if final.run.origin:
+        return _IMPORT, 0
+    if final.is_bottom or final.run.uid.startswith(NARROWED):
+        return _SELECTION, 0
+    return (_EXHAUSTIVE, 0) if final.exhaustive else (_PARTIAL, final.tried)
+
+
+class Search(NamedTuple):
+    """A final as evidence. It depends on its own run's rows alone, so no merge changes it."""
+
+    final: Final
+    fullness: tuple[int, int]
+    winner: Measurement | None
+    met: frozenset[Candidate]  # those that were in the final, that failed, or that were excused
+    sources: frozenset[tuple[str, str]]  # the back ends in the final, each with its fingerprint
+
+    def answers(self, winner: Measurement) -> bool:
+        """Whether it timed this earlier winner too, or ran other code than that did."""
+        is_edited = any(name == winner.candidate.backend and source != winner.source for name, source in self.sources)
+        return is_edited or winner.candidate in self.met
+
+    def replaces(self, earlier: "Search") -> bool:
+        """Whether it outranks the earlier one, whichever others are merged with them."""
+        if self.fullness[0] == _EXHAUSTIVE or earlier.fullness[0] == _IMPORT:
+            return True
+        return self.fullness >= earlier.fullness and self.met >= earlier.met and self.sources >= earlier.sources
+
+
+def searches(finals: Iterable[Final], measurements: Iterable[Measurement]) -> list[Search]:
+    """Of one problem on one target, oldest first."""
+    by_run = defaultdict(list)
+    for m in measurements:
+        by_run[m.run.uid].append(m)
+    return [_search(final, by_run[final.run.uid]) for final in sorted(finals, key=lambda final: final.run.age)]
+
+
+def _search(final: Final, rows: Sequence[Measurement]) -> Search:
+    finalists = [m for m in rows if m.stage == "final"]
+    ranked = rank_finalists(filter(passed, finalists), final.default)
+    met = frozenset([*final.excused, *(m.candidate for m in rows if m.stage == "final" or not passed(m))])
+    tried = max(final.tried, len({(m.candidate, m.source) for m in rows}))
+    sources = frozenset((m.candidate.backend, m.source) for m in finalists)
+    return Search(final, fullness(final._replace(tried=tried)), ranked[0] if ranked else None, met, sources)
+
+
+def succession(by_age: Sequence[Search], is_gone: IsGone | None = None) -> list[Search]:
+    """The fullest search; then the fullest of the later ones that timed its winner too; and so on. The last stands.
+
+    Of equally full ones, the latest counts. A winner that is gone need not be timed.
+    """
+    line = []
+    while by_age:
+        place = max(range(len(by_age)), key=lambda place: (by_age[place].fullness, place))
+        line.append(by_age[place])
+        winner, by_age = by_age[place].winner, by_age[place + 1 :]
+        if winner and by_age and not (is_gone and is_gone(winner)):
+            by_age = [search for search in by_age if search.answers(winner)]
+    return line
+
+
+def standing(
+    finals: Collection[Final], load: Callable[[], Iterable[Measurement]], is_gone: IsGone | None = None
+) -> Final | None:
+    """The final that decides one problem on one target. `load` gives their rows, which are seldom needed."""
+    if not finals:
+        return None
+    last = max(finals, key=lambda final: final.run.age)
+    is_counted = all(final.tried or fullness(final)[0] != _PARTIAL for final in finals)
+    if len(finals) == 1 or (is_counted and fullness(last) == max(map(fullness, finals))):
+        return last
+    return succession(searches(finals, load()), is_gone)[-1].final
+
+
+def rivals(by_age: Sequence[Search], is_gone: IsGone) -> list[Candidate]:
+    """The winners that a new search must time if it is to stand, both with the op's code at hand and without."""
+    line = [*succession(by_age), *succession(by_age, is_gone)]
+    winners = [search.winner for search in line if search.fullness[0] >= _PARTIAL]
+    return [*dict.fromkeys(winner.candidate for winner in winners if winner)]
+
+
+def unreplaced(by_age: Sequence[Search]) -> list[Search]:
+    """Those that have a say, or may have one after a merge. Without the others, every merge ends the same."""
+    kept: list[Search] = []
+    for search in reversed(by_age):
+        if not any(later.replaces(search) for later in kept):
+            kept.append(search)
+    return kept

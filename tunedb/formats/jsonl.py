@@ -1,8 +1,9 @@
 """tunedb's own text form, which holds all that a database does.
 
-A header, then for each op: its declaration, its overrides, and each batch followed by its measurements. No line refers
-to another by number, so adding rows changes no other line. The last line proves that nothing was cut off.
+A header, the reverts, then for each op: its declaration, its overrides, and each batch followed by its measurements. No
+line refers to another by number, so adding rows changes no other line. The last line proves that nothing was cut off.
 A digest is the hash of this text, and must not change with the release, so a newer field is left out at its default.
+What an earlier release would misread, such as a ban that was lifted, is spelt so that it refuses the file.
 """
 
 import json
@@ -12,7 +13,7 @@ from dataclasses import fields
 from functools import lru_cache
 from typing import Any
 
-from ..core.records import Batch, Candidate, Item, Measurement, OpSpec, Override, Problem, Run, Target
+from ..core.records import Batch, Candidate, Item, Measurement, OpSpec, Override, Problem, Revert, Run, Target
 from ..store import codec
 from .foreign import Hints
 from .input_file import InputFile
@@ -30,13 +31,12 @@ def lines(item: Item) -> str:
     if isinstance(item, OpSpec):
         return _encode(_declaration(item)) + "\n"
     if isinstance(item, Override):
-        where = _problem(item.problem) if item.problem else {}
-        return _encode({item.kind: item.op, "gpu": item.gpu, **where, **_candidate(item.candidate)}) + "\n"
+        return _encode(_override_fields(item)) + "\n"
+    if isinstance(item, Revert):
+        return _encode({"unrevert" if item.lifted else "revert": item.uid, "stamp": item.stamp}) + "\n"
     head = {"op": item.problem.op, **_problem(item.problem), "target": _known(item.target), "run": _known(item.run)}
     if item.finished:
-        head["tuning"] = {"default": item.default and _candidate(item.default), "exhaustive": item.exhaustive}
-        if item.is_bottom:
-            head["tuning"]["is_bottom"] = True
+        head["tuning"] = _tuning(item)
     results = [{name: v for name, v in zip(_RESULT, m[3:], strict=True) if v is not None} for m in item.rows]
     # Encoding them all at once is several times quicker. A quote inside a string is escaped, so this cannot split one.
     ends = f"}},{_encode(results)[1:-2]}".split('},{"stage"')[1:]
@@ -60,8 +60,30 @@ def _problem(problem: Problem) -> dict[str, Any]:
     return {"traits": dict(problem.traits), "sizes": dict(problem.sizes)}
 
 
-def _candidate(candidate: Candidate) -> dict[str, Any]:
-    return {"backend": candidate.backend, "config": candidate.config}
+def _override_fields(override: Override) -> dict[str, Any]:
+    found: dict[str, Any] = {
+        f"un{override.kind}" if override.lifted else override.kind: override.op,
+        "gpu": override.gpu,
+    }
+    if override.problem:
+        found |= _problem(override.problem)
+        found["sizes"] |= {name: [override.problem[name], end] for name, end in override.up_to}
+    found |= codec.candidate_fields(override.candidate)
+    return found | {"stamp": override.stamp} if override.stamp else found
+
+
+def _tuning(batch: Batch) -> dict[str, Any]:
+    found: dict[str, Any] = {
+        "default": batch.default and codec.candidate_fields(batch.default),
+        "exhaustive": batch.exhaustive,
+    }
+    if batch.is_bottom:
+        found["is_bottom"] = True
+    if not batch.exhaustive and batch.tried > batch.listed:
+        found["tried"] = batch.tried
+    if batch.excused:
+        found["excused"] = [*map(codec.candidate_fields, sorted(batch.excused))]
+    return found
 
 
 @lru_cache(maxsize=1024)
@@ -71,7 +93,7 @@ def _known(record: Target | Run) -> dict[str, Any]:
 
 @lru_cache(maxsize=65536)
 def _row_start(candidate: Candidate, source: str) -> str:
-    return _encode(_candidate(candidate) | {"source": source})[:-1] + ","
+    return _encode(codec.candidate_fields(candidate) | {"source": source})[:-1] + ","
 
 
 def recognises(source: InputFile) -> bool:
@@ -112,20 +134,34 @@ def _items(values: Iterable[dict[str, Any]]) -> Iterator[Item]:
             spec = codec.spec_of(**declared, **{name: value.get(name) for name in _OPTIONAL})
             yield specs.setdefault(spec.name, spec)
             continue
-        kind: Any = next((kind for kind in ("op", "pin", "ban") if kind in value), None)
+        kind = next(
+            (kind for kind in ("op", "pin", "ban", "unpin", "unban", "revert", "unrevert") if kind in value), None
+        )
+        if kind in ("revert", "unrevert"):
+            yield codec.revert_of(value[kind], value["stamp"], kind == "unrevert")
+            continue
         if kind is None or value[kind] not in specs:
             raise ValueError("this is not a line of an export, or its op is not declared above")
         spec = specs[value[kind]]
         if kind == "op":
             batch = _batch(spec, value)
         else:
-            problem = codec.problem_of(spec, value["traits"], value["sizes"]) if "sizes" in value else None
-            gpu, candidate = (
-                value["gpu"] and codec.text(value["gpu"]),
-                codec.candidate_of(value["backend"], value["config"]),
-            )
-            yield Override(kind, spec.name, gpu, problem, *candidate)
+            yield _override(spec, kind, value)
     raise ValueError("the file is cut short: its last line is missing")
+
+
+def _override(spec: OpSpec, word: str, value: dict[str, Any]) -> Override:
+    problem, up_to = None, {}
+    if "sizes" in value:
+        starts = dict(value["sizes"].items())
+        for name, size in value["sizes"].items():
+            if type(size) is list:
+                starts[name], up_to[name] = size
+        problem = codec.problem_of(spec, value["traits"], starts)
+    kind: Any = word.removeprefix("un")
+    gpu, candidate = value["gpu"] and codec.text(value["gpu"]), codec.candidate_of(value["backend"], value["config"])
+    ends, stamp = codec.ends_of(problem, up_to), codec.text(value.get("stamp", ""))
+    return Override(kind, spec.name, gpu, problem, *candidate, ends, stamp, lifted=kind != word)
 
 
 def _batch(spec: OpSpec, value: dict[str, Any]) -> Batch:
@@ -134,7 +170,8 @@ def _batch(spec: OpSpec, value: dict[str, Any]) -> Batch:
     if tuning := value.get("tuning"):
         default = tuning["default"] and codec.candidate_of(**tuning["default"])
         exhaustive, is_bottom = bool(tuning["exhaustive"]), bool(tuning.get("is_bottom"))
-        return batch._replace(finished=True, default=default, exhaustive=exhaustive, is_bottom=is_bottom)
+        tried, excused = codec.count_of(tuning.get("tried", 0)), codec.candidates_of(tuning.get("excused", ()))
+        return Batch(*batch[:4], True, default, exhaustive, is_bottom, tried, excused)
     return batch
 
 

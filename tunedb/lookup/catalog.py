@@ -3,13 +3,27 @@
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from ..core import hardware, registry, settings
 from ..core.errors import DatabaseError, UsageError
 from ..core.kernel_names import plain_name
-from ..core.records import Candidate, Choice, Declared, OpSpec, Override, Problem, Target, Traits, Tuning
+from ..core.records import (
+    Candidate,
+    Choice,
+    Declared,
+    Measurement,
+    OpSpec,
+    Override,
+    Problem,
+    Revert,
+    Target,
+    Traits,
+    Tuning,
+)
 from ..core.shapes import Shape, dtype_of, problem_of
+from ..core.stamps import in_force
 from . import versions
 from .borrowing import trait_difference
 from .ladder import Ladder
@@ -28,6 +42,9 @@ class Catalog(Layers):
         self._specs: dict[str, OpSpec] = {}
         self._targets: dict[str | None, Target] = {}
         super().__init__(path, quiet=quiet)
+        if self.readers[1:]:
+            for reader in self.readers:
+                reader.other_reverts = self.reverts
 
     def _skip(self, file: Path, error: DatabaseError) -> None:
         super()._skip(file, error)
@@ -93,8 +110,15 @@ class Catalog(Layers):
     def tunings(self, op: str) -> list[Tuning]:
         return [tuning for reader in self.readers for tuning in reader.tunings(self.spec(op))]
 
-    def overrides(self, op: str) -> list[Override]:
-        return [override for reader in self.readers for override in reader.overrides(self.spec(op))]
+    def reverts(self) -> list[Revert]:
+        """Undoings included. Those of one layer hold for the runs of all."""
+        return [revert for reader in self.readers for revert in reader.reverts()]
+
+    def overrides(self, op: str | OpSpec) -> list[Override]:
+        """Those in force: the strongest layer's first, and of those the latest."""
+        spec = self.spec(op) if isinstance(op, str) else op
+        layers = (sorted(reader.overrides(spec), key=lambda o: o.stamp, reverse=True) for reader in self.readers)
+        return in_force(chain.from_iterable(layers))
 
     def stored_candidates(self, op: str) -> list[Candidate]:
         return [candidate for reader in self.readers for candidate in reader.candidates(self.spec(op).name)]
@@ -119,8 +143,9 @@ class Catalog(Layers):
             spec = op.spec if op else self.spec(problem.op)
             # A table's dtypes are stored in full, and may be asked for as the table spelt them.
             spellings = dict.fromkeys([problem.traits, tuple((n, dtype_of(v) or v) for n, v in problem.traits)])
-            tunings = [t for reader in self.readers for traits in spellings for t in reader.tunings(spec, traits)]
-            overrides = [override for reader in self.readers for override in reader.overrides(spec)]
+            is_gone = partial(_is_gone, op, target) if op else None
+            tunings = [t for reader in self.readers for ours in spellings for t in reader.tunings(spec, ours, is_gone)]
+            overrides = self.overrides(spec)
             borrowed, is_current = partial(self.borrowable, spec, problem.traits), op.is_current if op else None
             ladder = self._ladders[key] = Ladder(spec, target, problem.traits, tunings, overrides, is_current, borrowed)
         return ladder
@@ -150,7 +175,7 @@ class Catalog(Layers):
         if key not in self._ladders:
             stored = (t for reader in self.readers for t in reader.tunings(op.spec, problem.traits))
             tunings = [t for t in stored if t.run.tunedb_version.startswith("0.1.")]
-            overrides = [override for reader in self.readers for override in reader.overrides(op.spec)]
+            overrides = self.overrides(op.spec)
             self._ladders[key] = Ladder(op.spec, target, problem.traits, tunings, overrides, op.is_current)
         return self._ladders[key] if self._ladders[key].points else None
 
@@ -174,3 +199,11 @@ class Catalog(Layers):
         self, problem: Problem, target: Target, *, interpolate: bool = True, ladder: Ladder | None = None
     ) -> Iterator[Offer]:
         return legal_offers(ladder or self.ladder(problem, target), problem, interpolate)
+
+
+def _is_gone(op: Declared, target: Target, tuning: Tuning, winner: Measurement) -> bool:
+    """Whether its code has changed, or a declared op takes that config no longer."""
+    if not op.is_current(winner):
+        return True
+    declared = registry.declared.get(op.spec.name)
+    return declared is not None and not declared.accepts(winner.candidate, tuning.problem, target)

@@ -3,16 +3,18 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import chain
+from math import inf
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from ..core.records import Candidate, DeclaredOp, Measurement, OpSpec, Override, Problem, Target, Traits, Tuning
 from ..predict.timings import Sizes
-from . import borrowing
+from . import borrowing, coverage
 from .buckets import sizes_of
 from .imported import speller
 from .measured import Measured, own_and_lent
 from .offers import Offer
+from .ranking import slowdowns
 
 # These are imported when they are first needed, since NumPy takes longer to import than a tuned problem to look up.
 if TYPE_CHECKING:
@@ -82,7 +84,7 @@ class Ladder:
 
         `hold_out` pretends that this problem was never tuned. An imported candidate is spelt as it is `among` these.
         """
-        pins = [o for o in self._overrides if o.kind == "pin" and o.applies(problem, self.target)]
+        pins = coverage.pins_for(self.spec, self._overrides, problem, self.target)
         pinned = (Offer(pin.candidate, "pinned") for pin in pins)
         seen: set[Candidate] = set()
         spelt = None
@@ -91,7 +93,7 @@ class Ladder:
             if self._has_imports if offer.match == "pinned" else any(map(_is_imported, offer.basis)):
                 spelt = spelt or speller(among)
                 offer = offer._replace(candidate=spelt(stored))
-            if offer.candidate not in seen:
+            if offer.candidate not in seen and not self._rests_on_a_ban(offer, stored):
                 seen.add(offer.candidate)
                 if not self.is_banned({stored, offer.candidate}, problem):
                     yield offer
@@ -126,7 +128,25 @@ class Ladder:
         return self._interpolator.offers(question)
 
     def is_banned(self, spellings: Iterable[Candidate], problem: Problem) -> bool:
-        return any(o.bans(candidate, problem, self.target) for candidate in spellings for o in self._overrides)
+        bans = (override for candidate in spellings for override in self._overrides if override.forbids(candidate))
+        return any(coverage.covers(self.spec, ban, problem, self.target) for ban in bans)
+
+    def _rests_on_a_ban(self, offer: Offer, stored: Candidate) -> bool:
+        """Whether it is banned on the nearest problem behind the offer that timed it, or on that where it did best.
+
+        A vendor that is the default needs no row to serve a problem that was not tuned.
+        """
+        bans = [o for o in self._overrides if o.forbids(stored) or o.forbids(offer.candidate)]
+        if not bans:
+            return False
+        if offer.match == "nearest" and stored in self.spec.defaults.values() and self.spec.is_vendor(stored):
+            return False
+        witnesses = [tuning for tuning in offer.basis if stored in self.standings(tuning).rows]
+        if not witnesses:
+            return False
+        best = min(witnesses, key=lambda tuning: slowdowns(self.standings(tuning)).get(stored, inf))
+        places = [(t.problem, target) for t in (witnesses[0], best) for target in (t.target, self.target)]
+        return any(coverage.covers(self.spec, ban, *place) for ban in bans for place in places)
 
     def next_door(self, problem: Problem, without: Sizes | None = None) -> list[Tuning]:
         return self._neighbourhood.nearest(sizes_of(problem), NEIGHBOURS, without)

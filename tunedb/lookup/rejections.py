@@ -38,14 +38,19 @@ class Rejection(NamedTuple):
 
 
 class Rejections:
-    """Only a pass on the same problem lifts a rejection, and an imported row never does."""
+    """Only a pass on the same problem lifts a rejection, and an imported or reverted row never does.
+
+    What a reverted run saw is a warning. Its machine may have been at fault, and so may the candidate.
+    """
 
     def __init__(self, readers: Sequence[Reader]) -> None:
         self._readers = readers
         self._failed: dict[Reader, dict[str, dict[Candidate, list[ProblemKey]]]] = defaultdict(dict)
         self._rows: dict[Reader, dict[ProblemKey, list[tuple[Target, Measurement]]]] = defaultdict(dict)
+        self._reverted: frozenset[str] | None = None
 
     def forget(self, reader: Reader) -> None:
+        self._reverted = None
         self._failed.pop(reader, None)
         self._rows.pop(reader, None)
 
@@ -79,26 +84,37 @@ class Rejections:
         return self._failed[reader][op]
 
     def _last_word(self, key: ProblemKey, candidate: Candidate, viewpoint: Viewpoint) -> Rejection | None:
-        """Today's code counts most, then the closest target, and then the latest run."""
         words = []
         for reader in self._readers:
             if key not in self._rows[reader]:
-                self._rows[reader][key] = reader.on_every_target(key)
+                self._rows[reader][key], self._reverted = reader.on_every_target(key), None
             words += [(target, row) for target, row in self._rows[reader][key] if row.candidate == candidate]
-        words = [(target, row) for target, row in words if row.failure in UNSAFE or _vouches(row)]
-        if not words:
-            return None
-        words.sort(key=lambda word: (word[1].run.age, repr(word[0]), word[1].stage == "final"), reverse=True)
-        target, row = min(
-            words,
-            key=lambda word: (not viewpoint.is_of_this_code(word[1]), staleness.distance(word[0], viewpoint.target)),
-        )
-        overrule = viewpoint.overrule
-        if not row.failure or (overrule and overrule.off and row.failure in WRONG):
-            return None
-        is_alike = staleness.same_gpu(target, viewpoint.target) and row.run.method.endswith(str(overrule or ""))
-        is_todays = bool(row.run.origin) or viewpoint.is_of_this_code(row)
-        return Rejection(row, row.failure in WRONG and is_alike and is_todays)
+        if (reverted := self._reverted) is None:
+            reverted = self._reverted = self._readers[0].reverted()
+        counting = [(target, row) for target, row in words if row.run.original not in reverted]
+        if rejection := _judged(counting, viewpoint):
+            return rejection
+        doubts = [(target, row) for target, row in words if row.run.original in reverted and row.failure]
+        warning = _judged(counting + doubts, viewpoint) if doubts else None
+        return warning._replace(holds=False) if warning else None
+
+
+def _judged(rows: Sequence[tuple[Target, Measurement]], viewpoint: Viewpoint) -> Rejection | None:
+    """Today's code counts most, then the closest target, and then the latest run."""
+    words = [(target, row) for target, row in rows if row.failure in UNSAFE or _vouches(row)]
+    if not words:
+        return None
+    words.sort(key=lambda word: (word[1].run.age, repr(word[0]), word[1].stage == "final"), reverse=True)
+    target, row = min(
+        words,
+        key=lambda word: (not viewpoint.is_of_this_code(word[1]), staleness.distance(word[0], viewpoint.target)),
+    )
+    overrule = viewpoint.overrule
+    if not row.failure or (overrule and overrule.off and row.failure in WRONG):
+        return None
+    is_alike = staleness.same_gpu(target, viewpoint.target) and row.run.method.endswith(str(overrule or ""))
+    is_todays = bool(row.run.origin) or viewpoint.is_of_this_code(row)
+    return Rejection(row, row.failure in WRONG and is_alike and is_todays)
 
 
 def _vouches(row: Measurement) -> bool:

@@ -15,7 +15,7 @@ def kin(spec: OpSpec) -> tuple[str, frozenset[str]]:
 
 
 def last_tuned(readers: Sequence[Reader], spec: OpSpec) -> str:
-    return max((t.run.started_at for reader in readers for t in reader.tunings(spec) if not t.run.origin), default="")
+    return max((t.run.stamp for reader in readers for t in reader.tunings(spec) if not t.run.origin), default="")
 
 
 def successors(readers: Sequence[Reader], ops: Iterable[str], vouched: Collection[str] = ()) -> dict[str, str]:

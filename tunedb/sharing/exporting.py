@@ -11,7 +11,8 @@ from pathlib import Path
 
 from ..core import settings
 from ..core.errors import UsageError
-from ..core.records import Item, OpSpec
+from ..core.records import Batch, Item, OpSpec
+from ..core.urls import refuse_url
 from ..formats import jsonl, spreadsheet, vllm
 from ..lookup.catalog import Catalog
 from ..store.outputs import DATABASE, EXPORT, JSON, SPREADSHEET, Output
@@ -21,7 +22,7 @@ from .anonymity import anonymous
 from .contents import Counts, Thin, items_of, write
 from .importing import opened
 from .narrowing import Loss, Narrowing
-from .thinning import Contenders
+from .thinning import Contenders, apart, wrong_results
 
 FORMATS = ("db", "jsonl", "csv", *vllm.ENGINES)
 _SUFFIXES = {".db": "db", ".sqlite": "db", ".sqlite3": "db", ".jsonl": "jsonl", ".csv": "csv"}
@@ -51,6 +52,7 @@ def export(
     force: bool = False,
 ) -> Exported:
     """`compact` is by default true of a database, and false of text."""
+    refuse_url(out)
     kind = (kind or _SUFFIXES.get(out.suffix.lower(), "")).lower()
     if kind not in FORMATS:
         raise UsageError(f"cannot tell a format for {out}: give --format, as one of {', '.join(FORMATS)}")
@@ -81,12 +83,16 @@ def _to_file(
         def thinner(spec: OpSpec) -> Thin:
             tunings = [t for t in reader.tunings(spec) if gpu in (None, t.target.gpu)]
             if max_configs is None:
-                return Contenders(spec, tunings).thin
+                return apart(reader.reverted(), Contenders(spec, tunings).thin, wrong_results)
             losses.extend((narrowing := Narrowing(tunings, max_configs)).losses)
-            return narrowing.thin
+            return apart(reader.reverted(), narrowing.thin, wrong_results)
 
         thins = (kind == "db" or max_configs) if compact is None else compact
-        items = counts.counting(anonymous(items_of(reader, ops, gpu, thinner if thins else None)))
+        stream = items_of(reader, ops, gpu, thinner if thins else None)
+        if kind == "csv":  # which could not say that a run is reverted
+            reverted = reader.reverted()
+            stream = (item for item in stream if isinstance(item, Batch) and item.run.original not in reverted)
+        items = counts.counting(anonymous(stream))
         if kind == "jsonl":
             with draft.open("w", encoding="ascii") as file:
                 file.writelines(chain([jsonl.FIRST_LINE], map(digest.add, items), [jsonl.LAST_LINE]))

@@ -15,7 +15,9 @@ from typing import Any
 from ..core import registry, settings
 from ..core.errors import UsageError
 from ..core.files import scratch
-from ..core.records import Item, OpSpec
+from ..core.records import Item, OpSpec, to_text
+from ..core.stamps import in_force
+from ..core.urls import refuse_url
 from ..formats import READERS, jsonl, table, vllm
 from ..formats.foreign import Hints
 from ..formats.input_file import InputFile
@@ -40,6 +42,8 @@ class Imported:
 
 def import_files(paths: Sequence[Path], db: Path | None, hints: Hints) -> Imported:
     """Files, and every file of a known format under folders. If one is bad, nothing is stored."""
+    for path in paths:
+        refuse_url(path)
     result = Imported(db or settings.writable_database())
     files = [*_recognised(paths, hints, result.db)]
     ours = [file for file in files if file[1] in (None, jsonl)]
@@ -70,9 +74,10 @@ def import_files(paths: Sequence[Path], db: Path | None, hints: Hints) -> Import
             counts, before = Counts(), calls.total()
             counting = counts.counting if reader in (None, jsonl) else counts.counting_distinct
             yield from counting(_read(source, reader, informed, calls))
-            if not counts.measurements and calls.total() == before:
+            if not counts.measurements and not counts.decisions and calls.total() == before:
                 log.warning("%s holds no results", source.path)
-            result.files.append({"file": source.path, "format": reader.NAME if reader else "tunedb", **vars(counts)})
+            sizes = {"problems": counts.problems, "measurements": counts.measurements}
+            result.files.append({"file": source.path, "format": reader.NAME if reader else "tunedb", **sizes})
             if source.columns:
                 result.files[-1]["columns"] = source.columns
 
@@ -97,6 +102,7 @@ def files_under(paths: Sequence[Path]) -> list[Path]:
 
 def merge(out: Path, inputs: Sequence[Path]) -> Imported:
     """Add databases and JSON Lines exports to `out`, which keeps what it has."""
+    refuse_url(out)
     if out.suffix == ".jsonl":
         raise UsageError(f"a merge gives a database, not {out}; name a .db, and `tunedb export` that")
     for path in inputs:
@@ -106,9 +112,9 @@ def merge(out: Path, inputs: Sequence[Path]) -> Imported:
         add_to(out, [])
     with closing(Reader(out)) as reader:
         for spec in filter(None, map(reader.spec, reader.op_names())):
-            pins = Counter((o.problem, o.gpu) for o in reader.overrides(spec) if o.kind == "pin")
-            for problem, gpu in (key for key, count in pins.items() if count > 1):
-                log.warning("%s has several pins on %s, and the first by name serves; pin it again", problem, gpu)
+            pins = Counter((to_text(o.shape or {}), o.gpu) for o in in_force(reader.overrides(spec)) if o.kind == "pin")
+            for shape, gpu in (key for key, count in pins.items() if count > 1):
+                log.warning("%s %s has several pins on %s, and the latest serves; pin it again", spec.name, shape, gpu)
     return result
 
 
@@ -125,6 +131,7 @@ def opened(path: Path) -> Iterator[Catalog]:
 
 def _require_ours(path: Path) -> bool:
     """Whether it is a database, and not JSON Lines."""
+    refuse_url(path)
     source = InputFile(path)
     with source.located():
         if _is_database(path):

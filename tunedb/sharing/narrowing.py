@@ -7,7 +7,7 @@ from math import exp, log
 from statistics import fmean
 from typing import Any
 
-from ..core.records import Batch, Candidate, Problem, Target, Tuning
+from ..core.records import NARROWED, Batch, Candidate, Problem, Target, Tuning
 from ..lookup.ranking import slowdowns, standings
 from .thinning import only, wrong_results
 
@@ -56,7 +56,7 @@ class Narrowing:
         targets: dict[Target, None] = dict.fromkeys(batch.target for batch in batches)
         for tuning in filter(None, (self._newest.get((problem, target)) for target in targets)):
             kept, table = self._kept.get((tuning.target.gpu, problem.traits), set()), standings(tuning)
-            run = replace(tuning.run, uid=f"+{self._most}:{tuning.run.uid}")
+            run = replace(tuning.run, uid=f"{NARROWED}{self._most}:{tuning.run.original}")
             rows = [
                 m._replace(run=run, stage="final", time_us=table.times.get(c, m.time_us))
                 for c, m in sorted(table.rows.items())

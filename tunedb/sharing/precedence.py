@@ -9,6 +9,7 @@ from itertools import count
 from statistics import median
 
 from ..core.records import Batch, Item, Measurement, Problem, Run, Target, Tuning
+from ..core.stamps import ahead_of
 from ..formats import vllm
 from ..store.reader import key_of
 
@@ -20,9 +21,11 @@ class EarlierImports:
 
     def __init__(self, tunings: Iterable[Tuning]) -> None:
         self._uids: set[str] = set()
+        self._latest = ""
         self._newest_first: dict[object, dict[str, None]] = defaultdict(dict)  # the runs' ids at each place
         for tuning in sorted((t for t in tunings if t.run.origin), key=lambda t: t.run.age, reverse=True):
             self._uids.add(tuning.run.uid)
+            self._latest = max(self._latest, tuning.run.stamp)
             for subject in (key_of(tuning.problem), tuning.problem.op):
                 self._newest_first[subject, tuning.target.gpu][tuning.run.uid] = None
 
@@ -35,7 +38,9 @@ class EarlierImports:
                 together[_place(batch)].add(batch.run.uid)
         for item in items:
             if isinstance(item, Batch):
-                item = item._replace(run=replace(item.run, uid=self._uid(item, together.get(_place(item), ()))))
+                uid = self._uid(item, together.get(_place(item), ()))
+                follows = ahead_of(item.run.started_at, [self._latest])
+                item = item._replace(run=replace(item.run, uid=uid, follows=follows or None))
             yield item
 
     def _uid(self, batch: Batch, together: Collection[str]) -> str:

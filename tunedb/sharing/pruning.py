@@ -50,9 +50,11 @@ def _changes(
     losing: bool,
     counts: Counter[str],
 ) -> Iterator[tuple[Sequence[Batch], Sequence[Batch]]]:
-    steps: dict[str, Thin] = {"replaced": thinning.current}
+    reverted = reader.reverted()
+    steps: dict[str, Thin] = {"replaced": thinning.apart(reverted, thinning.current, list)}
     if losing:
-        steps["losing"] = thinning.Contenders(spec, reader.tunings(spec)).thin
+        contenders = thinning.Contenders(spec, reader.tunings(spec))
+        steps["losing"] = thinning.apart(reverted, contenders.thin, thinning.wrong_results)
     if is_stale:
         steps["stale"] = lambda batches: thinning.only(batches, lambda batch, m: not is_stale(batch, m))
     for before in reader.problems(spec):

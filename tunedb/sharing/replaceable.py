@@ -9,11 +9,11 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from ..core.errors import DatabaseError
-from ..core.records import Batch, Candidate, Measurement, OpSpec, Override
+from ..core.records import Batch, Candidate, Measurement, OpSpec, Override, Revert
 from ..formats import vllm
 from ..store import schema
 from ..store.connection import connect, explained
-from ..store.reader import Reader
+from ..store.reader import Reader, key_of
 from .contents import items_in
 
 _ATTRIBUTE = "user.tunedb.sha256"
@@ -43,19 +43,24 @@ def database_is_expendable(sources: Sequence[Reader], path: Path) -> bool:
 
 def _rows_are_in(sources: Sequence[Reader], path: Path) -> bool:
     def identity(m: Measurement) -> tuple[str, Candidate]:
-        return m.run.uid.rpartition(":")[2], m.candidate  # `--max-configs` puts a prefix on a run's id
+        return m.run.original, m.candidate
 
-    overrides: list[Override] = []
+    decisions: list[Override | Revert] = [revert for source in sources for revert in source.reverts()]
     for item in items_in(path):
         if isinstance(item, OpSpec):
-            overrides = [override for source in sources for override in source.overrides(item)]
+            decisions += [override for source in sources for override in source.overrides(item)]
         elif isinstance(item, Batch):
-            kept = {identity(m) for source in sources for m in source.history(item.problem, item.target).rows}
+            kept = {identity(m) for source in sources for m in _rows_of(source, item)}
             if not kept.issuperset(map(identity, item.rows)):
                 return False
-        elif item not in overrides:
+        elif not any(other.subject == item.subject and other.stamp >= item.stamp for other in decisions):
             return False
     return True
+
+
+def _rows_of(source: Reader, batch: Batch) -> list[Measurement]:
+    """Those of its problem and target, from reverted runs too."""
+    return [m for target, m in source.on_every_target(key_of(batch.problem)) if target == batch.target]
 
 
 def mark_config_file(path: Path) -> None:

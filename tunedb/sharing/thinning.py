@@ -1,16 +1,18 @@
 """Which of a problem's rows can go without changing what is served, or hardly."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cache
 from itertools import chain
 
 from ..core.records import Batch, Candidate, Measurement, OpSpec, Target, Tuning
+from ..core.winner import searches, unreplaced
 from ..lookup.buckets import sizes_of
 from ..lookup.ranking import passed, standings
 from ..lookup.rejections import WRONG
 from ..predict.neighbours import Neighbourhood
 from ..predict.timings import Sizes
+from .contents import Thin
 
 SHORTLIST = 8  # a problem's best candidates, among which are those that it puts forward for its neighbours
 RIVALS = 16  # a runner-up stays if it is on the shortlist of one of this many nearest problems
@@ -24,40 +26,77 @@ def only(batches: Iterable[Batch], keep: Callable[[Batch, Measurement], bool]) -
     for batch in batches:
         if rows := [m for m in batch.rows if keep(batch, m)]:
             finals = {m.candidate for m in rows if m.stage == "final"} if batch.finished else set()
-            default = batch.default if batch.default in finals else None
-            kept.append(
-                Batch(*batch[:3], rows, bool(finals), default, bool(finals) and batch.exhaustive, batch.is_bottom)
-            )
+            if finals:
+                default = batch.default if batch.default in finals else None
+                kept.append(batch._replace(rows=rows, default=default, tried=batch.final.tried))
+            else:
+                kept.append(_unfinished(batch, rows))
     return kept
 
 
+def _unfinished(batch: Batch, rows: Sequence[Measurement]) -> Batch:
+    return Batch(batch.problem, batch.target, batch.run, rows, finished=False)
+
+
+def apart(reverted: Collection[str], thin: Thin, thin_reverted: Thin) -> Thin:
+    """A reverted run replaces nothing. Each is thinned by itself, since any one of them may come back."""
+
+    def thin_apart(batches: Sequence[Batch]) -> Sequence[Batch]:
+        counting = [batch for batch in batches if batch.run.original not in reverted]
+        if len(counting) == len(batches):
+            return thin(batches)
+        kept = [*thin(counting)] if counting else []
+        kept += [rest for batch in batches if batch.run.original in reverted for rest in thin_reverted([batch])]
+        return sorted(kept, key=lambda batch: (repr(batch.target), batch.run.uid))
+
+    return thin_apart
+
+
 def current(batches: Sequence[Batch]) -> Sequence[Batch]:
-    """Less what a later run on the same target has replaced. No choice changes."""
+    """Less what a later run on the same target has replaced. No choice changes, now or after a merge."""
     if len({batch.target for batch in batches}) == len(batches):
         return batches
     by_age = sorted(batches, key=lambda batch: batch.run.age)
-    last_final = {batch.target: batch for batch in by_age if batch.finished}
-    last_word, last_screen = {}, {}
+    needed = _needed_finals(batches)
+    last_word, last_screen, failed = {}, {}, set()
     for batch in by_age:
         for m in sorted(batch.rows, key=lambda m: m.stage == "final"):
             last_word[batch.target, m.candidate, m.source] = m
             if m.stage == "screen" and passed(m):
                 last_screen[batch.target, m.candidate, m.source] = m
+            elif not passed(m) and (batch.target, batch.run.uid) in needed:
+                failed.add((batch.target, m.candidate, m.source))
 
     def keep(batch: Batch, m: Measurement) -> bool:
         key = batch.target, m.candidate, m.source
-        if m.stage == "final" and batch is last_final.get(batch.target):
+        if (batch.target, batch.run.uid) in needed and (m.stage == "final" or not passed(m)):
             return True
-        return m is (last_screen.get(key) if passed(m) else last_word[key])
+        if m is last_word[key] and (key in failed or not passed(m)):  # a failure, or what lifts one that stays
+            return True
+        return m is last_screen.get(key)
 
-    return only(batches, keep)
+    return [
+        batch if (batch.target, batch.run.uid) in needed else _unfinished(batch, batch.rows)
+        for batch in only(batches, keep)
+    ]
+
+
+def _needed_finals(batches: Sequence[Batch]) -> set[tuple[Target, str]]:
+    """The target and the run's uid of each."""
+    by_target = defaultdict(list)
+    for batch in batches:
+        if batch.finished:
+            by_target[batch.target].append(batch)
+    return {
+        (target, search.final.run.uid)
+        for target, group in by_target.items()
+        for search in unreplaced(searches([b.final for b in group], chain.from_iterable(b.rows for b in group)))
+    }
 
 
 def wrong_results(batches: Sequence[Batch]) -> list[Batch]:
     """The rejections that still stand, as no tuning. They outlast any thinning, since serving must know of them."""
-    return [
-        batch._replace(finished=False, default=None, exhaustive=False) for batch in only(current(batches), _is_wrong)
-    ]
+    return [_unfinished(batch, batch.rows) for batch in only(current(batches), _is_wrong)]
 
 
 def _is_wrong(batch: Batch, row: Measurement) -> bool:

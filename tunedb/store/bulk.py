@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import DatabaseError
-from ..core.records import Batch, Item, OpSpec, Override, Problem, Run, Value
+from ..core.records import Batch, Item, OpSpec, Override, Problem, Revert, Run, Value
 from . import codec
 from .connection import explained
 from .writer import COLUMNS, Writer
@@ -38,9 +38,10 @@ def _insert(given: tuple[str, ...]) -> str:
             AND {_standing("excluded")} > {_standing("m")}"""
 
 
-_TUNING = """INSERT INTO tunings (problem_id, target_id, run_id, default_id, exhaustive, is_bottom)
-    VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (problem_id, target_id, run_id) DO UPDATE SET
+_TUNING = """INSERT INTO tunings (problem_id, target_id, run_id, default_id, exhaustive, is_bottom, tried, excused)
+    VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (problem_id, target_id, run_id) DO UPDATE SET
     exhaustive = max(exhaustive, excluded.exhaustive), is_bottom = min(is_bottom, excluded.is_bottom),
+    tried = max(tried, excluded.tried), excused = coalesce(max(excused, excluded.excused), excused, excluded.excused),
     default_id = (SELECT id FROM candidates WHERE id IN (default_id, excluded.default_id) ORDER BY backend, config)"""
 _ORPHANS = """
     DELETE FROM problems WHERE NOT EXISTS (SELECT 1 FROM measurements WHERE problem_id = problems.id)
@@ -59,18 +60,21 @@ class BulkWriter(Writer):
         self._target_ids = cache(lambda target: self._id("targets", asdict(target)))
         self._run_ids, self._candidate_ids = cache(self._joined_run_id), cache(self._candidate_id)
 
-    def absorb(self, items: Iterable[Item]) -> None:
-        """Add all of these or none. It is a transaction by itself."""
+    def absorb(self, items: Iterable[Item], receipts: Iterable[str] = ()) -> int:
+        """Add all of these or none, in a transaction by itself. Gives how many measurements were new or changed."""
+        changed = 0
         with explained(self.path):
             self._db.execute(f"PRAGMA cache_spill = {SPILL_PAGES}")
         with self.transaction():
             for item in items:
                 if isinstance(item, Batch):
-                    self._put(item)
-                elif isinstance(item, Override):
-                    self._put_override(item, ())
+                    changed += self._put(item)
+                elif isinstance(item, Override | Revert):
+                    self._put_decision(item)
                 elif (stored := self._stored_spec(item)) != item or [*stored.sizes] != [*item.sizes]:
                     self._put_spec(self._joined_spec(stored or item, item))
+            self._db.conn.executemany("INSERT OR IGNORE INTO receipts VALUES (?)", zip(receipts))
+        return changed
 
     def rewrite(self, problem: Problem, batches: Iterable[Batch]) -> None:
         """Make these the problem's only rows."""
@@ -89,7 +93,7 @@ class BulkWriter(Writer):
             self._db.execute("PRAGMA cache_spill = ON")
             self._db.vacuum()
 
-    def _put(self, batch: Batch) -> None:
+    def _put(self, batch: Batch) -> int:
         op, run = batch.problem.op, self._run_ids(batch.run)
         key = self._id("problems", batch.problem.stored), self._target_ids(batch.target), run
         candidate_id = self._candidate_ids
@@ -99,18 +103,26 @@ class BulkWriter(Writer):
             name: values for name, values in zip(COLUMNS[4:], result, strict=True) if values.count(None) < len(values)
         }
         ids = [*map(candidate_id, repeat(op), candidates, sources)]
-        self._db.conn.executemany(_insert((*given,)), zip(*map(repeat, key), ids, *given.values(), strict=False))
+        rows = zip(*map(repeat, key), ids, *given.values(), strict=False)
+        changed = self._db.conn.executemany(_insert((*given,)), rows).rowcount
         self._changed.add(key[:2])
         if batch.finished:
             default = ids[candidates.index(batch.default)] if batch.default in candidates else None
-            self._db.conn.execute(_TUNING, (*key, default, batch.exhaustive, batch.is_bottom))
+            ending = batch.exhaustive, batch.is_bottom, batch.tried, codec.candidates_text(batch.excused)
+            self._db.conn.execute(_TUNING, (*key, default, *ending))
+        return int(changed)
 
     def _joined_run_id(self, run: Run) -> int:
         """A copy taken while the run lasted has seen less of it. A file imported twice keeps its first date."""
         row = asdict(run)
         for stored in self._db.query("SELECT * FROM runs WHERE uid = ?", [run.uid]):
             known = {name: [v for v in (stored[name], value) if v is not None] for name, value in row.items()}
-            row = {name: (min if name == "started_at" else max)(both, default=None) for name, both in known.items()}
+            row = {name: max(both, default=None) for name, both in known.items()}
+            before = replace(run, started_at=stored["started_at"], follows=stored["follows"])
+            first = min(before, run, key=lambda copy: (copy.stamp, copy.started_at))
+            row |= {"started_at": first.started_at, "follows": first.follows}
+            if first.stamp != before.stamp or row["method"] != stored["method"]:
+                self._changed_runs.add(run.uid)
             self._db.table("runs").update(stored["id"], row)
         return self._id("runs", row)
 

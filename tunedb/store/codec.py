@@ -6,7 +6,7 @@ from dataclasses import asdict
 from functools import cache
 from typing import Any
 
-from ..core.records import BackendSpec, Candidate, OpSpec, Problem, Run, Target, Value, is_buckets
+from ..core.records import BackendSpec, Candidate, OpSpec, Problem, Revert, Run, Target, Value, is_buckets
 from ..core.shapes import MAX_SIZE
 
 MALFORMED = (TypeError, ValueError, LookupError, AttributeError, OverflowError, RecursionError)
@@ -17,7 +17,7 @@ MAX_DEPTH = 8  # of lists and objects in a config
 _TEXT, _WHOLE, _NUMBER = (str, type(None)), (int, type(None)), (int, float, type(None))
 _RESULT = ((str,), _NUMBER, _NUMBER, _WHOLE, _NUMBER, _WHOLE, _NUMBER, _TEXT, _TEXT, _WHOLE)
 _TARGET = ((str,), _TEXT, _WHOLE, _WHOLE, *[_TEXT] * 4)
-_RUN = (*[(str,)] * 4, _TEXT, _TEXT, _WHOLE, _WHOLE, _NUMBER, _TEXT, _WHOLE)
+_RUN = (*[(str,)] * 4, _TEXT, _TEXT, _WHOLE, _WHOLE, _NUMBER, _TEXT, _WHOLE, _TEXT)
 
 
 def text(value: Any) -> str:
@@ -89,6 +89,38 @@ def candidate_of(backend: Any, config: Any) -> Candidate:
     raise ValueError(f"a config is nested over {MAX_DEPTH} deep")
 
 
+def candidate_fields(candidate: Candidate) -> dict[str, Any]:
+    """What `candidate_of` takes."""
+    return {"backend": candidate.backend, "config": candidate.config}
+
+
+def candidates_of(listed: Any) -> tuple[Candidate, ...]:
+    return tuple(sorted({candidate_of(**fields) for fields in listed}))
+
+
+def candidates_text(candidates: Sequence[Candidate]) -> str | None:
+    return json.dumps([*map(candidate_fields, sorted(candidates))]) if candidates else None
+
+
+def count_of(value: Any) -> int:
+    if type(value) is not int or not 0 <= value <= MAX_SIZE:
+        raise ValueError(f"{value!r:.60} is not a count")
+    return value
+
+
+def revert_of(uid: Any, stamp: Any, lifted: Any) -> Revert:
+    return Revert(text(uid), text(stamp), bool(lifted))
+
+
+def ends_of(problem: Problem | None, up_to: Mapping[str, Any]) -> tuple[tuple[str, int], ...]:
+    """An override's `up_to`."""
+    starts = dict(problem.sizes if problem else ())
+    for name, end in up_to.items():
+        if name not in starts or count_of(end) < starts[name]:
+            raise ValueError(f"a range of {name!r:.60} cannot end at {end!r:.60}")
+    return tuple(sorted(up_to.items()))
+
+
 def problem_of(spec: OpSpec, traits: Mapping[str, Any], sizes: Mapping[str, Any]) -> Problem:
     if sizes.keys() != spec.sizes.keys() or not all(type(v) is int and 0 < v <= MAX_SIZE for v in sizes.values()):
         raise ValueError(
@@ -141,7 +173,7 @@ def spec_of_row(name: str, *columns: str | None) -> OpSpec:
 
 def spec_fields(spec: OpSpec) -> dict[str, Any]:
     """What `spec_of` takes."""
-    defaults = {device: {"backend": c.backend, "config": c.config} for device, c in spec.defaults.items()}
+    defaults = {device: candidate_fields(c) for device, c in spec.defaults.items()}
     return asdict(spec) | {"defaults": defaults}
 
 

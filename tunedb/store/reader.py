@@ -7,7 +7,8 @@ import json
 import sqlite3
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import astuple, fields
 from functools import cache, lru_cache, partial
@@ -20,37 +21,47 @@ from ..core.errors import DatabaseError
 from ..core.records import (
     Batch,
     Candidate,
+    Final,
     Measurement,
     OpSpec,
     Origin,
     Override,
     Problem,
+    Revert,
     Run,
     Target,
     Traits,
     Tuning,
     to_json,
 )
+from ..core.stamps import reverted_by
+from ..core.winner import standing
 from . import codec, schema
 from .connection import LOCK_WAIT_S, connect, decoding, explained, migrate, version_of
-from .decoder import MEASUREMENT, WITH_SCREENS, WITHOUT_SCREENS, Decoder
+from .decoder import FINAL, MEASUREMENT, WITH_SCREENS, WITHOUT_SCREENS, Decoder
 
 T = TypeVar("T")
 
 _IS_PROBLEM = "op = ? AND traits = ? AND sizes = ?"
 _PAGE = 32  # problems that are read at once
+_place = itemgetter(1, 2)  # the problem and target of a row that `tunings` reads
 
 ProblemKey = tuple[str, ...]  # its op, traits and sizes as they are stored, which is the same in every file
 
 
-class Final(NamedTuple):
+class Activity(NamedTuple):
+    """What one run stored of one op on one GPU."""
+
     run: Run
-    exhaustive: bool
-    is_bottom: bool
+    op: str
+    gpu: str
+    problems: int
+    measurements: int
+    failures: int
 
 
 class History(NamedTuple):
-    """All that is stored of one problem on one target."""
+    """All that counts of one problem on one target."""
 
     rows: Sequence[Measurement] = ()
     finals: Sequence[Final] = ()
@@ -64,6 +75,7 @@ class Reader:
     """One open file. Threads may share it.
 
     With `on_error`, a file that fails after it was opened is reported once and then reads as empty.
+    `tunings` and `history` leave out the runs that are reverted, in this file or by what `other_reverts` gives.
     """
 
     def __init__(
@@ -77,14 +89,15 @@ class Reader:
         self.path, self._layer, self._on_error = path, layer, on_error
         self._lock = threading.RLock()
         self._failed = False
+        self.other_reverts: Callable[[], Iterable[Revert]] = tuple
         with explained(path):
             if not path.exists():
                 raise DatabaseError(f"{path} does not exist; `tunedb tune --db` creates a database")
             self._connection = connect(path, create=False, wait_s=wait_s)
             try:
                 self.version = version_of(self._connection, path)
-                if self.version in schema.READ_IN_PLACE:
-                    self._connection.executescript(schema.READ_IN_PLACE[self.version])
+                if script := schema.read_in_place(self.version):
+                    self._connection.executescript(script)
                 elif self.version < len(schema.MIGRATIONS):
                     # An older file may be shared or read-only, so a private copy is migrated.
                     stored, self._connection = self._connection, sqlite3.connect("", check_same_thread=False)
@@ -115,48 +128,90 @@ class Reader:
     def targets(self) -> list[Target]:
         return self._read("SELECT id FROM targets", (), self._decoder.target)
 
-    def tunings(self, spec: OpSpec, traits: Traits | None = None) -> list[Tuning]:
-        """The op's finished tunings: all of them, or those with these traits."""
+    def reverts(self) -> list[Revert]:
+        """This file's last word on each run, undoings included."""
+        sql = "SELECT uid, stamp, lifted FROM reverts ORDER BY uid"
+        return self._read(sql, (), codec.revert_of) if self._has_table("reverts") else []
 
-        names = list(spec.sizes)
+    def reverted(self) -> frozenset[str]:
+        """It is read afresh, since a run and its revert may both have come since the file was opened."""
+        return reverted_by([*self.reverts(), *self.other_reverts()])
+
+    def receipts(self) -> set[str]:
+        return {*self._read("SELECT name FROM receipts", (), str)} if self._has_table("receipts") else set()
+
+    def run_uids(self) -> set[str]:
+        return {*self._read("SELECT uid FROM runs", (), str)}
+
+    def activity(self) -> list[Activity]:
+        """This reads every measurement."""
+        sql = """SELECT run_id, op, gpu, count(DISTINCT problem_id), count(*), count(failure)
+            FROM problems p CROSS JOIN measurements ON problem_id = p.id JOIN targets t ON t.id = target_id
+            GROUP BY run_id, op, gpu"""
+        return self._read(sql, (), lambda run, *rest: Activity(self._decoder.run(run), *rest))
+
+    def tunings(
+        self, spec: OpSpec, traits: Traits | None = None, is_gone: Callable[[Tuning, Measurement], bool] | None = None
+    ) -> list[Tuning]:
+        """The op's finished tunings: all of them, or those with these traits.
+
+        Those that failed to displace an earlier one are left out. So of a problem on a target, the latest stands.
+        """
+        names, reverted = list(spec.sizes), self.reverted()
+        contests: dict[object, dict[Tuning, Final]] = defaultdict(dict)  # where a problem on a target has several
 
         @cache
         def origin(traits: str, target: int, run: int) -> Origin:
             found = spec.problem(dict.fromkeys(names, 1) | codec.mapping(traits)).traits
-            load = partial(self._measurements, target)
+            load = partial(self._measurements, reverted, target)
             return Origin(
                 spec, found, self._decoder.target(target), self._decoder.run(run), load, self.path, self._layer
             )
 
-        def build(
-            traits: str, problem: int, target: int, run: int, default: int, full: int, is_bottom: int, *sizes: int
-        ) -> Tuning:
-            if min(map(index, sizes), default=1) < 1:
+        def tuning(row: Any) -> Tuning:
+            traits, problem, target, run, default, exhaustive, is_bottom = row[:7]
+            if min(map(index, sizes := row[9:]), default=1) < 1:
                 raise ValueError(f"the sizes {sizes} are not positive")
             candidate = None if default is None else self._decoder.candidate(default)[0]
-            return Tuning(origin(traits, target, run), sizes, candidate, bool(full), problem, bool(is_bottom))
+            return Tuning(origin(traits, target, run), sizes, candidate, bool(exhaustive), problem, bool(is_bottom))
+
+        def build(rows: list[Any]) -> list[Tuning]:
+            if reverted:
+                rows = [row for row in rows if self._decoder.run(row[3]).original not in reverted]
+            found, counts = [*map(tuning, rows)], Counter(map(_place, rows))
+            if len(counts) < len(rows):
+                for row, rival in zip(rows, found, strict=True):
+                    if counts[_place(row)] > 1:
+                        contests[_place(row)][rival] = self._decoder.final(*row[3:9])
+            return found
 
         stored = self.spec(spec.name)
         if stored is None or stored.sizes.keys() != spec.sizes.keys():
             return []  # another op of the same name
         # SQLite takes the sizes apart several times faster than `json` would.
-        sql = f"""SELECT traits, problem_id, target_id, run_id, default_id, exhaustive, is_bottom
+        sql = f"""SELECT traits, problem_id, target_id, {FINAL}
             {", json_extract(sizes, ?)" * len(names)}
             FROM problems p CROSS JOIN tunings ON problem_id = p.id WHERE op = ?"""
         parameters = [*(f"$.{json.dumps(name)}" for name in names), spec.name]
-        if traits is None:
-            return self._read(sql, parameters, build)
-        return self._read(f"{sql} AND traits = ?", [*parameters, to_json(dict(traits))], build)
+        if traits is not None:
+            sql, parameters = f"{sql} AND traits = ?", [*parameters, to_json(dict(traits))]
+        tunings = self._read_all(sql, parameters, build)
+        outranked = {loser for contest in contests.values() for loser in _outranked(contest, is_gone)}
+        return [found for found in tunings if found not in outranked]
 
     def overrides(self, spec: OpSpec) -> list[Override]:
-        def build(kind: Any, gpu: str | None, traits: str, sizes: str | None, backend: str, config: str) -> Override:
+        """This file's last word on each, removals included."""
+
+        def build(kind: Any, gpu: str | None, traits: str, sizes: str | None, *rest: Any) -> Override:
+            backend, config, up_to, stamp, lifted = rest
             problem = None if sizes is None else Problem(spec.name, tuple(codec.mapping(sizes).items()), ())
             if problem and problem.shape.keys() == spec.sizes.keys():
                 problem = spec.problem(problem.shape | codec.mapping(traits))
-            return Override(kind, spec.name, gpu, problem, *Candidate.of(backend, codec.mapping(config)))
+            candidate, ends = Candidate.of(backend, codec.mapping(config)), codec.ends_of(problem, codec.mapping(up_to))
+            return Override(kind, spec.name, gpu, problem, *candidate, ends, codec.text(stamp), bool(lifted))
 
-        sql = """SELECT kind, gpu, traits, sizes, backend, config
-            FROM overrides o LEFT JOIN problems p ON p.id = problem_id WHERE o.op = ? ORDER BY 1, 2, 3, 4, 5, 6"""
+        sql = """SELECT kind, gpu, traits, sizes, backend, config, up_to, stamp, lifted
+            FROM overrides o LEFT JOIN problems p ON p.id = problem_id WHERE o.op = ? ORDER BY 1, 2, 3, 4, 5, 6, 7"""
         return self._read(sql, (spec.name,), build)
 
     def candidates(self, op: str) -> list[Candidate]:
@@ -170,9 +225,10 @@ class Reader:
         sql = f"SELECT p.id, t.id FROM problems p, targets t WHERE {_IS_PROBLEM} AND {same_target}"
         key = (*key_of(problem), *astuple(target))
         for problem_id, target_id in self._read(sql, key, lambda *ids: ids):
-            sql = "SELECT run_id, exhaustive, is_bottom FROM tunings WHERE problem_id = ? AND target_id = ?"
-            finals = self._read(sql, (problem_id, target_id), self._final)
-            return History(self._measurements(target_id, problem_id), finals)
+            sql = f"SELECT {FINAL} FROM tunings WHERE problem_id = ? AND target_id = ?"
+            finals, reverted = self._read(sql, (problem_id, target_id), self._decoder.final), self.reverted()
+            counting = [final for final in finals if final.run.original not in reverted]
+            return History(self._measurements(reverted, target_id, problem_id), counting)
         return History()
 
     def failed(
@@ -203,6 +259,7 @@ class Reader:
         """All of each problem's rows, in an order that does not depend on how they were written.
 
         With `unfinished`, only the problems that were measured on some target and have no final there.
+        Reverted runs are then left out.
         """
         lacks_a_final = """AND EXISTS (SELECT 1 FROM targets t WHERE
             EXISTS (SELECT 1 FROM measurements WHERE problem_id = p.id AND target_id = t.id)
@@ -211,8 +268,9 @@ class Reader:
             {lacks_a_final * unfinished} ORDER BY traits, sizes LIMIT {_PAGE}"""
 
         def build(row: int, traits: str, sizes: str) -> tuple[str, str, list[Batch]]:
-            return traits, sizes, self._batches(spec, row, traits, sizes)
+            return traits, sizes, [b for b in self._batches(spec, row, traits, sizes) if b.run.original not in reverted]
 
+        reverted = self.reverted() if unfinished else ()
         page = [("", "", list[Batch]())]
         while page := self._read(sql, (spec.name, *page[-1][:2]), build):
             yield from filter(None, (batches for _, _, batches in page))
@@ -232,22 +290,27 @@ class Reader:
         """What SQLite's own check finds; this reads the whole file."""
         return [line for line in self._read("PRAGMA quick_check(3)", (), str) if line != "ok"]
 
-    def _final(self, run: int, exhaustive: int, is_bottom: int) -> Final:
-        return Final(self._decoder.run(run), bool(exhaustive), bool(is_bottom))
+    def _has_table(self, name: str) -> bool:
+        """An older file has gained it only if another process has migrated it."""
+        if self.version == len(schema.MIGRATIONS):
+            return True
+        return bool(self._read("SELECT 1 FROM main.sqlite_master WHERE name = ?", (name,), int))
 
-    def _measurements(self, target: int, problem: int, screens: bool = True) -> list[Measurement]:
+    def _measurements(
+        self, reverted: Collection[str], target: int, problem: int, screens: bool = True
+    ) -> list[Measurement]:
         sql = WITH_SCREENS if screens else WITHOUT_SCREENS
-        return self._read_all(sql, {"problem": problem, "target": target}, self._decoder.measurements)
+        rows = self._read_all(sql, {"problem": problem, "target": target}, self._decoder.measurements)
+        return [m for m in rows if m.run.original not in reverted] if reverted else rows
 
     def _batches(self, spec: OpSpec, row: int, traits: str, sizes: str) -> list[Batch]:
         problem, batches = codec.problem_of(spec, _traits(traits), codec.mapping(sizes)), []
-        sql = "SELECT target_id, run_id, default_id, exhaustive, is_bottom FROM tunings WHERE problem_id = ?"
-        finished = {found[:2]: found[2:] for found in self._connection.execute(sql, (row,))}
+        sql = f"SELECT target_id, {FINAL} FROM tunings WHERE problem_id = ?"
+        finals = {found[:2]: self._decoder.final(*found[1:]) for found in self._connection.execute(sql, (row,))}
         sql = f"SELECT {MEASUREMENT}, target_id FROM measurements WHERE problem_id = ? ORDER BY target_id, run_id"
         for key, group in groupby(self._connection.execute(sql, (row,)), key=itemgetter(-1, 1)):
             rows = sorted(self._decoder.measurements([*group]), key=itemgetter(3, 0, 1))
-            default, exhaustive, is_bottom = finished.get(key, (None, False, False))
-            ending = key in finished, default and self._decoder.candidate(default)[0], bool(exhaustive), bool(is_bottom)
+            ending: tuple[Any, ...] = (True, *finals[key][1:]) if key in finals else (False,)
             batches.append(Batch(problem, self._decoder.target(key[0]), self._decoder.run(key[1]), rows, *ending))
         return sorted(batches, key=lambda batch: (repr(batch.target), batch.run.uid)) if batches[1:] else batches
 
@@ -272,6 +335,14 @@ class Reader:
                 raise
             self._failed = True
             self._on_error(error)
+
+
+def _outranked(contest: dict[Tuning, Final], is_gone: Callable[[Tuning, Measurement], bool] | None) -> list[Tuning]:
+    """Of one problem on one target, those that are later than the one that stands."""
+    first = next(iter(contest))
+    load = partial(first.origin.load, first.row, True)
+    decisive = standing(contest.values(), load, partial(is_gone, first) if is_gone else None)
+    return [tuning for tuning in contest if decisive and tuning.run.age > decisive.run.age]
 
 
 _traits = lru_cache(maxsize=256)(codec.mapping)

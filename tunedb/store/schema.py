@@ -1,5 +1,7 @@
 """The file format. `MIGRATIONS` only grows: entry N takes a file from version N to version N + 1."""
 
+from collections import defaultdict
+
 APPLICATION_ID = int.from_bytes(b"TUNE")
 
 MIGRATIONS: tuple[tuple[str, ...], ...] = (
@@ -118,14 +120,63 @@ LEFT JOIN measurements d ON (d.problem_id, d.target_id, d.run_id, d.stage, d.can
     = (u.problem_id, u.target_id, u.run_id, 'final', u.default_id) AND d.failure IS NULL
 WHERE u.age = 1""",
     ),
+    (
+        """ALTER TABLE runs ADD COLUMN follows TEXT""",
+        """ALTER TABLE tunings ADD COLUMN tried INTEGER NOT NULL DEFAULT 0""",
+        """ALTER TABLE tunings ADD COLUMN excused TEXT""",
+        """ALTER TABLE tunings ADD COLUMN stands INTEGER NOT NULL DEFAULT 0""",
+        """ALTER TABLE overrides ADD COLUMN up_to TEXT NOT NULL DEFAULT '{}'""",
+        """ALTER TABLE overrides ADD COLUMN stamp TEXT NOT NULL DEFAULT ''""",
+        """ALTER TABLE overrides ADD COLUMN lifted INTEGER NOT NULL DEFAULT 0""",
+        """CREATE TABLE reverts (
+    uid TEXT PRIMARY KEY,         -- of a run, which need not be in this file
+    stamp TEXT NOT NULL,
+    lifted INTEGER NOT NULL       -- whether the revert was undone
+) WITHOUT ROWID""",
+        """CREATE TABLE receipts (
+    name TEXT PRIMARY KEY         -- an object of a shared store whose rows this file holds
+) WITHOUT ROWID""",
+        """CREATE TRIGGER receipts_lapse AFTER DELETE ON measurements BEGIN DELETE FROM receipts; END""",
+        """DROP VIEW IF EXISTS winners""",
+        """CREATE VIEW winners AS
+SELECT p.op, t.gpu, p.traits, p.sizes, c.backend, c.config, w.time_us, d.time_us AS default_us,
+    d.time_us / w.time_us AS gain, u.exhaustive, t.driver, t.triton, t.torch, r.started_at,
+    u.problem_id, u.target_id, u.run_id, u.is_bottom
+FROM tunings u
+JOIN runs r ON r.id = u.run_id
+JOIN problems p ON p.id = u.problem_id
+JOIN targets t ON t.id = u.target_id
+JOIN candidates c ON c.id = u.winner_id
+JOIN measurements w ON (w.problem_id, w.target_id, w.run_id, w.stage, w.candidate_id)
+    = (u.problem_id, u.target_id, u.run_id, 'final', u.winner_id)
+LEFT JOIN measurements d ON (d.problem_id, d.target_id, d.run_id, d.stage, d.candidate_id)
+    = (u.problem_id, u.target_id, u.run_id, 'final', u.default_id) AND d.failure IS NULL
+WHERE u.stands""",
+    ),
 )
 
-# By format version: what lets a reader see such a file as today's, with no copy and no write.
-READ_IN_PLACE = {
-    1: """PRAGMA temp_store = MEMORY;
-        CREATE TEMP VIEW measurements AS SELECT *, NULL AS position FROM main.measurements;
-        CREATE TEMP VIEW tunings AS SELECT *, 0 AS is_bottom FROM main.tunings;"""
+# By format version: the columns that it brought, each as a file of an earlier format reads.
+_NEW_COLUMNS = {
+    2: {"measurements": ["NULL AS position"], "tunings": ["0 AS is_bottom"]},
+    3: {
+        "runs": ["NULL AS follows"],
+        "tunings": ["0 AS tried", "NULL AS excused"],
+        "overrides": ["'{}' AS up_to", "'' AS stamp", "0 AS lifted"],
+    },
 }
+
+
+def read_in_place(version: int) -> str | None:
+    """The script that lets a reader see an older file as today's, with no copy and no write, if one can."""
+    later = range(version + 1, len(MIGRATIONS) + 1)
+    if not later or any(number not in _NEW_COLUMNS for number in later):
+        return None
+    lacking = defaultdict[str, list[str]](list)
+    for number in later:
+        for table, columns in _NEW_COLUMNS[number].items():
+            lacking[table] += columns
+    views = [f"CREATE TEMP VIEW {t} AS SELECT *, {', '.join(columns)} FROM main.{t};" for t, columns in lacking.items()]
+    return "\n".join(["PRAGMA temp_store = MEMORY;", *views])
 
 
 def names() -> list[str]:

@@ -1,23 +1,36 @@
-"""Keeping `tunings.winner_id` true, which the view `winners` shows. Lookup does not read it, but has the same rule."""
+"""Keeping the derived columns of `tunings` true. The view `winners` shows them, and lookup has the same rule."""
 
 import sqlite3
 from collections.abc import Iterable
 
-from ..core.winner import verdict
+from ..core.winner import standing, verdict
 from .decoder import WITHOUT_SCREENS, Decoder
 
-_TUNINGS = "SELECT run_id, default_id FROM tunings WHERE problem_id = ? AND target_id = ?"
-_SET_WINNER = "UPDATE tunings SET winner_id = ? WHERE problem_id = ? AND target_id = ? AND run_id = ?"
+_TUNINGS = """SELECT run_id, default_id, exhaustive, is_bottom, max(tried, (
+        SELECT count(DISTINCT candidate_id) FROM measurements m
+        WHERE m.problem_id = u.problem_id AND m.target_id = u.target_id AND m.run_id = u.run_id
+    )), excused FROM tunings u WHERE problem_id = :problem AND target_id = :target"""
+_RENEW = """UPDATE tunings SET winner_id = :winner, stands = :stands, tried = :tried
+    WHERE problem_id = :problem AND target_id = :target AND run_id = :run"""
 
 
 def renew_winners(connection: sqlite3.Connection, changed: Iterable[tuple[int, int]]) -> None:
     """`changed` has the ids of each problem and target whose rows have changed."""
     decoder = Decoder(connection)
+    reverted = {uid for (uid,) in connection.execute("SELECT uid FROM reverts WHERE NOT lifted")}
     for problem, target in changed:
-        for run, default_id in connection.execute(_TUNINGS, (problem, target)).fetchall():
-            rows = connection.execute(WITHOUT_SCREENS, {"problem": problem, "target": target}).fetchall()
-            measurements = decoder.measurements(rows)
-            default = None if default_id is None else decoder.candidate(default_id)[0]
-            ranked = verdict(measurements, decoder.run(run), default).ranked
-            winner_id = rows[measurements.index(ranked[0])][0] if ranked else None
-            connection.execute(_SET_WINNER, (winner_id, problem, target, run))
+        place = {"problem": problem, "target": target}
+        finals = {row[0]: decoder.final(*row) for row in connection.execute(_TUNINGS, place).fetchall()}
+        if not finals:
+            continue
+        rows = connection.execute(WITHOUT_SCREENS, place).fetchall()
+        if reverted:
+            rows = [row for row in rows if decoder.run(row[1]).original not in reverted]
+        measurements = decoder.measurements(rows)
+        counting = [final for final in finals.values() if final.run.original not in reverted]
+        decisive = standing(counting, measurements.copy)
+        for run, final in finals.items():
+            ranked = verdict(measurements, final.run, final.default).ranked
+            winner = rows[measurements.index(ranked[0])][0] if ranked else None
+            derived = {"winner": winner, "stands": final is decisive, "tried": final.tried}
+            connection.execute(_RENEW, {**place, "run": run, **derived})

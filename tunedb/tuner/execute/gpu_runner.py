@@ -116,6 +116,7 @@ class TaskRun:
         self._consensus = next((Consensus(c) for c in task.legal if c in task.screened), None)
         self._voted: set[Candidate] = set()
         self._rejected: set[Candidate] = set()
+        self._tried = set(task.tried)
         self._check: Check | None = None
         self.finalists: list[Candidate] = []  # once the final is held: those that passed it, the winner first
 
@@ -134,14 +135,15 @@ class TaskRun:
         screened = agreement.entrants(task.case, task.legal, self.screened, self._check)
         # A tie among a kernel's configs goes to the earliest, so that every tuning of it ends on the same one.
         order = task.legal if self._check else []
-        entry = rounds.Entry(screened, task.default, task.finalists, order)
+        entry = rounds.Entry(screened, task.default, task.finalists, order, rivals=task.rivals)
         outcomes = rounds.final(self._client, self._consensus, entry, brief, turns)
         self._monitor.look()
         positions = {candidate: position for position, candidate in enumerate(order)}
         rows = [self._row(c, "final", outcome)._replace(position=positions.get(c)) for c, outcome in outcomes.items()]
         self.finalists = [m.candidate for m in rank_finalists((m for m in rows if not m.failure), task.default)]
         self.screened = {c: m for c, m in self.screened.items() if c in self.finalists or c not in outcomes}
-        return [self._batch(rows, bool(self.finalists), task.exhaustive and not brief)]
+        batch = self._batch(rows, bool(self.finalists), task.exhaustive and not brief)
+        return [batch._replace(tried=len(self._tried), excused=tuple(c for c in task.rivals if c not in outcomes))]
 
     def _of_a_kernel(self) -> Iterator[Batch]:
         """Its screens are stored together, since a vote may overturn the first ones."""
@@ -186,6 +188,7 @@ class TaskRun:
                     order.again(c for c in self._task.legal if c in self.screened or c in self._rejected)
                     self.screened, self._rejected = {}, set()
                     continue
+            self._tried.add(candidate)
             order.observe(candidate, inf if outcome.failure else time_of(outcome))
             if not outcome.failure:
                 self._monitor.look()

@@ -57,4 +57,6 @@ def _untimed(batch: Batch) -> Batch:
     """The interpreter's times mean nothing: keep only which passed, and which won."""
     winner = rank_finalists((m for m in batch.rows if m.stage == "final" and passed(m)), batch.default)[:1]
     rows = [m for m in batch.rows if m.stage == "screen" or m.failure or m in winner]
-    return batch._replace(rows=[m._replace(time_us=None, spread_us=None, samples=0) for m in rows])
+    losers = [m.candidate for m in batch.rows if m not in rows and not batch.exhaustive]
+    untimed = [m._replace(time_us=None, spread_us=None, samples=0) for m in rows]
+    return batch._replace(rows=untimed, excused=(*batch.excused, *losers))

@@ -37,6 +37,7 @@ class Entry(NamedTuple):
     stored: Sequence[Candidate]
     order: Sequence[Candidate] = ()
     proven: Collection[Candidate] = ()
+    rivals: Sequence[Candidate] = ()  # the winners of earlier searches, which enter however slow their screens were
 
 
 def final(
@@ -44,10 +45,10 @@ def final(
 ) -> dict[Candidate, Outcome]:
     """One that fails gives its place to the next best. If it took the worker with it, the others start again.
 
-    A `brief` final has only the leader, the stored winner and the default. The default, which would serve untuned
+    A `brief` final has only the leader, the earlier winners and the default. The default, which would serve untuned
     anyway, is then checked just once. It becomes a full one if an eager caller would be better off with the default.
     """
-    screened, default, _, order, proven = entry
+    screened, default, _, order, proven, _ = entry
     rejected: dict[Candidate, Outcome] = {}
     admitted: dict[Candidate, Outcome] = {}
     while finalists := _finalists(entry, rejected, brief):
@@ -77,7 +78,7 @@ def _finalists(entry: Entry, rejected: Collection[Candidate], brief: bool) -> li
     leaders = [m.candidate for m in ranked[:FINALISTS] if time_of(m) <= CONTENDER * time_of(ranked[0])]
     best_of_backend = {m.candidate.backend: m.candidate for m in reversed(ranked)}
     entrants = [*stored[:1], *leaders[:1]] if brief else [*stored[:FINALISTS], *leaders, *best_of_backend.values()]
-    return [c for c in dict.fromkeys([default, *entrants]) if c is not None and c in screened]
+    return [c for c in dict.fromkeys([default, *entrants, *entry.rivals]) if c is not None and c in screened]
 
 
 def _is_dear_to_launch(

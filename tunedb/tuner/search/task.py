@@ -2,13 +2,13 @@
 
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import log
 
-from ...core.records import Candidate, Config, Measurement, Problem, Run, Target
-from ...core.winner import latest, rank_finalists
-from ...store.reader import Final, History
+from ...core.records import Candidate, Config, Final, Measurement, Problem, Run, Target
+from ...core.winner import latest, rank_finalists, rivals, searches, standing
+from ...store.reader import History
 from ..measure.case import Case
 from ..measure.outcome import may_pass_next_time
 from ..measure.rounds import FINALISTS
@@ -31,6 +31,8 @@ class Task:
     suggested: Sequence[Candidate] = ()  # what imported files of another op speak for
     voters: Sequence[Candidate] = ()  # if results should disagree, and not only the screened and the missing ones
     bottom: Bottom | None = None
+    rivals: Sequence[Candidate] = ()  # earlier winners, which its final must time if it is to displace them
+    tried: Collection[Candidate] = ()  # by the earlier runs that it builds on
 
     @property
     def has_work(self) -> bool:
@@ -68,23 +70,28 @@ def task_for(
     """Only the runs from `since` on count; and if the check is overruled, only those where it was in the same way."""
 
     def counts(run: Run) -> bool:
-        return run.started_at >= since and run.method.endswith(str(case.overrule or ""))
+        return run.is_since(since) and run.method.endswith(str(case.overrule or ""))
 
+    def is_gone(winner: Measurement) -> bool:
+        return winner.candidate not in allowed or not case.op.is_current(winner)
+
+    earlier = searches(tunings, rows)
     rows, tunings = [m for m in rows if counts(m.run)], [t for t in tunings if counts(t.run)]
     legal, stored = case.candidates(target), {m.candidate for m in rows}
     for candidate in legal:  # and what an earlier descent reached from them
         legal += [c for c in case.neighbours(candidate) if c in stored and c not in legal]
     allowed = set(legal)
+    to_beat = rivals(earlier, is_gone)
     current = [m for m in rows if m.candidate in allowed and case.op.is_current(m)]
     # Rows with different fingerprints are not ranked together, so only those like the newest count.
     sources = {m.candidate.backend: m.source for m in sorted(current, key=lambda m: m.run.age)}
     current = [m for m in current if m.source == sources[m.candidate.backend]]
     known = {c: m for c, m in latest(current).items() if not may_pass_next_time(m)}
     screens = latest(m for m in current if m.stage == "screen")
-    last = max(tunings, key=lambda tuning: tuning.run.age, default=None)
+    last = standing(tunings, lambda: rows)
     finals = [m for m in rows if last and m.run.uid == last.run.uid and m.stage == "final" and not m.failure]
     ranked = [m.candidate for m in rank_finalists(finals, next(iter(legal), None)) if m.candidate in allowed]
-    hinted = [*case.picks(target), *closest(legal, suggested)]
+    hinted = [*case.picks(target), *closest(legal, suggested), *(c for c in to_beat if c in allowed)]
     if last and last.is_bottom:
         hinted += ranked  # they have no screens yet
     wanted = dict.fromkeys([*legal[:1], *hinted, *(_sample(legal) if quick else legal)])
@@ -101,7 +108,8 @@ def task_for(
     )
     finalists = [candidate for candidate in ranked if candidate in screened]
     done = not missing and (settled or not screened)
-    return Task(case, target, legal, missing, screened, finalists, exhaustive, done, sources, hinted)
+    found = Task(case, target, legal, missing, screened, finalists, exhaustive, done, sources, hinted)
+    return replace(found, rivals=to_beat, tried=frozenset(known))
 
 
 def with_bottoms(tasks: Sequence[Task], history: Callable[[Problem, Target], History], since: str) -> list[Task]:
