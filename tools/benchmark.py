@@ -27,6 +27,7 @@ from .benchmarks import (
     scheduler,
     search,
     sharing,
+    stores,
     sweeps,
     torch_compile,
     tuning,
@@ -69,9 +70,23 @@ SECTIONS = {
     "crew": scheduler.scheduler,
     "sharing": sharing.sharing,
     "sharing-x10": sharing.ten_times,
+    "store": stores.store,
+    "store-x10": stores.ten_times,
+    "store-minio": stores.on_minio,
     "verify": sweeps.verify,
 }
-ON_ANY_MACHINE = ("perplexity", "sweeps", "prediction", "borrowing", "crew", "sharing", "sharing-x10")
+ON_ANY_MACHINE = (
+    "perplexity",
+    "sweeps",
+    "prediction",
+    "borrowing",
+    "crew",
+    "sharing",
+    "sharing-x10",
+    "store",
+    "store-x10",
+    "store-minio",
+)
 
 
 def main() -> None:

@@ -22,6 +22,9 @@ if TYPE_CHECKING:
     from .runtime.op import space
     from .runtime.plan import Plan
     from .runtime.serving import configure
+    from .sharing.remote.compacting import compact
+    from .sharing.remote.pulling import pull
+    from .sharing.remote.pushing import push
     from .tuner.job import tune
     from .tuner.warmup import warmup
     from .workloads.quantization import LayerScheme, Quantization
@@ -41,12 +44,15 @@ __all__ = [
     "TunedbError",
     "UsageError",
     "autotune",
+    "compact",
     "configure",
     "is_batch_invariant",
     "metrics",
     "op",
     "patch_inductor",
     "patch_triton",
+    "pull",
+    "push",
     "space",
     "stats",
     "tune",
@@ -66,6 +72,9 @@ _HOMES = {
     "runtime.op": ["space"],
     "runtime.plan": ["Plan"],
     "runtime.serving": ["configure"],
+    "sharing.remote.compacting": ["compact"],
+    "sharing.remote.pulling": ["pull"],
+    "sharing.remote.pushing": ["push"],
     "tuner.job": ["tune"],
     "tuner.warmup": ["warmup"],
     "workloads.quantization": ["LayerScheme", "Quantization"],

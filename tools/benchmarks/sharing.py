@@ -1,6 +1,7 @@
 """Moving many rows. The times in them are made up; only their number matters. Needs no GPU."""
 
 import itertools
+import os
 import random
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from pathlib import Path
 from .results import print_table
 
 CANDIDATES = 250  # for each problem
+COSTS = "s", "CPU s", "peak MB"
 
 # The peak that the kernel reports for a child would include that of the process it was forked from.
 _COMMAND = """
@@ -50,9 +52,17 @@ def _run(folder: Path, count: int) -> None:
         "import JSON Lines": "import a.jsonl --db c.db",
         "export CSV": "export a.csv --db a.db",
     }
-    rows = []
-    for name, words in commands.items():
-        start = time.perf_counter()
-        output = subprocess.check_output([sys.executable, "-c", _COMMAND, *words.split()], cwd=folder)
-        rows.append([name, f"{time.perf_counter() - start:.1f}", f"{int(output.split()[-1]) / 1024:.0f}"])
-    print_table([f"{count:,} measurements", "s", "peak MB"], rows, 1)
+    rows = [[name, *cost_of(words, folder)] for name, words in commands.items()]
+    print_table([f"{count:,} measurements", *COSTS], rows, 1)
+
+
+def cost_of(words: str, folder: Path) -> list[str]:
+    """The `COSTS` of one command, from the start of its process."""
+    start, before = time.perf_counter(), os.times()
+    command = [sys.executable, "-c", _COMMAND, *words.split()]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(done.stderr)
+    seconds, after = time.perf_counter() - start, os.times()
+    cpu = after.children_user + after.children_system - before.children_user - before.children_system
+    return [f"{seconds:.2f}", f"{cpu:.2f}", f"{int(done.stdout.split()[-1]) / 1024:.0f}"]

@@ -12,7 +12,7 @@ import typer
 from ..core.errors import TunedbError, UsageError
 from ..core.files import NO_ROOM
 from ..core.version import __version__
-from . import deploying, reading, reporting, sharing, tuning
+from . import deploying, reading, remote, reporting, sharing, tuning
 from .common import StderrHandler
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -27,6 +27,9 @@ app.command("ban", help="Never serve a candidate or a back end; the next best ta
 app.command("export")(sharing.export)
 app.command("import")(sharing.import_files)
 app.command("merge")(sharing.merge)
+app.command("push")(remote.push)
+app.command("pull")(remote.pull)
+app.command("compact")(remote.compact)
 app.command("prune")(sharing.prune)
 app.command("digest")(sharing.digest)
 app.command("diff")(reporting.diff)

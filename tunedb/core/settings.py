@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from .errors import DatabaseError, UsageError
 from .packages import files_in
+from .urls import refuse_url
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Iterable[PathLike]
@@ -68,7 +70,9 @@ class Policy(NamedTuple):
 
 
 def as_paths(paths: Paths) -> list[Path]:
-    listed = [paths] if isinstance(paths, str | os.PathLike) else paths
+    listed = [paths] if isinstance(paths, str | os.PathLike) else [*paths]
+    for path in listed:
+        refuse_url(path)
     return [Path(path).expanduser().absolute() for path in listed]
 
 
@@ -102,6 +106,10 @@ def is_batch_invariant() -> bool:
     return policy().batch_invariant
 
 
+def is_on_in_vllm() -> bool:
+    return _flag("TUNEDB_VLLM")
+
+
 def _on_miss(value: object, name: str = "on_miss") -> str:
     if (word := str(value).strip().lower()) not in get_args(OnMiss):
         raise UsageError(f"{name}={value} is not a miss policy; use one of {', '.join(get_args(OnMiss))}")
@@ -118,7 +126,10 @@ def _flag(name: str) -> bool:
 def named_databases() -> list[Path]:
     if _configured.get("db") is not None:
         return list(_configured["db"])
-    return as_paths(filter(None, os.environ.get("TUNEDB_DB", "").split(os.pathsep)))
+    listed = os.environ.get("TUNEDB_DB", "")
+    if url := re.search(r"\w+://.*", listed):  # the colons would part it, and its password, into paths
+        refuse_url(url[0])
+    return as_paths(filter(None, listed.split(os.pathsep)))
 
 
 def user_database() -> Path | None:

@@ -1,0 +1,76 @@
+"""A store that any web server serves as plain files. It can only be read."""
+
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager
+from typing import NoReturn
+
+import requests
+from requests.adapters import HTTPAdapter, Retry
+
+from ...core.errors import TunedbError, UsageError
+from ...core.urls import shown
+from . import manifest
+from .place import Span
+
+TIMEOUT_S = 30
+CONNECTIONS = 16
+
+
+class Web:
+    """fsspec's HTTP reads an answer whole, however long, and takes a refusal for a missing file."""
+
+    advice = "Check the URL, its credentials and the network"
+
+    def __init__(self, url: str) -> None:
+        self.shown = shown(url)
+        address, mark, query = url.partition("#")[0].partition("?")
+        self._address, self._query = address.rstrip("/"), mark + query  # a signature goes with every request
+        self._session = requests.Session()
+        retry = Retry(
+            3,
+            backoff_factor=0.2,
+            status_forcelist=(429, 500, 502, 503, 504),
+            raise_on_status=False,
+            respect_retry_after_header=False,
+        )
+        for scheme in ("http://", "https://"):
+            self._session.mount(scheme, HTTPAdapter(pool_maxsize=CONNECTIONS, max_retries=retry))
+
+    def files(self) -> dict[str, int]:
+        with self._get(manifest.NAME, {"Cache-Control": "no-cache"}) as response:
+            sizes = manifest.decoded(response.raw.read(manifest.MAX_BYTES, decode_content=True))
+        if sizes is None:
+            raise TunedbError(
+                f"the {manifest.NAME} of {self.shown} is damaged, too large or not tunedb's. "
+                "Check the URL; a push to the store's folder or bucket writes that file anew"
+            )
+        return sizes
+
+    def read(self, name: str, spans: Sequence[Span]) -> list[bytes]:
+        parts = []
+        for start, end in spans:
+            with self._get(name, {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}) as response:
+                if response.status_code == 200:  # the server knows no ranges
+                    content = response.raw.read(spans[-1][1])
+                    return [content[start:end] for start, end in spans]
+                parts.append(response.raw.read(end - start) if response.ok else b"")
+        return parts
+
+    def write(self, name: str, content: bytes) -> None:
+        self.refuse_changes()
+
+    def delete(self, names: Collection[str]) -> None:
+        self.refuse_changes()
+
+    def refuse_changes(self) -> NoReturn:
+        raise UsageError(f"{self.shown} can only be read. Name the folder or the bucket that the web server serves")
+
+    def _get(self, name: str, headers: dict[str, str]) -> AbstractContextManager[requests.Response]:
+        url = f"{self._address}/{name}{self._query}"
+        response = self._session.get(url, headers=headers, stream=True, timeout=TIMEOUT_S)
+        if not response.ok and response.status_code != 416:  # which says that the span is past the end
+            response.close()
+            if response.status_code in (404, 410):
+                raise FileNotFoundError
+            response.raise_for_status()
+        return response
