@@ -1,7 +1,7 @@
 """How the key of a Triton kernel's call becomes an op and a problem, for live kernels and imported ones alike."""
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -10,6 +10,9 @@ from .shapes import MAX_SIZE
 
 BACKEND = "triton"
 ABSENT = "absent_args"  # the trait that names the arguments that are None, where a tensor might have been
+GRID = "grid.x", "grid.y", "grid.z"  # the sizes that every widened kernel has
+# The launch options that widening varies. A kernel's source does not show them.
+LAUNCH_OPTIONS = "num_warps", "num_stages", "maxnreg", "waves_per_eu", "matrix_instr_nonkdim", "kpack", "grf_mode"
 
 # Options that older Tritons had, or that a config need not set. At 0, False or None they say nothing.
 _DORMANT = {"maxnreg", "pre_hook", "ir_override", "enable_warp_specialization", "enable_persistent"}
@@ -19,6 +22,11 @@ _DORMANT |= {"num_buffers_warp_spec", "num_consumer_groups", "reg_dec_producer",
 def is_kernel(op: str) -> bool:
     """Whether this names a kernel, as in `add_kernel.3fa9c1d2`, and not a declared op."""
     return "." in op
+
+
+def is_widened(sizes: Collection[str]) -> bool:
+    """Whether an op with these sizes is of a kernel that was tuned beyond its author's choice."""
+    return GRID[0] in sizes
 
 
 def plain_name(op: str) -> str:

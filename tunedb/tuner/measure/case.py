@@ -80,6 +80,7 @@ class Case(ABC):
     modules: Sequence[str] = ()  # that a process must import first
     is_kernel = False  # whether it is a program's own work, with binaries of its own, and not a declared op's
     by_agreement = False  # whether its configs are compared with each other, for want of a reference
+    is_widened = False  # whether its default is a program's own launch, which the others must match and clearly beat
     overrule: Overrule | None = None
 
     @abstractmethod
@@ -90,9 +91,13 @@ class Case(ABC):
         """Those that even the shortest search tries."""
         return []
 
-    def neighbours(self, candidate: Candidate) -> list[Candidate]:
+    def neighbours(self, candidate: Candidate, target: Target | None = None) -> list[Candidate]:
         """In a space too large to list: those to try as well if this one leads."""
         return []
+
+    def is_gain(self, time_us: float, over_us: float) -> bool:
+        """Whether a descent follows a candidate that took so long, from one that took `over_us`."""
+        return time_us < over_us
 
     def bottom(self) -> "Case | None":
         """The smallest problem of its bucket that there are arguments for, if that is another."""

@@ -39,19 +39,35 @@ class Exhaustive:
 
 
 class Descent(Exhaustive):
-    """Then the leader's neighbours, until it has none left to try."""
+    """Then the leader's neighbours, until it has none left to try, or until a `deadline` by the wall clock."""
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, deadline: float | None = None) -> None:
         super().__init__(task)
+        self._deadline, self._leader = deadline or inf, task.default
         self._times = dict.fromkeys({*task.legal} - {*task.missing}, inf)
         self._times |= {candidate: time_of(m) for candidate, m in task.screened.items()}
+        self._step()
+
+    def wanted(self) -> Iterator[Candidate]:
+        is_late = time.time() > self._deadline and self._task.default in self._times
+        return iter(() if is_late else self.waiting)
 
     def observe(self, candidate: Candidate, time_us: float) -> None:
         super().observe(candidate, time_us)
-        self._times[candidate], case = time_us, self._task.case
-        if not self.waiting and self._times[leader := min(self._times, key=self._times.__getitem__)] < inf:
-            self.again(c for c in case.neighbours(leader) if c not in self._times)
-            case.specialise(self._task.target, [*self.waiting])
+        self._times[candidate] = time_us
+        self._step()
+
+    def is_cut_short(self) -> bool:
+        return bool(self.waiting)
+
+    def _step(self) -> None:
+        if self.waiting or self._times[fastest := min(self._times, key=self._times.__getitem__)] == inf:
+            return
+        case, target = self._task.case, self._task.target
+        if case.is_gain(self._times[fastest], self._times[self._leader]):
+            self._leader = fastest
+        self.again(c for c in case.neighbours(self._leader, target) if c not in self._times)
+        case.specialise(target, [*self.waiting])
 
 
 class Search(Exhaustive):
@@ -88,6 +104,13 @@ class Search(Exhaustive):
         return bool(self.waiting) or time.monotonic() > self._end
 
 
+def order_for(task: Task, share: Share | None, final_s: float) -> Exhaustive:
+    """A widened call has a few steps to take, and is worth more with all of them. So the costliest take theirs first."""
+    if task.case.is_widened:
+        return Descent(task, share and share.deadline - final_s)
+    return Search(task, share, final_s) if share else Exhaustive(task)
+
+
 def first_tries(task: Task, neighbours: Sequence[Neighbour]) -> list[Candidate]:
     """Every vendor is among them. A winner that is not in today's space is stood in for by the configs most like it."""
     legal = {*task.missing, *task.screened}
@@ -99,6 +122,8 @@ def first_tries(task: Task, neighbours: Sequence[Neighbour]) -> list[Candidate]:
 
 def opening(task: Task, neighbours: Sequence[Neighbour]) -> list[Candidate]:
     """A search's first looks, as far as they can be told before any is timed: promising, and unlike each other."""
+    if task.case.is_widened:
+        return task.missing
     surrogate, chosen = _surrogate(task, neighbours), dict.fromkeys(first_tries(task, neighbours))
     for candidate in chosen:
         surrogate.assume(candidate)

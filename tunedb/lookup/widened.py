@@ -1,0 +1,147 @@
+"""Where a config that a kernel's author did not choose may serve: only at the sizes that it was checked on.
+
+A config that differs from the program's own launch in launch options alone also serves between two such sizes of one
+bucket, if it was checked on one that is at least as ragged. An op whose sizes are `exact` has no such span.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from operator import ge, le
+
+from ..core.kernel_names import LAUNCH_OPTIONS
+from ..core.records import Candidate, Measurement, OpSpec, Target, Tuning
+from ..predict.timings import Sizes
+from . import staleness
+from .buckets import separation, top
+from .offers import Offer
+from .ranking import Standings, passed, time_of, within_noise
+
+NEARBY_GAIN = 1.08  # at other sizes than its own, a smaller gain may be a loss
+FREELY, MOST_POINTS = 8, 32  # so many sizes of a bucket are checked as they come, and so many in all
+FURTHER = 1.1  # after the first of those, a size must be so much beyond all the others
+
+
+def bucket(sizes: Sizes) -> Sizes:
+    """The launches of one bucket share a search, even where each has to be checked for itself."""
+    return tuple([top("pow2", size) for size in sizes])
+
+
+def spans(points: Collection[Sizes], sizes: Sizes) -> bool:
+    """Whether these have one at or below it, one at or above it, and in each size one with as ragged an end."""
+    if not any(all(map(le, point, sizes)) for point in points):
+        return False
+    if not any(all(map(ge, point, sizes)) for point in points):
+        return False
+    return all(min(map(_evenness, seen)) <= _evenness(size) for size, *seen in zip(sizes, *points, strict=True))
+
+
+def _evenness(size: int) -> int:
+    """The largest block that divides it."""
+    return size & -size
+
+
+def has_spans(spec: OpSpec) -> bool:
+    return "exact" not in spec.sizes.values()
+
+
+def adds_to(points: Collection[Sizes], sizes: Sizes, may_span: bool) -> bool:
+    """Whether it is worth a check, beside these of its bucket. A length that grows by one must not use them all up."""
+    if sizes in points or len(points) >= MOST_POINTS:
+        return False
+    if not may_span:
+        return True
+    if spans(points, sizes):
+        return False
+    if len(points) < FREELY:
+        return True
+    return any(size > FURTHER * max(seen) or FURTHER * size < min(seen) for size, *seen in zip(sizes, *points, strict=True))
+
+
+def changes_only_options(candidate: Candidate, own: Candidate) -> bool:
+    ours, theirs = candidate.config, own.config
+    return all(name in LAUNCH_OPTIONS or ours.get(name) == theirs.get(name) for name in {*ours, *theirs})
+
+
+class Checked:
+    """The tunings in the bucket of `sizes` that tunedb made on this GPU, with this compiler and code. The nearest is first.
+
+    Any other row is of another binary, or says nothing of the time here.
+    """
+
+    def __init__(
+        self,
+        spec: OpSpec,
+        target: Target,
+        points: Iterable[Tuning],
+        standings: Callable[[Tuning], Standings],
+        is_current: Callable[[Measurement], bool] | None,
+        sizes: Sizes,
+    ) -> None:
+        self._spec, self._target, self._standings, self.sizes = spec, target, standings, sizes
+
+        def counts(tuning: Tuning) -> bool:
+            if tuning.run.origin or {"gpu", "triton"}.intersection(staleness.stale(tuning.target, target)):
+                return False
+            return any(is_current is None or is_current(row) for row in standings(tuning).ranked[:1])
+
+        wanted = bucket(sizes)
+        mates = [tuning for tuning in points if bucket(tuning.sizes) == wanted and counts(tuning)]
+        self.tunings = sorted(mates, key=lambda tuning: (separation(tuning.sizes, sizes), tuning.sizes))
+
+    @property
+    def here(self) -> Tuning | None:
+        return next((tuning for tuning in self.tunings[:1] if tuning.sizes == self.sizes), None)
+
+    def offers(self) -> Iterator[Offer]:
+        """Best first. The program's own launch ends them where it was timed, and is implied elsewhere."""
+        if here := self.here:
+            own = [here.default] if here.default in self._standings(here).rows else []
+            for candidate in filter(None, [*self.winners(here), *own]):
+                yield self.offer(candidate, [here])
+        elif self.tunings:
+            yield from (self.offer(c, self.tunings) for c in self.promising() if spans(self.points(c), self.sizes))
+
+    def offer(self, candidate: Candidate, basis: Sequence[Tuning]) -> Offer:
+        stale = staleness.stale(basis[0].target, self._target)
+        if basis[0].sizes != self.sizes:
+            return Offer(candidate, "bucket", stale, None, basis)
+        return Offer(candidate, "exact", stale, self._standings(basis[0]).times.get(candidate), basis)
+
+    def winners(self, tuning: Tuning, gain: float = 1.0) -> list[Candidate]:
+        """The finalists that gave the results of the program's own launch, and beat it by `gain` and beyond noise."""
+        table, found = self._standings(tuning), []
+        own = table.rows.get(tuning.default) if tuning.default else None
+        for row in table.ranked:
+            if row.candidate == tuning.default or row.stage != "final":
+                break
+            is_timed = own is not None and own.time_us and row.time_us
+            is_close = own and is_timed and (within_noise(own, row) or time_of(own) < gain * time_of(row))
+            if _was_compared(row) and not is_close:
+                found.append(row.candidate)
+        return found
+
+    def promising(self) -> list[Candidate]:
+        """For another size: the launch options that won clearly at the nearest on each side of it."""
+        if not has_spans(self._spec):
+            return []
+        below = [tuning for tuning in self.tunings if all(map(le, tuning.sizes, self.sizes))]
+        above = [tuning for tuning in self.tunings if all(map(ge, tuning.sizes, self.sizes))]
+        judges = [*self.tunings[:1], *below[:1], *above[:1]]
+        if not judges or not (own := judges[0].default):
+            return []
+        first, *others = (self.winners(tuning, NEARBY_GAIN) for tuning in judges)
+        return [c for c in first if changes_only_options(c, own) and all(c in winners for winners in others)]
+
+    def points(self, candidate: Candidate) -> list[Sizes]:
+        """Where it gave the results of the program's own launch."""
+        rows = ((tuning.sizes, self._standings(tuning).rows.get(candidate)) for tuning in self.tunings)
+        return [sizes for sizes, row in rows if row and _was_compared(row)]
+
+    def searched(self, since: str) -> list[Tuning]:
+        """Those from that moment on whose check could decide, the fullest search first."""
+        recent = [tuning for tuning in self.tunings if tuning.run.is_since(since)]
+        decided = [tuning for tuning in recent if _was_compared(self._standings(tuning).ranked[0])]
+        return sorted(decided, key=lambda tuning: (-len(self._standings(tuning).rows), tuning.run.age))
+
+
+def _was_compared(row: Measurement) -> bool:
+    return passed(row) and not (row.reason or "").startswith("unchecked")
