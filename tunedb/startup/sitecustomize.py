@@ -40,6 +40,10 @@ class _AfterImport:
         return spec
 
 
+def patch_after_import(patches: list[str]) -> None:
+    sys.meta_path[:0] = [_AfterImport(patch) for patch in _MODULES if patch in patches]
+
+
 def _run_the_one_that_this_hides() -> None:
     here = Path(__file__).parent
     spec = PathFinder.find_spec("sitecustomize", [folder for folder in sys.path if Path(folder) != here])
@@ -48,5 +52,5 @@ def _run_the_one_that_this_hides() -> None:
 
 
 if __name__ == "sitecustomize":
-    sys.meta_path[:0] = map(_AfterImport, os.environ.get("_TUNEDB_PATCHES", "").split())
+    patch_after_import(os.environ.get("_TUNEDB_PATCHES", "").split())
     _run_the_one_that_this_hides()

@@ -13,6 +13,22 @@ from ..core.errors import UsageError
 from ..core.signals import STOPS, handling
 
 WATCH_EVERY_S = 0.1
+_PATCHES = {  # what each takes over, and its option
+    "triton": ("kernels under @triton.autotune", "--patch-triton"),
+    "widen": ("plain @triton.jit kernels", "--widen"),
+    "inductor": ("torch.compile", "--patch-inductor"),
+}
+
+
+def patches_of(triton: bool, inductor: bool = False, widen: bool = False) -> list[str]:
+    """Widening needs Triton patched."""
+    wanted = {"triton": triton or widen, "widen": widen, "inductor": inductor}
+    return [name for name, is_wanted in wanted.items() if is_wanted]
+
+
+def hint(patches: Sequence[str], offered: Sequence[str] = (*_PATCHES,)) -> str:
+    """For a program that called nothing: the options that it was not given."""
+    return "".join(". For {}, add {}".format(*_PATCHES[name]) for name in offered if name not in patches)
 
 
 def run(
@@ -22,7 +38,7 @@ def run(
     patches: Sequence[str],
     watch: Callable[[], None] = lambda: None,
 ) -> int | None:
-    """Its exit status, or None if it was stopped through us. `patches` may have `triton` and `inductor`.
+    """Its exit status, or None if it was stopped through us. `patches` come from `patches_of`.
 
     Stopping a server with a signal is the usual way to end it, so a signal ends only the program.
     """
