@@ -15,12 +15,12 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache, wraps
-from importlib import import_module
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from prometheus_client import REGISTRY, Metric, write_to_textfile
+from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
@@ -117,15 +117,11 @@ def _shared_folder() -> Path:
 
 
 def _add_to_vllms_registry(collector: Collector) -> None:
-    """That is the default one; or, with several API servers, a new one that each makes."""
+    """The default one; or with several API servers, a new one for each scrape, which has only this collector."""
     REGISTRY.register(collector)
-    module: Any = import_module("vllm.v1.metrics.prometheus")
-    stock = module.get_prometheus_registry
+    stock = MultiProcessCollector.collect
 
-    @wraps(stock)
-    def get_prometheus_registry() -> Any:
-        registry = stock()
-        registry.register(collector)
-        return registry
+    def collect(self: MultiProcessCollector) -> list[Metric]:
+        return [*stock(self), *collector.collect()]  # type: ignore[no-untyped-call]
 
-    module.get_prometheus_registry = get_prometheus_registry
+    MultiProcessCollector.collect = collect  # type: ignore[method-assign]

@@ -21,7 +21,7 @@ from .timers import host_us, interleaved
 
 
 @triton.jit
-def _double(x: tl.tensor, y: tl.tensor, n: tl.tensor, BLOCK: tl.constexpr) -> None:
+def doubling(x: tl.tensor, y: tl.tensor, n: tl.tensor, BLOCK: tl.constexpr) -> None:
     places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(y + places, 2 * tl.load(x + places, places < n), places < n)
 
@@ -33,7 +33,7 @@ def launch(folder: Path) -> None:
     tiles = [{"BLOCK_M": 16, "BLOCK_N": n, "BLOCK_K": 64} for n in (32, 64)]
     product = stock.arguments(x, w, y), stock.CONSTANTS | {"SM90": False}
     kernels: dict[str, Any] = {
-        "4 parameters": (_double, [{"BLOCK": 256}, {"BLOCK": 512}], ["n"], "BLOCK", (x, y, 256), {}),
+        "4 parameters": (doubling, [{"BLOCK": 256}, {"BLOCK": 512}], ["n"], "BLOCK", (x, y, 256), {}),
         "29 parameters": (multiply_tiles, tiles, ["M", "N", "K"], "BLOCK_N", *product),
     }
     rows = []
