@@ -6,12 +6,13 @@ from dataclasses import replace
 import pytest
 from helpers import GEMM, H100, TESTS, cli_json, shape, store, tiled
 
+import tunedb
 from tunedb import Database
 from tunedb.core import registry
 from tunedb.core.records import BackendSpec, Candidate
 from tunedb.core.shapes import problem_of
 from tunedb.lookup import overrides
-from tunedb.sharing.exporting import export
+from tunedb.sharing.exporting import digest_of, export
 from tunedb.sharing.importing import merge
 from tunedb.store.writer import Writer
 from tunedb.workloads import workload
@@ -31,6 +32,21 @@ def test_a_database_of_format_1_opens_whole(db, tmp_path, is_written_to):
     merge(db, [TESTS / "format-1.jsonl"])
     expected = export(tmp_path / "new.jsonl", db=db).path.read_text()
     assert export(tmp_path / "old.jsonl", db=old).path.read_text() == expected
+
+
+@pytest.mark.sqlite
+@pytest.mark.parametrize("is_written_to", [False, True])
+def test_a_database_of_format_2_opens_whole(db, is_written_to):
+    """It has a quick search after a full one at M=16, a ban at 64, and a pin at 200."""
+    db.write_bytes(content := lzma.decompress((TESTS / "format-2.db.xz").read_bytes()))
+    if is_written_to:
+        with Writer(db):
+            pass
+    assert digest_of(db) == "sha256:173facdcbd1e9f01dda3e365e4e8e756417527dea60ebdd17688a78c2c8cbaf1"
+    choices = [Database(db).lookup("gemm", shape(m), "H100") for m in (16, 40, 64, 200, 256)]
+    assert [choice.config.get("BLOCK") for choice in choices] == [16, 16, 16, None, 32]
+    assert [run.uid for run in tunedb.runs(db)] == ["run-2", "run-1"]
+    assert (db.read_bytes() != content) == is_written_to
 
 
 def test_a_workload_of_format_1_opens_whole():

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from .dropin.patch import patch_triton
     from .integrations.inductor.backend import patch_inductor
     from .lookup.database import Database
+    from .lookup.reverts import revert
+    from .report.runs import RunSummary, runs
     from .runtime.definition import op
     from .runtime.metrics import metrics
     from .runtime.op import space
@@ -40,6 +42,7 @@ __all__ = [
     "Plan",
     "Problem",
     "Quantization",
+    "RunSummary",
     "Target",
     "TunedbError",
     "UsageError",
@@ -53,6 +56,8 @@ __all__ = [
     "patch_triton",
     "pull",
     "push",
+    "revert",
+    "runs",
     "space",
     "stats",
     "tune",
@@ -62,6 +67,8 @@ __all__ = [
 _HOMES = {
     "integrations.inductor.backend": ["patch_inductor"],
     "lookup.database": ["Database"],
+    "lookup.reverts": ["revert"],
+    "report.runs": ["RunSummary", "runs"],
     "core.errors": ["DatabaseError", "MissError", "TunedbError", "UsageError"],
     "core.records": ["Choice", "Config", "Problem", "Target"],
     "core.settings": ["is_batch_invariant"],

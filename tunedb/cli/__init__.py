@@ -12,7 +12,7 @@ import typer
 from ..core.errors import TunedbError, UsageError
 from ..core.files import NO_ROOM
 from ..core.version import __version__
-from . import deploying, reading, remote, reporting, sharing, tuning
+from . import deploying, reading, remote, reporting, runs, sharing, tuning
 from .common import StderrHandler
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -22,8 +22,10 @@ app.command("explain")(reading.explain)
 app.command("evaluate")(reading.evaluate)
 app.command("record", context_settings={"allow_interspersed_args": False})(deploying.record)
 app.command("compile")(deploying.compile_ahead)
-app.command("pin", help="Always serve one problem with a given candidate.")(deploying.override)
+app.command("pin", help="Always serve a shape's bucket, or a range, with a given candidate.")(deploying.override)
 app.command("ban", help="Never serve a candidate or a back end; the next best takes over.")(deploying.override)
+app.command("runs")(runs.runs)
+app.command("revert")(runs.revert)
 app.command("export")(sharing.export)
 app.command("import")(sharing.import_files)
 app.command("merge")(sharing.merge)

@@ -34,6 +34,7 @@ from .common import (
 from .tuning import show_progress
 
 Threshold = Annotated[float, typer.Option(metavar="PERCENT", min=0, help="Ignore changes of time below this.")]
+Markdown = Annotated[bool, typer.Option("--markdown", help="Print Markdown.")]
 
 
 def diff(
@@ -45,33 +46,24 @@ def diff(
     threshold: Threshold = 5.0,
     ops: OnlyOps = None,
     gpu: Gpu = None,
+    markdown: Markdown = False,
     as_json: Json = False,
 ) -> None:
-    """Show the winners and the times that changed from A to B."""
-    from ..core.records import to_text
+    """Show how what is served changed from A to B: by tuning, pins, bans and reverts."""
+    from ..report import change_text
     from ..report.changes import between
-    from ..report.tables import candidate, micros, print_table, say, times
     from ..sharing.importing import opened
 
+    _require_one_format(markdown, as_json)
     with opened(before) as a, opened(after) as b:
-        changes, same = between(a, b, threshold / 100, ops or [], gpu)
+        found = between(a, b, threshold / 100, ops or [], gpu)
     if as_json:
-        print_json([asdict(change) | {"regression": change.is_regression} for change in changes])
+        print_json(change_text.as_json(found))
+    elif markdown:
+        print(change_text.markdown(found, before.name, after.name))
     else:
-        rows = []
-        for c in changes:
-            winners = dict.fromkeys(candidate(r and r.backend, r and r.config) for r in (c.before, c.after))  # type: ignore[arg-type]
-            numbers = [
-                *(micros(r.time_us if r else None) for r in (c.before, c.after)),
-                times(c.ratio),
-                times(c.default_ratio),
-            ]
-            rows.append([c.change, c.op, c.gpu, to_text(c.shape), *numbers, " -> ".join(winners)])
-        if rows:
-            columns = ["change", "op", "gpu", "shape", "A µs", "B µs", "B / A", "default's B / A", "winner"]
-            print_table(columns, rows, 4, tail=True)
-        say(", ".join(f"{n} {kind}" for kind, n in (*Counter(c.change for c in changes).items(), ("unchanged", same))))
-    if fail and (count := sum(change.is_regression for change in changes)):
+        change_text.print_terminal(found)
+    if fail and (count := sum(change.is_regression for change in found.changes)):
         raise TunedbError(f"{count} problems are slower by over {threshold:g}% in {after}, or are gone from it")
 
 
@@ -83,6 +75,9 @@ def verify(
     ignored: Ignored = None,
     unchecked: Unchecked = None,
     threshold: Threshold = 10.0,
+    fail_on_drift: Annotated[
+        bool, typer.Option("--fail-on-drift", help="Exit with 1 also if a time has moved by over the threshold.")
+    ] = False,
     device: Device = None,
     timeout: Timeout = 60.0,
     imports: Imports = None,
@@ -117,6 +112,11 @@ def verify(
         raise TunedbError(
             f"{bad} of {len(results)} winners did not hold up; give those shapes to `tunedb tune --retune`"
         )
+    if fail_on_drift and (drifted := sum(result.status == "drifted" for result in results)):
+        raise TunedbError(
+            f"{drifted} of {len(results)} winners have drifted by over {threshold:g}% from their stored times. "
+            "If this machine is sound, give those shapes to `tunedb tune --retune`"
+        )
 
 
 def report(
@@ -124,7 +124,7 @@ def report(
     db: Db = None,
     gpu: Gpu = None,
     workload: WorkloadFile = None,
-    markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown.")] = False,
+    markdown: Markdown = False,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write one page, with charts.")] = None,
     force: Force = False,
     as_json: Json = False,
@@ -134,8 +134,7 @@ def report(
     from ..report import gain_text, gains
     from ..store.outputs import PAGE, Output
 
-    if markdown and as_json:
-        raise UsageError("give --markdown or --json, not both")
+    _require_one_format(markdown, as_json)
     with Catalog(db) as catalog:
         inputs = [*filter(None, [workload]), *(reader.path for reader in catalog.readers)]
         output = html and Output(html, PAGE, inputs, force).checked()
@@ -154,3 +153,8 @@ def report(
             print(gain_text.markdown(found))
         elif not html:
             gain_text.print_terminal(found)
+
+
+def _require_one_format(markdown: bool, as_json: bool) -> None:
+    if markdown and as_json:
+        raise UsageError("give --markdown or --json, not both")

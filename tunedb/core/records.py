@@ -134,6 +134,11 @@ class Target:
         return MAKERS.get((self.arch or "")[:3])
 
 
+def original_of(uid: str) -> str:
+    """The uid of the run that took a run's times. A revert of that covers both."""
+    return uid.rpartition(":")[2] if uid.startswith(NARROWED) else uid
+
+
 @dataclass(frozen=True)
 class Run:
     """One tuning job's provenance, or one imported file's.
@@ -161,8 +166,7 @@ class Run:
 
     @cached_property
     def original(self) -> str:
-        """The uid of the run that took the times. A revert of that covers this one."""
-        return self.uid.partition(":")[2] if self.uid.startswith(NARROWED) else self.uid
+        return original_of(self.uid)
 
     @cached_property
     def stamp(self) -> str:

@@ -1,6 +1,6 @@
 """The tunings of one op and one set of traits as a target sees them: which are in a bucket, and what they offer."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, lru_cache, partial
 from math import log
@@ -13,6 +13,8 @@ from . import staleness
 from .buckets import separation, top
 from .offers import Offer
 from .ranking import TIE, passed, slowdowns, standings
+
+DEPTH = 8  # of one problem's finals on one target, the latest that may serve. A nightly job adds them without end
 
 
 def own_and_lent(tunings: Iterable[Tuning], target: Target) -> tuple[list[Tuning], list[Tuning]]:
@@ -61,7 +63,12 @@ class Measured:
             is_edited = self._is_edited(self.standings(tuning).ranked[0])
             return not self.is_own(tuning), separation(tuning.sizes, sizes), tuning.sizes, is_edited
 
-        tunings = self._by_bucket.get(self._bucket(sizes), [])
+        tunings, depths = [], Counter[object]()
+        for tuning in self._by_bucket.get(self._bucket(sizes), []):
+            place = tuning.origin.layer, tuning.row, tuning.target
+            depths[place] += 1
+            if depths[place] <= DEPTH:
+                tunings.append(tuning)
         if any(tuning.sizes == without for tuning in tunings):  # its bottom was timed with it
             tunings = [tuning for tuning in tunings if tuning.sizes != without and not tuning.is_bottom]
         return sorted((tuning for tuning in tunings if self.standings(tuning).ranked), key=closeness)

@@ -1,11 +1,11 @@
 """The report's tables and sentences, which the terminal, Markdown and the page all show."""
 
-import re
 from collections.abc import Iterator, Sequence
 
 from ..core.records import to_text
 from .gains import Section, summary, totals
-from .tables import import_notes, micros, plain, print_table, say, times
+from .markdown import literal, table_lines
+from .tables import import_notes, micros, print_table, say, times
 
 TEXT_COLUMNS = 2
 
@@ -74,14 +74,6 @@ def print_terminal(found: Sequence[Section]) -> None:
 def markdown(found: Sequence[Section]) -> str:
     lines = []
     for section in found:
-        columns, rows = table(section)
-        rule = ["---"] * TEXT_COLUMNS + ["---:"] * (len(columns) - TEXT_COLUMNS - 1) + ["---"]
-        lines += [f"## {_literal(title(section))}", "", *(f"- {_literal(line)}" for line in sentences(section)), ""]
-        lines += [f"| {' | '.join(row)} |" for row in (map(_literal, columns), rule, *(map(_literal, r) for r in rows))]
-        lines.append("")
-    return "\n".join([*lines, *map(_literal, closing(found))])
-
-
-def _literal(text: str) -> str:
-    escaped = re.sub(r"[\\`*\[\]|~#$@!]|(?<![^\W_])_|_(?![^\W_])|:(?=//)", r"\\\g<0>", plain(text))
-    return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+        lines += [f"## {literal(title(section))}", "", *(f"- {literal(line)}" for line in sentences(section)), ""]
+        lines += [*table_lines(*table(section), TEXT_COLUMNS), ""]
+    return "\n".join([*lines, *map(literal, closing(found))])

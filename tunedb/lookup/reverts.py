@@ -1,0 +1,55 @@
+"""Taking a run back, and letting it count again."""
+
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from ..core import settings
+from ..core.errors import UsageError
+from ..core.records import Revert, original_of
+from ..core.stamps import reverted_by, stamp_after
+from ..core.urls import refuse_url
+from .catalog import Catalog
+
+SHORTEST = 4  # characters that may stand for a whole uid
+
+
+def revert(uid: str | Iterable[str], db: settings.PathLike | None = None, *, undo: bool = False) -> list[str]:
+    """Take a run back, so that its rows count nowhere. They stay in the file. Gives the whole uid of each.
+
+    uid: One or several, as `runs` lists them, or the start of each. The run may lie in `db` or in any layer.
+    db: The file to store the revert in. By default, the first layer that can be written.
+    undo: Let a reverted run count again.
+    """
+    from ..store.writer import Writer
+
+    refuse_url(db or "")
+    path = settings.writable_database() if db is None else settings.as_paths(db)[0]
+    with Catalog([*filter(Path.exists, [path])]) as own, Catalog() as layers:
+        earlier = [*own.reverts(), *layers.reverts()]
+        stored = {found for reader in (*own.readers, *layers.readers) for found in reader.run_uids()}
+        reverted = reverted_by(own.reverts()) | reverted_by(layers.reverts())
+    known = {*stored, *map(original_of, stored), *(word.uid for word in earlier)}
+    uids = [*dict.fromkeys(original_of(_whole(start, known)) for start in ([uid] if isinstance(uid, str) else uid))]
+    if undo and (counting := [found for found in uids if found not in reverted]):
+        raise UsageError(f"the run {counting[0]} is not reverted; `tunedb runs` shows which are")
+    words = [Revert(found, stamp_after(word.stamp for word in earlier if word.uid == found), undo) for found in uids]
+    with Writer(path) as writer:
+        writer.decide(words)
+    return uids
+
+
+def reverts_in_layers() -> list[Revert]:
+    """Those that a serving process would heed."""
+    with Catalog(quiet=True) as layers:
+        return layers.reverts()
+
+
+def _whole(start: str, known: Collection[str]) -> str:
+    if start in known:
+        return start
+    matches = sorted(uid for uid in known if start and uid.startswith(start))
+    if not matches:
+        raise UsageError(f"no run has the uid {start!r}; `tunedb runs` lists them")
+    if matches[1:] or len(start) < SHORTEST:
+        raise UsageError(f"{start!r} is too short to name one run; give its whole uid, such as {matches[0]}")
+    return matches[0]
