@@ -37,22 +37,27 @@ def record(
         Path | None, typer.Option(metavar="DIR", help="Also save kernels' arguments, to tune them without the program.")
     ] = None,
     patch_triton: PatchTriton = False,
+    widen: Annotated[
+        bool, typer.Option("--widen", help="Also every plain triton.jit kernel, to tune beyond its author's choice.")
+    ] = False,
     force: Force = False,
 ) -> None:
     """Run a program, and write the problems that it and its child processes call."""
-    from ..workloads import call_counts, replay_folder
+    from ..workloads import call_counts, programs, replay_folder
 
     if not (outputs := " and ".join(map(str, filter(None, (out, replay))))):
         raise UsageError("say where to record: -o FILE for a workload, or --replay DIR for kernels' calls too")
     with beside(out):
-        status, calls, loss, kept = call_counts.record(command, out, replay, patch_triton, force)
+        status, calls, loss, kept = call_counts.record(
+            command, out, replay, programs.patches_of(patch_triton, widen=widen), force
+        )
     ending = f"{command[0]} ended with status {status}"
     if loss:
         ending += f", and some of its calls could not be saved ({loss})"
     if not calls and loss:
         raise TunedbError(f"{ending}; {outputs} was not written")
     if not calls:
-        hint = "" if patch_triton or status else ". For kernels under @triton.autotune, add --patch-triton"
+        hint = "" if status else programs.hint(programs.patches_of(patch_triton, widen=widen), ["triton", "widen"])
         raise TunedbError(f"{ending} and called no tunedb op or kernel; {outputs} was not written{hint}")
     if kept:
         raise TunedbError(

@@ -7,6 +7,7 @@ from math import inf
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
+from ..core.kernel_names import is_widened
 from ..core.records import Candidate, DeclaredOp, Measurement, OpSpec, Override, Problem, Target, Traits, Tuning
 from ..predict.timings import Sizes
 from . import borrowing, coverage
@@ -15,6 +16,7 @@ from .imported import speller
 from .measured import Measured, own_and_lent
 from .offers import Offer
 from .ranking import slowdowns
+from .widened import Checked
 
 # These are imported when they are first needed, since NumPy takes longer to import than a tuned problem to look up.
 if TYPE_CHECKING:
@@ -44,7 +46,7 @@ class Ladder:
         borrowable: Callable[[], Iterable[Tuning]] = tuple,
     ) -> None:
         self.spec, self.target, self._traits = spec, target, traits
-        self._overrides, self._borrowable = overrides, borrowable
+        self._overrides, self._borrowable, self._is_current = overrides, borrowable, is_current
         self._measured = Measured(spec, target, tunings, is_current)
         self.points, self.standings = self._measured.points, self._measured.standings
 
@@ -103,6 +105,9 @@ class Ladder:
     def _from_rows(self, problem: Problem, interpolate: bool, hold_out: bool, op: DeclaredOp | None) -> Iterator[Offer]:
         if not problem.work:  # nothing that was measured says anything about an empty problem
             return
+        if is_widened(self.spec.sizes):
+            yield from self.checked(problem).offers()
+            return
         measured, sizes = self._measured, sizes_of(problem)
         without = sizes if hold_out else None
         if tunings := measured.in_bucket(sizes, without):
@@ -126,6 +131,10 @@ class Ladder:
             default = op.default(problem, self.target)
         question = Question(sizes_of(problem), tuple(in_bucket), without, default, frozenset(barred))
         return self._interpolator.offers(question)
+
+    def checked(self, problem: Problem) -> Checked:
+        """Of a widened kernel: all that speaks for this problem."""
+        return Checked(self.spec, self.target, self.points, self.standings, self._is_current, sizes_of(problem))
 
     def is_banned(self, spellings: Iterable[Candidate], problem: Problem) -> bool:
         bans = (override for candidate in spellings for override in self._overrides if override.forbids(candidate))

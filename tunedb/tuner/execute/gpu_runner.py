@@ -24,7 +24,7 @@ from ..measure.worker import Client, Worker
 from ..notices import warn_once
 from ..search.bottom import Bottom
 from ..search.budget import Share
-from ..search.order import Exhaustive, Search
+from ..search.order import Exhaustive, order_for
 from ..search.task import Task
 from .compile_pool import CompilePool
 from .worker_client import Machine, WorkerClient
@@ -58,7 +58,7 @@ class GpuRunner:
             if share and share.seconds < ROOMY * self._final_s:
                 bottom = None
             ending_s = 2 * self._final_s if bottom else self._final_s
-            order = Search(task, share, ending_s) if share else Exhaustive(task)
+            order = order_for(task, share, ending_s)
             self._pool.submit(task.case, () if share else task.missing)
             tuning = TaskRun(self._client, self._pool, self._open(task.case, run), task, order)
             yield from tuning.screens()

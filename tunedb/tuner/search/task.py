@@ -79,7 +79,7 @@ def task_for(
     rows, tunings = [m for m in rows if counts(m.run)], [t for t in tunings if counts(t.run)]
     legal, stored = case.candidates(target), {m.candidate for m in rows}
     for candidate in legal:  # and what an earlier descent reached from them
-        legal += [c for c in case.neighbours(candidate) if c in stored and c not in legal]
+        legal += [c for c in case.neighbours(candidate, target) if c in stored and c not in legal]
     allowed = set(legal)
     to_beat = rivals(earlier, is_gone)
     current = [m for m in rows if m.candidate in allowed and case.op.is_current(m)]
