@@ -1,4 +1,4 @@
-"""A real MinIO on the loopback address, for the tests and the benchmarks. `minio` must be on PATH, and s3fs installed."""
+"""A real MinIO on the loopback address, for tests and benchmarks. It needs `minio` on PATH, and s3fs."""
 
 import os
 import socket

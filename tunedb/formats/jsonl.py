@@ -11,6 +11,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import fields
 from functools import lru_cache
+from itertools import filterfalse
 from typing import Any
 
 from ..core.records import Batch, Candidate, Item, Measurement, OpSpec, Override, Problem, Revert, Run, Target
@@ -23,7 +24,7 @@ NAME, VERSION = "tunedb JSON Lines", 1
 _RESULT = Measurement._fields[3:]
 _ROW_KEYS = {"backend", "config", "source", *_RESULT}
 _OPTIONAL = "alike", "lineage"
-_decode = json.JSONDecoder().decode
+_decode, _decode_start = json.JSONDecoder().decode, json.JSONDecoder().raw_decode
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
@@ -101,28 +102,49 @@ def recognises(source: InputFile) -> bool:
 
 
 def read(source: InputFile, hints: Hints) -> Iterator[Item]:
-    values = (_decode(line) for line in source.lines() if not line.isspace())
-    if (version := next(values)["tunedb"]) != VERSION:
+    filled = filterfalse(str.isspace, source.lines())
+    if (version := _decode(next(filled))["tunedb"]) != VERSION:
         raise ValueError(f"it has format version {version!r:.20}, and this tunedb reads {VERSION}. Upgrade tunedb")
-    yield from _items(values)
-    if next(values, None) is not None:
+    yield from _items(filled)
+    if next(filled, None) is not None:
         raise ValueError("more follows the last line. To join two exports, import both")
 
 
-def _items(values: Iterable[dict[str, Any]]) -> Iterator[Item]:
+def _decoded(line: str, starts: dict[str, tuple[Candidate, str]]) -> tuple[Any, tuple[Candidate, str] | None]:
+    """A line's value and, if it is a measurement, its candidate and source. Each such start of a line is read once."""
+    cut = line.rfind('"stage":')
+    if known := starts.get(line[:cut]):
+        try:
+            value, end = _decode_start("{" + line[cut:])
+            if line[cut + end - 1 :] == "\n":
+                return value, known
+        except json.JSONDecodeError:
+            pass  # the error of the whole line has the right column
+    value = _decode(line)
+    if "stage" not in value:
+        return value, None
+    known = _candidate(value["backend"], _encode(value["config"])), codec.text(value["source"])
+    starts[_row_start(*known)] = known
+    return value, known
+
+
+@lru_cache(maxsize=65536)
+def _candidate(backend: str, config: str) -> Candidate:
+    return codec.candidate_of(backend, _decode(config))
+
+
+def _items(filled: Iterable[str]) -> Iterator[Item]:
     specs: dict[str, OpSpec] = {}
-    candidates: dict[object, tuple[Candidate, str]] = {}
+    starts: dict[str, tuple[Candidate, str]] = {}
     batch, rows = None, list[Measurement]()
-    for value in values:
-        if "stage" in value:
+    for line in filled:
+        value, measured = _decoded(line, starts)
+        if measured:
             if batch is None:
                 raise ValueError("a measurement comes before the line of its problem")
-            if unknown := value.keys() - _ROW_KEYS:
-                raise ValueError(f"a measurement has no {min(unknown)!r}")
-            if (key := (value["backend"], repr(value["config"]), value["source"])) not in candidates:
-                candidates[key] = codec.candidate_of(value["backend"], value["config"]), codec.text(value["source"])
-            result = codec.storable(codec.result_of([*map(value.get, _RESULT)]))
-            rows.append(Measurement(*candidates[key], batch.run, *result))
+            if not _ROW_KEYS.issuperset(value):
+                raise ValueError(f"a measurement has no {min(value.keys() - _ROW_KEYS)!r}")
+            rows.append(Measurement(*measured, batch.run, *codec.storable_result([*map(value.get, _RESULT)])))
             continue
         if batch and rows:
             yield batch._replace(rows=rows)

@@ -57,6 +57,21 @@ def result_of(values: Sequence[Any]) -> Sequence[Any]:
     return _typed(values, _RESULT, "a measurement")
 
 
+def storable_result(values: Sequence[Any]) -> Sequence[Any]:
+    """`result_of` and `storable` in one, which is quick for a row that has no text but its stage."""
+    stage, _, _, samples, _, shared_bytes, _, _, _, position = values
+    is_plain = _fits_a_plain_result(tuple(map(type, values))) and stage in ("screen", "final")
+    if is_plain and abs(samples or 0) + abs(shared_bytes or 0) + abs(position or 0) <= MAX_SIZE:
+        return values
+    return storable(result_of(values))
+
+
+@cache
+def _fits_a_plain_result(found: tuple[type, ...]) -> bool:
+    real, nothing = (float, type(None)), (type(None),)
+    return _fits(found, ((str,), real, real, _WHOLE, real, _WHOLE, real, nothing, nothing, _WHOLE))
+
+
 def require_results(rows: Sequence[Sequence[Any]], start: int) -> None:
     """The same for many rows, whose results begin at `start`. A column at a time is several times quicker."""
     columns = [*zip(*rows, strict=True)][start:]

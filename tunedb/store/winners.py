@@ -1,9 +1,11 @@
 """Keeping the derived columns of `tunings` true. The view `winners` shows them, and lookup has the same rule."""
 
 import sqlite3
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
-from ..core.winner import standing, verdict
+from ..core.records import Measurement
+from ..core.winner import latest, standing, verdict
 from .decoder import WITHOUT_SCREENS, Decoder
 
 _TUNINGS = """SELECT run_id, default_id, exhaustive, is_bottom, max(tried, (
@@ -29,8 +31,25 @@ def renew_winners(connection: sqlite3.Connection, changed: Iterable[tuple[int, i
         measurements = decoder.measurements(rows)
         counting = [final for final in finals.values() if final.run.original not in reverted]
         decisive = standing(counting, measurements.copy)
+        ids = {(m.candidate, m.source): row[0] for m, row in zip(measurements, rows, strict=True)}
+        bearing = _bearing_on_each_run(measurements) if len(finals) > 1 else None
         for run, final in finals.items():
-            ranked = verdict(measurements, final.run, final.default).ranked
-            winner = rows[measurements.index(ranked[0])][0] if ranked else None
+            relevant = measurements if bearing is None else bearing[final.run.uid]
+            ranked = verdict(relevant, final.run, final.default).ranked
+            winner = ids[ranked[0].candidate, ranked[0].source] if ranked else None
             derived = {"winner": winner, "stands": final is decisive, "tried": final.tried}
             connection.execute(_RENEW, {**place, "run": run, **derived})
+
+
+def _bearing_on_each_run(measurements: Sequence[Measurement]) -> dict[str, list[Measurement]]:
+    """Its finalists, and the last word on each. With these alone, a problem that is tuned nightly takes linear time."""
+    by_source, finalists = defaultdict(list), defaultdict(list)
+    for m in measurements:
+        by_source[m.source].append(m)
+        if m.stage == "final":
+            finalists[m.run.uid].append(m)
+    last_words = {source: latest(rows) for source, rows in by_source.items()}
+    for uid, rows in finalists.items():
+        words = [last_words[m.source][m.candidate] for m in rows]
+        rows += [word for word in words if word.run.uid != uid]
+    return finalists

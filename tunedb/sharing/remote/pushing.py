@@ -139,7 +139,7 @@ class _Outbox:
             self.decisions += 1
 
     def objects(self) -> Iterator[tuple[str, bytes]]:
-        """With their folders. Reverts and bans go first, so that a push that is cut short leaves no run without them."""
+        """With their folders. Reverts and bans go first, so a push that is cut short leaves no run without them."""
         declared = {op for packer in self.packers.values() for op in packer.ops}
         for entry in self._new_specs:
             if op_of(entry.item) not in declared:
