@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from engine_helpers import install_toy, ops_of
+from engine_helpers import ENGINES, ops_of, source_of
 from helpers import cli, cli_json, query
 from linear_cases import launch
 from plain_kernels import DEVICE
@@ -18,10 +18,10 @@ pytestmark = [pytest.mark.gpu]
 TILE = {"BLOCK_SIZE_M": 16, "BLOCK_SIZE_N": 64, "BLOCK_SIZE_K": 32, "GROUP_SIZE_M": 1}
 
 
-@pytest.fixture(params=["vllm", "sglang"])
-def ops(request, tmp_path_factory):
+@pytest.fixture(params=ENGINES)
+def ops(request):
     torch.manual_seed(0)
-    return ops_of(request.param, tmp_path_factory)
+    return ops_of(request.param)
 
 
 def failures(op, shape, config=None):
@@ -49,7 +49,7 @@ def test_a_product_is_as_its_reference_unless_a_step_crosses_a_block(ops):
 
 
 def test_a_tuned_file_has_every_batch_and_no_slower_config(db, tmp_path):
-    env = {"PYTHONPATH": install_toy(tmp_path)}
+    env = {"PYTHONPATH": source_of("vllm").parent}
     shapes = "--shape", "E=8,N=128,K=256,top_k=2", "--shape", "N=256,K=256"
     for _ in range(6):  # on a busy machine, one budget may not reach every batch
         results = cli_json("tune", "--engine", "vllm", *shapes, "--budget", "20s", "--db", db, env=env)["results"]

@@ -1,27 +1,27 @@
 """`tune --engine` and its export, as far as they go with no GPU."""
 
 import json
+import shutil
 from importlib.util import find_spec
 
 import pytest
 import torch
-from engine_helpers import SHIPPED, install_toy, ops_of
-from helpers import H100, cli, new_run, run
+from engine_helpers import ENGINES, ops_of, source_of, tune_by_hand
+from helpers import H100, cli, run
 
 import tunedb
 from tunedb import UsageError
-from tunedb.core.records import Candidate, Measurement
+from tunedb.core.records import Candidate
 from tunedb.core.shapes import problem_of
 from tunedb.formats.vllm import BATCHES
 from tunedb.integrations.engines import moe as moe_op
 from tunedb.integrations.engines.recording import Recording
+from tunedb.integrations.engines.shipped import plain
 from tunedb.sharing.exporting import export
-from tunedb.store.writer import Writer
 from tunedb.tuner.measure import op_case
 from tunedb.workloads.engine_models import shapes_of
 from tunedb.workloads.models import Serving
 
-with_the_toy = pytest.mark.skipif(bool(find_spec("vllm")), reason="is about the stand-in for vLLM")
 HEADS = {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "hidden_size": 2048}
 DENSE = HEADS | {"intermediate_size": 6144}
 SPARSE = DENSE | {"num_experts": 128, "moe_intermediate_size": 768, "num_experts_per_tok": 8}
@@ -45,8 +45,18 @@ DEFAULT, OTHER = (Candidate.of("triton", {"BLOCK_SIZE_M": rows}) for rows in (16
 
 
 @pytest.fixture
-def ops(tmp_path_factory):
-    return ops_of("vllm", tmp_path_factory)
+def ops():
+    return ops_of("vllm")
+
+
+def copy_of_vllm(folder):
+    """The files that tunedb reads. Gives their common folder."""
+    layers = folder / "vllm/model_executor/layers"
+    for name in ("fused_moe/fused_moe.py", "fused_moe/utils.py", "quantization/utils/fp8_utils.py"):
+        (layers / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(source_of("vllm") / "model_executor/layers" / name, layers / name)
+    (folder / "vllm/__init__.py").touch()
+    return layers
 
 
 def sizes(config, engine="vllm", **how):
@@ -86,10 +96,9 @@ def test_a_checkpoints_quantisation_gives_the_scales(extra, how, traits):
 @pytest.mark.parametrize(
     ("config", "how", "message"),
     [
-        (DENSE, {}, "nothing to tune"),
+        (DENSE, {}, "reads no config file"),
         (SPARSE, {"tensor_parallel": 5}, "moe_intermediate_size, 768, cannot be divided among 5"),
-        (SPARSE, {"quantize": "int4"}, "only fp8"),
-        (SPARSE, {"max_batch": 4}, "covers every batch"),
+        (SPARSE, {"quantize": "int4"}, "only for --quantize fp8"),
         (SPARSE | {"num_experts_per_tok": None}, {}, "has no num_experts_per_tok"),
         (SPARSE | {"num_experts": [64, 64]}, {}, "is not a size"),
         (SPARSE | {"quantization_config": {"quant_method": "awq"}}, {}, "quantised by 'awq'"),
@@ -111,7 +120,7 @@ def test_a_model_that_cannot_be_tuned_is_refused(config, how, message):
     [
         ({"engine": "tgi", "shapes": "N=8,K=8"}, "takes vllm or sglang"),
         ({"engine": "vllm"}, "needs --model or --shape"),
-        ({"engine": "vllm", "ops": "linear", "shapes": "N=8,K=8"}, "its only ops"),
+        ({"engine": "vllm", "ops": "linear", "shapes": "N=8,K=8"}, "the only ops"),
         ({"engine": "vllm", "command": ["true"]}, "give no workload"),
     ],
 )
@@ -120,47 +129,52 @@ def test_options_that_do_not_fit_are_refused(given, message):
         tunedb.tune(**given)
 
 
-@with_the_toy
-def test_an_engine_that_is_absent_or_has_changed_is_named(tmp_path):
+@pytest.mark.skipif(bool(getattr(find_spec("vllm"), "origin", None)), reason="vLLM is on the path")
+def test_an_engine_that_is_absent_is_named():
+    assert "vllm is not installed" in cli("tune", "--engine", "vllm", "--shape", "N=128,K=128", expect=2).stderr
+
+
+def test_an_engine_that_has_changed_is_named(tmp_path):
+    (copy_of_vllm(tmp_path) / "fused_moe/fused_moe.py").unlink()
     words = "tune", "--engine", "vllm", "--shape", "N=128,K=128"
-    assert "vllm is not installed" in cli(*words, expect=2).stderr
-    (install_toy(tmp_path) / "vllm/model_executor/layers/fused_moe/fused_moe.py").unlink()
     assert "fused_moe.py has no invoke_fused_moe" in cli(*words, env={"PYTHONPATH": tmp_path}, expect=2).stderr
     with pytest.raises(UsageError, match="code has changed: name 'novelty'"), Recording():
         eval("novelty")
 
 
-@with_the_toy
-def test_the_default_is_what_the_engine_would_launch_and_its_files_suggest_more(ops, tmp_path, monkeypatch):
-    def groups(shape, op=ops[0]):
-        return [pick.config["GROUP_SIZE_M"] for pick in op.picks(problem_of(op.spec, shape), H100)]
+@pytest.mark.vllm
+def test_the_default_is_from_the_engines_file_and_its_other_files_suggest_more(ops, tmp_path, monkeypatch):
+    def picks(shape):
+        return [pick.config for pick in ops[0].picks(problem_of(ops[0].spec, shape), H100)]
 
-    assert groups("M=40,E=8,N=64,K=64,top_k=2") == [9, 9]
-    assert groups("M=40,E=16,N=64,K=64,top_k=2") == [3, 7]  # with twice the experts, each has half the tokens
-    assert groups("M=40,E=8,N=64,K=64,top_k=2,scales=tensor") == groups("M=1,N=128,K=128", ops[1]) == [3]
-    file = tmp_path / "E=4,N=64,device_name=NVIDIA_H100_80GB_HBM3.json"
-    file.write_text(json.dumps({"1": SHIPPED | {"GROUP_SIZE_M": 5}}))
+    name = "E=128,N=512,device_name=NVIDIA_H100_80GB_HBM3.json"
+    shipped = json.loads((source_of("vllm") / "model_executor/layers/fused_moe/configs" / name).read_text())
+    assert picks("M=500,E=128,N=512,K=2048,top_k=8")[0] == plain(shipped["512"])
+    # With more experts, each has as many tokens as in a smaller batch.
+    assert plain(shipped["256"]) in picks("M=330,E=132,N=512,K=2048,top_k=8")[1:]
+    own = shipped["512"] | {"GROUP_SIZE_M": 5}
+    (tmp_path / name.replace("E=128", "E=4")).write_text(json.dumps({"1": own}))
     monkeypatch.setenv("VLLM_TUNED_CONFIG_FOLDER", str(tmp_path))
-    assert groups("M=1,E=4,N=64,K=64,top_k=2") == [5, 7]
+    assert picks("M=1,E=4,N=512,K=64,top_k=2")[0] == plain(own)
 
 
 @pytest.mark.triton
-@pytest.mark.parametrize("engine", ["vllm", "sglang"])
-def test_an_engines_kernels_compile_with_no_gpu(engine, tmp_path_factory):
+@pytest.mark.parametrize("engine", ENGINES)
+def test_an_engines_kernels_compile_with_no_gpu(engine):
     shapes = "M=16,E=8,N=128,K=128,top_k=2,scales=128x128", "M=16,N=128,K=128"
-    for op, shape, launches in zip(ops_of(engine, tmp_path_factory), shapes, (2, 1), strict=True):
+    for op, shape, launches in zip(ops_of(engine), shapes, (2, 1), strict=True):
         problem = problem_of(op.spec, shape)
         binaries = op.plan(op.default(problem, H100), problem, H100, op.inputs(problem, torch.device("meta"))).binaries
         binaries[-1].prepare(binary_only=False)
         assert (len(binaries), binaries[-1].is_compiled()) == (launches, True)
 
 
-@with_the_toy
 def test_rows_go_stale_with_the_engines_code_and_not_with_its_comments(ops, tmp_path):
-    file = install_toy(tmp_path) / "vllm/model_executor/layers/quantization/utils/fp8_utils.py"
-    file.write_text(file.read_text().replace("total += part", "total -= part"))
-    file = tmp_path / "vllm/model_executor/layers/fused_moe/fused_moe.py"
-    file.write_text(file.read_text().replace("total += part", "total += part  # the sum"))
+    layers = copy_of_vllm(tmp_path)
+    file = layers / "quantization/utils/fp8_utils.py"
+    file.write_text(file.read_text().replace("accumulator += ", "accumulator -= "))
+    file = layers / "fused_moe/fused_moe.py"
+    file.write_text(file.read_text().replace("@triton.jit\n", "@triton.jit  # a kernel\n"))
     program = """if True:
         import tunedb.integrations.engines.vllm, tunedb.core.registry as registry
         print(*(op.source("triton") for op in registry.declared.values()))
@@ -177,21 +191,15 @@ def test_sets_of_inputs_share_large_experts_and_differ_in_routing(ops, monkeypat
     assert len({id(args[2]) for args in sets}) == 1 < 4 < len({str(args[9]) for args in sets})
 
 
-def tune_by_hand(db, op, shape, batches=BATCHES):
+def tune(db, op, shape, batches=BATCHES):
     """The default wins up to 16 rows."""
-    run = new_run()
-    with Writer(db) as writer:
-        writer.declare(op.spec)
-        for m in batches:
-            times = {DEFAULT: 10.0, OTHER: 11.0 if m <= 16 else 5.0}
-            rows = [Measurement(c, "source", run, "final", time, samples=16) for c, time in times.items()]
-            writer.add(problem_of(op.spec, f"M={m},{shape}"), H100, run, rows, finished=True, default=DEFAULT)
+    tune_by_hand(db, op, shape, {m: {DEFAULT: 10.0, OTHER: 11.0 if m <= 16 else 5.0} for m in batches}, DEFAULT)
 
 
 def test_tuned_rows_are_exported_under_the_names_that_the_engine_reads(ops, db, tmp_path):
-    tune_by_hand(db, ops[0], "E=8,N=64,K=64,top_k=2,dtype=float16")
-    tune_by_hand(db, ops[0], "E=8,N=64,K=64,top_k=2,scales=channel")
-    tune_by_hand(db, ops[1], "N=64,K=32")
+    tune(db, ops[0], "E=8,N=64,K=64,top_k=2,dtype=float16")
+    tune(db, ops[0], "E=8,N=64,K=64,top_k=2,scales=channel")
+    tune(db, ops[1], "N=64,K=32")
     files = export(tmp_path / "out", db=db, kind="vllm").files
     assert sorted(file.name.replace(",device_name=NVIDIA_H100_80GB_HBM3", "") for file in files) == [
         "E=8,N=64,dtype=fp8_w8a8.json",
@@ -205,8 +213,8 @@ def test_tuned_rows_are_exported_under_the_names_that_the_engine_reads(ops, db, 
 
 
 def test_a_file_with_a_gap_is_not_written_nor_filled_from_another_model(ops, db, tmp_path, caplog):
-    tune_by_hand(db, ops[0], "E=8,N=64,K=64,top_k=2")
-    tune_by_hand(db, ops[0], "E=8,N=64,K=128,top_k=2", BATCHES[:-2])
+    tune(db, ops[0], "E=8,N=64,K=64,top_k=2")
+    tune(db, ops[0], "E=8,N=64,K=128,top_k=2", BATCHES[:-2])
     with pytest.raises(UsageError, match="too few"):
         export(tmp_path / "out", db=db, kind="vllm")
     assert "M=4096, 8192 is not tuned" in caplog.text

@@ -4,6 +4,7 @@ from contextlib import nullcontext
 from unittest.mock import patch
 
 import interpreted_experts
+import interpreter_mends
 import torch
 from vllm.v1.worker.cpu import buffer_utils
 from vllm.v1.worker.cpu_worker import CPUWorker
@@ -12,6 +13,7 @@ from vllm.v1.worker.workspace import init_workspace_manager
 buffer_utils.is_uva_available = lambda: True  # the host's memory is the device's
 torch.cuda.get_device_capability = lambda device=None: (9, 0)  # vLLM asks, to size its Triton launches
 interpreted_experts.install()
+interpreter_mends.install()
 
 
 class InterpretedWorker(CPUWorker):

@@ -10,6 +10,7 @@ from ..core.shapes import Shape
 from ..report.results import JobReport
 from ..workloads import models
 from ..workloads import workload as workloads
+from .engine_selection import selection_of
 from .execute.processes import IN_CHILD
 from .options import Options, Progress, no_progress, seconds_of, shard_of
 from .selection import Scope, select
@@ -68,7 +69,7 @@ def tune(
     tensor_parallel, quantize, dtype, max_batch, max_context: how the model will be run.
     replay: a folder from `tunedb record --replay`. It names code to import, so it must be one that you trust.
     check: overrules the check of the kernels that it names, as for `patch_triton`.
-    engine: `"vllm"` or `"sglang"`. Tune that engine's own kernels for `model` or `shapes`, at every batch.
+    engine: `"vllm"` or `"sglang"`. Tune that engine's own kernels for `model` or `shapes`, and what our plug-in calls.
     """
     if IN_CHILD in os.environ:
         raise UsageError("tune() was called inside one of its own workers")
@@ -90,11 +91,14 @@ def tune(
     serving.require(model)
     names = [ops] if isinstance(ops, str) else list(ops)
     listed = [shapes] if isinstance(shapes, str | Mapping) else list(shapes)
-    scope = Scope(names, listed, workload, replay, model, serving, engine)
+    scope = Scope(names, listed, workload, replay, model, serving)
     patches = [name for name, is_wanted in (("triton", patch_triton), ("inductor", patch_inductor)) if is_wanted]
 
     if engine is not None and (patches or (workload, replay, command) != (None, None, None)):
         raise UsageError("--engine takes its problems from --model or --shape: give no workload, replay or command")
+    if engine is not None:
+        with selection_of(engine.lower(), scope, device) as selection:
+            return tune_selection(selection.overruled(options.overrules), options)
     if command is None:
         if patches:
             flag = f"--patch-{patches[0]}"

@@ -9,9 +9,8 @@ from ..core.checks import Overrules, overrule_for, unmatched
 from ..core.errors import UsageError
 from ..core.kernel_names import plain_name
 from ..core.records import Problem
-from ..core.shapes import Shape, parse_pairs
-from ..formats import vllm
-from ..workloads import engine_models, models, replay_folder
+from ..core.shapes import Shape
+from ..workloads import models, replay_folder
 from ..workloads import workload as workloads
 
 log = logging.getLogger("tunedb")
@@ -26,7 +25,6 @@ class Scope(NamedTuple):
     replay: settings.PathLike | None = None
     model: settings.PathLike | None = None
     serving: models.Serving = models.Serving()
-    engine: str | None = None
 
     @property
     def has_files(self) -> bool:
@@ -83,8 +81,6 @@ class Selection(NamedTuple):
 
 def select(scope: Scope) -> Selection:
     """Reads the files, and refuses an unknown op without importing any."""
-    if scope.engine is not None:
-        return _select_of_engine(scope.engine.lower(), scope)
     lines = scope.lines()
     calls: list[replay_folder.Recorded] = []
     if scope.replay is not None:
@@ -106,29 +102,6 @@ def select(scope: Scope) -> Selection:
     is_workload = not scope.shapes and (scope.replay, scope.model) == (None, None)
     has_counts = replay_folder.is_folder(scope.workload) or any(line.count != 1 for line in lines)
     return Selection(names, scope.shapes, lines, calls, is_workload and has_counts)
-
-
-def _select_of_engine(engine: str, scope: Scope) -> Selection:
-    """Every batch of a config file, for the model's layers and for the shapes. This imports the engine's two ops."""
-    if engine not in vllm.ENGINES:
-        raise UsageError(f"--engine takes {' or '.join(vllm.ENGINES)}, and not {engine!r}")
-    moe, block_fp8 = vllm.kernel_ops(engine)
-    if (scope.model is None and not scope.shapes) or not {*scope.ops} <= {moe, block_fp8}:
-        raise UsageError(f"--engine {engine} needs --model or --shape, and its only ops are {moe} and {block_fp8}")
-    shapes = [parse_pairs(shape) if isinstance(shape, str) else shape for shape in scope.shapes]
-    if scope.model is not None:
-        shapes = [*engine_models.shapes_of(models.read_config(scope.model), scope.serving, engine), *shapes]
-    lines = []
-    for shape in shapes:
-        given = {str(name).upper() for name in shape}
-        op = moe if "E" in given else block_fp8
-        batches = {} if "M" in given else {"M": vllm.BATCHES}
-        if op in scope.ops or not scope.ops:
-            lines.append(workloads.Line("", op, {**shape, **batches}))
-    if not lines:
-        raise UsageError(f"there is no problem of {scope.ops[0]} to tune")
-    registry.import_ops(f"tunedb.integrations.engines.{engine}")
-    return Selection(lines=lines)
 
 
 def _entry(op: str, shape: Shape) -> workloads.Entry:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..core.errors import UsageError
 from ..core.shapes import dtype_of, size_of
@@ -32,14 +32,36 @@ Sizes = dict[str, Any]
 Layers = list[list[list[str]]]
 
 
+class NoFiles(UsageError):
+    """The model is sound, but there is no config file to make for it."""
+
+
+class Loading(NamedTuple):
+    """What decides an engine's choice of kernel, beside the shape. The defaults are for a shape with no model."""
+
+    method: str | None = None  # the checkpoint's `quant_method`
+    is_dynamic: bool = False  # whether the scale of fp8 activations is known to be found at each call
+    ranks: int = 1
+
+
+def loading_of(config: Mapping[str, Any], serving: Serving) -> Loading:
+    ranks = serving.tensor_parallel or 1
+    if not (quantization := Quantization.of(config)):
+        return Loading(None, True, ranks)
+    fields = _decoder(config).get("quantization_config") or {}
+    return Loading(
+        quantization.method, quantization.method == "fp8" and fields.get("activation_scheme") != "static", ranks
+    )
+
+
+def _decoder(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    text = config.get("text_config") or config.get("llm_config")
+    return {**config, **text} if isinstance(text, Mapping) else config
+
+
 def shapes_of(config: Mapping[str, Any], serving: Serving, engine: str) -> list[Sizes]:
     """Each lacks M. Those with E are for the MoE kernel."""
-    if (serving.max_batch, serving.max_context) != (None, None):
-        raise UsageError(
-            "an engine's file covers every batch, so --max-batch and --max-context do not go with --engine"
-        )
-    text = config.get("text_config") or config.get("llm_config")
-    model = _Model({**config, **text} if isinstance(text, Mapping) else config, serving.tensor_parallel)
+    model = _Model(_decoder(config), serving.tensor_parallel)
     scales = _Scales(config, serving.quantize)
     dtype = dtype_of(serving.dtype) if serving.dtype else dtype_of(model.first("dtype", "torch_dtype"))
     dtype = serving.dtype or (dtype if dtype == "float16" else "bfloat16")
@@ -48,10 +70,9 @@ def shapes_of(config: Mapping[str, Any], serving: Serving, engine: str) -> list[
         dense = [({"N": n, "K": k}, kind) for n, k, layers in model.dense() for kind in scales.of(layers)]
         found += [(shape, kind) for shape, kind in dense if kind and "x" in kind]
     if not found:
-        raise UsageError(
+        raise NoFiles(
             scales.left_out
-            or f"the model has neither experts nor block-fp8 weights, so {engine} reads no config file for it. "
-            "There is nothing to tune"
+            or f"the model has neither experts nor block-fp8 weights, so {engine} reads no config file for it"
         )
     if scales.left_out:
         log.warning("%s. Those layers are left out", scales.left_out)
@@ -65,7 +86,7 @@ class _Scales:
     def __init__(self, config: Mapping[str, Any], asked: str | None) -> None:
         self._quantization, self._asked, self.left_out = Quantization.of(config), asked, ""
         if not self._quantization and asked not in (None, "fp8"):
-            raise UsageError(f"with --engine, --quantize takes only fp8, and not {asked}")
+            raise NoFiles(f"config files are made only for --quantize fp8, and not {asked}")
         schemes = self._quantization.schemes if self._quantization else []
         self.has_blocks = any(scheme.strategy == "block" for scheme in schemes)
         if schemes and not any(map(_is_covered, schemes)):
@@ -95,7 +116,7 @@ class _Scales:
     def _leave_out(self, scheme: LayerScheme) -> None:
         self.left_out = (
             f"the model has layers quantised by {scheme.method!r} to {scheme.codes} by {scheme.strategy}, with "
-            f"{scheme.activations or '16-bit'} activations, and --engine tunes only 16-bit and fp8 (w8a8) kernels"
+            f"{scheme.activations or '16-bit'} activations, and config files are made only for 16 bits and fp8 (w8a8)"
         )
 
 
@@ -121,7 +142,7 @@ class _Model:
         if not self.first(*_EXPERTS):
             return
         if self.first("mlp_hidden_act") == "relu2":
-            raise UsageError("the model's experts have no gate, and --engine tunes only gated ones")
+            raise NoFiles("the model's experts have no gate, and config files are made only for gated ones")
         shape = {"E": self._size(*_EXPERTS), "N": self._share(*_WIDTH), "K": self._hidden, "top_k": self._size(*_TOP_K)}
         roles = ("w1", "w3", "w2") if str(self.first("model_type")).startswith(_NUMBERED) else _ROLES
         layers = self._named(self._sparse(), ["experts.0"], roles)

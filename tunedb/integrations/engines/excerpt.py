@@ -17,7 +17,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from tunedb import UsageError
+from tunedb import Target, UsageError
 
 _HARMLESS = {"torch", "triton", *sys.stdlib_module_names}
 
@@ -38,6 +38,11 @@ def folder_of(package: str) -> Path:
     if not ((spec := find_spec(package)) and spec.origin):
         raise UsageError(f"{package} is not installed in this environment. Its own kernels are what is tuned")
     return Path(spec.origin).parent
+
+
+def capability_of(target: Target) -> int:
+    """As the engines give it: 90 for Hopper. It is 0 for all but NVIDIA's GPUs."""
+    return int(str(target.arch).removeprefix("sm_")) if target.maker == "nvidia" else 0
 
 
 class Excerpt:

@@ -6,7 +6,7 @@ from typing import Any
 from tunedb import Config, Plan, Problem, Target, UsageError
 
 from . import block_fp8, moe, scaling, shipped
-from .excerpt import QUIET, Excerpt, folder_of
+from .excerpt import QUIET, Excerpt, capability_of, folder_of
 from .recording import Recording
 
 _ROOT = folder_of("sglang")
@@ -30,7 +30,7 @@ _HOPPER = [
 
 def _surroundings(target: Target) -> dict[str, Any]:
     """What the excerpts take from the rest of SGLang, on this GPU and with its default settings."""
-    capability = int((target.arch or "sm_0")[3:])
+    capability = capability_of(target)
     settings = SimpleNamespace(deterministic=SimpleNamespace(enable_deterministic_inference=False))
     return {
         "_is_cuda": True,

@@ -9,7 +9,7 @@ from torch import Tensor
 from tunedb import Config, Plan, Problem, Target
 
 from . import block_fp8, moe, scaling, shipped
-from .excerpt import QUIET, Excerpt, folder_of
+from .excerpt import QUIET, Excerpt, capability_of, folder_of
 from .recording import Recording
 
 _LAYERS = folder_of("vllm") / "model_executor/layers"
@@ -27,11 +27,12 @@ _FP8 = Excerpt(_LAYERS / "quantization/utils/fp8_utils.py", _PRODUCT)
 
 def _surroundings(target: Target) -> dict[str, Any]:
     """What the excerpts take from the rest of vLLM, on this GPU and with its default settings."""
-    capability = int((target.arch or "sm_0")[3:])
+    capability = capability_of(target)
     platform = SimpleNamespace(
         get_device_name=lambda: shipped.device_name(target),
         is_cuda=lambda: True,
         is_rocm=lambda: False,
+        is_xpu=lambda: False,
         is_integrated_gpu=lambda index: False,
         is_device_capability=lambda other: other == capability,
         is_device_capability_family=lambda other: other // 10 == capability // 10,
