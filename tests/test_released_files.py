@@ -49,6 +49,18 @@ def test_a_database_of_format_2_opens_whole(db, is_written_to):
     assert (db.read_bytes() != content) == is_written_to
 
 
+@pytest.mark.sqlite
+def test_a_database_of_format_3_and_its_export_open_whole(db, tmp_path):
+    """They have a reverted run, one that follows a wrong clock, a pin of a range, and a ban that was lifted."""
+    old, text = tmp_path / "old.db", TESTS / "format-1-reverts.jsonl"
+    old.write_bytes(lzma.decompress((TESTS / "format-3.db.xz").read_bytes()))
+    merge(db, [text])
+    for path in (old, db):
+        assert export(tmp_path / "again.jsonl", db=path).path.read_text() == text.read_text()
+        choices = [Database(path).lookup("gemm", shape(m), "H100") for m in (16, 64, 100, 200)]
+        assert [choice.config.get("BLOCK") for choice in choices] == [32, 16, None, None]
+
+
 def test_a_workload_of_format_1_opens_whole():
     entries = [workload.entry_of(line, lambda _: GEMM) for line in workload.read(TESTS / "workload-1.jsonl")]
     counts = {problem: entry.count for entry in entries for problem in entry.every_problem()}

@@ -178,8 +178,9 @@ class Reader:
         def build(rows: list[Any]) -> list[Tuning]:
             if reverted:
                 rows = [row for row in rows if self._decoder.run(row[3]).original not in reverted]
-            found, counts = [*map(tuning, rows)], Counter(map(_place, rows))
-            if len(counts) < len(rows):
+            found = [*map(tuning, rows)]
+            if len({*map(_place, rows)}) < len(rows):
+                counts = Counter(map(_place, rows))
                 for row, rival in zip(rows, found, strict=True):
                     if counts[_place(row)] > 1:
                         contests[_place(row)][rival] = self._decoder.final(*row[3:9])
@@ -197,7 +198,7 @@ class Reader:
             sql, parameters = f"{sql} AND traits = ?", [*parameters, to_json(dict(traits))]
         tunings = self._read_all(sql, parameters, build)
         outranked = {loser for contest in contests.values() for loser in _outranked(contest, is_gone)}
-        return [found for found in tunings if found not in outranked]
+        return [found for found in tunings if found not in outranked] if outranked else tunings
 
     def overrides(self, spec: OpSpec) -> list[Override]:
         """This file's last word on each, removals included."""

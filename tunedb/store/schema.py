@@ -124,7 +124,6 @@ WHERE u.age = 1""",
         """ALTER TABLE runs ADD COLUMN follows TEXT""",
         """ALTER TABLE tunings ADD COLUMN tried INTEGER NOT NULL DEFAULT 0""",
         """ALTER TABLE tunings ADD COLUMN excused TEXT""",
-        """ALTER TABLE tunings ADD COLUMN stands INTEGER NOT NULL DEFAULT 0""",
         """ALTER TABLE overrides ADD COLUMN up_to TEXT NOT NULL DEFAULT '{}'""",
         """ALTER TABLE overrides ADD COLUMN stamp TEXT NOT NULL DEFAULT ''""",
         """ALTER TABLE overrides ADD COLUMN lifted INTEGER NOT NULL DEFAULT 0""",
@@ -150,8 +149,7 @@ JOIN candidates c ON c.id = u.winner_id
 JOIN measurements w ON (w.problem_id, w.target_id, w.run_id, w.stage, w.candidate_id)
     = (u.problem_id, u.target_id, u.run_id, 'final', u.winner_id)
 LEFT JOIN measurements d ON (d.problem_id, d.target_id, d.run_id, d.stage, d.candidate_id)
-    = (u.problem_id, u.target_id, u.run_id, 'final', u.default_id) AND d.failure IS NULL
-WHERE u.stands""",
+    = (u.problem_id, u.target_id, u.run_id, 'final', u.default_id) AND d.failure IS NULL""",
     ),
 )
 

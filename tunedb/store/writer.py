@@ -172,7 +172,8 @@ class Writer:
         if stored := self._db.execute("SELECT id FROM runs WHERE uid = ?", [run.uid]).fetchone():
             self._db.table("runs").update(stored[0], row)
             return int(stored[0])
-        return self._id("runs", row | {"follows": run.follows or ahead_of(run.started_at, [self._ahead]) or None})
+        follows = ahead_of(run.started_at, [self._ahead, run.follows or ""])
+        return self._id("runs", row | {"follows": follows or None})
 
     def _candidate_id(self, op: str, candidate: Candidate, source: str) -> int:
         row = {"op": op, "backend": candidate.backend, "config": candidate.config_json, "source": source}

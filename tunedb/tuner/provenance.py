@@ -9,12 +9,18 @@ from pathlib import Path
 
 from ..core import settings
 from ..core.records import Run, now
+from ..core.stamps import ahead_of
 from ..core.version import __version__
 
 
-def new_run(functions: Iterable[Callable[..., object]], method: str, label: str | None) -> Run:
+def new_run(
+    functions: Iterable[Callable[..., object]], method: str, label: str | None, after: Iterable[str] = ()
+) -> Run:
+    """It sorts `after` these stamps, and after the runs of the file that it is written to."""
     revision = settings.revision() or ",".join(sorted({commit for f in functions if (commit := _commit(f))}))
-    return Run(uuid.uuid4().hex, now(), __version__, method, revision or None, label)
+    started_at = now()
+    follows = ahead_of(started_at, after) or None
+    return Run(uuid.uuid4().hex, started_at, __version__, method, revision or None, label, follows=follows)
 
 
 def _commit(function: Callable[..., object]) -> str | None:

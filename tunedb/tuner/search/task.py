@@ -33,6 +33,7 @@ class Task:
     bottom: Bottom | None = None
     rivals: Sequence[Candidate] = ()  # earlier winners, which its final must time if it is to displace them
     tried: Collection[Candidate] = ()  # by the earlier runs that it builds on
+    latest: str = ""  # the stamp of the last earlier search in any layer, which its run must sort after
 
     @property
     def has_work(self) -> bool:
@@ -66,8 +67,12 @@ def task_for(
     quick: bool,
     suggested: Sequence[Config] = (),
     since: str = "",
+    elsewhere: Sequence[History] = (),
 ) -> Task:
-    """Only the runs from `since` on count; and if the check is overruled, only those where it was in the same way."""
+    """Only the runs from `since` on count; and if the check is overruled, only those where it was in the same way.
+
+    What other layers hold `elsewhere` spares no work, but the new final must stand once it is merged with them.
+    """
 
     def counts(run: Run) -> bool:
         return run.is_since(since) and run.method.endswith(str(case.overrule or ""))
@@ -76,12 +81,14 @@ def task_for(
         return winner.candidate not in allowed or not case.op.is_current(winner)
 
     earlier = searches(tunings, rows)
+    everywhere = [*earlier, *(search for other in elsewhere for search in searches(other.finals, other.rows))]
+    everywhere.sort(key=lambda search: search.final.run.age)
     rows, tunings = [m for m in rows if counts(m.run)], [t for t in tunings if counts(t.run)]
     legal, stored = case.candidates(target), {m.candidate for m in rows}
     for candidate in legal:  # and what an earlier descent reached from them
         legal += [c for c in case.neighbours(candidate, target) if c in stored and c not in legal]
     allowed = set(legal)
-    to_beat = rivals(earlier, is_gone)
+    to_beat = [*dict.fromkeys([*rivals(earlier, is_gone), *rivals(everywhere, is_gone)])]
     current = [m for m in rows if m.candidate in allowed and case.op.is_current(m)]
     # Rows with different fingerprints are not ranked together, so only those like the newest count.
     sources = {m.candidate.backend: m.source for m in sorted(current, key=lambda m: m.run.age)}
@@ -109,7 +116,8 @@ def task_for(
     finalists = [candidate for candidate in ranked if candidate in screened]
     done = not missing and (settled or not screened)
     found = Task(case, target, legal, missing, screened, finalists, exhaustive, done, sources, hinted)
-    return replace(found, rivals=to_beat, tried=frozenset(known))
+    stamps = [search.final.run.stamp for search in everywhere if not search.final.run.origin]
+    return replace(found, rivals=to_beat, tried=frozenset(known), latest=max(stamps, default=""))
 
 
 def with_bottoms(tasks: Sequence[Task], history: Callable[[Problem, Target], History], since: str) -> list[Task]:
