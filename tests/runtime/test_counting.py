@@ -85,14 +85,13 @@ def test_calls_count_where_the_reference_runs_in_place_of_the_plan():
 
 def test_a_dropped_plan_keeps_its_calls_and_frees_its_tally(monkeypatch):
     monkeypatch.setattr(serving, "MAX_PLANS", 4)
-    monkeypatch.setattr(tally, "MAX_UNSETTLED", 8)
     toy_ops.limited(torch.ones(1))
     first = weakref.ref(next(iter(tally._unsettled)).calls.copy().popitem()[0].problem)
-    for n in range(2, 41):
+    for n in range(2, 101):
         toy_ops.limited(torch.ones(n))
     gc.collect()
     assert first() is None
-    assert calls() == 40
+    assert calls() == 100
 
 
 @pytest.mark.torch

@@ -44,7 +44,7 @@ def replay(folder: Path) -> None:
 
     with patch.dict(os.environ, TRITON_CACHE_DIR=str(cache), FLA_CACHE_RESULTS="0"):
         if not spare.exists():
-            if call_counts.record([*PROGRAM, "--parallel"], None, recording, patch_triton=True)[0]:
+            if call_counts.record([*PROGRAM, "--parallel"], None, recording, patches=["triton"])[0]:
                 raise SystemExit("a library failed while it was recorded")
             shutil.copytree(cache, spare)
         print(f"The folder has {sum(file.stat().st_size for file in recording.glob('*/*')) >> 20} MiB", flush=True)

@@ -247,7 +247,7 @@ def serve(
     """The same, for a new signature of a real call, whose choice is counted and logged."""
     compiles = Binary.compiles
     offer, result = first_usable(problem, target, ladder, use, unfit)
-    tally.add_signature(_call(problem, offer))
+    tally.add_signature(Call.of(problem, offer))
     tally.add_work(problem.op, "compiles", Binary.compiles - compiles)
     level = logging.INFO if offer.stale or offer.match in MISSES else logging.DEBUG
     if log.isEnabledFor(level):
@@ -258,11 +258,8 @@ def serve(
 
 def counter(problem: Problem, offer: Offer | None = None) -> Callable[[], None]:
     """What counts one call of a problem that this offer serves. With none, no row does."""
-    return Tally({_call(problem, offer): 1}).count
-
-
-def _call(problem: Problem, offer: Offer | None) -> Call:
-    return Call(problem, offer.match, tuple(offer.stale)) if offer else Call(problem, "default")
+    call = Call.of(problem, offer) if offer else Call(problem, "default")
+    return Tally({call: 1}).count
 
 
 def _refuse_miss(problem: Problem, target: Target, offer: Offer) -> None:

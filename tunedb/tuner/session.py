@@ -14,6 +14,7 @@ from typing import TypeVar
 from ..core.errors import TunedbError, UsageError
 from ..core.records import Problem, Target, Tuning, now
 from ..lookup.catalog import Catalog
+from ..lookup.reverts import reverts_in_layers
 from ..report.results import JobReport, Saving, summarise
 from ..runtime import serving
 from ..store.reader import History, Reader
@@ -275,4 +276,6 @@ def _tasks(cases: Sequence[Case], machine: Target, options: Options, since: str 
         return found
 
     with closing(Reader(options.path)) if os.access(options.path, os.F_OK) else nullcontext() as reader:
+        if reader and options.db is None:
+            reader.other_reverts = reverts_in_layers().copy
         return with_bottoms([*map(task, cases)], history, since)

@@ -110,8 +110,8 @@ def _op_cases(entries: Sequence[workloads.Entry], target: Target, catalog: Catal
 
     @cache
     def known(op: str) -> set[Problem]:
-        pinned = (override.problem for override in catalog.overrides(op))
-        return {*(tuning.problem for tuning in catalog.tunings(op)), *filter(None, pinned)}
+        overridden = (end for override in catalog.overrides(op) for end in override.ends)
+        return {*(tuning.problem for tuning in catalog.tunings(op)), *overridden}
 
     for entry in entries:
         op, ranged = load(entry.spec.name), [n for n, b in entry.spec.sizes.items() if b != "exact"]

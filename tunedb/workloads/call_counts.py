@@ -96,7 +96,7 @@ def record(
     command: Sequence[str],
     out: Path | None,
     replay: Path | None = None,
-    patch_triton: bool = False,
+    patches: Sequence[str] = (),
     force: bool = False,
 ) -> Recording:
     """Run `command`, and write its workload or its replay folder, unless it called nothing."""
@@ -104,7 +104,7 @@ def record(
     with scratch() as folder, replay_folder.drafting(replay, force) if replay else nullcontext() as draft:
         (folder / WHOLE).touch()
         variables = {settings.RECORD: str(folder), settings.REPLAY: str(draft or "")}
-        status = programs.run(command, variables, patches=["triton"] if patch_triton else []) or 0
+        status = programs.run(command, variables, patches=patches) or 0
         calls, loss = collected(folder), _loss(folder)
         kept = _earlier(output, replay) if status or loss else []
         text = as_text(counted(sorted(calls.items(), key=lambda call: (-call[1], call[0]))))

@@ -9,18 +9,18 @@ import sys
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
-from itertools import repeat
+from itertools import cycle, repeat
 from operator import length_hint
 from typing import NamedTuple
 
 from ..core import settings
 from ..core.records import Match, Problem
-from ..lookup.offers import MISSES
+from ..lookup.offers import MISSES, Offer
 from . import call_counts, record_folder
 
 MATCHES = ("pinned", "exact", "bucket", *MISSES)
 COUNTERS = (*MATCHES, "stale", "compiles", "benchmarks")
-MAX_UNSETTLED = 1024
+SETTLE_EVERY = 64  # new tallies, so that those of dropped plans do not pile up
 
 
 class Call(NamedTuple):
@@ -29,6 +29,10 @@ class Call(NamedTuple):
     problem: Problem
     match: Match
     stale: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, problem: Problem, offer: Offer) -> "Call":
+        return cls(problem, offer.match, tuple(offer.stale))
 
 
 class Totals:
@@ -55,6 +59,8 @@ class Tally:
         self.calls, self._is_unsettled = calls, False
         self._left = sys.maxsize
         self._ticks = repeat(None, self._left)  # the cheapest counter that one step of the interpreter moves
+        if next(_turns) == 0:
+            settle()
 
     def count(self) -> None:
         if _captures and _is_captured(self.calls):
@@ -68,7 +74,7 @@ class Tally:
         with _lock:
             self._is_unsettled = True
             _unsettled.add(self)
-            if policy.recording or len(_unsettled) > MAX_UNSETTLED:
+            if policy.recording:
                 settle()
             if policy.record_folder:
                 record_folder.keeper(policy.record_folder, settle)
@@ -100,6 +106,7 @@ _lock = threading.RLock()
 _totals: dict[str, Totals] = defaultdict(Totals)
 _unsettled: set[Tally] = set()
 _captures: list[Capture] = []
+_turns = cycle(range(SETTLE_EVERY))
 
 
 def stats(*, calls: bool = False) -> dict[str, dict[str, int]]:
@@ -109,8 +116,9 @@ def stats(*, calls: bool = False) -> dict[str, dict[str, int]]:
     """
     found = {}
     for op, own in totals().items():
-        counts = own.work + (own.calls if calls else own.signatures)
-        found[op] = {name: counts[name] for name in COUNTERS}
+        if calls or own.work:  # a compiled graph may count an op's calls, and yet never run it
+            counts = own.work + (own.calls if calls else own.signatures)
+            found[op] = {name: counts[name] for name in COUNTERS}
     return found
 
 
@@ -184,9 +192,10 @@ def _is_captured(calls: Mapping[Call, int]) -> bool:
 def _after_fork() -> None:
     """A child counts its own calls alone, or sums over processes would hold the parent's twice."""
     global _lock
-    _lock, ops = threading.RLock(), [*_totals]
+    _lock, ops = threading.RLock(), [op for op, own in _totals.items() if own.work]
     reset()
-    _totals.update({op: Totals() for op in ops})
+    for op in ops:
+        add_work(op, "compiles", 0)
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -7,7 +7,6 @@ import itertools
 import json
 import logging
 import os
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -20,7 +19,7 @@ from ..core import settings
 from ..core.errors import UsageError
 from ..core.kernel_names import is_kernel
 from ..core.records import OpSpec, Problem
-from ..core.shapes import named, parse_value, size_of, trait_of
+from ..core.shapes import named, parse_value, span_of, trait_of
 from ..lookup.buckets import bucket_of, cover, stretch
 
 log = logging.getLogger("tunedb")
@@ -236,18 +235,8 @@ def entry_of(line: Line, spec_of: Callable[[str], OpSpec]) -> Entry:
             listed = given if isinstance(given, list | tuple) else [given]
             if not listed:
                 raise UsageError(f"{name} is an empty list")
-            values[name] = [_span(name, v) if name in spec.sizes else trait_of(spec, name, v) for v in listed]
+            values[name] = [span_of(name, v) if name in spec.sizes else trait_of(spec, name, v) for v in listed]
         return Entry(spec, values, line.count)
-
-
-def _span(name: str, value: Any) -> range:
-    if isinstance(value, range) and value.step == 1:
-        value = f"{value.start}..{value.stop - 1}"
-    ends = re.fullmatch(r"(.+?)\.\.(.+)", value) if isinstance(value, str) else None
-    low, high = (size_of(name, end) for end in (ends.groups() if ends else (value, value)))
-    if low > high:
-        raise UsageError(f"{name}={value} is an empty range; put the smaller size first")
-    return range(low, high + 1)
 
 
 def within_a_job(entries: Iterable[Entry]) -> list[Entry]:

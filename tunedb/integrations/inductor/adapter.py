@@ -49,6 +49,7 @@ _NAMES = {
     "FakeMode": "torch._subclasses:FakeTensorMode",
 }
 _SLOT = "post_grad_custom_post_pass"
+_ENDING = "tunedb_ending"
 _SEARCH = {"max_autotune": True, "max_autotune_gemm": True}
 _ALONE = {_SLOT: None, "cpp_wrapper": False, "triton.autotune_at_compile_time": False, "triton.store_cubin": False}
 _NO_SEARCH = dict.fromkeys([*_SEARCH, "max_autotune_pointwise", "coordinate_descent_tuning"], False)
@@ -68,7 +69,8 @@ class Policy(ABC):
         """Before PyTorch's calls are taken apart, and before any cache is asked."""
 
     @abstractmethod
-    def rewrite_graph(self, graph: Graph) -> None: ...
+    def rewrite_graph(self, graph: Graph) -> str | None:
+        """It may give code to end the graph's Python module with."""
 
     @abstractmethod
     def rewrite_kernel(self, source: str) -> str | None: ...
@@ -131,7 +133,7 @@ class _GraphPass:
     def __call__(self, graph: Graph, **context: Any) -> None:
         for step in self._theirs:
             step(graph, **(context if isinstance(step, _.AwarePass) else {}))
-        self.policy.rewrite_graph(graph)
+        graph.owning_module.meta[_ENDING] = self.policy.rewrite_graph(graph)
 
     def __deepcopy__(self, memo: object) -> "_GraphPass":
         return self
@@ -182,6 +184,12 @@ def _on_compile(stock: Any, model_: Any, example_inputs_: Any, *args: Any, **key
     while _background:
         _background.pop().exception()
     return compiled
+
+
+def _on_module(stock: Any, self: Any, *args: Any, **keywords: Any) -> Any:
+    if _policy() and (ending := self.module.meta.get(_ENDING)):
+        args[0].value += ending
+    return stock(self, *args, **keywords)
 
 
 def is_ahead_of_time() -> bool:
@@ -401,6 +409,7 @@ def _on_padding(stock: Any, match: Any, mat1: Tensor, mat2: Tensor, *args: Any, 
 _HOOKS: list[tuple[str, str, Callable[..., Any]]] = [
     ("compile_fx", "compile_fx", _on_compile),
     ("Lowering", "run_node", _on_node),
+    ("Lowering", "_compile_to_module_lines", _on_module),
     ("Template", "maybe_append_choice", _on_template),
     ("TritonTemplate", "maybe_append_choice", _on_template),
     ("Selector", "__call__", _on_selection),

@@ -41,8 +41,8 @@ class FromDatabase(adapter.Policy):
         if not settings.policy().disabled:
             _or_inductors(row_masks.rewrite, module)
 
-    def rewrite_graph(self, graph: Graph) -> None:
-        _or_inductors(graph_pass.rewrite, graph)
+    def rewrite_graph(self, graph: Graph) -> str | None:
+        return _or_inductors(graph_pass.rewrite, graph)
 
     def rewrite_kernel(self, source: str) -> str | None:
         return _or_inductors(generated.rewrite, source)

@@ -14,7 +14,8 @@ from ...core.records import Candidate, Problem
 from ...lookup.offers import Offer
 from ...runtime import devices, serving
 from ...runtime.op import load
-from . import adapter, choices
+from ...workloads.tally import Call
+from . import adapter, choices, counting
 from .fusion_case import OURS, TEMPLATE, FusionCase, apply, problem_of
 from .fusions import Fusion, fusions_of
 from .graphs import is_static
@@ -35,7 +36,8 @@ class Open(NamedTuple):
     ours: Problem | None
 
 
-def rewrite(graph: Graph) -> None:
+def rewrite(graph: Graph) -> str:
+    """Gives the code that counts what is left to Inductor."""
     found = [Open(fusion, _our_problem(fusion)) for fusion in fusions_of(graph)]
     if settings.policy().tunes:
         _tune_our_ops(found)
@@ -52,9 +54,11 @@ def rewrite(graph: Graph) -> None:
             case.tune_if_asked()
     chosen = [_choice(open_, case and firsts[case.problem]) for open_, case in zip(found, cases, strict=True)]
     _start_loading([open_ for open_, choice in zip(found, chosen, strict=True) if choice == OURS])
+    left = _calls_of_ours([open_ for open_, choice in zip(found, chosen, strict=True) if choice != OURS])
     for (fusion, _), choice in reversed([*zip(found, chosen, strict=True)]):
         if choice:
             apply(fusion, choice)
+    return counting.source_for(left)
 
 
 def _our_problem(fusion: Fusion) -> Problem | None:
@@ -72,6 +76,13 @@ def _our_problem(fusion: Fusion) -> Problem | None:
 
 def _our_offer(problem: Problem, device: torch.device) -> Offer:
     return next(serving.offers(load(problem.op), problem, devices.target_of(device)))
+
+
+def _calls_of_ours(left: Sequence[Open]) -> list[Call]:
+    """Of those whose op's own rows could put it in their place."""
+    calls = [(ours, fusion.device) for fusion, ours in left if ours and fusion.name in PREDICTABLE]
+    offers = {call: _our_offer(*call) for call in {*calls}}
+    return [Call.of(problem, offers[problem, device]) for problem, device in calls]
 
 
 def _tune_our_ops(found: Sequence[Open]) -> None:
