@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
@@ -20,7 +20,7 @@ OnMiss = Literal["nearest", "default", "error", "tune"]
 RECORD = "_TUNEDB_RECORD"  # set by `tunedb record` for the program that it runs
 REPLAY = "_TUNEDB_REPLAY"  # and with --replay
 JOB = "_TUNEDB_JOB"  # and by `tunedb tune -- COMMAND`
-PATCHES = "_TUNEDB_PATCHES"  # and by --patch-triton and --patch-inductor
+PATCHES = "_TUNEDB_PATCHES"  # and by --patch-triton, --widen and --patch-inductor
 
 _configured: dict[str, Any] = {}  # what `tunedb.configure` set; it outranks the environment
 
@@ -35,6 +35,8 @@ class ProgramJob(NamedTuple):
     timeout_s: float
     label: str | None
     overrules: Mapping[str, Any]
+    deadline: float | None = None  # by the wall clock
+    only: Sequence[str] | None = None  # the plain names of the kernels to tune, if not all
 
     @property
     def traced(self) -> Path:
@@ -50,6 +52,7 @@ class Policy(NamedTuple):
     replay: Path | None
     job: ProgramJob | None
     record_folder: Path | None  # `TUNEDB_RECORD`. Unlike `recording`, it changes nothing in how calls are served
+    widens: bool  # whether every kernel that is tuned or recorded is so beyond its author's choice
 
     @property
     def strict(self) -> bool:
@@ -98,6 +101,7 @@ def policy() -> Policy:
         Path(os.environ[REPLAY]) if os.environ.get(REPLAY) else None,
         job,
         Path(os.path.expanduser(folder)).absolute() if folder else None,  # noqa: PTH111 (Path.expanduser can raise)
+        "widen" in os.environ.get(PATCHES, "").split(),
     )
 
 
