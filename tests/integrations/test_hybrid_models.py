@@ -15,8 +15,21 @@ from tunedb.core.kernel_names import plain_name
 from tunedb.tuner.engine_selection import record_prompt
 from tunedb.workloads.hybrid_models import delta_head_sizes, is_hybrid, small_config
 
-DELTA_KERNELS = {"chunk_gated_delta_rule_fwd_kernel_h_blockdim64", "chunk_fwd_kernel_o", "recompute_w_u_fwd_kernel"}
-MAMBA_KERNELS = {"_chunk_scan_fwd_kernel", "_chunk_state_fwd_kernel", "_state_passing_fwd_kernel"}
+DELTA_KERNELS = {
+    "chunk_local_cumsum_scalar_kernel",
+    "chunk_scaled_dot_kkt_fwd_kernel",
+    "merge_16x16_to_64x64_inverse_kernel",
+    "recompute_w_u_fwd_kernel",
+    "chunk_gated_delta_rule_fwd_kernel_h_blockdim64",
+    "chunk_fwd_kernel_o",
+}
+MAMBA_KERNELS = {
+    "_chunk_cumsum_fwd_kernel",
+    "_chunk_state_fwd_kernel",
+    "_state_passing_fwd_kernel",
+    "_bmm_chunk_fwd_kernel",
+    "_chunk_scan_fwd_kernel",
+}
 
 
 def config_of(family, **sizes):
@@ -94,7 +107,7 @@ def test_the_calls_of_a_prompt_are_recorded_in_place_of_the_warm_ups(tmp_path, m
         monkeypatch.setenv(name, value)
     config = config_of("Mamba2", hidden_size=64, num_heads=4, head_dim=32, n_groups=2, state_size=16, chunk_size=32)
     calls = record_prompt(small_config(config, 2, 512), "float16", tmp_path, step=96)
-    assert {plain_name(call.entry["op"]) for call in calls} >= MAMBA_KERNELS
+    assert {plain_name(call.entry["op"]) for call in calls} == MAMBA_KERNELS
     scans = [call.entry for call in calls if plain_name(call.entry["op"]) == "_chunk_scan_fwd_kernel"]
     assert [scan["keywords"]["seqlen"] for scan in scans] == [96, 96]  # with a state to start from, and with none
 
@@ -110,11 +123,11 @@ def test_a_server_gets_the_tuned_configs_and_tunes_nothing(db, tmp_path, family,
     config = config_of(family, **sizes)
     (tmp_path / "whole.json").write_text(json.dumps(config))
     words = "tune", "--engine", "vllm", "--model", tmp_path / "whole.json", "--tensor-parallel", 2, "--quick"
-    results = cli_json(*words, "--db", db, env=real_vllm.environment())["results"]
+    results = cli_json(*words, *kernels, "--db", db, env=real_vllm.environment())["results"]
     rows = query(db, "SELECT count(*) FROM timings")
     (tmp_path / "config.json").write_text(json.dumps(small_config(config, 2, 1024)))
     _, served = real_vllm.call(serve, tmp_path, 600, {}, env={"TUNEDB_DB": str(db)})
-    assert served.keys() >= kernels
+    assert served.keys() == kernels
     for name, configs in served.items():
         winners = [result["config"] for result in results if plain_name(result["op"]) == name]
         assert all(config in winners for config in configs), name

@@ -91,7 +91,7 @@ class _Job:
         serving, entry = self._scope.serving, registry.entry_points("engines").get(self._engine)
         if entry is None and (serving.max_batch, serving.max_context) != (None, None):
             raise UsageError(f"{self._engine}'s files cover every batch, so give no --max-batch or --max-context")
-        if entry is None or self._scope.model is None or not self._wants_more_than_files():
+        if entry is None or self._scope.model is None or not any(map(self._is_wanted, registry.announced())):
             return []
         how = asdict(replace(serving, dtype=dtype_of(serving.dtype) or serving.dtype))
         try:
@@ -140,9 +140,6 @@ class _Job:
     def _is_wanted(self, op: str) -> bool:
         return op in self._scope.ops or not self._scope.ops
 
-    def _wants_more_than_files(self) -> bool:
-        return not self._scope.ops or not {*self._scope.ops} <= {*vllm.kernel_ops(self._engine)}
-
 
 def record_prompt(
     config: Mapping[str, Any], dtype: str, folder: Path, ops: Sequence[str] = (), step: int = PROMPT_STEP
@@ -151,7 +148,7 @@ def record_prompt(
     (model := folder / "model").mkdir()
     (model / "config.json").write_text(json.dumps(config))
     command = [sys.executable, "-P", "-m", f"{ENGINES}.vllm_prefill", str(model), dtype, str(step)]
-    recording = call_counts.record(command, None, folder / "calls", patch_triton=True)
+    recording = call_counts.record(command, None, folder / "calls", patches=["triton"])
     if not (model / "finished").exists():
         if not recording.status:  # it was stopped through us
             raise KeyboardInterrupt
