@@ -89,7 +89,7 @@ def publish_metrics() -> None:
 
 
 def loaded_digests() -> dict[str, str]:
-    """By path, strongest first. That of a shipped database is `pending` for some seconds, the first time."""
+    """By path, strongest first."""
     [loaded] = (family for family in _own_metrics().collect() if family.name == "tunedb_database_info")
     return {sample.labels["path"]: sample.labels["digest"] for sample in loaded.samples}
 

@@ -1,5 +1,6 @@
 """`tunedb.metrics()`, as Prometheus reads it."""
 
+import hashlib
 import sqlite3
 from contextlib import closing
 from urllib.request import urlopen
@@ -8,7 +9,7 @@ import pytest
 import torch
 import toy_ops
 from counting import call
-from helpers import store_for
+from helpers import TESTS, store_for
 from prometheus_client import REGISTRY, CollectorRegistry, generate_latest, start_http_server
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -17,6 +18,7 @@ from tunedb.core import settings
 from tunedb.core.records import Candidate
 from tunedb.lookup import layers
 from tunedb.runtime import metrics
+from tunedb.sharing import loaded_digests
 from tunedb.sharing.exporting import digest_of
 
 QUICK = Candidate.of("tuned", {"ms": 0.01})
@@ -86,6 +88,24 @@ def test_the_digest_is_that_of_what_was_loaded(db):
     tunedb.configure()
     assert samples("tunedb_database_info") == {(digest_of(db), "0", str(db)): 1} != first
     assert samples("tunedb_database_changed") == {}
+
+
+def test_a_shipped_databases_note_is_used_only_for_the_bytes_that_it_was_written_for(db, monkeypatch):
+    monkeypatch.setattr(settings, "shipped_databases", lambda: [db])
+    store_for(toy_ops.limited, db, "n=8", {QUICK: 1})
+    loaded_digests.write_note(db)
+    with monkeypatch.context() as no_process:
+        no_process.setattr("subprocess.Popen", None)
+        assert samples("tunedb_database_info") == {(digest_of(db), "0", str(db)): 1}
+    store_for(toy_ops.limited, db, "n=64", {QUICK: 1})
+    assert samples("tunedb_database_info") == {(digest_of(db), "0", str(db)): 1}
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("seed", sorted(TESTS.parent.glob("seeds/*.db")), ids=lambda seed: seed.name)
+def test_each_seed_has_its_note(seed):
+    wanted = [hashlib.sha256(seed.read_bytes()).hexdigest(), digest_of(seed)]
+    assert seed.with_suffix(loaded_digests.NOTE).read_text().split() == wanted
 
 
 def test_a_file_that_changed_before_the_first_scrape_has_no_digest(db):

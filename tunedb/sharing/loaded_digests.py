@@ -2,6 +2,7 @@
 
 One takes seconds of Python, which would hold up the program's threads, so another process works it out. That reads a
 copy, since a long read of the file itself would keep a writer waiting, and a waiting writer keeps out other readers.
+A shipped database can spare every machine that work, with a note from `write_note`.
 """
 
 import hashlib
@@ -24,13 +25,14 @@ from .exporting import digest_of
 
 PENDING, UNKNOWN = "pending", "unknown"
 WAIT_S = 8.0  # Prometheus gives up after ten
-SHIPPED_WAIT_S = 1.0  # enough for one that this machine has worked out before
+NOTE = ".digest"  # in place of `.db`: a file beside a shipped database, with the hash of its bytes and its digest
 
 
 class _Digest:
     def __init__(self, path: Path, stamp: Stamp) -> None:
-        wait_s = SHIPPED_WAIT_S if path in settings.shipped_databases() else WAIT_S
-        self._deadline, self._name = time.monotonic() + wait_s, PENDING
+        self._deadline, self._name = time.monotonic() + WAIT_S, _shipped_digest(path, stamp) or PENDING
+        if self._name != PENDING:
+            return
         command = [sys.executable, "-P", "-m", __name__, str(path), *map(str, stamp)]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         quiet = subprocess.DEVNULL
@@ -64,6 +66,32 @@ def digests(layers: Sequence[Layer]) -> dict[Path, str]:
         return {path: digest.name() for (path, _), digest in kept.items()}
 
 
+def write_note(database: Path) -> None:
+    """Call it whenever a shipped database has changed. Until then the old note is ignored."""
+    database.with_suffix(NOTE).write_text(f"{_hash_of(database)} {digest_of(database)}\n")
+
+
+def _shipped_digest(path: Path, loaded: Stamp) -> str | None:
+    """No other file is opened in this process, since closing it would drop SQLite's locks on it."""
+    if path in settings.shipped_databases() and stamp_of(path) == loaded:
+        with suppress(OSError):
+            return _noted(path.with_suffix(NOTE), _hash_of(path))
+    return None
+
+
+def _noted(note: Path, key: str) -> str | None:
+    with suppress(OSError, ValueError):
+        known, digest = note.read_text().split()
+        if known == key:
+            return digest
+    return None
+
+
+def _hash_of(file: Path) -> str:
+    with file.open("rb") as opened:
+        return hashlib.file_digest(opened, "sha256").hexdigest()
+
+
 def _after_fork() -> None:
     global _lock
     _lock = threading.Lock()
@@ -78,22 +106,18 @@ def _main(path: Path, loaded: Stamp) -> None:
 
 
 def _remembered(file: Path) -> str:
-    """Its digest, by way of a cache of at most 256 small files, which is keyed by its bytes."""
-    with file.open("rb") as opened:
-        key = hashlib.file_digest(opened, "sha256").hexdigest()
-    with suppress(OSError, RuntimeError, ValueError):  # the user may have no home
-        known, digest = _entry(key).read_text().split()
-        if known == key:
-            return digest
-    digest = digest_of(file)
-    with suppress(OSError, RuntimeError):
-        _entry(key).parent.mkdir(parents=True, exist_ok=True)
-        write_whole(_entry(key), f"{key} {digest}".encode(), _entry(key).parent)
+    """Its digest, by way of at most 256 notes in the user's cache."""
+    key = _hash_of(file)
+    try:
+        note = user_cache_path("tunedb").expanduser() / "digests" / key[:2]
+    except RuntimeError:  # the user has no home
+        return digest_of(file)
+    if not (digest := _noted(note, key)):
+        digest = digest_of(file)
+        with suppress(OSError):
+            note.parent.mkdir(parents=True, exist_ok=True)
+            write_whole(note, f"{key} {digest}\n".encode(), note.parent)
     return digest
-
-
-def _entry(key: str) -> Path:
-    return user_cache_path("tunedb").expanduser() / "digests" / key[:2]
 
 
 os.register_at_fork(after_in_child=_after_fork)

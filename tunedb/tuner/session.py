@@ -14,7 +14,6 @@ from typing import TypeVar
 from ..core.errors import TunedbError, UsageError
 from ..core.records import Problem, Target, Tuning, now
 from ..lookup.catalog import Catalog
-from ..lookup.reverts import reverts_in_layers
 from ..report.results import JobReport, Saving, summarise
 from ..runtime import serving
 from ..store.reader import History, Reader
@@ -82,9 +81,7 @@ def run_job(forks: ForkServer, selection: Selection, options: Options) -> JobRep
         raise TunedbError(f"every {lost[0]} has left the cluster; what was finished is saved")
     with Catalog(options.path) as catalog:
         ops = {problem.op for found in prospects.values() for problem in found}
-        report.gains = _savings(
-            prospects, [t for op in ops for t in catalog.tunings(op) if t.run.started_at >= started_at]
-        )
+        report.gains = _savings(prospects, [t for op in ops for t in catalog.tunings(op) if t.run.is_since(started_at)])
         for target, group in tasks.items():
             results = summarise(catalog, [(task.case.problem, task.target) for task in group])
             if options.budget_s:  # a problem that was not reached has no result, and is no failure
@@ -200,7 +197,9 @@ def _tune(
             while any(todo.values()):
                 if budget:
                     todo = _planned(todo, prospects, budget, gpus)
-                run, before = new_run([case.function for case in by_op.values()], "", options.label), buffer.screens
+                seen = [task.latest for tasks in todo.values() for task in tasks]
+                run = new_run([case.function for case in by_op.values()], "", options.label, seen)
+                before = buffer.screens
                 schedule(gpus, todo, run, buffer, budget, options.progress)
                 buffer.save()
                 if not budget or budget.left < WORTH_A_ROUND * budget.seconds or buffer.screens == before:
@@ -268,14 +267,19 @@ def _tasks(cases: Sequence[Case], machine: Target, options: Options, since: str 
     def task(case: Case) -> Task:
         problem, target = case.problem, case.target_on(machine)
         suggested = suggestions(problem, tunings_of) if options.quick or options.budget_s else ()
-        found = task_for(case, target, *history(problem, target), quick=options.quick, suggested=suggested, since=since)
+        own = history(problem, target)
+        others = [layer.history(problem, target) for layer in layers.readers if layer.path != options.path]
+        found = task_for(case, target, *own, quick=options.quick, suggested=suggested, since=since, elsewhere=others)
         if not found.legal:
             raise UsageError(
                 f"{problem} has no legal candidate on {target.gpu}: no back end takes this device and shape"
             )
         return found
 
-    with closing(Reader(options.path)) if os.access(options.path, os.F_OK) else nullcontext() as reader:
-        if reader and options.db is None:
-            reader.other_reverts = reverts_in_layers().copy
+    with (
+        closing(Reader(options.path)) if os.access(options.path, os.F_OK) else nullcontext() as reader,
+        Catalog(None if options.db is None else [], quiet=True) as layers,
+    ):
+        if reader:
+            reader.other_reverts = layers.reverts
         return with_bottoms([*map(task, cases)], history, since)
