@@ -33,6 +33,7 @@ from .benchmarks import (
     torch_compile,
     tuning,
     unseen,
+    vllm_plugin,
 )
 from .benchmarks.results import Page
 
@@ -49,6 +50,9 @@ SECTIONS = {
     "ragged": ragged.ragged,
     "step": model.step,
     "short-request": generation.short_request,
+    "vllm": vllm_plugin.plugin,
+    "vllm-unseen": vllm_plugin.unseen,
+    "vllm-start": vllm_plugin.start_up,
     "threads": generation.threads,
     "families": families.families,
     "torch-compile": torch_compile.torch_compile,

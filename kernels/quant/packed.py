@@ -156,6 +156,7 @@ def multiply_packed(
     N: tl.tensor,
     K: tl.tensor,
     x_row: tl.tensor,
+    scale_row: tl.tensor,
     GROUP: tl.constexpr,
     IN_BLOCKS: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -175,7 +176,7 @@ def multiply_packed(
     share, shares, blocks = tl.program_id(1), tl.num_programs(1), tl.cdiv(K, BLOCK_K)
     first, last = share * blocks // shares, (share + 1) * blocks // shares
     tl.assume(first < last)
-    stored, between = tl.minimum(columns, N - 1), 1 if IN_BLOCKS else N
+    stored, between = tl.minimum(columns, N - 1), 1 if IN_BLOCKS else scale_row
     data, scales = point_at(data, scales, stored, K, IN_BLOCKS)
     if up_data is not None:
         up_data, up_scales = point_at(up_data, up_scales, stored, K, IN_BLOCKS)
@@ -296,12 +297,22 @@ def legal(operands: Operands, problem: Problem, config: Config, target: Target) 
     return bool(covered and whole_steps and split_k.splits_well(operands, problem, config, target))
 
 
+def _scale_row(form: Form, scales: Tensor | None, up_scales: Tensor | None) -> int | None:
+    """The distance between a row's scales, if it is one for both weights. So halves of one weight need no copy."""
+    if scales is None or up_scales is None or not form.group_size or form.in_blocks:
+        return None
+    return scales.stride(0) if scales.stride() == up_scales.stride() and scales.stride(1) == 1 else None
+
+
 def build(plan: Plan, config: Config, product: Product, up_scales: Tensor | None = None) -> Tensor:
     (m, n, k), x = (plan.problem[size] for size in "MNK"), product.x
     shares = min(config["SPLIT_K"], cdiv(k, config["BLOCK_K"]))
     x = x if x.stride(-1) == 1 and row_stride(x) is not None else copied(plan, x)
-    given = product.w, product.w_scale, product.up, up_scales
-    weights = [None if tensor is None else as_bytes(dense(plan, tensor)) for tensor in given]
+    data, up_data = (None if w is None else as_bytes(dense(plan, w)) for w in (product.w, product.up))
+    scales = product.w_scale
+    scale_row = _scale_row(form_of(plan.problem), scales, up_scales)
+    if scale_row is None:
+        scales, up_scales = dense(plan, scales), dense(plan, up_scales)
     plain, up_shares = product._replace(w_scale=None), None
     out = y = plan.empty(product.shape, product.dtype)
     if shares > 1:
@@ -314,6 +325,7 @@ def build(plan: Plan, config: Config, product: Product, up_scales: Tensor | None
         "N": n,
         "K": k,
         "x_row": row_stride(x),
+        "scale_row": n if scale_row is None else scale_row,
         **constants(form_of(plan.problem)),
         "EVEN_K": k % TILE_K == 0,
         "STAGES": config["num_stages"],
@@ -321,7 +333,7 @@ def build(plan: Plan, config: Config, product: Product, up_scales: Tensor | None
         **overlapped(is_sm90(plan.target)),
     }
     grid = (cdiv(m, config["BLOCK_M"]) * cdiv(n, config["BLOCK_N"]), shares)
-    plan.launch(multiply_packed, grid, x, *weights, out, up_shares, **named)
+    plan.launch(multiply_packed, grid, x, data, scales, up_data, up_scales, out, up_shares, **named)
     if shares > 1:
         epilogue.add_pass(plan, plain, y, out, up_shares, shares)
     return y

@@ -6,6 +6,7 @@ from ..core import settings
 from ..core.records import Choice
 from ..core.shapes import Shape
 from .catalog import Catalog
+from .comparison import Comparison, compare
 
 
 class Database:
@@ -23,6 +24,13 @@ class Database:
         If the op is imported, its constraints and source fingerprints are applied as well.
         """
         return self._catalog.lookup(op, shape, gpu)
+
+    def compare(self, op: str, shape: Shape, backend: str, gpu: str | None = None) -> Comparison | None:
+        """How `backend` did against the best candidate that may serve, on the nearest problem where both were timed.
+
+        That is for a caller who must choose between the op and a way of its own. None if no such problem is stored.
+        """
+        return compare(self._catalog, op, shape, backend, gpu)
 
     def close(self) -> None:
         self._catalog.close()

@@ -19,7 +19,7 @@ def legal_offers(ladder: Ladder, problem: Problem, interpolate: bool) -> Iterato
         if op is None and (offer.needs_code or is_own_default) and problem.op in registry.announced():
             op = registry.load(problem.op)
         if op is None:
-            if not offer.needs_code:
+            if not offer.needs_code and (offer.match == "pinned" or offer.candidate.backend in ladder.spec.backends):
                 yield offer
         elif offer.match != "default" and op.accepts(offer.candidate, problem, target):
             yield offer

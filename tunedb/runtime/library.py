@@ -11,6 +11,7 @@ import torch
 
 from ..core.errors import TunedbError, UsageError
 from . import devices, dispatcher, serving
+from .destination import with_destination
 from .fake import Fake
 from .hot_path import HotPath, Parameter
 from .op import Op
@@ -65,6 +66,7 @@ def register(
         path = HotPath(parameters, on_call, dispatcher.INTERCEPTORS, kind)
         return path
 
+    op.call_into = with_destination(op, parameters)
     device_path, autograd_path = HotPath(parameters, on_device), HotPath(parameters, on_autograd)
 
     library.define(op.name + schema, tags=(torch.Tag.pt2_compliant_tag,))

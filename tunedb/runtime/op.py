@@ -51,6 +51,7 @@ class Backend:
     heuristic: Callable[[Problem, Target], list[Candidate]] | None
     batch_invariant: Callable[[Problem, Target], Config] | None
     is_reference: bool
+    timed_only: bool
     spec: BackendSpec
     source: BackendSource
 
@@ -85,6 +86,7 @@ class Op:
     modules: list[str] = field(default_factory=list)  # what a worker imports to declare it again
     overload: Any = None
     make_direct: Any = None  # gives a hot path whose kernel is like the overload, but may skip the dispatcher
+    call_into: Any = None  # takes the arguments, and then a tensor for the first result
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         if keywords or is_dynamo_compiling():
@@ -103,6 +105,14 @@ class Op:
     def _layouts(self) -> Layouts:
         return Layouts(self.inputs, self.reference, self.fake, [*map(self.parameters.index, self.mutates)])
 
+    def into(self, out: torch.Tensor, *args: Any) -> Any:
+        """Call the op with `out` as its first result. Pass every argument, by position.
+
+        A back end writes straight into a contiguous `out`. It must share no memory with an argument. No gradient is
+        recorded, and `torch.compile` cannot trace it.
+        """
+        return self.call_into(*args, out)
+
     def where(self, accepts: Callable[..., bool], kind: Callable[..., Hashable] | None = None) -> Callable[..., Any]:
         """The op as a function that gives None unless `accepts(*args)`, for a caller that has another way.
 
@@ -119,7 +129,10 @@ class Op:
         def call(*args: Any) -> Any:
             if is_dynamo_compiling():
                 return overload(*args) if accepts(*args) else None
-            return None if left and kind(*args) in left else direct(*args)  # type: ignore[misc]
+            if left and (count := left.get(kind(*args))):  # type: ignore[misc]
+                count()
+                return None
+            return direct(*args)
 
         return call
 
@@ -138,6 +151,7 @@ class Op:
         splits: Mapping[str, str] | None = None,
         batch_invariant: Callable[[Problem, Target], Config] | None = None,
         is_reference: bool = False,
+        timed_only: bool = False,
         heuristic: Callable[[Problem, Target], Iterable[Config]] | None = None,
     ) -> Callable[[Builder], Builder]:
         """Decorate `build(plan, config, *args)`, which describes one implementation through a `Plan`.
@@ -159,6 +173,9 @@ class Op:
 
         `is_reference` says that it launches just what the op's reference does. Where it is chosen and gradients are
         needed, the reference itself runs, with PyTorch's own backward, which costs the host less than any formula.
+
+        `timed_only` is for another program's way: it is checked, timed and stored, and never serves a call. That
+        program's plug-in asks `Database.compare` which way to take.
 
         `heuristic(problem, target)` gives the configs that a library would pick by itself, the likeliest first. They
         are legal whatever `configs` and the constraint say, and every search tries them. The first is the default.
@@ -192,7 +209,7 @@ class Op:
             return [Candidate.of(name, config) for config in heuristic(problem, target)] if heuristic else []
 
         def register(build: Builder) -> Builder:
-            rules = constraint, (*devices,), default, heuristic and picks, batch_invariant, is_reference
+            rules = constraint, (*devices,), default, heuristic and picks, batch_invariant, is_reference, timed_only
             source = BackendSource(build, [*candidates.values()])
             self.backends[name] = Backend(build, candidates, configs_on, *rules, spec, source)
             self.modules.append(calling_module())
@@ -207,7 +224,7 @@ class Op:
         for backend in self.backends.values():
             for device in backend.devices if backend.default else ():
                 defaults.setdefault(device, next(iter(backend.configs)))
-        backends = {name: backend.spec for name, backend in self.backends.items()}
+        backends = {name: backend.spec for name, backend in self.backends.items() if not backend.timed_only}
         return OpSpec(self.name, self.sizes, self.traits, self.trait_defaults, backends, defaults, self.alike)
 
     def source(self, backend: str) -> str | None:
@@ -224,6 +241,10 @@ class Op:
         return self.spec.problem(shape)
 
     def accepts(self, candidate: Candidate, problem: Problem, target: Target) -> bool:
+        """Whether the candidate may serve the problem here."""
+        return self.can_run(candidate, problem, target) and not self.backends[candidate.backend].timed_only
+
+    def can_run(self, candidate: Candidate, problem: Problem, target: Target) -> bool:
         """Whether the candidate is in a config space of today's code, and legal here."""
         backend = self.backends.get(candidate.backend)
         if backend is None or target.device not in backend.devices:
@@ -247,6 +268,11 @@ class Op:
         listed = (candidate for candidate in self.every_candidate(target) if self.accepts(candidate, problem, target))
         return [*dict.fromkeys([*self.picks(problem, target), *listed])]
 
+    def timed_only(self, problem: Problem, target: Target) -> list[Candidate]:
+        """Those that the tuner tries besides."""
+        listed = (c for backend in self.backends.values() if backend.timed_only for c in backend.configs)
+        return [candidate for candidate in listed if self.can_run(candidate, problem, target)]
+
     def default(self, problem: Problem, target: Target) -> Candidate | None:
         """A heuristic's first pick; or the first legal config of a default back end; failing that, of any."""
         backends = sorted(self.backends.values(), key=lambda backend: not backend.default)
@@ -263,14 +289,20 @@ class Op:
             "`batch_invariant`. Turn the mode off to call it"
         )
 
+    def planner(self, candidate: Candidate, problem: Problem, args: Sequence[Any]) -> Callable[..., Any]:
+        """The back end's function, after any copies into the layouts that it was checked on."""
+        build = self.backends[candidate.backend].build
+        return build if self.any_layout else self._layouts.adapted(build, problem, args)
+
     def plan(self, candidate: Candidate, problem: Problem, target: Target, args: Sequence[Any]) -> Trace:
         backend = self.backends[candidate.backend]
-        build, options = backend.build, backend.compiler_options(candidate, target)
-        if not self.any_layout:
-            build = self._layouts.adapted(build, problem, args)
-        return trace(
+        build, options = self.planner(candidate, problem, args), backend.compiler_options(candidate, target)
+        plan = trace(
             build, candidate.config, problem, target, args, may_return_none=bool(self.mutates), options=options
         )
+        if plan.hides_work and not backend.timed_only:
+            raise UsageError(f"back end {candidate.backend!r} uses plan.once or plan.untimed, so it must be timed_only")
+        return plan
 
 
 def _candidates(backend: str, configs: Iterable[Config]) -> dict[Candidate, Config]:

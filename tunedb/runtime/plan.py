@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ..core.errors import UsageError
 from ..core.records import Config, Problem, Target
@@ -14,6 +15,7 @@ from .triton_adapter import DESCRIPTORS, Binary, Pointer
 META = torch.device("meta")
 ALIGNMENT = 16  # bytes; Triton specialises pointers on it
 _PLAIN = {int, bool, type(None)}
+_prepared = WeakIdKeyDictionary()  # by a tensor, what `Plan.once` has made of it
 
 
 class Allocate(NamedTuple):
@@ -57,6 +59,16 @@ class Trace(NamedTuple):
         return any(isinstance(step, Invoke) for step in self.steps)
 
     @property
+    def hides_work(self) -> bool:
+        """Whether it has steps that are not timed."""
+        return any(isinstance(step, Invoke) and step.function in (_once, _untimed) for step in self.steps)
+
+    @property
+    def timed(self) -> "Trace":
+        """Less the steps that only a check needs."""
+        return self._replace(steps=[s for s in self.steps if not (isinstance(s, Invoke) and s.function is _untimed)])
+
+    @property
     def output_bytes(self) -> int | None:
         """None if an output comes from `call`, and so has no shape yet."""
         outputs = self.result if isinstance(self.result, tuple) else [*filter(None, [self.result])]
@@ -71,6 +83,17 @@ class Trace(NamedTuple):
 def misalignment(tensor: torch.Tensor) -> int:
     address = int(tensor.storage_offset()) * tensor.element_size() if tensor.is_meta else tensor.data_ptr()
     return address % ALIGNMENT
+
+
+def _once(function: Callable[..., Any], tensor: torch.Tensor, *args: Any) -> Any:
+    made = _prepared.setdefault(tensor, {})
+    if function not in made:
+        made[function] = function(tensor, *args)
+    return made[function]
+
+
+def _untimed(function: Callable[..., Any], *args: Any) -> None:
+    function(*args)
 
 
 @lru_cache(maxsize=256)
@@ -132,6 +155,18 @@ class Plan:
         named = {name: self._refer(value, whole=True) for name, value in keywords.items()}
         self._steps.append(Invoke(self._add(result).slot, function, [self._refer(a, whole=True) for a in args], named))
         return result
+
+    def once(self, function: Callable[..., Any], tensor: torch.Tensor, /, *args: Any) -> torch.Tensor:
+        """Like `call`, but the result is kept for as long as `tensor`, an argument, lives. The tuner does not time it.
+
+        It is for timing another program's kernel on what that program keeps ready, such as a weight in its own layout.
+        A later write to an argument is not seen, so only a back end that is `timed_only` may use it.
+        """
+        return self.call(_once, function, tensor, *args)
+
+    def untimed(self, function: Callable[..., Any], /, *args: Any) -> None:
+        """A step that the tuner checks and does not time. It adds what another program's kernel leaves to others."""
+        self.call(_untimed, function, *args)
 
     def _stand_in(self, arg: Any) -> Any:
         if not isinstance(arg, torch.Tensor):

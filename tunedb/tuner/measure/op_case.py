@@ -62,10 +62,11 @@ class OpCase(Case):
 
     def candidates(self, target: Target) -> list[Candidate]:
         default = self.op.default(self.problem, target)
-        return [*dict.fromkeys([default, *self.op.candidates(self.problem, target)])] if default else []
+        others = *self.op.candidates(self.problem, target), *self.op.timed_only(self.problem, target)
+        return [*dict.fromkeys([default, *others])] if default else []
 
     def picks(self, target: Target) -> list[Candidate]:
-        return self.op.picks(self.problem, target)
+        return [*self.op.picks(self.problem, target), *self.op.timed_only(self.problem, target)]
 
     def bottom(self) -> "OpCase | None":
         if self.problem.op in ENGINE_OPS:  # an engine takes the nearest size of its file, and knows no buckets
@@ -124,10 +125,8 @@ class OpHarness(Harness):
             raise TunedbError(f"the `inputs` function was asked for {problem}, but made {found}; it would never match")
         self.arena = arena = Arena(dict(zip(op.parameters, made, strict=False)), device, many=bool(op.mutates))
         clock = WallClock if device.type == "cpu" else GraphClock
-        if op.mutates:
-            self.clock = clock(device, arena.sets, arena.restore)
-        else:
-            self.clock = clock(device, _sets(op, problem, device, made))
+        self._sets = arena.sets if op.mutates else _sets(op, problem, device, made)
+        self.clock = clock(device, self._sets, arena.restore if op.mutates else None)
         self.judge = _by_reference(op, problem, arena, made)
         self._last: tuple[Candidate, Trace, Bound] | None = None
 
@@ -158,7 +157,12 @@ class OpHarness(Harness):
         return self._may_leave_stream(self._planned(candidate)[0])
 
     def bind(self, candidate: Candidate) -> Bound:
-        return bind(self._planned(candidate)[0], self.arena.device)
+        plan = self._planned(candidate)[0]
+        run = bind(plan.timed, self.arena.device)
+        if plan.hides_work:  # what it makes once is made now
+            for args in self._sets:
+                run(*args)
+        return run
 
     def shared_bytes(self, candidate: Candidate) -> int | None:
         binaries = self._planned(candidate)[0].binaries

@@ -1,0 +1,116 @@
+"""Installing the hooks, and what happens once a model has loaded."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from vllm import envs
+from vllm.config import set_current_vllm_config
+from vllm.logger import init_logger
+
+import tunedb
+
+from . import attention, experts, hooks, int4, markers, products, races, rewrites, rotation, survey
+from .hooks import Hook
+from .metrics import loaded_digests, publish_metrics
+from .server import Part, reason_to_stay_out, up_to
+
+log = init_logger("vllm.tunedb")  # so that it shows wherever vLLM's own lines do
+
+
+def install() -> list[str]:
+    """Changes nothing, and gives what differs, unless every hook is as it is known."""
+    if found := [*hooks.differences(HOOKS)]:
+        return found
+    for hook in HOOKS:
+        hooks.install(hook)
+    if not (envs.VLLM_BATCH_INVARIANT or envs.VLLM_TRITON_FORCE_FIRST_CONFIG or tunedb.is_batch_invariant()):
+        tunedb.patch_triton()
+    publish_metrics()
+    return []
+
+
+def _load(stock: Callable[..., Any], loader: Any, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
+    races.forget()
+    loading = int4.loading.set(vllm_config)
+    try:
+        model = stock(loader, vllm_config, model_config, prefix)
+    finally:
+        int4.loading.reset(loading)
+    for module in model.modules():
+        module.tunedb_rows = 0
+    reason = reason_to_stay_out(vllm_config)
+    with set_current_vllm_config(vllm_config):
+        parts = [Part("everything", reason)] if reason else survey.parts_of(model, vllm_config)
+    taken = [part for part in parts if not part.reason]
+    _take(taken, vllm_config.compilation_config)
+    if taken and next(model.parameters()).is_cuda:
+        tunedb.warmup(survey.lines_of(map(_as_served, taken)), str(next(model.parameters()).device))
+    log.info("%s", _summary(parts))
+    return model
+
+
+def _as_served(part: Part) -> Part:
+    """Tuning covers every size at which it could come to win."""
+    is_limited = part.shape and "M" in part.shape and part.kind != int4.KIND
+    return part._replace(shape=part.shape | {"M": up_to(part.rows)}) if part.shape and is_limited else part
+
+
+def _take(parts: Sequence[Part], compilation: Any) -> None:
+    for part in parts:
+        part.module.tunedb_rows = part.rows
+    is_draft = hasattr(compilation, "tunedb_choices")
+    attention.is_wanted = any(part.kind == attention.KIND for part in parts) or (is_draft and attention.is_wanted)
+    choices = repr([(part.kind, part.shape, part.rows) for part in parts])
+    compilation.tunedb_choices = _hash(getattr(compilation, "tunedb_choices", "") + choices)
+    if not parts:
+        return
+    if compilation.cache_dir:  # the user's own, whose name has no hash
+        compilation.cache_dir = str(Path(compilation.cache_dir, f"tunedb-{_hash(_code() + choices)}"))
+    if "vllm::unified_kv_cache_update" in (compilation.splitting_ops or ()):
+        compilation.splitting_ops = [*dict.fromkeys([*compilation.splitting_ops, rotation.ROTATE.name()])]
+    limits = [part.rows for part in parts if part.op in ("linear", "quant_linear")]
+    if limits and compilation.compile_ranges_endpoints:
+        compilation.compile_ranges_endpoints = sorted({*compilation.compile_ranges_endpoints, min(limits)})
+
+
+def _key(stock: Callable[..., str], config: Any) -> str:
+    """vLLM's cache of compiled graphs must tell apart all that changes what we put into them."""
+    return _hash(stock(config) + _code() + getattr(config.compilation_config, "tunedb_choices", ""))
+
+
+@cache
+def _code() -> str:
+    files = sorted(Path(__file__).parent.glob("*.py"))
+    return _hash(tunedb.__version__ + "".join(file.read_text(encoding="utf-8") for file in files))
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:10]
+
+
+def _summary(parts: Sequence[Part]) -> str:
+    taken = Counter(_described(part) for part in parts if not part.reason)
+    left = Counter((part.kind, part.reason) for part in parts if part.reason)
+    took = ", ".join(f"{count} {what}" for what, count in taken.items())
+    leaves = ", ".join(f"{count} {kind} ({reason})" for (kind, reason), count in left.items())
+    digests = ", ".join(f"{Path(path).name} {digest}" for path, digest in loaded_digests().items())
+    name = f"tunedb {tunedb.__version__}"
+    return f"{name} took: {took or 'nothing'}. Left: {leaves or 'nothing'}. Databases: {digests or 'none'}"
+
+
+def _described(part: Part) -> str:
+    if part.kind == attention.KIND:
+        return f"{part.kind} (decoding)"
+    return part.kind if part.kind in (int4.KIND, rotation.KIND) else f"{part.kind} (to {part.rows} tokens)"
+
+
+_LOADER = "vllm.model_executor.model_loader.base_loader:BaseModelLoader"
+HOOKS = [
+    *(hook for module in (markers, products, int4, experts, attention, rotation, rewrites) for hook in module.HOOKS),
+    Hook(_LOADER, "load_model", "self, vllm_config, model_config, prefix", _load),
+    Hook("vllm.config:VllmConfig", "compute_hash", "self", _key),
+]

@@ -1,0 +1,79 @@
+"""When the plug-in changes vLLM, and what it finds to tune."""
+
+import logging
+import sys
+
+import pytest
+import real_vllm
+import served
+from served import ON
+
+pytestmark = pytest.mark.vllm
+
+
+def load_plugins(break_a_hook=False):
+    import torch
+    from vllm.model_executor.layers.activation import GeluAndMul
+    from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+    from vllm.plugins import load_general_plugins
+
+    lines, handler, stock = [], logging.Handler(), UnquantizedLinearMethod.apply
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logging.getLogger("tunedb").addHandler(handler)
+    if break_a_hook:
+        GeluAndMul.forward_native = lambda self, x, limit=None: x
+    load_general_plugins()
+    is_changed = UnquantizedLinearMethod.apply is not stock
+    return is_changed, "tunedb_kernels" in sys.modules, lines, torch.cuda.is_initialized()
+
+
+def test_it_does_nothing_without_the_variable():
+    assert real_vllm.call(load_plugins, env={"TUNEDB_VLLM": "0"})[:3] == (False, False, [])
+
+
+def test_every_hook_is_as_it_is_known_and_the_process_can_still_fork():
+    assert real_vllm.call(load_plugins, env=ON) == (True, True, [], False)
+
+
+def test_one_hook_that_differs_leaves_all_unchanged():
+    is_changed, _, [warning], _ = real_vllm.call(load_plugins, True, env=ON)
+    assert not is_changed
+    assert "GeluAndMul.forward_native takes (self, x, limit)" in warning
+
+
+def hashes():
+    from vllm.config import VllmConfig
+    from vllm.plugins import load_general_plugins
+
+    config = VllmConfig()
+    found = [config.compute_hash()]
+    load_general_plugins()
+    found.append(config.compute_hash())
+    config.compilation_config.tunedb_choices = "others"
+    return [*found, config.compute_hash()]
+
+
+def test_its_graphs_are_cached_apart_from_stocks_and_from_those_of_other_choices():
+    assert len({*real_vllm.call(hashes, env=ON)}) == 3
+
+
+def workload(config, ranks):
+    from tunedb_kernels.vllm.workload import workload_of
+
+    return workload_of(config, tensor_parallel=ranks, quantize=None, dtype="float16", max_batch=None, max_context=None)
+
+
+def test_the_workload_is_one_ranks_share(tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 192, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = served.save(tmp_path, "Qwen2", **sizes, head_dim=16).config.to_dict()
+    lines = real_vllm.call(workload, config | {"architectures": ["Qwen2ForCausalLM"]}, 2, env=ON)
+    products = {(s["N"], s["K"], s["bias"]): line["count"] for line in lines if "bias" in (s := line["shape"])}
+    assert products == {
+        (64, 64, True): 2,
+        (64, 32, False): 2,
+        (192, 64, False): 2,
+        (64, 96, False): 2,
+        (64, 64, False): 1,
+    }
+    [rotation] = (line["shape"] for line in lines if line["op"] == "rotary_paged")
+    assert (rotation["Hq"], rotation["Hkv"], rotation["D"]) == (2, 1, 16)
