@@ -27,9 +27,9 @@ def stamp_after(stamps: Iterable[str]) -> str:
 
 def in_force(decisions: Iterable[Decision]) -> list[Decision]:
     """The last word on each subject, unless that lifts it. They keep their order."""
-    decisions = [*decisions]
-    last = {d.subject: d for d in sorted(decisions, key=lambda d: (d.stamp, not d.lifted))}
-    return [d for d in dict.fromkeys(decisions) if last[d.subject] == d and not d.lifted]
+    distinct = dict.fromkeys(decisions)
+    last = {d.subject: d for d in sorted(distinct, key=lambda d: (d.stamp, not d.lifted))}
+    return [d for d in distinct if last[d.subject] == d and not d.lifted]
 
 
 def reverted_by(reverts: Iterable[Revert]) -> frozenset[str]:
