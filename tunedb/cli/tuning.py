@@ -73,6 +73,9 @@ def tune(
     patch_inductor: Annotated[
         bool, typer.Option("--patch-inductor", help="Also tune what the program compiles with torch.compile.")
     ] = False,
+    widen: Annotated[
+        bool, typer.Option("--widen", help="Tune every Triton kernel, plain ones too, beyond its author's choice.")
+    ] = False,
     tolerances: Tolerances = None,
     ignored: Ignored = None,
     unchecked: Unchecked = None,
@@ -115,6 +118,7 @@ def tune(
                 command=command,
                 patch_triton=patch_triton,
                 patch_inductor=patch_inductor,
+                widen=widen,
                 db=db,
                 device=device,
                 quick=quick,

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..core import settings
-from ..core.checks import Overrule
+from ..core.checks import Overrule, overrule_for
 from ..core.errors import UsageError
 from ..core.kernel_names import ABSENT, BACKEND
 from ..core.records import Candidate, Problem, Target
@@ -47,6 +47,14 @@ class Checking(NamedTuple):
         return not (self.reference or (self.overrule and self.overrule.off))
 
 
+def overrule_of(op: str, overrules: Mapping[str, Overrule]) -> Overrule | None:
+    """The command line's outranks the program's."""
+    job = settings.policy().job
+    return overrule_for(
+        op, {**overrules, **{n: Overrule(*given) for n, given in (job.overrules if job else {}).items()}}
+    )
+
+
 @dataclass(frozen=True, eq=False)
 class KernelCall:
     identity: Identity
@@ -65,6 +73,17 @@ class KernelCall:
         return dict(
             zip(argument_names(self.identity.function, len(self.args)), self.args, strict=True), **self.keywords
         )
+
+    def candidates(self, target: Target) -> list[Candidate]:
+        """Those that a search begins with, the default first."""
+        return [*self.configs]
+
+    def neighbours(self, candidate: Candidate, target: Target) -> list[Candidate]:
+        return []
+
+    def reachable(self, target: Target) -> list[Candidate]:
+        """All that a search may come to."""
+        return [*self.configs]
 
     def split(self, values: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
         """Values in the order of `arguments`, as positional arguments and keywords. Any after them are left out."""

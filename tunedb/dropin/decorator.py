@@ -8,16 +8,20 @@ import triton
 
 from ..core.errors import UsageError
 from ..core.records import Buckets, is_buckets
+from ..runtime import triton_adapter
 from .call import Checking, Reference
 from .identity import Naming
 from .kernel import Kernel, KernelOptions
+from .patch import stock_run
+from .plain import PlainKernel
+from .replay.addresses import layers
 
 _OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "pre_hook", "ir_override")
 
 
 def autotune(
-    configs: Iterable[Any],
-    key: Sequence[str],
+    configs: Iterable[Any] = (),
+    key: Sequence[str] = (),
     prune_configs_by: Mapping[str, Any] | None = None,
     reset_to_zero: Sequence[str] | None = None,
     restore_value: Sequence[str] | None = None,
@@ -35,6 +39,7 @@ def autotune(
     reference: Reference | None = None,
     tolerance: float | None = None,
     name: str | None = None,
+    widen: bool = False,
 ) -> Callable[[Any], Any]:
     """`triton.autotune`, with each config looked up instead of benchmarked. The arguments before `*` are Triton's.
 
@@ -47,6 +52,7 @@ def autotune(
         writes. Without it, the result that most configs agree on counts as right.
     tolerance: the largest error of a right result, in place of the bound that follows the dtypes.
     name: the kernel's name in databases. With it, an edited kernel keeps its rows, labelled stale.
+    widen: also tune it beyond its list, as `--widen` does. With no configs it stays a plain kernel, and needs no key.
     """
     listed = [_config(config) for config in configs or ()]
     wanted = dict(default or {}) if isinstance(default, Mapping | None) else _config(default).all_kwargs()
@@ -65,13 +71,19 @@ def autotune(
     if name is not None and not re.fullmatch(r"[\w.-]+", name):
         raise UsageError(f"name={name!r} may hold only letters, digits, '_', '.' and '-'")
 
-    def decorate(fn: Any) -> Kernel:
+    def decorate(fn: Any) -> Any:
         if not hasattr(fn, "arg_names"):
             raise UsageError(f"@tunedb.autotune goes above @triton.jit, but it was given {fn!r}")
+        plain = [layer for layer in layers(fn) if hasattr(layer, "arg_names")][-1]
+        if widen and not triton_adapter.is_plain(plain):
+            raise UsageError(f"widen=True is for what @triton.jit makes, and not for a {type(plain).__name__}")
+        if widen and not listed:
+            PlainKernel(plain, stock_run, {}, name, tolerance, is_asked=True)
+            return fn
         hooks = pre_hook, post_hook, prune_configs_by, warmup, rep, use_cuda_graph, do_bench, cache_results
         kernel = Kernel(fn, fn.arg_names, listed, key, reset_to_zero, restore_value, *hooks)
         naming = Naming((), name, rules, interpolate)
-        kernel.tunedb_options = KernelOptions(naming, wanted, Checking(reference, tolerance))
+        kernel.tunedb_options = KernelOptions(naming, wanted, Checking(reference, tolerance), widen=widen)
         return kernel
 
     return decorate

@@ -60,9 +60,9 @@ class Identity:
         self, args: Sequence[Any], keywords: Mapping[str, Any], default: Candidate, catalog: Catalog
     ) -> tuple[KernelOp, Problem]:
         key, given = self.key(*args, **keywords), self._given(args, keywords)
-        keys = {name: _plain(value) for name, value in zip(self._keys, key[1:], strict=False)}
-        shape, sizes = shape_of(keys, [_plain(dtype) for dtype in key[1 + len(keys) :] if dtype is not None])
-        varying = {name: p for name, p in self._parameters.items() if not _is_constant(p) and name not in keys}
+        keys = {name: plain(value) for name, value in zip(self._keys, key[1:], strict=False)}
+        shape, sizes = shape_of(keys, [plain(dtype) for dtype in key[1 + len(keys) :] if dtype is not None])
+        varying = {name: p for name, p in self._parameters.items() if not is_constant(p) and name not in keys}
         shape[ABSENT] = "+".join(name for name, p in varying.items() if given.get(name, p.default) is None)
         if sizes not in self._ops:
             spec = OpSpec(
@@ -72,7 +72,7 @@ class Identity:
                 {ABSENT: ""},
                 backends={BACKEND: BackendSpec(interpolate=self.naming.interpolate)},
                 defaults=dict.fromkeys(("cuda", "cpu"), default),
-                lineage=_lineage(self.function),
+                lineage=lineage_of(self.function),
             )
             self._ops[sizes] = KernelOp(spec, self.code)
         return self._ops[sizes], self._ops[sizes].spec.problem(shape)
@@ -123,7 +123,7 @@ class Identity:
         """
         parameters, given, problems = self._parameters, self._given(args, keywords), []
         keys = [key for key in self._keys if key in given]
-        values = [str(v) if isinstance(v, torch.dtype) else _plain(v) for v in map(given.get, keys)]
+        values = [str(v) if isinstance(v, torch.dtype) else plain(v) for v in map(given.get, keys)]
         for order in (given, [name for name in parameters if name in given]):
             key = [*values, *(str(given[name].dtype) for name in order if hasattr(given[name], "dtype"))]
             for names in (keys, ()):
@@ -134,13 +134,13 @@ class Identity:
         return [*dict.fromkeys(problems)]
 
 
-def _lineage(function: Any) -> str:
+def lineage_of(function: Any) -> str:
     """Every script is the module `__main__`, so there the file's name counts."""
     module = PurePath(function.__code__.co_filename).stem if "main__" in function.__module__ else function.__module__
     return hashlib.sha256(f"{module}.{function.__qualname__}".encode()).hexdigest()[:12]
 
 
-def _is_constant(parameter: inspect.Parameter) -> bool:
+def is_constant(parameter: inspect.Parameter) -> bool:
     return "constexpr" in str(parameter.annotation)
 
 
@@ -154,7 +154,7 @@ def _key_function(
     starred = {name for name, p in parameters.items() if p.kind is p.VAR_POSITIONAL}
     value, dtype = "__get({0}, 'dtype', {0})", "__get(__get({0}, 'base', {0}), 'dtype', None)"
     parts = [f"(*[{value.format('__x')} for __x in {n}],)" if n in starred else value.format(n) for n in keys]
-    varying = [name for name, p in parameters.items() if not _is_constant(p)]
+    varying = [name for name, p in parameters.items() if not is_constant(p)]
     parts += [f"*[{dtype.format('__x')} for __x in {n}]" if n in starred else dtype.format(n) for n in varying]
     signature = [f"*{name}" if name in starred else f"{name}=__defaults[{name!r}]" for name in parameters]
     text = f"def key({', '.join([*signature, '**__options'])}):\n    return (__device(), {', '.join(parts)})"
@@ -200,14 +200,14 @@ def finder(configs: Sequence[Any]) -> Callable[[Candidate], Candidate | None]:
 
 @lru_cache(maxsize=16384)
 def _candidate(knobs: tuple[tuple[str, Any], ...]) -> Candidate:
-    return Candidate.of(BACKEND, {n: PurePath(v).name if n == "ir_override" else _plain(v) for n, v in knobs})
+    return Candidate.of(BACKEND, {n: PurePath(v).name if n == "ir_override" else plain(v) for n, v in knobs})
 
 
-def _plain(value: Any) -> Value:
+def plain(value: Any) -> Value:
     """A JSON value that is the same in every process."""
     value = triton_adapter.python_function(value)
     if value is None or type(value) in (bool, int, str) or (type(value) is float and isfinite(value)):
         return value  # type: ignore[no-any-return]
     if isinstance(value, tuple):
-        return f"({' '.join(str(_plain(item)) for item in value)})"
+        return f"({' '.join(str(plain(item)) for item in value)})"
     return str(getattr(value, "__name__", value)).removeprefix("torch.")

@@ -11,16 +11,20 @@ from triton import knobs
 from triton.runtime.autotuner import Autotuner
 
 from ..core import callbacks, settings
-from ..core.checks import Overrule, overrule_for
+from ..core.checks import Overrule
 from ..core.errors import UsageError
 from ..core.records import Candidate, Target, now
 from ..runtime import devices, dynamo, serving, triton_adapter
 from ..runtime.vetting import Vetting, seen_wrong
 from . import tracing
-from .call import Checking, KernelCall
+from .call import Checking, KernelCall, overrule_of
 from .identity import Identity, Naming, candidates_of
 from .launcher import Launch, Launcher
 from .replay import recorder
+from .widened_kernel import WidenedKernel, has_widened_rows
+from .widened_tuning import Author, is_wanted
+from .widening.call import Listing
+from .widening.space import combinations, config_of
 
 log = logging.getLogger("tunedb")
 
@@ -35,6 +39,7 @@ class KernelOptions(NamedTuple):
     checking: Checking = Checking()
     overrules: Mapping[str, Overrule] = {}
     is_patched: bool = False
+    widen: bool = False
 
 
 class Chosen(NamedTuple):
@@ -51,11 +56,26 @@ class Kernel(Autotuner):  # type: ignore[misc]
     tunedb_options = KernelOptions()
 
     def __init__(self, *args: Any, **keywords: Any) -> None:
+        self._begin()
+        Autotuner.__init__(self, *args, **keywords)
+
+    @staticmethod
+    @dynamo.hidden_from_dynamo
+    def adopt(autotuner: Any, kind: type, options: KernelOptions) -> bool:
+        """Make one of Triton's a `kind` of ours, if it has widened rows or is to get them. It is asked only once."""
+        with serving.lock:
+            if not isinstance(autotuner, Kernel):
+                if is_wanted(False) or has_widened_rows(autotuner.base_fn.__name__):
+                    Kernel._begin(autotuner)
+                    autotuner._configs, autotuner.__class__ = autotuner.configs, kind
+                autotuner.tunedb_options = options
+            return isinstance(autotuner, Kernel)
+
+    def _begin(self) -> None:
         self._chosen: dict[Any, Chosen] = {}
         self._provisional: dict[Any, Chosen] = {}  # while a database is locked
         self._said: set[str] = set()
         self._filed: dict[Any, list[Any]] = {}  # our own entries in `cache`; several of our keys may share one
-        Autotuner.__init__(self, *args, **keywords)
 
     @property
     def configs(self) -> Any:
@@ -131,6 +151,36 @@ class Kernel(Autotuner):  # type: ignore[misc]
         naming = self.tunedb_options.naming._replace(keys=[*(self.keys or ())])
         return Identity(self.base_fn, naming, self._launcher.current_device())
 
+    @cached_property
+    def _widened(self) -> WidenedKernel:
+        def listed_call(args: Sequence[Any], keywords: dict[str, Any], grid: Any) -> KernelCall:
+            pruned = self._pruned(args, keywords | {"grid": grid, "warmup": False}) if self._configs[1:] else None
+            return self._call(args, keywords, grid, pruned or self._configs)
+
+        author = Author(self, self._checking, self.tunedb_options.widen, True, self._listing, listed_call)
+        return WidenedKernel(self._launcher, self._identity, author)
+
+    def _prepare(self, index: int, config: Any) -> Launch:
+        """With the config that its list gives, or with whatever was found to beat that."""
+        name = self.tunedb_options.naming.name or self.base_fn.__name__
+        is_widened = is_wanted(self.tunedb_options.widen) or has_widened_rows(name)
+        if is_widened and triton_adapter.is_plain(self._launcher.kernel):
+            return self._widened.prepare(index, config)
+        return self._launcher.prepare(index, config)
+
+    def _listing(self, args: Sequence[Any], keywords: dict[str, Any], grid: Any) -> Listing:
+        def kept(configs: Mapping[Candidate, Any]) -> list[Candidate]:
+            """Pruning gets copies, since some change the configs that they keep."""
+            if not self.early_config_prune:
+                return [*configs]
+            copies = [config_of(config.all_kwargs(), config.pre_hook) for config in configs.values()]
+            named = dict(zip(self.arg_names, args, strict=False))
+            left = self.early_config_prune([*self._configs, *copies], named, **keywords, grid=grid, warmup=False)
+            knobs = {frozenset(config.all_kwargs().items()) for config in left}
+            return [c for c, config in configs.items() if frozenset(config.all_kwargs().items()) in knobs]
+
+        return Listing(partial(combinations, self._configs), kept)
+
     def _pruned(self, args: Sequence[Any], keywords: dict[str, Any]) -> list[Any]:
         self.nargs: dict[str, Any] | None = dict(zip(self.arg_names, args, strict=False))
         try:
@@ -158,7 +208,7 @@ class Kernel(Autotuner):  # type: ignore[misc]
         # As in Triton, there is nothing to prune or to choose with one config, or where the program has filled `cache`.
         config = given if self._configs[1:] else self._configs[0]
         if config and not self._was_wrong(config, key[0], args, keywords):
-            self.best_config, launch = config, self._launcher.prepare(key[0], config)
+            self.best_config, launch = config, self._prepare(key[0], config)
             tally = serving.counter(self._call(args, keywords, grid, [config]).problem) if given else None
             self._keep(key, Chosen(config, launch, tally, stock_key, [given]))
             compiled = launch(args, keywords, grid, warmup)
@@ -204,7 +254,7 @@ class Kernel(Autotuner):  # type: ignore[misc]
             self.best_config = config = call.configs[candidate]
             if is_new:
                 self._reset(self._launcher.named(args, keywords | config.all_kwargs(), grid))
-            launch = self._launcher.prepare(key[0], config)
+            launch = self._prepare(key[0], config)
             return launch, launch(args, keywords, grid, warmup)
 
         if warmup:
@@ -216,8 +266,8 @@ class Kernel(Autotuner):  # type: ignore[misc]
             tally = serving.counter(problem, offer)
             tally()
             filed = self._filed.setdefault(stock_key, [None])
-            self.cache[stock_key] = filed[0] = self.best_config
-            self._keep(key, Chosen(self.best_config, launch, tally, stock_key, filed))
+            self.cache[stock_key] = filed[0] = call.configs[offer.candidate]
+            self._keep(key, Chosen(filed[0], launch, tally, stock_key, filed))
         if is_new:
             self._announce(
                 stock_key, call.timings(offer, target, serving.databases()), time.monotonic() - started, bool(tuned)
@@ -231,7 +281,8 @@ class Kernel(Autotuner):  # type: ignore[misc]
         """Among these configs. It fills `cache`."""
         listed, self._configs = self._configs, configs
         try:
-            return Autotuner.run(self, *args, grid=grid, warmup=False, **keywords)
+            with triton_adapter.own_launches:
+                return Autotuner.run(self, *args, grid=grid, warmup=False, **keywords)
         finally:
             self._configs = listed
 
@@ -245,7 +296,7 @@ class Kernel(Autotuner):  # type: ignore[misc]
         offer = next(call.offers(target, serving.databases()))
         if serving.is_provisional():
             return False
-        is_fresh = all(tuning.run.started_at > STARTED and not tuning.run.origin for tuning in offer.basis)
+        is_fresh = all(tuning.run.is_since(STARTED) and not tuning.run.origin for tuning in offer.basis)
         return offer.match == "default" or (offer.match == "nearest" and is_fresh)
 
     def _announce(self, stock_key: Any, timings: dict[Any, list[float]], seconds: float, tuned: bool) -> None:
@@ -261,26 +312,25 @@ class Kernel(Autotuner):  # type: ignore[misc]
             )
 
     def _call(self, args: Sequence[Any], keywords: dict[str, Any], grid: Any, pruned: Sequence[Any]) -> KernelCall:
-        _, default, checking, overrules, _ = self.tunedb_options
-        legal = candidates_of(pruned)
+        default, legal = self.tunedb_options.default, candidates_of(pruned)
         for config in legal.values():
             if both := keywords.keys() & config.all_kwargs().keys():
                 raise UsageError(f"Conflicting meta-parameters: {', '.join(sorted(both))} is set by the configs too")
         configs = dict(sorted(legal.items(), key=lambda item: not default.items() <= item[1].all_kwargs().items()))
         op, problem = self._identity.problem(args, keywords, next(iter(configs)), serving.stored())
-        # The tuner restores the arguments itself, so Triton's own hooks are needed only inside another's benchmark.
+        grids, checking = dict.fromkeys(configs, grid), self._checking(problem.op)
+        return KernelCall(self._identity, op, problem, self._launcher, args, keywords, configs, grids, checking)
+
+    def _checking(self, op: str) -> Checking:
+        """The tuner restores the arguments itself, so Triton's own hooks are needed only inside another's benchmark."""
         do_bench = triton_adapter.own_benchmark(self)
-        job = settings.policy().job
-        overrules = {**overrules, **{name: Overrule(*given) for name, given in (job.overrules if job else {}).items()}}
-        checking = checking._replace(
-            overrule=overrule_for(problem.op, overrules),
+        return self.tunedb_options.checking._replace(
+            overrule=overrule_of(op, self.tunedb_options.overrules),
             zeroed=() if self.user_defined_pre_hook else self.reset_to_zero,
             pre_hook=self.pre_hook if do_bench or self.user_defined_pre_hook else None,
             post_hook=self.post_hook if do_bench or self.user_defined_post_hook else None,
             do_bench=do_bench,
         )
-        grids = dict.fromkeys(configs, grid)
-        return KernelCall(self._identity, op, problem, self._launcher, args, keywords, configs, grids, checking)
 
     def _keep(self, key: Sequence[Any], chosen: Chosen) -> None:
         kept = self._provisional if serving.is_provisional() else self._chosen

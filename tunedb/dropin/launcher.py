@@ -11,6 +11,8 @@ from ..runtime.triton_adapter import Binary, Loaded
 
 Keywords = dict[str, Any]
 Launch = Callable[[Sequence[Any], Keywords, Any, bool], Any]  # of the arguments, `grid` and `warmup`; gives the kernel
+# Gives every argument by name, what tells one binary from another, and the keywords if anything was added to them.
+Bind = Callable[[Sequence[Any], Keywords, Any], tuple[Keywords, object, Keywords | None]]
 
 
 def _with_defaults(function: Any, values: Keywords) -> Any:
@@ -48,38 +50,49 @@ class Launcher:
         devices.start()
         return devices.current_gpu()
 
+    def binder(self, index: int, config: Any) -> Bind:
+        """Of a launch with this config. It runs the hook and the heuristics."""
+        knobs, hook = config.all_kwargs(), config.pre_hook
+        elaborate = hook or self._heuristics
+        bind = _with_defaults(triton_adapter.binder(self.kernel, devices.target_at(index).arch or ""), knobs)
+
+        def bound(args: Sequence[Any], keywords: Keywords, grid: Any) -> tuple[Keywords, object, Keywords | None]:
+            completed = self.completed(args, dict(**keywords, **knobs), grid, False, hook) if elaborate else None
+            arguments, specialisation, options = bind(*args, **(completed or keywords))
+            if not options:
+                return arguments, tuple(specialisation), completed
+            try:
+                return arguments, (*specialisation, frozenset(options.items())), completed
+            except TypeError:  # an option such as `extern_libs` is a dict
+                return arguments, (*specialisation, repr(options)), completed
+
+        return bound
+
     def prepare(self, index: int, config: Any) -> Launch:
         """Launches with this config on the current device, whose number is `index`."""
         kernel, knobs, hook = self.kernel, config.all_kwargs(), config.pre_hook
-        elaborate = hook or self._heuristics
 
         def through_triton(args: Sequence[Any], keywords: Keywords, grid: Any, warmup: bool) -> Any:
             keywords = self.completed(args, dict(**keywords, **knobs), grid, warmup, hook)
-            return kernel.run(*args, grid=grid, warmup=warmup, **keywords)
+            with triton_adapter.own_launches:
+                return kernel.run(*args, grid=grid, warmup=warmup, **keywords)
 
         if not self._direct or "ir_override" in knobs:
             return through_triton
-        arch = devices.target_at(index).arch or ""
-        bind = _with_defaults(triton_adapter.binder(kernel, arch), knobs)
+        arch, bind = devices.target_at(index).arch or "", self.binder(index, config)
         stream, is_watched = devices.raw_stream(), triton_adapter.is_watched
         loaded: dict[object, Loaded] = {}
 
         def directly(args: Sequence[Any], keywords: Keywords, grid: Any, warmup: bool) -> Any:
             if warmup or is_watched(kernel):
                 return through_triton(args, keywords, grid, warmup)
-            if elaborate:
-                keywords = self.completed(args, dict(**keywords, **knobs), grid, warmup, hook)
-            bound, specialisation, options = bind(*args, **keywords)
-            key = (*specialisation, *options.items()) if options else tuple(specialisation)
-            try:
-                found = loaded.get(key)
-            except TypeError:  # an option such as `extern_libs` is a dict
-                found = loaded.get(key := (*specialisation, repr(options)))
-            if found is None:
-                complete = keywords if elaborate else dict(**keywords, **knobs)
+            bound, key, completed = bind(args, keywords, grid)
+            if (found := loaded.get(key)) is None:
+                completed = completed or dict(**keywords, **knobs)
                 if not triton_adapter.can_launch_directly(kernel):  # a hook on compiling has been set since
-                    return kernel.run(*args, grid=grid, warmup=False, **complete)
-                found = loaded[key] = triton_adapter.specialise(kernel, arch, args, complete)[0].load(index)
+                    with triton_adapter.own_launches:
+                        return kernel.run(*args, grid=grid, warmup=False, **completed)
+                found = loaded[key] = triton_adapter.specialise(kernel, arch, args, completed)[0].load(index)
             launch, fixed, _, compiled, _ = found
             if callable(grid):
                 grid = grid(bound)

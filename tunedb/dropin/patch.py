@@ -1,31 +1,42 @@
 """Routing other people's kernels through tunedb.
 
-Triton's `Autotuner` is patched, not its decorator: libraries also subclass it, or import the decorator by name. This
+Triton's classes are patched, not its decorators: libraries also subclass them, or import the decorators by name. This
 file imports neither torch nor Triton at its top, since `--patch-triton` imports it from inside `import triton`.
 """
 
+import threading
 from collections.abc import Callable
-from functools import cache, wraps
-from typing import Any, Self
+from functools import cache, partial, wraps
+from types import MethodType
+from typing import TYPE_CHECKING, Any, Self
+from weakref import WeakSet
 
 from ..core.checks import GivenChecks, Overrules, overrules_of
 
+if TYPE_CHECKING:
+    from .plain import PlainKernel
+
+Method = Callable[..., Any]
+
+_lock = threading.RLock()
 _patches: dict["Patch", Overrules] = {}
+_methods: dict[tuple[type, str], Method] = {}  # ours, by where they were put
+_borrowed: "WeakSet[PlainKernel]" = WeakSet()  # plain kernels that are older than the patch, and go back at its end
 
 
 class Patch:
     """Call `undo`, or use it in a `with`. Kernels that were decorated in the meantime stay with tunedb."""
 
-    def __init__(self, autotuner: Any, overrules: Overrules) -> None:
-        self._autotuner = autotuner
-        if not _patches:
-            autotuner.__init__ = _routing(autotuner)
-        _patches[self] = overrules
+    def __init__(self, overrules: Overrules) -> None:
+        with _lock:
+            _install()
+            _patches[self] = overrules
 
     def undo(self) -> None:
-        if _patches.keys() == {self}:
-            self._autotuner.__init__ = self._autotuner.__init__.__wrapped__
-        _patches.pop(self, None)
+        with _lock:
+            _patches.pop(self, None)
+            if not _patches:
+                _uninstall()
 
     def __enter__(self) -> Self:
         return self
@@ -37,32 +48,106 @@ class Patch:
 def patch_triton(check: GivenChecks | None = None) -> Patch:
     """From now on, `@triton.autotune` and subclasses of its `Autotuner` act as `@tunedb.autotune`.
 
-    Call it before importing the library whose kernels it is for. It lasts until every call's result is undone.
+    Call it before importing the library whose kernels it is for. Any kernel that was tuned with `--widen`, a plain
+    `@triton.jit` one too, is served even if it was defined earlier. It lasts until every call's result is undone.
 
     check: overrules how the configs of the kernels that it names are checked when they are tuned. A kernel gets
         `{"tolerance": 0.02}`, `{"ignore": ["an_argument"]}`, both, or False for no check.
     """
+    return Patch(overrules_of(check))
+
+
+def stock_run(kernel: Any) -> Method:
+    """A plain kernel's `run` with no detour through us, unless someone has patched its class over ours."""
+    run = type(kernel).run
+    return MethodType(run.__wrapped__ if run is _methods.get((type(kernel), "run")) else run, kernel)
+
+
+def _install() -> None:
     from triton.runtime.autotuner import Autotuner
+    from triton.runtime.interpreter import InterpretedFunction
+    from triton.runtime.jit import JITFunction
 
-    return Patch(Autotuner, overrules_of(check))
+    wrappers = {(Autotuner, "__init__"): _routing, (Autotuner, "run"): _adopting}
+    for kind in (JITFunction, InterpretedFunction):
+        wrappers |= {(kind, "__init__"): _marking, (kind, "run"): _borrowing}
+    for (kind, name), wrapper in wrappers.items():
+        if (kind, name) not in _methods:
+            stock = getattr(kind, name)
+            _methods[kind, name] = wraps(stock)(wrapper(kind, stock))
+            setattr(kind, name, _methods[kind, name])
 
 
-def _routing(autotuner: Any) -> Callable[..., None]:
-    stock = autotuner.__init__
+def _uninstall() -> None:
+    """A method that someone has wrapped in turn stays, and does nothing."""
+    for (kind, name), ours in [*_methods.items()]:
+        if getattr(kind, name) is ours:
+            setattr(kind, name, _methods.pop((kind, name)).__wrapped__)  # type: ignore[attr-defined]
+    while _borrowed:
+        _borrowed.pop().release()
 
-    @wraps(stock)
+
+def _overrules() -> Overrules:
+    return {name: overrule for given in [*_patches.values()] for name, overrule in given.items()}
+
+
+def _routing(autotuner: type, stock: Method) -> Method:
     def __init__(self: Any, *args: Any, **keywords: Any) -> None:
         from .kernel import Kernel, KernelOptions
 
-        if isinstance(self, Kernel):
+        if isinstance(self, Kernel) or not _patches:
             stock(self, *args, **keywords)
         else:
             self.__class__ = Kernel if type(self) is autotuner else _beneath(self.__class__, Kernel)
             Kernel.__init__(self, *args, **keywords)
-            overrules = {name: overrule for given in _patches.values() for name, overrule in given.items()}
-            self.tunedb_options = KernelOptions(overrules=overrules, is_patched=True)
+            self.tunedb_options = KernelOptions(overrules=_overrules(), is_patched=True)
 
     return __init__
+
+
+def _adopting(autotuner: type, stock: Method) -> Method:
+    """An autotuner that is older than the patch is ours only if it has widened rows, or is to get them."""
+
+    def run(self: Any, /, *args: Any, **keywords: Any) -> Any:
+        if _patches and not hasattr(self, "tunedb_options"):
+            from .kernel import Kernel, KernelOptions
+
+            kind = Kernel if type(self) is autotuner else _beneath(self.__class__, Kernel)
+            if Kernel.adopt(self, kind, KernelOptions(overrules=_overrules(), is_patched=True)):
+                return Kernel.run(self, *args, **keywords)
+        return stock(self, *args, **keywords)
+
+    return run
+
+
+def _marking(kind: type, stock: Method) -> Method:
+    def __init__(self: Any, *args: Any, **keywords: Any) -> None:
+        stock(self, *args, **keywords)
+        if _patches and type(self) is kind:
+            self.run = partial(_first_launch, self, _overrules())
+
+    return __init__
+
+
+def _first_launch(kernel: Any, overrules: Overrules, /, *args: Any, **keywords: Any) -> Any:
+    from .plain import PlainKernel
+
+    plain = vars(kernel).get("tunedb_plain") or PlainKernel(kernel, stock_run, overrules)
+    return plain.first(*args, **keywords)
+
+
+def _borrowing(kind: type, stock: Method) -> Method:
+    """A subclass, as Gluon's is, may mean anything by a launch's options."""
+
+    def run(self: Any, /, *args: Any, **keywords: Any) -> Any:
+        if not _patches or type(self) is not kind or "run" in vars(self):
+            return stock(self, *args, **keywords)
+        from .plain import PlainKernel
+
+        _borrowed.add(plain := PlainKernel(self, stock_run, _overrules()))
+        return plain.first(*args, **keywords)
+
+    return run
 
 
 @cache

@@ -53,7 +53,9 @@ def adds_to(points: Collection[Sizes], sizes: Sizes, may_span: bool) -> bool:
         return False
     if len(points) < FREELY:
         return True
-    return any(size > FURTHER * max(seen) or FURTHER * size < min(seen) for size, *seen in zip(sizes, *points, strict=True))
+    return any(
+        size > FURTHER * max(seen) or FURTHER * size < min(seen) for size, *seen in zip(sizes, *points, strict=True)
+    )
 
 
 def changes_only_options(candidate: Candidate, own: Candidate) -> bool:
@@ -62,7 +64,7 @@ def changes_only_options(candidate: Candidate, own: Candidate) -> bool:
 
 
 class Checked:
-    """The tunings in the bucket of `sizes` that tunedb made on this GPU, with this compiler and code. The nearest is first.
+    """The tunings in the bucket of `sizes` that tunedb made on this GPU, compiler and code, the nearest first.
 
     Any other row is of another binary, or says nothing of the time here.
     """
@@ -135,6 +137,19 @@ class Checked:
         """Where it gave the results of the program's own launch."""
         rows = ((tuning.sizes, self._standings(tuning).rows.get(candidate)) for tuning in self.tunings)
         return [sizes for sizes, row in rows if row and _was_compared(row)]
+
+    def vouches_for(self, candidate: Candidate, may_span: bool) -> bool:
+        """Whether it was checked at these sizes, or with `may_span` around them."""
+        points, own = self.points(candidate), self.tunings[0].default if self.tunings else None
+        if self.sizes in points:
+            return True
+        is_portable = own is not None and has_spans(self._spec) and changes_only_options(candidate, own)
+        return may_span and is_portable and spans(points, self.sizes)
+
+    def longest_us(self) -> float | None:
+        """Of the times of the program's own launch."""
+        times = (self._standings(t).times.get(t.default) for t in self.tunings if t.default)
+        return max(filter(None, times), default=None)
 
     def searched(self, since: str) -> list[Tuning]:
         """Those from that moment on whose check could decide, the fullest search first."""

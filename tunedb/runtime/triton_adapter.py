@@ -4,6 +4,7 @@ import hashlib
 import inspect
 import json
 import os
+import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -255,17 +256,57 @@ class Binary:
     def load(self, index: int) -> "Loaded":
         if index not in self._loaded:
             with torch.accelerator.device_index(index):
-                self._loaded.setdefault(index, _loaded(self.compile()))
+                self._loaded.setdefault(index, loaded(self.compile()))
         return self._loaded[index]
 
 
 # Launching
 
 
+class _OwnLaunches(threading.local):
+    """Inside a `with` on it, this thread's launches are tunedb's, and are not taken for the program's."""
+
+    depth = 0
+
+    def __enter__(self) -> None:
+        self.depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        self.depth -= 1
+
+
+own_launches = _OwnLaunches()
+
+
+def has_binder(kernel: Any) -> bool:
+    """Not a Gluon or an interpreted kernel."""
+    return COMPILES_AHEAD and type(kernel) is JITFunction
+
+
+def is_plain(kernel: Any) -> bool:
+    """Whether it is what `triton.jit` makes, and of no subclass."""
+    return type(kernel) is JITFunction or type(kernel) is _interpreted_kind()
+
+
+def _interpreted_kind() -> Any:
+    return getattr(sys.modules.get("triton.runtime.interpreter"), "InterpretedFunction", None)
+
+
+def unspecialised(kernel: Any) -> tuple[set[str], set[str]]:
+    """The parameters for whose values Triton compiles no binary of their own, and those for whose alignment."""
+    options = kernel.kwargs if is_interpreted(kernel) else vars(kernel)
+
+    def named(option: str) -> set[str]:
+        listed = options.get(option) or ()
+        return {name for place, name in enumerate(kernel.arg_names) if name in listed or place in listed}
+
+    return named("do_not_specialize"), named("do_not_specialize_on_alignment")
+
+
 def can_launch_directly(kernel: Any) -> bool:
-    """Not a Gluon or an interpreted kernel, and not while a hook waits to hear of Triton's compiles."""
+    """Not while a hook waits to hear of Triton's compiles."""
     hooked = _runtime.jit_cache_hook or _runtime.jit_post_compile_hook or _runtime.add_stages_inspection_hook
-    return COMPILES_AHEAD and type(kernel) is JITFunction and not hooked
+    return has_binder(kernel) and not hooked
 
 
 def is_watched(kernel: Any) -> bool:
@@ -284,7 +325,7 @@ def is_watched(kernel: Any) -> bool:
 def launch_through_triton(kernel: Any, grid: Sequence[int], /, *args: Any, **keywords: Any) -> None:
     tensors = (getattr(arg, "base", arg) for arg in (*args, *keywords.values()))
     index = next((tensor.device.index for tensor in tensors if isinstance(tensor, torch.Tensor)), None)
-    with torch.accelerator.device_index(index):
+    with torch.accelerator.device_index(index), own_launches:
         with_context(lambda: kernel[grid](*args, **keywords))()
 
 
@@ -331,7 +372,7 @@ def _verified(compiled: Any) -> bool:
     return (compiled.metadata.target.backend, ".".join(triton.__version__.split(".")[:2])) in DIRECT_LAUNCH
 
 
-def _loaded(compiled: Any) -> Loaded:
+def loaded(compiled: Any) -> Loaded:
     run, meta = compiled.run, compiled.metadata
     launch, fixed = run, (compiled.packed_metadata, None, None, None)  # and no launch metadata or hooks
     if direct := _verified(compiled) and not (run.global_scratch_size or run.profile_scratch_size):

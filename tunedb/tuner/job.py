@@ -8,14 +8,14 @@ from ..core.checks import GivenChecks, overrules_of
 from ..core.errors import UsageError
 from ..core.shapes import Shape
 from ..report.results import JobReport
-from ..workloads import models
+from ..workloads import models, programs
 from ..workloads import workload as workloads
 from .engine_selection import selection_of
 from .execute.processes import IN_CHILD
 from .options import Options, Progress, no_progress, seconds_of, shard_of
 from .selection import Scope, select
 from .start import tune_selection
-from .supervisor import Program, tune_program
+from .supervisor import Program, tune_program, tune_recorded
 
 
 def tune(
@@ -46,6 +46,7 @@ def tune(
     check: GivenChecks | None = None,
     engine: str | None = None,
     patch_inductor: bool = False,
+    widen: bool = False,
 ) -> JobReport:
     """Check and time every legal candidate of `ops` on `shapes`, and store the results. Stored work is not repeated.
 
@@ -55,6 +56,7 @@ def tune(
     workload: a file or a list of entries. Its problems are tuned costliest first; `ops` narrows it.
     command: a program and its arguments, in place of the three above. All that it calls is tuned.
     patch_triton, patch_inductor: run `command` as if it began with a call of the function of that name.
+    widen: tune every Triton kernel of `command` or `replay`, plain ones too, beyond its author's choice.
     db: by default, the first writable database that is not shipped.
     device: `"cpu"`, `"cuda"` or `"cuda:1"`. By default every GPU, or else the CPU.
     quick: try a sample of each back end's configs. A later full run adds the rest.
@@ -86,13 +88,14 @@ def tune(
         ray=ray,
         shard=shard_of(shard),
         overrules=overrules_of(check),
+        widen=widen,
     )
     serving = models.Serving(tensor_parallel, quantize, dtype, max_batch, max_context)
     serving.require(model)
     names = [ops] if isinstance(ops, str) else list(ops)
     listed = [shapes] if isinstance(shapes, str | Mapping) else list(shapes)
     scope = Scope(names, listed, workload, replay, model, serving)
-    patches = [name for name, is_wanted in (("triton", patch_triton), ("inductor", patch_inductor)) if is_wanted]
+    patches = programs.patches_of(patch_triton, patch_inductor, widen)
 
     if engine is not None and (patches or (workload, replay, command) != (None, None, None)):
         raise UsageError("--engine takes its problems from --model or --shape: give no workload, replay or command")
@@ -100,17 +103,20 @@ def tune(
         with selection_of(engine.lower(), scope, device) as selection:
             return tune_selection(selection.overruled(options.overrules), options)
     if command is None:
-        if patches:
-            flag = f"--patch-{patches[0]}"
+        if widen and replay is None:
+            raise UsageError("--widen is for a program or a replay folder: tunedb tune --widen -- python train.py")
+        if patch_inductor or (patch_triton and not widen):
+            flag = "--patch-inductor" if patch_inductor else "--patch-triton"
             raise UsageError(f"{flag} is for a program: tunedb tune {flag} -- python train.py")
         return tune_selection(select(scope).overruled(options.overrules), options)
     if scope.ops or scope.shapes or scope.has_files or device or dry_run:
         raise UsageError(
             "a command decides what is tuned: give it no op, shape, workload, replay, model, device or dry run"
         )
-    if options.budget_s or ray is not None or shard is not None:
+    if (options.budget_s and not widen) or ray is not None or shard is not None:
         raise UsageError(
             "--budget, --ray and --shard need the problems in advance: run `tunedb record --replay DIR -- COMMAND`, "
             "and tune with --replay DIR"
         )
-    return tune_program(Program(command, patches), options)
+    program = Program(command, patches)
+    return tune_recorded(program, options) if options.budget_s else tune_program(program, options)

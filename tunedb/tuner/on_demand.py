@@ -1,6 +1,7 @@
 """Tuning in the middle of a call: for `on_miss="tune"`, a patched kernel with no rows, or `tunedb tune -- COMMAND`."""
 
 import logging
+import time
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import cache
@@ -13,12 +14,14 @@ from ..core import settings
 from ..core.errors import DatabaseError, TunedbError
 from ..core.kernel_names import plain_name
 from ..core.locks import exclusively
-from ..core.records import Problem, Target
+from ..core.records import Problem, Target, now
 from ..dropin.call import KernelCall
+from ..dropin.widening.call import WidenedCall
 from ..lookup import versions
 from ..lookup.buckets import bucket_of
+from ..lookup.catalog import Catalog
 from ..lookup.rejections import WRONG
-from ..runtime import devices, triton_adapter, vetting
+from ..runtime import devices, serving, triton_adapter, vetting
 from ..store.reader import Reader
 from ..store.writer import Writer
 from .execute.compile_pool import CompilePool
@@ -45,6 +48,8 @@ def tune_now(what: list[Problem] | KernelCall | Case, device: torch.device) -> i
     problem = work.problem if isinstance(work, Case) else " and ".join(map(str, work))
     if job and not Path(job.folder).is_dir():  # a process may outlive its job
         job = None
+    if job and not _is_for(job, work):
+        return 0
     if isinstance(work, Case) and device.type != "cpu" and devices.is_capturing():
         log.warning("%s stays untuned: its first call is inside a CUDA graph capture", problem)
         return 0
@@ -63,8 +68,15 @@ def tune_now(what: list[Problem] | KernelCall | Case, device: torch.device) -> i
         return 0
 
 
+def _is_for(job: settings.ProgramJob, work: list[Problem] | Case) -> bool:
+    if job.deadline and time.time() > job.deadline:
+        return False
+    return job.only is None or (isinstance(work, Case) and plain_name(work.problem.op) in job.only)
+
+
 def _tune(work: list[Problem] | Case, device: torch.device, job: settings.ProgramJob | None) -> int:
-    return _tune_case(work, device, job) if isinstance(work, Case) else _tune_ops(work, device, job)
+    with triton_adapter.own_launches:
+        return _tune_case(work, device, job) if isinstance(work, Case) else _tune_ops(work, device, job)
 
 
 def _tune_ops(problems: list[Problem], device: torch.device, job: settings.ProgramJob | None) -> int:
@@ -96,6 +108,7 @@ def _tune_case(case: Case, device: torch.device, job: settings.ProgramJob | None
     with Writer(Path(job.db) if job else settings.writable_database()) as writer, ExitStack() as stack, torch.no_grad():
         writer.declare(case.op.spec)
         with closing(Reader(writer.path)) as reader:
+            reader.other_reverts = serving.databases().reverts
             problem, task = _task(case, target, reader, job)
             kin = [op for op in reader.op_names() if plain_name(op) == plain_name(problem.op)]
             if task.screened and problem.op in versions.successors([reader], kin):
@@ -103,7 +116,7 @@ def _tune_case(case: Case, device: torch.device, job: settings.ProgramJob | None
         if journal:
             journal.note(Reached(problem, target, len(task.legal)))
         if task.done:
-            if not task.screened:
+            if not task.screened and problem == case.problem:
                 log.warning("%s stays untuned: each config has failed. `tunedb tune --retune` tries again", problem)
             return 0
         if not settings.policy().tunes:
@@ -120,7 +133,7 @@ def _tune_case(case: Case, device: torch.device, job: settings.ProgramJob | None
             forks = stack.enter_context(ForkServer(inherit=True))
         (pool := stack.enter_context(CompilePool(forks, (), target))).submit(case, task.missing)
         client = InProgramClient(worker, task, monitor.run, writer, journal)
-        tuning = TaskRun(client, pool, monitor, task, Descent(task))
+        tuning = TaskRun(client, pool, monitor, task, Descent(task, job and job.deadline))
         buffer = stack.enter_context(WriteBuffer(writer))
         for step in (tuning.screens, tuning.final):
             for batch in step():
@@ -139,10 +152,20 @@ def _task(case: Case, target: Target, reader: Reader, job: settings.ProgramJob |
     No other key stands for one of a kernel that has a wrong config.
     """
 
-    def task(problem: Problem) -> tuple[Problem, Task]:
+    def task(problem: Problem, since: str = (job and job.since) or "") -> tuple[Problem, Task]:
         history = reader.history(problem, target)
-        return problem, task_for(case, target, *history, quick=bool(job and job.quick), since=(job and job.since) or "")
+        return problem, task_for(case, target, *history, quick=bool(job and job.quick), since=since)
 
+    if isinstance(case, LiveCase) and isinstance(case.call, WidenedCall):
+        since = (job and job.since) or ""
+        with Catalog(reader.path) as catalog:
+            case.barred = () if since else case.call.harmful(target, catalog)
+            part = case.call.part_in(case.call.checked(target, catalog), since)
+        if isinstance(part, Problem):
+            problem, stored = task(part)
+            return problem, replace(stored, done=True)
+        case.call = part
+        return task(case.problem, now() if part.is_outgrown else since)
     spec, own = case.op.spec, task(case.problem)
     if isinstance(case, LiveCase) and reader.failed(case.problem.op, WRONG):
         return own

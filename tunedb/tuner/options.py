@@ -33,6 +33,7 @@ class Options:
     ray: str | None = None
     shard: tuple[int, int] = 0, 1
     overrules: Overrules = field(default_factory=dict)
+    widen: bool = False
 
     def __post_init__(self) -> None:
         if not 0 < self.timeout_s <= 86400:

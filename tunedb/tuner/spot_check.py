@@ -10,6 +10,7 @@ import torch
 from ..core.checks import NO_MAJORITY, Overrule
 from ..core.records import Candidate, Problem
 from ..dropin.call import KernelCall
+from ..dropin.widening.call import WidenedCall
 from ..lookup.rejections import WRONG
 from ..runtime import devices
 from ..runtime.op import load
@@ -70,6 +71,9 @@ def _of_a_kernel(call: KernelCall, device: torch.device, question: Question) -> 
 
 def _of_its_configs(harness: KernelHarness, call: KernelCall, question: Question) -> Verdict:
     candidates = [offer.candidate for offer in question.offers]
+    if isinstance(call, WidenedCall):
+        own, repeats = Consensus(call.own), 1 if harness.interpreted else REPEATS
+        return _verdict(candidates, lambda candidate: harness.check(candidate, own, repeats), question.every, False)
     voters = _voters(call, question)
     _contained(harness.checker.fill_zero_inputs, voters)
     repeated = partial(_repeated_mistake, harness, call, question)
@@ -105,7 +109,9 @@ def _repeated_mistake(harness: KernelHarness, call: KernelCall, question: Questi
     return None
 
 
-def _verdict(candidates: Sequence[Candidate], check: Callable[[Candidate], Outcome], every: bool) -> Verdict:
+def _verdict(
+    candidates: Sequence[Candidate], check: Callable[[Candidate], Outcome], every: bool, must_launch: bool = True
+) -> Verdict:
     passed, wrong, unusable = [], {}, {}
     ran = False
     for candidate in candidates:
@@ -120,7 +126,7 @@ def _verdict(candidates: Sequence[Candidate], check: Callable[[Candidate], Outco
             if not every:
                 break
     # If none runs at all, the fault is the call's, and its launch will raise the error as it is.
-    return Verdict(passed, wrong, unusable) if ran else Verdict(candidates)
+    return Verdict(passed, wrong, unusable) if ran or not must_launch else Verdict(candidates)
 
 
 def _voters(call: KernelCall, question: Question) -> list[Candidate]:

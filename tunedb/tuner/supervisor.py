@@ -4,6 +4,7 @@ import json
 import logging
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,39 +12,64 @@ from ..core import registry, settings
 from ..core.checks import unmatched
 from ..core.errors import TunedbError
 from ..core.files import scratch
+from ..core.kernel_names import plain_name
 from ..core.records import now
 from ..lookup.catalog import Catalog
 from ..report.results import JobReport, summarise
 from ..store.writer import Writer
-from ..workloads import call_counts, programs
+from ..workloads import call_counts, programs, replay_folder
 from ..workloads.workload import counted
 from .execute.journal import Journal, Reached
 from .options import Options, Progress
+from .reports import add_to
 from .selection import Scope, select
 from .start import tune_selection
 
 log = logging.getLogger("tunedb")
 
-PATCHABLE = {"triton": "kernels under @triton.autotune", "inductor": "torch.compile"}
-
 
 class Program(NamedTuple):
     command: Sequence[str]
-    patches: Sequence[str]  # keys of PATCHABLE
+    patches: Sequence[str]  # from `programs.patches_of`
 
     @property
     def name(self) -> str:
         return self.command[0]
 
 
-def tune_program(program: Program, options: Options) -> JobReport:
+def tune_recorded(program: Program, options: Options) -> JobReport:
+    """Within a budget, which goes where the program spent its time. So it is recorded first, and that does not count.
+
+    Kernels that cannot be replayed get half of the budget, in a second run.
+    """
+    assert options.budget_s and options.path
+    report, started = JobReport(options.path, "", 0, 0), time.monotonic()
+    with scratch() as folder:
+        status, calls, loss, _ = call_counts.record(program.command, None, folder / "calls", program.patches)
+        program_s = time.monotonic() - started
+        if loss or not calls:
+            raise TunedbError(f"cannot record {program.name}: {loss}" if loss else _called_nothing(program, status))
+        left, has_others = replay_folder.not_saved(folder / "calls"), "inductor" in program.patches
+        if len(left) < len({plain_name(json.loads(line)["op"]) or line for line in calls}) or not left:
+            share = options.budget_s / 2 if left or has_others else options.budget_s
+            selection = select(Scope(replay=folder / "calls")).overruled(options.overrules)
+            add_to(report, tune_selection(selection, replace(options, budget_s=share)))
+    if (left or has_others) and not report.interrupted:
+        deadline = time.time() + program_s + max(options.budget_s - report.seconds, options.budget_s / 2)
+        add_to(report, tune_program(program, options, deadline, None if has_others else sorted(left)))
+    report.status = status
+    return report
+
+
+def tune_program(
+    program: Program, options: Options, deadline: float | None = None, only: Sequence[str] | None = None
+) -> JobReport:
     started, since = time.monotonic(), now() if options.retune else None
     with Writer(options.path):
         pass  # the program reads it from its first call on
     with scratch() as folder:
-        job = settings.ProgramJob(
-            str(folder), str(options.path), options.quick, since, options.timeout_s, options.label, options.overrules
-        )
+        how = options.quick, since, options.timeout_s, options.label, options.overrules, deadline, only
+        job = settings.ProgramJob(str(folder), str(options.path), *how)
         status = _run_to_the_end(program, job, options.progress, {})
         if job.traced.exists() and (status == 0 or (status and job.traced.read_text())):  # which says what stopped it
             log.warning("running %s again without torch.compile, to tune the kernels that it traced", program.name)
@@ -54,21 +80,22 @@ def tune_program(program: Program, options: Options) -> JobReport:
     # Any other op was tuned on the spot, by the program that declares it.
     tuned = [(entry.problem.op, entry.problem.shape) for entry in reached]
     lines = (line for line in counted(calls.items()) if (line["op"], line["shape"]) not in tuned)
-    if installed := [line for line in lines if line["op"] in registry.announced()]:
-        ops = tune_selection(select(Scope(workload=installed)), options)
-        for total in ("problems", "candidates", "timed", "compiled", "results"):
-            setattr(report, total, getattr(report, total) + getattr(ops, total))
-        report.gpu, report.interrupted = ops.gpu, ops.interrupted
-    if not report.problems:
-        unused = [name for name in PATCHABLE if name not in program.patches]
-        hint = "".join(f". For {PATCHABLE[name]}, add --patch-{name}" for name in unused)
-        ended = f"{program.name} ended with status {status or 0} and called nothing to tune"
-        raise TunedbError(ended if status else ended + hint)  # a program that failed needs mending, not a flag
+    installed = [line for line in lines if line["op"] in registry.announced()]
+    if installed and deadline is None:
+        add_to(report, tune_selection(select(Scope(workload=installed)), options))
+    if not report.problems and deadline is None:
+        raise TunedbError(_called_nothing(program, status))
     if complaint := unmatched(options.overrules, {result.op for result in report.results}):
         log.warning("%s", complaint)
     report.interrupted |= status is None and any(result.backend is None for result in report.results)
     report.status, report.seconds = status or 0, time.monotonic() - started
     return report
+
+
+def _called_nothing(program: Program, status: int | None) -> str:
+    """A program that failed needs mending, not an option."""
+    ended = f"{program.name} ended with status {status or 0} and called nothing to tune"
+    return ended if status else ended + programs.hint(program.patches)
 
 
 def _run_to_the_end(program: Program, job: settings.ProgramJob, progress: Progress, more: dict[str, str]) -> int | None:

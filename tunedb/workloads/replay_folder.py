@@ -15,7 +15,7 @@ import os
 import re
 import shutil
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib.util import decode_source
 from pathlib import Path
@@ -26,6 +26,7 @@ from ..core.errors import TunedbError, UsageError
 from ..core.files import keep_a_copy, scratch
 from ..core.kernel_names import is_kernel, plain_name
 from ..core.records import to_text
+from ..lookup.buckets import top
 from ..store.outputs import is_recorded
 from . import places, scripts, workload
 
@@ -33,6 +34,8 @@ log = logging.getLogger("tunedb")
 
 VERSION = 1
 MARKER, WORKLOAD, CALLS, DATA, CODE = PARTS = "replay.json", "workload.jsonl", "calls", "data", "code"
+WIDENED = "widened"  # the part of a call that is to be tuned beyond its author's choice
+BYTES_PER_US = 2e6  # for the time of a launch that was not timed
 FOLDERS = DATA, CODE, CALLS  # a call comes after the files that it names
 
 _DATA_NAME, _CALL_NAME = re.compile(r"[0-9a-f]{32}"), re.compile(r"[^.].*-[0-9a-f]{12}\.json")
@@ -49,6 +52,20 @@ class Recorded(NamedTuple):
     def size(self) -> int:
         """Of its arguments, in bytes."""
         return sum(storage["bytes"] for storage in self.entry["storages"])
+
+    @property
+    def name(self) -> dict[str, Any]:
+        return {"op": self.entry["op"], "shape": self.entry["shape"]}
+
+    @property
+    def time_us(self) -> float:
+        """Of one launch."""
+        return float(self.entry.get(WIDENED, {}).get("time_us") or self.size / BYTES_PER_US)
+
+    @property
+    def spent_us(self) -> float:
+        """By the program, in all the launches that this one stands for."""
+        return float(self.entry.get("launches", 1) * self.time_us)
 
     @property
     def files(self) -> set[str]:
@@ -91,10 +108,28 @@ def read(path: settings.PathLike, ops: Collection[str] = ()) -> tuple[list[workl
     if version != VERSION:
         raise UsageError(f"{path} is a replay folder of version {version}, and this tunedb reads {VERSION}; upgrade it")
     lines = workload.read(folder / WORKLOAD)
-    counts = {(line.op, repr(line.shape)): line.count for line in lines}
     calls = [call for call in replayable(folder) if not ops or {*ops} & {(op := call.entry["op"]), plain_name(op)}]
-    calls.sort(key=lambda call: -counts.get((call.entry["op"], repr(call.entry["shape"])), 1) * call.size)
+    sizes = {call.entry["op"]: call.entry[WIDENED]["sizes"] for call in calls if WIDENED in call.entry}
+    counts: dict[str, float] = defaultdict(float)
+    for line in lines:
+        counts[_bucket(line.op, line.shape, sizes)] += line.count
+    for call in calls:
+        call.entry["launches"] = counts.get(_bucket(call.entry["op"], call.entry["shape"], sizes), 1)
+    calls.sort(key=lambda call: -call.spent_us)
     return [line for line in lines if not is_kernel(line.op) and (not ops or line.op in ops)], calls
+
+
+def _bucket(op: str, shape: Any, sizes: Mapping[str, Collection[str]]) -> str:
+    """`sizes` has those of each widened kernel."""
+    if op in sizes and isinstance(shape, Mapping):
+        shape = {name: top("pow2", v) if name in sizes[op] and type(v) is int else v for name, v in shape.items()}
+    return repr((op, shape))
+
+
+def not_saved(folder: Path) -> set[str]:
+    """The kernels that have a call which cannot be replayed."""
+    entries = (_call(folder, file).entry for file in _call_files(folder))
+    return {plain_name(entry["op"]) for entry in entries if "reason" in entry}
 
 
 def replayable(folder: Path) -> Iterator[Recorded]:
@@ -124,10 +159,19 @@ def _listed(folder: Path) -> set[str] | None:
 def _call(folder: Path, file: Path) -> Recorded:
     match entry := _object(file):
         case {"op": str(), "shape": {}, "storages": [*storages]} if all(map(_is_storage, storages)):
+            if WIDENED in entry and not _is_widening(entry[WIDENED]):
+                raise UsageError(f"{file} is not a recorded call; record again")
             return Recorded(folder, entry)
         case {"op": str(), "shape": {}, "reason": str()} if "storages" not in entry:
             return Recorded(folder, entry)
     raise UsageError(f"{file} is not a recorded call; record again")
+
+
+def _is_widening(value: Any) -> bool:
+    match value:
+        case {"sizes": list(), "has_list": bool(), "listed": int(), "chosen_by": None | {}}:
+            return isinstance(value.get("time_us", 0), int | float)
+    return False
 
 
 def _is_storage(value: Any) -> bool:

@@ -22,7 +22,7 @@ _FLOATS_8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torc
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
-def saved_bytes(region: Region, read: Collection[int], count: int) -> bytes:
+def saved_bytes(region: Region, read: Collection[object], count: int) -> bytes:
     """`count` bytes which, repeated, stand for the region. Fewer than all are taken from its first input on."""
     inputs, size = [view for view in region.views if id(view) in read], len(region.content)
     first = min(_first_byte(view) - region.start for view in inputs or region.views)

@@ -1,7 +1,7 @@
 """Making a recorded call again. This imports the code that the folder names."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,23 +11,15 @@ from ...core.checks import Overrule
 from ...core.kernel_names import BACKEND
 from ...core.records import Candidate
 from ...lookup.catalog import Catalog
-from ...workloads.replay_folder import Recorded
+from ...workloads.replay_folder import WIDENED, Recorded
 from ..call import Checking, KernelCall
 from ..identity import Identity, Naming
 from ..launcher import Launcher
+from ..widening.call import Grids, Listing, WidenedCall, widened_call
+from ..widening.problems import Problems
+from ..widening.space import config_of, with_options
 from .addresses import NotReplayable, find
 from .values import LAYOUT, decoder
-
-
-@dataclass
-class _Config:
-    """In place of a `triton.Config`. Its knobs include what the heuristics gave."""
-
-    knobs: Mapping[str, Any]
-    pre_hook: Callable[[dict[str, Any]], None] | None
-
-    def all_kwargs(self) -> dict[str, Any]:
-        return dict(self.knobs)
 
 
 def load(recorded: Recorded, device: torch.device) -> KernelCall:
@@ -42,17 +34,36 @@ def load(recorded: Recorded, device: torch.device) -> KernelCall:
         layouts = {name: [*map(decode, layout)] for name, layout in config["descriptors"].items()}
         hook = partial(_prepare, config["zeroed"], layouts) if layouts or config["zeroed"] else None
         candidate = Candidate.of(BACKEND, config["config"])
-        configs[candidate] = _Config({name: decode(v) for name, v in config["knobs"].items()}, hook)
+        configs[candidate] = config_of({name: decode(v) for name, v in config["knobs"].items()}, hook)
         grids[candidate] = tuple(config["grid"])
-    op, problem = identity.problem(args, keywords, next(iter(configs)), Catalog([]))
-    spec = replace(op.spec, name=entry["op"], lineage=entry.get("lineage", ""))
-    op, problem = replace(op, spec=spec), replace(problem, op=entry["op"])
     reference = entry["reference"] and find(entry["reference"], folder)
     if hasattr(reference, "tunedb_options"):
         reference = reference.tunedb_options.checking.reference
     overrule = Overrule(*entry["overrule"]) if entry.get("overrule") else None
     checking = Checking(reference, entry["tolerance"], entry["zeroed"], overrule=overrule)
-    return KernelCall(identity, op, problem, Launcher(kernel), args, keywords, configs, grids, checking)
+    op, problem = identity.problem(args, keywords, next(iter(configs)), Catalog([]))
+    spec = replace(op.spec, name=entry["op"], lineage=entry.get("lineage", ""))
+    op, problem = replace(op, spec=spec), replace(problem, op=entry["op"])
+    call = KernelCall(identity, op, problem, Launcher(kernel), args, keywords, configs, grids, checking)
+    return _widened(call, entry) if WIDENED in entry else call
+
+
+def _widened(call: KernelCall, entry: Mapping[str, Any]) -> WidenedCall:
+    """Its `own` config is the one that was launched, unless another has won among its list since."""
+    widened, saved = entry[WIDENED], dict(zip(call.configs, entry["configs"], strict=True))
+    own = Candidate.of(BACKEND, widened.get("own") or entry["configs"][0]["config"])
+    if own not in saved:
+        raise NotReplayable(f"its pruning did not keep {own}")
+    pruned = {with_options(own, options) for options in saved[own].get("pruned", ())}
+    combined = dict([*call.configs.items()][widened["listed"] or len(saved) :])
+    listing = Listing(lambda: combined, lambda configs: configs.keys() - pruned)
+    problems = Problems(call.identity, call.launcher.kernel, widened["has_list"], call.op.spec.lineage)
+    arguments, grids = (call.args, call.keywords), Grids(call.grids[own], {c: call.grids[c] for c in combined})
+    found = widened_call(
+        problems, call.launcher, arguments, call.configs[own], grids, lambda op: call.checking, listing, own
+    )
+    only = [Candidate.of(BACKEND, config) for config in widened["only"]] if "only" in widened else None
+    return replace(found, only=only)
 
 
 def _prepare(zeroed: list[str], layouts: Mapping[str, list[Any]], named: dict[str, Any]) -> None:

@@ -4,8 +4,10 @@ import hashlib
 import inspect
 import json
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +18,19 @@ from ...core.records import Candidate
 from ...lookup.buckets import bucket_of
 from ...runtime import devices
 from ...workloads.call_counts import report_loss
-from ...workloads.replay_folder import CALLS
+from ...workloads.replay_folder import CALLS, WIDENED
 from ..call import KernelCall
+from ..widening.call import Listing, WidenedCall
+from ..widening.problems import Launched
+from ..widening.space import (
+    MAX_COMBINATIONS,
+    STEP_COMBINATIONS,
+    config_of,
+    every_option,
+    maker_of,
+    nearest,
+    with_options,
+)
 from .addresses import NotReplayable, address_of
 from .reads import tensors_read
 from .values import LAYOUT, Encoder
@@ -29,25 +42,58 @@ MAX_CALLS = 10_000  # in one folder
 
 def record(call: KernelCall, autotuner: Any, folder: Path) -> None:
     """One call stands for its bucket. Nothing that goes wrong here may harm the program."""
-    problem = call.problem
-    name = hashlib.sha256(repr((problem.traits, bucket_of(call.op.spec, problem))).encode()).hexdigest()[:12]
-    file = folder / CALLS / f"{problem.op}-{name}.json"
+    _record(_file_of(call, folder), call, partial(_entry, call, autotuner, folder), folder)
+
+
+def record_widened(
+    call: WidenedCall, listed: KernelCall | None, listing: Listing, folder: Path, replaces: bool
+) -> Path | None:
+    """Each size has a file of its own, which is given if this wrote it. `listed` is the same call among its list."""
+    file = _file(folder, call.problem.op, call.problem.traits, call.problem.sizes)
+    entry = partial(_widened_entry, call, listed, listing, folder)
+    return file if _record(file, call, entry, folder, replaces) else None
+
+
+def note_time(file: Path, time_us: float) -> None:
+    """How long a recorded launch lasted."""
+    folder = file.parent.parent
     try:
-        count = len([*file.parent.iterdir()])
-        if count > MAX_CALLS or (file.exists() and "storages" in json.loads(file.read_bytes())):
-            return
-        write_whole(file, _saved(call, autotuner, folder, count).encode(), folder)
+        if WIDENED in (entry := json.loads(file.read_bytes())):
+            entry[WIDENED]["time_us"] = time_us
+            write_whole(file, json.dumps(entry).encode(), folder)
     except OSError as error:
         report_loss(folder, error)
 
 
-def _saved(call: KernelCall, autotuner: Any, folder: Path, count: int) -> str:
+def _file_of(call: KernelCall, folder: Path) -> Path:
+    return _file(folder, call.problem.op, call.problem.traits, bucket_of(call.op.spec, call.problem))
+
+
+def _file(folder: Path, op: str, *key: object) -> Path:
+    return folder / CALLS / f"{op}-{hashlib.sha256(repr(key).encode()).hexdigest()[:12]}.json"
+
+
+def _record(
+    file: Path, call: KernelCall, entry: Callable[[], dict[str, Any]], folder: Path, replaces: bool = False
+) -> bool:
+    try:
+        count = len([*file.parent.iterdir()])
+        if count > MAX_CALLS or (not replaces and file.exists() and "storages" in json.loads(file.read_bytes())):
+            return False
+        write_whole(file, _saved(call, entry, count).encode(), folder)
+    except OSError as error:
+        report_loss(folder, error)
+        return False
+    return True
+
+
+def _saved(call: KernelCall, entry: Callable[[], dict[str, Any]], count: int) -> str:
     """The call's file. An error's own words may hold a path or a value, so they go only to the log."""
     head = {"op": call.problem.op, "shape": call.problem.shape}
     try:
         if count == MAX_CALLS:
             raise NotReplayable(f"the folder has {MAX_CALLS:,} calls, and takes no more")
-        return json.dumps(head | _entry(call, autotuner, folder))
+        return json.dumps(head | entry())
     except NotReplayable as error:
         return json.dumps(head | {"reason": str(error)})
     except Exception as error:
@@ -59,7 +105,7 @@ def _saved(call: KernelCall, autotuner: Any, folder: Path, count: int) -> str:
 
 def _entry(call: KernelCall, autotuner: Any, folder: Path) -> dict[str, Any]:
     function, encoder, reference = call.identity.function, Encoder(folder), call.checking.reference
-    read: set[int] = set()
+    read: set[Hashable] = set()
     if devices.is_capturing():
         raise NotReplayable("its first call is inside a CUDA graph capture")
     if call.launcher.kernel.fn is not function:
@@ -81,6 +127,41 @@ def _entry(call: KernelCall, autotuner: Any, folder: Path) -> dict[str, Any]:
     }
 
 
+def _widened_entry(call: WidenedCall, listed: KernelCall | None, listing: Listing, folder: Path) -> dict[str, Any]:
+    """Which of a list's configs will win is not known yet, so it holds what lies around each of them."""
+    starts = {call.own: call.configs[call.own], **(listed.configs if listed else {})}
+    combined = listing.combinations()
+    kept = [*listing.kept(combined)] if combined else []
+    near = dict.fromkeys(c for start in starts for c in nearest(start, kept)[:STEP_COMBINATIONS])
+    configs = starts | {c: combined[c] for c in islice(near, MAX_COMBINATIONS) if _has_grid(call, combined[c])}
+    parts = call.identity, call.op, call.problem, call.launcher, call.args, call.keywords
+    entry = _entry(KernelCall(*parts, configs, call.grids, call.checking), None, folder)
+    maker = maker_of(devices.target_at(call.launcher.current_device()()))
+    for saved, (start, config) in zip(entry["configs"], starts.items() if listed else (), strict=False):
+        options = every_option(maker)
+        varied = {with_options(start, o): config_of(config.all_kwargs() | o, config.pre_hook) for o in options}
+        left = {*listing.kept(varied)}
+        saved["pruned"] = [changed for changed in options if with_options(start, changed) not in left]
+    parent = _file_of(listed, folder) if listed else None
+    chooser = json.loads(parent.read_bytes()) if parent and parent.exists() else {}
+    entry[WIDENED] = {
+        "sizes": [*call.op.spec.sizes],
+        "has_list": listed is not None,
+        "listed": len(starts),
+        "chosen_by": {name: chooser[name] for name in ("op", "shape")} if "storages" in chooser else None,
+    }
+    return entry
+
+
+def _has_grid(call: WidenedCall, config: Any) -> bool:
+    """The author's heuristics and grid may raise for a config that was never listed."""
+    grid, signature = call.grids[call.own], inspect.signature(call.identity.function)
+    with suppress(Exception):
+        keywords = call.launcher.completed(call.args, {**call.keywords, **config.all_kwargs()}, grid, False, None)
+        return bool(Launched.of(signature, call.args, keywords, grid).grid)
+    return False
+
+
 def _address_of_reference(reference: Any, autotuner: Any, function: Any, folder: Path) -> dict[str, Any]:
     """Its own; or, for one with no name such as a lambda, that of the autotuner which holds it."""
     for value, near in ((reference, reference), (autotuner, function), (autotuner, reference)):
@@ -89,7 +170,7 @@ def _address_of_reference(reference: Any, autotuner: Any, function: Any, folder:
     raise NotReplayable("its `reference` is not defined at the top level of a module")
 
 
-def _config(call: KernelCall, candidate: Candidate, encoder: Encoder, read: set[int]) -> dict[str, Any]:
+def _config(call: KernelCall, candidate: Candidate, encoder: Encoder, read: set[Hashable]) -> dict[str, Any]:
     """Adds to `read` the id of each tensor whose content, as it came, this config may read."""
     config, grid, arguments = call.configs[candidate], call.grids[candidate], call.arguments
     keywords = {**call.keywords, **config.all_kwargs()}

@@ -70,7 +70,7 @@ class Encoder:
             return "function", address_of(value, function, self._folder)
         raise NotReplayable(f"it is given a {type(value).__name__}, which cannot be saved")
 
-    def save_storages(self, read: Collection[int]) -> list[dict[str, Any]]:
+    def save_storages(self, read: Collection[object]) -> list[dict[str, Any]]:
         """`read` has the ids of the tensors that the kernel may read.
 
         Indices are saved whole, since a kernel may fault on any others. Past half the limit, others are sampled.

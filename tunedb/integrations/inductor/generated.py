@@ -166,7 +166,7 @@ class GeneratedCase(InductorCase):
     def candidates(self, target: Target) -> list[Candidate]:
         return [*self._listed]
 
-    def neighbours(self, candidate: Candidate, target: Target | None = None) -> list[Candidate]:
+    def neighbours(self, candidate: Candidate, target: Target) -> list[Candidate]:
         """Each block and the warps doubled and halved: alone, and a block together with the warps."""
         config, knobs = candidate.config, self._source.knobs
         moves = [*([knob] for knob in (*knobs, "num_warps")), *([knob, "num_warps"] for knob in knobs)]

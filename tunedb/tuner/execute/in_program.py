@@ -1,7 +1,7 @@
 """A worker inside the user's program, for a kernel's call that cannot leave it."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -33,6 +33,7 @@ class LiveCase(KernelCase):
     def __init__(self, call: KernelCall) -> None:
         super().__init__(call, 0)
         self._binaries: dict[Candidate, list[Binary]] = {}
+        self.barred: Collection[Candidate] = ()
         _cases[id(self)] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -45,11 +46,19 @@ class LiveCase(KernelCase):
         return harness
 
     def specialise(self, target: Target, candidates: Sequence[Candidate]) -> list[Binary]:
-        """Before any fork, since hooks and heuristics may use the GPU."""
-        for candidate in candidates:
-            with suppress(Exception):  # its screen will meet the same error
-                self._binaries[candidate] = super().binaries(candidate, target)
+        """Before any fork, since hooks and heuristics may use the GPU. So a descent gets ready for all its steps."""
+        if not self._binaries:
+            for candidate in self.call.reachable(target) if self.is_widened else candidates:
+                with suppress(Exception):  # its screen will meet the same error
+                    self._binaries[candidate] = super().binaries(candidate, target)
         return [binary for binaries in self._binaries.values() for binary in binaries]
+
+    def candidates(self, target: Target) -> list[Candidate]:
+        default, *others = super().candidates(target)
+        return [default, *(candidate for candidate in others if candidate not in self.barred)]
+
+    def neighbours(self, candidate: Candidate, target: Target) -> list[Candidate]:
+        return [other for other in super().neighbours(candidate, target) if other not in self.barred]
 
     def binaries(self, candidate: Candidate, target: Target) -> list[Binary]:
         return self._binaries.get(candidate, [])

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from ...core.checks import NO_MAJORITY, UNLIKE_THE_DEFAULT, Check
 from ...core.records import Candidate, Measurement
+from ...core.winner import time_of
 from .case import Case, Consensus, Reason
 from .footprint import Finding
 from .kernel_check import MAX_CAMPS
@@ -106,4 +107,6 @@ def entrants(
     if check.basis == "unchecked" and not case.overrule:
         first = next(candidate for candidate in order if candidate in screened)
         return {first: screened[first]}
+    if case.is_widened and (own := screened.get(order[0])):
+        screened = {c: row for c, row in screened.items() if row is own or case.is_gain(time_of(row), time_of(own))}
     return {candidate: row for candidate, row in screened.items() if UNLIKE_THE_DEFAULT not in (row.reason or "")}

@@ -47,6 +47,9 @@ class BeyondViews:
             alike.append(theirs.beyond == ours.beyond)
         return None if 2 * sum(alike) > len(alike) else name
 
+    def leaves_its_views(self, config: Candidate) -> bool:
+        return bool(self._storages and self._reach(config).beyond)
+
     def _all_reaches(self) -> Iterator[Reach]:
         for config in self._configs:
             with suppress(Exception):  # its own check will meet the same error

@@ -91,7 +91,7 @@ class Case(ABC):
         """Those that even the shortest search tries."""
         return []
 
-    def neighbours(self, candidate: Candidate, target: Target | None = None) -> list[Candidate]:
+    def neighbours(self, candidate: Candidate, target: Target) -> list[Candidate]:
         """In a space too large to list: those to try as well if this one leads."""
         return []
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from ...core.checks import Check
 from ...core.records import Candidate, Target
 from ...dropin.call import KernelCall
+from ...dropin.widening.call import WidenedCall
 from ...lookup.catalog import Catalog
 from ...lookup.offers import Offer
 from ...runtime import devices
@@ -23,6 +24,9 @@ from .case import Case, Consensus, Harness
 from .clocks import NoClock, OwnClock, QueueClock
 from .kernel_check import KernelCheck
 from .outcome import Outcome
+from .widened_check import WidenedCheck
+
+LEAST_GAIN, LEAST_GAIN_US = 1.03, 1.0  # for which a program's own launch is left
 
 
 class KernelCase(Case):
@@ -33,11 +37,21 @@ class KernelCase(Case):
     def __init__(self, call: KernelCall, size: int) -> None:
         self.call, self.problem, self.op, self.function = call, call.problem, call.op, call.identity.function
         self.overrule, self._size = call.checking.overrule, size
-        self.by_agreement = call.checking.by_agreement
+        self.is_widened = isinstance(call, WidenedCall)
+        self.by_agreement = call.checking.by_agreement and not self.is_widened
         self.work = 100 * size  # a GPU does about that much in the time that it takes to read a byte
 
     def candidates(self, target: Target) -> list[Candidate]:
-        return [*self.call.configs]
+        return self.call.candidates(target)
+
+    def neighbours(self, candidate: Candidate, target: Target) -> list[Candidate]:
+        return self.call.neighbours(candidate, target)
+
+    def is_gain(self, time_us: float, over_us: float) -> bool:
+        """A kernel that loads its bounds may have been given dummy ones, on which only a launch's own cost is timed."""
+        if not isinstance(self.call, WidenedCall):
+            return time_us < over_us
+        return time_us * LEAST_GAIN + (LEAST_GAIN_US if self.call.usage.loads_bounds else 0) < over_us
 
     def offers(self, target: Target, catalog: Catalog) -> Iterator[Offer]:
         return self.call.offers(target, catalog)
@@ -56,12 +70,12 @@ class KernelCase(Case):
 
 
 class KernelHarness(Harness):
-    times_rejected = True  # so that the cost of the check is known
-
     def __init__(self, call: KernelCall, device: torch.device, is_timed: bool = True) -> None:
         index = call.launcher.current_device()()
         self._call, self._checking, self.interpreted = call, call.checking, index < 0
-        self.times_host = any(config.pre_hook for config in call.configs.values())
+        is_listed = not isinstance(call, WidenedCall)
+        self.times_rejected = is_listed  # so that the cost of the check is known
+        self.times_host = is_listed and any(config.pre_hook for config in call.configs.values())
         tables, is_on_gpu = AddressTables(call, device), is_timed and index >= 0
         # Every set's tables would point into the first.
         self.arena = arena = Arena(call.arguments | tables.pointees, device, many=is_on_gpu and not tables.pointees)
@@ -75,7 +89,8 @@ class KernelHarness(Harness):
         else:
             self.clock = QueueClock(*sets) if is_on_gpu else NoClock(*sets)
         self._launch = cache(lambda candidate: call.launcher.prepare(index, _without_hook(call.configs[candidate])))
-        self.checker, self._compiled = KernelCheck(call, arena, self.launched), None
+        self._compiled = None
+        self.checker = (KernelCheck if is_listed else WidenedCheck)(call, arena, self.launched)
 
     @contextmanager
     def launched(self, candidate: Candidate, prepare: Callable[[], None] | None = None) -> Iterator[list[Tensor]]:

@@ -21,20 +21,20 @@ log = logging.getLogger("tunedb")
 
 class ReplayCase(KernelCase):
     def __init__(self, recorded: Recorded) -> None:
-        self._recorded = recorded
+        self.recorded = recorded
         super().__init__(load(recorded, META), recorded.size)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ReplayCase, (self._recorded,)
+        return ReplayCase, (self.recorded,)
 
     def open(self, device: torch.device) -> Harness:
         # The program had an allocator, if its kernel makes tensor descriptors.
         triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device=device))
-        return KernelHarness(load(self._recorded, device), device)
+        return KernelHarness(load(self.recorded, device), device)
 
     def packed(self) -> Packed:
-        folder, entry = self._recorded
-        names = [*self._recorded.files, *modules_in(folder)]
+        folder, entry = self.recorded
+        names = [*self.recorded.files, *modules_in(folder)]
         return partial(_unpacked, entry, {Path(name): (folder / name).read_bytes() for name in names})
 
 
@@ -45,9 +45,9 @@ def _unpacked(entry: dict[str, Any], files: Mapping[Path, bytes], folder: Path) 
     return ReplayCase(Recorded(folder, entry))
 
 
-def cases_of(calls: Sequence[Recorded]) -> list[Case]:
+def cases_of(calls: Sequence[Recorded]) -> list[ReplayCase]:
     """Each call whose code can be had here. The others are reported."""
-    cases: list[Case] = []
+    cases = []
     for recorded in calls:
         try:
             cases.append(ReplayCase(recorded))

@@ -1,0 +1,90 @@
+"""A plain `@triton.jit` kernel under `patch_triton`. Its first launch decides what its `run` is from then on.
+
+With no rows that is Triton's own, so the kernel pays nothing.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any
+
+from ..core.checks import Overrule
+from ..runtime import dynamo, serving, triton_adapter
+from .call import Checking, overrule_of
+from .identity import Identity, Naming
+from .launcher import Launch, Launcher
+from .widened_kernel import WidenedKernel, has_widened_rows
+from .widened_tuning import Author, is_wanted
+from .widening.space import config_of
+
+_AS_GIVEN = config_of({})
+
+
+class PlainKernel:
+    """`stock` gives the kernel's `run` as Triton has it."""
+
+    def __init__(
+        self,
+        kernel: Any,
+        stock: Callable[[Any], Callable[..., Any]],
+        overrules: Mapping[str, Overrule],
+        name: str | None = None,
+        tolerance: float | None = None,
+        is_asked: bool = False,
+    ) -> None:
+        self.kernel, self._stock, self._name, self._is_asked = kernel, stock, name, is_asked
+        self._overrules, self._tolerance = overrules, tolerance
+        self._launches: dict[int, Launch] = {}
+        self._is_released = False
+        self.best_config = _AS_GIVEN
+        kernel.tunedb_plain = self
+        serving.remember_to_forget(self)
+        self.clear()
+
+    def clear(self) -> None:
+        if not self._is_released:
+            self.kernel.run = self.first
+
+    def release(self) -> None:
+        """Hand the kernel back to Triton."""
+        self._is_released = True
+        for name in ("run", "tunedb_plain"):
+            vars(self.kernel).pop(name, None)
+
+    @property
+    def is_widened(self) -> bool:
+        return is_wanted(self._is_asked) or has_widened_rows(self._name or self.kernel.fn.__name__)
+
+    @cached_property
+    def widened(self) -> WidenedKernel:
+        def checking(op: str) -> Checking:
+            return Checking(tolerance=self._tolerance, overrule=overrule_of(op, self._overrules))
+
+        launcher = Launcher(self.kernel)
+        self._device = launcher.current_device()
+        identity = Identity(self.kernel.fn, Naming(name=self._name), self._device)
+        return WidenedKernel(launcher, identity, Author(self, checking, self._is_asked))
+
+    @dynamo.hidden_from_dynamo
+    def first(self, /, *args: Any, **keywords: Any) -> Any:
+        run = self._stock(self.kernel)
+        if not triton_adapter.own_launches.depth:
+            with serving.lock:
+                serving.catch_up()
+                if self.is_widened:
+                    run = self._routed(self.widened, run)
+                if not (serving.is_provisional() or self._is_released):
+                    self.kernel.run = run
+        return run(*args, **keywords)
+
+    def _routed(self, widened: WidenedKernel, stock: Callable[..., Any]) -> Callable[..., Any]:
+        launches, device, ours = self._launches, self._device, triton_adapter.own_launches
+
+        @dynamo.hidden_from_dynamo
+        def run(*args: Any, grid: Any, warmup: bool, **keywords: Any) -> Any:
+            if ours.depth:
+                return stock(*args, grid=grid, warmup=warmup, **keywords)
+            if (launch := launches.get(index := device())) is None:
+                launch = launches[index] = widened.prepare(index, _AS_GIVEN)
+            return launch(args, keywords, grid, warmup)
+
+        return run

@@ -1,0 +1,212 @@
+"""A kernel's call whose default is the program's own launch, and whose other configs its author did not choose."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from ...core import settings
+from ...core.kernel_names import LAUNCH_OPTIONS
+from ...core.records import Candidate, Problem, Target
+from ...lookup.buckets import sizes_of
+from ...lookup.catalog import Catalog
+from ...lookup.offers import Offer
+from ...lookup.rejections import HARMFUL, UNSAFE, Viewpoint
+from ...lookup.widened import Checked, adds_to, bucket, changes_only_options, has_spans
+from ...runtime import triton_adapter
+from ...runtime.triton_adapter import Binary
+from ...runtime.vetting import seen_wrong
+from ..call import Checking, KernelCall
+from ..identity import candidates_of
+from ..launcher import Launcher
+from .arguments import Leaf
+from .problems import Launched, Problems
+from .space import DEFAULT_WARPS, Space, config_of, maker_of, with_options
+from .usage import Usage
+
+WINNERS = 3  # of a bucket's search, which are checked at its other sizes
+_FINAL_OPTIONS = "launch_cooperative_grid", "ir_override"  # with which no other may change
+
+
+class Listing(NamedTuple):
+    """What an autotuned kernel's list adds: new combinations of its values, and which configs its pruning keeps."""
+
+    combinations: Callable[[], Mapping[Candidate, Any]] = dict
+    kept: Callable[[Mapping[Candidate, Any]], Collection[Candidate]] = list
+
+
+class Grids(dict[Candidate, Any]):
+    """A config that has none of its own has the program's."""
+
+    def __init__(self, own: Any, others: Mapping[Candidate, Any] | None = None) -> None:
+        super().__init__(others or {})
+        self._own = own
+
+    def __missing__(self, candidate: Candidate) -> Any:
+        return self._own
+
+
+@dataclass(frozen=True, eq=False)
+class WidenedCall(KernelCall):
+    configs: Space
+    usage: Usage
+    integers: Sequence[Leaf]  # those whose values are in the problem
+    programs: Sequence[int]  # its grid, with as many axes as the program gave
+    block: int  # its largest constant that may be a block's size
+    refusal: str  # why nothing else may be tried, if that is so
+    only: Sequence[Candidate] | None = None  # where it is not searched, but checks what won at another size
+    is_outgrown: bool = False  # whether its stored rows were timed on far less work
+
+    @property
+    def own(self) -> Candidate:
+        return self.configs.own
+
+    @property
+    def has_work(self) -> bool:
+        return all(self.programs)
+
+    def bucket(self, index: int) -> tuple[object, ...]:
+        """On the device with this number."""
+        return index, self.problem.op, self.problem.traits, bucket(sizes_of(self.problem))
+
+    def own_binary(self, target: Target) -> Binary:
+        config, grid = self.configs[self.own], self.grids[self.own]
+        keywords = self.launcher.completed(self.args, {**self.keywords, **config.all_kwargs()}, grid, False, None)
+        return triton_adapter.specialise(self.launcher.kernel, target.arch or "", self.args, keywords)[0]
+
+    def candidates(self, target: Target) -> list[Candidate]:
+        if self.only is not None:
+            return [*dict.fromkeys([self.own, *(c for c in self.only if c in self.configs)])]
+        return [self.own, *self.neighbours(self.own, target)]
+
+    def neighbours(self, candidate: Candidate, target: Target) -> list[Candidate]:
+        if self.only is not None:
+            return []
+        return self.configs.neighbours(candidate, maker_of(target), self.usage.has_loop, self.block)
+
+    def reachable(self, target: Target) -> list[Candidate]:
+        return self.configs.whole(maker_of(target)) if self.only is None else self.candidates(target)
+
+    def checked(self, target: Target, catalog: Catalog) -> Checked:
+        return catalog.ladder(self.problem, target, self.op).checked(self.problem)
+
+    def suspects(self, target: Target, catalog: Catalog) -> set[Candidate]:
+        """Those that were wrong or did harm, at any size and on any GPU."""
+        stored = catalog.rejections.anywhere(self.problem.op, Viewpoint(target, self.op.is_current), UNSAFE)
+        return {*stored, *seen_wrong[self.problem.op]}
+
+    def harmful(self, target: Target, catalog: Catalog) -> Collection[Candidate]:
+        """Those that crashed or hung at any size. Trying one at each other size would cost a restart each time."""
+        return catalog.rejections.anywhere(self.problem.op, Viewpoint(target, self.op.is_current), HARMFUL).keys()
+
+    def part_in(self, checked: Checked, since: str) -> "WidenedCall | Problem":
+        """What it adds to its bucket: a search, or a check of the winners. Or else the problem that stands for it."""
+        searched = checked.searched(since)
+        if self.is_outgrown or not searched or searched[0].sizes == checked.sizes:
+            return self
+        if checked.here in searched:
+            return self.problem
+        winners = checked.winners(searched[0])[:WINNERS]
+        may_span = has_spans(self.op.spec) and all(changes_only_options(winner, self.own) for winner in winners[:1])
+        if winners and adds_to([tuning.sizes for tuning in searched], checked.sizes, may_span):
+            return replace(self, only=winners)
+        return searched[0].problem
+
+    def offers(self, target: Target, catalog: Catalog) -> Iterator[Offer]:
+        """Only what was checked for these sizes, even if it is pinned; and then the program's own launch.
+
+        A config that was wrong anywhere serves only the very sizes that it passed on, and only if those are all.
+        """
+        if not (settings.policy().batch_invariant or catalog.is_blind):
+            ladder, checked = catalog.ladder(self.problem, target, self.op), self.checked(target, catalog)
+            suspects = self.suspects(target, catalog) if checked.tunings else set()
+            refused = catalog.rejections.at(self.problem, Viewpoint(target, self.op.is_current)) if suspects else {}
+            for offer in ladder.offers(self.problem):
+                candidate = offer.candidate
+                if candidate == self.own:
+                    yield offer
+                    return
+                is_suspect = candidate in suspects
+                if offer.match == "default" or candidate in refused or (is_suspect and self.usage.loads_bounds):
+                    continue
+                if checked.vouches_for(candidate, may_span=not is_suspect) and candidate in self.configs:
+                    yield offer
+        yield Offer(self.own, "default")
+
+
+def widened_call(
+    problems: Problems,
+    launcher: Launcher,
+    arguments: tuple[Sequence[Any], Mapping[str, Any]],
+    config: Any,
+    grids: Grids,
+    checking: Callable[[str], Checking],
+    listing: Listing,
+    own: Candidate | None = None,
+) -> WidenedCall:
+    """`config` is what the kernel's list chose, or sets nothing. `checking` takes the op's name.
+
+    A recorded config has what the heuristics gave among its knobs, so it comes with its `own` candidate.
+    """
+    args, keywords = arguments
+    given = {name: value for name, value in keywords.items() if name in LAUNCH_OPTIONS}
+    keywords = {name: value for name, value in keywords.items() if name not in given}
+    if given:
+        config = config_of(dict(**config.all_kwargs(), **given), config.pre_hook)
+    knobs = config.all_kwargs()
+    own = own or next(iter(candidates_of([config])))
+    own = with_options(own, {"num_warps": own.config.get("num_warps", DEFAULT_WARPS)})
+
+    def launched(candidate: Candidate, config: Any) -> Launched:
+        completed = launcher.completed(args, keywords | config.all_kwargs(), grids[candidate], False, config.pre_hook)
+        return Launched.of(problems.signature, args, completed, grids[candidate])
+
+    ours = launched(own, config)
+    op, problem, usage, integers = problems.describe(ours)
+    constants, refusal = problems.constants(ours), _refusal(usage, ours)
+
+    def admits(candidate: Candidate, other: Any) -> bool:
+        """The author's own functions see the config, and may refuse it by raising."""
+        try:
+            return (
+                not refusal
+                and bool(listing.kept({candidate: other}))
+                and is_alike(candidate, launched(candidate, other))
+            )
+        except Exception:
+            return False
+
+    def is_alike(candidate: Candidate, theirs: Launched) -> bool:
+        if not changes_only_options(candidate, own):
+            return not usage.loads_bounds and usage.covers(problems.usage(theirs))
+        changed = {name for name, value in problems.constants(theirs).items() if constants.get(name) != value}
+        is_as_asked = all(theirs.options.get(n, v) == v for n, v in candidate.config.items() if n in LAUNCH_OPTIONS)
+        return changed <= {*LAUNCH_OPTIONS} and theirs.grid == ours.grid and is_as_asked
+
+    # An option that is also a parameter can be changed only where the program gave it by name.
+    fixed = [name for name in LAUNCH_OPTIONS if name in ours.bound and name not in knobs]
+    space = Space(own, config, listing.combinations, admits, fixed)
+    block = max((value for value in constants.values() if type(value) is int and value.bit_count() == 1), default=1)
+    common = (
+        problems.identity,
+        op,
+        problem,
+        launcher,
+        args,
+        keywords,
+        space,
+        grids,
+        _against_its_own(checking(problem.op)),
+    )
+    return WidenedCall(*common, usage, integers, ours.grid, block, refusal)
+
+
+def _refusal(usage: Usage, launched: Launched) -> str:
+    if usage.may_wait:
+        return "its programs may wait for each other, which other launch options could keep them from doing"
+    return next((f"it is launched with {name}" for name in _FINAL_OPTIONS if launched.options.get(name)), "")
+
+
+def _against_its_own(checking: Checking) -> Checking:
+    """A user may vouch for the configs that an author listed, but not for those that we make up."""
+    is_off = checking.overrule and checking.overrule.off
+    return checking._replace(reference=None, overrule=None if is_off else checking.overrule)

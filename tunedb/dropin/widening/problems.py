@@ -1,0 +1,124 @@
+"""A launch with no `key`, in the database's words.
+
+Its traits say which binary Triton makes of it. Its sizes are its grid, and the integers that bound its work.
+"""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from ...core.kernel_names import ABSENT, BACKEND, GRID, op_name, shape_of
+from ...core.records import BackendSpec, Buckets, Candidate, OpSpec, Problem, Value
+from ...core.shapes import MAX_SIZE
+from ...runtime import triton_adapter
+from ...runtime.fingerprint import Source, own_text
+from ..identity import Identity, KernelOp, lineage_of, plain
+from .arguments import Leaf, hint, leaves
+from .usage import Usage, usage_of
+
+OPTIONS, HINTS, FIXED = "launch.options", "launch.hints", "launch.fixed"
+MAX_USAGES = 1024
+
+
+class Launched(NamedTuple):
+    """A launch as Triton gets it, once hooks and heuristics have run."""
+
+    bound: Mapping[str, Any]  # every parameter's value
+    options: Mapping[str, Any]
+    grid: tuple[int, ...]
+
+    @classmethod
+    def of(
+        cls, signature: inspect.Signature, args: Sequence[Any], keywords: Mapping[str, Any], grid: Any
+    ) -> "Launched":
+        given = {name: value for name, value in keywords.items() if name in signature.parameters}
+        bound = signature.bind(*args, **given)
+        bound.apply_defaults()
+        sizes = [*map(int, grid(dict(bound.arguments)) if callable(grid) else grid)]
+        options = {name: value for name, value in keywords.items() if name not in given and value is not None}
+        return cls(bound.arguments, options, tuple(sizes))
+
+
+class Described(NamedTuple):
+    op: KernelOp
+    problem: Problem
+    usage: Usage
+    integers: Sequence[Leaf]  # those whose values are in the problem
+
+
+class Problems:
+    """Of one kernel. With `has_list`, a config may change its constants, so every integer that steers it counts."""
+
+    def __init__(self, identity: Identity, kernel: Any, has_list: bool, lineage: str = "") -> None:
+        self._lineage = lineage.partition(" ")[0] or lineage_of(identity.function)
+        self.identity, self._has_list = identity, has_list
+        self.signature = inspect.signature(identity.function)
+        self._unspecialised = triton_adapter.unspecialised(kernel)
+        self._usages: dict[object, Usage] = {}
+        self._ops: dict[object, KernelOp] = {}
+
+    def usage(self, launched: Launched) -> Usage:
+        found = leaves(self.signature.parameters, launched.bound)
+        key = tuple((leaf.name, leaf.kind, leaf.kind == "constant" and _trait(leaf.value)) for leaf in found)
+        if key not in self._usages:
+            if len(self._usages) >= MAX_USAGES:
+                self._usages.clear()
+            self._usages[key] = usage_of(self.identity.function, self.identity.code, launched.bound, found)
+        return self._usages[key]
+
+    def constants(self, launched: Launched) -> dict[str, Value]:
+        found = leaves(self.signature.parameters, launched.bound)
+        return {leaf.name: _trait(leaf.value) for leaf in found if leaf.kind == "constant"}
+
+    def describe(self, launched: Launched) -> Described:
+        found, usage = leaves(self.signature.parameters, launched.bound), self.usage(launched)
+        steering = usage.bounds | usage.steering
+        counted = usage.bounds if usage.is_portable and not self._has_list else steering
+        integers = [leaf for leaf in found if leaf.kind == "integer" and leaf.name in counted]
+        numbers = {leaf.name: leaf.value for leaf in integers} | dict(zip(GRID, (*launched.grid, 1, 1), strict=False))
+        sizes = {name: value if _is_size(value) else 1 for name, value in numbers.items()}
+        hinted = [leaf for leaf in found if leaf.kind == "tensor" or (leaf.kind == "integer" and leaf.name in steering)]
+        dtypes = [plain(leaf.value.dtype) for leaf in found if leaf.kind == "tensor"]
+        traits = shape_of(self.constants(launched), dtypes)[0] | {
+            ABSENT: "+".join(leaf.name for leaf in found if leaf.kind == "absent"),
+            OPTIONS: "+".join(f"{name}:{plain(value)}" for name, value in sorted(launched.options.items())),
+            HINTS: "".join(hint(leaf, *self._unspecialised) for leaf in hinted),
+            FIXED: "+".join(f"{name}:{value}" for name, value in numbers.items() if not _is_size(value)),
+        }
+        op = self._op(tuple(sizes), tuple(traits), "pow2" if usage.is_portable else "exact")
+        return Described(op, op.spec.problem(sizes | traits), usage, integers)
+
+    def _op(self, sizes: Sequence[str], traits: Sequence[str], buckets: Buckets) -> KernelOp:
+        if (sizes, traits, buckets) not in self._ops:
+            function, name = self.identity.function, self.identity.naming.name
+            declared = [p for p in self.signature.parameters.values() if p.name in traits and p.default is not p.empty]
+            spec = OpSpec(
+                op_name(name or function.__name__, sizes, f"widened {buckets} {'' if name else own_text(function)}"),
+                dict.fromkeys(sizes, buckets),
+                {trait: [] for trait in traits},
+                {ABSENT: "", OPTIONS: "", FIXED: ""} | {p.name: _trait(p.default) for p in declared},
+                backends={BACKEND: BackendSpec(interpolate=False)},
+                defaults=dict.fromkeys(("cuda", "cpu"), Candidate(BACKEND)),  # as the program launches it
+                lineage=f"{self._lineage} {buckets}",  # or the two kinds would count as versions of each other
+            )
+            self._ops[sizes, traits, buckets] = KernelOp(spec, self.identity.code)
+        return self._ops[sizes, traits, buckets]
+
+
+def _is_size(value: int) -> bool:
+    return type(value) is int and 0 < value <= MAX_SIZE
+
+
+def _trait(value: Any) -> Value:
+    """A function that the kernel is given is part of its code."""
+    function = triton_adapter.python_function(value)
+    if inspect.isfunction(function):
+        return f"{function.__name__}@{_fingerprint(function)[:8]}"
+    return plain(value)
+
+
+@lru_cache(maxsize=MAX_USAGES)
+def _fingerprint(function: FunctionType) -> str:
+    return Source(function).fingerprint

@@ -1,0 +1,175 @@
+"""The configs beyond the program's own launch: other launch options, and new combinations of a list's values."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import islice, product
+from typing import Any
+
+import triton
+
+from ...core.kernel_names import BACKEND, LAUNCH_OPTIONS
+from ...core.records import Candidate, Target
+from ..identity import candidates_of
+
+_WARPS, _STAGES = (1, 2, 4, 8, 16, 32), (1, 2, 3, 4, 5, 6)
+# Each maker's options and their values. None leaves one to the compiler.
+VALUES: Mapping[str, Mapping[str, Sequence[Any]]] = {
+    "nvidia": {"num_warps": _WARPS, "num_stages": _STAGES, "maxnreg": (None, 64, 128, 168, 255)},
+    "amd": {
+        "num_warps": _WARPS[:-1],
+        "num_stages": _STAGES[:3],
+        "waves_per_eu": (None, 1, 2, 3, 4),
+        "matrix_instr_nonkdim": (None, 16, 32),
+        "kpack": (None, 2),
+    },
+    "intel": {"num_warps": _WARPS, "num_stages": _STAGES[:4], "grf_mode": (None, "128", "256")},
+}
+DEFAULT_WARPS, DEFAULT_STAGES = 4, {"nvidia": 3, "amd": 2, "intel": 2}  # Triton's
+REGISTERS = 2048  # that the threads of a block share, for each thread of a warp
+FARTHEST_WARPS = 4  # one step multiplies or divides them by at most this
+MOST_PER_WARP = 2048  # elements of the largest block. With more, compiling takes minutes and the kernel spills
+MAX_PRODUCT, MAX_COMBINATIONS, STEP_COMBINATIONS = (
+    4096,
+    128,
+    16,
+)  # that are looked at, may be tried, and are in one step
+
+_OF_A_CONFIG = "num_warps", "num_stages", "num_ctas", "maxnreg"
+
+
+def maker_of(target: Target) -> str:
+    """The interpreter ignores options, and stands in for an NVIDIA GPU."""
+    return target.maker or "nvidia"
+
+
+def config_of(knobs: Mapping[str, Any], pre_hook: Any = None) -> Any:
+    """A `triton.Config` that sets these, and no option of its own accord."""
+    others = {name: value for name, value in knobs.items() if name not in _OF_A_CONFIG and value is not None}
+    others |= {name: None for name, value in knobs.items() if value is None and name not in LAUNCH_OPTIONS}
+    return triton.Config(others, **{name: knobs.get(name) for name in _OF_A_CONFIG}, pre_hook=pre_hook)
+
+
+def combinations(listed: Sequence[Any]) -> dict[Candidate, Any]:
+    """Those of the list's values that it lacks. Its configs must have the same knobs and hook."""
+    knobs = [config.all_kwargs() for config in listed]
+    hooks, names = {id(config.pre_hook) for config in listed}, {frozenset(config.kwargs) for config in listed}
+    if len(hooks) != 1 or len(names) != 1 or any("ir_override" in config for config in knobs):
+        return {}
+    values: dict[str, list[Any]] = {name: [] for config in knobs for name in config}
+    for name, seen in values.items():
+        for config in knobs:
+            if config.get(name) not in seen:
+                seen.append(config.get(name))
+    every = islice(product(*values.values()), MAX_PRODUCT)
+    configs = candidates_of(config_of(dict(zip(values, row, strict=True)), listed[0].pre_hook) for row in every)
+    known = candidates_of(listed)
+    return {candidate: config for candidate, config in configs.items() if candidate not in known}
+
+
+def nearest(centre: Candidate, among: Collection[Candidate]) -> list[Candidate]:
+    """Those that differ in the fewest knobs first."""
+    knobs = centre.config
+
+    def distance(candidate: Candidate) -> int:
+        config = candidate.config
+        return sum(config.get(name) != knobs.get(name) for name in {*config, *knobs})
+
+    return sorted(among, key=distance)
+
+
+def with_options(own: Candidate, options: Mapping[str, Any]) -> Candidate:
+    kept = {name: value for name, value in own.config.items() if name not in options}
+    return Candidate.of(BACKEND, kept | {name: value for name, value in options.items() if value is not None})
+
+
+def every_option(maker: str) -> list[dict[str, Any]]:
+    values = VALUES[maker]
+    return [dict(zip(values, row, strict=True)) for row in product(*values.values())]
+
+
+class Space(Mapping[Candidate, Any]):
+    """Each legal candidate's config. It lists only the program's own, and those that have been asked for.
+
+    `fixed` are options that may not change. `admits` has the last word on each config, so a stored one is only data.
+    """
+
+    def __init__(
+        self,
+        own: Candidate,
+        config: Any,
+        combined: Callable[[], Mapping[Candidate, Any]],
+        admits: Callable[[Candidate, Any], bool],
+        fixed: Collection[str],
+    ) -> None:
+        self.own, self._combine, self._admits, self._fixed = own, combined, admits, fixed
+        self._configs: dict[Candidate, Any] = {own: config}
+        self._refused: set[Candidate] = set()
+
+    @cached_property
+    def _combined(self) -> Mapping[Candidate, Any]:
+        return self._combine()
+
+    def __iter__(self) -> Iterator[Candidate]:
+        return iter([*self._configs])
+
+    def __len__(self) -> int:
+        return len(self._configs)
+
+    def __getitem__(self, candidate: Candidate) -> Any:
+        if candidate not in self._configs and candidate not in self._refused:
+            config = self._with_other_options(candidate) or self._combined.get(candidate)
+            if config and self._admits(candidate, config):
+                self._configs[candidate] = config
+            else:
+                self._refused.add(candidate)
+        return self._configs[candidate]
+
+    def whole(self, maker: str) -> list[Candidate]:
+        """All that a descent may reach."""
+        own, default = self.own.config, {"num_stages": DEFAULT_STAGES[maker]}
+        values = {name: [*dict.fromkeys([own.get(name), *values])] for name, values in VALUES[maker].items()}
+        varied = [with_options(self.own, dict(zip(values, row, strict=True))) for row in product(*values.values())]
+        distinct = {with_options(c, default | c.config): c for c in reversed(varied)}
+        return [candidate for candidate in (*distinct.values(), *self._reachable) if candidate in self]
+
+    def neighbours(self, candidate: Candidate, maker: str, has_loop: bool, block: int) -> list[Candidate]:
+        """Each option changed alone, and the nearest combinations. `block` is the kernel's largest."""
+        combined = (c for c in nearest(candidate, self._reachable) if c != candidate and c in self)
+        found = [*islice(combined, STEP_COMBINATIONS)]
+        if self._with_other_options(candidate):
+            steps = (with_options(candidate, step) for step in self._steps(candidate.config, maker, has_loop, block))
+            found[:0] = [step for step in steps if step in self]
+        return [*dict.fromkeys(found)]
+
+    @cached_property
+    def _reachable(self) -> list[Candidate]:
+        return nearest(self.own, self._combined)[:MAX_COMBINATIONS]
+
+    def _steps(self, config: Mapping[str, Any], maker: str, has_loop: bool, block: int) -> Iterator[dict[str, Any]]:
+        """Stages change only loops, so without one a single look confirms that."""
+        own_stages = self.own.config.get("num_stages")
+        warps, stages = config["num_warps"], config.get("num_stages", DEFAULT_STAGES[maker])
+        for name, values in VALUES[maker].items():
+            for value in values:
+                if name == "num_warps":
+                    is_near = warps / FARTHEST_WARPS <= value <= warps * FARTHEST_WARPS
+                    is_step = is_near and (value > warps or block <= MOST_PER_WARP * value)
+                elif name == "num_stages":
+                    is_step = value != stages and value <= (stages + 2 if has_loop else 1)
+                    if own_stages is None and value == DEFAULT_STAGES[maker]:
+                        value = None
+                else:
+                    is_step = name != "maxnreg" or not value or value * warps <= REGISTERS
+                if is_step and value != config.get(name):
+                    yield {name: value}
+
+    def _with_other_options(self, candidate: Candidate) -> Any:
+        ours, own, config = candidate.config, self.own.config, self._configs[self.own]
+        changed = {name: ours.get(name) for name in {*ours, *own} if ours.get(name) != own.get(name)}
+        for name, value in changed.items():
+            allowed = [option for values in VALUES.values() for option in values.get(name, ())]
+            if name in self._fixed or not any(type(value) is type(option) and value == option for option in allowed):
+                return None
+        if candidate.backend != BACKEND or with_options(self.own, changed) != candidate:
+            return None
+        return config_of(config.all_kwargs() | changed, config.pre_hook)
