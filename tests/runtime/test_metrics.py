@@ -1,6 +1,7 @@
 """`tunedb.metrics()`, as Prometheus reads it."""
 
 import hashlib
+import re
 import sqlite3
 from contextlib import closing
 from urllib.request import urlopen
@@ -17,7 +18,7 @@ import tunedb
 from tunedb.core import settings
 from tunedb.core.records import Candidate
 from tunedb.lookup import layers
-from tunedb.runtime import metrics
+from tunedb.runtime import metrics, serving
 from tunedb.sharing import loaded_digests
 from tunedb.sharing.exporting import digest_of
 
@@ -84,7 +85,10 @@ def test_the_digest_is_that_of_what_was_loaded(db):
     assert samples("tunedb_database_info") == first
     toy_ops.limited(torch.ones(8))
     store_for(toy_ops.limited, db, "n=64", {QUICK: 1})
-    assert (samples("tunedb_database_info"), samples("tunedb_database_changed")) == (first, {(str(db),): 1})
+    for _ in range(2):  # opening the file anew, as after a fork, leaves the old choices
+        assert (samples("tunedb_database_info"), samples("tunedb_database_changed")) == (first, {(str(db),): 1})
+        serving.reread()
+        toy_ops.limited(torch.ones(3))
     tunedb.configure()
     assert samples("tunedb_database_info") == {(digest_of(db), "0", str(db)): 1} != first
     assert samples("tunedb_database_changed") == {}
@@ -132,3 +136,9 @@ def test_each_layer_that_cannot_be_read_is_named_with_its_cause(tmp_path, monkey
     toy_ops.limited(torch.ones(8))
     del wanted["locked", str(locked)]
     assert samples("tunedb_database_unreadable") == wanted
+
+
+def test_the_manuals_example_prints_its_calls(capsys):
+    [example] = re.findall(r"```python\n(.*?)```", (TESTS.parent / "docs/monitoring.md").read_text(), re.DOTALL)
+    exec(example, {})
+    assert samples("tunedb_misses_total", capsys.readouterr().out) == {("linear",): 1000}

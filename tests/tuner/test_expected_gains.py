@@ -82,25 +82,27 @@ def test_shares_follow_the_savings_and_crumbs_get_what_is_left():
 @pytest.fixture
 def recorded(tmp_path):
     (folder := tmp_path / "calls").mkdir()
-    for file, counts in enumerate([{4096: 1, 8: 10**6}, {64: 400, 4096: 1}, {64: 600}]):
+    for file, counts in enumerate([{4096: 1, 8: 10**6}, {64: 400, 4096: 1}, {64: 600, 2**40: 1}]):
         lines = ({"op": "growing", "shape": {"n": n}, "count": count} for n, count in counts.items())
         (folder / f"calls-{file}.jsonl").write_text("".join(f"{json.dumps(line)}\n" for line in lines))
     return folder
 
 
-def test_the_shortest_budget_goes_to_the_hottest_miss_and_reports_what_it_found(recorded, db, tmp_path, capsys):
+def test_the_shortest_budget_goes_to_the_hottest_miss_and_reports_what_it_found(recorded, db, tmp_path, capsys, caplog):
     op, team = toy_ops.growing, tmp_path / "team.db"
     times = {candidate: 9000 + place for place, candidate in enumerate(op.every_candidate())}
     store(team, "n=8", times, spec=op.spec, target=CPU, sources={n: op.source(n) for n in op.backends}, exhaustive=True)
     tunedb.configure(db=team)
     report = tunedb.tune(workload=recorded, budget=0.001, db=db, device="cpu")
     assert [result.shape for result in report.results] == [{"n": 64}]
-    assert [(s.shape["n"], s.calls, s.match) for s in report.gains] == [
+    assert "skipping a problem: growing n=1099511627776 does not fit" in caplog.text
+    gains = [saving for saving in report.gains if saving.shape["n"] < 2**40]
+    assert [(s.shape["n"], s.calls, s.match) for s in gains] == [
         (64, 1000, "nearest"),
         (4096, 2, "nearest"),
         (8, 10**6, "exact"),
     ]
-    assert [saving.found_s is None for saving in report.gains] == [False, True, True]
+    assert [saving.found_s is None for saving in gains] == [False, True, True]
     print_job(report)
     assert "The largest expected gains over what is served now" in capsys.readouterr().out
 
@@ -108,5 +110,5 @@ def test_the_shortest_budget_goes_to_the_hottest_miss_and_reports_what_it_found(
 def test_a_dry_run_lists_the_gains_and_tunes_nothing(recorded, db):
     words = "tune", "--workload", recorded, "--budget", "1m", "--import", "toy_ops", "--device", "cpu", "--db", db
     lines = cli(*words, "--dry-run").stdout.splitlines()
-    assert [line.split()[1] for line in lines if line.startswith("growing")] == ["n=8", "n=64", "n=4096"]
+    assert [line.split()[1] for line in lines if line.startswith("growing")][1:] == ["n=8", "n=64", "n=4096"]
     assert not db.exists()

@@ -188,6 +188,17 @@ def test_a_file_that_is_busy_or_is_not_ours_is_left_as_it_is(folder):
     assert counts(folder / "calls-2.jsonl") == {1: 2}
 
 
+def test_a_url_is_not_taken_for_a_folder(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("TUNEDB_RECORD", "s3://key:secret@bucket/calls")
+    tunedb.configure()
+    call("op", n=1)
+    assert settings.policy().record_folder is None
+    assert "is no local folder" in caplog.text
+    assert "secret" not in caplog.text
+    with pytest.raises(UsageError, match="is a URL"):
+        workload.read("s3://bucket/calls")
+
+
 def test_a_problem_that_is_only_captured_is_listed_with_no_calls(folder):
     capture = tally.Capture(lambda: True)
     call("op", 3, n=1)

@@ -1,6 +1,7 @@
 """Every setting, and where databases are found."""
 
 import json
+import logging
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,7 +11,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from .errors import DatabaseError, UsageError
 from .packages import files_in
-from .urls import refuse_url
+from .urls import refuse_url, shown
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Iterable[PathLike]
@@ -91,7 +92,7 @@ def policy() -> Policy:
     """Read once: at the first call of an op, and again after each `tunedb.configure`."""
     invariant = _configured.get("batch_invariant")
     job = ProgramJob(*json.loads(os.environ[JOB])) if os.environ.get(JOB) else None
-    variable, folder = os.environ.get("TUNEDB_ON_MISS"), os.environ.get("TUNEDB_RECORD")
+    variable = os.environ.get("TUNEDB_ON_MISS")
     on_miss = _configured.get("on_miss") or (_on_miss(variable, "TUNEDB_ON_MISS") if variable else None)
     return Policy(
         "tune" if job else on_miss,
@@ -100,9 +101,21 @@ def policy() -> Policy:
         Path(os.environ[RECORD]) if os.environ.get(RECORD) else None,
         Path(os.environ[REPLAY]) if os.environ.get(REPLAY) else None,
         job,
-        Path(os.path.expanduser(folder)).absolute() if folder else None,  # noqa: PTH111 (Path.expanduser can raise)
+        _record_folder(os.environ.get("TUNEDB_RECORD")),
         "widen" in os.environ.get(PATCHES, "").split(),
     )
+
+
+def _record_folder(name: str | None) -> Path | None:
+    """Nothing about it may stop a call."""
+    if not name:
+        return None
+    try:
+        refuse_url(name)
+        return Path(name).expanduser().absolute()
+    except (UsageError, RuntimeError, OSError):
+        logging.getLogger("tunedb").warning("TUNEDB_RECORD=%s is no local folder, so nothing is recorded", shown(name))
+        return None
 
 
 def is_batch_invariant() -> bool:

@@ -82,8 +82,8 @@ def _counters() -> Iterator[Metric]:
 
 def _layers() -> list[Layer]:
     """Before the first call, those that it would load."""
-    if catalog := serving.loaded():
-        return catalog.layers()
+    if layers := serving.loaded():
+        return layers
     with Layers(quiet=True) as opened:
         return opened.layers()
 

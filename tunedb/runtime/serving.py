@@ -19,6 +19,7 @@ from ..core.errors import MissError, UsageError
 from ..core.kernel_names import is_kernel
 from ..core.records import Candidate, Problem, Target, to_text
 from ..lookup.catalog import Catalog
+from ..lookup.layers import Layer
 from ..lookup.offers import MISSES as MISSES
 from ..lookup.offers import Offer
 from ..lookup.rejections import Viewpoint
@@ -59,6 +60,7 @@ _tried_tuning: set[tuple[Problem, Target]] = set()
 _greeted: set[Target] = set()
 _was_sound: set[str] = set()  # ops that were served while none of their candidates was known to be wrong
 _catalog: Catalog | None = None
+_earlier: list[Layer] = []  # of catalogs that are closed, and whose choices stay
 _no_rows = Catalog([])
 
 
@@ -98,6 +100,8 @@ def _forget_rows() -> None:
 
 
 def _drop_choices() -> None:
+    global _earlier
+    _earlier = []
     _plans.clear()
     _was_sound.clear()
     for cache in _caches:
@@ -110,8 +114,9 @@ def remember_to_forget(cache: Cache) -> None:
 
 def reread() -> None:
     """Open the databases anew for the next choice. The choices that were made stay, unless a file was unreadable."""
-    global _catalog
+    global _catalog, _earlier
     with lock:
+        _earlier = loaded()
         if _catalog and _catalog.is_blind:
             _drop_choices()
         _catalog = None
@@ -131,9 +136,14 @@ def stored() -> Catalog:
         return _catalog
 
 
-def loaded() -> Catalog | None:
-    """The databases, if they are open. This waits for no call that is being planned."""
-    return _catalog
+def loaded() -> list[Layer]:
+    """The files behind the present choices, each as it was for the oldest of those. This waits for no lock."""
+    catalog, earlier = _catalog, _earlier
+    stamps = {layer.path: layer.stamp for layer in earlier if not layer.error}
+    return [
+        layer if layer.error else layer._replace(stamp=stamps.get(layer.path, layer.stamp))
+        for layer in (catalog.layers() if catalog else earlier)
+    ]
 
 
 def databases() -> Catalog:

@@ -61,13 +61,12 @@ def run_job(forks: ForkServer, selection: Selection, options: Options) -> JobRep
             target: _tasks(_surveyed(cases, machines, options) if is_survey else cases, target, options, since)
             for target, machines in gpus.machines.items()
         }
-        todo = _unfinished(tasks)
+        todo, prospects = _unfinished(tasks), _prospects(tasks, selection, options)
         for target, machines in gpus.machines.items():
-            machines[:] = _with_room(todo[target], machines)
+            todo[target], machines[:] = _with_room(todo[target], machines, may_skip=bool(prospects))
         names = ", ".join(dict.fromkeys(target.gpu for target in tasks))
         legal = sum(len(task.legal) for group in tasks.values() for task in group)
         report = JobReport(options.path, names, sum(map(len, tasks.values())), legal)
-        prospects = _prospects(tasks, selection, options)
         if options.dry_run:
             report.gains = _savings(prospects, [])
             return _estimate(gpus, todo, options, report, scale)
@@ -160,7 +159,7 @@ def _gpus(forks: ForkServer, cases: Sequence[Case], options: Options) -> GpuPool
     return RayGpus(options.ray, cases, options.device, options.timeout_s)
 
 
-def _unfinished(tasks: Todo) -> Todo:
+def _unfinished(tasks: Todo) -> dict[Target, list[Task]]:
     return {target: [task for task in group if task.has_work] for target, group in tasks.items()}
 
 
@@ -228,13 +227,24 @@ def _planned(todo: Todo, prospects: Prospects, budget: Budget, gpus: GpuPool) ->
     return ordered
 
 
-def _with_room(tasks: Sequence[Task], machines: list[Machine]) -> list[Machine]:
-    """Those of one target's GPUs that every task fits on. If there is none, the job is refused."""
+def _with_room(tasks: Sequence[Task], machines: list[Machine], may_skip: bool) -> tuple[list[Task], list[Machine]]:
+    """The tasks, and those of one target's GPUs that all of them fit on. One that fits on none ends the job.
+
+    With `may_skip` it is only left out, since nobody chose the problems that production calls.
+    """
     roomiest = max(machines, key=lambda machine: machine.free_bytes)
-    needed = max((refuse_if_too_large(task, roomiest) for task in tasks), default=0)
+    fitting, needed = [], 0
+    for task in tasks:
+        try:
+            needed = max(needed, refuse_if_too_large(task, roomiest))
+            fitting.append(task)
+        except UsageError as error:
+            if not may_skip:
+                raise
+            log.warning("skipping a problem: %s", error)
     if len(kept := [machine for machine in machines if machine.free_bytes >= needed]) < len(machines):
         log.warning("leaving out %d of the GPUs, which have too little memory free", len(machines) - len(kept))
-    return kept
+    return fitting, kept
 
 
 def refuse_if_too_large(task: Task, machine: Machine) -> int:

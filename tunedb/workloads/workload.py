@@ -20,6 +20,7 @@ from ..core.errors import UsageError
 from ..core.kernel_names import is_kernel
 from ..core.records import OpSpec, Problem
 from ..core.shapes import named, parse_value, span_of, trait_of
+from ..core.urls import refuse_url
 from ..lookup.buckets import bucket_of, cover, stretch
 
 log = logging.getLogger("tunedb")
@@ -144,6 +145,7 @@ def _lines(workload: Workload) -> list[Line]:
     if not isinstance(workload, str | os.PathLike):
         listed = [workload] if isinstance(workload, Mapping) else workload
         return [_line(f"workload entry {number}", value) for number, value in enumerate(listed, 1)]
+    refuse_url(workload)
     path = Path(workload).expanduser()
     return _lines_of_folder(path) if os.path.isdir(path) else _lines_of_file(path)  # noqa: PTH112 (is_dir can raise)
 
