@@ -86,7 +86,7 @@ def test_every_valid_call_has_a_legal_default_that_can_be_planned(name):
 def test_on_a_t4_no_product_of_ours_is_the_default(name):
     op = registry.load(name)
     for problem, _ in calls(name, 60):
-        assert op.spec.is_vendor(default_of(problem, T4)) or name == "rotary_append", problem
+        assert op.spec.is_vendor(default_of(problem, T4)) or name in ("rotary_append", "rotary_paged"), problem
 
 
 @pytest.mark.parametrize("name", ["moe", "quant_moe", "varlen_attention", "decode_attention"])

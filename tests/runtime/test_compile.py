@@ -88,6 +88,7 @@ OTHERS = [
     ("varlen_attention", "B=4,Hq=8,Hkv=2,L=4,S=512,D=64,dtype=fp16,mask=window,softcap=true", "triton_split"),
     ("varlen_attention", "B=4,Hq=8,Hkv=2,L=512,S=512,D=128,dtype=bf16,mask=causal", "gluon"),
     ("rotary_append", "M=1,Hq=32,Hkv=8,D=64,dtype=bf16,norm=true", "triton"),
+    ("rotary_paged", "M=1,Hq=32,Hkv=8,D=64,dtype=bf16,norm=true", "triton"),
     ("rotary", "M=1,Hq=32,Hkv=8,D=80,dtype=bf16", "triton"),
     ("softmax", "M=8,N=131072,dtype=bf16", "triton_split"),
 ]
