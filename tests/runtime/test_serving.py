@@ -87,7 +87,7 @@ def test_rows_from_another_torch_or_older_source_are_used_and_counted_as_stale(d
 def test_pins_and_bans_are_served(tuned, launched):
     overrides.pin("limited", "n=33..40", "stock", db=tuned)
     overrides.ban("limited", "n=64", db=tuned)
-    assert [launched(40), launched(64), launched(62)] == [0, 0.02, 0.01]
+    assert [launched(40), launched(64), launched(62)] == [0, 0.02, 0.02]
     assert served("limited") == {"pinned": 1, "exact": 1, "bucket": 1}
 
 

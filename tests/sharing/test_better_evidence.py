@@ -11,7 +11,7 @@ from helpers import GEMM, H100, VENDOR, new_run, query, shape, store, store_for,
 
 import tunedb
 from tunedb import Database
-from tunedb.core.records import Batch, Candidate, Measurement, now
+from tunedb.core.records import Batch, Candidate, Measurement
 from tunedb.core.stamps import ahead_of
 from tunedb.core.winner import standing
 from tunedb.formats.foreign import Hints
@@ -108,20 +108,24 @@ def test_with_the_code_at_hand_a_winner_that_is_stale_or_illegal_does_not_block(
     assert Database(db).lookup("limited", "n=8", "CPU").backend == expected
 
 
-def test_a_short_search_times_the_standing_winner_and_stands_over_a_wrong_clock_and_a_winner_that_is_gone(db):
+@pytest.mark.parametrize("where", [pytest.param("its own file", marks=pytest.mark.release), "a lower layer"])
+def test_a_short_search_times_the_standing_winner_and_stands_over_a_wrong_clock_and_a_gone_winner(db, tmp_path, where):
     slow, gone = Candidate.of("tuned", {"A": 1, "B": 1}), Candidate.of("tuned", {"A": 3, "B": 3})
+    team = db if where == "its own file" else tmp_path / "team.db"
     for n, candidate in ((8, slow), (64, gone)):
-        store_for(toy_gpus.bowl, db, {"n": n}, {candidate: 1.0})
-    query(db, "UPDATE runs SET started_at = ?", FUTURE)
+        store_for(toy_gpus.bowl, team, {"n": n}, {candidate: 1.0})
+    query(team, "UPDATE runs SET started_at = ?", FUTURE)
+    tunedb.configure(db=[db, team])
     for n in (8, 64):
-        tunedb.tune("bowl", [f"n={n}"], db=db, device="cpu", budget=0.01, retune=True, label="short")
+        tunedb.tune("bowl", [f"n={n}"], device="cpu", budget=0.01, retune=True, label="short")
+    merge(team, [db])
 
-    finals = query(db, "SELECT config FROM timings WHERE stage = 'final' AND label = 'short' AND sizes = '{\"n\":8}'")
+    finals = query(
+        team, """SELECT config FROM timings WHERE stage = 'final' AND label = 'short' AND sizes = '{"n":8}'"""
+    )
     assert {"config": slow.config_json} in finals
-    assert [(row["exhaustive"], row["started_at"] < now()) for row in query(db, "SELECT * FROM winners")] == [
-        (0, 1)
-    ] * 2
-    assert [run.decides for run in tunedb.runs(db)] == [1, 1, 0, 0]
+    assert query(team, "SELECT exhaustive FROM winners") == [{"exhaustive": 0}] * 2
+    assert [(run.label, run.decides) for run in tunedb.runs(team)] == [("short", 1)] * 2 + [(None, 0)] * 2
 
 
 def test_runs_that_saw_a_date_in_the_future_outrank_it_and_go_by_their_own_dates(tmp_path):

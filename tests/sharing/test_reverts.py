@@ -160,6 +160,14 @@ def test_pruning_keeps_a_reverted_run_and_what_it_had_replaced(spoilt, tmp_path)
     assert block(spoilt) == 3
 
 
+def test_pruning_heeds_the_reverts_of_other_layers(spoilt, tmp_path):
+    tunedb.configure(db=spoilt)
+    tunedb.revert(BAD, team := tmp_path / "team.db")
+    tunedb.configure(db=[spoilt, team])
+    assert prune(None, (), stale=False, losing=False, dry_run=False)["replaced"] == 0
+    assert block([spoilt, team]) == 1
+
+
 def test_an_export_does_not_replace_a_database_whose_revert_is_nowhere_else(spoilt, tmp_path):
     tunedb.revert(BAD, copy := shutil.copy(spoilt, tmp_path / "copy.db"))
     with pytest.raises(UsageError, match="--force"):

@@ -38,12 +38,6 @@ def revert(uid: str | Iterable[str], db: settings.PathLike | None = None, *, und
     return uids
 
 
-def reverts_in_layers() -> list[Revert]:
-    """Those that a serving process would heed."""
-    with Catalog(quiet=True) as layers:
-        return layers.reverts()
-
-
 def _whole(start: str, known: Collection[str]) -> str:
     if start in known:
         return start

@@ -28,7 +28,10 @@ def prune(
         names = catalog.every_version(ops) or catalog.op_names()
         specs = [*filter(None, map(catalog.stored_spec, names))]
         is_stale = _stale_test(catalog, specs, ops, any_stack) if stale else None
+    with Catalog(None if db is None else []) as layers:
+        reverts = layers.reverts()
     with closing(Reader(path)) as reader:
+        reader.other_reverts = reverts.copy  # a run that another layer reverts must not replace what serves
         changes = (change for spec in specs for change in _changes(reader, spec, is_stale, losing, counts))
         if dry_run:
             for _ in changes:

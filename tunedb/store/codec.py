@@ -69,7 +69,8 @@ def storable_result(values: Sequence[Any]) -> Sequence[Any]:
 @cache
 def _fits_a_plain_result(found: tuple[type, ...]) -> bool:
     real, nothing = (float, type(None)), (type(None),)
-    return _fits(found, ((str,), real, real, _WHOLE, real, _WHOLE, real, nothing, nothing, _WHOLE))
+    wanted: tuple[tuple[type, ...], ...] = ((str,), real, real, _WHOLE, real, _WHOLE, real, nothing, nothing, _WHOLE)
+    return _fits(found, wanted)
 
 
 def require_results(rows: Sequence[Sequence[Any]], start: int) -> None:
