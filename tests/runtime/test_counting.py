@@ -43,7 +43,7 @@ def test_a_thousand_calls_are_one_signature_and_a_thousand_calls(db):
 
 
 def test_the_count_is_exact_while_threads_call_read_and_reconfigure():
-    x, done, seen = torch.ones(2, 8), threading.Event(), []
+    x, w, done, seen = torch.ones(2, 8), torch.ones(4, 8), threading.Event(), []
 
     def read():
         while not done.is_set():
@@ -52,8 +52,8 @@ def test_the_count_is_exact_while_threads_call_read_and_reconfigure():
                 tunedb.configure()
 
     def call(route):
-        for _ in range(2000):
-            route(x, x)
+        for _ in range(10_000):
+            route(x, w)
 
     before = sys.getswitchinterval()
     sys.setswitchinterval(1e-5)
@@ -67,7 +67,7 @@ def test_the_count_is_exact_while_threads_call_read_and_reconfigure():
             reader.result()
     finally:
         sys.setswitchinterval(before)
-    assert calls("linear") == 12000
+    assert calls("linear") == 60_000
     assert seen == sorted(seen)
 
 

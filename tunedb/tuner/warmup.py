@@ -87,7 +87,7 @@ def compile_ahead(scope: Scope, gpu: str | None, db: Path | None, out: Path) -> 
     return {"gpu": target.gpu, "folder": str(out), **counts}
 
 
-def _read(scope: Scope) -> tuple[list[workloads.Entry], list[Case]]:
+def _read(scope: Scope) -> tuple[list[workloads.Entry], Sequence[Case]]:
     scope.serving.require(scope.model)
     lines, kernels = scope.lines(), []
     if scope.replay is not None:
