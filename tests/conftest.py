@@ -1,3 +1,4 @@
+import atexit
 import gc
 import os
 import sys
@@ -16,6 +17,8 @@ os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")  # finding the CPU's vect
 if "PYTEST_XDIST_WORKER" in os.environ:  # PyTorch's threads spin while they wait, on cores that other tests need
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+if not torch.cuda.is_available():  # where no test watches a GPU's memory, garbage can wait
+    gc.set_threshold(50_000)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -31,25 +34,36 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True, scope="session")
 def warm_python():
     gc.freeze()  # what has been imported by now stays, and need not be looked through again and again
+    atexit.register(gc.unfreeze)  # after pytest's last collections
     with warm.serving():
         yield
-    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)
 def quick_interpreter(monkeypatch):
-    """Two thirds of the interpreter's time go to patching the language anew for each call within a launch."""
+    """Most of the interpreter's time goes to work that changes no result."""
     interpreter = sys.modules.get("triton.runtime.interpreter")
-    if patch := getattr(interpreter, "_patch_lang", None):
-        launch, scopes = interpreter.GridExecutor.__call__, {}
+    if not hasattr(interpreter, "_patch_lang"):
+        return
+    patch, launch, scopes = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+    convert, converted = interpreter._get_np_dtype, {}
 
-        def once_for_each_module(function):
-            if function.__module__ not in scopes:
-                scopes[function.__module__] = patch(function)
-            return scopes[function.__module__]
+    def once_for_each_module(function):
+        if function.__module__ not in scopes:
+            scopes[function.__module__] = patch(function)
+        return scopes[function.__module__]
 
-        monkeypatch.setattr(interpreter, "_patch_lang", once_for_each_module)
-        monkeypatch.setattr(interpreter.GridExecutor, "__call__", lambda *a, **k: scopes.clear() or launch(*a, **k))
+    def once_for_each_type(dtype):
+        if (name := dtype.scalar.name) not in converted:
+            converted[name] = convert(dtype)
+        return converted[name]
+
+    monkeypatch.setattr(interpreter, "_patch_lang", once_for_each_module)
+    monkeypatch.setattr(interpreter, "_get_np_dtype", once_for_each_type)
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", lambda *a, **k: scopes.clear() or launch(*a, **k))
+    # It repeats each integer operation in 64 bits, for an assertion that it makes only when debugging.
+    builder = interpreter.interpreter_builder
+    monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=builder.options.debug))
 
 
 @pytest.fixture(autouse=True)

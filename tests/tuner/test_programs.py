@@ -53,7 +53,7 @@ def test_a_configs_pre_hook_runs_in_a_new_process_of_a_patched_program(env, db, 
     )
     (tmp_path / "sitecustomize.py").write_text("import os; os.environ['THEIR_SITECUSTOMIZE'] = 'ran'")
     env = env | {"PYTHONPATH": tmp_path}
-    cli("tune", "--patch-triton", "--db", db, "--", *command, env=env)
+    cli("tune", "--patch-triton", "--db", db, "--", *command, env=env, cold=True)
     out = tmp_path / "w.jsonl"
     cli("record", "--patch-triton", "-o", out, "--", *command, env=env | {"TUNEDB_DB": db, "TUNEDB_ON_MISS": "error"})
     assert json.loads(out.read_text())["shape"] == {"n": 50, "dtype": "float32"}
