@@ -34,7 +34,7 @@ def install() -> list[str]:
 
 
 def _load(stock: Callable[..., Any], loader: Any, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
-    races.forget()
+    races.read_afresh()
     loading = int4.loading.set(vllm_config)
     try:
         model = stock(loader, vllm_config, model_config, prefix)

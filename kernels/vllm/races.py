@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import tunedb
@@ -9,6 +10,8 @@ import tunedb
 RIVAL = "vllm"  # the name of such a back end, where an op has only one
 DOUBT = 1.03  # our time is taken to be so much longer on a problem that was not tuned itself
 UNTIMED, SLOWER = "vLLM's kernel has not been timed on this GPU", "vLLM's kernel is faster"
+
+_path: Path | None = None
 
 
 class Race(NamedTuple):
@@ -49,10 +52,12 @@ def _race(op: str, shape: tuple[tuple[str, Any], ...], rival: str) -> Race | Non
 
 @cache
 def _database() -> tunedb.Database:
-    return tunedb.Database()
+    return tunedb.Database(_path)
 
 
-def forget() -> None:
-    """So that the next engine sees what has been tuned since."""
+def read_afresh(path: Path | None = None) -> None:
+    """From that file alone, or by default from all that serve."""
+    global _path
+    _path = path
     _race.cache_clear()
     _database.cache_clear()

@@ -14,6 +14,7 @@ import torch
 
 from tunedb import UsageError
 
+from . import races
 from . import rivals as rivals  # so that they are timed
 
 MAX_CONTEXT, MAX_TOKENS = 16384, 8192  # by default; a longer context, or a larger step, wins with the same candidates
@@ -23,6 +24,16 @@ def workload_of(config: Mapping[str, Any], **serving: Any) -> list[dict[str, Any
     """`serving` has `tensor_parallel`, `quantize`, `dtype`, `max_batch` and `max_context`; None is the default."""
     parts = parts_for(config, **serving)
     return import_module(".survey", __package__).lines_of(parts)  # type: ignore[no-any-return]
+
+
+def token_times(config: Mapping[str, Any], db: Path, **serving: Any) -> list[tuple[int, float, float]]:
+    """For some batches, the microseconds of a step's kernels in vLLM and with the plug-in, by the rows in `db`."""
+    races.read_afresh(db)
+    try:
+        parts = parts_for(config, **serving)
+        return [*import_module(".forecast", __package__).token_times(parts)]
+    finally:
+        races.read_afresh()
 
 
 def parts_for(config: Mapping[str, Any], **serving: Any) -> list[Any]:

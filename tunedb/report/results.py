@@ -52,6 +52,15 @@ class Saving:
     found_s: float | None = None  # None if the job did not reach it
 
 
+@dataclass(frozen=True)
+class TokenTime:
+    """The kernels of one step of decoding that a plug-in may replace, each timed alone."""
+
+    batch: int
+    stock_us: float
+    tuned_us: float
+
+
 @dataclass
 class JobReport:
     """What `tune` did. After a dry run, `timed`, `compiled` and `seconds` say what it would take."""
@@ -68,6 +77,7 @@ class JobReport:
     status: int = 0  # the exit status of the program, where one was run
     gpu_seconds: float = 0.0  # from when the workers were ready, summed over them
     gains: list[Saving] = field(default_factory=list)  # of a workload under a budget, the largest expected first
+    tokens: list[TokenTime] = field(default_factory=list)  # of a model in an engine that has a plug-in
 
 
 def result_of(spec: OpSpec, tuning: Tuning, table: Standings | None = None) -> Result:

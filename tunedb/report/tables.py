@@ -104,6 +104,11 @@ def print_job(report: JobReport) -> None:
 
     print_results(sorted(report.results, key=place))
     _print_savings(report.gains)
+    for token in report.tokens:
+        say(
+            f"At batch {token.batch}, a token's kernels should take {token.tuned_us / 1e3:.2f} ms with the plug-in, "
+            f"and {token.stock_us / 1e3:.2f} without: {token.stock_us / token.tuned_us:.2f}x."
+        )
     if unreached := report.problems - len(report.results):
         say(f"The budget did not reach {unreached} of the {report.problems} problems.")
     say(f"Tried {report.timed} of {report.candidates} candidates in {report.seconds:.1f} s. Database: {report.db}")
@@ -145,6 +150,11 @@ def print_estimate(report: JobReport) -> None:
     say(f"binaries to compile: {report.compiled}")
     say(f"estimate: about {duration}")
     _print_savings(report.gains)
+    for token in report.tokens:
+        say(
+            f"At batch {token.batch}, a token's kernels should take {token.tuned_us / 1e3:.2f} ms with the plug-in, "
+            f"and {token.stock_us / 1e3:.2f} without: {token.stock_us / token.tuned_us:.2f}x."
+        )
 
 
 def _predicted(gain: Mapping[str, float]) -> str:

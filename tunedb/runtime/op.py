@@ -146,7 +146,7 @@ class Op:
         devices: Sequence[str] = ("cuda",),
         default: bool = False,
         vendor: bool = False,
-        tiles: Mapping[str, str] | None = None,
+        tiles: Mapping[str, str | int] | None = None,
         steps: Mapping[str, str] | None = None,
         splits: Mapping[str, str] | None = None,
         batch_invariant: Callable[[Problem, Target], Config] | None = None,
@@ -166,7 +166,8 @@ class Op:
 
         `tiles`, `steps` and `splits` map a size to the knob that divides it, as in `{"M": "BLOCK_M"}`: into one program
         a tile, into the steps of a program's loop, or into that many programs which share the loop. Interpolation
-        then allows for padding and for partly filled waves.
+        then allows for padding and for partly filled waves. A tile that no knob sets is a number, as in `{"B": 1}`. A
+        split of 0 says that the back end itself fills a wave.
 
         `batch_invariant(problem, target)` gives, without reading the batch size, a config whose result for a row is
         bitwise the same in any batch. It is used as it is, whatever the constraint says.
@@ -187,14 +188,16 @@ class Op:
         candidates = _candidates(name, configs)
         if not candidates:
             raise UsageError(f"back end {name!r} has no configs; leave `configs` out if it has no knobs")
-        tiles, steps, splits = (dict(given or {}) for given in (tiles, steps, splits))
-        for size, knob in (*tiles.items(), *steps.items(), *splits.items()):
+        fixed = {size: tile for size, tile in (tiles or {}).items() if type(tile) is int and size in self.sizes}
+        tiled = {size: str(knob) for size, knob in (tiles or {}).items() if fixed.get(size, 0) < 1}
+        steps, splits = dict(steps or {}), dict(splits or {})
+        for size, knob in (*tiled.items(), *steps.items(), *splits.items()):
             if size not in self.sizes or any(type(config.get(knob)) is not int for config in candidates.values()):
                 raise UsageError(
                     f"back end {name!r} divides {size} by {knob}, but those are not a size and an int knob"
                 )
-        smallest = {size: min(c[knob] for c in candidates.values()) for size, knob in (tiles | steps).items()}
-        spec = BackendSpec(vendor, tiles, steps, splits, smallest)
+        smallest = {size: min(c[knob] for c in candidates.values()) for size, knob in (tiled | steps).items()}
+        spec = BackendSpec(vendor, tiled, steps, splits, smallest | fixed)
 
         by_maker = more_configs or {}
         if odd := sorted(by_maker.keys() - MAKERS.values()):

@@ -18,6 +18,7 @@ from ..core.kernel_names import plain_name
 from ..core.records import Target
 from ..core.shapes import dtype_of, parse_pairs, size_of
 from ..formats import vllm
+from ..report.results import JobReport, TokenTime
 from ..workloads import call_counts, engine_models, hybrid_models, models, replay_folder
 from ..workloads import workload as workloads
 from .selection import Scope, Selection
@@ -50,6 +51,22 @@ def selection_of(engine: str, scope: Scope, device: str | None) -> Iterator[Sele
         for reason in job.left_out:
             log.warning("%s", reason)
         yield Selection(lines=lines, calls=calls)
+
+
+def with_token_times(report: JobReport, engine: str, scope: Scope) -> JobReport:
+    """They are from the function `token_times`, beside the one that gives the plug-in's calls."""
+    entry = registry.entry_points("engines").get(engine)
+    if entry is None or scope.model is None or scope.ops or report.interrupted:
+        return report
+    try:
+        times = import_module(entry.module).token_times(models.read_config(scope.model), report.db, **_how(scope))
+    except UsageError:  # the user has been told
+        return report
+    return replace(report, tokens=[TokenTime(*each) for each in times])
+
+
+def _how(scope: Scope) -> dict[str, Any]:
+    return asdict(replace(scope.serving, dtype=dtype_of(scope.serving.dtype) or scope.serving.dtype))
 
 
 class _Job:
@@ -93,9 +110,8 @@ class _Job:
             raise UsageError(f"{self._engine}'s files cover every batch, so give no --max-batch or --max-context")
         if entry is None or self._scope.model is None or not any(map(self._is_wanted, registry.announced())):
             return []
-        how = asdict(replace(serving, dtype=dtype_of(serving.dtype) or serving.dtype))
         try:
-            lines = workloads.read([*entry.load()(self._config, **how)], self._scope.ops)
+            lines = workloads.read([*entry.load()(self._config, **_how(self._scope))], self._scope.ops)
         except UsageError as reason:
             self.left_out.append(f"the plug-in's calls are left out: {reason}")
             return []

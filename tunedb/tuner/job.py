@@ -10,7 +10,7 @@ from ..core.shapes import Shape
 from ..report.results import JobReport
 from ..workloads import models, programs
 from ..workloads import workload as workloads
-from .engine_selection import selection_of
+from .engine_selection import selection_of, with_token_times
 from .execute.processes import IN_CHILD
 from .options import Options, Progress, no_progress, seconds_of, shard_of
 from .selection import Scope, select
@@ -101,7 +101,8 @@ def tune(
         raise UsageError("--engine takes its problems from --model or --shape: give no workload, replay or command")
     if engine is not None:
         with selection_of(engine.lower(), scope, device) as selection:
-            return tune_selection(selection.overruled(options.overrules), options)
+            report = tune_selection(selection.overruled(options.overrules), options)
+        return report if dry_run else with_token_times(report, engine.lower(), scope)
     if command is None:
         if widen and replay is None:
             raise UsageError("--widen is for a program or a replay folder: tunedb tune --widen -- python train.py")
