@@ -1,4 +1,4 @@
-"""Web servers on the loopback address: one of plain files, and one that answers as the Hugging Face Hub does."""
+"""Web servers on the loopback address: one of plain files, and two that answer as the Hub and GCS do."""
 
 import base64
 import json
@@ -6,7 +6,7 @@ import re
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 COMMIT = "0" * 40
 
@@ -89,6 +89,36 @@ class Hub(Files):
                 path.unlink()
         url = f"{self.server.url}/datasets/team/rows/commit/{COMMIT}"
         return self.answer(200, {"commitUrl": url, "commitOid": COMMIT})
+
+
+class CloudStorage(Files):
+    """It has the bucket `team`."""
+
+    def get(self, path):
+        if found := re.fullmatch(r"/download/storage/v1/b/team/o/(.*)", path):
+            return self.send_file(found[1])
+        if path.rstrip("/") != "/storage/v1/b/team/o":
+            return self.answer(404)
+        [prefix] = parse_qs(urlsplit(self.path).query).get("prefix", [""])
+        paths = [*self.server.folder.glob(f"{prefix}*")]
+        folders = [f"{self.entry(path)['name']}/" for path in paths if path.is_dir()]
+        return self.answer(200, {"items": [self.entry(path) for path in paths if path.is_file()], "prefixes": folders})
+
+    def entry(self, path):
+        return {"bucket": "team", "name": str(path.relative_to(self.server.folder)), "size": str(path.stat().st_size)}
+
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        boundary = body.partition(b"\n")[0]
+        about, content = (part.partition(b"\n\n")[2][:-1] for part in body.split(boundary)[1:3])
+        path = self.server.folder / json.loads(about)["name"]
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+        self.answer(200, self.entry(path))
+
+    def do_DELETE(self):
+        (self.server.folder / unquote(urlsplit(self.path).path.partition("/o/")[2])).unlink()
+        self.answer(204)
 
 
 class Server(ThreadingHTTPServer):

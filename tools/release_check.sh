@@ -45,7 +45,16 @@ oldest_sqlite() {
         "$python" -m pytest --quiet --numprocesses auto --maxprocesses 4 -m sqlite
 }
 
+# MinIO and the stand-in for GCS run on the loopback address. s3fs takes only its own version of fsspec, so they are kept apart.
+buckets() {
+    micromamba create --quiet --yes --prefix "$scratch/minio" --channel conda-forge minio-server &&
+        "$python" -m pip install --quiet --target "$scratch/buckets" s3fs gcsfs &&
+        PATH=$PATH:$scratch/minio/bin PYTHONPATH=$scratch/buckets${PYTHONPATH:+:$PYTHONPATH} \
+            "$python" -m pytest --quiet -m release tests/sharing/test_remote_servers.py -k "minio or gcs"
+}
+
 check "Fresh seeds, and the slow tests" marked
+check "Stores on MinIO and on a stand-in for GCS" buckets
 check "The newest torch" newest_torch
 check "The oldest torch and transformers" oldest_torch
 check "The oldest SQLite" oldest_sqlite

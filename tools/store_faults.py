@@ -19,6 +19,8 @@ from contextlib import closing, contextmanager, nullcontext
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
+import fsspec
+
 from tunedb import compact, pull, push
 from tunedb.sharing.contents import add_to
 from tunedb.sharing.exporting import digest_of
@@ -150,6 +152,8 @@ def main() -> None:
         tempfile.TemporaryDirectory() as folder,
         minio(Path(folder, "minio")) if on_minio else nullcontext({}) as environment,
     ):
+        if on_minio:
+            fsspec.get_filesystem_class("s3")  # imported once, and not by each process that is forked
         os.environ.update(environment, XDG_CACHE_HOME=f"{folder}/cache")
         print(campaign("s3://team/store" if on_minio else f"{folder}/store", Path(folder), **options))
     usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))

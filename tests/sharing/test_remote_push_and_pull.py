@@ -120,7 +120,7 @@ def test_ones_own_rows_are_not_fetched_back(db, team):
 @pytest.mark.parametrize("is_behind", [False, True])
 def test_after_a_compaction_only_the_new_travels(db, team, mine, is_behind):
     for start in (1, 200):
-        fill(db, range(start, start + 60), configs=100)
+        fill(db, range(start, start + 35), configs=100)
         tunedb.push(team, db)
     tunedb.pull(team, mine)
     if is_behind:
@@ -298,7 +298,7 @@ def test_a_teams_folder_stays_open_to_the_team(db, team):
     assert (path.parent.stat().st_mode & 0o7777, path.stat().st_mode & 0o777) == (0o2770, 0o640)
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.release) for seed in range(1, 12))])
 def test_any_order_of_tuning_pushing_pulling_and_compacting_ends_in_the_union(team, tmp_path, seed):
     rng, everything, runs = random.Random(seed), tmp_path / "everything.db", [new_run() for _ in range(4)]
     machines = [tmp_path / f"{number}.db" for number in range(3)]

@@ -1,14 +1,15 @@
-"""Stores behind a server on the loopback address: stand-ins for HTTP and the Hub, and a real MinIO."""
+"""Stores behind a server on the loopback address: stand-ins for HTTP, the Hub and GCS, and a real MinIO."""
 
 import base64
 import shutil
 import socket
 import sys
 import traceback
+from importlib.util import find_spec
 
 import pytest
 from helpers import TESTS, cli, cli_json, run
-from stand_in_servers import Files, Hub, serving
+from stand_in_servers import CloudStorage, Files, Hub, serving
 from store_helpers import H200, OTHER, contents, fill, objects
 
 import tunedb
@@ -28,7 +29,7 @@ def private(tmp_path, monkeypatch):
 
 @pytest.fixture
 def team(db, tmp_path):
-    fill(db, range(1, 200), configs=20)
+    fill(db, [1, 2])
     tunedb.push(tmp_path / "team", db)
     return tmp_path / "team"
 
@@ -40,6 +41,8 @@ def mine(tmp_path):
 
 @pytest.mark.parametrize("ranges", [True, False])
 def test_a_web_server_that_cannot_list_serves_a_store(db, team, mine, ranges):
+    fill(db, range(3, 40), configs=100)
+    tunedb.push(team, db)
     with serving(Files, team.parent, ranges=ranges) as server:
         tunedb.pull(f"{server.url}/team/", mine)
         server.requests.clear()
@@ -55,6 +58,16 @@ def test_a_web_server_that_cannot_list_serves_a_store(db, team, mine, ranges):
             tunedb.push(f"{server.url}/team", db)
         with pytest.raises(tunedb.TunedbError, match="no store at"):
             tunedb.pull(f"{server.url}/typo", mine)
+    assert digest_of(mine) == digest_of(db)
+
+
+def test_a_web_server_that_is_busy_at_first_is_asked_again(db, team, mine):
+    class Busy(Files):
+        def get(self, path):
+            return self.answer(503) if len(self.server.requests) == 3 else super().get(path)
+
+    with serving(Busy, team) as server:
+        tunedb.pull(server.url, mine, strict=True)
     assert digest_of(mine) == digest_of(db)
 
 
@@ -92,7 +105,7 @@ def test_a_stale_or_damaged_manifest_is_named_and_any_push_mends_it(db, team, mi
 
 
 @pytest.mark.parametrize("form", ["http://me:{}@{}/team", "http://{1}/team?sig={0}"])
-def test_credentials_in_a_url_are_used_and_never_told(db, team, mine, tmp_path, form):
+def test_credentials_in_a_url_are_used_and_never_told(db, team, mine, tmp_path, caplog, form):
     def admits(request):
         basic = "Basic " + base64.b64encode(f"me:{SECRET}".encode()).decode()
         return request.path.endswith(f"?sig={SECRET}") or request.headers["Authorization"] == basic
@@ -108,7 +121,7 @@ def test_credentials_in_a_url_are_used_and_never_told(db, team, mine, tmp_path, 
         for parts, reason in wrong.items():
             with pytest.raises(tunedb.TunedbError, match=reason) as caught:
                 tunedb.pull(form.format(*parts), mine)
-            assert SECRET not in "".join(traceback.format_exception(caught.value))
+            assert SECRET not in "".join(traceback.format_exception(caught.value)) + caplog.text
     assert digest_of(mine) == digest_of(db)
     assert not any(SECRET.encode() in content for content in contents(tmp_path).values())
 
@@ -209,6 +222,17 @@ def test_the_hub_holds_a_store(db, mine, tmp_path):
         done = cli("push", "hf://datasets/team/rows", "--db", db, env=env | {"HF_TOKEN": f"{SECRET}2"}, expect=1)
         assert "HTTP 403" in done.stderr and SECRET not in done.stderr
     assert not any(SECRET.encode() in content for content in contents(tmp_path).values())
+
+
+@pytest.mark.release
+@pytest.mark.skipif(not find_spec("gcsfs"), reason="needs gcsfs, as in `make release-check`")
+def test_gcs_holds_a_store(db, mine, tmp_path):
+    (tmp_path / "bucket").mkdir()
+    with serving(CloudStorage, tmp_path / "bucket") as server:
+        # With these it asks no metadata address for credentials or for its telemetry, and opens no gRPC channel.
+        env = {"STORAGE_EMULATOR_HOST": server.url, "FSSPEC_GCS_TOKEN": "anon", "NO_GCE_CHECK": "true"}
+        env |= {"GCSFS_NO_TELEMETRY": 1, "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false"}
+        go_round("gs://team/rows", db, mine, env)
 
 
 @pytest.fixture

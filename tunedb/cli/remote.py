@@ -83,8 +83,12 @@ def _at_work() -> Iterator[Callable[[float, str], None]]:
 
 
 def _news(done: "Transfer") -> str:
-    decisions = f" and {done.decisions:,} pins, bans or reverts" if done.decisions else ""
-    return f"{done.measurements:,} measurements{decisions} ({done.bytes / 1000:,.1f} kB)"
+    parts = []
+    if done.measurements:
+        parts.append("1 measurement" if done.measurements == 1 else f"{done.measurements:,} measurements")
+    if done.decisions:
+        parts.append("1 pin, ban or revert" if done.decisions == 1 else f"{done.decisions:,} pins, bans or reverts")
+    return f"{' and '.join(parts) or 'declarations of ops'} ({done.bytes / 1000:,.1f} kB)"
 
 
 def _say(line: str) -> None:

@@ -5,7 +5,7 @@ import re
 
 from .errors import UsageError
 
-_SCHEME = r"[A-Za-z][A-Za-z0-9+]+(?:::[A-Za-z0-9+]+)*"
+_SCHEME = r"[A-Za-z][\w+-]+(?:::[\w+-]+)*"
 
 
 def scheme_of(location: str | os.PathLike[str]) -> str | None:

@@ -216,24 +216,29 @@ class Store:
             self._place.delete([listed.name for listed in gone])
 
     def publish(self) -> None:
-        """Make the manifest true. Each writer reads it back, so the last to write it has seen what the others did."""
+        """Make the manifest true. Whoever writes it looks again afterwards, so the last to write has seen it all."""
+        written = None
         try:
             for _ in range(ROUNDS):
                 files = self._files()
-                listed = _objects_among(files)
-                content = manifest.encoded({entry.name: entry.size for entry in listed})
-                if not listed or (files.get(manifest.NAME) == len(content) and self._manifest_is(content)):
+                sizes = {listed.name: listed.size for listed in _objects_among(files)}
+                stored = self._manifest(files[manifest.NAME]) if manifest.NAME in files else None
+                if not sizes or stored == sizes:
                     return
+                if written and stored and stored != written and written.keys() & sizes.keys() <= stored.keys():
+                    return  # a later writer has listed all that this one did, and will look again itself
                 with explained(self._place, "write to"):
-                    self._place.write(manifest.NAME, content)
+                    self._place.write(manifest.NAME, manifest.encoded(sizes))
+                written = sizes
             raise TunedbError(f"{self.shown} keeps changing")
         except TunedbError as error:
             log.warning("%s. Until a push renews its %s, a pull over HTTP may lack rows", error, manifest.NAME)
 
-    def _manifest_is(self, content: bytes) -> bool:
+    def _manifest(self, listed_size: int) -> dict[str, int] | None:
         with suppress(FileNotFoundError, TunedbError):  # another writer may replace it in the middle of the read
-            return self._read(manifest.NAME, [(0, len(content))]) == [content]
-        return False
+            [content] = self._read(manifest.NAME, [(0, min(listed_size + FIRST_READ, manifest.MAX_BYTES))])
+            return manifest.decoded(content)
+        return None
 
     def _files(self) -> dict[str, int]:
         try:

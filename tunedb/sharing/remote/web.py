@@ -1,11 +1,13 @@
 """A store that any web server serves as plain files. It can only be read."""
 
+import time
 from collections.abc import Collection, Sequence
-from contextlib import AbstractContextManager
+from contextlib import suppress
+from functools import partial
 from typing import NoReturn
 
 import requests
-from requests.adapters import HTTPAdapter, Retry
+from requests.adapters import HTTPAdapter
 
 from ...core.errors import TunedbError, UsageError
 from ...core.urls import shown
@@ -14,6 +16,8 @@ from .place import Span
 
 TIMEOUT_S = 30
 CONNECTIONS = 16
+RETRY_PAUSES_S = 0.1, 0.5
+BUSY = 429, 500, 502, 503, 504
 
 
 class Web:
@@ -26,15 +30,8 @@ class Web:
         address, mark, query = url.partition("#")[0].partition("?")
         self._address, self._query = address.rstrip("/"), mark + query  # a signature goes with every request
         self._session = requests.Session()
-        retry = Retry(
-            3,
-            backoff_factor=0.2,
-            status_forcelist=(429, 500, 502, 503, 504),
-            raise_on_status=False,
-            respect_retry_after_header=False,
-        )
         for scheme in ("http://", "https://"):
-            self._session.mount(scheme, HTTPAdapter(pool_maxsize=CONNECTIONS, max_retries=retry))
+            self._session.mount(scheme, HTTPAdapter(pool_maxsize=CONNECTIONS))
 
     def files(self) -> dict[str, int]:
         with self._get(manifest.NAME, {"Cache-Control": "no-cache"}) as response:
@@ -65,12 +62,23 @@ class Web:
     def refuse_changes(self) -> NoReturn:
         raise UsageError(f"{self.shown} can only be read. Name the folder or the bucket that the web server serves")
 
-    def _get(self, name: str, headers: dict[str, str]) -> AbstractContextManager[requests.Response]:
-        url = f"{self._address}/{name}{self._query}"
-        response = self._session.get(url, headers=headers, stream=True, timeout=TIMEOUT_S)
+    def _get(self, name: str, headers: dict[str, str]) -> requests.Response:
+        response = self._answer(f"{self._address}/{name}{self._query}", headers)
         if not response.ok and response.status_code != 416:  # which says that the span is past the end
             response.close()
             if response.status_code in (404, 410):
                 raise FileNotFoundError
             response.raise_for_status()
         return response
+
+    def _answer(self, url: str, headers: dict[str, str]) -> requests.Response:
+        """urllib3 could retry, but it would log a warning with the signed query in it."""
+        get = partial(self._session.get, url, headers=headers, stream=True, timeout=TIMEOUT_S)
+        for pause in RETRY_PAUSES_S:
+            with suppress(requests.ConnectionError):
+                response = get()
+                if response.status_code not in BUSY:
+                    return response
+                response.close()
+            time.sleep(pause)
+        return get()
