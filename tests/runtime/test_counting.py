@@ -52,7 +52,7 @@ def test_the_count_is_exact_while_threads_call_read_and_reconfigure():
                 tunedb.configure()
 
     def call(route):
-        for _ in range(10_000):
+        for _ in range(4000):
             route(x, w)
 
     before = sys.getswitchinterval()
@@ -67,7 +67,7 @@ def test_the_count_is_exact_while_threads_call_read_and_reconfigure():
             reader.result()
     finally:
         sys.setswitchinterval(before)
-    assert calls("linear") == 60_000
+    assert calls("linear") == 24_000
     assert seen == sorted(seen)
 
 

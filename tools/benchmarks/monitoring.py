@@ -76,7 +76,7 @@ class _NoCounter:
 def _uncounted() -> Iterator[None]:
     """Calls as they would be if nothing counted them."""
     with ExitStack() as stack:
-        stack.enter_context(patch.object(Code, "counted", lambda code, count: code))
+        stack.enter_context(patch.object(Code, "counted", lambda code, tally: code))
         stack.enter_context(patch.object(serving, "counter", lambda *_: _NoCounter()))
         stack.enter_context(patch.object(torch.cuda.CUDAGraph, "replay", torch.cuda.CUDAGraph.replay.__wrapped__))  # type: ignore[attr-defined]
         tunedb.configure(db=[])

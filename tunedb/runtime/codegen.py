@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..workloads.tally import Tally
 from . import devices, dispatcher, triton_adapter
 from .plan import Allocate, Invoke, Trace
 from .triton_adapter import DESCRIPTORS, Pointer
@@ -35,10 +36,10 @@ class Code(NamedTuple):
     def function(self) -> Bound:
         return _factory(self.arguments, len(self.constants), *self.lines)(*self.constants)
 
-    def counted(self, count: Callable[[], None]) -> "Code":
-        """With a call of `count` before its last line, which returns."""
+    def counted(self, tally: Tally) -> "Code":
+        """With a tick before its last line, which returns."""
         *steps, last = self.lines
-        return Code(self.arguments, [*steps, f"c{len(self.constants)}()", last], [*self.constants, count])
+        return Code(self.arguments, [*steps, f"next(c{len(self.constants)}.ticks)", last], [*self.constants, tally])
 
 
 def calling(function: Bound, arguments: int, *plans: Code) -> Code:

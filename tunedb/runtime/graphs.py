@@ -35,7 +35,7 @@ def watch(kind: Any) -> None:
     def replay(graph: Any, *args: Any, **keywords: Any) -> None:
         stock_replay(graph, *args, **keywords)
         if graph.tunedb_tally:
-            graph.tunedb_tally.count()
+            next(graph.tunedb_tally.ticks)
 
     kind.tunedb_tally = None
     for ours in (capture_begin, capture_end, replay):

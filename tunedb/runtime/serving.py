@@ -50,7 +50,7 @@ class Cache(Protocol):
 class Planned:
     code: Code
     is_reference: bool
-    count: Callable[[], None]  # which `code` calls
+    tally: Tally  # which `code` ticks
 
 
 lock = threading.RLock()
@@ -173,14 +173,14 @@ def resolve(op: Op, args: Sequence[Any], hot_path: HotPath, autograd: Bound | No
             plans[key] = planned
         code = planned.code
         if autograd and planned.is_reference:
-            code = calling(op.reference, len(args)).counted(planned.count)
+            code = calling(op.reference, len(args)).counted(planned.tally)
         elif autograd:
             code = calling(autograd, len(args), code)
         if known and not is_provisional():
             remember_to_forget(hot_path)
             hot_path.remember(args, code)
             if planned.is_reference:
-                hot_path.leave(args, planned.count)
+                hot_path.leave(args, planned.tally.count)
     return code.function()
 
 
@@ -267,7 +267,7 @@ def serve(
 
 
 def counter(problem: Problem, offer: Offer | None = None) -> Callable[[], None]:
-    """What counts one call of a problem that this offer serves. With none, no row does."""
+    """What counts one launch of a kernel that this offer serves. With none, no row does."""
     call = Call.of(problem, offer) if offer else Call(problem, "default")
     return Tally({call: 1}).count
 
@@ -328,8 +328,8 @@ def _plan(op: Op, problem: Problem, device: torch.device, args: Sequence[Any]) -
         return generate(plan, device)
 
     offer, code = serve(problem, target, _vetted_offers(op, problem, target, device), load)
-    count = counter(problem, offer)
-    return Planned(code.counted(count), op.backends[offer.candidate.backend].is_reference, count)
+    calls = Tally({Call.of(problem, offer): 1})
+    return Planned(code.counted(calls), op.backends[offer.candidate.backend].is_reference, calls)
 
 
 def _legal_offers(op: Op, problem: Problem, target: Target) -> Iterator[Offer]:

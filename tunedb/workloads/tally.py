@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import cycle, repeat
 from operator import length_hint
 from typing import NamedTuple
@@ -50,40 +50,45 @@ class Totals:
         return copy
 
 
-class Tally:
-    """Counts the runs of something that makes these calls each time: a plan, a kernel's launch, or a graph."""
+class Tally(Iterator[None]):
+    """Counts the runs of something that makes these calls each time: a plan, a kernel's launch, or a graph.
 
-    __slots__ = "_is_unsettled", "_left", "_ticks", "calls"
+    `next(tally.ticks)` counts one. After a settling, `ticks` is the tally itself, which has a run's bookkeeping in
+    `__next__`. From then on it is an iterator in C, which costs a warm call a quarter of what any function would.
+    """
+
+    __slots__ = "_counter", "_left", "calls", "ticks"
 
     def __init__(self, calls: Mapping[Call, int]) -> None:
-        self.calls, self._is_unsettled = calls, False
-        self._left = sys.maxsize
-        self._ticks = repeat(None, self._left)  # the cheapest counter that one step of the interpreter moves
+        self.calls, self._left = calls, sys.maxsize
+        self._counter = repeat(None, self._left)
+        self.ticks: Iterator[None] = self
         if next(_turns) == 0:
             settle()
 
     def count(self) -> None:
-        if _captures and _is_captured(self.calls):
-            return
-        next(self._ticks)
-        if not self._is_unsettled:
-            self._report()
-
-    def _report(self) -> None:
-        policy = settings.policy()
-        with _lock:
-            self._is_unsettled = True
-            _unsettled.add(self)
-            if policy.recording:
-                settle()
-            if policy.record_folder:
-                record_folder.keeper(policy.record_folder, settle)
+        """For a caller that keeps a function, and not the tally."""
+        next(self.ticks)
 
     def take(self) -> int:
-        """Its runs since this was last asked. A tick that comes too late for that finds the flag down, and reports."""
-        self._is_unsettled = False
-        before, self._left = self._left, length_hint(self._ticks)
+        """Its runs since this was last asked."""
+        self.ticks = self
+        before, self._left = self._left, length_hint(self._counter)
         return before - self._left
+
+    def __next__(self) -> None:
+        policy = settings.policy()
+        with _lock:
+            if _captures and _is_captured(self.calls):
+                return
+            next(self._counter)
+            _unsettled.add(self)
+            if policy.record_folder:
+                record_folder.keeper(policy.record_folder, settle)
+            if policy.recording:
+                settle()
+            elif not _captures:
+                self.ticks = self._counter
 
 
 class Capture:
@@ -94,6 +99,7 @@ class Capture:
         self.calls: Counter[Call] = Counter()
         with _lock:
             _captures.append(self)
+            settle()  # so that every tick asks where it belongs
 
     def end(self) -> Tally | None:
         """What counts the graph's replays, if it holds any call."""
@@ -179,14 +185,14 @@ def _is_captured(calls: Mapping[Call, int]) -> bool:
 
     Other threads may be running calls meanwhile, or capturing too. A backward pass is captured on autograd's thread.
     """
-    with _lock:
-        own = [capture for capture in _captures if capture.thread == threading.get_ident()]
-        if not _captures or not (capture := (own or _captures)[-1]).is_capturing():
-            return False
-        for call in calls.keys() - capture.calls.keys():
-            _add(call, 0)
-        capture.calls.update(calls)
-        return True
+    own = [capture for capture in _captures if capture.thread == threading.get_ident()]
+    capture = (own or _captures)[-1]
+    if not capture.is_capturing():
+        return False
+    for call in calls.keys() - capture.calls.keys():
+        _add(call, 0)
+    capture.calls.update(calls)
+    return True
 
 
 def _after_fork() -> None:
