@@ -62,6 +62,9 @@ def _enter(variables, paths):
     os.environ.clear()
     os.environ.update(variables)
     sys.path += paths
+    from vllm.model_executor.models import registry
+
+    registry._run_in_subprocess = lambda look: look()  # or it imports itself anew, only to look at a model's class
 
 
 def save_model(folder, family="Llama", **sizes):
@@ -88,7 +91,6 @@ def save_model(folder, family="Llama", **sizes):
 def engine(model, **options):
     """A small `LLM`, for a function that `call` runs."""
     from vllm import LLM
-    from vllm.model_executor.models import registry
 
     small = {
         "skip_tokenizer_init": True,
@@ -99,9 +101,7 @@ def engine(model, **options):
         "max_num_seqs": 4,
         "max_num_batched_tokens": 64,
     }
-    # vLLM would import itself in one more process, only to look at the model's class.
-    with patch.object(registry, "_run_in_subprocess", lambda look: look()):
-        return LLM(str(model), **small | options)
+    return LLM(str(model), **small | options)
 
 
 def greedy(llm, prompts, tokens=4):

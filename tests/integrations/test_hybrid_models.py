@@ -109,7 +109,8 @@ def test_the_calls_of_a_prompt_are_recorded_in_place_of_the_warm_ups(tmp_path, m
     calls = record_prompt(small_config(config, 2, 512), "float16", tmp_path, step=96)
     assert {plain_name(call.entry["op"]) for call in calls} == MAMBA_KERNELS
     scans = [call.entry for call in calls if plain_name(call.entry["op"]) == "_chunk_scan_fwd_kernel"]
-    assert [scan["keywords"]["seqlen"] for scan in scans] == [96, 96]  # with a state to start from, and with none
+    chunks = [scan["configs"][0]["grid"][1] for scan in scans]
+    assert chunks == [3, 3]  # with a state to start from, and with none. A warm-up has one chunk
 
 
 @pytest.mark.gpu
