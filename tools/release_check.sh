@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# What a release needs beyond CI: fresh seeds, the slow tests, the newest and the oldest torch (downloads of gigabytes), and the oldest SQLite.
-# It runs every part, and fails if any did. `make release-check` calls it.
+# What a release needs beyond CI: fresh seeds, the slow tests, the newest and the oldest torch (downloads of gigabytes),
+# the newest vLLM and SGLang, and the oldest SQLite. It runs every part, and fails if any did. `make release-check` calls it.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 python=${1:-.venv/bin/python}
@@ -34,6 +34,15 @@ oldest_torch() {
         "$scratch/old/bin/python" -m pytest --quiet --numprocesses auto --maxprocesses 4 -m "not release"
 }
 
+# Their Python runs on what `make test` installed for the oldest vLLM. Of SGLang only the source files are read.
+newest_engines() {
+    "$python" -m pip install --no-compile --no-deps --target "$scratch/engines" vllm sglang | tail -n 1 || return
+    local -x PYTHONPATH=$scratch/engines${PYTHONPATH:+:$PYTHONPATH}
+    TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES= "$python" -m pytest --quiet -m "(vllm or sglang) and interpretable"
+    local interpreted=$?
+    "$python" -m pytest --quiet -m "vllm or sglang" && return $interpreted
+}
+
 # conda-forge has no 3.31, so this takes the release before it. tunedb needs 3.31 for `trusted_schema` alone.
 oldest_sqlite() {
     micromamba create --quiet --yes --no-deps --prefix "$scratch/sqlite" --channel conda-forge sqlite=3.30.1 || return
@@ -57,5 +66,6 @@ check "Fresh seeds, and the slow tests" marked
 check "Stores on MinIO and on a stand-in for GCS" buckets
 check "The newest torch" newest_torch
 check "The oldest torch and transformers" oldest_torch
+check "The newest vLLM and SGLang" newest_engines
 check "The oldest SQLite" oldest_sqlite
 [ ${#failed[@]} -eq 0 ] || { printf 'Failed: %s\n' "${failed[@]}"; exit 1; }
