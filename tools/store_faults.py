@@ -15,7 +15,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
@@ -148,13 +148,11 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=int, default=default)
     options, started = vars(parser.parse_args()), time.monotonic()
     on_minio = options.pop("minio")
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        minio(Path(folder, "minio")) if on_minio else nullcontext({}) as environment,
-    ):
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        os.environ["XDG_CACHE_HOME"] = f"{folder}/cache"
         if on_minio:
+            os.environ.update(stack.enter_context(minio(Path(folder, "minio"))))
             fsspec.get_filesystem_class("s3")  # imported once, and not by each process that is forked
-        os.environ.update(environment, XDG_CACHE_HOME=f"{folder}/cache")
         print(campaign("s3://team/store" if on_minio else f"{folder}/store", Path(folder), **options))
     usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
     print(f"{time.monotonic() - started:.0f} s, {sum(use.ru_utime + use.ru_stime for use in usages):.0f} s of CPU")

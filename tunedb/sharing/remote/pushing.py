@@ -96,7 +96,7 @@ def _indexes(store: Store) -> dict[Listed, Opened]:
             with suppress(objects.Unusable):
                 return Opened(listed, objects.index_of(head, listed.folder, listed.size), head)
         entry = store.open(listed, whole=store.is_folder)
-        return entry._replace(head=entry.head[: entry.index.start])
+        return Opened(listed, entry.index, entry.head[: entry.index.start])
 
     store.look()
     return store.gather(lambda _: True, open_one)

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -50,7 +51,8 @@ class Listed(NamedTuple):
         return f"{self.folder}/{self.sha256}.jsonl.gz"
 
 
-class Opened(NamedTuple):
+@dataclass(frozen=True)
+class Opened:
     """An object whose index has been read, with the bytes that this took."""
 
     listed: Listed
@@ -156,7 +158,7 @@ class Store:
 
     def fetch(self, opened: Opened, is_wanted: Callable[[Block], bool]) -> list[Part]:
         """Those blocks, and the declarations of their ops."""
-        listed, index, head = opened
+        listed, index, head = opened.listed, opened.index, opened.head
         chosen = [is_wanted(block) for block in index.blocks]
         ops = {block.op for block, is_chosen in zip(index.blocks, chosen, strict=True) if is_chosen}
         wanted = [
