@@ -9,7 +9,7 @@ import ast
 import os
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
 from pkgutil import resolve_name
@@ -28,47 +28,47 @@ os.environ |= {"CCE_AUTOTUNE": "1", "FLA_CACHE_RESULTS": "0"}  # or else their k
 _leaves: list[Tensor] = []  # of the pass that is running
 
 
-def _random(*shape: int, scale: float = 1.0) -> Tensor:
+def leaf(*shape: int, scale: float = 1.0) -> Tensor:
     _leaves.append((scale * torch.randn(shape, device=DEVICE, dtype=DTYPE)).requires_grad_())
     return _leaves[-1]
 
 
 def _qkv(size: int = 128) -> list[Tensor]:
-    return [_random(*TOKENS, size, scale=size**-0.5) for _ in range(3)]
+    return [leaf(*TOKENS, size, scale=size**-0.5) for _ in range(3)]
 
 
 def _decay(*size: int) -> Tensor:
-    return F.logsigmoid(_random(*TOKENS, *size).float()) / 16
+    return F.logsigmoid(leaf(*TOKENS, *size).float()) / 16
 
 
-def _layer(name: str, *args: Any, **keywords: Any) -> Any:
+def layer(name: str, *args: Any, **keywords: Any) -> Any:
     layer = resolve_name(f"fla.modules:{name}")(*args, **keywords).to(DEVICE, DTYPE)
     _leaves.extend(layer.parameters())
     return layer
 
 
 def _weights(*shape: int) -> Tensor:
-    return _random(*shape, scale=shape[-1] ** -0.5)
+    return leaf(*shape, scale=shape[-1] ** -0.5)
 
 
 def _packed_gated_delta_rule() -> Any:
-    *operands, gate, beta = (t.flatten(0, 1)[None] for t in (*_qkv(), _decay(), _random(*TOKENS).sigmoid()))
+    *operands, gate, beta = (t.flatten(0, 1)[None] for t in (*_qkv(), _decay(), leaf(*TOKENS).sigmoid()))
     starts = torch.tensor([0, 300, 1324, 4096], device=DEVICE)
     rule = resolve_name("fla.ops:chunk_gated_delta_rule")
     return rule(*operands, gate, beta, use_qk_l2norm_in_kernel=True, cu_seqlens=starts)
 
 
 def _moe() -> Any:
-    weights, experts = _random(2048, 8).softmax(1).topk(2)
-    operands = _random(2048, 1024), _weights(8, 1024, 1024), _weights(8, 1024, 512), experts.int(), weights
+    weights, experts = leaf(2048, 8).softmax(1).topk(2)
+    operands = leaf(2048, 1024), _weights(8, 1024, 1024), _weights(8, 1024, 512), experts.int(), weights
     return resolve_name("liger_kernel.ops.fused_moe:LigerFusedMoEFunction.apply")(*operands)
 
 
 def _state_space() -> Any:
-    x, steps = _random(*TOKENS, 64), _random(*TOKENS, scale=0.1)
-    decay, b, c = -_random(TOKENS[2]).float().exp(), *(_random(*TOKENS[:2], 1, 128, scale=0.1) for _ in range(2))
+    x, steps = leaf(*TOKENS, 64), leaf(*TOKENS, scale=0.1)
+    decay, b, c = -leaf(TOKENS[2]).float().exp(), *(leaf(*TOKENS[:2], 1, 128, scale=0.1) for _ in range(2))
     scan = resolve_name("mamba_ssm.ops.triton.ssd_combined:mamba_chunk_scan_combined")
-    return scan(x, steps, decay, b, c, min(256, TOKENS[1] // 2), D=_random(TOKENS[2]).float(), dt_softplus=True)
+    return scan(x, steps, decay, b, c, min(256, TOKENS[1] // 2), D=leaf(TOKENS[2]).float(), dt_softplus=True)
 
 
 @cache
@@ -82,19 +82,19 @@ def _int4_layer(dtype: torch.dtype) -> Any:
 
 
 def _int4(m: int) -> Any:
-    x = _random(m, 2 * WIDTH).detach()
+    x = leaf(m, 2 * WIDTH).detach()
     return _int4_layer(DTYPE)(x)
 
 
 def _cross_entropy() -> Any:
     targets = torch.randint(16 * WIDTH, TOKENS[:2], device=DEVICE)
     loss = resolve_name("cut_cross_entropy:linear_cross_entropy")
-    return loss(_random(*TOKENS[:2], WIDTH), _weights(16 * WIDTH, WIDTH), targets)
+    return loss(leaf(*TOKENS[:2], WIDTH), _weights(16 * WIDTH, WIDTH), targets)
 
 
 def _int8() -> Any:
     a, b = (torch.randint(-128, 128, (WIDTH, WIDTH), dtype=torch.int8, device=DEVICE) for _ in range(2))
-    scales = (_random(WIDTH, scale=2**-8).detach() for _ in range(2))
+    scales = (leaf(WIDTH, scale=2**-8).detach() for _ in range(2))
     return resolve_name("torchao.prototype.quantized_training.int8_mm:scaled_int8_mm")(a, b.T, *scales)
 
 
@@ -110,7 +110,7 @@ def _tutorial(number: str, name: str) -> Any:
 
 def _tutorial_attention() -> Any:
     """This tutorial takes only float16, as does the next."""
-    return _tutorial("06", "attention")(*(_random(2, 16, 2048, 64).half() for _ in range(3)), True, 0.125, False)
+    return _tutorial("06", "attention")(*(leaf(2, 16, 2048, 64).half() for _ in range(3)), True, 0.125, False)
 
 
 def _tutorial_groups() -> Any:
@@ -119,20 +119,20 @@ def _tutorial_groups() -> Any:
 
 
 PASSES: dict[str, Callable[[], Any]] = {
-    "delta_rule": lambda: resolve_name("fla.ops:chunk_delta_rule")(*_qkv(), _random(*TOKENS).sigmoid()),
+    "delta_rule": lambda: resolve_name("fla.ops:chunk_delta_rule")(*_qkv(), leaf(*TOKENS).sigmoid()),
     "gated_delta_rule": _packed_gated_delta_rule,
     "gla": lambda: resolve_name("fla.ops:chunk_gla")(*_qkv(64), _decay(64)),
-    "hgrn": lambda: resolve_name("fla.ops.hgrn:chunk_hgrn")(_random(*TOKENS, 64).flatten(2), _decay(64).flatten(2)),
-    "convolution": lambda: _layer("ShortConvolution", WIDTH, 4)(_random(*TOKENS[:2], WIDTH)),
-    "gated_norm": lambda: _layer("FusedRMSNormGated", 128)(*_qkv()[:2]),
-    "norm": lambda: _layer("RMSNorm", WIDTH)(_random(*TOKENS[:2], WIDTH)),
-    "rotary": lambda: _layer("RotaryEmbedding", 128)(*_qkv()[:2]),
-    "swiglu": lambda: resolve_name("fla.modules.activations:swiglu")(_random(2048, WIDTH), _random(2048, WIDTH)),
+    "hgrn": lambda: resolve_name("fla.ops.hgrn:chunk_hgrn")(leaf(*TOKENS, 64).flatten(2), _decay(64).flatten(2)),
+    "convolution": lambda: layer("ShortConvolution", WIDTH, 4)(leaf(*TOKENS[:2], WIDTH)),
+    "gated_norm": lambda: layer("FusedRMSNormGated", 128)(*_qkv()[:2]),
+    "norm": lambda: layer("RMSNorm", WIDTH)(leaf(*TOKENS[:2], WIDTH)),
+    "rotary": lambda: layer("RotaryEmbedding", 128)(*_qkv()[:2]),
+    "swiglu": lambda: resolve_name("fla.modules.activations:swiglu")(leaf(2048, WIDTH), leaf(2048, WIDTH)),
     "dyt": lambda: resolve_name("liger_kernel.ops.dyt:LigerDyTFunction.apply")(
-        _random(2048, WIDTH), _random(1), _random(WIDTH), None
+        leaf(2048, WIDTH), leaf(1), leaf(WIDTH), None
     ),
     "mlp": lambda: resolve_name("liger_kernel.ops.mlp:LigerMLPFunction.apply")(
-        _random(2, 1024, WIDTH), _weights(5632, WIDTH), _weights(5632, WIDTH), _weights(WIDTH, 5632)
+        leaf(2, 1024, WIDTH), _weights(5632, WIDTH), _weights(5632, WIDTH), _weights(WIDTH, 5632)
     ),
     "moe": _moe,
     "state_space": _state_space,
@@ -140,18 +140,18 @@ PASSES: dict[str, Callable[[], Any]] = {
     "int4_batch": lambda: _int4(32),
     "cross_entropy": _cross_entropy,
     "int8": _int8,
-    "matmul": lambda: _tutorial("03", "matmul")(_random(2048, WIDTH), _weights(WIDTH, WIDTH)),
+    "matmul": lambda: _tutorial("03", "matmul")(leaf(2048, WIDTH), _weights(WIDTH, WIDTH)),
     "attention": _tutorial_attention,
     "groups": _tutorial_groups,
 }
 REPLAYED = [*PASSES][:12]
 
 
-def run(name: str, seed: int = 0) -> list[Tensor]:
+def run(name: str, seed: int = 0, passes: Mapping[str, Callable[[], Any]] = PASSES) -> list[Tensor]:
     """Gives the output and the gradients."""
     torch.manual_seed(seed)
     _leaves.clear()
-    y = result[0] if isinstance(result := PASSES[name](), tuple) else result
+    y = result[0] if isinstance(result := passes[name](), tuple) else result
     try:
         if y.requires_grad:
             y.backward(torch.randn_like(y))

@@ -94,11 +94,12 @@ class Checked:
         return next((tuning for tuning in self.tunings[:1] if tuning.sizes == self.sizes), None)
 
     def offers(self) -> Iterator[Offer]:
-        """Best first. The program's own launch ends them where it was timed, and is implied elsewhere."""
+        """Best first. Where the program's own launch was timed, those that did not beat it come after it."""
         if here := self.here:
-            own = [here.default] if here.default in self._standings(here).rows else []
-            for candidate in filter(None, [*self.winners(here), *own]):
-                yield self.offer(candidate, [here])
+            table, candidates = self._standings(here), self.winners(here)
+            if here.default and here.default in table.rows:
+                candidates += [here.default, *(row.candidate for row in table.ranked if _was_compared(row))]
+            yield from (self.offer(candidate, [here]) for candidate in dict.fromkeys(candidates))
         elif self.tunings:
             yield from (self.offer(c, self.tunings) for c in self.promising() if spans(self.points(c), self.sizes))
 

@@ -6,7 +6,7 @@ What differs even there is in `makers/`.
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache
 from typing import Any, Protocol
@@ -185,6 +185,11 @@ def new_graph_pool() -> Any:
 
 def is_capturing() -> bool:
     return bool(_module().is_initialized() and _module().is_current_stream_capturing())
+
+
+def beside_captures() -> AbstractContextManager[None]:
+    """Inside it, this thread may allocate and wait for its own stream without spoiling a capture in another."""
+    return nvidia.beside_captures() if _module().is_initialized() and _maker() is nvidia else nullcontext()
 
 
 def spin(cycles: int) -> None:

@@ -36,7 +36,7 @@ def check_now(what: KernelCall | Problem, device: torch.device, question: Questi
     if device.type != "cpu" and devices.is_capturing():
         return Verdict(doubt="its first call is inside a CUDA graph capture")
     try:
-        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+        with torch.no_grad(), torch.autocast(device.type, enabled=False), devices.beside_captures():
             if isinstance(what, KernelCall):
                 return _of_a_kernel(what, device, question)
             return _of_an_op(what, device, question)

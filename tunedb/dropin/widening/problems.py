@@ -74,12 +74,11 @@ class Problems:
 
     def describe(self, launched: Launched) -> Described:
         found, usage = leaves(self.signature.parameters, launched.bound), self.usage(launched)
-        steering = usage.bounds | usage.steering
-        counted = usage.bounds if usage.is_portable and not self._has_list else steering
+        counted = usage.bounds if usage.is_portable and not self._has_list else usage.bounds | usage.steering
         integers = [leaf for leaf in found if leaf.kind == "integer" and leaf.name in counted]
         numbers = {leaf.name: leaf.value for leaf in integers} | dict(zip(GRID, (*launched.grid, 1, 1), strict=False))
         sizes = {name: value if _is_size(value) else 1 for name, value in numbers.items()}
-        hinted = [leaf for leaf in found if leaf.kind == "tensor" or (leaf.kind == "integer" and leaf.name in steering)]
+        hinted = [leaf for leaf in found if leaf.kind == "tensor" or leaf.name in usage.aligning]
         dtypes = [plain(leaf.value.dtype) for leaf in found if leaf.kind == "tensor"]
         traits = shape_of(self.constants(launched), dtypes)[0] | {
             ABSENT: "+".join(leaf.name for leaf in found if leaf.kind == "absent"),

@@ -27,7 +27,7 @@ _RANDOM = {"rand", "rand4x", "randint", "randint4x", "randn", "randn4x", "philox
 _SIGNS_OF_WAITING = "atomic_add", "atomic_cas", "atomic_xchg", "atomic_or", "volatile", "inline_asm_elementwise"
 
 # Beside the names of integers, a value's sources may be these, and pointers.
-_INDEX, _MEMORY = ("a program's or an element's index",), ("a loaded value",)
+_INDEX, _BLOCK, _MEMORY = ("a program's or an element's index",), ("a block of indices",), ("a loaded value",)
 
 
 class _Pointer(NamedTuple):
@@ -39,6 +39,7 @@ class Usage(NamedTuple):
 
     bounds: frozenset[str]  # the integers that decide which elements are touched, or how long a loop runs
     steering: frozenset[str]  # the others that enter an address or a condition
+    aligning: frozenset[str]  # those whose alignment decides how a block is loaded or stored
     is_portable: bool
     may_wait: bool  # for another program, which must then be resident at the same time
     loads_bounds: bool  # so that its arguments' sizes do not tell how much work it does
@@ -60,6 +61,7 @@ def usage_of(function: FunctionType, code: Source, bound: Mapping[str, Any], lea
     return Usage(
         frozenset(name for name in watcher.bounds if isinstance(name, str)),
         frozenset(name for name in watcher.steering - watcher.bounds if isinstance(name, str)),
+        frozenset(name for name in watcher.aligning | watcher.bounds if isinstance(name, str)),
         watcher.is_portable and not (is_told or watcher.is_lost or watcher.may_race()),
         may_wait or bool(watcher.polled & watcher.stores.keys()),
         _MEMORY in watcher.bounds,
@@ -86,6 +88,7 @@ class _Uses(Watcher):
     def __init__(self) -> None:
         self.bounds: set[Hashable] = set()
         self.steering: set[Hashable] = set()
+        self.aligning: set[Hashable] = set()
         self.loads: dict[_Pointer, set[int]] = defaultdict(set)  # the forms of each tensor's addresses
         self.stores: dict[_Pointer, set[int]] = defaultdict(set)
         self.polled: set[_Pointer] = set()  # loaded inside a `while`
@@ -103,12 +106,13 @@ class _Uses(Watcher):
         if name in STORING or name.startswith("atomic_"):
             return self._store(name, args, keywords, everything)
         if name in ("program_id", "num_programs", "arange"):
-            return replace(everything, sources=frozenset([_INDEX]))
+            return replace(everything, sources=frozenset([_INDEX, _BLOCK] if name == "arange" else [_INDEX]))
         if name in _RANDOM:
             return Value(form=everything.form)
         if name in ("make_block_ptr", "make_tensor_descriptor"):
             self.bounds |= _argument(args, keywords, 1, "shape").sources
             self.bounds |= _argument(args, keywords, 3, "offsets").sources
+            self.aligning |= everything.sources
         elif name == "advance":
             self.bounds |= _argument(args, keywords, 1, "offsets").sources
         elif name == "inline_asm_elementwise":
@@ -182,4 +186,6 @@ class _Uses(Watcher):
     def _tensors_at(self, address: Value) -> list[_Pointer]:
         """An address that comes from no argument was loaded from a table, and may be in any tensor."""
         self.steering |= address.sources
+        if _BLOCK in address.sources:
+            self.aligning |= address.sources
         return [source for source in address.sources if isinstance(source, _Pointer)] or [_Pointer("*")]

@@ -105,7 +105,7 @@ class Search(Exhaustive):
 
 
 def order_for(task: Task, share: Share | None, final_s: float) -> Exhaustive:
-    """A widened call has a few steps to take, and is worth more with all of them. So the costliest take theirs first."""
+    """A widened call has a few steps to take, and is worth more with all of them. So the costliest go first."""
     if task.case.is_widened:
         return Descent(task, share and share.deadline - final_s)
     return Search(task, share, final_s) if share else Exhaustive(task)
