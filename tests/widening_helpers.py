@@ -11,6 +11,7 @@ from triton.runtime.interpreter import GridExecutor
 
 import tunedb
 from tunedb.core import settings
+from tunedb.dropin.widening import space
 from tunedb.runtime import serving
 from tunedb.tuner import on_demand
 from tunedb.tuner.execute import write_buffer
@@ -32,13 +33,15 @@ def likes(**knobs):
 
 class Lab:
     def __init__(self, db, monkeypatch):
-        self.db, self._monkeypatch, self._launches = db, monkeypatch, []
+        self.db, self._launches = db, []
         launch = GridExecutor.__call__
 
         def watched(executor, *args, **keywords):
             self._launches.append(keywords)
             return launch(executor, *args, **keywords)
 
+        # Each config costs a compile, or several interpreted launches.
+        monkeypatch.setitem(space.VALUES, "nvidia", {"num_warps": (4, 8), "num_stages": (3,)})
         monkeypatch.setattr(GridExecutor, "__call__", watched)
         monkeypatch.setattr(write_buffer, "_untimed", lambda batch: batch)
 
@@ -89,16 +92,3 @@ class Lab:
 
     def failures(self):
         return {row["failure"] for row in query(self.db, "SELECT failure FROM timings WHERE failure NOT NULL")}
-
-
-@pytest.fixture
-def lab(db, monkeypatch):
-    return Lab(db, monkeypatch)
-
-
-@pytest.fixture
-def few(monkeypatch):
-    """A small space, since each config costs a compile or several interpreted launches."""
-    from tunedb.dropin.widening import space
-
-    monkeypatch.setitem(space.VALUES, "nvidia", {"num_warps": (4, 8), "num_stages": (3,)})

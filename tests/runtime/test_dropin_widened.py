@@ -1,5 +1,6 @@
 """A kernel beyond its author's choice: what is tried, where it is served, and where it never is."""
 
+import json
 import threading
 
 import pytest
@@ -22,13 +23,19 @@ from widened_kernels import (
     with_assembly,
     with_barrier,
 )
-from widening_helpers import ON_THE_CPU, few, fresh, lab, likes  # noqa: F401
+from widening_helpers import ON_THE_CPU, Lab, fresh, likes
 
 import tunedb
+from tunedb.core import settings
 
-pytestmark = [*marks, pytest.mark.usefixtures("few")]
+pytestmark = marks
 EIGHT = likes(num_warps=8)
 LIST = [triton.Config({"BLOCK": 16, "WHOLE": True}), triton.Config({"BLOCK": 64, "WHOLE": False})]
+
+
+@pytest.fixture
+def lab(db, monkeypatch):
+    return Lab(db, monkeypatch)
 
 
 def tuned(lab, kernel, *sizes, more=(0,), cost=EIGHT, **options):
@@ -315,7 +322,7 @@ def test_it_is_served_while_a_hook_listens_for_compiles(lab, monkeypatch):
 
 
 @on_a_gpu
-def test_a_kernel_that_spills_is_found_a_faster_launch_by_the_real_clock(db):
+def test_a_kernel_that_spills_is_found_a_faster_launch_by_the_real_clock(lab, db):
     tunedb.configure(db=db, on_miss="tune")
     kernel, x = tunedb.autotune(widen=True)(fresh(normalised)), torch.rand(2048, 16384, device=DEVICE)
     y = torch.empty_like(x)
@@ -324,11 +331,7 @@ def test_a_kernel_that_spills_is_found_a_faster_launch_by_the_real_clock(db):
 
 
 @on_a_gpu
-def test_a_launch_with_far_more_work_than_the_warm_up_has_its_bucket_searched_again(db, tmp_path, monkeypatch):
-    import json
-
-    from tunedb.core import settings
-
+def test_a_launch_with_far_more_work_than_the_warm_up_has_its_bucket_searched_again(lab, db, tmp_path, monkeypatch):
     job = settings.ProgramJob(str(tmp_path), str(db), False, None, 60, None, {})
     monkeypatch.setenv(settings.JOB, json.dumps(job))
     tunedb.configure()

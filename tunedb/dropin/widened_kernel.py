@@ -91,7 +91,7 @@ class WidenedKernel:
 
         if not triton_adapter.has_binder(kernel):
             return slowly
-        bind, stream, prefix = self._launcher.binder(index, config), devices.raw_stream(), (index, id(config))
+        bind, stream, prefix = self._launcher.binder(index, config), devices.raw_stream(), _identify(index, config)
 
         def launch(args: Sequence[Any], keywords: Keywords, grid: Any, warmup: bool) -> Any:
             if warmup:
@@ -129,7 +129,7 @@ class WidenedKernel:
             return own(args, keywords, grid, False)
         serving.catch_up()
         self._tuner.before(call, index, listing)
-        place, is_lasting = (index, id(config), call.problem), True
+        place, is_lasting = (_identify(index, config), call.problem), True
         if choice := self._choices.get(place):
             compiled = self._tuner.timed(call, index, partial(choice.launch, args, keywords, grid, False))
         else:
@@ -249,6 +249,10 @@ class _Reported:
 
     def __getitem__(self, grid: Any) -> Any:
         return self._own.load(self._index).compiled[grid]
+
+
+def _identify(index: int, config: Any) -> tuple[object, ...]:
+    return index, repr(config.all_kwargs()), config.pre_hook
 
 
 def _without_options(launch: Launch, args: Sequence[Any], keywords: Keywords, grid: Any, warmup: bool) -> Any:
