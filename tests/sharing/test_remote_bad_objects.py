@@ -10,7 +10,7 @@ import zlib
 from dataclasses import replace
 
 import pytest
-from helpers import GEMM, cli, new_run, shape, store, tiled
+from helpers import GEMM, cli, new_run, query, shape, store, tiled
 from store_helpers import H200, batches, contents, fill, objects
 
 import tunedb
@@ -223,3 +223,13 @@ def test_a_listing_that_a_compaction_cuts_through_is_taken_again(db, team, mine,
     monkeypatch.setattr(Folder, "files", torn)
     tunedb.pull(team, mine)
     assert digest_of(mine) == digest_of(db)
+
+
+def test_rows_that_are_deleted_during_a_pull_come_with_the_next(db, team):
+    def delete_meanwhile(done, step):
+        if step == "reading the store" and done >= 0.3:
+            query(db, "DELETE FROM measurements WHERE time_us = (SELECT max(time_us) FROM measurements)")
+
+    expected = digest_of(db)
+    assert tunedb.pull(team, db, progress=delete_meanwhile).measurements == 0
+    assert tunedb.pull(team, db).measurements == 1 and digest_of(db) == expected

@@ -22,7 +22,7 @@ class Bucket:
     def __init__(self, url: str) -> None:
         scheme, self.shown = scheme_of(url) or "", shown(url)
         package = PACKAGES.get(scheme)
-        self.advice = f"Check the URL, the network, and the credentials that {package or 'fsspec'} finds"
+        self.advice = f"Check that it exists, the network, and the credentials that {package or 'fsspec'} finds"
         self._is_atomic = package is not None
         if scheme not in fsspec.available_protocols() and scheme not in fsspec.registry:
             raise UsageError(f"{self.shown} is no kind of store; give a folder, or a URL of s3, gs, hf or https")

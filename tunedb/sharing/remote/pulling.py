@@ -126,7 +126,7 @@ class _Delivery:
             return []
         chosen = {block for block in blocks if self._is_chosen(block.op)}
         held = {block for block in chosen if self._holdings.has(block)}
-        if any(block.kind == "batches" for block in held):
+        if any(block.kind != "declaration" for block in held):
             self._partly_held.add(listed)
         return self._store.fetch(opened, (chosen - held).__contains__)
 

@@ -249,7 +249,7 @@ class Store:
         except FileNotFoundError:
             if self._may_be_new:
                 return {}
-        raise TunedbError(f"there is no store at {self.shown}. Check the URL; `tunedb push` makes one")
+        raise TunedbError(f"there is no store at {self.shown}. Check the URL and your access; `tunedb push` makes one")
 
     def _read(self, name: str, spans: Sequence[Span]) -> list[bytes]:
         with explained(self._place, f"read {name} in", may_be_missing=True):
