@@ -124,9 +124,8 @@ class _Job:
         if self._engine != "vllm" or wants_only_ops or not hybrid_models.is_hybrid(self._config):
             return []
         serving = self._scope.serving
-        small = hybrid_models.small_config(
-            self._config, size_of("tensor_parallel", serving.tensor_parallel or 1), 4 * PROMPT_STEP
-        )
+        ranks = 1 if serving.tensor_parallel is None else size_of("tensor_parallel", serving.tensor_parallel)
+        small = hybrid_models.small_config(self._config, ranks, 4 * PROMPT_STEP)
         sizes = hybrid_models.delta_head_sizes(self._config)
         if sizes and (objection := self._backends.delta_objection(sizes, self._target())):
             log.warning("%s", objection)

@@ -63,7 +63,8 @@ def _first_layers(config: Mapping[str, Any]) -> dict[str, Any]:
     counts = [2, *(listed.index(kind) + 1 for listed in kinds.values() for kind in listed)]
     if config.get("full_attention_interval"):
         counts.append(size_of("full_attention_interval", config["full_attention_interval"]))
-    if attending := _parts(config).get("linear_attn_config", {}).get("full_attn_layers"):  # counted from 1
+    attending = _parts(config).get("linear_attn_config", {}).get("full_attn_layers")  # counted from 1
+    if attending and isinstance(attending, list):
         counts.append(size_of("full_attn_layers", attending[0]))
     count = min([max(counts), *map(len, kinds.values())])
     return {"num_hidden_layers": count} | {name: listed[:count] for name, listed in kinds.items()}
