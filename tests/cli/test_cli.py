@@ -1,6 +1,7 @@
 """The commands that read a database, and wrong calls of any."""
 
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -154,12 +155,16 @@ def test_a_file_that_is_not_a_database_exits_with_1(db, command):
 
 
 def test_doctor_finds_each_seed_small_and_with_every_op():
-    seeds = sorted((TESTS.parent / "seeds").glob("*.db"))
-    assert len(seeds) == cli("doctor").stdout.count(", format version") > 0
-    for seed in seeds:
-        findings = [finding for finding in cli_json("doctor", "--db", seed) if "problems on" in finding["detail"]]
-        assert {finding["subject"] for finding in findings} == {*registry.announced()}
-        assert seed.stat().st_size < 10_000_000
+    seeds, found = sorted((TESTS.parent / "seeds").glob("*.db")), {}
+    for finding in cli_json("doctor"):
+        path, is_a_database, _ = finding["detail"].partition(", format version")
+        if is_a_database:
+            ops = found[Path(path).name] = set()
+        elif "problems on" in finding["detail"]:
+            ops.add(finding["subject"])
+    assert seeds
+    assert found == {seed.name: {*registry.announced()} for seed in seeds}
+    assert max(seed.stat().st_size for seed in seeds) < 10_000_000
 
 
 def test_doctor_reports_rows_whose_kernel_was_edited(db):

@@ -235,7 +235,8 @@ def test_a_bin_checkpoint_is_read_only_with_its_quantization_config(tmp_path):
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe"])
 def test_what_a_config_omits_has_its_librarys_default(family):
-    whole = transformers.AutoConfig.for_model(family, num_attention_heads=64, hidden_size=4096).to_dict()
+    sizes = {"num_attention_heads": 64, "hidden_size": 4096, "num_hidden_layers": 1}
+    whole = transformers.AutoConfig.for_model(family, **sizes).to_dict()
     short = {key: value for key, value in whole.items() if key not in ("num_key_value_heads", "head_dim")}
     assert models.workload_of(short, models.Serving()) == models.workload_of(whole, models.Serving())
 

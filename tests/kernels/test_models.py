@@ -242,7 +242,7 @@ LLAMA_70B |= {"num_attention_heads": 64, "num_key_value_heads": 8, "vocab_size":
 
 @pytest.mark.parametrize(("ranks", "kv_heads"), [(4, 2), (16, 1)])
 def test_tensor_parallel_sizes(ranks, kv_heads):
-    lines = models.workload_of(LLAMA_70B, models.Serving(tensor_parallel=ranks))
+    lines = models.workload_of(LLAMA_70B | {"num_hidden_layers": 2}, models.Serving(tensor_parallel=ranks))
     sizes = {(line["shape"]["N"], line["shape"]["K"]) for line in lines if line["op"] == "linear"}
     columns = [8192 // ranks, 128 * kv_heads, 8192 // ranks + 256 * kv_heads, 128256 // ranks]
     assert sizes == {*((n, 8192) for n in columns), (8192, 8192 // ranks), (8192, 28672 // ranks)}

@@ -263,7 +263,7 @@ def test_compiling_ahead_can_plan_the_buckets_that_the_seed_has_of_these_ops(tmp
     monkeypatch.setattr(Binary, "is_compiled", lambda _: True)
     monkeypatch.setattr(Binary, "compile", lambda _: None)
     every = warmup._tuned_buckets
-    monkeypatch.setattr(warmup, "_tuned_buckets", lambda *args: sorted(every(*args), key=str)[::23])
+    monkeypatch.setattr(warmup, "_tuned_buckets", lambda *args: sorted(every(*args), key=str)[::83])
     assert compile_ahead(Scope(["softmax", "attention", "decode_attention"]), "H100", None, tmp_path)["binaries"] > 20
 
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import cache
 from types import SimpleNamespace
 
 from helpers import H100, store
@@ -22,8 +23,13 @@ def surveyed(seconds, target=A100, db=None):
     return survey(target, Catalog(db), seconds, lambda problem: True)
 
 
+@cache
+def long_survey():
+    return surveyed(300)
+
+
 def test_a_new_gpu_gets_every_op_and_more_problems_with_more_time():
-    short, long = surveyed(10), surveyed(300)
+    short, long = surveyed(10), long_survey()
     assert short == long[: len(short)]
     assert 20 < len(short) <= 40 < 500 < len(long) == len({*long})
     counts = Counter(problem.op for problem in long)
@@ -31,7 +37,7 @@ def test_a_new_gpu_gets_every_op_and_more_problems_with_more_time():
 
 
 def test_both_dtypes_are_surveyed_and_one_stays_rich_enough_to_lend():
-    counts = Counter((problem.op, problem.shape.get("dtype")) for problem in surveyed(300))
+    counts = Counter((problem.op, problem.shape.get("dtype")) for problem in long_survey())
     assert counts["linear", "float16"] > 0
     assert all(counts[op, "bfloat16"] > RICHER * counts[op, "float16"] for op in ("linear", "attention", "moe"))
 
