@@ -22,7 +22,7 @@ if not torch.cuda.is_available():  # where no test watches a GPU's memory, garba
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.option.markexpr != "release":
+    if config.option.markexpr not in ("release", "vllm or sglang"):
         for item in (item for item in items if "release" in item.keywords):
             item.add_marker(pytest.mark.skip(reason="is for `make release-check`"))
     if not torch.cuda.is_available():
