@@ -96,8 +96,8 @@ def policy() -> Policy:
     on_miss = _configured.get("on_miss") or (_on_miss(variable, "TUNEDB_ON_MISS") if variable else None)
     return Policy(
         "tune" if job else on_miss,
-        _flag("TUNEDB_DISABLE"),
-        _flag("TUNEDB_BATCH_INVARIANT") if invariant is None else invariant,
+        flag("TUNEDB_DISABLE"),
+        flag("TUNEDB_BATCH_INVARIANT") if invariant is None else invariant,
         Path(os.environ[RECORD]) if os.environ.get(RECORD) else None,
         Path(os.environ[REPLAY]) if os.environ.get(REPLAY) else None,
         job,
@@ -124,7 +124,7 @@ def is_batch_invariant() -> bool:
 
 
 def is_on_in_vllm() -> bool:
-    return _flag("TUNEDB_VLLM")
+    return flag("TUNEDB_VLLM")
 
 
 def _on_miss(value: object, name: str = "on_miss") -> str:
@@ -133,7 +133,7 @@ def _on_miss(value: object, name: str = "on_miss") -> str:
     return word
 
 
-def _flag(name: str) -> bool:
+def flag(name: str) -> bool:
     word = os.environ.get(name, "").strip().lower()
     if word not in ("", "0", "false", "no", "off", "1", "true", "yes", "on"):
         raise UsageError(f"{name}={word} is neither on nor off; use 1 or 0")
