@@ -20,6 +20,7 @@ from widened_kernels import (
     prefix_sums,
     through_memory,
     told,
+    unmasked,
     with_assembly,
     with_barrier,
 )
@@ -155,6 +156,14 @@ def test_a_new_combination_of_a_list_wins_and_is_not_served_where_it_would_be_wr
         chosen.setdefault(n, set()).add(kernel.best_config.kwargs["BLOCK"])
     assert chosen == {256: {64}, 208: {16}, 240: {16}, 192: {16}}
     assert [*kernel.cache.values()] == LIST[:1]
+
+
+@pytest.mark.parametrize(("n", "block"), [(256, 64), (208, 16)])
+def test_a_combination_that_reads_past_the_end_is_rejected_though_its_result_is_right(lab, n, block):
+    with lab.tuning(likes(BLOCK=64, WHOLE=True)):
+        lab.doubled(kernel := triton.autotune(LIST, [])(fresh(unmasked)), n)
+    assert kernel.best_config.kwargs == {"BLOCK": block, "WHOLE": True}
+    assert lab.failures() == ({"overrun"} if n % 64 else set())
 
 
 def test_what_the_pruning_refuses_is_neither_tried_nor_served(lab):

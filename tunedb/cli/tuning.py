@@ -62,7 +62,10 @@ def tune(
     replay: Replay = None,
     model: Model = None,
     engine: Annotated[
-        str | None, typer.Option(metavar="vllm|sglang", help="Tune that engine's own MoE and block-fp8 kernels.")
+        str | None,
+        typer.Option(
+            metavar="vllm|sglang", help="Tune that engine's own kernels, and for vLLM all that the plug-in calls."
+        ),
     ] = None,
     tensor_parallel: TensorParallel = None,
     quantize: Quantize = None,

@@ -12,7 +12,7 @@ from ..runtime import triton_adapter
 from .call import Checking, Reference
 from .identity import Naming
 from .kernel import Kernel, KernelOptions
-from .patch import stock_run
+from .patch import follow_tracing, stock_run
 from .plain import PlainKernel
 from .replay.addresses import layers
 
@@ -79,6 +79,7 @@ def autotune(
             raise UsageError(f"widen=True is for what @triton.jit makes, and not for a {type(plain).__name__}")
         if widen and not listed:
             PlainKernel(plain, stock_run, {}, name, tolerance, is_asked=True)
+            follow_tracing()
             return fn
         hooks = pre_hook, post_hook, prune_configs_by, warmup, rep, use_cuda_graph, do_bench, cache_results
         kernel = Kernel(fn, fn.arg_names, listed, key, reset_to_zero, restore_value, *hooks)

@@ -79,7 +79,7 @@ class Kernel(Autotuner):  # type: ignore[misc]
 
     @property
     def configs(self) -> Any:
-        dynamo.narrow_traced_launches(Kernel)  # a tracer reads this before it comes to the launch
+        dynamo.steer_traced_launches()  # a tracer reads this before it comes to the launch
         if not dynamo.is_compiling():
             return self._configs
         with serving.lock:
@@ -118,10 +118,20 @@ class Kernel(Autotuner):  # type: ignore[misc]
         with serving.lock:
             return self._choose_and_launch(key, args, keywords, grid, warmup)
 
-    def narrow(
+    def tunedb_traced(
+        self, args: Sequence[Any], keywords: dict[str, Any], traced: Sequence[Any], grids: Sequence[Any]
+    ) -> tuple[Sequence[int], dict[str, Any]]:
+        """For a tracer, whose arguments hold no data: the places of the configs to keep, and other options."""
+        places = self._narrowed(args, keywords, traced, grids)
+        if places[1:] or not self._is_widened():
+            return places, {}
+        knobs, index = traced[places[0]].all_kwargs().items(), self._launcher.current_device()()
+        config = next((config for config in self._configs if config.all_kwargs().items() <= knobs), None)
+        return places, self._widened.traced(index, config, args, keywords, grids[places[0]]) if config else {}
+
+    def _narrowed(
         self, args: Sequence[Any], keywords: dict[str, Any], traced: Sequence[Any], grids: Sequence[Any]
     ) -> Sequence[int]:
-        """For a tracer, whose arguments hold no data: the places of the configs to keep."""
         with serving.lock:
             serving.catch_up()
             if not self._configs[1:] and not self._may_have_been_wrong():
@@ -162,11 +172,12 @@ class Kernel(Autotuner):  # type: ignore[misc]
 
     def _prepare(self, index: int, config: Any) -> Launch:
         """With the config that its list gives, or with whatever was found to beat that."""
+        return (self._widened if self._is_widened() else self._launcher).prepare(index, config)
+
+    def _is_widened(self) -> bool:
         name = self.tunedb_options.naming.name or self.base_fn.__name__
         is_widened = is_wanted(self.tunedb_options.widen) or has_widened_rows(name)
-        if is_widened and triton_adapter.is_plain(self._launcher.kernel):
-            return self._widened.prepare(index, config)
-        return self._launcher.prepare(index, config)
+        return is_widened and triton_adapter.is_plain(self._launcher.kernel)
 
     def _listing(self, args: Sequence[Any], keywords: dict[str, Any], grid: Any) -> Listing:
         def kept(configs: Mapping[Candidate, Any]) -> list[Candidate]:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 from weakref import WeakSet
 
 from ..core.checks import GivenChecks, Overrules, overrules_of
+from ..startup.sitecustomize import after_import
 
 if TYPE_CHECKING:
     from .plain import PlainKernel
@@ -71,6 +72,8 @@ def _install() -> None:
     wrappers = {(Autotuner, "__init__"): _routing, (Autotuner, "run"): _adopting}
     for kind in (JITFunction, InterpretedFunction):
         wrappers |= {(kind, "__init__"): _marking, (kind, "run"): _borrowing}
+    follow_tracing()
+    JITFunction.tunedb_traced = _borrow_for_a_trace
     for (kind, name), wrapper in wrappers.items():
         if (kind, name) not in _methods:
             stock = getattr(kind, name)
@@ -80,6 +83,10 @@ def _install() -> None:
 
 def _uninstall() -> None:
     """A method that someone has wrapped in turn stays, and does nothing."""
+    from triton.runtime.jit import JITFunction
+
+    if "tunedb_traced" in vars(JITFunction):
+        del JITFunction.tunedb_traced
     for (kind, name), ours in [*_methods.items()]:
         if getattr(kind, name) is ours:
             setattr(kind, name, _methods.pop((kind, name)).__wrapped__)  # type: ignore[attr-defined]
@@ -121,19 +128,35 @@ def _adopting(autotuner: type, stock: Method) -> Method:
 
 
 def _marking(kind: type, stock: Method) -> Method:
+    """This runs for every helper of every kernel too, so it only leaves a note."""
+
     def __init__(self: Any, *args: Any, **keywords: Any) -> None:
         stock(self, *args, **keywords)
         if _patches and type(self) is kind:
             self.run = partial(_first_launch, self, _overrules())
+            self.tunedb_traced = partial(_first_trace, self, _overrules())
 
     return __init__
 
 
-def _first_launch(kernel: Any, overrules: Overrules, /, *args: Any, **keywords: Any) -> Any:
+def _plain(kernel: Any, overrules: Overrules) -> "PlainKernel":
     from .plain import PlainKernel
 
-    plain = vars(kernel).get("tunedb_plain") or PlainKernel(kernel, stock_run, overrules)
-    return plain.first(*args, **keywords)
+    with _lock:
+        return vars(kernel).get("tunedb_plain") or PlainKernel(kernel, stock_run, overrules)
+
+
+def _first_launch(kernel: Any, overrules: Overrules, /, *args: Any, **keywords: Any) -> Any:
+    return _plain(kernel, overrules).first(*args, **keywords)
+
+
+def _first_trace(kernel: Any, overrules: Overrules, /, *launch: Any) -> Any:
+    return _plain(kernel, overrules).traced(*launch)
+
+
+def _borrow(kernel: Any) -> "PlainKernel":
+    _borrowed.add(plain := _plain(kernel, _overrules()))
+    return plain
 
 
 def _borrowing(kind: type, stock: Method) -> Method:
@@ -142,12 +165,27 @@ def _borrowing(kind: type, stock: Method) -> Method:
     def run(self: Any, /, *args: Any, **keywords: Any) -> Any:
         if not _patches or type(self) is not kind or "run" in vars(self):
             return stock(self, *args, **keywords)
-        from .plain import PlainKernel
-
-        _borrowed.add(plain := PlainKernel(self, stock_run, _overrules()))
-        return plain.first(*args, **keywords)
+        return _borrow(self).first(*args, **keywords)
 
     return run
+
+
+def _borrow_for_a_trace(kernel: Any, args: Any, keywords: Any, configs: Any, grids: Any) -> Any:
+    if "run" in vars(kernel) or type(kernel).__name__ != "JITFunction":
+        return [0], {}
+    return _borrow(kernel).traced(args, keywords, configs, grids)
+
+
+@cache
+def follow_tracing() -> None:
+    """A plain kernel has nothing that a tracer reads first, so the hook waits for the tracer's import."""
+
+    def hook() -> None:
+        from ..runtime import dynamo
+
+        dynamo.steer_traced_launches()
+
+    after_import("torch._higher_order_ops.triton_kernel_wrap", hook)
 
 
 @cache

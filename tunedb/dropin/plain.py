@@ -3,7 +3,7 @@
 With no rows that is Triton's own, so the kernel pays nothing.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -36,7 +36,7 @@ class PlainKernel:
         self._launches: dict[int, Launch] = {}
         self._is_released = False
         self.best_config = _AS_GIVEN
-        kernel.tunedb_plain = self
+        kernel.tunedb_plain, kernel.tunedb_traced = self, self.traced
         serving.remember_to_forget(self)
         self.clear()
 
@@ -47,7 +47,7 @@ class PlainKernel:
     def release(self) -> None:
         """Hand the kernel back to Triton."""
         self._is_released = True
-        for name in ("run", "tunedb_plain"):
+        for name in ("run", "tunedb_plain", "tunedb_traced"):
             vars(self.kernel).pop(name, None)
 
     @property
@@ -55,14 +55,20 @@ class PlainKernel:
         return is_wanted(self._is_asked) or has_widened_rows(self._name or self.kernel.fn.__name__)
 
     @cached_property
+    def _launcher(self) -> Launcher:
+        return Launcher(self.kernel)
+
+    @cached_property
+    def _device(self) -> Callable[[], int]:
+        return self._launcher.current_device()
+
+    @cached_property
     def widened(self) -> WidenedKernel:
         def checking(op: str) -> Checking:
             return Checking(tolerance=self._tolerance, overrule=overrule_of(op, self._overrules))
 
-        launcher = Launcher(self.kernel)
-        self._device = launcher.current_device()
         identity = Identity(self.kernel.fn, Naming(name=self._name), self._device)
-        return WidenedKernel(launcher, identity, Author(self, checking, self._is_asked))
+        return WidenedKernel(self._launcher, identity, Author(self, checking, self._is_asked))
 
     @dynamo.hidden_from_dynamo
     def first(self, /, *args: Any, **keywords: Any) -> Any:
@@ -75,6 +81,13 @@ class PlainKernel:
                 if not (serving.is_provisional() or self._is_released):
                     self.kernel.run = run
         return run(*args, **keywords)
+
+    def traced(
+        self, args: Sequence[Any], keywords: Mapping[str, Any], configs: Sequence[Any], grids: Sequence[Any]
+    ) -> tuple[Sequence[int], dict[str, Any]]:
+        if not self.is_widened:
+            return [0], {}
+        return [0], self.widened.traced(self._device(), _AS_GIVEN, args, keywords, grids[0])
 
     def _routed(self, widened: WidenedKernel, stock: Callable[..., Any]) -> Callable[..., Any]:
         launches, device, ours = self._launches, self._device, triton_adapter.own_launches

@@ -19,7 +19,7 @@ from ..runtime.vetting import Question, Verdict
 from .call import KernelCall
 from .tensors import map_tensors, tensors_of
 
-_UNREADABLE = AttributeError, KeyError, NotImplementedError  # what unwrapping a tensor descriptor raises
+UNREADABLE = AttributeError, KeyError, NotImplementedError  # what unwrapping a tensor descriptor raises
 _TAG = "+tunedb:"
 
 _choices: set[str] = set()
@@ -56,7 +56,7 @@ class TracedLaunch:
         if not self._is_whole:  # then its key is not known
             offers = [offer for offer in offers if offer.match == "default"]
         if vetting.evidence.suspects:
-            with suppress(RuntimeError, *_UNREADABLE):
+            with suppress(RuntimeError, *UNREADABLE):
                 self._tie_graph_to_key(call)
 
         def fit(candidate: Candidate) -> None:
@@ -85,7 +85,7 @@ class TracedLaunch:
         ladder = call.ladders(target, serving.databases())[0][0]
         allowed = [c for c in contenders if not ladder.is_banned([c], call.problem)] or contenders
         if not vetting.evidence.is_clean:
-            _tag_compile_caches(f"{call.problem}: {sorted(allowed)}")
+            tag_compile_caches(f"{call.problem}: {sorted(allowed)}")
         return sorted(places[candidate] for candidate in allowed), offer.match != "default"
 
     def _places(self, call: KernelCall) -> dict[Candidate, int]:
@@ -100,7 +100,7 @@ class TracedLaunch:
     def _stand_in(self, value: Any) -> Any:
         try:
             return dynamo.stand_in(dynamo.unwrapped(value))
-        except _UNREADABLE:
+        except UNREADABLE:
             self._is_whole = False
             return None
 
@@ -132,7 +132,7 @@ class TracedLaunch:
         return verdict
 
 
-def _tag_compile_caches(choice: str) -> None:
+def tag_compile_caches(choice: str) -> None:
     """Their key for a `triton_op` leaves its configs out, so they would serve a graph from before a rejection."""
     _choices.add(choice)
     digest = hashlib.sha256("\n".join(sorted(_choices)).encode()).hexdigest()[:16]

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from ..core import callbacks, settings
 from ..core.kernel_names import LAUNCH_OPTIONS, is_widened
 from ..core.records import Candidate
 from ..lookup.offers import Offer
-from ..lookup.widened import adds_to, changes_only_options, spans
+from ..lookup.widened import adds_to, spans
 from ..predict.timings import Sizes
 from ..runtime import devices, serving, triton_adapter
 from ..runtime.codegen import define
@@ -20,6 +20,7 @@ from ..workloads import tally
 from .identity import Identity
 from .launcher import Keywords, Launch, Launcher
 from .tensors import regions, tensors_of
+from .widened_tracing import traced_options
 from .widened_tuning import Author, Tuner
 from .widening.call import Grids, WidenedCall, widened_call
 from .widening.problems import Problems
@@ -115,20 +116,28 @@ class WidenedKernel:
 
         return launch
 
+    def traced(
+        self, index: int, config: Any, args: Sequence[Any], keywords: Mapping[str, Any], grid: Sequence[Any]
+    ) -> dict[str, Any]:
+        """For a tracer: the launch options that the graph should have in place of this config's."""
+        with serving.lock:
+            serving.catch_up()
+            return traced_options(partial(self._call, config), args, keywords, grid, index, self._tuner.is_active)
+
+    def _call(self, config: Any, args: Sequence[Any], keywords: Keywords, grid: Any) -> WidenedCall:
+        listing, checking = self._author.listing(args, keywords, grid), self._author.checking
+        return widened_call(self._problems, self._launcher, (args, keywords), config, Grids(grid), checking, listing)
+
     def _choose_and_launch(
         self, index: int, config: Any, own: Launch, args: Sequence[Any], keywords: Keywords, grid: Any, key: object
     ) -> Any:
-        listing = self._author.listing(args, keywords, grid)
         try:
-            arguments = args, keywords
-            call = widened_call(
-                self._problems, self._launcher, arguments, config, Grids(grid), self._author.checking, listing
-            )
+            call = self._call(config, args, keywords, grid)
         except Exception as error:  # if the call is at fault, Triton says how
             log.debug("%s is launched as it is: %r", self._problems.identity.function.__name__, error)
             return own(args, keywords, grid, False)
         serving.catch_up()
-        self._tuner.before(call, index, listing)
+        self._tuner.before(call, index)
         place, is_lasting = (_identify(index, config), call.problem), True
         if choice := self._choices.get(place):
             compiled = self._tuner.timed(call, index, partial(choice.launch, args, keywords, grid, False))
@@ -166,8 +175,7 @@ class WidenedKernel:
                 launch, compiled = serving.serve(problem, target, [offer], use, triton_adapter.UNFIT)[1]
             except triton_adapter.UNFIT:
                 continue
-            is_told = any(name in self._problems.signature.parameters for name in LAUNCH_OPTIONS)
-            keeps_arguments = changes_only_options(offer.candidate, call.own) and not is_told
+            keeps_arguments = not call.changes_constants(offer.candidate)
             count = self._tuner.counting(call, index, serving.counter(problem, offer))
             return _Choice(launch, call.configs[offer.candidate], count, False, keeps_arguments), compiled
         compiled = use(call.own)[1]

@@ -70,7 +70,7 @@ class Tuner:
     def is_active(self) -> bool:
         return is_wanted(self._author.is_asked)
 
-    def before(self, call: WidenedCall, index: int, listing: Listing) -> None:
+    def before(self, call: WidenedCall, index: int) -> None:
         if not self.is_active:
             return
         if call.refusal:
@@ -86,8 +86,9 @@ class Tuner:
             return
         policy, is_search = settings.policy(), state.is_outgrown or not state.points
         if policy.replay:
-            listed = self._author.listed_call
-            listed_call = listed and listed(call.args, dict(call.keywords), call.grids[call.own])
+            launch = call.args, dict(call.keywords), call.grids[call.own]
+            listed_call = self._author.listed_call(*launch) if self._author.listed_call else None
+            listing = self._author.listing(*launch)
             state.untimed = recorder.record_widened(call, listed_call, listing, policy.replay, state.is_outgrown)
         elif policy.tunes:
             self._tune(replace(call, is_outgrown=state.is_outgrown), index, state, is_search)

@@ -1,13 +1,14 @@
 """Values as `torch.compile` traces them, and the hooks into its tracer."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from copy import copy
 from functools import cache
 from typing import Any
 
 import torch
+import triton
 
 from .private import private
 
@@ -41,33 +42,38 @@ def stand_in(value: Any) -> Any:
 
 
 no_modes = private("torch.utils._python_dispatch:_disable_current_modes", nullcontext)
-_TRACER = "torch._higher_order_ops.triton_kernel_wrap"
+TRACER = "torch._higher_order_ops.triton_kernel_wrap"
 
 
-def narrow_traced_launches(kind: type) -> None:
-    """For kernels of this kind, `narrow(args, keywords, configs, grids)` then says which configs a graph gets."""
-    if _TRACER in sys.modules:  # it is slow to import, and until then nothing traces
-        _hook_tracer(kind)
+def steer_traced_launches() -> None:
+    """A kernel that has `tunedb_traced(args, keywords, configs, grids)` then says what a graph gets.
+
+    It gives the places of the configs to keep, and any launch options to change in the only one.
+    """
+    if hasattr(sys.modules.get(TRACER), "TritonHOPifier"):  # it is slow to import, and until then nothing traces
+        _hook_tracer()
 
 
 @cache
-def _hook_tracer(kind: type) -> None:
-    if not (stock := private(f"{_TRACER}:TritonHOPifier.call_triton_kernel")):
+def _hook_tracer() -> None:
+    if not (stock := private(f"{TRACER}:TritonHOPifier.call_triton_kernel")):
         return
-    table = private(f"{_TRACER}:kernel_side_table")
+    table = private(f"{TRACER}:kernel_side_table")
 
     def call_triton_kernel(tracer: Any, variable: Any, args: Any, kwargs: Any, *rest: Any) -> Any:
-        kernel: Any = variable.kernel
-        if not isinstance(kernel, kind) or "call_HOP" in vars(tracer):  # it calls itself, once pruning is done
+        steer = getattr(variable.kernel, "tunedb_traced", None)
+        if steer is None or "call_HOP" in vars(tracer):  # it calls itself, once pruning is done
             return stock(tracer, variable, args, kwargs, *rest)
         keywords = dict(kwargs)  # the tracer takes the launch options out
 
         def call_hop(variable: Any, grids: Any, *rest: Any) -> Any:
-            configs = variable.kernel.configs
-            places = kernel.narrow(args, keywords, configs, grids)  # type: ignore[attr-defined]
-            if len(places) < len(configs):
-                variable, fewer, grids = copy(variable), copy(variable.kernel), [grids[place] for place in places]
-                fewer.configs = [configs[place] for place in places]
+            is_listed = hasattr(variable.kernel, "configs")
+            configs = variable.kernel.configs if is_listed else [triton.Config({})]
+            places, options = steer(args, keywords, configs, grids)
+            if options or len(places) < len(configs):
+                fewer = copy(variable.kernel) if is_listed else triton.autotune(configs, [])(variable.kernel)
+                fewer.configs = [_with(configs[place], options) for place in places]
+                variable, grids = copy(variable), [grids[place] for place in places]
                 variable.kernel, variable.kernel_idx = fewer, table.add_kernel(fewer)
             return type(tracer).call_HOP(tracer, variable, grids, *rest)
 
@@ -77,7 +83,15 @@ def _hook_tracer(kind: type) -> None:
         finally:
             del tracer.call_HOP
 
-    private(f"{_TRACER}:TritonHOPifier").call_triton_kernel = call_triton_kernel
+    private(f"{TRACER}:TritonHOPifier").call_triton_kernel = call_triton_kernel
+
+
+def _with(config: Any, options: Mapping[str, Any]) -> Any:
+    if not options:
+        return config
+    changed = copy(config)
+    vars(changed).update(options)
+    return changed
 
 
 def was_written(value: Any) -> bool:

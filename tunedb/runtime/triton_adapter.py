@@ -1,11 +1,13 @@
 """Every use of a private name of Triton. Where one is gone, kernels are compiled and launched by `kernel[grid]`."""
 
+import copy
 import hashlib
 import inspect
 import json
 import os
 import sys
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -290,6 +292,17 @@ def is_plain(kernel: Any) -> bool:
 
 def _interpreted_kind() -> Any:
     return getattr(sys.modules.get("triton.runtime.interpreter"), "InterpretedFunction", None)
+
+
+def built_apart(kernel: Any, purpose: str) -> Any:
+    """A copy that shares no binary with it, in memory or on disk."""
+    if is_interpreted(kernel):
+        return kernel
+    twin = copy.copy(kernel)
+    vars(twin).pop("run", None)
+    twin.hash = hashlib.sha256(f"{kernel.cache_key} {purpose}".encode()).hexdigest()
+    twin.device_caches = defaultdict(twin.create_binder)
+    return twin
 
 
 def unspecialised(kernel: Any) -> tuple[set[str], set[str]]:

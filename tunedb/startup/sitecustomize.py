@@ -5,6 +5,8 @@ It waits for the process to import what is to be patched: one that never does pa
 
 import os
 import sys
+from collections.abc import Callable
+from functools import partial
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec, module_from_spec
 from pathlib import Path
@@ -15,11 +17,11 @@ _MODULES = {"triton": "triton", "inductor": "torch._inductor.compile_fx"}
 
 
 class _AfterImport:
-    def __init__(self, patch: str) -> None:
-        self._patch, self._finding = patch, False
+    def __init__(self, module: str, then: Callable[[], object]) -> None:
+        self._module, self._then, self._finding = module, then, False
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
-        if name != _MODULES[self._patch] or self._finding:
+        if name != self._module or self._finding:
             return None
         self._finding = True
         try:
@@ -30,18 +32,31 @@ class _AfterImport:
             loader: Any = spec.loader
             execute = loader.exec_module
 
-            def execute_and_patch(module: ModuleType) -> None:
+            def execute_and_go_on(module: ModuleType) -> None:
                 execute(module)
-                import tunedb
+                self._then()
 
-                getattr(tunedb, f"patch_{self._patch}")()
-
-            loader.exec_module = execute_and_patch
+            loader.exec_module = execute_and_go_on
         return spec
 
 
+def after_import(module: str, then: Callable[[], object]) -> None:
+    if module in sys.modules:
+        then()
+    else:
+        sys.meta_path.insert(0, _AfterImport(module, then))
+
+
 def patch_after_import(patches: list[str]) -> None:
-    sys.meta_path[:0] = [_AfterImport(patch) for patch in _MODULES if patch in patches]
+    for patch, module in _MODULES.items():
+        if patch in patches:
+            after_import(module, partial(_patch, patch))
+
+
+def _patch(name: str) -> None:
+    import tunedb
+
+    getattr(tunedb, f"patch_{name}")()
 
 
 def _run_the_one_that_this_hides() -> None:

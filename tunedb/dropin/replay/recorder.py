@@ -54,6 +54,13 @@ def record_widened(
     return file if _record(file, call, entry, folder, replaces) else None
 
 
+def record_refusal(call: KernelCall, reason: str, folder: Path) -> None:
+    def refuse() -> dict[str, Any]:
+        raise NotReplayable(reason)
+
+    _record(_file(folder, call.problem.op, call.problem.traits, call.problem.sizes), call, refuse, folder)
+
+
 def note_time(file: Path, time_us: float) -> None:
     """How long a recorded launch lasted."""
     folder = file.parent.parent

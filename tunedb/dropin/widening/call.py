@@ -64,6 +64,15 @@ class WidenedCall(KernelCall):
     def has_work(self) -> bool:
         return all(self.programs)
 
+    @property
+    def parameters(self) -> Collection[str]:
+        return self.launcher.kernel.arg_names  # type: ignore[no-any-return]
+
+    def changes_constants(self, candidate: Candidate) -> bool:
+        """Whether the kernel can tell it from the program's own launch by its arguments."""
+        is_told = any(name in self.parameters for name in LAUNCH_OPTIONS)
+        return is_told or not changes_only_options(candidate, self.own)
+
     def bucket(self, index: int) -> tuple[object, ...]:
         """On the device with this number."""
         return index, self.problem.op, self.problem.traits, bucket(sizes_of(self.problem))

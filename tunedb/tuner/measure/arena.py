@@ -83,6 +83,10 @@ class Arena:
         for guard in self._guards:
             guard.zero_()
 
+    def changed_guards(self) -> Tensor:
+        """Which bytes of those around the arguments."""
+        return torch.cat(self._guards) != POISON
+
     def overrun(self, arguments_too: bool = True) -> bool:
         guards = [guard for buffer in self._allocations for guard in (buffer[:GUARD], buffer[-GUARD:])]
         guards += self._guards if arguments_too else []

@@ -90,7 +90,10 @@ class KernelHarness(Harness):
             self.clock = QueueClock(*sets) if is_on_gpu else NoClock(*sets)
         self._launch = cache(lambda candidate: call.launcher.prepare(index, _without_hook(call.configs[candidate])))
         self._compiled = None
-        self.checker = (KernelCheck if is_listed else WidenedCheck)(call, arena, self.launched)
+        if isinstance(call, WidenedCall):
+            self.checker: KernelCheck = WidenedCheck(call, arena, self.launched)
+        else:
+            self.checker = KernelCheck(call, arena, self.launched)
 
     @contextmanager
     def launched(self, candidate: Candidate, prepare: Callable[[], None] | None = None) -> Iterator[list[Tensor]]:

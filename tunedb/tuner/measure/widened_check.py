@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...core.checks import UNLIKE_THE_DEFAULT, Check
 from ...core.records import Candidate
-from ...dropin.call import KernelCall
+from ...dropin.widening.call import WidenedCall
 from .arena import Arena
 from .beyond_views import BeyondViews
 from .case import Consensus
@@ -17,6 +17,7 @@ from .footprint import Finding, Footprint
 from .judge import widened
 from .kernel_check import KernelCheck
 from .outcome import Outcome, failed
+from .stray_reads import guards_touched
 
 
 class WidenedCheck(KernelCheck):
@@ -25,11 +26,13 @@ class WidenedCheck(KernelCheck):
     Where that launch gives nothing to compare with, it stays.
     """
 
+    _call: WidenedCall
+
     def __init__(
-        self, call: KernelCall, arena: Arena, launched: Callable[..., AbstractContextManager[list[Tensor]]]
+        self, call: WidenedCall, arena: Arena, launched: Callable[..., AbstractContextManager[list[Tensor]]]
     ) -> None:
         super().__init__(call, arena, launched)
-        self._own = next(iter(call.configs))
+        self._own = call.own
         self._beyond = BeyondViews(arena, launched, [self._own], self._overrule.ignore)
 
     def check(self, candidate: Candidate, consensus: Consensus, repeats: int) -> Outcome:
@@ -39,6 +42,9 @@ class WidenedCheck(KernelCheck):
         elif candidate != self._own:
             self._footprint(self._own)  # so that it is the last to be dropped
             outcome = super().check(candidate, Consensus(self._own), repeats)
+            is_last_word = repeats > 1 or self._arena.device.type == "cpu"  # since it costs a compile
+            if not outcome.failure and is_last_word and self._call.changes_constants(candidate):
+                outcome = self._stray_reads(candidate) or outcome
         if not outcome.failure:
             with self._launched(candidate):  # the harness reads the shared memory of the last that was launched
                 pass
@@ -59,6 +65,15 @@ class WidenedCheck(KernelCheck):
         if not any(_tells(written.content[written.extent]) for written in footprint.values()):
             return "the program's own launch writes nothing but zeros and NaN"
         return ""
+
+    @cached_property
+    def _own_strays(self) -> Tensor:
+        return guards_touched(self._call, self._own, self._arena)
+
+    def _stray_reads(self, candidate: Candidate) -> Outcome | None:
+        if (guards_touched(self._call, candidate, self._arena) & ~self._own_strays).any():
+            return failed("overrun", "read outside its arguments, where the program's own launch does not")
+        return None
 
     def _overrun(self, candidate: Candidate) -> Outcome | None:
         if name := self._beyond.overrun(candidate):
