@@ -23,7 +23,7 @@ from .execute.processes import ForkServer
 from .execute.worker_client import Machine, WorkerClient, machine_of
 from .measure.case import Case
 from .measure.op_case import OpCase
-from .measure.replay_case import cases_of
+from .measure.replay_case import as_tuned, cases_of
 from .options import Options
 from .search.task import Task
 from .selection import Scope, select
@@ -64,7 +64,7 @@ def verify(ops: Sequence[str], replay: Path | None, threshold: float, options: O
             cases: list[Case] = [OpCase(t.problem) for t in tunings if t.problem.op in registry.names()]
         else:
             selection = select(Scope(ops, replay=replay)).overruled(options.overrules)
-            cases = [*cases_of(selection.calls), *map(OpCase, selection.problems(False))]
+            cases = [*cases_of(as_tuned(selection.calls, catalog)), *map(OpCase, selection.problems(False))]
             wanted = {case.problem for case in cases}
             stored = sorted({problem.op for problem in wanted} & {*catalog.op_names()})
             tunings = [t for t in (tuned(catalog, stored) if stored else ()) if t.problem in wanted]
@@ -115,7 +115,7 @@ def _task(case: Case, target: Target, winner: Candidate) -> Task:
     """A config that the op does not accept is never launched: the file may be a stranger's."""
     try:
         shapes.problem_of(case.op.spec, case.problem.shape)
-        legal = case.candidates(target)
+        legal = case.reachable(target)
     except (UsageError, KeyError):  # its traits are not the op's
         legal = []
     entrants = [*dict.fromkeys([legal[0], winner])] if winner in legal else []

@@ -34,11 +34,7 @@ def with_every_call_widened(calls: Sequence[Recorded]) -> list[Recorded]:
     lacking = [call for call in calls if WIDENED not in call.entry and call.name not in chosen]
     if lacking and not chosen:
         log.warning("the folder was recorded without --widen, so it has no plain kernel and no new combination")
-    extra = [
-        call._replace(entry=call.entry | {WIDENED: {"has_list": True, "listed": None, "chosen_by": call.name}})
-        for call in lacking
-    ]
-    return [*calls, *extra]
+    return [*calls, *(call.widened(has_list=True, listed=None, chosen_by=call.name) for call in lacking)]
 
 
 def tune_in_stages(job: Job, selection: Selection, options: Options) -> JobReport:
@@ -89,7 +85,7 @@ def _with_winners(calls: Sequence[Recorded], listed: Sequence[Result], options: 
         winners = [result.config for result in listed if {"op": result.op, "shape": result.shape} == chosen_by]
         for place, config in enumerate(winners):
             if config is not None and config not in winners[:place]:
-                yield _with(call, own=config)
+                yield call.widened(own=config)
 
 
 def _groups(calls: Sequence[Recorded]) -> list[list[ReplayCase]]:
@@ -106,8 +102,4 @@ def _other_sizes(group: Sequence[ReplayCase], found: Sequence[Result]) -> list[R
     own = next(iter(lead.call.configs)).config
     winners = [r.config for r in found if (r.op, r.shape) == (lead.problem.op, lead.problem.shape)]
     gains = [config for config in winners if config not in (None, own)]
-    return [_with(case.recorded, only=gains) for case in others] if gains else []
-
-
-def _with(call: Recorded, **more: object) -> Recorded:
-    return call._replace(entry=call.entry | {WIDENED: call.entry[WIDENED] | more})
+    return [case.recorded.widened(only=gains) for case in others] if gains else []

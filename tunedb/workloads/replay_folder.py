@@ -74,6 +74,10 @@ class Recorded(NamedTuple):
         copied = [address for address in _addresses(self.entry) if address["script"] or not address["package"]]
         return data | {f"{CODE}/{address['script'] or address['module'] + '.py'}" for address in copied}
 
+    def widened(self, **more: object) -> "Recorded":
+        """With `own`, the config to start from, or `only`, the configs to check in place of a search."""
+        return self._replace(entry=self.entry | {WIDENED: self.entry.get(WIDENED, {}) | more})
+
     def skip(self, reason: object) -> None:
         log.warning(
             "%s %s cannot be replayed: %s. Tune it inside the program, with `tunedb tune -- COMMAND`",

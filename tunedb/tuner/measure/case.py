@@ -87,6 +87,10 @@ class Case(ABC):
     def candidates(self, target: Target) -> list[Candidate]:
         """The legal ones, the default first."""
 
+    def reachable(self, target: Target) -> list[Candidate]:
+        """Those, and all that a descent may come to, where they can be listed."""
+        return self.candidates(target)
+
     def picks(self, target: Target) -> list[Candidate]:
         """Those that even the shortest search tries."""
         return []

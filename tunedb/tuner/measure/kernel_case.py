@@ -44,6 +44,9 @@ class KernelCase(Case):
     def candidates(self, target: Target) -> list[Candidate]:
         return self.call.candidates(target)
 
+    def reachable(self, target: Target) -> list[Candidate]:
+        return self.call.reachable(target)
+
     def neighbours(self, candidate: Candidate, target: Target) -> list[Candidate]:
         return self.call.neighbours(candidate, target)
 

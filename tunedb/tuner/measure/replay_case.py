@@ -9,10 +9,14 @@ from typing import Any
 import torch
 import triton
 
+from ...core.records import Target
 from ...dropin.replay.addresses import NotReplayable
 from ...dropin.replay.loader import load
+from ...lookup.catalog import Catalog
+from ...lookup.ranking import standings
+from ...report.results import newest
 from ...runtime.plan import META
-from ...workloads.replay_folder import Recorded, modules_in
+from ...workloads.replay_folder import WIDENED, Recorded, modules_in
 from .case import Case, Harness, Packed
 from .kernel_case import KernelCase, KernelHarness
 
@@ -43,6 +47,20 @@ def _unpacked(entry: dict[str, Any], files: Mapping[Path, bytes], folder: Path) 
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(content)
     return ReplayCase(Recorded(folder, entry))
+
+
+def as_tuned(calls: Sequence[Recorded], catalog: Catalog, target: Target | None = None) -> list[Recorded]:
+    """A widened call of a kernel with a list starts from each config that has won there, on this target or on any."""
+    found = []
+    for call in calls:
+        chosen_by = call.entry.get(WIDENED, {}).get("chosen_by")
+        tunings = catalog.tunings(chosen_by["op"]) if chosen_by and chosen_by["op"] in catalog.op_names() else []
+        tunings = [
+            t for t in tunings if t.problem.shape == chosen_by["shape"] and (not target or t.target.gpu == target.gpu)
+        ]
+        winners = {row.candidate for t in newest(tunings).values() for row in standings(t).ranked[:1]}
+        found += [call.widened(own=winner.config) for winner in sorted(winners)] or [call]
+    return found
 
 
 def cases_of(calls: Sequence[Recorded]) -> list[ReplayCase]:
