@@ -140,9 +140,12 @@ def _requests(seed: int, count: int) -> list[Request]:
     return requests
 
 
-def _model(db: Sequence[Path]) -> Any:
+def _model(db: Sequence[Path], calls: Path | None = None) -> Any:
+    """What the recorded `calls` need is compiled first, on all cores."""
     transformers = import_module("transformers")
     tunedb.configure(db=db)
+    if calls:
+        tunedb.warmup(calls)
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(**QWEN3, max_position_embeddings=32768, eos_token_id=None)
     with torch.device("cuda"):
@@ -213,7 +216,7 @@ def loop(folder: Path) -> None:
     subprocess.run([*command, "pull", store, "--db", pulled], check=True)
 
     requests, dbs = _requests(1, TIMED), {"before": [], "after": [pulled]}
-    models = {name: _model(db) for name, db in dbs.items()}
+    models = {name: _model(db, calls) for name, db in dbs.items()}
     rounds = defaultdict(list)
     for name in ("before", "after", "after", "before"):
         rounds[name].append(_serve_ms(models[name], dbs[name], requests, folder / f"loop-{name}"))

@@ -32,10 +32,11 @@ def watch(kind: Any) -> None:
             graph.tunedb_tally = capture.end()
         stock_end(graph, *args, **keywords)
 
-    def replay(graph: Any, *args: Any, **keywords: Any) -> None:
-        stock_replay(graph, *args, **keywords)
-        if graph.tunedb_tally:
-            next(graph.tunedb_tally.ticks)
+    def replay(graph: Any) -> None:
+        stock_replay(graph)
+        tally = graph.tunedb_tally
+        if tally is not None:
+            next(tally.ticks)
 
     kind.tunedb_tally = None
     for ours in (capture_begin, capture_end, replay):
