@@ -55,7 +55,9 @@ class GpuPool(ExitStack, ABC):
 
 
 class LocalGpus(GpuPool):
-    def __init__(self, forks: ForkServer, modules: Modules, device: str | None, timeout_s: float) -> None:
+    def __init__(
+        self, forks: ForkServer, modules: Modules, device: str | None, timeout_s: float, has_kernels: bool = False
+    ) -> None:
         super().__init__()
         first = WorkerClient(forks, modules, device, timeout_s)
         others = [
@@ -70,6 +72,8 @@ class LocalGpus(GpuPool):
                 if client is first:
                     raise
                 log.warning("leaving out a GPU: %s", error)
+        if has_kernels:  # this process has imported their packages, which takes each compiler 10 s and 1 GB for vLLM
+            forks, modules = self.enter_context(ForkServer(inherit=True)), ()
         self._pools = {
             t: self.enter_context(CompilePool(forks, modules, t, sharers=len(self.machines))) for t in self.machines
         }
