@@ -22,6 +22,9 @@ _OPTIONS = "softmax_scale", "causal", "window_size", "softcap", "s_aux"
 _IDLE = "scheduler_metadata", "num_splits", "fa_version", "q_descale", "k_descale", "v_descale"  # in 16 bits
 
 is_wanted = False  # by the engine that was loaded last, which is the one that captures
+# The sequences and tokens of the graphs that hold our attention, and of those in which FlashAttention reads a schedule.
+_captured_ours: set[tuple[int, int]] = set()
+_captured_scheduled: set[tuple[int, int]] = set()
 
 
 def planned_keys(batch: int, context: int) -> int:
@@ -34,15 +37,32 @@ def _wins(shape: dict[str, Any]) -> bool:
 
 
 def _attend(stock: Callable[..., Any], *args: Any, **named: Any) -> Any:
-    if is_wanted and not args and torch.cuda.is_current_stream_capturing() and _is_understood(named):
-        q, k, v, out, tops, lengths, table, longest, context = (named[name] for name in _READ)
-        left, _ = named["window_size"] or (-1, -1)
-        where = tops, None, lengths, table, None, longest, planned_keys(len(lengths), context)
-        call = q, k, v, *where, named["softmax_scale"], left, 0, float(named["softcap"]), named["s_aux"], None, None
-        if _wins(op.describe(*call)):
-            op.into(out, *call)
-            return out
+    if not torch.cuda.is_current_stream_capturing():
+        return stock(*args, **named)
+    call = _call(named) if is_wanted and not args and _is_understood(named) else None
+    if call and _wins(op.describe(*call)):
+        op.into(named["out"], *call)
+        _captured_ours.add((len(named["seqused_k"]), len(named["q"])))
+        return named["out"]
+    if named.get("scheduler_metadata") is not None:
+        _captured_scheduled.add((len(named["cu_seqlens_q"]) - 1, len(named["q"])))
     return stock(*args, **named)
+
+
+def _call(named: dict[str, Any]) -> tuple[Any, ...]:
+    q, k, v, _, tops, lengths, table, longest, context = (named[name] for name in _READ)
+    left, _ = named["window_size"] or (-1, -1)
+    where = tops, None, lengths, table, None, longest, planned_keys(len(lengths), context)
+    return q, k, v, *where, named["softmax_scale"], left, 0, float(named["softcap"]), named["s_aux"], None, None
+
+
+def _build(
+    stock: Callable[..., Any], builder: Any, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
+) -> Any:
+    """Before each step vLLM makes FlashAttention's schedule, in three launches. A graph that is all ours reads none."""
+    size = common_attn_metadata.num_reqs, common_attn_metadata.num_actual_tokens
+    is_unread = size in _captured_ours and size not in _captured_scheduled and common_attn_metadata.max_query_len <= FEW
+    return stock(builder, common_prefix_len, common_attn_metadata, fast_build or is_unread)
 
 
 def _is_understood(named: dict[str, Any]) -> bool:
@@ -102,5 +122,14 @@ def reason_to_leave_cache(layer: Any, server: Server) -> str | None:
     return None
 
 
-_FLASH = Hook("vllm.v1.attention.backends.flash_attn", "flash_attn_varlen_func", None, _attend)
-HOOKS = [_FLASH] if is_flash_attn_varlen_func_available() else []
+_FLASH = "vllm.v1.attention.backends.flash_attn"
+_HOOKS = [
+    Hook(_FLASH, "flash_attn_varlen_func", None, _attend),
+    Hook(
+        f"{_FLASH}:FlashAttentionMetadataBuilder",
+        "build",
+        "self, common_prefix_len, common_attn_metadata, fast_build",
+        _build,
+    ),
+]
+HOOKS = _HOOKS if is_flash_attn_varlen_func_available() else []

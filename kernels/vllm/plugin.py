@@ -48,7 +48,8 @@ def _load(stock: Callable[..., Any], loader: Any, vllm_config: Any, model_config
     taken = [part for part in parts if not part.reason]
     _take(taken, vllm_config.compilation_config)
     if taken and next(model.parameters()).is_cuda:
-        tunedb.warmup(survey.lines_of(map(_as_served, taken)), str(next(model.parameters()).device))
+        uncaptured = [_as_served(part) for part in taken if part.kind != attention.KIND]  # a capture compiles that
+        tunedb.warmup(survey.lines_of(uncaptured), str(next(model.parameters()).device))
     log.info("%s", _summary(parts))
     return model
 

@@ -5,7 +5,7 @@ before the cut. The rest goes only into the pieces for small steps, so large one
 """
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from copy import deepcopy
 from typing import Any
 
@@ -16,7 +16,6 @@ from ..tensors import DTYPES
 from . import markers, norms, rotation
 from .hooks import Hook
 
-_OURS = torch.ops.tunedb.linear.default, torch.ops.tunedb.quant_linear.default
 _VIEWS = "view", "reshape", "flatten", "unflatten"  # which keep the order of the values
 _HARMLESS = "size", "Size", "_get_data_attr", "getitem", "empty", "floordiv", "mul", "rms_norm", "rotary", *_VIEWS
 
@@ -60,7 +59,9 @@ def _erase_unused(node: Any) -> None:
             _erase_unused(each)
 
 
-def take_products(graph: Graph, most_rows: int) -> None:
+def take_products(graph: Graph, most_rows: int) -> list[Node]:
+    """Gives the new nodes."""
+    ours = []
     for node in graph.find_nodes(op="call_function", target=markers.product):
         y, x, data, scales, bias, round_x, rows = node.args
         is_known = scales is not None or y.target is torch.nn.functional.linear
@@ -70,22 +71,24 @@ def take_products(graph: Graph, most_rows: int) -> None:
             continue
         user = next(iter(node.users), None)
         if len(node.users) == 1 and user and user.target is markers.activation and bias is None:
-            _replace(user, node, torch.ops.tunedb_vllm.gated.default, x, data, scales, user.args[1], round_x)
+            gated = torch.ops.tunedb_vllm.gated.default
+            ours.append(_replace(user, node, gated, x, data, scales, user.args[1], round_x))
             graph.erase_node(node)
         elif scales is None:
-            _replace(node, node, _OURS[0], x, data, bias)
+            ours.append(_replace(node, node, torch.ops.tunedb.linear.default, x, data, bias))
         else:
-            _replace(node, node, _OURS[1], x, data, scales, bias, None, None, round_x)
+            packed = torch.ops.tunedb.quant_linear.default
+            ours.append(_replace(node, node, packed, x, data, scales, bias, None, None, round_x))
         _erase_unused(y)
+    return ours
 
 
 def _is_shared(y: Node, marker: Node) -> bool:
     return any(user is not marker and _name(user) != "size" for user in y.users)
 
 
-def take_norms(graph: Graph, most_rows: int) -> None:
+def take_norms(graph: Graph, products: Collection[Node], most_rows: int) -> None:
     """Those beside one of our products. vLLM fuses one that follows a sum over GPUs with that."""
-    ours = (*_OURS, torch.ops.tunedb_vllm.gated.default)
     for node in _calls(graph, "fused_add_rms_norm"):
         x, residual, weight, eps, *others = node.args
         if node.kwargs or any(other is not None for other in others) or not _parameter(weight):
@@ -94,7 +97,7 @@ def take_norms(graph: Graph, most_rows: int) -> None:
         dtype, neighbours = examples[0].dtype, [x, *(user for part in node.users for user in part.users)]
         if any(example.dtype != dtype for example in examples) or examples[0].shape != examples[1].shape:
             continue
-        if _name(x) == "all_reduce" or not any(neighbour.target in ours for neighbour in neighbours):
+        if _name(x) == "all_reduce" or not any(neighbour in products for neighbour in neighbours):
             continue
         if not norms.reason_to_leave(len(examples[2]), DTYPES[dtype], most_rows):
             _replace(node, node, torch.ops.tunedb.add_rms_norm.default, x, residual, weight, eps)
@@ -186,8 +189,8 @@ def _for_a_range(stock: Callable[..., Any], manager: Any, graph: GraphModule, *a
     if not graph.graph.find_nodes(op="call_function", target=markers.product):
         return stock(manager, graph, *args, **named)
     piece = GraphModule(graph, deepcopy(graph.graph))
-    take_products(piece.graph, named["compile_range"].end)
-    take_norms(piece.graph, named["compile_range"].end)
+    most_rows = named["compile_range"].end
+    take_norms(piece.graph, take_products(piece.graph, most_rows), most_rows)
     piece.recompile()
     return stock(manager, piece, *args, **named)
 

@@ -54,6 +54,17 @@ def test_it_is_the_first_of_several_results():
     torch.testing.assert_close((y, total), add_op.reference(x, residual, None, 1e-6))
 
 
+def test_in_inference_mode_too_a_warm_call_is_asked_nothing():
+    asked = []
+    call = add_op.where(lambda *args: asked.append(args) or True)
+    with torch.inference_mode():
+        x, residual = torch.randn(2, 5, 24)
+        for _ in range(8):
+            y, _ = call(x, residual, None, 0.5)
+    assert len(asked) <= 3
+    torch.testing.assert_close(y, add_op.reference(x, residual, None, 0.5)[0])
+
+
 def test_another_shape_and_gradients_are_refused():
     with pytest.raises(tunedb.UsageError, match=r"cannot be put into \[2, 8\]"):
         tripled.into(torch.empty(2, 8), torch.ones(8))

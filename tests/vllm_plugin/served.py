@@ -47,7 +47,6 @@ def _gptq(w):
         "qweight": _words(codes + 8).t(),
         "scales": scales.t(),
         "qzeros": _words(torch.full(scales.t().shape, 7)),
-        "g_idx": torch.arange(w.shape[1], dtype=torch.int32) // 128,
     }
     return codes * factors, tensors
 

@@ -31,6 +31,7 @@ def check_each():
     from tunedb.tuner.measure.worker import Worker
 
     device, found = torch.device("cuda", 0), []
+    torch.cuda.set_stream(torch.cuda.Stream())  # as a worker does
     for name, shape, _ in PROBLEMS:
         op = registry.load(name)
         problem = op.spec.problem(op.trait_defaults | shape)

@@ -37,6 +37,7 @@ def register(
     checked: set[tuple[object, ...]] = set()  # kinds of arguments that the dispatcher has passed, and so leaves alone
 
     def on_device(*args: Any) -> Any:
+        checked.add(_kinds(args))  # in inference mode, no call comes by autograd's kernel
         return serving.resolve(op, args, device_path)(*args)
 
     def on_autograd(*args: Any) -> Any:
