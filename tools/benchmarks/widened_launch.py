@@ -6,11 +6,10 @@ from typing import Any
 
 import torch
 import triton
+import triton.language as tl
 
 import tunedb
-from tunedb_kernels.gemm.tiles import multiply_tiles
 
-from . import stock
 from .dropin import doubling
 from .results import print_table
 from .timers import host_us, interleaved
@@ -18,13 +17,27 @@ from .timers import host_us, interleaved
 WIDE = 1 << 14  # a block for which one warp is far too few
 
 
+@triton.jit
+def doubling_with_more(
+    x: tl.tensor, a: tl.tensor, b: tl.tensor, c: tl.tensor, y: tl.tensor, n: tl.tensor, scale: tl.tensor,
+    s0: tl.tensor, s1: tl.tensor, s2: tl.tensor, s3: tl.tensor, s4: tl.tensor, s5: tl.tensor, s6: tl.tensor,
+    s7: tl.tensor, s8: tl.tensor, s9: tl.tensor, s10: tl.tensor, s11: tl.tensor, F0: tl.constexpr, F1: tl.constexpr,
+    F2: tl.constexpr, F3: tl.constexpr, F4: tl.constexpr, F5: tl.constexpr, F6: tl.constexpr, F7: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """As many parameters as an attention kernel has."""
+    doubling(x, y, n, BLOCK)
+
+
 def widened_launch(folder: Path) -> None:
     """Host time of a warm `kernel[grid](...)`: with a row, with rows only for other sizes, and with none."""
-    x, w, y = (torch.randn(rows, 256, dtype=torch.bfloat16, device="cuda") for rows in (4096, 256, 4096))
-    tiles = stock.CONSTANTS | {"SM90": False, "BLOCK_M": 64, "BLOCK_N": 64, "BLOCK_K": 64, "num_warps": 1}
+    x, y = (torch.randn(4 * WIDE, device="cuda") for _ in range(2))
+    wide = {"BLOCK": WIDE, "num_warps": 1}
+    strides = {f"s{place}": 16 * place for place in range(12)}
+    flags = {f"F{place}": place % 2 == 0 for place in range(8)}
     kernels: dict[str, Any] = {
-        "4 parameters": (doubling, (x, y, WIDE), {"BLOCK": WIDE, "num_warps": 1}),
-        "29 parameters": (multiply_tiles, stock.arguments(x, w, y), tiles),
+        "4 parameters": (doubling, (x, y, WIDE), wide),
+        "28 parameters": (doubling_with_more, (x, x, x, x, y, WIDE, 0.5), strides | flags | wide),
     }
     rows = []
     for name, (kernel, args, keywords) in kernels.items():

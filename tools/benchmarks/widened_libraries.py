@@ -8,6 +8,7 @@ import os
 import shlex
 import subprocess
 import sys
+import warnings
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -77,15 +78,30 @@ def compare(folder: Path, libraries: list[str], tunings: list[dict[str, float]])
         gains = {n: {kernel: us / ours[n][kernel] for kernel, us in times.items()} for n, times in theirs.items()}
         for kernel, us in theirs[str(TUNED)].items():
             details.append([kernel, f"{us:.1f}", *(f"{found.get(kernel, 1):.3f}x" for found in gains.values())])
+        whole = [_total(theirs, name) / _total(ours, name) for name in passes_of(library)]
         tuned = [*gains.pop(str(TUNED)).values()]
         untuned = [gain for found in gains.values() for gain in found.values()]
         speeds = [f"{figure(group):.3f}x" for group in (tuned, untuned) for figure in (geometric_mean, min)]
         errors = _errors(folder, library)
         checks = [sum(error > WRONG for error in errors), f"{max(errors):.1e}"]
-        rows.append([library, *speeds, *checks, tuning["kernels"], tuning["compiled"], f"{tuning['seconds']:.0f}"])
+        rows.append(
+            [
+                library,
+                f"{geometric_mean(whole):.3f}x",
+                *speeds,
+                *checks,
+                tuning["kernels"],
+                tuning["compiled"],
+                f"{tuning['seconds']:.0f}",
+            ]
+        )
     print_table(["pass: kernel", "stock µs", *(f"at {n}" for n in (TUNED, *UNTUNED))], details, 1)
-    columns = ["tuned", "worst", "not tuned", "worst", "wrong", "largest error", "kernels", "compiled", "tuning s"]
-    print_table(["library", *columns], rows, 1)
+    columns = ["library", "whole passes", "kernels", "worst", "at other lengths", "worst", "wrong", "largest error"]
+    print_table([*columns, "kernels tuned", "compiled", "tuning s"], rows, 1)
+
+
+def _total(times: Times, name: str) -> float:
+    return sum(us for kernel, us in times[str(TUNED)].items() if kernel.startswith(f"{name}: "))
 
 
 def _side(folder: Path, library: str, side: str) -> Any:
@@ -105,6 +121,7 @@ def _measure(folder: Path, library: str, side: str) -> Times:
         tunedb.patch_triton()
     kernels, results = set[str](), []
     triton.knobs.runtime.kernel_load_start_hook.add(lambda module, function, name, *_: kernels.add(name))
+    warnings.filterwarnings("ignore", "Warning: Profiler clears events")
     with profile(activities=[ProfilerActivity.CUDA]):  # which is slow to start
         torch.zeros(1, device="cuda")
     times: Times = {}

@@ -20,6 +20,8 @@ def _with_defaults(function: Any, values: Keywords) -> Any:
 
     Any other parameter with no default gets `...`, which no loaded binary matches.
     """
+    if not values:
+        return function
     code, own = function.__code__, function.__defaults__ or ()
     defaults = (...,) * (code.co_argcount - len(own)) + own
     copy = FunctionType(code, function.__globals__, None, tuple(map(values.get, code.co_varnames, defaults)))

@@ -118,7 +118,7 @@ class _Uses(Watcher):
         elif name == "inline_asm_elementwise":
             self.is_portable = False
             self.may_wait |= bool(self._whiles) or _argument(args, keywords, 4, "is_pure").known is not True
-            return self.unknown([everything])
+            self.bounds |= {source for source in everything.sources if isinstance(source, str)}
         elif name in ("num_warps", "num_threads", "smid", "globaltimer"):
             self.is_portable = False
         elif name not in _KNOWN:

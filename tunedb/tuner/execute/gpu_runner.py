@@ -137,6 +137,7 @@ class TaskRun:
         order = task.legal if self._check else []
         entry = rounds.Entry(screened, task.default, task.finalists, order, rivals=task.rivals)
         outcomes = rounds.final(self._client, self._consensus, entry, brief, turns)
+        outcomes = agreement.gains(task.case, task.default, outcomes)
         self._monitor.look()
         positions = {candidate: position for position, candidate in enumerate(order)}
         rows = [self._row(c, "final", outcome)._replace(position=positions.get(c)) for c, outcome in outcomes.items()]

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 from ...core.checks import NO_MAJORITY, UNLIKE_THE_DEFAULT, Check
 from ...core.records import Candidate, Measurement
@@ -12,6 +13,7 @@ from .kernel_check import MAX_CAMPS
 from .outcome import Outcome
 from .worker import Client, Worker
 
+Row = TypeVar("Row", Measurement, Outcome)
 Compare = Callable[[Candidate, Sequence[Candidate], Sequence[str]], list[dict[str, Finding]] | Outcome]
 Result = tuple[Consensus | None, dict[Candidate, Outcome]]
 
@@ -107,6 +109,14 @@ def entrants(
     if check.basis == "unchecked" and not case.overrule:
         first = next(candidate for candidate in order if candidate in screened)
         return {first: screened[first]}
-    if case.is_widened and (own := screened.get(order[0])):
-        screened = {c: row for c, row in screened.items() if row is own or case.is_gain(time_of(row), time_of(own))}
-    return {candidate: row for candidate, row in screened.items() if UNLIKE_THE_DEFAULT not in (row.reason or "")}
+    gaining = gains(case, order[0], screened)
+    return {candidate: row for candidate, row in gaining.items() if UNLIKE_THE_DEFAULT not in (row.reason or "")}
+
+
+def gains(case: Case, default: Candidate, rows: Mapping[Candidate, Row]) -> dict[Candidate, Row]:
+    """All of them; but of a widened case only the program's own launch, those that clearly beat it, and failures."""
+    if not case.is_widened or (own := rows.get(default)) is None:
+        return dict(rows)
+    return {
+        c: row for c, row in rows.items() if c == default or row.failure or case.is_gain(time_of(row), time_of(own))
+    }
