@@ -68,12 +68,13 @@ def test_a_models_file_is_tuned_exported_and_launched(db, tmp_path, quantization
     if quantization:
         config.quantization_config = quantization
     config.save_pretrained(model := tmp_path / "model")
-    words = "tune", "--engine", "vllm", "vllm_moe_kernel", "--model", model, "--budget", "15s", "--db", db
+    words = "tune", "--engine", "vllm", "vllm_moe_kernel", "--model", model, "--budget", "20s", "--db", db
     for _ in range(6):  # on a busy machine, one budget may not reach every batch
         done = cli(*words, "--json", env=real_vllm.environment())
         assert "would not open" not in done.stderr
         if len(results := json.loads(done.stdout)["results"]) == len(BATCHES):
             break
+    assert len(results) == len(BATCHES), done.stderr
     [file] = export(tmp_path / "files", db=db, kind="vllm").files
     lengths = [m for m in BATCHES if m <= 1024]
     options = {"load_format": "dummy", "max_model_len": 1025, "max_num_batched_tokens": 1025}

@@ -87,16 +87,22 @@ def test_a_plug_in_is_early_enough_to_patch_every_kernel():
     assert real_vllm.call(tuners_imported) == ([], ["tunedb.dropin.kernel"] * 2)
 
 
-def serve(model, length, options):
-    """As under the plug-in. Gives the next token, and the configs that each kernel got."""
+def rows_in(db):
+    return query(db, "SELECT count(*) AS count FROM timings")[0]["count"]
+
+
+def serve(model, db):
+    """As under the plug-in. Gives the count of rows before a request, and the configs that each kernel got."""
+    tunedb.configure(db=db)
     tunedb.patch_triton()
     from tunedb.dropin.kernel import Kernel
 
-    sizes = {"max_model_len": length + 1, "max_num_batched_tokens": length // 2, "kv_cache_memory_bytes": 1 << 28}
-    engine = real_vllm.engine(model, load_format="dummy", gdn_prefill_backend="triton", **sizes | options)
-    [token] = real_vllm.greedy(engine, [[3 + place % 100 for place in range(length)]], 1)
+    sizes = {"max_model_len": 601, "max_num_batched_tokens": 300, "kv_cache_memory_bytes": 1 << 28}
+    engine = real_vllm.engine(model, load_format="dummy", gdn_prefill_backend="triton", **sizes)
+    rows = rows_in(db)
+    real_vllm.greedy(engine, [[3 + place % 100 for place in range(600)]], 1)
     kernels = [found for found in gc.get_objects() if type(found) is Kernel and found.cache]
-    return token, {k.base_fn.__name__: [config.all_kwargs() for config in k.cache.values()] for k in kernels}
+    return rows, {k.base_fn.__name__: [config.all_kwargs() for config in k.cache.values()] for k in kernels}
 
 
 @pytest.mark.vllm
@@ -125,11 +131,22 @@ def test_a_server_gets_the_tuned_configs_and_tunes_nothing(db, tmp_path, family,
     (tmp_path / "whole.json").write_text(json.dumps(config))
     words = "tune", "--engine", "vllm", "--model", tmp_path / "whole.json", "--tensor-parallel", 2, "--quick"
     results = cli_json(*words, *kernels, "--db", db, env=real_vllm.environment())["results"]
-    rows = query(db, "SELECT count(*) FROM timings")
+    rows = rows_in(db)
     (tmp_path / "config.json").write_text(json.dumps(small_config(config, 2, 1024)))
-    _, served = real_vllm.call(serve, tmp_path, 600, {}, env={"TUNEDB_DB": str(db)})
+    _, served = real_vllm.call(serve, tmp_path, db)
     assert served.keys() == kernels
     for name, configs in served.items():
         winners = [result["config"] for result in results if plain_name(result["op"]) == name]
         assert all(config in winners for config in configs), name
-    assert query(db, "SELECT count(*) FROM timings") == rows
+    assert rows_in(db) == rows
+
+
+@pytest.mark.gpu
+@pytest.mark.release
+def test_with_no_rows_a_server_tunes_as_it_starts_and_not_in_a_request(db, tmp_path):
+    config = config_of("Mamba2", hidden_size=512, num_heads=16, n_groups=1)
+    (tmp_path / "config.json").write_text(json.dumps(small_config(config, 1, 1024)))
+    rows, served = real_vllm.call(serve, tmp_path, db)
+    assert served.keys() == MAMBA_KERNELS
+    assert rows_in(db) == rows > 0
+    assert not query(db, "SELECT op, reason FROM timings WHERE failure = 'wrong'")
