@@ -63,10 +63,12 @@ def eager_time(measurement: Timed) -> float:
 
 def affordable(finalists: Collection[T]) -> list[T]:
     """These, less any whose launch costs far more than that of another which is nearly as fast."""
+    cheap = CHEAPER_LAUNCH * min(map(eager_time, finalists), default=0)
     return [
         finalist
         for finalist in finalists
-        if eager_time(finalist) == time_of(finalist) or not any(_undercuts(other, finalist) for other in finalists)
+        if eager_time(finalist) <= max(time_of(finalist), cheap)
+        or not any(_undercuts(other, finalist) for other in finalists)
     ]
 
 
