@@ -36,6 +36,8 @@ sanitize: $(VENV)/installed
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable ".[dev]"
+# Only Helion's own autotuner needs its dependencies, and with scikit-learn present transformers imports slowly.
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps "helion==1.0.*"
 	touch $@
 
 # Apart from the rest, so that only tests/real_vllm.py finds it.

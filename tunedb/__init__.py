@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from .lookup.database import Database
     from .lookup.reverts import revert
     from .report.runs import RunSummary, runs
+    from .runtime.cuda_kernel import CudaKernel
     from .runtime.definition import op
     from .runtime.metrics import metrics
     from .runtime.op import space
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Choice",
     "Config",
+    "CudaKernel",
     "Database",
     "DatabaseError",
     "LayerScheme",
@@ -72,6 +74,7 @@ _HOMES = {
     "core.errors": ["DatabaseError", "MissError", "TunedbError", "UsageError"],
     "core.records": ["Choice", "Config", "Problem", "Target"],
     "core.settings": ["is_batch_invariant"],
+    "runtime.cuda_kernel": ["CudaKernel"],
     "runtime.definition": ["op"],
     "dropin.decorator": ["autotune"],
     "dropin.patch": ["patch_triton"],

@@ -201,6 +201,9 @@ class Measurement(NamedTuple):
     failure: Failure | None = None
     reason: str | None = None
     position: int | None = None  # of a finalist, in a list that ties go by, such as a kernel's configs
+    registers: int | None = None  # of each thread
+    spills: int | None = None  # 4-byte words of local memory for each thread
+    moved_bytes: int | None = None  # of a finalist: the inputs that it may read, whole, and the elements that it writes
 
 
 class Final(NamedTuple):

@@ -18,6 +18,7 @@ from pathlib import Path, PurePath
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
+from ..core.hardware import installed
 from . import triton_adapter
 from .source_files import folders_around, is_library, reached_from
 
@@ -71,7 +72,8 @@ class BackendSource(Source):
         text = _without_places(self._text, [value for value in self._reached if isinstance(value, FunctionType)])
         files, programs = reached_from([self._function, self._configs, *self._reached])
         unseen = [program for program in programs if repr(program) not in self._text]
-        text = "\n".join([text, *sorted(map(_content, files)), *sorted(unseen)])
+        compilers = [f"helion {installed('helion')}"] if self.mentions("helion") else []
+        text = "\n".join([text, *sorted(map(_content, files)), *sorted(unseen), *compilers])
         return self._of_the_code if text == self._text else _hash(text, _FILES_DIGITS)
 
 

@@ -9,7 +9,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..core.errors import UsageError
 from ..core.records import Config, Problem, Target
-from . import triton_adapter
+from . import cuda_kernel, helion_adapter, triton_adapter
 from .triton_adapter import DESCRIPTORS, Binary, Pointer
 
 META = torch.device("meta")
@@ -128,7 +128,14 @@ class Plan:
         """`kernel[grid](*args, **keywords)` for a `@triton.jit` kernel.
 
         Tensors may be views of the plan's tensors, and so may the base of one of Triton's `TensorDescriptor`s.
+
+        For a `CudaKernel`, `threads` is the size of a block and `shared_bytes` its dynamic shared memory. The other
+        keywords are macros.
         """
+        if isinstance(kernel, cuda_kernel.CudaKernel):
+            binary, values = cuda_kernel.specialise(kernel, self.target, [*map(self._refer, args)], keywords)
+            self._steps.append(Launch(binary, (*grid, 1, 1)[:3], values))
+            return
         if triton_adapter.is_interpreted(kernel):
             self._interpreted = True
             self.call(kernel[tuple(grid)], *args, **keywords)
@@ -142,6 +149,13 @@ class Plan:
         keywords |= {name: self._refer(v) for name, v in keywords.items() if type(v) not in _PLAIN}
         binary, bound = triton_adapter.specialise(kernel, self.target.arch, [*map(self._refer, args)], keywords)
         self._steps.append(Launch(binary, (*grid, 1, 1)[:3], [*bound.values()]))
+
+    def helion(self, kernel: Any, config: Config, /, *args: Any) -> Any:
+        """`kernel(*args)` for a `@helion.kernel`, with `config` as the keywords of its `helion.Config`.
+
+        Its outputs become the plan's, and its Triton kernels the plan's launches. Helion's autotuner does not run.
+        """
+        return helion_adapter.describe(self, kernel, config, args)
 
     def call(self, function: Callable[..., Any], /, *args: Any, **keywords: Any) -> torch.Tensor:
         """Run `function` on the real tensors in each call.

@@ -20,8 +20,8 @@ from typing import Any, NamedTuple
 
 from .triton_adapter import python_function
 
-# Their versions are part of the target instead.
-_LIBRARIES = {"torch", "triton", "numpy", "tunedb", *sys.stdlib_module_names}
+# Their versions are part of the target instead, or for Helion of the fingerprint.
+_LIBRARIES = {"torch", "triton", "numpy", "tunedb", "helion", *sys.stdlib_module_names}
 
 _SOURCE = re.compile(r"\.(cuh?|cc?|[ch]pp|[ch]xx|hh?|in[lc]|hip|cl|ptx|ll|mlir|ttg?ir|llir)\Z")
 _PROGRAM = re.compile(r"__global__|__device__|__kernel|#\s*include|\.entry|;\s*}")
@@ -63,7 +63,7 @@ def reached_from(values: Iterable[Any]) -> Reached:
         for word in words:
             files.update(_nearest(word, places))
     code = {Path(scope["__file__"]).resolve() for scope in mentions.scopes.values() if scope.get("__file__")}
-    return Reached(_with_headers(files - code, places), set(filter(_PROGRAM.search, mentions.names)))
+    return Reached(with_headers(files - code, places), set(filter(_PROGRAM.search, mentions.names)))
 
 
 class _Mentions:
@@ -231,7 +231,8 @@ def _is_dir(path: str | Path) -> bool:
     return os.path.isdir(path)  # noqa: PTH112 (pathlib's raises for a long name)
 
 
-def _with_headers(files: set[Path], places: list[list[Path]]) -> set[Path]:
+def with_headers(files: set[Path], places: list[list[Path]]) -> set[Path]:
+    """And what they include, from beside themselves or from these folders."""
     found = [*files]
     for file in found:
         with suppress(OSError):

@@ -7,6 +7,7 @@ import json
 import os
 import sys
 import threading
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -162,7 +163,9 @@ def specialise(
     if _compilation.instrumentation_mode:
         options |= {name: getattr(_compilation, name) for name in _option_names(arch) if hasattr(_compilation, name)}
     key = (id(kernel), arch, *specialisation, repr(options))  # some options are dicts
-    binary = _binaries.get(key) or _binaries.setdefault(key, Binary(kernel, arch, bound, specialisation, options))
+    binary = _binaries.get(key) or _binaries.setdefault(
+        key, _TritonBinary(kernel, arch, bound, specialisation, options)
+    )
     return binary, bound
 
 
@@ -182,43 +185,13 @@ def _wants_every_compile() -> bool:
     return bool(forced or _compilation.listener or _runtime.add_stages_inspection_hook)
 
 
-class Binary:
-    """One kernel, specialised for one architecture. It compiles with no GPU.
-
-    Triton finds its cache entries by hashing its whole installation, which takes most of a second, and lists them by
-    absolute path. A small index beside them avoids the wait, and lets the cache folder be moved.
-    """
+class Binary(ABC):
+    """One kernel, specialised for one architecture. It compiles with no GPU, into Triton's cache folder."""
 
     compiles = 0  # how many were not in the index, in this process
 
-    def __init__(
-        self, kernel: Any, arch: str, bound: dict[str, Any], specialisation: list[Any], options: dict[str, Any]
-    ) -> None:
-        # Only the constants among the arguments are kept: the others may be a program's real tensors.
-        self._options, *parts = kernel._pack_args(_backend(arch), options, bound, specialisation, None)
-        self._arch, self._source = arch, (_GluonASTSource if kernel.is_gluon() else _ASTSource)(kernel, *parts)
+    def __init__(self) -> None:
         self._loaded: dict[int, Loaded] = {}
-
-    @cached_property
-    def _key(self) -> str:
-        """Triton's own key, with quicker stand-ins for its installation and for the assembler that comes with it."""
-        other_ptxas = any(os.environ.get(name) for name in ("TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH"))
-        # Intel's binaries depend on the GPU's properties too, which the back end's hash covers.
-        needs_hash = other_ptxas or _backend(self._arch).target.backend == "xpu"
-        # The library's size tells apart builds of Triton that carry one version number.
-        compiler = triton.__version__, Path(_libtriton).stat().st_size, needs_hash and _backend(self._arch).hash()
-        identity = compiler, self._arch, self._source.hash(), self._options.hash(), sorted(_settings().items())
-        return hashlib.sha256(repr(identity).encode()).hexdigest()
-
-    def _index(self) -> Path:
-        return Path(knobs.cache.dir, "tunedb", self._key)
-
-    def _cached_files(self) -> dict[str, str] | None:
-        with suppress(OSError, ValueError):
-            files = [Path(knobs.cache.dir, name) for name in json.loads(self._index().read_text())]
-            if all(file.exists() for file in files) and not _wants_every_compile():
-                return {file.name: str(file) for file in files}
-        return None
 
     def is_compiled(self) -> bool:
         return self._cached_files() is not None
@@ -234,6 +207,64 @@ class Binary:
         spare_cache.use()
         return self._compile()
 
+    def prepare(self, binary_only: bool) -> None:
+        """In a process that only compiles."""
+        self.compile()
+
+    def load(self, index: int) -> "Loaded":
+        if index not in self._loaded:
+            with torch.accelerator.device_index(index):
+                self._loaded.setdefault(index, self._load(index))
+        return self._loaded[index]
+
+    def _index(self) -> Path:
+        return Path(knobs.cache.dir, "tunedb", self._key)
+
+    @cached_property
+    @abstractmethod
+    def _key(self) -> str: ...
+
+    @abstractmethod
+    def _cached_files(self) -> dict[str, str] | None: ...
+
+    @abstractmethod
+    def _compile(self) -> Any: ...
+
+    @abstractmethod
+    def _load(self, index: int) -> "Loaded": ...
+
+
+class _TritonBinary(Binary):
+    """Triton finds its cache entries by hashing its whole installation, which takes most of a second, and lists them by
+    absolute path. A small index beside them avoids the wait, and lets the cache folder be moved.
+    """
+
+    def __init__(
+        self, kernel: Any, arch: str, bound: dict[str, Any], specialisation: list[Any], options: dict[str, Any]
+    ) -> None:
+        super().__init__()
+        # Only the constants among the arguments are kept: the others may be a program's real tensors.
+        self._options, *parts = kernel._pack_args(_backend(arch), options, bound, specialisation, None)
+        self._arch, self._source = arch, (_GluonASTSource if kernel.is_gluon() else _ASTSource)(kernel, *parts)
+
+    @cached_property
+    def _key(self) -> str:
+        """Triton's own key, with quicker stand-ins for its installation and for the assembler that comes with it."""
+        other_ptxas = any(os.environ.get(name) for name in ("TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH"))
+        # Intel's binaries depend on the GPU's properties too, which the back end's hash covers.
+        needs_hash = other_ptxas or _backend(self._arch).target.backend == "xpu"
+        # The library's size tells apart builds of Triton that carry one version number.
+        compiler = triton.__version__, Path(_libtriton).stat().st_size, needs_hash and _backend(self._arch).hash()
+        identity = compiler, self._arch, self._source.hash(), self._options.hash(), sorted(_settings().items())
+        return hashlib.sha256(repr(identity).encode()).hexdigest()
+
+    def _cached_files(self) -> dict[str, str] | None:
+        with suppress(OSError, ValueError):
+            files = [Path(knobs.cache.dir, name) for name in json.loads(self._index().read_text())]
+            if all(file.exists() for file in files) and not _wants_every_compile():
+                return {file.name: str(file) for file in files}
+        return None
+
     def _compile(self) -> Any:
         source, index = self._source, self._index()
         if files := self._cached_files():
@@ -248,18 +279,15 @@ class Binary:
         return compiled
 
     def prepare(self, binary_only: bool) -> None:
-        """In a process that only compiles. Also builds the C launcher, as Triton 3.6 would at the first launch."""
+        """Also builds the C launcher, as Triton 3.6 would at the first launch."""
         knobs.compilation.store_binary_only = binary_only
         compiled = self.compile()
         if _verified(compiled):
             with suppress(Exception):  # that takes the driver's library, which a machine with no GPU lacks
                 private("triton.backends.nvidia.driver:CudaLauncher")(compiled.src, compiled.metadata)
 
-    def load(self, index: int) -> "Loaded":
-        if index not in self._loaded:
-            with torch.accelerator.device_index(index):
-                self._loaded.setdefault(index, loaded(self.compile()))
-        return self._loaded[index]
+    def _load(self, index: int) -> "Loaded":
+        return loaded(self.compile())
 
 
 # Launching
@@ -353,6 +381,8 @@ class Loaded(NamedTuple):
     shared_bytes: int
     compiled: Any  # keeps the module loaded
     direct: bool
+    registers: int | None = None
+    spills: int | None = None  # words of local memory for each thread
 
     def with_descriptors(self, descriptors: Sequence[Any]) -> tuple[Callable[..., None], list[Callable[[int], Any]]]:
         """A launcher, and for each tensor descriptor a function from its address to the arguments that stand for it.
@@ -393,4 +423,9 @@ def loaded(compiled: Any) -> Loaded:
     # Triton makes sure of a context before it launches, but not before it encodes descriptors.
     if getattr(meta, "tensordesc_meta", None):
         launch = with_context(launch)
-    return Loaded(launch, (compiled.function, *fixed), meta.shared, compiled, direct)
+    return Loaded(launch, (compiled.function, *fixed), meta.shared, compiled, direct, *registers_and_spills(compiled))
+
+
+def registers_and_spills(compiled: Any) -> tuple[int | None, int | None]:
+    """Triton asks the driver for them when it loads the kernel."""
+    return getattr(compiled, "n_regs", None), getattr(compiled, "n_spills", None)

@@ -15,7 +15,7 @@ MAX_TEXT = 16384  # characters in a name, or in a config as JSON
 MAX_DEPTH = 8  # of lists and objects in a config
 
 _TEXT, _WHOLE, _NUMBER = (str, type(None)), (int, type(None)), (int, float, type(None))
-_RESULT = ((str,), _NUMBER, _NUMBER, _WHOLE, _NUMBER, _WHOLE, _NUMBER, _TEXT, _TEXT, _WHOLE)
+_RESULT = ((str,), _NUMBER, _NUMBER, _WHOLE, _NUMBER, _WHOLE, _NUMBER, _TEXT, _TEXT, *[_WHOLE] * 4)
 _TARGET = ((str,), _TEXT, _WHOLE, _WHOLE, *[_TEXT] * 4)
 _RUN = (*[(str,)] * 4, _TEXT, _TEXT, _WHOLE, _WHOLE, _NUMBER, _TEXT, _WHOLE, _TEXT)
 
@@ -59,9 +59,10 @@ def result_of(values: Sequence[Any]) -> Sequence[Any]:
 
 def storable_result(values: Sequence[Any]) -> Sequence[Any]:
     """`result_of` and `storable` in one, which is quick for a row that has no text but its stage."""
-    stage, _, _, samples, _, shared_bytes, _, _, _, position = values
+    stage, _, _, samples, _, shared_bytes, _, _, _, position, registers, spills, moved_bytes = values
     is_plain = _fits_a_plain_result(tuple(map(type, values))) and stage in ("screen", "final")
-    if is_plain and abs(samples or 0) + abs(shared_bytes or 0) + abs(position or 0) <= MAX_SIZE:
+    wholes = filter(None, (samples, shared_bytes, position, registers, spills, moved_bytes))
+    if is_plain and sum(map(abs, wholes)) <= MAX_SIZE:
         return values
     return storable(result_of(values))
 
@@ -69,8 +70,7 @@ def storable_result(values: Sequence[Any]) -> Sequence[Any]:
 @cache
 def _fits_a_plain_result(found: tuple[type, ...]) -> bool:
     real, nothing = (float, type(None)), (type(None),)
-    wanted: tuple[tuple[type, ...], ...] = ((str,), real, real, _WHOLE, real, _WHOLE, real, nothing, nothing, _WHOLE)
-    return _fits(found, wanted)
+    return _fits(found, ((str,), real, real, _WHOLE, real, _WHOLE, real, nothing, nothing, *[_WHOLE] * 4))
 
 
 def require_results(rows: Sequence[Sequence[Any]], start: int) -> None:

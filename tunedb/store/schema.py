@@ -127,6 +127,19 @@ WHERE u.age = 1""",
         """ALTER TABLE overrides ADD COLUMN up_to TEXT NOT NULL DEFAULT '{}'""",
         """ALTER TABLE overrides ADD COLUMN stamp TEXT NOT NULL DEFAULT ''""",
         """ALTER TABLE overrides ADD COLUMN lifted INTEGER NOT NULL DEFAULT 0""",
+        """ALTER TABLE measurements ADD COLUMN registers INTEGER""",
+        """ALTER TABLE measurements ADD COLUMN spills INTEGER""",
+        """ALTER TABLE measurements ADD COLUMN moved_bytes INTEGER""",
+        """DROP VIEW IF EXISTS timings""",
+        """CREATE VIEW timings AS
+SELECT p.op, t.gpu, p.traits, p.sizes, c.backend, c.config, m.stage, m.time_us, m.spread_us, m.samples,
+    m.launch_us, m.error, m.failure, m.reason, t.driver, t.triton, t.torch, r.started_at, r.label,
+    m.registers, m.spills, m.shared_bytes, m.moved_bytes
+FROM measurements m
+JOIN problems p ON p.id = m.problem_id
+JOIN targets t ON t.id = m.target_id
+JOIN runs r ON r.id = m.run_id
+JOIN candidates c ON c.id = m.candidate_id""",
         """CREATE TABLE reverts (
     uid TEXT PRIMARY KEY,         -- of a run, which need not be in this file
     stamp TEXT NOT NULL,
@@ -158,6 +171,7 @@ _NEW_COLUMNS = {
     2: {"measurements": ["NULL AS position"], "tunings": ["0 AS is_bottom"]},
     3: {
         "runs": ["NULL AS follows"],
+        "measurements": ["NULL AS registers", "NULL AS spills", "NULL AS moved_bytes"],
         "tunings": ["0 AS tried", "NULL AS excused"],
         "overrides": ["'{}' AS up_to", "'' AS stamp", "0 AS lifted"],
     },

@@ -121,9 +121,6 @@ class _Harness(Harness):
             raise run
         return run
 
-    def shared_bytes(self, candidate: Candidate) -> int | None:
-        return None
-
     def _judge(self, leader: Candidate) -> Judge:
         arena = self.arena
         dtypes = {tensor.dtype for tensor in arena.before.values()}

@@ -99,7 +99,7 @@ class GpuRunner:
         entry = rounds.Entry(rough, default, (), proven=finalists)
         outcomes |= rounds.final(self._client, Consensus(default), entry, False, rounds.BOTTOM_ROUNDS)
         rows = [
-            Measurement(c, task.source(c), monitor.run, "final", *outcomes[c])._replace(position=position)
+            Measurement(c, task.source(c), monitor.run, "final", position=position, **outcomes[c]._asdict())
             for position, c in enumerate(entrants)
         ]
         finished = any(not m.failure for m in rows)
@@ -217,7 +217,7 @@ class TaskRun:
         if self._check and not outcome.failure:
             error = None if self._check.basis == "unchecked" else outcome.error
             outcome = outcome._replace(error=error, reason=outcome.reason or str(self._check))
-        return Measurement(candidate, self._task.source(candidate), self._monitor.run, stage, *outcome)
+        return Measurement(candidate, self._task.source(candidate), self._monitor.run, stage, **outcome._asdict())
 
 
 def _warn_of_doubts(op: str, check: Check) -> None:

@@ -37,6 +37,14 @@ class Consensus(NamedTuple):
     split: str = ""  # how the vote went, if some were outvoted
 
 
+class Resources(NamedTuple):
+    """What a candidate's binary takes of a GPU. With several binaries, the most of each."""
+
+    shared_bytes: int | None = None
+    registers: int | None = None
+    spills: int | None = None
+
+
 class Harness(ABC):
     """A case with its arguments on a device. Only a worker holds one."""
 
@@ -57,9 +65,13 @@ class Harness(ABC):
     def bind(self, candidate: Candidate) -> Bound:
         """For timing: a function of one of the clock's sets of arguments."""
 
-    @abstractmethod
-    def shared_bytes(self, candidate: Candidate) -> int | None:
+    def resources(self, candidate: Candidate) -> Resources:
         """Of the candidate that was launched last."""
+        return Resources()
+
+    def moved_bytes(self, candidate: Candidate) -> int | None:
+        """Of a candidate that has passed its check: the inputs that it may read, and what it writes."""
+        return None
 
     def is_opaque(self, candidate: Candidate) -> bool:
         """Whether its launch calls a function of its author's, which may send work to any stream."""

@@ -17,13 +17,14 @@ from ...lookup.catalog import Catalog
 from ...lookup.offers import Offer
 from ...runtime import devices
 from ...runtime.codegen import Bound
-from ...runtime.triton_adapter import Binary
+from ...runtime.triton_adapter import Binary, registers_and_spills
 from .address_tables import AddressTables
 from .arena import SETS_BYTES, Arena
-from .case import Case, Consensus, Harness
+from .case import Case, Consensus, Harness, Resources
 from .clocks import NoClock, OwnClock, QueueClock
 from .kernel_check import KernelCheck
 from .outcome import Outcome
+from .traffic import moved_by_a_kernel
 from .widened_check import WidenedCheck
 
 LEAST_GAIN, LEAST_GAIN_US = 1.03, 1.0  # for which a program's own launch is left
@@ -93,6 +94,7 @@ class KernelHarness(Harness):
             self.clock = QueueClock(*sets) if is_on_gpu else NoClock(*sets)
         self._launch = cache(lambda candidate: call.launcher.prepare(index, _without_hook(call.configs[candidate])))
         self._compiled = None
+        self._moved_bytes: int | None = None
         if isinstance(call, WidenedCall):
             self.checker: KernelCheck = WidenedCheck(call, arena, self.launched)
         else:
@@ -120,8 +122,16 @@ class KernelHarness(Harness):
     def is_opaque(self, candidate: Candidate) -> bool:
         return bool(self._call.configs[candidate].pre_hook)
 
-    def shared_bytes(self, candidate: Candidate) -> int | None:
-        return self._compiled and self._compiled.metadata.shared
+    def resources(self, candidate: Candidate) -> Resources:
+        if self._compiled is None:
+            return Resources()
+        return Resources(self._compiled.metadata.shared, *registers_and_spills(self._compiled))
+
+    def moved_bytes(self, candidate: Candidate) -> int | None:
+        """The first finalist's stands for all, since they give one result."""
+        if self._moved_bytes is None and (footprint := self.checker.written_by(candidate)):
+            self._moved_bytes = moved_by_a_kernel(self._call, candidate, footprint)
+        return self._moved_bytes
 
     @contextmanager
     def _launched(

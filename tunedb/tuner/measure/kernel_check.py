@@ -114,6 +114,10 @@ class KernelCheck:
         is_checked = {*written} - {*left_out, *strayed} and not stands_alone
         return Check("agreement" if is_checked else "unchecked", "; ".join(doubts))
 
+    def written_by(self, candidate: Candidate) -> Footprint | None:
+        """None where the check is off or leaves a tensor out, since finding it takes launches on poison."""
+        return None if self._overrule.off or self._overrule.ignore else self._footprint(candidate)
+
     def leaves_gaps(self, candidate: Candidate) -> bool:
         """Whether it writes only a part of some output."""
         return not all(written.extent.all() for written in (self._footprint(candidate) or {}).values())

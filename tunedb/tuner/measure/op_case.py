@@ -22,10 +22,11 @@ from ...runtime.op import Op, load
 from ...runtime.plan import META, Trace
 from ...runtime.triton_adapter import Binary
 from .arena import POISON, Arena
-from .case import Case, Consensus, Harness
+from .case import Case, Consensus, Harness, Resources
 from .clocks import MAX_LAUNCHES, GraphClock, WallClock, bytes_to_evict, captured
 from .judge import Expectation, Judge, op_tolerance, widened
 from .outcome import Outcome, failed, worst
+from .traffic import distinct_bytes
 
 ENGINE_OPS = {op for engine in vllm.ENGINES for op in vllm.kernel_ops(engine)}
 OUTSIDE_THE_GRAPH = (
@@ -164,9 +165,17 @@ class OpHarness(Harness):
                 run(*args)
         return run
 
-    def shared_bytes(self, candidate: Candidate) -> int | None:
-        binaries = self._planned(candidate)[0].binaries
-        return max((binary.load(self.arena.device.index).shared_bytes for binary in binaries), default=None)
+    def resources(self, candidate: Candidate) -> Resources:
+        loaded = [binary.load(self.arena.device.index) for binary in self._planned(candidate)[0].binaries]
+        each = ([getattr(kernel, name) for kernel in loaded] for name in Resources._fields)
+        return Resources(*(max((value for value in values if value is not None), default=None) for values in each))
+
+    def moved_bytes(self, candidate: Candidate) -> int | None:
+        """Nothing says how much of a mutated argument is read or written."""
+        outputs = self._planned(candidate)[0].output_bytes
+        if outputs is None or self._op.mutates:
+            return None
+        return distinct_bytes(tensors(self.arena.sets[0])) + outputs
 
     @contextmanager
     def _replayed(self, candidate: Candidate) -> Iterator[list[Tensor]]:

@@ -28,6 +28,9 @@ class Outcome(NamedTuple):
     error: float | None = None
     failure: Failure | None = None
     reason: str | None = None
+    registers: int | None = None
+    spills: int | None = None
+    moved_bytes: int | None = None
 
 
 def failed(failure: Failure, cause: BaseException | str, error: float | None = None) -> Outcome:

@@ -63,6 +63,7 @@ class Worker:
         outcome = self._checked(candidate, consensus, repeats if stressed and not self._harness.interpreted else 1)
         if outcome.failure:
             return outcome._replace(time_us=screened_us) if self._harness.times_rejected else outcome
+        outcome = outcome._replace(moved_bytes=self._harness.moved_bytes(candidate))
         run = self._harness.bind(candidate)
         most = min(MAX_LAUNCHES, ceil(FAR_BEHIND * FINAL_US / screened_us))
         self._finalists[candidate] = self._sampler(candidate, run, self._launches(run, FINAL_US, most))
@@ -107,7 +108,7 @@ class Worker:
     def _checked(self, candidate: Candidate, consensus: Consensus, repeats: int) -> Outcome:
         harness = self._harness
         outcome = harness.check(candidate, consensus, repeats)
-        return outcome._replace(shared_bytes=harness.shared_bytes(candidate))
+        return outcome._replace(**harness.resources(candidate)._asdict())
 
     def _sampler(self, candidate: Candidate, run: Bound, launches: int) -> Sampler:
         clock = self._harness.clock
