@@ -53,6 +53,7 @@ def test_the_flag_is_given_once_and_only_for_files_that_need_it(engine, select, 
     assert f'"{flag}"' in (source_of(engine) / arguments).read_text()
 
 
+@pytest.mark.release
 def test_with_no_gpu_to_judge_by_the_flags_are_given_before_anything_else():
     words = "tune", "--engine", "vllm", "--shape", "M=1,N=128,K=128", "--device", "cpu"
     said = cli(*words, env={"PYTHONPATH": source_of("vllm").parent}, expect=2).stderr
@@ -77,7 +78,10 @@ def test_a_plug_ins_calls_join_the_job_and_a_dense_model_needs_no_file(select, c
 
     norm = ("rms_norm", {"M": 4, "N": 2048})
     assert select("vllm", DENSE, plug_in=plug_in, max_batch=4) == [norm]
-    assert "reads no config file" in caplog.text
+    assert select("vllm", DENSE, plug_in=plug_in, max_batch=4, quantize="int4") == [norm]
+    assert not caplog.text
+    assert select("vllm", SPARSE | {"mlp_hidden_act": "relu2"}, plug_in=plug_in, max_batch=4) == [norm]
+    assert "experts have no gate" in caplog.text
     assert [op for op, _ in select("vllm", SPARSE, plug_in=plug_in, max_batch=4)] == ["vllm_moe_kernel", "rms_norm"]
     assert select("vllm", SPARSE, ["rms_norm"], plug_in, max_batch=4) == [norm]
     with pytest.raises(UsageError, match="no problem of linear to tune"):

@@ -2,12 +2,13 @@
 
 import gc
 import json
+import re
 
 import pytest
 import real_vllm
 import torch
 import transformers
-from helpers import cli_json, query
+from helpers import cli, cli_json, query
 
 import tunedb
 from tunedb import UsageError
@@ -117,6 +118,15 @@ def test_the_calls_of_a_prompt_are_recorded_in_place_of_the_warm_ups(tmp_path, m
     scans = [call.entry for call in calls if plain_name(call.entry["op"]) == "_chunk_scan_fwd_kernel"]
     chunks = [scan["configs"][0]["grid"][1] for scan in scans]
     assert chunks == [3, 3]  # with a state to start from, and with none. A warm-up has one chunk
+
+
+@pytest.mark.release
+def test_a_model_that_vllm_cannot_run_is_left_out_with_vllms_error(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(config_of("Mamba2") | {"architectures": ["Novelty"]}))
+    words = "tune", "--engine", "vllm", "--model", tmp_path, "_bmm_chunk_fwd_kernel"
+    said = cli(*words, env=real_vllm.environment(), expect=2).stderr
+    assert re.search("could not run the model: .*Novelty", said)
+    assert "Traceback" not in said
 
 
 @pytest.mark.gpu

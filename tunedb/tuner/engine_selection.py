@@ -49,7 +49,8 @@ def selection_of(engine: str, scope: Scope, device: str | None) -> Iterator[Sele
         if not (lines or calls):
             raise UsageError(f"{'; '.join(job.left_out)}. There is nothing to tune")
         for reason in job.left_out:
-            log.warning("%s", reason)
+            if reason not in job.expected:
+                log.warning("%s", reason)
         yield Selection(lines=lines, calls=calls)
 
 
@@ -75,6 +76,7 @@ class _Job:
         self._config = {} if scope.model is None else models.read_config(scope.model)
         self._backends = import_module(f"{ENGINES}.{engine}_backends")
         self.left_out: list[str] = []  # why a part has nothing to tune
+        self.expected: list[str] = []  # those reasons that are no news
 
     def file_lines(self) -> list[workloads.Line]:
         """Every batch of a config file, for the model's layers and for the shapes. It imports the engine's ops."""
@@ -88,6 +90,8 @@ class _Job:
                 derived = engine_models.shapes_of(self._config, self._scope.serving, self._engine)
             except engine_models.NoFiles as reason:
                 self.left_out.append(str(reason))
+                if not engine_models.has_experts(self._config):
+                    self.expected.append(str(reason))
             else:
                 loading = engine_models.loading_of(self._config, self._scope.serving)
                 shapes = [*(self._backends.as_loaded(shape, loading) for shape in derived), *shapes]

@@ -54,6 +54,10 @@ def loading_of(config: Mapping[str, Any], serving: Serving) -> Loading:
     )
 
 
+def has_experts(config: Mapping[str, Any]) -> bool:
+    return any(map(_decoder(config).get, _EXPERTS))
+
+
 def _decoder(config: Mapping[str, Any]) -> Mapping[str, Any]:
     text = config.get("text_config") or config.get("llm_config")
     return {**config, **text} if isinstance(text, Mapping) else config
