@@ -35,6 +35,9 @@ from .benchmarks import (
     tuning,
     unseen,
     vllm_plugin,
+    widened_launch,
+    widened_libraries,
+    widened_vllm,
 )
 from .benchmarks.results import Page
 
@@ -72,6 +75,9 @@ SECTIONS = {
     "fla": dropin.fla,
     "liger": dropin.liger,
     "libraries": libraries.libraries,
+    "widen": widened_libraries.widen,
+    "widen-launch": widened_launch.widened_launch,
+    "widen-vllm": widened_vllm.widened_vllm,
     "engine-moe": engines.moe,
     "engine-fp8": engines.block_fp8,
     "engine-hybrid": hybrids.hybrids,
