@@ -16,7 +16,7 @@ import torch
 
 from ..core import callbacks, registry, settings
 from ..core.errors import MissError, UsageError
-from ..core.kernel_names import is_kernel
+from ..core.kernel_names import is_kernel, is_widened
 from ..core.records import Candidate, Problem, Target, to_text
 from ..lookup.catalog import Catalog
 from ..lookup.layers import Layer
@@ -273,7 +273,8 @@ def counter(problem: Problem, offer: Offer | None = None) -> Callable[[], None]:
 
 
 def _refuse_miss(problem: Problem, target: Target, offer: Offer) -> None:
-    if offer.match in MISSES and problem.work and settings.policy().strict:
+    """A widened kernel falls back on the program's own launch, which needs no row."""
+    if offer.match in MISSES and problem.work and settings.policy().strict and not is_widened(problem.shape):
         raise MissError(f"{problem} is not tuned for {target.gpu}, and on_miss is 'error'. Run: {how_to_tune(problem)}")
 
 

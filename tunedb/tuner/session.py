@@ -151,7 +151,8 @@ def _savings(prospects: Prospects, tunings: Sequence[Tuning]) -> list[Saving]:
 
 def _gpus(forks: ForkServer, cases: Sequence[Case], options: Options) -> GpuPool:
     if options.ray is None:
-        return LocalGpus(forks, modules_of(cases), options.device, options.timeout_s)
+        has_kernels = any(case.is_kernel for case in cases)
+        return LocalGpus(forks, modules_of(cases), options.device, options.timeout_s, has_kernels)
     try:
         from .execute.cluster import RayGpus
     except ModuleNotFoundError as error:

@@ -24,7 +24,7 @@ from .execute.compile_pool import compile_all
 from .execute.processes import ForkServer
 from .measure.case import Case
 from .measure.op_case import OpCase, tensors
-from .measure.replay_case import cases_of
+from .measure.replay_case import as_tuned, cases_of
 from .selection import Scope, select
 
 Use = Callable[[Case, Candidate], list[Binary]]
@@ -87,13 +87,13 @@ def compile_ahead(scope: Scope, gpu: str | None, db: Path | None, out: Path) -> 
     return {"gpu": target.gpu, "folder": str(out), **counts}
 
 
-def _read(scope: Scope) -> tuple[list[workloads.Entry], Sequence[Case]]:
+def _read(scope: Scope) -> tuple[list[workloads.Entry], Sequence[replay_folder.Recorded]]:
     scope.serving.require(scope.model)
     lines, kernels = scope.lines(), []
     if scope.replay is not None:
         recorded = select(Scope(scope.ops, replay=scope.replay))
         lines += recorded.lines
-        kernels = cases_of(recorded.calls)
+        kernels = [*recorded.calls]
     return [workloads.entry_of(line, registry.spec) for line in lines], kernels
 
 
@@ -144,7 +144,11 @@ def _variants(problem: Problem) -> list[OpCase]:
 
 
 def _prepare(
-    entries: Sequence[workloads.Entry], kernels: Sequence[Case], target: Target, catalog: Catalog, use: Use
+    entries: Sequence[workloads.Entry],
+    kernels: Sequence[replay_folder.Recorded],
+    target: Target,
+    catalog: Catalog,
+    use: Use,
 ) -> dict[str, int]:
     def binaries_after(act: Use) -> dict[Binary, tuple[Case, Candidate]]:
         found: dict[Binary, tuple[Case, Candidate]] = {}
@@ -156,7 +160,7 @@ def _prepare(
 
     # The choices for a whole model take seconds, and so do the compilers' imports.
     with ForkServer() if len(entries) > FEW_ENTRIES and target.device != "cpu" else nullcontext() as forks:
-        cases = [*kernels, *_op_cases(entries, target, catalog)]
+        cases = [*cases_of(as_tuned(kernels, catalog, target)), *_op_cases(entries, target, catalog)]
         planned = binaries_after(lambda case, candidate: case.binaries(candidate, target))
         missing = [user for binary, user in planned.items() if not binary.is_compiled()]
         if len(missing) > IN_PROCESS:
