@@ -42,33 +42,33 @@ whole = partial(torch.tensor, device="cuda", dtype=torch.int32)
 
 
 def _delta_rule() -> Layer:
-    """A layer of Qwen3-Next."""
+    """Half of a layer of Qwen3-Next, as on one of two GPUs."""
     rule = import_module("vllm.third_party.flash_linear_attention.ops.chunk").chunk_gated_delta_rule
 
     def call(length: int) -> Callable[[], object]:
-        q, k = (torch.nn.functional.normalize(random(1, length, 16, 128), dim=-1) for _ in range(2))
-        decay, beta = -random(1, length, 32).float().abs(), random(1, length, 32).float().sigmoid()
+        q, k = (torch.nn.functional.normalize(random(1, length, 8, 128), dim=-1) for _ in range(2))
+        decay, beta = -random(1, length, 16).float().abs(), random(1, length, 16).float().sigmoid()
         chunks = whole([[0, chunk] for chunk in range(length // 64)])
         places = {
             "cu_seqlens": whole([0, length]),
             "chunk_indices": chunks,
             "chunk_offsets": whole([0, len(chunks)]).long(),
         }
-        state = {"initial_state": random(1, 32, 128, 128).float(), "output_final_state": True}
-        return partial(rule, q, k, random(1, length, 32, 128), decay, beta, **state, **places)
+        state = {"initial_state": random(1, 16, 128, 128).float(), "output_final_state": True}
+        return partial(rule, q, k, random(1, length, 16, 128), decay, beta, **state, **places)
 
     return call
 
 
 def _mamba() -> Layer:
-    """A layer of Mamba-2 at 7B."""
+    """Half of a layer of Mamba-2 at 7B."""
     scan = import_module("vllm.model_executor.layers.mamba.ops.ssd_combined").mamba_chunk_scan_combined_varlen
 
     def call(length: int) -> Callable[[], object]:
-        x, chunks = random(length, 128, 64), length // 256
-        values = x, random(length, 128), -random(128).float().abs(), random(length, 8, 128), random(length, 8, 128)
+        x, chunks = random(length, 64, 64), length // 256
+        values = x, random(length, 64), -random(64).float().abs(), random(length, 4, 128), random(length, 4, 128)
         places = whole([0, length]), whole([*range(0, length + 1, 256)]), whole([chunks - 1]), whole([0] * chunks)
-        weights = {"D": random(128), "dt_bias": random(128), "dt_softplus": True, "state_dtype": torch.bfloat16}
+        weights = {"D": random(64), "dt_bias": random(64), "dt_softplus": True, "state_dtype": torch.bfloat16}
         return partial(scan, *values, 256, *places, torch.empty_like(x), **weights)
 
     return call
@@ -105,7 +105,7 @@ def tuned(folder: Path, family: str) -> Path:
         config: Any = getattr(import_module("transformers"), f"{family}Config")(dtype="bfloat16")
         fields = json.loads(config.to_json_string(use_diff=False)) | {"architectures": [f"{family}ForCausalLM"]}
         (model := folder / f"{family}.json").write_text(json.dumps(fields))
-        tunedb.tune(MODELS[family][1], engine="vllm", model=model, db=db)
+        tunedb.tune(MODELS[family][1], engine="vllm", model=model, tensor_parallel=2, db=db)
     return db
 
 
