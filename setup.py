@@ -1,8 +1,8 @@
 """What `pyproject.toml` cannot say: `tunedb.pth` goes beside the packages, in an editable install too."""
 
-from distutils.command.install_data import install_data
+from distutils.command.install_data import install_data  # setuptools provides it
 
-from setuptools import setup
+from setuptools import Distribution, setup
 
 
 class BesideThePackages(install_data):
@@ -11,4 +11,10 @@ class BesideThePackages(install_data):
         super().finalize_options()
 
 
-setup(data_files=[("", ["tunedb/startup/tunedb.pth"])], cmdclass={"install_data": BesideThePackages})
+class WithData(Distribution):
+    has_data = Distribution.has_data_files  # the name by which an editable install asks
+
+
+setup(
+    distclass=WithData, data_files=[("", ["tunedb/startup/tunedb.pth"])], cmdclass={"install_data": BesideThePackages}
+)

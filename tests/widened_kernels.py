@@ -92,6 +92,14 @@ def prefix_sums(x, y, lengths, stride, BLOCK: tl.constexpr):
 
 
 @triton.jit
+def told_of_lengths(x, y, lengths, BLOCK: tl.constexpr, num_warps: tl.constexpr):
+    """With more warps it drops what lies past 40, and no argument shows its length."""
+    places, length = tl.arange(0, BLOCK), tl.load(lengths)
+    inside = places < (length if num_warps <= 4 else tl.minimum(length, 40))
+    tl.store(y + places, 2 * tl.load(x + places, inside), inside)
+
+
+@triton.jit
 def normalised(x, y, n, stride, step, BLOCK: tl.constexpr):
     """With a wide row and one warp it spills."""
     places = tl.program_id(0) * stride + tl.arange(0, BLOCK)

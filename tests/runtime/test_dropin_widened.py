@@ -20,6 +20,7 @@ from widened_kernels import (
     prefix_sums,
     through_memory,
     told,
+    told_of_lengths,
     unmasked,
     with_assembly,
     with_barrier,
@@ -203,6 +204,14 @@ def test_a_kernel_whose_programs_wait_for_each_other_is_left_alone(lab, caplog):
         arrived = torch.zeros(1, dtype=torch.int32, device=DEVICE)
         assert lab.warps(fresh(with_barrier)[(1,)](*vectors(64), arrived, 64, 64)) == 4
     assert arrived.item() == 1 and "may wait for each other" in caplog.text and not lab.db.exists()
+
+
+def test_a_kernel_that_is_told_its_warps_and_loads_its_length_is_left_alone(lab):
+    with lab.tuning(EIGHT):
+        kernel, (x, y) = fresh(told_of_lengths), vectors(64)
+        for length in (32, 64):
+            kernel[(1,)](x, y, torch.tensor([length], device=DEVICE), 64, num_warps=4)
+    assert torch.equal(y, 2 * x) and not lab.db.exists()
 
 
 def test_the_programs_tensors_see_one_launch(lab):

@@ -68,8 +68,9 @@ def test_the_graph_gets_the_winner_only_at_static_sizes_that_were_checked(db, op
     launch = launching(triton.jit(doubled.fn), **options)
     with tunedb.patch_triton():
         assert [warps(launch), warps(launch, 240), warps(launch, dynamic=True)] == [[8], [own], [own]]
-        assert warps(launching(triton.jit(doubled.fn), **options)) == [8]
-    assert warps(launch) == [own]
+        later = launching(triton.jit(doubled.fn), **options)
+        assert warps(launching(triton.heuristics({})(triton.jit(doubled.fn)), **options)) == [8]
+    assert [warps(launch), warps(later)] == [[own], [8]]
 
 
 def test_a_winner_with_an_option_that_inductor_drops_gives_way_to_the_next(db):

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import cache, partial, wraps
 from types import MethodType
 from typing import TYPE_CHECKING, Any, Self
-from weakref import WeakSet
+from weakref import WeakSet, WeakValueDictionary
 
 from ..core.checks import GivenChecks, Overrules, overrules_of
 from ..startup.sitecustomize import after_import
@@ -22,6 +22,7 @@ Method = Callable[..., Any]
 _lock = threading.RLock()
 _patches: dict["Patch", Overrules] = {}
 _methods: dict[tuple[type, str], Method] = {}  # ours, by where they were put
+_defined: "WeakValueDictionary[int, Any]" = WeakValueDictionary()  # the plain kernels made meanwhile, by their ids
 _borrowed: "WeakSet[PlainKernel]" = WeakSet()  # plain kernels that are older than the patch, and go back at its end
 
 
@@ -35,9 +36,9 @@ class Patch:
 
     def undo(self) -> None:
         with _lock:
-            _patches.pop(self, None)
+            overrules = _patches.pop(self, {})
             if not _patches:
-                _uninstall()
+                _uninstall(overrules)
 
     def __enter__(self) -> Self:
         return self
@@ -71,9 +72,9 @@ def _install() -> None:
 
     wrappers = {(Autotuner, "__init__"): _routing, (Autotuner, "run"): _adopting}
     for kind in (JITFunction, InterpretedFunction):
-        wrappers |= {(kind, "__init__"): _marking, (kind, "run"): _borrowing}
+        wrappers |= {(kind, "__init__"): _noting, (kind, "run"): _watching}
     follow_tracing()
-    JITFunction.tunedb_traced = _borrow_for_a_trace
+    JITFunction.tunedb_traced = _watch_a_trace
     for (kind, name), wrapper in wrappers.items():
         if (kind, name) not in _methods:
             stock = getattr(kind, name)
@@ -81,7 +82,7 @@ def _install() -> None:
             setattr(kind, name, _methods[kind, name])
 
 
-def _uninstall() -> None:
+def _uninstall(overrules: Overrules) -> None:
     """A method that someone has wrapped in turn stays, and does nothing."""
     from triton.runtime.jit import JITFunction
 
@@ -92,6 +93,10 @@ def _uninstall() -> None:
             setattr(kind, name, _methods.pop((kind, name)).__wrapped__)  # type: ignore[attr-defined]
     while _borrowed:
         _borrowed.pop().release()
+    while _defined:
+        if "run" not in vars(kernel := _defined.popitem()[1]):
+            kernel.run = partial(_first_launch, kernel, overrules)
+            kernel.tunedb_traced = partial(_first_trace, kernel, overrules)
 
 
 def _overrules() -> Overrules:
@@ -127,23 +132,47 @@ def _adopting(autotuner: type, stock: Method) -> Method:
     return run
 
 
-def _marking(kind: type, stock: Method) -> Method:
-    """This runs for every helper of every kernel too, so it only leaves a note."""
+def _noting(kind: type, stock: Method) -> Method:
+    """The kernel itself is not changed, since Inductor pickles those that it writes."""
 
     def __init__(self: Any, *args: Any, **keywords: Any) -> None:
         stock(self, *args, **keywords)
         if _patches and type(self) is kind:
-            self.run = partial(_first_launch, self, _overrules())
-            self.tunedb_traced = partial(_first_trace, self, _overrules())
+            with _lock:
+                _defined[id(self)] = self
 
     return __init__
+
+
+def _watching(kind: type, stock: Method) -> Method:
+    """A subclass, as Gluon's is, may mean anything by a launch's options."""
+
+    def run(self: Any, /, *args: Any, **keywords: Any) -> Any:
+        if not _patches or type(self) is not kind or "run" in vars(self):
+            return stock(self, *args, **keywords)
+        return _taken(self).first(*args, **keywords)
+
+    return run
+
+
+def _watch_a_trace(kernel: Any, args: Any, keywords: Any, configs: Any, grids: Any) -> Any:
+    if "run" in vars(kernel) or "tunedb_traced" not in vars(type(kernel)):
+        return [0], {}
+    return _taken(kernel).traced(args, keywords, configs, grids)
+
+
+def _taken(kernel: Any) -> "PlainKernel":
+    plain = _plain(kernel, _overrules())
+    with _lock:
+        if id(kernel) not in _defined:
+            _borrowed.add(plain)
+    return plain
 
 
 def _plain(kernel: Any, overrules: Overrules) -> "PlainKernel":
     from .plain import PlainKernel
 
-    with _lock:
-        return vars(kernel).get("tunedb_plain") or PlainKernel(kernel, stock_run, overrules)
+    return PlainKernel.of(kernel, stock_run, overrules)
 
 
 def _first_launch(kernel: Any, overrules: Overrules, /, *args: Any, **keywords: Any) -> Any:
@@ -152,28 +181,6 @@ def _first_launch(kernel: Any, overrules: Overrules, /, *args: Any, **keywords: 
 
 def _first_trace(kernel: Any, overrules: Overrules, /, *launch: Any) -> Any:
     return _plain(kernel, overrules).traced(*launch)
-
-
-def _borrow(kernel: Any) -> "PlainKernel":
-    _borrowed.add(plain := _plain(kernel, _overrules()))
-    return plain
-
-
-def _borrowing(kind: type, stock: Method) -> Method:
-    """A subclass, as Gluon's is, may mean anything by a launch's options."""
-
-    def run(self: Any, /, *args: Any, **keywords: Any) -> Any:
-        if not _patches or type(self) is not kind or "run" in vars(self):
-            return stock(self, *args, **keywords)
-        return _borrow(self).first(*args, **keywords)
-
-    return run
-
-
-def _borrow_for_a_trace(kernel: Any, args: Any, keywords: Any, configs: Any, grids: Any) -> Any:
-    if "run" in vars(kernel) or type(kernel).__name__ != "JITFunction":
-        return [0], {}
-    return _borrow(kernel).traced(args, keywords, configs, grids)
 
 
 @cache

@@ -16,6 +16,8 @@ from .widened_kernel import WidenedKernel, has_widened_rows
 from .widened_tuning import Author, is_wanted
 from .widening.space import config_of
 
+Stock = Callable[[Any], Callable[..., Any]]
+
 _AS_GIVEN = config_of({})
 
 
@@ -25,7 +27,7 @@ class PlainKernel:
     def __init__(
         self,
         kernel: Any,
-        stock: Callable[[Any], Callable[..., Any]],
+        stock: Stock,
         overrules: Mapping[str, Overrule],
         name: str | None = None,
         tolerance: float | None = None,
@@ -39,6 +41,11 @@ class PlainKernel:
         kernel.tunedb_plain, kernel.tunedb_traced = self, self.traced
         serving.remember_to_forget(self)
         self.clear()
+
+    @classmethod
+    def of(cls, kernel: Any, stock: Stock, overrules: Mapping[str, Overrule]) -> "PlainKernel":
+        with serving.lock:
+            return vars(kernel).get("tunedb_plain") or cls(kernel, stock, overrules)
 
     def clear(self) -> None:
         if not self._is_released:

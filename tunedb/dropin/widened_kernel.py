@@ -1,16 +1,18 @@
 """A kernel that has rows beyond its author's choice, or is to get them: what each of its launches runs."""
 
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
+
+import torch
 
 from ..core import callbacks, settings
 from ..core.kernel_names import LAUNCH_OPTIONS, is_widened
 from ..core.records import Candidate
 from ..lookup.offers import Offer
-from ..lookup.widened import adds_to, spans
+from ..lookup.widened import MOST_POINTS, adds_to, spans
 from ..predict.timings import Sizes
 from ..runtime import devices, serving, triton_adapter
 from ..runtime.codegen import define
@@ -27,7 +29,8 @@ from .widening.problems import Problems
 
 log = logging.getLogger("tunedb")
 
-MOST_CHECKED_BYTES = 1 << 30  # of a call's arguments, for a check while serving
+# For a check while serving, a call's arguments take at most so many bytes, and so small a part of the free memory.
+MOST_CHECKED_BYTES, ROOM = 1 << 30, 8
 
 
 def has_widened_rows(name: str) -> bool:
@@ -72,6 +75,7 @@ class WidenedKernel:
         self._variants: dict[object, _Variant] = {}
         self._choices: dict[object, _Choice] = {}
         self._passed: dict[object, list[Sizes]] = defaultdict(list)  # where this process has checked a config
+        self._checks: Counter[object] = Counter()  # by bucket
         self._tuner = Tuner(author, self.clear, self._variants.clear)
         serving.remember_to_forget(self)
 
@@ -140,11 +144,15 @@ class WidenedKernel:
         self._tuner.before(call, index)
         place, is_lasting = (_identify(index, config), call.problem), True
         if choice := self._choices.get(place):
-            compiled = self._tuner.timed(call, index, partial(choice.launch, args, keywords, grid, False))
-        else:
+            try:
+                compiled = self._tuner.timed(call, index, partial(choice.launch, args, keywords, grid, False))
+            except triton_adapter.UNFIT:  # as another binary, for another kind of seed
+                choice = None
+        if choice is None:
             choice, compiled = self._first_launch(call, index, config, own, (args, keywords, grid, False))
             # Inside a capture nothing could be checked, and a locked file may have rows.
-            is_lasting = not (serving.is_provisional() or (choice.is_own and index >= 0 and devices.is_capturing()))
+            was_unchecked = choice.is_own and _is_capturing(index) and _has_rows(call, index)
+            is_lasting = not (serving.is_provisional() or was_unchecked)
         self._author.owner.best_config = choice.config
         choice.count()
         if is_lasting:
@@ -204,13 +212,14 @@ class WidenedKernel:
         usable = (c for c in promising if c not in suspects and c in call.configs)
         if (candidate := next((c for c in usable if not ladder.is_banned([c], call.problem)), None)) is None:
             return None
-        offer, passed = checked.offer(candidate, checked.tunings), self._passed[(*call.bucket(index), candidate)]
+        offer, place = checked.offer(candidate, checked.tunings), call.bucket(index)
+        passed = self._passed[place, candidate]
         points = [*checked.points(candidate), *passed]
         if spans(points, checked.sizes):
             return offer
-        size = sum(len(region.content) for region in regions(tensors_of(call.arguments).values()))
-        if size > MOST_CHECKED_BYTES or not adds_to(points, checked.sizes, may_span=True):
+        if not (self._checks[place] < MOST_POINTS and adds_to(points, checked.sizes, True) and _can_check(call, index)):
             return None
+        self._checks[place] += 1
         question = Question([offer], Evidence({}, {}, (), (), False, False), [call.own])
         verdict: Verdict = callbacks.check_now(call, devices.device_at(index), question)
         if verdict.wrong:
@@ -236,7 +245,7 @@ class WidenedKernel:
         if key not in self._variants:
             _put(self._variants, key, _Variant(_getter(tuple((i.parameter, i.path) for i in call.integers)), {}, {}))
         variant, sizes = self._variants[key], (*(leaf.value for leaf in call.integers), *call.programs)
-        if self._tuner.is_active or call.checked(devices.target_at(index), serving.databases()).tunings:
+        if self._tuner.is_active or _has_rows(call, index):
             _put(variant.by_sizes, sizes, entry)
         else:
             _put(variant.untuned, _bucket(sizes), entry)
@@ -257,6 +266,22 @@ class _Reported:
 
     def __getitem__(self, grid: Any) -> Any:
         return self._own.load(self._index).compiled[grid]
+
+
+def _has_rows(call: WidenedCall, index: int) -> bool:
+    """In its bucket."""
+    return bool(call.checked(devices.target_at(index), serving.databases()).tunings)
+
+
+def _can_check(call: WidenedCall, index: int) -> bool:
+    size = sum(len(region.content) for region in regions(tensors_of(call.arguments).values()))
+    if size > MOST_CHECKED_BYTES or _is_capturing(index):
+        return False
+    return index < 0 or ROOM * size <= torch.accelerator.get_memory_info(index)[0]
+
+
+def _is_capturing(index: int) -> bool:
+    return index >= 0 and devices.is_capturing()
 
 
 def _identify(index: int, config: Any) -> tuple[object, ...]:

@@ -113,7 +113,7 @@ def _tune_case(case: Case, device: torch.device, job: settings.ProgramJob | None
             kin = [op for op in reader.op_names() if plain_name(op) == plain_name(problem.op)]
             if task.screened and problem.op in versions.successors([reader], kin):
                 task = replace(task, done=False)  # an edit was undone: a new final makes this the last version again
-        if journal:
+        if journal and (task.done or not case.is_widened):  # or else it is no failure if it cannot be opened
             journal.note(Reached(problem, target, len(task.legal)))
         if task.done:
             if not task.screened and problem == case.problem:
@@ -165,6 +165,8 @@ def _task(case: Case, target: Target, reader: Reader, job: settings.ProgramJob |
             problem, stored = task(part)
             return problem, replace(stored, done=True)
         case.call = part
+        if part.is_outgrown:  # the times on less work must not share a run with these
+            _monitor.cache_clear()
         return task(case.problem, now() if part.is_outgrown else since)
     spec, own = case.op.spec, task(case.problem)
     if isinstance(case, LiveCase) and reader.failed(case.problem.op, WRONG):

@@ -13,6 +13,7 @@ from ..dropin.call import KernelCall
 from ..dropin.widening.call import WidenedCall
 from ..lookup.rejections import WRONG
 from ..runtime import devices
+from ..runtime.dynamo import no_modes
 from ..runtime.op import load
 from ..runtime.vetting import Question, Verdict
 from .measure import agreement
@@ -36,7 +37,7 @@ def check_now(what: KernelCall | Problem, device: torch.device, question: Questi
     if device.type != "cpu" and devices.is_capturing():
         return Verdict(doubt="its first call is inside a CUDA graph capture")
     try:
-        with torch.no_grad(), torch.autocast(device.type, enabled=False), devices.beside_captures():
+        with torch.no_grad(), torch.autocast(device.type, enabled=False), devices.beside_captures(), no_modes():
             if isinstance(what, KernelCall):
                 return _of_a_kernel(what, device, question)
             return _of_an_op(what, device, question)

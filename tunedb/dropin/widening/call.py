@@ -212,6 +212,10 @@ def widened_call(
 def _refusal(usage: Usage, launched: Launched) -> str:
     if usage.may_wait:
         return "its programs may wait for each other, which other launch options could keep them from doing"
+    if usage.loads_bounds and not usage.is_portable:
+        return "its results may depend on how it is launched, and it loads its sizes, so no check would cover them"
+    if any(getattr(value, "is_cpu", False) and value.is_pinned() for value in launched.bound.values()):
+        return "it is given memory of the host's, of which a copy on the GPU would be far faster"
     return next((f"it is launched with {name}" for name in _FINAL_OPTIONS if launched.options.get(name)), "")
 
 
