@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import sys
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -35,6 +34,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 import tunedb
 from tunedb.formats.foreign import Hints
 from tunedb.sharing.importing import import_files
+from tunedb.workloads import tally
 
 pytestmark = marks
 
@@ -211,7 +211,7 @@ def served(db, n, **options):
     options = {"configs": configs(16, 32, 128), "key": ["n"], "do_bench": do_bench} | options
     for on_miss, size in (("tune", 256), ("nearest", n)):
         tunedb.configure(db=db, on_miss=on_miss)
-        sys.modules["tunedb.runtime.serving"]._counts.clear()
+        tally.reset()
         kernel = tunedb.autotune(**options)(scale)
         x, y = vectors(size)
         kernel[grid](x, y, size)
@@ -341,7 +341,7 @@ def test_identity_follows_the_code_and_not_the_file(tmp_path, db, name, change, 
     for on_miss, file, edits in (("tune", "first.py", {}), ("nearest", "second.py", change)):
         (tmp_path / file).write_text(SOURCE.format(**original | edits))
         tunedb.configure(db=db, on_miss=on_miss)
-        sys.modules["tunedb.runtime.serving"]._counts.clear()
+        tally.reset()
         load(tmp_path / file).kernel[blocks(40)](*vectors(40), 40)
     assert counts() == expected
 
@@ -354,7 +354,7 @@ def test_rows_of_the_first_release_serve_and_are_not_stale(db):
     called()
     assert query(db, "SELECT name FROM ops") == [{"name": "scale.b17de347"}]
     query(db, "UPDATE candidates SET source = 'a4f4cf892ff61c30'")
-    sys.modules["tunedb.runtime.serving"]._counts.clear()
+    tally.reset()
     tunedb.configure(on_miss="error")
     called()
     assert counts() == {"exact": 1}

@@ -145,12 +145,14 @@ def tune(
     except KeyboardInterrupt:
         raise TunedbError("interrupted") from None
 
+    from ..report import blocks, study_text
     from ..report.tables import print_estimate, print_job
 
     if as_json:
         print_json(asdict(report))
     else:
         (print_estimate if dry_run else print_job)(report)
+        blocks.print_blocks(study_text.job(report.kernels, str(report.db)))
     if report.interrupted:
         raise TunedbError("interrupted; what was finished is saved, and the same command carries on from there")
     if command and report.status:

@@ -18,7 +18,6 @@ from ..runtime import devices, serving, triton_adapter
 from ..runtime.codegen import define
 from ..runtime.triton_adapter import Binary
 from ..runtime.vetting import Evidence, Question, Verdict, seen_wrong
-from ..workloads import tally
 from .identity import Identity
 from .launcher import Keywords, Launch, Launcher
 from .tensors import regions, tensors_of
@@ -167,29 +166,19 @@ class WidenedKernel:
     def _first_launch(
         self, call: WidenedCall, index: int, config: Any, own: Launch, launch_args: Sequence[Any]
     ) -> tuple[_Choice, Any]:
-        """`on_miss` refuses nothing here: the program's own launch is no miss."""
-        problem, target = call.problem, devices.target_at(index)
-
         def use(candidate: Candidate) -> tuple[Launch, Any]:
             launch = own
             if candidate != call.own:
                 launch = partial(_without_options, self._launcher.prepare(index, call.configs[candidate]))
             return launch, self._tuner.timed(call, index, partial(launch, *launch_args))
 
-        for offer in self._offers(call, index):
-            if offer.candidate == call.own:
-                break
-            try:
-                launch, compiled = serving.serve(problem, target, [offer], use, triton_adapter.UNFIT)[1]
-            except triton_adapter.UNFIT:
-                continue
-            keeps_arguments = not call.changes_constants(offer.candidate)
-            count = self._tuner.counting(call, index, serving.counter(problem, offer))
-            return _Choice(launch, call.configs[offer.candidate], count, False, keeps_arguments), compiled
-        compiled = use(call.own)[1]
-        tally.add_signature(tally.Call(problem, offer.match, tuple(offer.stale)))
-        count = self._tuner.counting(call, index, serving.counter(problem, offer))
-        return _Choice(own, config, count, True, True), compiled
+        target, offers = devices.target_at(index), self._offers(call, index)
+        offer, (launch, compiled) = serving.serve(call.problem, target, offers, use, triton_adapter.UNFIT)
+        count = self._tuner.counting(call, index, serving.counter(call.problem, offer))
+        if offer.candidate == call.own:
+            return _Choice(own, config, count, True, True), compiled
+        keeps_arguments = not call.changes_constants(offer.candidate)
+        return _Choice(launch, call.configs[offer.candidate], count, False, keeps_arguments), compiled
 
     def _offers(self, call: WidenedCall, index: int) -> Iterator[Offer]:
         for offer in call.offers(devices.target_at(index), serving.databases()):

@@ -1,6 +1,9 @@
 """One report for a job of several parts."""
 
+from ..core.kernel_names import is_kernel
+from ..report.kernel_times import of_a_job
 from ..report.results import JobReport
+from ..workloads.workload import Workload
 
 
 def add_to(report: JobReport, part: JobReport) -> None:
@@ -13,3 +16,10 @@ def add_to(report: JobReport, part: JobReport) -> None:
     report.results = kept + part.results
     report.gpu = part.gpu or report.gpu
     report.interrupted |= part.interrupted
+
+
+def with_kernel_times(report: JobReport, calls: Workload) -> JobReport:
+    """`calls` are those of one run of the program."""
+    if tuned := {(result.op, result.gpu) for result in report.results if is_kernel(result.op) and result.time_us}:
+        report.kernels = of_a_job(report.db, tuned, calls)
+    return report

@@ -133,7 +133,7 @@ class WidenedCall(KernelCall):
                 candidate = offer.candidate
                 if candidate == self.own:
                     yield offer
-                    return
+                    break
                 is_suspect = candidate in suspects
                 if offer.match == "default" or candidate in refused or (is_suspect and self.usage.loads_bounds):
                     continue

@@ -92,12 +92,13 @@ class Problems:
     def _op(self, sizes: Sequence[str], traits: Sequence[str], buckets: Buckets) -> KernelOp:
         if (sizes, traits, buckets) not in self._ops:
             function, name = self.identity.function, self.identity.naming.name
-            declared = [p for p in self.signature.parameters.values() if p.name in traits and p.default is not p.empty]
+            constants = [p for p in self.signature.parameters.values() if p.name in traits]
+            usual = {p.name: False if p.default is p.empty else _trait(p.default) for p in constants}
             spec = OpSpec(
                 op_name(name or function.__name__, sizes, f"widened {buckets} {'' if name else own_text(function)}"),
                 dict.fromkeys(sizes, buckets),
                 {trait: [] for trait in traits},
-                {ABSENT: "", OPTIONS: "", FIXED: ""} | {p.name: _trait(p.default) for p in declared},
+                {ABSENT: "", OPTIONS: "", FIXED: ""} | usual,
                 backends={BACKEND: BackendSpec(interpolate=False)},
                 defaults=dict.fromkeys(("cuda", "cpu"), Candidate(BACKEND)),  # as the program launches it
                 lineage=f"{self._lineage} {buckets}",  # or the two kinds would count as versions of each other
