@@ -65,6 +65,9 @@ Ignored = Annotated[
 Unchecked = Annotated[
     list[str] | None, typer.Option("--no-check", metavar="KERNEL", help="Do not check that kernel's results.")
 ]
+Configs = Annotated[
+    bool, typer.Option("--configs", help="Show every config's time, registers and spills, for declared ops too.")
+]
 Force = Annotated[bool, typer.Option("--force", help="Write over an input, a database or other results.")]
 Imports = Annotated[
     list[str] | None, typer.Option("--import", metavar="FILE", help="A .py file or a module that declares ops.")

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from .common import NOTHING, Db, Gpu, Imports, Json, Ops, import_all, print_json
+from .common import NOTHING, Configs, Db, Gpu, Imports, Json, Ops, import_all, print_json
 
 
 def list_problems(
@@ -43,6 +43,7 @@ def explain(
     live: Annotated[
         bool, typer.Option("--live", help="Import the op, to apply its constraints and notice edited source.")
     ] = False,
+    configs: Configs = False,
     imports: Imports = None,
     as_json: Json = False,
 ) -> None:
@@ -55,14 +56,17 @@ def explain(
     if live:
         registry.load(op)
     with Catalog(db) as catalog:
-        found = explanation.explain(catalog, op, shape, gpu)
+        found, study = explanation.explain(catalog, op, shape, gpu, configs)
         others = sorted({target.gpu for target in catalog.stored_targets()} - {found["gpu"]})
     if as_json:
-        print_json(found)
+        print_json(found | {"kernel": study and study.as_json()})
         return
+    from ..report import blocks, study_text
     from ..report.tables import plain, print_explanation
 
     print_explanation(found)
+    if study:
+        blocks.print_blocks(study_text.details(study, is_brief=not configs))
     if found["match"] == "default" and gpu is None and others:
         print(plain(f"That is for this machine. --gpu asks about another: {', '.join(others)}."), file=sys.stderr)
 

@@ -12,6 +12,7 @@ from ..core.checks import overrules_of
 from ..core.errors import TunedbError, UsageError
 from .common import (
     NOTHING,
+    Configs,
     Db,
     Device,
     Force,
@@ -124,14 +125,19 @@ def report(
     db: Db = None,
     gpu: Gpu = None,
     workload: WorkloadFile = None,
+    configs: Configs = False,
     markdown: Markdown = False,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write one page, with charts.")] = None,
     force: Force = False,
     as_json: Json = False,
 ) -> None:
-    """Show what tuning bought. With a workload, weigh each problem by its calls."""
+    """Show what tuning bought. With a workload, weigh each problem by its calls.
+
+    A Triton kernel also gets its configs' registers and spills, each knob's best value, and the change to paste.
+    """
     from ..lookup.catalog import Catalog
-    from ..report import gain_text, gains
+    from ..report import gain_text, gains, studies
+    from ..report.kernel_times import kernel_times
     from ..store.outputs import PAGE, Output
 
     _require_one_format(markdown, as_json)
@@ -139,20 +145,28 @@ def report(
         inputs = [*filter(None, [workload]), *(reader.path for reader in catalog.readers)]
         output = html and Output(html, PAGE, inputs, force).checked()
         found = gains.sections(catalog, ops or (), gpu, workload)
+        studied = studies.studies(catalog, found, of_any_op=configs)
         if output:
             from ..report.page import page
 
-            output.write(page(found))
+            output.write(page(found, studied))
             print(f"Wrote {html}", file=sys.stderr)
     with beside(html):
         if as_json:
-            print_json({"sections": [section.as_json() for section in found], "workload": gains.totals(found)})
+            print_json(
+                {
+                    "sections": [section.as_json() for section in found],
+                    "workload": gains.totals(found),
+                    "kernels": [study.as_json() for study in studied],
+                    "program": [*map(asdict, kernel_times(studied))],
+                }
+            )
         elif not found:
             print(NOTHING, file=sys.stderr)
         elif markdown:
-            print(gain_text.markdown(found))
+            print(gain_text.markdown(found, studied, is_brief=not configs))
         elif not html:
-            gain_text.print_terminal(found)
+            gain_text.print_terminal(found, studied, is_brief=not configs)
 
 
 def _require_one_format(markdown: bool, as_json: bool) -> None:

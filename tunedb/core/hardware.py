@@ -55,6 +55,28 @@ KNOWN = (
     Target("MI210", "gfx90a", 104, 65536),
 )
 
+# The peak speed of each model's memory, as its maker gives it.
+MEMORY_GB_PER_S = {
+    "H100 SXM": 3350,
+    "H100 PCIe": 2000,
+    "H100 NVL": 3900,
+    "H200": 4800,
+    "A100 SXM 80GB": 2039,
+    "A100 SXM 40GB": 1555,
+    "A100 PCIe 80GB": 1935,
+    "A100 PCIe 40GB": 1555,
+    "T4": 320,
+    "A10": 600,
+    "L4": 300,
+    "L40S": 864,
+    "RTX 3090": 936,
+    "RTX 4090": 1008,
+    "RTX 5090": 1792,
+    "B200": 8000,
+    "MI300X": 5300,
+    "MI210": 1638,
+}
+
 
 def _words(name: str) -> list[str]:
     return re.sub(r"\((R|TM)\)|[-_]", " ", name).split()

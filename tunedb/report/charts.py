@@ -13,6 +13,8 @@ import plotly.graph_objects as go
 from ..core.records import to_text
 from ..lookup.ranking import standings
 from .gains import Row, Section
+from .knobs import best_by_value
+from .labels import in_common
 from .tables import candidate, plain
 
 MAX_SERIES = 60  # the longest, or with a workload the most called
@@ -48,13 +50,8 @@ def charts(section: Section) -> Iterator[tuple[str, str, Any]]:
 def knob_costs(rows: Sequence[Row]) -> dict[tuple[str, str], float]:
     ratios = defaultdict(list)
     for tuning in filter(None, (row.tuning for row in rows[:: len(rows) // KNOB_SAMPLE + 1])):
-        best: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
-        for entry, time_us in sorted(standings(tuning).times.items(), key=lambda item: item[1]):
-            for knob, value in entry.config.items():
-                best[entry.backend, knob].setdefault(repr(value), time_us)
-        for key, times in best.items():
-            if len(times) > 1:
-                ratios[key].append(max(times.values()) / min(times.values()))
+        for knob, times in best_by_value(standings(tuning).times).items():
+            ratios[knob].append(max(times.values()) / min(times.values()))
     return {key: geometric_mean(found) for key, found in ratios.items()}
 
 
@@ -67,9 +64,10 @@ def _gain(row: Row) -> float | None:
 
 
 def _series(rows: Sequence[Row], axis: str) -> Series:
-    found = defaultdict(list)
+    found, hidden = defaultdict(list), {axis, *in_common([row.result.shape for row in rows])}
     for row in sorted(rows, key=lambda row: row.result.shape[axis]):
-        found[_label(to_text({name: v for name, v in row.result.shape.items() if name != axis}) or "all")].append(row)
+        others = {name: value for name, value in row.result.shape.items() if name not in hidden}
+        found[_label(to_text(others) or "all")].append(row)
     order = sorted(found, key=lambda name: (-sum(row.calls or 0 for row in found[name]), -len(found[name]), name))
     return {name: found[name] for name in order[:MAX_SERIES]}
 

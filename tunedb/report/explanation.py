@@ -12,11 +12,16 @@ from ..core.shapes import Shape, problem_of
 from ..lookup.catalog import Catalog
 from ..lookup.offers import Offer
 from ..lookup.ranking import standings
+from .gains import Section, row_of
+from .studies import Study, studies
 
 RUNNERS_UP = 5
 
 
-def explain(catalog: Catalog, op: str, shape: Shape, gpu: str | None) -> dict[str, Any]:
+def explain(
+    catalog: Catalog, op: str, shape: Shape, gpu: str | None, of_any_op: bool = False
+) -> tuple[dict[str, Any], Study | None]:
+    """For a Triton kernel, with a study of the nearest problem behind the choice."""
     problem, target = problem_of(catalog.spec(op), shape), catalog.target(gpu)
     offers = catalog.offers(problem, target)
     try:
@@ -32,7 +37,8 @@ def explain(catalog: Catalog, op: str, shape: Shape, gpu: str | None) -> dict[st
                 break
     check = _check(problem.op, chosen)
     origins = sorted({tuning.run.origin for tuning in chosen.basis if tuning.run.origin})
-    return {
+    nearest = [Section(t.origin.spec, t.target.gpu, [row_of(t)]) for t in chosen.basis[:1]]
+    found = {
         "op": problem.op,
         "gpu": target.gpu,
         "shape": problem.shape,
@@ -44,6 +50,7 @@ def explain(catalog: Catalog, op: str, shape: Shape, gpu: str | None) -> dict[st
         "runners_up": others,
         "measured": [_evidence(tuning, chosen.candidate) for tuning in chosen.basis],
     }
+    return found, next(iter(studies(catalog, nearest, of_any_op)), None)
 
 
 def _check(op: str, chosen: Offer) -> Check:

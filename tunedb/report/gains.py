@@ -8,7 +8,9 @@ from itertools import groupby
 from statistics import fmean, geometric_mean
 from typing import Any
 
+from ..core.kernel_names import BACKEND, is_kernel, is_widened, plain_name
 from ..core.records import Measurement, OpSpec, Problem, Tuning
+from ..lookup import versions
 from ..lookup.buckets import bucket_of, separation, sizes_of
 from ..lookup.catalog import Catalog
 from ..lookup.ranking import latest, passed, standings
@@ -39,12 +41,17 @@ class Row:
 
 @dataclass
 class Section:
-    """One op on one GPU."""
+    """One op on one GPU. A kernel may be `replaced_by` the op of a later version, or by its widened one."""
 
     spec: OpSpec
     gpu: str
     rows: list[Row]
     uncovered_calls: float | None = None
+    replaced_by: str | None = None
+
+    @property
+    def is_triton_kernel(self) -> bool:
+        return is_kernel(self.spec.name) and self.spec.backends.keys() == {BACKEND}
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -64,19 +71,14 @@ def sections(
     catalog: Catalog, ops: Sequence[str], gpu: str | None, workload: workloads.Workload | None
 ) -> list[Section]:
     found: dict[tuple[str, str], list[Row]] = defaultdict(list)
-    for tuning in tuned(catalog, ops, gpu):
-        table = standings(tuning, finalists_only=True)
-        best = {
-            m.candidate.backend: m.time_us for m in sorted(table.ranked, key=lambda m: -(m.time_us or 0)) if m.time_us
-        }
-        row = Row(
-            result_of(tuning.origin.spec, tuning, table), dict(sorted(best.items())), _kinds(table.failed), None, tuning
-        )
+    ops = catalog.every_version(ops)
+    for row in map(row_of, tuned(catalog, ops, gpu)):
         found[row.result.op, row.result.gpu].append(row)
     for row in _unfinished(catalog, ops, gpu):
         if all(other.result.shape != row.result.shape for other in found[row.result.op, row.result.gpu]):
             found[row.result.op, row.result.gpu].append(row)
     result = [Section(catalog.spec(op), model, rows) for (op, model), rows in sorted(found.items())]
+    _find_replacements(catalog, result)
     if workload is not None:
         lines = workloads.read(workload)
         if untuned := {line.op for line in lines} - {section.spec.name for section in result}:
@@ -85,6 +87,30 @@ def sections(
             entries = [workloads.entry_of(line, catalog.spec) for line in lines if line.op == section.spec.name]
             _count_calls(section, entries)
     return result
+
+
+def row_of(tuning: Tuning) -> Row:
+    table = standings(tuning, finalists_only=True)
+    slowest_first = sorted(table.ranked, key=lambda m: -(m.time_us or 0))
+    best = {m.candidate.backend: m.time_us for m in slowest_first if m.time_us}
+    result = result_of(tuning.origin.spec, tuning, table)
+    return Row(result, dict(sorted(best.items())), _kinds(table.failed), None, tuning)
+
+
+def _find_replacements(catalog: Catalog, found: Sequence[Section]) -> None:
+    """An autotuned kernel's launch is counted under both of its ops."""
+
+    def kernel_of(section: Section) -> tuple[str, str, str]:
+        return plain_name(section.spec.name), section.spec.lineage.partition(" ")[0], section.gpu
+
+    later = versions.successors(catalog.readers, {section.spec.name for section in found})
+    widened = {kernel_of(s): s.spec.name for s in found if is_widened(s.spec.sizes) and s.spec.name not in later}
+    for section in found:
+        section.replaced_by = None if is_widened(section.spec.sizes) else widened.get(kernel_of(section))
+        if section.spec.name in later and any(
+            (s.spec.name, s.gpu) == (later[section.spec.name], section.gpu) for s in found
+        ):
+            section.replaced_by = later[section.spec.name]
 
 
 def summary(rows: Sequence[Row]) -> dict[str, Any]:
@@ -110,7 +136,8 @@ def weighted(rows: Iterable[Row]) -> dict[str, float] | None:
 
 def totals(found: Sequence[Section]) -> dict[str, dict[str, float]]:
     """For each GPU, the workload's gain over all its ops."""
-    by_gpu = groupby(sorted(found, key=lambda section: section.gpu), key=lambda section: section.gpu)
+    standing = [section for section in found if not section.replaced_by]
+    by_gpu = groupby(sorted(standing, key=lambda section: section.gpu), key=lambda section: section.gpu)
     return {gpu: total for gpu, group in by_gpu if (total := weighted(row for s in group for row in s.rows))}
 
 

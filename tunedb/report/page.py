@@ -8,10 +8,15 @@ from typing import Any
 from plotly.offline import get_plotlyjs
 
 from ..sharing.anonymity import scrubber
-from . import gain_text
+from . import gain_text, study_text
+from .blocks import Block, Code, Heading, Table
 from .charts import charts
 from .gains import Section
+from .kernel_times import kernel_times
+from .studies import Study
 from .tables import plain
+
+CHARTED = 4  # a kernel with fewer problems has no charts, which would say less than its tables
 
 _HEAD = """<!doctype html>
 <html lang="en">
@@ -27,14 +32,19 @@ _HEAD = """<!doctype html>
   table { border-collapse: collapse; font-size: 13px; font-variant-numeric: tabular-nums; white-space: nowrap }
   th, td { padding: .2rem .7rem; text-align: left } th { position: sticky; top: 0; background: #eef1f5 }
   tr:nth-child(odd) { background: #f8f9fb } tr.bad { background: #fdecea }
-  .numbers :is(th, td):nth-child(n + 3):not(:last-child) { text-align: right }
+  tr.good { background: #e3f4e8; font-weight: 600 } .number { text-align: right } td { vertical-align: top }
+  td:last-child { white-space: normal; min-width: 12rem; overflow-wrap: anywhere }
+  .bar { min-width: 7rem; padding-left: 0 } .bar i { display: inline-block; height: .6rem; background: #7fb2d6 }
+  p { margin: .5rem 0; overflow-wrap: anywhere } summary { cursor: pointer; margin-top: .5rem; overflow-wrap: anywhere }
+  pre { background: #f3f5f8; padding: .6rem .8rem; margin: .5rem 0; overflow: auto; font-size: 13px }
 </style>"""
 
 
-def page(found: Sequence[Section]) -> str:
+def page(found: Sequence[Section], studies: Sequence[Study]) -> str:
     parts = ["<h1>What tuning bought</h1>", *(_tag("p", line) for line in gain_text.closing(found))]
-    for section in found:
-        parts += _section(section)
+    parts += _blocks(study_text.program(kernel_times(studies)))
+    for section, study in gain_text.paired(found, studies):
+        parts += _section(section, study)
     return document("tunedb report", parts)
 
 
@@ -53,18 +63,51 @@ def _tag(name: str, text: object, attributes: str = "") -> str:
     return f"<{name}{attributes}>{escape(plain(text))}</{name}>"
 
 
-def _section(section: Section) -> Iterator[str]:
+def _section(section: Section, study: Study | None) -> Iterator[str]:
     yield _tag("h2", gain_text.title(section))
     yield f"<ul>{''.join(_tag('li', line) for line in gain_text.sentences(section))}</ul>"
+    if study and section.is_triton_kernel:
+        yield from _blocks([*study_text.overview(study), *study_text.details(study)])
+        if len(section.rows) >= CHARTED:
+            yield from _charts(section)
+    else:
+        yield from _charts(section)
+        yield from _problems(section)
+        if study:
+            yield from _blocks(study_text.details(study))
+    yield "<h3>Provenance</h3>"
+    yield _provenance(section)
+
+
+def _charts(section: Section) -> Iterator[str]:
     for heading, caption, figure in charts(section):
         yield _tag("h3", heading) + _tag("p", caption, ' class="caption"')
         yield drawn(figure)
+
+
+def _problems(section: Section) -> Iterator[str]:
     columns, rows = gain_text.table(section)
-    bad = [row.is_loss or row.result.backend is None for row in section.rows]
+    is_bad = [row.is_loss or row.result.backend is None for row in section.rows]
+    ordered = [row for _, row in sorted(zip(is_bad, rows, strict=True), key=lambda pair: not pair[0])]
     yield "<h3>Problems</h3>" + _tag("p", "Losses, and problems with no winner, come first.", ' class="caption"')
-    yield _table(columns, sorted(zip(bad, rows, strict=True), key=lambda pair: not pair[0]), "numbers")
-    yield "<h3>Provenance</h3>"
-    yield _provenance(section)
+    yield _table(Table(columns, ordered, gain_text.TEXT_COLUMNS, bad=range(sum(is_bad))))
+
+
+def _blocks(blocks: Iterable[Block]) -> Iterator[str]:
+    """Of the tables that fold, the first is open."""
+    state = " open"
+    for block in blocks:
+        if isinstance(block, Heading):
+            yield _tag("h3", block.text)
+        elif isinstance(block, Code):
+            yield "<pre>" + "\n".join(escape(plain(line)) for line in block.lines) + "</pre>"
+        elif not isinstance(block, Table):
+            yield _tag("p", block)
+        elif block.title:
+            yield f"<details{state}>{_tag('summary', block.title)}{_table(block)}</details>"
+            state = ""
+        else:
+            yield _table(block)
 
 
 def _provenance(section: Section) -> str:
@@ -90,10 +133,24 @@ def _provenance(section: Section) -> str:
         for (run, target), count in runs.most_common()
     ]
     columns = [name for name in (rows[0] if rows else ()) if any(row[name] is not None for row in rows)]
-    return _table(columns, [(False, ["-" if row[name] is None else row[name] for name in columns]) for row in rows], "")
+    cells = [["-" if row[name] is None else str(row[name]) for name in columns] for row in rows]
+    return _table(Table(columns, cells, len(columns)))
 
 
-def _table(columns: Sequence[str], rows: Iterable[tuple[bool, Sequence[object]]], kind: str) -> str:
-    head = "".join(_tag("th", column) for column in columns)
-    body = "\n".join(f"<tr{' class=bad' * bad}>{''.join(_tag('td', cell) for cell in row)}</tr>" for bad, row in rows)
-    return f'<div class="scroll"><table class="{kind}"><tr>{head}</tr>\n{body}</table></div>'
+def _table(table: Table) -> str:
+    numbers = range(table.text_columns, len(table.columns) - 1)
+
+    def cells(name: str, texts: Sequence[str]) -> list[str]:
+        return [_tag(name, text, " class=number" if place in numbers else "") for place, text in enumerate(texts)]
+
+    head, lines = cells("th", table.columns), []
+    if table.bars:
+        head.insert(table.text_columns + 1, "<th></th>")
+    for place, row in enumerate(table.rows):
+        line = cells("td", row)
+        if table.bars:
+            line.insert(table.text_columns + 1, f'<td class=bar><i style="width: {table.bars[place]:.1%}"></i></td>')
+        kind = " class=bad" if place in table.bad else " class=good" if place in table.good else ""
+        lines.append(f"<tr{kind}>{''.join(line)}</tr>")
+    body = "\n".join(lines)
+    return f'<div class="scroll"><table><tr>{"".join(head)}</tr>\n{body}</table></div>'

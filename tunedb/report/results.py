@@ -10,6 +10,7 @@ from ..core.checks import Basis, Check
 from ..core.records import OpSpec, Problem, Target, Tuning
 from ..lookup.catalog import Catalog
 from ..lookup.ranking import Standings, standings
+from .source_changes import Change
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,20 @@ class TokenTime:
     tuned_us: float
 
 
+@dataclass(frozen=True)
+class KernelTime:
+    """The device time of all a program's launches of one Triton kernel, and what would give its author the gain."""
+
+    op: str
+    gpu: str
+    is_widened: bool
+    launches: float | None  # None with no workload, when each tuned problem counts once
+    other_launches: float  # at sizes with no tuned bucket, which the times leave out
+    before_us: float
+    after_us: float
+    change: Change | None
+
+
 @dataclass
 class JobReport:
     """What `tune` did. After a dry run, `timed`, `compiled` and `seconds` say what it would take."""
@@ -78,6 +93,7 @@ class JobReport:
     gpu_seconds: float = 0.0  # from when the workers were ready, summed over them
     gains: list[Saving] = field(default_factory=list)  # of a workload under a budget, the largest expected first
     tokens: list[TokenTime] = field(default_factory=list)  # of a model in an engine that has a plug-in
+    kernels: list[KernelTime] = field(default_factory=list)  # of a program or a replay folder, costliest first
 
 
 def result_of(spec: OpSpec, tuning: Tuning, table: Standings | None = None) -> Result:

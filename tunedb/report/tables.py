@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ..core.checks import Check
 from ..core.records import to_text
 from ..lookup.ladder import NEIGHBOURS
+from .labels import labels_of
 from .results import JobReport, Result, Saving
 
 if TYPE_CHECKING:  # it imports NumPy
@@ -56,7 +57,7 @@ def print_results(results: Sequence[Result]) -> None:
         say(f"{op} on {gpu}")
         print_table(
             ["shape", "winner", "time µs", "default µs", "vendor µs", "gain", "config"],
-            map(_result_row, rows),
+            map(_result_row, rows, labels_of([row.shape for row in rows])),
             2,
             tail=True,
         )
@@ -92,10 +93,10 @@ def _check_notes(results: Sequence[Result]) -> list[str]:
     return notes
 
 
-def _result_row(result: Result) -> list[str]:
+def _result_row(result: Result, label: str) -> list[str]:
     numbers = *map(micros, (result.time_us, result.default_us, result.vendor_us)), times(result.gain)
     mark = " *" if result.backend and result.checked and not result.exhaustive else ""
-    return [to_text(result.shape) + mark, result.backend or "none", *numbers, to_text(result.config or {})]
+    return [label + mark, result.backend or "none", *numbers, to_text(result.config or {})]
 
 
 def print_job(report: JobReport) -> None:

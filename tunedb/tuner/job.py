@@ -8,11 +8,12 @@ from ..core.checks import GivenChecks, overrules_of
 from ..core.errors import UsageError
 from ..core.shapes import Shape
 from ..report.results import JobReport
-from ..workloads import models, programs
+from ..workloads import models, programs, replay_folder
 from ..workloads import workload as workloads
 from .engine_selection import selection_of, with_token_times
 from .execute.processes import IN_CHILD
 from .options import Options, Progress, no_progress, seconds_of, shard_of
+from .reports import with_kernel_times
 from .selection import Scope, select
 from .start import tune_selection
 from .supervisor import Program, tune_program, tune_recorded
@@ -109,7 +110,10 @@ def tune(
         if patch_inductor or (patch_triton and not widen):
             flag = "--patch-inductor" if patch_inductor else "--patch-triton"
             raise UsageError(f"{flag} is for a program: tunedb tune {flag} -- python train.py")
-        return tune_selection(select(scope).overruled(options.overrules), options)
+        report = tune_selection(select(scope).overruled(options.overrules), options)
+        if replay is None or dry_run:
+            return report
+        return with_kernel_times(report, settings.as_paths(replay)[0] / replay_folder.WORKLOAD)
     if scope.ops or scope.shapes or scope.has_files or device or dry_run:
         raise UsageError(
             "a command decides what is tuned: give it no op, shape, workload, replay, model, device or dry run"

@@ -3,6 +3,7 @@
 import json
 import logging
 import time
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -21,7 +22,7 @@ from ..workloads import call_counts, programs, replay_folder
 from ..workloads.workload import counted
 from .execute.journal import Journal, Reached
 from .options import Options, Progress
-from .reports import add_to
+from .reports import add_to, with_kernel_times
 from .selection import Scope, select
 from .start import tune_selection
 
@@ -58,7 +59,7 @@ def tune_recorded(program: Program, options: Options) -> JobReport:
         deadline = time.time() + program_s + max(options.budget_s - report.seconds, options.budget_s / 2)
         add_to(report, tune_program(program, options, deadline, None if has_others else sorted(left)))
     report.status = status
-    return report
+    return with_kernel_times(report, counted(calls.items()))
 
 
 def tune_program(
@@ -70,10 +71,10 @@ def tune_program(
     with scratch() as folder:
         how = options.quick, since, options.timeout_s, options.label, options.overrules, deadline, only
         job = settings.ProgramJob(str(folder), str(options.path), *how)
-        status = _run_to_the_end(program, job, options.progress, {})
+        status, of_one_run = _run_to_the_end(program, job, options.progress, {})
         if job.traced.exists() and (status == 0 or (status and job.traced.read_text())):  # which says what stopped it
             log.warning("running %s again without torch.compile, to tune the kernels that it traced", program.name)
-            status = _run_to_the_end(program, job, options.progress, {"TORCHDYNAMO_DISABLE": "1"})
+            status, of_one_run = _run_to_the_end(program, job, options.progress, {"TORCHDYNAMO_DISABLE": "1"})
         reached, calls = Journal(job).reached(), call_counts.collected(folder)
 
     report = _report(options.path, reached)
@@ -89,7 +90,7 @@ def tune_program(
         log.warning("%s", complaint)
     report.interrupted |= status is None and any(result.backend is None for result in report.results)
     report.status, report.seconds = status or 0, time.monotonic() - started
-    return report
+    return with_kernel_times(report, counted(of_one_run.items()))
 
 
 def _called_nothing(program: Program, status: int | None) -> str:
@@ -98,7 +99,10 @@ def _called_nothing(program: Program, status: int | None) -> str:
     return ended if status else ended + programs.hint(program.patches)
 
 
-def _run_to_the_end(program: Program, job: settings.ProgramJob, progress: Progress, more: dict[str, str]) -> int | None:
+def _run_to_the_end(
+    program: Program, job: settings.ProgramJob, progress: Progress, more: dict[str, str]
+) -> tuple[int | None, Counter[str]]:
+    """Gives its status, and the calls of its last start."""
     journal, known = Journal(job), set[object]()
 
     def watch() -> None:
@@ -108,13 +112,15 @@ def _run_to_the_end(program: Program, job: settings.ProgramJob, progress: Progre
 
     variables = {settings.JOB: json.dumps(job), settings.RECORD: job.folder, **more}
     while True:
+        earlier = call_counts.collected(Path(job.folder))
         status = programs.run(program.command, variables, patches=program.patches, watch=watch)
+        calls = call_counts.collected(Path(job.folder)) - earlier
         if status is None:  # a person stopped it, which is no candidate's fault
-            return None
+            return None, calls
         with journal.turn():
             deaths = {(d.problem, d.target, d.failure.candidate): d.failure for d in journal.deaths()}
         if deaths.keys() <= known:
-            return status
+            return status, calls
         for (problem, target, candidate), row in deaths.items():
             if (problem, target, candidate) not in known:
                 log.warning("%s: %s failed (%s): %s", problem, candidate, row.failure, row.reason)
