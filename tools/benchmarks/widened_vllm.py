@@ -55,7 +55,7 @@ def main(folder: Path, side: str) -> dict[str, Any]:
     if side == "served":
         tunedb.configure(db=folder / "widened-vllm.db")
         tunedb.patch_triton()
-    options = {"attention_backend": "TRITON_ATTN", "kv_cache_memory_bytes": CACHE_BYTES, "gpu_memory_utilization": 0.12}
+    options = {"attention_backend": "TRITON_ATTN", "kv_cache_memory_bytes": CACHE_BYTES, "gpu_memory_utilization": 0.02}
     if side == "tuning":
         options["enforce_eager"] = True
     else:

@@ -95,14 +95,12 @@ class Launcher:
                     with triton_adapter.own_launches:
                         return kernel.run(*args, grid=grid, warmup=False, **completed)
                 found = loaded[key] = triton_adapter.specialise(kernel, arch, args, completed)[0].load(index)
-            launch, fixed, _, compiled, _ = found
             if callable(grid):
                 grid = grid(bound)
             axes = len(grid)
-            launch(
-                grid[0], grid[1] if axes > 1 else 1, grid[2] if axes > 2 else 1, stream(index), *fixed, *bound.values()
-            )
-            return compiled
+            y, z = grid[1] if axes > 1 else 1, grid[2] if axes > 2 else 1
+            found.launch(grid[0], y, z, stream(index), *found.fixed, *bound.values())
+            return found.compiled
 
         return directly
 

@@ -62,7 +62,8 @@ def patch_triton(check: GivenChecks | None = None) -> Patch:
 def stock_run(kernel: Any) -> Method:
     """A plain kernel's `run` with no detour through us, unless someone has patched its class over ours."""
     run = type(kernel).run
-    return MethodType(run.__wrapped__ if run is _methods.get((type(kernel), "run")) else run, kernel)
+    is_ours = _methods.get((type(kernel), "run")) == run
+    return MethodType(run.__wrapped__ if is_ours else run, kernel)
 
 
 def _install() -> None:
@@ -103,29 +104,29 @@ def _overrules() -> Overrules:
     return {name: overrule for given in [*_patches.values()] for name, overrule in given.items()}
 
 
-def _routing(autotuner: type, stock: Method) -> Method:
+def _routing(kind: type, stock: Method) -> Method:
     def __init__(self: Any, *args: Any, **keywords: Any) -> None:
         from .kernel import Kernel, KernelOptions
 
         if isinstance(self, Kernel) or not _patches:
             stock(self, *args, **keywords)
         else:
-            self.__class__ = Kernel if type(self) is autotuner else _beneath(self.__class__, Kernel)
+            self.__class__ = Kernel if type(self) is kind else _beneath(self.__class__, Kernel)
             Kernel.__init__(self, *args, **keywords)
             self.tunedb_options = KernelOptions(overrules=_overrules(), is_patched=True)
 
     return __init__
 
 
-def _adopting(autotuner: type, stock: Method) -> Method:
+def _adopting(kind: type, stock: Method) -> Method:
     """An autotuner that is older than the patch is ours only if it has widened rows, or is to get them."""
 
     def run(self: Any, /, *args: Any, **keywords: Any) -> Any:
         if _patches and not hasattr(self, "tunedb_options"):
             from .kernel import Kernel, KernelOptions
 
-            kind = Kernel if type(self) is autotuner else _beneath(self.__class__, Kernel)
-            if Kernel.adopt(self, kind, KernelOptions(overrules=_overrules(), is_patched=True)):
+            ours = Kernel if type(self) is kind else _beneath(self.__class__, Kernel)
+            if Kernel.adopt(self, ours, KernelOptions(overrules=_overrules(), is_patched=True)):
                 return Kernel.run(self, *args, **keywords)
         return stock(self, *args, **keywords)
 

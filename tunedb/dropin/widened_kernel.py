@@ -43,7 +43,7 @@ class _Choice(NamedTuple):
 
     launch: Launch
     config: Any
-    count: Callable[[], None]
+    tally: Callable[[], None]
     is_own: bool
     keeps_arguments: bool  # whether its binary takes the very arguments and grid of the program's own launch
 
@@ -153,7 +153,7 @@ class WidenedKernel:
             was_unchecked = choice.is_own and _is_capturing(index) and _has_rows(call, index)
             is_lasting = not (serving.is_provisional() or was_unchecked)
         self._author.owner.best_config = choice.config
-        choice.count()
+        choice.tally()
         if is_lasting:
             _put(self._choices, place, choice)
         if key is None or compiled is None:
