@@ -8,9 +8,10 @@ import torch
 import triton
 from dropin_helpers import GPU, marks, on_a_gpu
 from helpers import cli, cli_json, query
-from plain_kernels import DEVICE, accumulate, blocks, vectors
+from plain_kernels import DEVICE, accumulate, blocks, configs, described, vectors
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.interpreter import GridExecutor
+from triton.tools.tensor_descriptor import TensorDescriptor
 from widened_kernels import (
     doubled,
     dropped_out,
@@ -187,6 +188,29 @@ def test_a_heuristic_that_follows_the_warps_keeps_them_as_they_are(lab):
         kernel = triton.heuristics({"WHOLE": lambda args: args["num_warps"] > 4})(fresh(flagged))
         assert lab.doubled(triton.autotune([triton.Config({"BLOCK": 64})], [])(kernel), 256) == 4
     assert lab.tried("num_warps") == {4}
+
+
+def test_the_hook_of_a_kernels_only_config_runs_once_for_each_launch(lab):
+    with lab.tuning(EIGHT):
+        runs = []
+        only = triton.Config({"BLOCK": 64, "WHOLE": False}, pre_hook=runs.append)
+        assert (lab.doubled(triton.autotune([only], [])(fresh(flagged)), 256), len(runs)) == (4, 1)
+
+
+def test_a_tensor_descriptor_whose_block_a_hook_sets_is_served_at_its_own_shape(lab):
+    def warps(kernel, n):
+        x, y = vectors(n)
+        compiled = kernel[blocks(n)](TensorDescriptor.from_tensor(x, [8]), y, n)
+        assert torch.equal(y, 2 * x)
+        return lab.warps(compiled)
+
+    def shaped(named):
+        named["source"].block_shape = [named["BLOCK"]]
+
+    with lab.tuning(EIGHT):
+        kernel = triton.autotune(configs(32, 64, pre_hook=shaped), [])(fresh(described))
+        warps(kernel, 256)
+    assert [warps(kernel, n) for n in (256, 256, 192, 192, 256)] == [8, 8, 4, 4, 8]
 
 
 def test_a_kernel_that_passes_values_through_memory_gets_no_other_size(lab):

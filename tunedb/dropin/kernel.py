@@ -175,6 +175,9 @@ class Kernel(Autotuner):  # type: ignore[misc]
         return (self._widened if self._is_widened() else self._launcher).prepare(index, config)
 
     def _is_widened(self) -> bool:
+        """Widening runs a hook again and again. So does Triton, but not that of a kernel's only config."""
+        if not self._configs[1:] and self._configs[0].pre_hook and not self.tunedb_options.widen:
+            return False
         name = self.tunedb_options.naming.name or self.base_fn.__name__
         is_widened = is_wanted(self.tunedb_options.widen) or has_widened_rows(name)
         return is_widened and triton_adapter.is_plain(self._launcher.kernel)

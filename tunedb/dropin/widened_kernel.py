@@ -75,10 +75,14 @@ class WidenedKernel:
         self._choices: dict[object, _Choice] = {}
         self._passed: dict[object, list[Sizes]] = defaultdict(list)  # where this process has checked a config
         self._checks: Counter[object] = Counter()  # by bucket
-        self._tuner = Tuner(author, self.clear, self._variants.clear)
+        self._tuner = Tuner(identity.function.__name__, author, self._forget, self._variants.clear)
         serving.remember_to_forget(self)
 
     def clear(self) -> None:
+        self._tuner.clear()
+        self._forget()
+
+    def _forget(self) -> None:
         self._variants.clear()
         self._choices.clear()
 
@@ -137,8 +141,9 @@ class WidenedKernel:
         try:
             call = self._call(config, args, keywords, grid)
         except Exception as error:  # if the call is at fault, Triton says how
-            log.debug("%s is launched as it is: %r", self._problems.identity.function.__name__, error)
-            return own(args, keywords, grid, False)
+            compiled = own(args, keywords, grid, False)
+            self._tuner.leave(f"its launch cannot be described ({type(error).__name__}: {error})")
+            return compiled
         serving.catch_up()
         self._tuner.before(call, index)
         place, is_lasting = (_identify(index, config), call.problem), True
@@ -160,7 +165,7 @@ class WidenedKernel:
             return compiled
         entry = self._entry(call, index, choice, compiled)
         if is_lasting and not self._tuner.wants_next(call, index):
-            self._remember(call, index, key, entry, args, keywords, grid)
+            self._remember(call, index, key, entry)
         return entry.compiled
 
     def _first_launch(
@@ -214,23 +219,19 @@ class WidenedKernel:
         if verdict.wrong:
             log.warning("%s: %s is not used: %s", call.problem, candidate, verdict.wrong[candidate])
             seen_wrong[call.problem.op].update(verdict.wrong)
-            self.clear()
+            self._forget()
         if candidate not in verdict.passed:
             return None
         passed.append(checked.sizes)
         return offer
 
     def _entry(self, call: WidenedCall, index: int, choice: _Choice, compiled: Any) -> _Entry:
-        if not choice.keeps_arguments:
-            return _Entry(None, (), compiled, choice)
-        start, fixed, *_ = triton_adapter.loaded(compiled)
-        if not choice.is_own:
+        start, fixed, *_ = triton_adapter.loaded(compiled) if choice.keeps_arguments else (None, ())
+        if not choice.is_own and (choice.keeps_arguments or not self._author.has_list):
             compiled = _Reported(compiled, call.own_binary(devices.target_at(index)), index)
         return _Entry(start, fixed, compiled, choice)
 
-    def _remember(
-        self, call: WidenedCall, index: int, key: object, entry: _Entry, args: Any, keywords: Keywords, grid: Any
-    ) -> None:
+    def _remember(self, call: WidenedCall, index: int, key: object, entry: _Entry) -> None:
         if key not in self._variants:
             _put(self._variants, key, _Variant(_getter(tuple((i.parameter, i.path) for i in call.integers)), {}, {}))
         variant, sizes = self._variants[key], (*(leaf.value for leaf in call.integers), *call.programs)

@@ -61,8 +61,8 @@ class _Bucket:
 class Tuner:
     """For one kernel. `forget` drops its choices, and `recall` brings its next launches here again."""
 
-    def __init__(self, author: Author, forget: Callable[[], None], recall: Callable[[], None]) -> None:
-        self._author, self._forget, self._recall = author, forget, recall
+    def __init__(self, name: str, author: Author, forget: Callable[[], None], recall: Callable[[], None]) -> None:
+        self._name, self._author, self._forget, self._recall = name, author, forget, recall
         self._buckets: dict[object, _Bucket] = {}
         self._said: set[str] = set()
 
@@ -70,11 +70,20 @@ class Tuner:
     def is_active(self) -> bool:
         return is_wanted(self._author.is_asked)
 
+    def clear(self) -> None:
+        self._buckets.clear()
+
+    def leave(self, reason: str) -> None:
+        message = f"the kernel {self._name} is left as its author launches it, since {reason}"
+        if self.is_active and message not in self._said:
+            self._said.add(message)
+            log.warning("%s", message)
+
     def before(self, call: WidenedCall, index: int) -> None:
         if not self.is_active:
             return
         if call.refusal:
-            self._say_once(call, f"is left as its author launches it, since {call.refusal}")
+            self.leave(call.refusal)
             return
         state, sizes = self._buckets.setdefault(call.bucket(index), _Bucket()), sizes_of(call.problem)
         may_span = has_spans(call.op.spec) and not self._author.has_list
@@ -82,7 +91,7 @@ class Tuner:
             return
         if index >= 0 and devices.is_capturing():
             if not state.points:
-                self._say_once(call, "is launched inside a CUDA graph capture, where it cannot be tuned")
+                self.leave("nothing can be tuned inside a CUDA graph capture")
             return
         policy, is_search = settings.policy(), state.is_outgrown or not state.points
         if policy.replay:
@@ -112,7 +121,9 @@ class Tuner:
             return launch()
         state = self._buckets[call.bucket(index)]
         if state.untimed and index >= 0:
-            call.own_binary(devices.target_at(index)).load(index)
+            launch_args = call.configs[call.own], call.args, dict(call.keywords), call.grids[call.own]
+            for binary in call.launcher.binaries(devices.target_at(index).arch or "", *launch_args):
+                binary.load(index)
         compiled, time_us = _stopwatch(launch, index)
         state.next_timed = state.launches + 1 + state.launches // SPARSER
         file, state.untimed = state.untimed, None
@@ -145,11 +156,6 @@ class Tuner:
                 recall()
 
         return count_and_watch
-
-    def _say_once(self, call: WidenedCall, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
-            log.warning("the kernel %s %s", call.identity.function.__name__, message)
 
 
 def _is_watched(call: WidenedCall, state: _Bucket) -> bool:
