@@ -1,11 +1,13 @@
 """A Helion kernel as a back end. Its generated kernels compile with no GPU, and run under Triton's interpreter."""
 
+from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from importlib.util import find_spec
 
 import pytest
 import torch
 from helpers import H100, TESTS, needs_interpreter, query, store
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import tunedb
 from tunedb.core import registry
@@ -34,7 +36,7 @@ def kernels():
 
 
 def planned(kernel, config, *args):
-    target = devices.target_of(args[0].device)
+    target = H100 if args[0].is_meta else devices.target_of(args[0].device)
     return trace(lambda plan, config, *given: plan.helion(kernel, config, *given), config, None, target, args, False)
 
 
@@ -66,6 +68,24 @@ def test_work_outside_the_loops_and_a_plain_function_are_refused(kernels):
         planned(kernels.shifted, {"block_sizes": [4, 8]}, x)
     with pytest.raises(tunedb.UsageError, match=r"takes a function under @helion\.kernel"):
         planned(torch.relu, {}, x)
+
+
+def test_a_persistent_kernel_has_a_program_for_each_of_the_targets_sms_in_a_distributed_job_too(kernels):
+    a, config = torch.empty(512, 512, device="meta"), {"block_sizes": [64, 64, 32], "pid_type": "persistent_blocked"}
+    torch.distributed.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+    try:
+        assert planned(kernels.product, config, a, a).steps[-1].grid == (132, 1, 1)
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+@pytest.mark.gpu
+def test_a_persistent_kernel_with_tensor_descriptors_runs_in_another_thread(kernels):
+    a, b = (torch.randn(shape, dtype=torch.float16, device="cuda") for shape in ((200, 256), (256, 320)))
+    config = {"block_sizes": [64, 64, 32], "pid_type": "persistent_interleaved", "indexing": "tensor_descriptor"}
+    run = bind(planned(kernels.product, config, a, b), a.device)
+    with ThreadPoolExecutor(1) as thread:
+        torch.testing.assert_close(thread.submit(run, a, b).result(), a @ b, atol=0.05, rtol=0.01)
 
 
 @pytest.mark.gpu

@@ -19,7 +19,8 @@ def kernel_times(found: Sequence[Study]) -> list[KernelTime]:
     kernels = [study for study in found if study.section.is_triton_kernel and not study.section.replaced_by]
     has_widened = any(is_widened(study.section.spec.sizes) for study in kernels)
     times = [_time_of(study, has_widened) for study in kernels]
-    return sorted((time for time in times if time.before_us), key=lambda time: (time.gpu, -time.before_us))
+    launched = [time for time in times if time.before_us or time.other_launches]
+    return sorted(launched, key=lambda time: (time.gpu, -time.before_us))
 
 
 def of_a_job(db: Path, tuned: Collection[tuple[str, str]], workload: workloads.Workload) -> list[KernelTime]:

@@ -25,8 +25,9 @@ def program(found: Sequence[KernelTime]) -> Iterator[Block]:
         launches = sum(k.launches or 0 for k in kernels)
         subject = f"{launches:,.0f} launches take" if is_counted else "One launch of each tuned problem takes"
         yield Heading(f"The program's Triton kernels on {gpu}")
-        yield f"{subject} {micros(after)} µs after tuning, and {micros(before)} µs before: {times(before / after)}."
-        yield _kernels_table(kernels, before, is_counted)
+        if timed := [kernel for kernel in kernels if kernel.before_us]:
+            yield f"{subject} {micros(after)} µs after tuning, and {micros(before)} µs before: {times(before / after)}."
+            yield _kernels_table(timed, before, is_counted)
         yield " ".join(_program_notes(kernels, is_counted))
 
 
@@ -47,7 +48,7 @@ def _program_notes(kernels: Sequence[KernelTime], is_counted: bool) -> Iterator[
     else:
         yield "Before is the first config of each list; Triton's autotuner would find the winners too."
     if left_out := sum(kernel.other_launches for kernel in kernels):
-        yield f"That leaves out {left_out:,.0f} launches at sizes that were not tuned."
+        yield f"That leaves out {left_out:,.0f} launches whose problems have no times."
     if not is_counted:
         yield "To count a program's launches, give --workload a file from `tunedb record`."
 

@@ -7,7 +7,8 @@ the plan's stand-ins, and what it does becomes the plan's steps. So a call runs 
 import hashlib
 import linecache
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache, lru_cache
 from types import ModuleType
 from typing import Any, Protocol
@@ -16,7 +17,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..core.errors import UsageError
-from ..core.records import Config, to_json
+from ..core.records import Config, Target, to_json
 
 aten = torch.ops.aten
 
@@ -33,6 +34,8 @@ _generating = threading.Lock()  # Helion patches Inductor's tables while it work
 class Steps(Protocol):
     """The part of a plan that this uses."""
 
+    target: Target
+
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor: ...
 
     def launch(self, kernel: Any, grid: Sequence[int], /, *args: Any, **keywords: Any) -> None: ...
@@ -42,15 +45,34 @@ class Steps(Protocol):
 
 def describe(plan: Steps, kernel: Any, config: Config, args: Sequence[Any]) -> Any:
     """Add the kernel's work to the plan, and give what it returns."""
-    from helion import Kernel
+    from helion import Kernel, runtime
 
     if not isinstance(kernel, Kernel):
         raise UsageError(f"plan.helion takes a function under @helion.kernel, not {kernel!r:.80}")
     args = kernel.normalize_args(*args)
-    with _generating:
+    with _generating, _meta_as(plan.target, runtime):
         host = _host_function(_for_sizes(kernel, _size_classes(args)).bind(args), to_json(config))
-    with _Recorder(plan, kernel.name) as recorder:
-        return host(*args, _launcher=recorder.launch)
+        if "set_triton_allocator" in host.__code__.co_names:  # for tensor descriptors; each thread has its own
+            plan.call(runtime.set_triton_allocator)
+        with _Recorder(plan, kernel.name) as recorder:
+            return host(*args, _launcher=recorder.launch)
+
+
+@contextmanager
+def _meta_as(target: Target, runtime: Any) -> Iterator[None]:
+    """Helion asks a tensor's device for its SMs: for a persistent kernel, and for any in a distributed job."""
+    of_a_device = runtime.get_num_sm
+
+    def count(device: torch.device, *, reserved_sms: int = 0) -> Any:
+        if device.type != "meta":
+            return of_a_device(device, reserved_sms=reserved_sms)
+        return max((target.sm_count or 1) - max(reserved_sms, 0), 1)
+
+    runtime.get_num_sm = count
+    try:
+        yield
+    finally:
+        runtime.get_num_sm = of_a_device
 
 
 def _size_classes(args: Sequence[Any]) -> tuple[tuple[int, ...], ...]:
