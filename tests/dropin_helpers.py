@@ -9,6 +9,7 @@ from helpers import query
 from plain_kernels import DEVICE
 
 import tunedb
+from tunedb.dropin.launcher import Launcher
 
 marks = [pytest.mark.gpu, pytest.mark.interpretable, pytest.mark.triton]
 on_a_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="the interpreter compiles nothing")
@@ -28,6 +29,13 @@ def preferring(cost=lambda meta: -meta["BLOCK"]):
         return [1.1 ** (cost(seen) / 16)] * len(quantiles)
 
     return grid, do_bench
+
+
+def allow_tracing(monkeypatch):
+    """Tracing needs no GPU, but Dynamo and the kernel each look for one."""
+    if DEVICE == "cpu":
+        monkeypatch.setattr("torch.utils._triton.has_triton", lambda **_: True)
+        monkeypatch.setattr(Launcher, "current_device", lambda self: lambda: -1)
 
 
 def counts():

@@ -30,6 +30,7 @@ from widening_helpers import ON_THE_CPU, Lab, fresh, likes
 
 import tunedb
 from tunedb.core import settings
+from tunedb.dropin.widening import space
 
 pytestmark = marks
 EIGHT = likes(num_warps=8)
@@ -279,6 +280,29 @@ def test_the_decorator_with_no_configs_widens_one_plain_kernel(lab):
         assert lab.doubled(tunedb.autotune(widen=True)(fresh(doubled)), 256, 0) == 8
         assert lab.doubled(fresh(told), 256, num_warps=4) == 4
     assert lab.doubled(tunedb.autotune(widen=True)(fresh(doubled)), 256, 0) == 8
+
+
+def test_a_kernels_own_benchmark_decides_and_best_config_says_what_ran(db, monkeypatch):
+    def grid(meta):
+        seen.update(meta)
+        return (4,)
+
+    def do_bench(call, quantiles):
+        call()
+        return [1 / seen["num_warps"]] * 3
+
+    def best(kernel, n):
+        kernel[grid](x := vectors(n)[0], y := torch.zeros_like(x), n, 64, num_warps=4)
+        assert torch.equal(y, 2 * x)
+        return kernel.best_config.all_kwargs()
+
+    seen = {}
+    monkeypatch.setitem(space.VALUES, "nvidia", {"num_warps": (4, 8)})
+    tunedb.configure(db=db, on_miss="tune")
+    best(tunedb.autotune(widen=True, do_bench=do_bench)(fresh(told)), 256)
+    tunedb.configure(on_miss=None)
+    kernel = tunedb.autotune(widen=True)(fresh(told))
+    assert [best(kernel, 256), best(kernel, 240)] == [{"num_warps": 8}, {}]
 
 
 def test_a_wrong_call_raises_what_triton_raises(lab):

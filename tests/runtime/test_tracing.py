@@ -6,6 +6,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from dropin_helpers import allow_tracing
 from helpers import cli, query, run, store
 from plain_kernels import DEVICE, blocks, configs, marked, scale, vectors
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
@@ -22,10 +23,7 @@ pytestmark = [pytest.mark.torch, pytest.mark.triton]
 
 @pytest.fixture(autouse=True)
 def traceable(monkeypatch):
-    """Tracing needs no GPU, but Dynamo and the kernel each look for one."""
-    if DEVICE == "cpu":
-        monkeypatch.setattr("torch.utils._triton.has_triton", lambda **_: True)
-        monkeypatch.setattr(Launcher, "current_device", lambda self: lambda: -1)
+    allow_tracing(monkeypatch)
     torch.compiler.reset()
 
 

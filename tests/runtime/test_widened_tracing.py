@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 import triton
+from dropin_helpers import allow_tracing
 from helpers import store
 from plain_kernels import DEVICE, vectors
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
@@ -12,7 +13,6 @@ from widened_kernels import doubled
 
 import tunedb
 from tunedb.core.records import Candidate
-from tunedb.dropin.launcher import Launcher
 from tunedb.dropin.widening.space import config_of
 from tunedb.runtime import devices
 
@@ -21,10 +21,7 @@ pytestmark = [pytest.mark.torch, pytest.mark.triton]
 
 @pytest.fixture(autouse=True)
 def traceable(monkeypatch):
-    """Tracing needs no GPU, but Dynamo and the kernel each look for one."""
-    if DEVICE == "cpu":
-        monkeypatch.setattr("torch.utils._triton.has_triton", lambda **_: True)
-        monkeypatch.setattr(Launcher, "current_device", lambda self: lambda: -1)
+    allow_tracing(monkeypatch)
 
 
 def tuned(db, times, **options):

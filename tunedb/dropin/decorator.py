@@ -78,7 +78,7 @@ def autotune(
         if widen and not triton_adapter.is_plain(plain):
             raise UsageError(f"widen=True is for what @triton.jit makes, and not for a {type(plain).__name__}")
         if widen and not listed:
-            PlainKernel(plain, stock_run, {}, name, tolerance, is_asked=True)
+            PlainKernel(plain, stock_run, {}, name, Checking(tolerance=tolerance, do_bench=do_bench))
             follow_tracing()
             return fn
         hooks = pre_hook, post_hook, prune_configs_by, warmup, rep, use_cuda_graph, do_bench, cache_results

@@ -5,6 +5,7 @@ With no rows that is Triton's own, so the kernel pays nothing.
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from types import SimpleNamespace
 from typing import Any
 
 from ..core.checks import Overrule
@@ -22,7 +23,7 @@ _AS_GIVEN = config_of({})
 
 
 class PlainKernel:
-    """`stock` gives the kernel's `run` as Triton has it."""
+    """`stock` gives the kernel's `run` as Triton has it. `asked` comes from `tunedb.autotune(widen=True)`."""
 
     def __init__(
         self,
@@ -30,14 +31,12 @@ class PlainKernel:
         stock: Stock,
         overrules: Mapping[str, Overrule],
         name: str | None = None,
-        tolerance: float | None = None,
-        is_asked: bool = False,
+        asked: Checking | None = None,
     ) -> None:
-        self.kernel, self._stock, self._name, self._is_asked = kernel, stock, name, is_asked
-        self._overrules, self._tolerance = overrules, tolerance
+        self.kernel, self._stock, self._name, self._overrules = kernel, stock, name, overrules
+        self._is_asked, self._checking = asked is not None, asked or Checking()
         self._launches: dict[int, Launch] = {}
         self._is_released = False
-        self.best_config = _AS_GIVEN
         kernel.tunedb_plain, kernel.tunedb_traced = self, self.traced
         serving.remember_to_forget(self)
         self.clear()
@@ -72,10 +71,11 @@ class PlainKernel:
     @cached_property
     def widened(self) -> WidenedKernel:
         def checking(op: str) -> Checking:
-            return Checking(tolerance=self._tolerance, overrule=overrule_of(op, self._overrules))
+            return self._checking._replace(overrule=overrule_of(op, self._overrules))
 
         identity = Identity(self.kernel.fn, Naming(name=self._name), self._device)
-        return WidenedKernel(self._launcher, identity, Author(self, checking, self._is_asked))
+        owner = self.kernel if self._is_asked else SimpleNamespace()
+        return WidenedKernel(self._launcher, identity, Author(owner, checking, self._is_asked))
 
     @dynamo.hidden_from_dynamo
     def first(self, /, *args: Any, **keywords: Any) -> Any:
