@@ -16,7 +16,8 @@ __device__ float sum_over_block(float value) {
   return total;
 }
 
-__global__ void __launch_bounds__(THREADS) rms_norm(const Pack* x, const Pack* weight, Pack* y, int columns, float eps) {
+__global__ void __launch_bounds__(THREADS)
+rms_norm(const Pack* x, const Pack* weight, Pack* y, int columns, float eps) {
   const int packs = columns / WIDTH;
   x += (long long)blockIdx.x * packs;
   y += (long long)blockIdx.x * packs;

@@ -14,6 +14,7 @@ from tunedb.core.records import Candidate
 from tunedb.core.shapes import problem_of
 from tunedb.runtime import devices
 from tunedb.runtime.codegen import bind
+from tunedb.runtime.fingerprint import BackendSource
 from tunedb.runtime.nvrtc import CudaCompileError
 from tunedb.runtime.plan import trace
 from tunedb.runtime.triton_adapter import Binary, OutOfResources
@@ -84,6 +85,24 @@ def test_a_binary_is_compiled_once_for_its_macros_and_headers_wherever_its_file_
     assert compiles(moved / "fill.cu") == 1
 
 
+def test_a_file_that_is_edited_under_a_running_process_does_not_enter_the_cache_as_the_old_one(source):
+    binary = planned(source).binaries[0]
+    assert not binary.is_compiled()
+    source.write_text(SOURCE + "// edited")
+    with pytest.raises(tunedb.TunedbError, match="was edited while this process ran"):
+        binary.compile()
+    assert not binary.is_compiled()
+
+
+def test_a_fingerprint_covers_the_functions_name_and_the_options(source):
+    def fingerprint(*given):
+        kernel = tunedb.CudaKernel(source, *given)
+        return BackendSource(lambda plan, config: plan.launch(kernel, (1,), threads=1)).fingerprint
+
+    assert len({fingerprint("fill<1>"), fingerprint("fill<2>"), fingerprint("fill<1>", ["--use_fast_math"])}) == 3
+    assert fingerprint("fill<1>") == fingerprint("fill<1>", [f"-I{source.parent}"])
+
+
 @pytest.mark.parametrize(
     ("args", "keywords", "message"),
     [
@@ -135,6 +154,7 @@ def test_the_examples_rows_go_stale_with_its_cu_file_and_not_with_its_folder(exa
     assert run("-c", program, cwd=folder).stdout.strip() != example.source("cuda")
 
 
+@pytest.mark.release
 def test_tunedb_compile_builds_the_winner_for_a_gpu_that_is_not_here(example, db, tmp_path):
     store(db, SHAPE, {WIDE: 2.0}, spec=example.spec, sources={"cuda": example.source("cuda")})
     words = "cuda_norm", "--import", EXAMPLES / "cuda_norm.py", "--gpu", "H100", "--db", db, "--out", tmp_path / "cache"

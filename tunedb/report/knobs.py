@@ -1,7 +1,7 @@
 """Which value of each knob wins, and what the others cost."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from json import dumps, loads
 from statistics import geometric_mean
@@ -55,6 +55,6 @@ def knob_values(races: Iterable[Race]) -> list[KnobValue]:
     return sorted(found, key=_place)
 
 
-def _place(found: KnobValue) -> Sequence[Any]:
+def _place(found: KnobValue) -> tuple[Any, ...]:
     number = found.value if isinstance(found.value, int | float) else 0
     return found.backend, found.knob, found.value is not None, number, str(found.value)

@@ -13,7 +13,7 @@ SIZES_SHOWN = 3  # besides the grid, even if all the problems share them
 
 
 def labels_of(shapes: Shapes) -> list[str]:
-    """A widened kernel's has its first sizes, its grid and what tells it from the others. Any other shape is given whole."""
+    """A widened kernel's has its first sizes, its grid and what tells it from the others. Any other is whole."""
     hidden = in_common(shapes)
     return [to_text({name: v for name, v in shape.items() if name not in hidden}) for shape in shapes]
 

@@ -4,13 +4,14 @@ import ctypes
 import hashlib
 import json
 import os
+import re
 import struct
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, cached_property
 from math import prod
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -18,12 +19,14 @@ from ..core.errors import TunedbError, UsageError
 from ..core.files import write_whole
 from ..core.records import Target
 from . import nvrtc
-from .devices import with_context
+from .devices import target_at, with_context
 from .source_files import with_headers
 from .triton_adapter import Binary, Loaded, OutOfResources, Pointer
 
 SLOT = 8  # bytes that are kept for each argument, which the largest needs
 FIRST_WITH_OWN_FEATURES = 90  # from this architecture on, the suffix `a` allows its own instructions
+
+_FOLDER_OPTION = re.compile(r"(?:-I=?|--include-path=)\s*(.+)")
 
 Argument = torch.dtype | type | None  # what a parameter is given: a tensor's dtype, a number's type, or None
 
@@ -43,20 +46,17 @@ class CudaKernel:
             raise UsageError(f"there is no file {self.path}; name it from the module, as Path(__file__).parent / ...")
 
     @cached_property
-    def _digest(self) -> str:
-        """Of the file, and of the headers that it includes from its own folders."""
-        folders = [self.path.parent, *(Path(option[2:].strip()) for option in self.options if option.startswith("-I"))]
-        files = with_headers({self.path}, [folders])
-        contents = sorted((file.name, hashlib.sha256(file.read_bytes()).hexdigest()) for file in files)
-        return hashlib.sha256(repr(contents).encode()).hexdigest()
+    def digest(self) -> str:
+        """A hash of the name, the options, the file and its headers, as they first were. No folder counts."""
+        return _digest_now(self)
 
 
-class _Build(NamedTuple):
-    """What decides a cubin."""
-
-    digest: str
-    name: str
-    options: tuple[str, ...]
+def _digest_now(kernel: CudaKernel) -> str:
+    folders = [Path(found[1]) for found in map(_FOLDER_OPTION.fullmatch, kernel.options) if found]
+    files = with_headers({kernel.path}, [folders])
+    contents = sorted((file.name, hashlib.sha256(file.read_bytes()).hexdigest()) for file in files)
+    options = [option for option in kernel.options if not _FOLDER_OPTION.fullmatch(option)]
+    return hashlib.sha256(repr((kernel.name, options, contents)).encode()).hexdigest()
 
 
 def specialise(
@@ -72,10 +72,15 @@ def specialise(
         raise UsageError(f"{kernel.name} has threads={threads!r}; give a block's threads, as in 256 or (32, 8)")
     suffix = "a" if int(target.arch.removeprefix("sm_")) >= FIRST_WITH_OWN_FEATURES else ""
     defines = [f"-D{name}={_as_macro(kernel, name, value)}" for name, value in sorted(macros.items())]
-    options = f"-arch={target.arch}{suffix}", *kernel.options, *defines
-    given = tuple(arg.dtype if type(arg) is Pointer else arg if arg is None else type(arg) for arg in args)
-    binary = _binary(kernel, _Build(kernel._digest, kernel.name, options), block, shared_bytes, given)
+    options = f"-arch={target.arch}{suffix}", *defines
+    binary = _binary(kernel, options, block, shared_bytes, tuple(map(_kind, args)))
     return binary, [0 if arg is None else arg for arg in args]
+
+
+def _kind(argument: Any) -> Argument:
+    if type(argument) is Pointer:
+        return argument.dtype
+    return None if argument is None else type(argument)
 
 
 def _as_macro(kernel: CudaKernel, name: str, value: Any) -> str:
@@ -86,17 +91,20 @@ def _as_macro(kernel: CudaKernel, name: str, value: Any) -> str:
 
 class _CudaBinary(Binary):
     def __init__(
-        self, kernel: CudaKernel, build: _Build, block: tuple[int, ...], shared_bytes: int, given: Sequence[Argument]
+        self,
+        kernel: CudaKernel,
+        options: Sequence[str],
+        block: tuple[int, ...],
+        shared_bytes: int,
+        given: Sequence[Argument],
     ) -> None:
         super().__init__()
-        self._kernel, self._build, self._given = kernel, build, given
+        self._kernel, self._options, self._given = kernel, options, given
         self._block, self._shared_bytes = block, shared_bytes
 
     @cached_property
     def _key(self) -> str:
-        """No folder counts, so the cache serves a package that has moved."""
-        options = [option for option in self._build.options if not option.startswith("-I")]
-        identity = "nvrtc", nvrtc.version(), self._build.digest, self._build.name, options
+        identity = "nvrtc", nvrtc.version(), self._kernel.digest, self._options
         return hashlib.sha256(repr(identity).encode()).hexdigest()
 
     def _cached_files(self) -> dict[str, str] | None:
@@ -104,16 +112,18 @@ class _CudaBinary(Binary):
         return {name: str(file) for name, file in files.items()} if all(map(Path.exists, files.values())) else None
 
     def _compile(self) -> nvrtc.Cubin:
-        index, image = self._index(), self._index().with_suffix(".cubin")
+        kernel, index, image = self._kernel, self._index(), self._index().with_suffix(".cubin")
         if self._cached_files():
             cubin = nvrtc.Cubin(image.read_bytes(), *json.loads(index.read_text()))
         else:
             Binary.compiles += 1
-            cubin = nvrtc.compile_kernel(self._kernel.path, self._build.name, self._build.options)
+            cubin = nvrtc.compile_kernel(kernel.path, kernel.name, [*kernel.options, *self._options])
+            if _digest_now(kernel) != kernel.digest:  # the cache would hold the new code under the old one's key
+                raise TunedbError(f"{kernel.path.name} or a header was edited while this process ran; start it again")
             index.parent.mkdir(parents=True, exist_ok=True)
             write_whole(image, cubin.image, index.parent)
             write_whole(index, json.dumps([cubin.symbol, cubin.parameters]).encode(), index.parent)
-        _require_fit(self._build.name, cubin.parameters, self._given)
+        _require_fit(kernel.name, cubin.parameters, self._given)
         return cubin
 
     def _load(self, index: int) -> Loaded:
@@ -126,10 +136,7 @@ class _CudaBinary(Binary):
             return int(_value(driver.cuFuncGetAttribute(getattr(attributes, f"CU_FUNC_ATTRIBUTE_{name}"), function)))
 
         threads, static = prod(self._block), read("SHARED_SIZE_BYTES")
-        shared, limit = (
-            static + self._shared_bytes,
-            torch.cuda.get_device_properties(index).shared_memory_per_block_optin,
-        )
+        shared, limit = static + self._shared_bytes, target_at(index).shared_memory or 0
         if threads > read("MAX_THREADS_PER_BLOCK"):
             raise OutOfResources(threads, read("MAX_THREADS_PER_BLOCK"), "threads")
         if shared > limit:
@@ -137,11 +144,11 @@ class _CudaBinary(Binary):
         if self._shared_bytes > read("MAX_DYNAMIC_SHARED_SIZE_BYTES"):
             most = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             _value(driver.cuFuncSetAttribute(function, most, limit - static))
-        launch = with_context(_launcher(self._build.name, function, self._block, self._shared_bytes, cubin.parameters))
+        launch = with_context(_launcher(self._kernel.name, function, self._block, self._shared_bytes, cubin.parameters))
         return Loaded(launch, (), shared, function, False, read("NUM_REGS"), read("LOCAL_SIZE_BYTES") // 4)
 
 
-_binary = cache(_CudaBinary)
+_binary: Callable[..., Binary] = cache(_CudaBinary)
 
 
 def _require_fit(name: str, parameters: Sequence[str], given: Sequence[Argument]) -> None:

@@ -20,6 +20,7 @@ from typing import Any
 
 from ..core.hardware import installed
 from . import triton_adapter
+from .cuda_kernel import CudaKernel
 from .source_files import folders_around, is_library, reached_from
 
 _FILES_DIGITS, _DIGITS, _LITERAL_DIGITS = 24, 20, 16  # so a stored one shows its kind
@@ -111,6 +112,8 @@ def _describe(value: Any, seen: set[Any], literal: bool, root: bool = False) -> 
         seen.add(value)
     if isinstance(value, _CONSTANTS):
         yield repr(value)
+    elif isinstance(value, CudaKernel):
+        yield value.digest
     elif isinstance(value, partial):
         parts = value.func, value.args, tuple(value.keywords.items())
     elif isinstance(value, tuple):

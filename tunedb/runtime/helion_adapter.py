@@ -113,7 +113,7 @@ class _Recorder(TorchDispatchMode):
     """Turns what the function around the kernels does with tensors into steps. It refuses what it does not know."""
 
     def __init__(self, plan: Steps, name: str) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._plan, self._name, self._is_launching = plan, name, False
 
     def launch(self, kernel: Any, grid: Sequence[int], *args: Any, **keywords: Any) -> None:

@@ -70,7 +70,8 @@ def storable_result(values: Sequence[Any]) -> Sequence[Any]:
 @cache
 def _fits_a_plain_result(found: tuple[type, ...]) -> bool:
     real, nothing = (float, type(None)), (type(None),)
-    return _fits(found, ((str,), real, real, _WHOLE, real, _WHOLE, real, nothing, nothing, *[_WHOLE] * 4))
+    wanted: list[tuple[type, ...]] = [(str,), real, real, _WHOLE, real, _WHOLE, real, nothing, nothing, *[_WHOLE] * 4]
+    return _fits(found, tuple(wanted))
 
 
 def require_results(rows: Sequence[Sequence[Any]], start: int) -> None:
