@@ -256,6 +256,10 @@ class _Body:
         elif isinstance(node.func, ast.Name) and self._is_pythons(node.func.id):
             name = node.func.id
         if name:
+            given = [*args, *keywords.values()]
+            for function in (value.known for value in given if isinstance(value.known, FunctionType)):
+                if not _is_tritons(function):  # as a reduction takes
+                    self._enter(function, [Value()] * len(inspect.signature(function).parameters), {})
             return self._watcher.call(name, args, keywords)
         is_plain = "**" not in keywords and not any(isinstance(arg, ast.Starred) for arg in node.args)
         if isinstance(callee.known, FunctionType) and is_plain:
@@ -267,7 +271,8 @@ class _Body:
 
     def _enter(self, function: FunctionType, args: list[Value], keywords: dict[str, Value]) -> Value:
         signature = inspect.signature(function)
-        if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in signature.parameters.values()):
+        is_variadic = any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in signature.parameters.values())
+        if is_variadic or "_semantic" in signature.parameters:  # which is the compiler itself
             return self._watcher.unknown([*args, *keywords.values()])
         defaults = {name: constant(parameter.default) for name, parameter in signature.parameters.items()}
         variables = defaults | dict(zip(signature.parameters, args, strict=False)) | keywords

@@ -119,7 +119,7 @@ class _Uses(Watcher):
             self.is_portable = False
             self.may_wait |= bool(self._whiles) or _argument(args, keywords, 4, "is_pure").known is not True
             self.bounds |= {source for source in everything.sources if isinstance(source, str)}
-        elif name in ("num_warps", "num_threads", "smid", "globaltimer"):
+        elif name in ("num_warps", "num_threads", "smid", "globaltimer", "extern_elementwise"):
             self.is_portable = False
         elif name not in _KNOWN:
             return self.unknown([everything])
