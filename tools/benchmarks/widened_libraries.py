@@ -1,6 +1,6 @@
 """Public libraries after `tunedb tune --widen`, against the same libraries unpatched.
 
-Each side is a new process. They import at once, and take turns at the GPU.
+Each side is a new process. They import and compile at once, and take turns at the GPU.
 """
 
 import json
@@ -10,7 +10,7 @@ import subprocess
 import sys
 import warnings
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -24,13 +24,16 @@ from torch.profiler import ProfilerActivity, profile
 import tunedb
 from tunedb.core.kernel_names import plain_name
 from tunedb.core.locks import exclusively
+from tunedb.runtime import devices
 
 from . import widened_passes
-from .processes import json_from, kept
+from .processes import kept
 from .results import print_table
 
 TUNED, UNTUNED = 2048, (1792, 1536, 1000)  # lengths: two in the tuned one's bucket, and a ragged one in another
 REPEATS = 7
+SIDES = "stock", "served"
+WARM, MEASURED = "warm", "measured"
 SAMPLE = 1 << 16  # of each result's elements are compared, evenly spread
 WRONG = 0.02  # of a result's norm; another order of rounding moves a pass by less
 
@@ -70,11 +73,10 @@ def tune(folder: Path, library: str) -> dict[str, float]:
 
 
 def compare(folder: Path, libraries: list[str], tunings: list[dict[str, float]]) -> None:
-    with ThreadPoolExecutor(2 * len(libraries)) as threads:
-        sides = [[threads.submit(_side, folder, name, side) for side in ("stock", "served")] for name in libraries]
+    times = _in_turn(folder, [(library, side) for library in libraries for side in SIDES])
     details, rows = [], []
-    for library, (stock, served), tuning in zip(libraries, sides, tunings, strict=True):
-        theirs, ours = stock.result(), served.result()
+    for library, tuning in zip(libraries, tunings, strict=True):
+        theirs, ours = (times[library, side] for side in SIDES)
         gains = {n: {kernel: us / ours[n][kernel] for kernel, us in times.items()} for n, times in theirs.items()}
         for kernel, us in theirs[str(TUNED)].items():
             details.append([kernel, f"{us:.1f}", *(f"{found.get(kernel, 1):.3f}x" for found in gains.values())])
@@ -104,13 +106,28 @@ def _total(times: Times, name: str) -> float:
     return sum(us for kernel, us in times[str(TUNED)].items() if kernel.startswith(f"{name}: "))
 
 
-def _side(folder: Path, library: str, side: str) -> Any:
-    words = [sys.executable, "-m", __name__, str(folder), library, side]
-    return kept(folder / f"{library}.{side}.json", partial(json_from, words))
+def _in_turn(folder: Path, sides: list[tuple[str, str]]) -> dict[tuple[str, str], Times]:
+    """Each says when it is warm, waits for its turn, says when it has left the GPU, and then gives its times."""
+    start = partial(subprocess.Popen, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    processes: dict[tuple[str, str], Any] = {
+        side: start([sys.executable, "-m", __name__, str(folder), *side]) for side in sides
+    }
+
+    def wait_for(side: tuple[str, str], word: str) -> None:
+        if f"{word}\n" not in processes[side].stdout:
+            raise SystemExit(f"{' '.join(side)} has failed")
+
+    for side in sides:
+        wait_for(side, WARM)
+    with exclusively(folder / "gpu"):
+        for side, process in processes.items():
+            print(file=process.stdin, flush=True)
+            wait_for(side, MEASURED)
+    return {side: json.loads(process.stdout.readlines()[-1]) for side, process in processes.items()}
 
 
 def _errors(folder: Path, library: str) -> list[float]:
-    theirs, ours = (torch.load(folder / f"{library}.{side}.pt") for side in ("stock", "served"))
+    theirs, ours = (torch.load(folder / f"{library}.{side}.pt") for side in SIDES)
     errors = [(a - b).norm() / a.norm().clamp_min(1e-30) for a, b in zip(theirs, ours, strict=True)]
     return torch.stack(errors).nan_to_num(torch.inf).tolist()
 
@@ -121,36 +138,40 @@ def _measure(folder: Path, library: str, side: str) -> Times:
         tunedb.patch_triton()
     kernels, results = set[str](), []
     triton.knobs.runtime.kernel_load_start_hook.add(lambda module, function, name, *_: kernels.add(name))
+    runs = [(name, length) for length in (TUNED, *UNTUNED) for name in passes_of(library)]
+    for run in runs:
+        for result in map(torch.flatten, widened_passes.run(*run)):
+            results.append(result[:: len(result) // SAMPLE | 1].float().cpu())
+    torch.save(results, folder / f"{library}.{side}.pt")
     warnings.filterwarnings("ignore", "Warning: Profiler clears events")
     with profile(activities=[ProfilerActivity.CUDA]):  # which is slow to start
-        torch.zeros(1, device="cuda")
-    times: Times = {}
-    with exclusively(folder / "gpu"):
-        for length in (TUNED, *UNTUNED):
-            times[str(length)] = {}
-            for name in passes_of(library):
-                for result in map(torch.flatten, widened_passes.run(name, length)):
-                    results.append(result[:: len(result) // SAMPLE | 1].float().cpu())
-                times[str(length)] |= _times(name, length, kernels)
-    torch.save(results, folder / f"{library}.{side}.pt")
+        devices.spin(1)
+    print(WARM, flush=True)
+    input()
+    with profile(activities=[ProfilerActivity.CUDA]) as profiled:
+        for run in runs:
+            for _ in range(REPEATS):
+                widened_passes.run(*run)
+            devices.spin(1)  # which marks the end of a run
+        torch.cuda.synchronize()
+        print(MEASURED, flush=True)
+    times: Times = defaultdict(dict)
+    for (name, length), launches in zip(runs, _launches(profiled, kernels), strict=True):
+        for kernel, durations in launches.items():
+            each = -(-len(durations) // REPEATS)
+            times[str(length)][f"{name}: {kernel}"] = sum(median(durations[place::each]) for place in range(each))
     return times
 
 
-def _times(name: str, length: int, kernels: set[str]) -> dict[str, float]:
-    """Each kernel's, in one pass."""
-    with profile(activities=[ProfilerActivity.CUDA]) as profiled:
-        for _ in range(REPEATS):
-            widened_passes.run(name, length)
-        torch.cuda.synchronize()
+def _launches(profiled: Any, kernels: set[str]) -> Iterator[dict[str, list[float]]]:
+    """For each run, the microseconds of each kernel's launches."""
     launches = defaultdict(list)
-    for event in sorted(profiled.events(), key=lambda event: event.time_range.start):
-        if event.name in kernels:
-            launches[event.name].append(event.device_time_total)
-    found = {}
-    for kernel, times in launches.items():
-        each = -(-len(times) // REPEATS)
-        found[f"{name}: {kernel}"] = sum(median(times[place::each]) for place in range(each))
-    return found
+    for event in sorted(profiled.profiler.kineto_results.events(), key=lambda event: event.start_ns()):
+        if event.name() in kernels:
+            launches[event.name()].append(event.duration_ns() / 1e3)
+        elif "spin_kernel" in event.name():
+            yield launches
+            launches = defaultdict(list)
 
 
 if __name__ == "__main__":

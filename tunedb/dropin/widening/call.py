@@ -90,7 +90,7 @@ class WidenedCall(KernelCall):
     def neighbours(self, candidate: Candidate, target: Target) -> list[Candidate]:
         if self.only is not None:
             return []
-        return self.configs.neighbours(candidate, maker_of(target), self.usage.has_loop, self.block)
+        return self.configs.neighbours(candidate, maker_of(target), self.usage.has_pipeline, self.block)
 
     def reachable(self, target: Target) -> list[Candidate]:
         return self.configs.whole(maker_of(target)) if self.only is None else self.candidates(target)

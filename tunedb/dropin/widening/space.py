@@ -132,12 +132,14 @@ class Space(Mapping[Candidate, Any]):
         distinct = {with_options(c, default | c.config): c for c in reversed(varied)}
         return [candidate for candidate in (*distinct.values(), *self._reachable) if candidate in self]
 
-    def neighbours(self, candidate: Candidate, maker: str, has_loop: bool, block: int) -> list[Candidate]:
-        """Each option changed alone, and the nearest combinations. `block` is the kernel's largest."""
+    def neighbours(self, candidate: Candidate, maker: str, has_pipeline: bool, block: int) -> list[Candidate]:
+        """Its options a step away, and the nearest combinations. `block` is the kernel's largest."""
         combined = (c for c in nearest(candidate, self._reachable) if c != candidate and c in self)
         found = [*islice(combined, STEP_COMBINATIONS)]
         if self._with_other_options(candidate):
-            steps = (with_options(candidate, step) for step in self._steps(candidate.config, maker, has_loop, block))
+            steps = (
+                with_options(candidate, step) for step in self._steps(candidate.config, maker, has_pipeline, block)
+            )
             found[:0] = [step for step in steps if step in self]
         return [*dict.fromkeys(found)]
 
@@ -145,23 +147,25 @@ class Space(Mapping[Candidate, Any]):
     def _reachable(self) -> list[Candidate]:
         return nearest(self.own, self._combined)[:MAX_COMBINATIONS]
 
-    def _steps(self, config: Mapping[str, Any], maker: str, has_loop: bool, block: int) -> Iterator[dict[str, Any]]:
-        """Stages change only loops, so without one a single look confirms that."""
-        own_stages = self.own.config.get("num_stages")
-        warps, stages = config["num_warps"], config.get("num_stages", DEFAULT_STAGES[maker])
-        for name, values in VALUES[maker].items():
-            for value in values:
-                if name == "num_warps":
-                    is_near = warps / FARTHEST_WARPS <= value <= warps * FARTHEST_WARPS
-                    is_step = is_near and (value > warps or block <= MOST_PER_WARP * value)
-                elif name == "num_stages":
-                    is_step = value != stages and value <= (stages + 2 if has_loop else 1)
-                    if own_stages is None and value == DEFAULT_STAGES[maker]:
-                        value = None
-                else:
-                    is_step = name != "maxnreg" or not value or value * warps <= REGISTERS
-                if is_step and value != config.get(name):
-                    yield {name: value}
+    def _steps(self, config: Mapping[str, Any], maker: str, has_pipeline: bool, block: int) -> list[dict[str, Any]]:
+        """With no pipeline, a single look confirms that stages change nothing. With one, warps move with them."""
+        values, default = VALUES[maker], DEFAULT_STAGES[maker]
+        warps, stages = config["num_warps"], config.get("num_stages", default)
+        near = [n for n in values["num_warps"] if n != warps and warps / FARTHEST_WARPS <= n <= warps * FARTHEST_WARPS]
+        near = [n for n in near if n > warps or block <= MOST_PER_WARP * n]
+        depths = [n for n in values.get("num_stages", ()) if n != stages and n <= (stages + 2 if has_pipeline else 1)]
+        if not depths and not has_pipeline and 2 in values.get("num_stages", ()):
+            depths = [2]
+        unset = default if "num_stages" not in self.own.config else None  # which has no candidate of its own
+        by_stages = [{"num_stages": None if n == unset else n} for n in depths]
+        steps = [*({"num_warps": n} for n in near), *by_stages]
+        for name in sorted(values.keys() - {"num_warps", "num_stages"}):
+            fitting = [v for v in values[name] if name != "maxnreg" or not v or v * warps <= REGISTERS]
+            steps += [{name: value} for value in fitting if value != config.get(name)]
+        if has_pipeline:
+            deeper = [step for n, step in zip(depths, by_stages, strict=True) if n > stages]
+            steps += [{"num_warps": n, **step} for n in near if n in (warps // 2, warps * 2) for step in deeper]
+        return steps
 
     def _with_other_options(self, candidate: Candidate) -> Any:
         ours, own, config = candidate.config, self.own.config, self._configs[self.own]

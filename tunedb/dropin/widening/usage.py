@@ -43,7 +43,7 @@ class Usage(NamedTuple):
     is_portable: bool
     may_wait: bool  # for another program, which must then be resident at the same time
     loads_bounds: bool  # so that its arguments' sizes do not tell how much work it does
-    has_loop: bool
+    has_pipeline: bool  # a loop with a matrix product, which is what `num_stages` changes
 
     def covers(self, other: "Usage") -> bool:
         """Whether the sizes that identify a call of this one also identify a call of the other."""
@@ -65,7 +65,7 @@ def usage_of(function: FunctionType, code: Source, bound: Mapping[str, Any], lea
         watcher.is_portable and not (is_told or watcher.is_lost or watcher.may_race()),
         may_wait or bool(watcher.polled & watcher.stores.keys()),
         _MEMORY in watcher.bounds,
-        watcher.has_loop,
+        watcher.has_pipeline,
     )
 
 
@@ -92,8 +92,8 @@ class _Uses(Watcher):
         self.loads: dict[_Pointer, set[int]] = defaultdict(set)  # the forms of each tensor's addresses
         self.stores: dict[_Pointer, set[int]] = defaultdict(set)
         self.polled: set[_Pointer] = set()  # loaded inside a `while`
-        self.is_portable, self.is_lost, self.may_wait, self.has_loop = True, False, False, False
-        self._whiles = 0
+        self.is_portable, self.is_lost, self.may_wait, self.has_pipeline = True, False, False, False
+        self._loops, self._whiles = 0, 0
 
     def may_race(self) -> bool:
         """Updating elements in place is safe. With any other address, one thread may read what another writes."""
@@ -113,6 +113,8 @@ class _Uses(Watcher):
             self.bounds |= _argument(args, keywords, 1, "shape").sources
             self.bounds |= _argument(args, keywords, 3, "offsets").sources
             self.aligning |= everything.sources
+        elif name in ("dot", "dot_scaled"):
+            self.has_pipeline |= bool(self._loops)
         elif name == "advance":
             self.bounds |= _argument(args, keywords, 1, "offsets").sources
         elif name == "inline_asm_elementwise":
@@ -146,9 +148,10 @@ class _Uses(Watcher):
 
     @contextmanager
     def loop(self, is_counted: bool) -> Iterator[None]:
-        self.has_loop = True
+        self._loops += 1
         self._whiles += not is_counted
         yield
+        self._loops -= 1
         self._whiles -= not is_counted
 
     def turns(self, bound: Value) -> Value:
