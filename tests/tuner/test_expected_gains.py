@@ -50,6 +50,7 @@ def test_a_gain_is_calls_times_time_times_what_is_left_to_find(db):
     ordered = prospects.in_order(tasks, found)
     assert [task.case.problem["n"] for task in ordered][:3] == [2048, 1024, 65536]
     assert WIDE[7] in first_tries(ordered[1], [])
+    assert ordered[1].rivals == [WIDE[7]]
 
 
 def test_a_decoding_step_outweighs_a_prompt_with_more_arithmetic():

@@ -83,7 +83,7 @@ def prospects_of(
 def in_order(tasks: Sequence[Task], prospects: Mapping[Problem, Prospect]) -> list[Task]:
     """By worth, then those of which nothing is known, then those with nothing to gain.
 
-    Each tries what serves now, so that even the shortest search ends on nothing slower.
+    What serves now enters each one's final, so that even the shortest search ends on nothing slower.
     """
 
     def place(task: Task) -> tuple[bool, float]:
@@ -91,8 +91,10 @@ def in_order(tasks: Sequence[Task], prospects: Mapping[Problem, Prospect]) -> li
         return (not prospect.worth_s, -prospect.worth_s) if prospect else (False, 0)
 
     def with_served(task: Task) -> Task:
-        prospect = prospects.get(task.case.problem)
-        return replace(task, suggested=[prospect.served.candidate, *task.suggested]) if prospect else task
+        if task.case.problem not in prospects:
+            return task
+        served = prospects[task.case.problem].served.candidate
+        return replace(task, suggested=[served, *task.suggested], rivals=[*dict.fromkeys([*task.rivals, served])])
 
     return [*map(with_served, sorted(tasks, key=place))]
 
@@ -104,8 +106,8 @@ def _improvement(task: Task, served: Offer, priors: Priors) -> float:
     problem, candidates = task.case.problem, sorted({served.candidate, *task.missing, *task.screened})
     surrogate = Surrogate(task.case.op.spec, problem, task.target, candidates, priors.neighbours(problem, task.target))
     times = {candidate: time_of(row) for candidate, row in task.screened.items()}
-    if own and not served.stale:
-        times |= standings(own).times
+    if own:
+        times = standings(own).times | times
     for candidate in filter(times.__contains__, candidates):
         surrogate.observe(candidate, times[candidate])
     return 1 - exp(-surrogate.improvement_over(served.candidate))
