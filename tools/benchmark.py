@@ -22,9 +22,7 @@ from .benchmarks import (
     model,
     quality,
     ragged,
-    replay,
     requests,
-    scheduler,
     search,
     sharing,
     sweeps,
@@ -57,7 +55,6 @@ SECTIONS = {
     "borrowing": borrowing.borrowing,
     "unseen": unseen.unseen,
     "regret": unseen.regret,
-    "new-gpu": unseen.new_gpu,
     "requests": requests.requests,
     "launch": dropin.launch,
     "fla": dropin.fla,
@@ -65,13 +62,10 @@ SECTIONS = {
     "libraries": libraries.libraries,
     "engine-moe": engines.moe,
     "engine-fp8": engines.block_fp8,
-    "replay": replay.replay,
-    "crew": scheduler.scheduler,
     "sharing": sharing.sharing,
     "sharing-x10": sharing.ten_times,
-    "verify": sweeps.verify,
 }
-ON_ANY_MACHINE = ("perplexity", "sweeps", "prediction", "borrowing", "crew", "sharing", "sharing-x10")
+ON_ANY_MACHINE = ("perplexity", "sweeps", "prediction", "borrowing", "sharing", "sharing-x10")
 
 
 def main() -> None:

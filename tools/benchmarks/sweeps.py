@@ -1,13 +1,10 @@
-"""What stored measurements show: of interpolation and its speed, of thinning, and of how well they hold up."""
+"""What stored measurements show: of interpolation, of its speed, and of thinning."""
 
-import json
 import lzma
-import subprocess
-import sys
+import random
 import time
-from collections import Counter
 from pathlib import Path
-from statistics import geometric_mean, median, quantiles
+from statistics import median, quantiles
 
 from tunedb.core import registry
 from tunedb.lookup.catalog import Catalog
@@ -15,8 +12,8 @@ from tunedb.report.evaluation import WAYS, evaluate
 from tunedb.sharing.exporting import export
 
 from ..build_seed import SEEDS
-from . import random_shapes
 from .results import print_table
+from .unseen_shapes import size
 
 SWEEPS = Path(__file__).parents[1] / "sweeps"
 
@@ -53,13 +50,17 @@ def sweeps(folder: Path) -> None:
     print_table(["sweep", "problems", *columns], rows, 1)
 
 
+def _random_sizes(rng: random.Random) -> dict[str, object]:
+    return {"M": size(rng, 1, 4096), "N": size(rng, 256, 20000, 64), "K": size(rng, 256, 15000, 64)}
+
+
 def prediction(folder: Path) -> None:
     """The processor's time for a lookup of a random `linear` in the shipped databases, with its op imported."""
     registry.load("linear")
     rows = []
     for name, dtype in {"from its own rows": "bfloat16", "from borrowed rows": "float16"}.items():
-        catalog = Catalog()
-        first, later = ([s | {"dtype": dtype} for s in random_shapes.linear(300, seed)] for seed in (0, 1))
+        catalog, rng = Catalog(), random.Random(0)
+        first, later = ([_random_sizes(rng) | {"dtype": dtype} for _ in range(300)] for _ in range(2))
         for kind, shapes in {"as rows are first read": first, "in a warm process": later, "again": later}.items():
             times = []
             for shape in shapes:
@@ -68,17 +69,3 @@ def prediction(folder: Path) -> None:
                 times.append((time.thread_time() - start) * 1e3)
             rows.append([name, kind, f"{median(times):.2f}", f"{quantiles(times, n=20)[-1]:.2f}"])
     print_table(["a prediction", "when", "median ms", "p95 ms"], rows, 2)
-
-
-def verify(folder: Path) -> None:
-    """`tunedb verify` on the H100 seed's winners of `linear`."""
-    start = time.perf_counter()
-    command = [sys.executable, "-m", "tunedb", "verify", "linear", "--db", str(SEEDS / "h100-sxm.db"), "--json"]
-    printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False).stdout  # 1 means a bad winner
-    results, seconds = json.loads(printed), time.perf_counter() - start
-    (folder / "verified.json").write_text(printed)
-    drifts = [result["drift"] for result in results if result["drift"]]
-    print(f"In {seconds:.0f} s:", ", ".join(f"{n} {name}" for name, n in Counter(r["status"] for r in results).items()))
-    close = sum(abs(drift - 1) <= 0.02 for drift in drifts) / len(drifts)
-    print(f"Today's time over the stored one: geomean {geometric_mean(drifts):.3f}, {close:.0%} within 2%,", end=" ")
-    print(f"from {min(drifts):.2f} to {max(drifts):.2f}")

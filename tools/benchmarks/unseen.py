@@ -1,8 +1,6 @@
 """Shapes that were never tuned: against stock PyTorch, and against tuning each of them."""
 
 import warnings
-from collections import defaultdict
-from collections.abc import Mapping
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -13,10 +11,8 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend
 
 import tunedb
-from tunedb.core import settings
 from tunedb.core.records import Candidate, to_text
 from tunedb.lookup.catalog import Catalog
-from tunedb.lookup.staleness import same_gpu
 from tunedb.report.regret import summarise
 from tunedb.runtime.op import load
 
@@ -80,41 +76,25 @@ def _sdpa_ways(sets: Operands) -> Ways:
 
 def regret(folder: Path) -> None:
     """`linear` on other models' sizes, and just inside the seed's buckets: against cuBLAS and exhaustive tuning."""
-    _print_regrets(folder, {"the shipped databases": Catalog()})
-
-
-def new_gpu(folder: Path) -> None:
-    """The same, as if this GPU had no seed, after `tunedb tune --budget 5m`."""
-    if not (surveyed := folder / "survey.db").exists():
-        report = tunedb.tune(budget="5m", db=surveyed)
-        print(f"The survey tuned {len(report.results)} of {report.problems} problems in {report.seconds:.0f} s")
-    here = Catalog().target(None)
-    others = [path for path in settings.shipped_databases() if not same_gpu(Catalog(path).stored_targets()[0], here)]
-    catalogs = {"other GPUs' seeds": others, "the survey": [surveyed], "both": [surveyed, *others]}
-    _print_regrets(folder, {name: Catalog(paths) for name, paths in catalogs.items()})
-
-
-def _print_regrets(folder: Path, catalogs: Mapping[str, Catalog]) -> None:
-    """Each choice is timed afresh, beside the winner and cuBLAS. A kept folder's tuning goes on where it stopped."""
     groups = products(PRODUCTS // 2, SEED)
     truth = Catalog(tunedb.tune("linear", [*chain(*groups.values())], db=folder / "truth.db").db)
-    results: dict[tuple[str, str], list[tuple[float, float]]] = defaultdict(list)
-    for group, shapes in groups.items():
-        for shape in shapes:
-            choices = {name: catalog.lookup("linear", shape) for name, catalog in {**catalogs, "tuned": truth}.items()}
-            chosen = {name: Candidate.of(choice.backend, choice.config) for name, choice in choices.items()}
-            sets = arguments("linear", shape)
-            times = race({str(c): forced("linear", c, sets) for c in {*chosen.values(), Candidate("cublas")}})
-            for name, candidate in chosen.items():
-                slowdown = max(1.0, times[str(candidate)] / times[str(chosen["tuned"])])
-                gain = times["cublas"] / times[str(candidate)]
-                results[name, group].append((slowdown, gain))
-                results[name, "all"].append((slowdown, gain))
-                if gain < LOSS or slowdown > MISS:
-                    print(f"{gain:.3f}x, regret {slowdown:.3f}: {to_text(shape)} by {candidate}, from {name}")
-    table = []
-    for (name, group), pairs in sorted(results.items()):
+    shipped, table = Catalog(), []
+    results = {group: [_afresh(shape, shipped, truth) for shape in shapes] for group, shapes in groups.items()}
+    results["all"] = [*chain(*results.values())]
+    for group, pairs in results.items():
         slowdowns, gains = zip(*pairs, strict=True)
         regrets = (f"{ratio:.3f}" for ratio in summarise(slowdowns) or ())
-        table.append([name, group, len(pairs), *regrets, f"{geometric_mean(gains):.3f}x", f"{min(gains):.3f}x"])
-    print_table(["from", "shapes", "count", "regret", "p95", "worst", "against cuBLAS", "worst"], table, 2)
+        table.append([group, len(pairs), *regrets, f"{geometric_mean(gains):.3f}x", f"{min(gains):.3f}x"])
+    print_table(["shapes", "count", "regret", "p95", "worst", "against cuBLAS", "worst"], table, 1)
+
+
+def _afresh(shape: Shape, shipped: Catalog, truth: Catalog) -> tuple[float, float]:
+    """The shipped choice's time over the winner's, and its speed over cuBLAS's."""
+    choices = shipped.lookup("linear", shape), truth.lookup("linear", shape)
+    chosen, winner = (Candidate.of(choice.backend, choice.config) for choice in choices)
+    sets = arguments("linear", shape)
+    times = race({str(c): forced("linear", c, sets) for c in {chosen, winner, Candidate("cublas")}})
+    slowdown, gain = max(1.0, times[str(chosen)] / times[str(winner)]), times["cublas"] / times[str(chosen)]
+    if gain < LOSS or slowdown > MISS:
+        print(f"{gain:.3f}x, regret {slowdown:.3f}: {to_text(shape)} by {chosen}", flush=True)
+    return slowdown, gain

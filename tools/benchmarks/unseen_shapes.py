@@ -10,7 +10,6 @@ from tunedb.lookup.catalog import Catalog
 from tunedb.lookup.staleness import same_gpu
 
 from .races import Case, Shape
-from .random_shapes import size
 
 
 class Model(NamedTuple):
@@ -55,6 +54,11 @@ EPILOGUES: list[Shape] = [
 ]
 DTYPES = "bfloat16", "float16"
 FEW_ROWS = 64  # the most of a quantised product
+
+
+def size(rng: random.Random, low: int, high: int, step: int = 1) -> int:
+    """Log-uniform, so that small and large ones count alike."""
+    return int(max(1, round(low * (high / low) ** rng.random() / step)) * step)
 
 
 def _model(rng: random.Random) -> Model:
