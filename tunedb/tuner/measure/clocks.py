@@ -141,19 +141,29 @@ class GraphClock(StreamClock):
 
         flush, _, events = _graph_tools(self._device)
         graph = captured(launch_all, self._device)
+        is_uploaded = False
 
-        def sample(count: int) -> list[float]:
-            # The first replay is not timed: it uploads the graph, and lets the host get ahead of the GPU.
+        def replay_after(lead: Any, count: int) -> bool:
+            """`lead` is not timed: it lets the host get ahead of the GPU. Gives whether the host then stayed ahead."""
             self._restore(launches)
-            flush.replay()
-            graph.replay()
+            lead.replay()
+            is_ahead = True
             for start, end in events[:count]:
                 self._restore(launches)
                 flush.replay()  # by reading; after a write, the timed launches would pay to write it back
                 start.record()
                 graph.replay()
                 end.record()
+                is_ahead = is_ahead and not start.query()
             end.synchronize()
+            return is_ahead
+
+        def sample(count: int) -> list[float]:
+            nonlocal is_uploaded
+            # The graph's first replay also uploads it. After that a flush is lead enough, unless the host is slow.
+            if not replay_after(flush if is_uploaded else graph, count):
+                replay_after(graph, count)
+            is_uploaded = True
             return [start.elapsed_time(end) * 1e3 / launches for start, end in events[:count]]
 
         return sample
