@@ -1,4 +1,4 @@
-"""Fit `tunedb/predict/weights.json`: `python -m tools.fit_interpolation`. It takes five minutes, and needs no GPU.
+"""Fit `tunedb/predict/weights.json`: `python -m tools.fit_interpolation`. It takes three minutes, and needs no GPU.
 
 Each example hides a tuned problem, and asks others about it. The weights are those under which its true times are
 likeliest, and the choice is cheapest. The sweeps in `HELD_OUT` are left for the benchmarks.
@@ -31,12 +31,12 @@ from tunedb.predict.regression import Belief, Constants, Evidence, Weights, post
 from .benchmarks.sweeps import HELD_OUT, PAIRS, unpacked
 from .build_seed import SEEDS
 
-STEPS, BATCH, RATE = 1000, 12, 0.04
+STEPS, BATCH, RATE = 600, 12, 0.025
 MOST = 300  # examples of one op from one file
 OF_SWEEPS, OF_SEEDS = 3.0, 0.3  # examples for each problem
 SPARSE, OTHER_GPU = 0.15, 0.1  # the shares that see only a few problems of their own; and with those another GPU's
 NEW_WEIGHTS = 0.6  # the share of a file's own problems that see no other with their fixed sizes
-PULL = 1e-4  # towards the starting weights, for the roles that few examples have
+PULL = 1e-3  # towards the starting weights, for the roles that few examples have
 TAILS = 4  # degrees of freedom: an example that is far off must not rule the fit
 CHOICE, SOFTNESS = 10, 0.015  # the weight of the choice's true cost; and the gap in cost at which a choice is firm
 TRUE_AVERSION = 4  # what a loss to the vendor really costs, in times its size

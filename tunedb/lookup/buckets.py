@@ -4,7 +4,7 @@ from bisect import bisect_left
 from math import log
 
 from ..core.records import Buckets, OpSpec, Problem
-from ..predict.timings import Sizes
+from ..predict.timings import Sizes, fixed_tile
 
 SMALL_TILE, LARGE_TILE = 16, 128
 
@@ -47,10 +47,12 @@ def span(buckets: Buckets, size: int) -> range:
 def stretch(spec: OpSpec, name: str, size: int) -> range:
     """The sizes of its bucket that tiles cut alike. They share a prediction, so that a warm-up can make them all."""
     sizes = span(spec.sizes[name], size)
-    if not any(name in backend.tiles for backend in spec.backends.values()):
+    tiles = [SMALL_TILE if name in backend.tiles else fixed_tile(backend, name) for backend in spec.backends.values()]
+    if not any(tiles):
         return sizes
     octave = 1 << (size - 1).bit_length()
-    tile = max(SMALL_TILE, min(octave // 32, LARGE_TILE), octave // 64)  # the smallest that suits so many rows
+    suited = max(min(octave // 32, LARGE_TILE), octave // 64)  # the smallest tile that suits so many rows
+    tile = max(min(filter(None, tiles)), suited)
     below = (size - 1) // tile * tile
     return range(max(sizes.start, below + 1), min(sizes.stop, below + tile + 1))
 

@@ -109,7 +109,7 @@ class Interpolator:
         sizes, in_bucket, without, *_ = question
         # With a default to fall back on, only problems whose loads are as wide have a say.
         groups = self._around(self._features.loads(sizes) if self._target.device in self._spec.defaults else None)
-        turns = chain(*zip_longest(*(around.nearest(sizes, CONSULTED, without) for around in groups)))
+        turns = chain(*zip_longest(*(group.around(sizes, CONSULTED, without) for group in groups)))
         found: dict[object, Tuning] = {}
         for tuning in chain(in_bucket, islice(filter(None, turns), CONSULTED)):
             found.setdefault((tuning.sizes, self._neighbour(tuning).difference), tuning)

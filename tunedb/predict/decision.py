@@ -30,6 +30,12 @@ def by_improvement(belief: Belief, best: float) -> list[int]:
     return _least_first(-_excess(best - belief.mean, belief.covariance.diagonal().clip(0) ** 0.5))
 
 
+def improvement_over(belief: Belief, served: int) -> float:
+    """The log time that the most promising candidate is expected to save over the one at this place."""
+    means, scales = over(belief, served)
+    return float(_excess(-means, scales).max())
+
+
 def over(belief: Belief, vendor: int) -> tuple[Any, Any]:
     """The mean and the scale of each log time over the one at this place."""
     mean, covariance = belief

@@ -15,6 +15,8 @@ Array = NDArray[np.float64]
 OUTPUT_AXIS = 1.2  # the size of the whole output is an axis too, since it sets the number of programs
 # So is each fixed size's divisibility, which sets the width of loads. This gives it by the size's remainder of 16.
 MISALIGNED = (0, 5, 4, 5, 3, 5, 4, 5, 2, 5, 4, 5, 3, 5, 4, 5)
+CHOICE = 3  # neighbours are picked from so many times their number
+ALIKE = 0.1  # the squared distance within which two of them say much the same
 
 
 class Axes(NamedTuple):
@@ -50,15 +52,30 @@ class Neighbourhood:
         self._places = np.ascontiguousarray(self._axes.places(problems))
 
     def nearest(self, sizes: Sizes, count: int, without: Sizes | None = None) -> list[Tuning]:
+        numbers, _ = self._closest(sizes, count, without)
+        return [self._points[number] for number in numbers]
+
+    def around(self, sizes: Sizes, count: int, without: Sizes | None = None) -> list[Tuning]:
+        """Near ones that are unlike each other. Many buckets of one weight would tell little more than one of them."""
+        numbers, distances = self._closest(sizes, CHOICE * count, without)
+        places = self._places[:, numbers]
+        likeness = np.exp(-((places[:, :, None] - places[:, None]) ** 2).sum(0) / ALIKE)
+        repeats = np.tril(likeness, -1).sum(1)  # of nearer ones. Each counts as a unit of distance
+        order = (distances + repeats).round(9).argsort(kind="stable")
+        return [self._points[number] for number in numbers[order[:count]]]
+
+    def _closest(self, sizes: Sizes, count: int, without: Sizes | None) -> tuple[NDArray[np.intp], Array]:
+        """Their numbers and their squared distances, nearest first."""
         if not self._points:
-            return []
+            return np.arange(0), np.zeros(0)
         # Rounded, so that the last bits, which follow the processor, decide no tie.
         gaps = self._places - self._axes.places([sizes])
         distances = np.einsum("ij,ij->j", gaps, gaps).round(9)
         last = min(count, len(distances) - 1)
         close = np.flatnonzero(distances <= np.partition(distances, last)[last])
-        found = [self._points[number] for number in close[distances[close].argsort(kind="stable")]]
-        return [tuning for tuning in found if tuning.sizes != without][:count]
+        close = close[distances[close].argsort(kind="stable")]
+        numbers = close[[self._points[number].sizes != without for number in close]][:count]
+        return numbers, distances[numbers]
 
     def regions(self, most: int) -> Iterator[list[Tuning]]:
         """The points in groups of at most so many, each the result of halving along the longest axis."""

@@ -2,7 +2,8 @@
 
 Two rows of kernels are alike broadly, at a middle range, closely, and along a slope. Each role has a weight for each
 of these, and a fifth that says what waste costs before any row is seen. Rows of libraries have five weights of their
-own. All the rows of one problem share a level, so it is their differences that tell.
+own. The last weight says how far the role makes a kernel's time erratic. All the rows of one problem share a level, so
+it is their differences that tell.
 
 `python -m tools.fit_interpolation` fits the weights, and passes torch as `xp` to get their gradient.
 """
@@ -98,13 +99,16 @@ def _prior(evidence: Evidence, weights: Weights, xp: Any) -> Belief:
     constants, kind = Constants(*weights["constants"]), is_library * 1
     # A role of two words has weights of its own only where they were fitted, and otherwise its first word's.
     by_column = xp.stack([weights[role if role in weights else role.split()[0]] for role in roles], 1)
-    of_kernels, of_libraries = by_column.reshape(2, 5, 1, -1)
+    of_kernels, of_libraries = by_column[:-1].reshape(2, 5, 1, -1)
     centred = x - x.mean(0)
     views = of_kernels * centred
     views[:, is_library] = of_libraries * centred[is_library]
     sloped, waste = views[3:]
     unrest = xp.sqrt(1 + kind * ((constants.by_usual * usual) ** 2 + constants.by_scatter**2 * scatter))
     spreads = weights["spreads"].reshape(2, 4)[kind].T * unrest
+    erratic = xp.sqrt(1 + x**2 @ by_column[-1] ** 2)
+    broad, middle, close, offset = spreads
+    spreads = xp.stack([broad, middle * erratic, close * erratic, offset])
 
     covariance = _likeness(_lifted(views[:3], APART * kind, xp) / spreads[:3, :, None])
     levels = constants.level + constants.few_level / problem[~is_library].sum(0).clip(1)

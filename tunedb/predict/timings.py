@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple, Self
 
-from ..core.records import Candidate, OpSpec, Target
+from ..core.records import BackendSpec, Candidate, OpSpec, Target
 
 Sizes = tuple[int, ...]
 
@@ -51,6 +51,11 @@ class Neighbour(NamedTuple):
     target: Target
     difference: Difference
     timings: Timings
+
+
+def fixed_tile(backend: BackendSpec, size: str) -> int:
+    """How much of this size one program takes whatever the config, or 0."""
+    return 0 if size in backend.tiles or size in backend.steps else backend.smallest.get(size, 0)
 
 
 def is_library(spec: OpSpec, candidate: Candidate) -> bool:
