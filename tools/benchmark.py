@@ -18,17 +18,21 @@ from .benchmarks import (
     families,
     gemm,
     generation,
+    hybrids,
     libraries,
     model,
+    monitoring,
     quality,
     ragged,
     requests,
     search,
     sharing,
+    stores,
     sweeps,
     torch_compile,
     tuning,
     unseen,
+    vllm_plugin,
 )
 from .benchmarks.results import Page
 
@@ -45,11 +49,16 @@ SECTIONS = {
     "ragged": ragged.ragged,
     "step": model.step,
     "short-request": generation.short_request,
+    "vllm": vllm_plugin.plugin,
+    "vllm-unseen": vllm_plugin.unseen,
+    "vllm-start": vllm_plugin.start_up,
     "threads": generation.threads,
     "families": families.families,
     "torch-compile": torch_compile.torch_compile,
     "perplexity": quality.perplexity,
     "host": calls.host,
+    "counting": monitoring.counting,
+    "loop": monitoring.loop,
     "sweeps": sweeps.sweeps,
     "prediction": sweeps.prediction,
     "borrowing": borrowing.borrowing,
@@ -62,10 +71,24 @@ SECTIONS = {
     "libraries": libraries.libraries,
     "engine-moe": engines.moe,
     "engine-fp8": engines.block_fp8,
+    "engine-hybrid": hybrids.hybrids,
     "sharing": sharing.sharing,
     "sharing-x10": sharing.ten_times,
+    "store": stores.store,
+    "store-x10": stores.ten_times,
+    "store-minio": stores.on_minio,
 }
-ON_ANY_MACHINE = ("perplexity", "sweeps", "prediction", "borrowing", "sharing", "sharing-x10")
+ON_ANY_MACHINE = (
+    "perplexity",
+    "sweeps",
+    "prediction",
+    "borrowing",
+    "sharing",
+    "sharing-x10",
+    "store",
+    "store-x10",
+    "store-minio",
+)
 
 
 def main() -> None:

@@ -17,13 +17,20 @@ if TYPE_CHECKING:
     from .dropin.patch import patch_triton
     from .integrations.inductor.backend import patch_inductor
     from .lookup.database import Database
+    from .lookup.reverts import revert
+    from .report.runs import RunSummary, runs
     from .runtime.definition import op
+    from .runtime.metrics import metrics
     from .runtime.op import space
     from .runtime.plan import Plan
-    from .runtime.serving import configure, stats
+    from .runtime.serving import configure
+    from .sharing.remote.compacting import compact
+    from .sharing.remote.pulling import pull
+    from .sharing.remote.pushing import push
     from .tuner.job import tune
     from .tuner.warmup import warmup
     from .workloads.quantization import LayerScheme, Quantization
+    from .workloads.tally import stats
 
 __all__ = [
     "Choice",
@@ -35,15 +42,22 @@ __all__ = [
     "Plan",
     "Problem",
     "Quantization",
+    "RunSummary",
     "Target",
     "TunedbError",
     "UsageError",
     "autotune",
+    "compact",
     "configure",
     "is_batch_invariant",
+    "metrics",
     "op",
     "patch_inductor",
     "patch_triton",
+    "pull",
+    "push",
+    "revert",
+    "runs",
     "space",
     "stats",
     "tune",
@@ -53,18 +67,25 @@ __all__ = [
 _HOMES = {
     "integrations.inductor.backend": ["patch_inductor"],
     "lookup.database": ["Database"],
+    "lookup.reverts": ["revert"],
+    "report.runs": ["RunSummary", "runs"],
     "core.errors": ["DatabaseError", "MissError", "TunedbError", "UsageError"],
     "core.records": ["Choice", "Config", "Problem", "Target"],
     "core.settings": ["is_batch_invariant"],
     "runtime.definition": ["op"],
     "dropin.decorator": ["autotune"],
     "dropin.patch": ["patch_triton"],
+    "runtime.metrics": ["metrics"],
     "runtime.op": ["space"],
     "runtime.plan": ["Plan"],
-    "runtime.serving": ["configure", "stats"],
+    "runtime.serving": ["configure"],
+    "sharing.remote.compacting": ["compact"],
+    "sharing.remote.pulling": ["pull"],
+    "sharing.remote.pushing": ["push"],
     "tuner.job": ["tune"],
     "tuner.warmup": ["warmup"],
     "workloads.quantization": ["LayerScheme", "Quantization"],
+    "workloads.tally": ["stats"],
 }
 
 if not TYPE_CHECKING:

@@ -13,10 +13,18 @@ import typer
 from ..core import registry
 from ..core.errors import UsageError
 from ..core.files import descriptor_of
+from ..core.urls import refuse_url
 
 NOTHING = "Nothing is tuned yet; `tunedb tune --quick` makes a start."
 
-Db = Annotated[Path | None, typer.Option("--db", metavar="FILE", help="Use only this database.")]
+
+def _local(path: Path | None) -> Path | None:
+    if path:
+        refuse_url(path)
+    return path
+
+
+Db = Annotated[Path | None, typer.Option("--db", metavar="FILE", callback=_local, help="Use only this database.")]
 Gpu = Annotated[
     str | None, typer.Option("--gpu", metavar="NAME", help="A GPU's name, such as H100. You need not have one.")
 ]
@@ -26,7 +34,8 @@ Ops = Annotated[
 ]
 OnlyOps = Annotated[list[str] | None, typer.Option("--op", metavar="OP", help="Only this op; repeat for more.")]
 WorkloadFile = Annotated[
-    Path | None, typer.Option("--workload", metavar="FILE", help="A list of problems, as `record` writes.")
+    Path | None,
+    typer.Option("--workload", metavar="PATH", help="A file from `record`, or a folder from TUNEDB_RECORD."),
 ]
 Replay = Annotated[
     Path | None,

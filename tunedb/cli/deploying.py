@@ -37,22 +37,27 @@ def record(
         Path | None, typer.Option(metavar="DIR", help="Also save kernels' arguments, to tune them without the program.")
     ] = None,
     patch_triton: PatchTriton = False,
+    widen: Annotated[
+        bool, typer.Option("--widen", help="Also every plain triton.jit kernel, to tune beyond its author's choice.")
+    ] = False,
     force: Force = False,
 ) -> None:
     """Run a program, and write the problems that it and its child processes call."""
-    from ..workloads import call_counts, replay_folder
+    from ..workloads import call_counts, programs, replay_folder
 
     if not (outputs := " and ".join(map(str, filter(None, (out, replay))))):
         raise UsageError("say where to record: -o FILE for a workload, or --replay DIR for kernels' calls too")
     with beside(out):
-        status, calls, loss, kept = call_counts.record(command, out, replay, patch_triton, force)
+        status, calls, loss, kept = call_counts.record(
+            command, out, replay, programs.patches_of(patch_triton, widen=widen), force
+        )
     ending = f"{command[0]} ended with status {status}"
     if loss:
         ending += f", and some of its calls could not be saved ({loss})"
     if not calls and loss:
         raise TunedbError(f"{ending}; {outputs} was not written")
     if not calls:
-        hint = "" if patch_triton or status else ". For kernels under @triton.autotune, add --patch-triton"
+        hint = "" if status else programs.hint(programs.patches_of(patch_triton, widen=widen), ["triton", "widen"])
         raise TunedbError(f"{ending} and called no tunedb op or kernel; {outputs} was not written{hint}")
     if kept:
         raise TunedbError(
@@ -102,7 +107,9 @@ def compile_ahead(
 def override(
     context: typer.Context,
     op: Annotated[str | None, typer.Argument(metavar="[OP]", help="With nothing else, list.")] = None,
-    shape: Annotated[str | None, typer.Option(metavar="M=1,N=4096,...", help="The problem.")] = None,
+    shape: Annotated[
+        str | None, typer.Option(metavar="M=1..64,N=4096,...", help="A size covers its bucket, and a range itself.")
+    ] = None,
     backend: Annotated[str | None, typer.Option(metavar="NAME", help="By default, the one that is chosen now.")] = None,
     config: Annotated[str, typer.Option(metavar="KNOB=VALUE,...", help="Some or all of the knobs.")] = "",
     gpu: Gpu = None,
@@ -124,13 +131,13 @@ def override(
     elif remove:
         verb, found = "removed", overrides.lift(kind, op, shape, backend, config, gpu, db)
     elif kind == "ban":
-        verb, found = "banned", [overrides.ban(op, shape, backend, config, gpu, db)]
+        verb, found = "banned", overrides.ban(op, shape, backend, config, gpu, db)
     elif shape is None:
-        raise UsageError("a pin is for one problem: give its --shape")
+        raise UsageError("a pin needs a --shape, whose sizes may be ranges")
     else:
         verb, found = "pinned", [overrides.pin(op, shape, backend, config, gpu, db)]
     if as_json:
-        rows = [(o.op, o.gpu, o.problem and o.problem.shape, o.backend, o.candidate.config) for o in found]
+        rows = [(o.op, o.gpu, o.shape, o.backend, o.candidate.config) for o in found]
         print_json([dict(zip(("op", "gpu", "shape", "backend", "config"), row, strict=True)) for row in rows])
     else:
         for entry in found:

@@ -7,7 +7,6 @@ import itertools
 import json
 import logging
 import os
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -20,7 +19,8 @@ from ..core import settings
 from ..core.errors import UsageError
 from ..core.kernel_names import is_kernel
 from ..core.records import OpSpec, Problem
-from ..core.shapes import named, parse_value, size_of, trait_of
+from ..core.shapes import named, parse_value, span_of, trait_of
+from ..core.urls import refuse_url
 from ..lookup.buckets import bucket_of, cover, stretch
 
 log = logging.getLogger("tunedb")
@@ -111,6 +111,11 @@ def _around(size: int) -> Iterator[int]:
         yield from {gcd(other, 16): other for other in range(size + 16 * side, size, -side)}.values()
 
 
+def line_of(problem: Problem) -> str:
+    """Its JSON in a workload, without a count."""
+    return json.dumps({"op": problem.op, "shape": problem.shape})
+
+
 def counted(calls: Iterable[tuple[str, int]]) -> list[dict[str, Any]]:
     """A workload's objects, from each one's JSON without its count, and that count."""
     return [json.loads(line) | {"count": count} for line, count in calls]
@@ -121,7 +126,7 @@ def as_text(lines: Iterable[Mapping[str, Any]]) -> str:
 
 
 def read(workload: Workload, ops: Collection[str] = ()) -> list[Line]:
-    """The lines of a file, or of a list of the same objects. With `ops`, only theirs."""
+    """The lines of a file, of the files in a folder, or of a list of the same objects. With `ops`, only theirs."""
     return [line for line in _lines(workload) if not ops or line.op in ops]
 
 
@@ -140,7 +145,27 @@ def _lines(workload: Workload) -> list[Line]:
     if not isinstance(workload, str | os.PathLike):
         listed = [workload] if isinstance(workload, Mapping) else workload
         return [_line(f"workload entry {number}", value) for number, value in enumerate(listed, 1)]
+    refuse_url(workload)
     path = Path(workload).expanduser()
+    return _lines_of_folder(path) if os.path.isdir(path) else _lines_of_file(path)  # noqa: PTH112 (is_dir can raise)
+
+
+def _lines_of_folder(folder: Path) -> list[Line]:
+    """Of each `.jsonl` in it or below it. Other programs may write there too, so one that is no workload is skipped."""
+    lines = []
+    for parent, folders, names in os.walk(folder):
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        for name in sorted(name for name in names if name.endswith(".jsonl") and not name.startswith(".")):
+            try:
+                lines += _lines_of_file(Path(parent, name))
+            except UsageError as error:
+                log.warning("skipping a file: %s", error)
+    if not lines:
+        raise UsageError(f"the folder {folder} holds no workload. Run a program with TUNEDB_RECORD set to it")
+    return lines
+
+
+def _lines_of_file(path: Path) -> list[Line]:
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(MAX_BYTES + 1)
@@ -212,18 +237,8 @@ def entry_of(line: Line, spec_of: Callable[[str], OpSpec]) -> Entry:
             listed = given if isinstance(given, list | tuple) else [given]
             if not listed:
                 raise UsageError(f"{name} is an empty list")
-            values[name] = [_span(name, v) if name in spec.sizes else trait_of(spec, name, v) for v in listed]
+            values[name] = [span_of(name, v) if name in spec.sizes else trait_of(spec, name, v) for v in listed]
         return Entry(spec, values, line.count)
-
-
-def _span(name: str, value: Any) -> range:
-    if isinstance(value, range) and value.step == 1:
-        value = f"{value.start}..{value.stop - 1}"
-    ends = re.fullmatch(r"(.+?)\.\.(.+)", value) if isinstance(value, str) else None
-    low, high = (size_of(name, end) for end in (ends.groups() if ends else (value, value)))
-    if low > high:
-        raise UsageError(f"{name}={value} is an empty range; put the smaller size first")
-    return range(low, high + 1)
 
 
 def within_a_job(entries: Iterable[Entry]) -> list[Entry]:
@@ -244,6 +259,11 @@ def within_a_job(entries: Iterable[Entry]) -> list[Entry]:
 
 def to_tune(entries: Iterable[Entry]) -> list[Problem]:
     """The problems that make every call an `exact` or `bucket` match, costliest first."""
+    return [*calls_to_tune(entries)]
+
+
+def calls_to_tune(entries: Iterable[Entry]) -> dict[Problem, float]:
+    """Those, each with its calls. A bucket's most called also stands for the work of those that are left out."""
     buckets: dict[object, Counter[Problem]] = defaultdict(Counter)
     for entry in within_a_job(entries):
         for problem in entry.one_per_bucket():
@@ -253,4 +273,4 @@ def to_tune(entries: Iterable[Entry]) -> list[Problem]:
         kept = sorted(calls, key=lambda problem: (-calls[problem], -problem.work))[:PER_BUCKET]
         costs |= {problem: calls[problem] * problem.work for problem in kept}
         costs[kept[0]] += sum(count * problem.work for problem, count in calls.items() if problem not in kept)
-    return sorted(costs, key=lambda problem: -costs[problem])
+    return {problem: costs[problem] / problem.work for problem in sorted(costs, key=lambda problem: -costs[problem])}
