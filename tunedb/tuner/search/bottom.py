@@ -35,7 +35,7 @@ def bottom_for(case: Case, target: Target, history: History, since: str = "") ->
     if not all(final.is_bottom for final in history.finals):
         return None
     legal = case.candidates(target)
-    rows = [m for m in history.rows if m.run.started_at >= since and m.candidate in legal and case.op.is_current(m)]
+    rows = [m for m in history.rows if m.run.is_since(since) and m.candidate in legal and case.op.is_current(m)]
     known = [m for m in latest(rows).values() if not may_pass_next_time(m)]
     timed = {m.candidate for m in known if m.stage == "final"}
     last = max((final.run for final in history.finals), key=lambda run: run.age, default=None)

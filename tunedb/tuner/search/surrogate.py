@@ -5,7 +5,7 @@ from math import exp, inf, log
 
 from ...core.records import Candidate, OpSpec, Problem, Target
 from ...lookup.buckets import sizes_of
-from ...predict.decision import _excess, by_improvement, over
+from ...predict.decision import by_improvement, improvement_over
 from ...predict.evidence import evidence_for
 from ...predict.features import Features
 from ...predict.regression import Belief, fitted, observed, posterior
@@ -44,8 +44,7 @@ class Surrogate:
 
     def improvement_over(self, candidate: Candidate) -> float:
         """In log time."""
-        means, scales = over(self._belief, self._places[candidate])
-        return float(_excess(-means, scales).max())
+        return improvement_over(self._belief, self._places[candidate])
 
     def ranked(self) -> list[Candidate]:
         best = self._best if self._best < inf else self._belief.mean.min()
