@@ -79,7 +79,7 @@ def test_a_lucky_screen_a_failure_and_an_impossible_time_never_win(db):
         tiled(4): float("nan"),
     }
     store(db, shape(32), losers | {tiled(32): 2})
-    assert ask(db, shape(32))[0] == ask(db, shape(100))[0] == tiled(32)
+    assert ask(db, shape(32))[0] == ask(db, shape(128))[0] == tiled(32)
 
 
 def test_the_last_final_decides_even_if_an_older_one_was_faster(db):

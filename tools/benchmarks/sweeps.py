@@ -22,7 +22,7 @@ SWEEPS = Path(__file__).parents[1] / "sweeps"
 PAIRS = [(seed, f"{seed[:4]}-{kind}") for kind in ("fresh", "random") for seed in ("h100-sxm", "h200")]
 PAIRS += [("h100-sxm", "h100-inside"), ("h100-sxm", "h100-models"), ("h100-grid", "h100-between")]
 PAIRS += [(name, name) for name in ("h100-column-sum", "h100-logsumexp", "h200-transpose")]
-HELD_OUT = "h100-fresh", "h200-fresh", "h200-transpose"  # the weights are not fitted to these
+HELD_OUT = "h100-fresh", "h100-models", "h200-fresh", "h200-transpose"  # the weights are not fitted to these
 
 
 def unpacked(folder: Path) -> dict[str, Path]:
