@@ -54,7 +54,6 @@ SECTIONS = {
     "step": model.step,
     "short-request": generation.short_request,
     "vllm": vllm_plugin.plugin,
-    "vllm-unseen": vllm_plugin.unseen,
     "vllm-start": vllm_plugin.start_up,
     "threads": generation.threads,
     "families": families.families,

@@ -10,14 +10,13 @@ from . import races
 from .server import Part, Server, up_to
 
 KIND, OP = "norm", "add_rms_norm"
-SLACK = 1.25  # timed alone, ours may be so much slower: what it gains in a model is its neighbours' time
 
 
 def reason_to_leave(width: int, dtype: str, rows: int) -> str | None:
     found = [races.race(OP, {"M": size, "N": width, "dtype": dtype}) for size in (1, rows)]
     if not all(found):
         return races.UNTIMED
-    return races.SLOWER if any(race.ours > SLACK * race.theirs for race in found if race) else None
+    return None if all(race and race.is_won for race in found) else races.SLOWER
 
 
 def parts(modules: Iterable[nn.Module], products: Iterable[Part], server: Server, ranks: int) -> Iterator[Part]:

@@ -37,7 +37,7 @@ def _prompt(rng: random.Random, length: int) -> list[int]:
 def token_ms(answer: Answer, batch: int) -> float:
     """Its prompts are in the cache, and what is left of reading them cancels."""
     rng = random.Random(batch)
-    prompts = [_prompt(rng, 512 if batch <= 32 else 128) for _ in range(batch)]
+    prompts = [_prompt(rng, 512 if batch <= 32 else 64) for _ in range(batch)]
     answer(prompts, [1] * batch)
     few, many = (min(answer(prompts, [count] * batch) for _ in range(3 if batch <= 32 else 2)) for count in (FEW, MANY))
     return (many - few) / (MANY - FEW)

@@ -39,22 +39,16 @@ def _sized(family: str, hidden: int, inner: int, layers: int, heads: int, kv_hea
 _8B = CONFIGS["Llama-3-8B"]
 _MARLIN = {"VLLM_DISABLED_KERNELS": "MacheteLinearKernel"}
 _DEEP_GEMM = {"VLLM_USE_DEEP_GEMM": "1", "VLLM_DEEP_GEMM_WARMUP": "skip"}
+_GEMMA = {"head_dim": 256, "vocab_size": 262144, "sliding_window": 512}
+_TIED = {"tie_word_embeddings": True}
 MODELS = {
-    "Llama-3-8B": Model(_config(_8B), 16, 8),
-    "Llama-3.2-1B": Model(_config(CONFIGS["Llama-3.2-1B"]), 3, 2),
-    "Qwen3-1.7B": Model(
-        _sized("qwen3", 2048, 6144, 28, 16, 8, head_dim=128, vocab_size=151936, tie_word_embeddings=True), 4, 7
-    ),
-    "Llama-3-8B, int4": Model(_config(_8B, quantization_config=INT4), 6, 8, ({}, _MARLIN)),
-    "Llama-3-8B, block fp8": Model(
-        _config(_8B, quantization_config=BLOCK_FP8), 9, 8, (_DEEP_GEMM, {"VLLM_USE_DEEP_GEMM": "0"})
-    ),
-    "Qwen3-30B-A3B, 12 layers": Model(_config(CONFIGS["Qwen3-30B-A3B"], num_hidden_layers=12), 16, 2),
-}
-# No seed was tuned on these, and the plug-in was not built on them.
-UNSEEN = {
-    "Qwen2.5-0.5B": Model(_sized("qwen2", 896, 4864, 24, 14, 2, vocab_size=151936, tie_word_embeddings=True), 1, 1),
-    "Gemma-3-4B": Model(
-        _sized("gemma3_text", 2560, 10240, 34, 8, 4, head_dim=256, vocab_size=262208, sliding_window=1024), 8, 8
-    ),
+    "Llama-3-8B": Model(_config(_8B), 15, 5),
+    "Llama-3.2-1B": Model(_config(CONFIGS["Llama-3.2-1B"]), 2.5, 2),
+    "Qwen3-1.7B": Model(_sized("qwen3", 2048, 6144, 28, 16, 8, head_dim=128, vocab_size=151936, **_TIED), 3.5, 4.5),
+    "Llama-3-8B, int4": Model(_config(_8B, quantization_config=INT4), 5.5, 5, ({}, _MARLIN)),
+    "Llama-3-8B, block fp8": Model(_config(_8B, quantization_config=BLOCK_FP8), 8.5, 5, (_DEEP_GEMM,)),
+    "Qwen3-30B-A3B, 12 layers": Model(_config(CONFIGS["Qwen3-30B-A3B"], num_hidden_layers=12), 15.5, 1.5),
+    # No seed was tuned on these two, and the plug-in was not built on them.
+    "Qwen2.5-0.5B": Model(_sized("qwen2", 896, 4864, 24, 14, 2, vocab_size=151936, **_TIED), 1, 1),
+    "Gemma-3-1B": Model(_sized("gemma3_text", 1152, 6912, 26, 4, 1, **_GEMMA), 2, 1.5),
 }

@@ -14,12 +14,13 @@ import torch
 
 from . import vllm_engine
 from .results import print_table
-from .vllm_models import MODELS, UNSEEN, Model
+from .vllm_models import MODELS, Model
 
 PRIVATE = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
+ONE_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 ON = {"TUNEDB_VLLM": "1"}
 SHARING = {"gpu_memory_utilization": 0.02, "compilation_config": {"cudagraph_capture_sizes": vllm_engine.GRAPHS}}
-BESIDES_GB = 3  # of an engine: its activations, graphs and CUDA's own
+BESIDES_GB = 3.5  # of an engine: its activations, graphs and CUDA's own
 
 
 class Engine:
@@ -45,7 +46,7 @@ class Engine:
 @contextmanager
 def _started(folder: Path, variables: Mapping[str, str], options: Mapping[str, Any]) -> Iterator[Engine]:
     command = [sys.executable, "-m", vllm_engine.__name__, str(folder), json.dumps(options)]
-    environment = os.environ | variables | PRIVATE
+    environment = os.environ | variables | ONE_PROCESS | PRIVATE
     with Popen(command, env=environment, stdin=PIPE, stdout=PIPE, stderr=STDOUT, text=True) as process:
         yield Engine(process)
         process.communicate()
@@ -65,7 +66,7 @@ def _waves(models: Mapping[str, Model]) -> list[dict[str, Model]]:
     def needed_gb(wave: Iterable[Model]) -> float:
         return sum((model.weights_gb + model.cache_gb + BESIDES_GB) * (1 + len(model.stocks)) for model in wave)
 
-    for name, model in models.items():
+    for name, model in sorted(models.items(), key=lambda named: -needed_gb([named[1]])):
         wave = next((wave for wave in waves if needed_gb([*wave.values(), model]) <= room_gb), None)
         if wave is None:
             waves.append(wave := {})
@@ -99,13 +100,8 @@ def _print(name: str, ours: Mapping[str, float], *stocks: Mapping[str, float]) -
 
 
 def plugin(folder: Path) -> None:
-    """Stock vLLM and the plug-in, each in its default processes, with greedy search. They are timed one at a time."""
+    """Stock vLLM and the plug-in, each in one process, with greedy search. They are timed one at a time."""
     _race(folder, MODELS)
-
-
-def unseen(folder: Path) -> None:
-    """The same, on models that no seed holds."""
-    _race(folder, UNSEEN)
 
 
 def start_up(folder: Path) -> None:

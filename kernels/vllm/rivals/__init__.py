@@ -1,7 +1,7 @@
 """vLLM's own kernels as back ends of our ops. Importing this has the tuner time them beside the others.
 
-They never serve a call. Each is called as vLLM calls it in a CUDA graph. What vLLM keeps ready, or has another kernel
-do on the way, is not timed. vLLM itself is imported only when one runs, since that takes many seconds.
+They never serve a call. Each is called as vLLM calls it in a CUDA graph. What vLLM keeps ready is not timed.
+vLLM itself is imported only when one runs, since that takes many seconds.
 """
 
 from . import attention as attention

@@ -39,6 +39,7 @@ def _add_and_norm(*args: Any) -> Any:
 
 @rival(rms_norm.add_op, lambda problem, _: not problem["wider_weight"])
 def _norm(plan: Plan, config: Config, *args: Any) -> tuple[Tensor, Tensor]:
+    plan.once(_add_and_norm, *args)  # so that it has been compiled for these tensors before a capture
     return pair(plan, plan.call(_add_and_norm, *args))
 
 

@@ -1,4 +1,8 @@
-"""vLLM's products: a gated layer in two steps, and its kernels for int4 and fp8."""
+"""vLLM's products: a gated layer in two steps, and its kernels for int4 and fp8.
+
+Those for fp8 are timed with the rounding of x. vLLM fuses some of that into the kernel before, but then pays about as
+much in that kernel, which the plug-in would make quicker or do without.
+"""
 
 from typing import Any
 
@@ -115,27 +119,23 @@ def _marlin(plan: Plan, config: Config, x: Tensor, data: Tensor, scales: Tensor,
     return y
 
 
-def _rounded_by_row(x: Tensor) -> Any:
-    """vLLM has the norm or the activation before a product round its input."""
-    return vllm("_custom_ops").scaled_fp8_quant(x, use_per_token_if_dynamic=True)
-
-
-def _rounded_for_cutlass(x: Tensor, **options: Any) -> Any:
+def _rounded_in_groups(x: Tensor, **options: Any) -> Any:
     tools = vllm("model_executor.layers.quantization.utils.fp8_utils")
     return tools.per_token_group_quant_fp8(x, BLOCK, column_major_scales=True, use_ue8m0=False, **options)
 
 
-def _rounded_for_deep_gemm(x: Tensor) -> Any:
-    return _rounded_for_cutlass(x, tma_aligned_scales=True)
+def _by_cutlass(x: Tensor, data: Tensor, scales: Tensor) -> Any:
+    ops = vllm("_custom_ops")
+    if scales.ndim == 1:
+        (rounded, of_x), scales = ops.scaled_fp8_quant(x, use_per_token_if_dynamic=True), scales[:, None]
+    else:
+        (rounded, of_x), scales = _rounded_in_groups(x), scales.t()
+    return ops.cutlass_scaled_mm(rounded, data.t(), of_x, scales, x.dtype)
 
 
-def _by_cutlass(x: tuple[Tensor, Tensor], data: Tensor, scales: Tensor, dtype: torch.dtype) -> Any:
-    scales = scales[:, None] if scales.ndim == 1 else scales.t()
-    return vllm("_custom_ops").cutlass_scaled_mm(x[0], data.t(), x[1], scales, dtype)
-
-
-def _by_deep_gemm(x: tuple[Tensor, Tensor], data: Tensor, scales: Tensor, y: Tensor) -> None:
-    vllm("utils.deep_gemm").fp8_gemm_nt(x, (data, scales), y, is_deep_gemm_e8m0_used=False)
+def _by_deep_gemm(x: Tensor, data: Tensor, scales: Tensor, y: Tensor) -> None:
+    rounded = _rounded_in_groups(x, tma_aligned_scales=True)
+    vllm("utils.deep_gemm").fp8_gemm_nt(rounded, (data, scales), y, is_deep_gemm_e8m0_used=False)
 
 
 def _add_bias(y: Tensor, bias: Tensor | None) -> None:
@@ -151,8 +151,7 @@ def _suits_cutlass(problem: Problem, target: Target) -> bool:
 
 @rival(quant_linear.op, _suits_cutlass, "vllm_cutlass")
 def _cutlass(plan: Plan, config: Config, x: Tensor, data: Tensor, scales: Tensor, bias: Any, *_: Any) -> Tensor:
-    rounded = plan.once(_rounded_by_row if scales.ndim == 1 else _rounded_for_cutlass, x)
-    y = plan.call(_by_cutlass, rounded, data, scales, x.dtype)
+    y = plan.call(_by_cutlass, x, data, scales)
     plan.untimed(_add_bias, y, bias)
     return y
 
@@ -165,6 +164,6 @@ def _suits_deep_gemm(problem: Problem, target: Target) -> bool:
 @rival(quant_linear.op, _suits_deep_gemm, "vllm_deep_gemm")
 def _deep_gemm(plan: Plan, config: Config, x: Tensor, data: Tensor, scales: Tensor, bias: Any, *_: Any) -> Tensor:
     y = plan.empty((len(x), len(data)), x.dtype)
-    plan.call(_by_deep_gemm, plan.once(_rounded_for_deep_gemm, x), data, scales, y)
+    plan.call(_by_deep_gemm, x, data, scales, y)
     plan.untimed(_add_bias, y, bias)
     return y
