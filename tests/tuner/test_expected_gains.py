@@ -64,7 +64,7 @@ def test_a_decoding_step_outweighs_a_prompt_with_more_arithmetic():
     assert 70 < prompt.time_us < 140  # 63 GFLOP
 
 
-def test_shares_follow_the_savings_and_crumbs_get_what_is_left():
+def test_shares_follow_the_savings_and_a_fifth_is_kept_for_the_tail():
     tasks = tasks_of(toy_ops.wide, ["n=1", "n=2", "n=4"])
     budget = Budget(3000, Priors(Catalog([]), {"wide": toy_ops.wide.spec}))
 
@@ -77,7 +77,8 @@ def test_shares_follow_the_savings_and_crumbs_get_what_is_left():
         return found
 
     assert shares() == pytest.approx([1 / 3, 1 / 2, 1], rel=0.01)
-    assert shares(9, 1, 1e-12) == pytest.approx([3 / 4, 1, 1], rel=0.01)
+    assert shares(9, 1, 0) == pytest.approx([3 / 4, 1, 1], rel=0.01)
+    assert shares(9, 1, 1e-12) == pytest.approx([3 / 5, 1 / 2, 1], rel=0.01)
 
 
 @pytest.fixture

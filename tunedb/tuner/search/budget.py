@@ -11,8 +11,9 @@ from ...predict.timings import Neighbour
 from .priors import Priors
 from .task import Task
 
-LEAST_S = 0.25  # a problem whose share would be shorter gets only what the others leave
-LEFTOVER = 1e-6  # the weight of such a one, where the heaviest has 1
+LEAST_S = 0.25  # the problems whose own share would be shorter are the tail
+TAIL = 0.25  # its weight over that of the others. It gets the shortest search, as far as that lasts
+LEFTOVER = 1e-6  # the weight of a problem with nothing to gain, where the heaviest has 1
 
 
 class Share(NamedTuple):
@@ -40,19 +41,13 @@ class Budget:
         return target in self._begun and self.left <= 0
 
     def plan(self, tasks: Sequence[Task], target: Target, gpus: int, savings: Mapping[Problem, float]) -> None:
-        """Before each round. With no `savings` the shares are equal; with them, the tasks come largest saving first.
-
-        Each further second of a search finds less, so a share follows the square root of the saving.
-        """
-        largest = max((savings.get(task.case.problem, 0) for task in tasks), default=0)
-        weights, total = {}, 0.0
-        for problem in (task.case.problem for task in tasks):
-            weight = sqrt(savings.get(problem, 0) / largest) if largest else 1
-            if largest and total and self.left * gpus * weight / (total + weight) < LEAST_S:
-                weight = LEFTOVER
-            weights[problem] = weight
-            total += weight
-        self._weights[target], self._undone[target] = weights, total
+        """Before each round. With no `savings` the shares are equal; with them, the tasks come largest saving first."""
+        problems = [task.case.problem for task in tasks]
+        if any(map(savings.get, problems)):
+            self._weights[target] = _weights(problems, savings, self.left * gpus)
+        else:
+            self._weights[target] = dict.fromkeys(problems, 1.0)
+        self._undone[target] = sum(self._weights[target].values())
 
     def share(self, task: Task, target: Target, gpus: int) -> Share:
         self._times[task.case.problem, target] = {c: time_of(m) for c, m in task.screened.items()}
@@ -70,3 +65,17 @@ class Budget:
             self._undone[target] -= self._weights[target][problem]
         if done and min((times := self._times.pop((problem, target))).values(), default=inf) < inf:
             self.priors.learn(problem, target, times)
+
+
+def _weights(problems: Sequence[Problem], savings: Mapping[Problem, float], seconds: float) -> dict[Problem, float]:
+    """Each further second of a search finds less, so a share follows the square root of the saving."""
+    head: dict[Problem, float] = {}
+    total = 0.0
+    for problem in problems:
+        weight = sqrt(savings.get(problem, 0) / savings[problems[0]])
+        if head and seconds * weight / (total + weight) < LEAST_S:
+            break
+        head[problem] = weight
+        total += weight
+    tail = [problem for problem in problems if problem not in head and savings.get(problem) != 0]
+    return dict.fromkeys(problems, LEFTOVER) | {problem: TAIL * total / len(tail) for problem in tail} | head
