@@ -140,12 +140,9 @@ def _requests(seed: int, count: int) -> list[Request]:
     return requests
 
 
-def _model(db: Sequence[Path], calls: Path | None = None) -> Any:
-    """What the recorded `calls` need is compiled first, on all cores."""
+def _model(db: Sequence[Path]) -> Any:
     transformers = import_module("transformers")
     tunedb.configure(db=db)
-    if calls:
-        tunedb.warmup(calls)
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(**QWEN3, max_position_embeddings=32768, eos_token_id=None)
     with torch.device("cuda"):
@@ -195,6 +192,16 @@ def _device_ms(folder: Path, db: Sequence[Path]) -> tuple[float, float, float]:
     return totals[0], totals[1], totals[2]
 
 
+def _print_speeds(requests: Sequence[Request], before: Sequence[float], after: Sequence[float]) -> None:
+    rows = []
+    for batch in (*sorted({request.batch for request in requests}), None):
+        places = [place for place, request in enumerate(requests) if batch in (None, request.batch)]
+        was, now = (sum(times[place] for place in places) for times in (before, after))
+        name = f"batch {batch}" if batch else "all"
+        rows.append([name, len(places), f"{was:.1f}", f"{now:.1f}", f"{was / now:.3f}x"])
+    print_table(["requests", "count", "before, ms", "after, ms", "speed"], rows, 1)
+
+
 def record(folder: Path) -> None:
     """The first step of `loop`, which a kept folder spares it."""
     model = _model([])
@@ -216,20 +223,14 @@ def loop(folder: Path) -> None:
     subprocess.run([*command, "pull", store, "--db", pulled], check=True)
 
     requests, dbs = _requests(1, TIMED), {"before": [], "after": [pulled]}
-    models = {name: _model(db, calls) for name, db in dbs.items()}
+    tunedb.configure(db=pulled)
+    tunedb.warmup(calls)  # on all cores, where the model would compile one by one
+    models = {name: _model(db) for name, db in dbs.items()}
     rounds = defaultdict(list)
     for name in ("before", "after", "after", "before"):
         rounds[name].append(_serve_ms(models[name], dbs[name], requests, folder / f"loop-{name}"))
         print(f"{name}: {sum(rounds[name][-1]):.1f} ms", flush=True)
     before, after = ([*map(min, *rounds[name])] for name in dbs)
-    rows = []
-    for batch in (*sorted({request.batch for request in requests}), None):
-        places = [place for place, request in enumerate(requests) if batch in (None, request.batch)]
-        was, now = (sum(times[place] for place in places) for times in (before, after))
-        rows.append(
-            [f"batch {batch}" if batch else "all", len(places), f"{was:.1f}", f"{now:.1f}", f"{was / now:.3f}x"]
-        )
-    print_table(["requests", "count", "before, ms", "after, ms", "speed"], rows, 1)
-    sys.stdout.flush()
+    _print_speeds(requests, before, after)
     was, now, total = _device_ms(folder / "loop-after", [pulled])
     print(f"Of the ops' {total:,.0f} ms on the GPU, on tuned rows: {was / total:.1%} before, {now / total:.1%} after")
