@@ -4,6 +4,7 @@ Errors are taken to follow Student's t with two degrees of freedom, since a few 
 """
 
 from collections.abc import Sequence
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -31,9 +32,14 @@ def by_improvement(belief: Belief, best: float) -> list[int]:
 
 
 def improvement_over(belief: Belief, served: int) -> float:
-    """The log time that the most promising candidate is expected to save over the one at this place."""
+    """The log time that the most promising candidate is expected to save over the one at this place.
+
+    Errors are taken to be normal here. The rare large ones are losses, and would be counted as gains.
+    """
     means, scales = over(belief, served)
-    return float(_excess(-means, scales).max())
+    normal = NormalDist()
+    in_scales = [gain * normal.cdf(gain) + normal.pdf(gain) for gain in (-means / scales).tolist()]
+    return float((scales * in_scales).max())
 
 
 def over(belief: Belief, vendor: int) -> tuple[Any, Any]:
