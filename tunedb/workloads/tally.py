@@ -82,13 +82,13 @@ class Tally(Iterator[None]):
             if _captures and _is_captured(self.calls):
                 return
             next(self._counter)
-            _unsettled.add(self)
+            if not _captures:
+                self.ticks = self._counter
+            _unsettled.add(self)  # at once, since a signal's handler may settle, and another thread may fork
             if policy.record_folder:
                 record_folder.keeper(policy.record_folder, settle)
             if policy.recording:
                 settle()
-            elif not _captures:
-                self.ticks = self._counter
 
 
 class Capture:
@@ -149,9 +149,9 @@ def add_work(op: str, name: str, count: int) -> None:
 
 def settle() -> None:
     with _lock:
-        while _unsettled:
-            tally = _unsettled.pop()
+        for tally in [*_unsettled]:
             runs = tally.take()
+            _unsettled.discard(tally)
             for call, count in tally.calls.items():
                 _add(call, runs * count)
 
