@@ -9,8 +9,10 @@ import triton.language as tl
 import widened_kernels as kernels
 from triton.language.extra.cuda import num_warps as warps_here
 
+from tunedb.core.records import Candidate
 from tunedb.dropin.identity import Identity, Naming
 from tunedb.dropin.widening.problems import Launched, Problems
+from tunedb.dropin.widening.space import Space, config_of
 
 pytestmark = pytest.mark.triton
 
@@ -132,6 +134,26 @@ def test_a_counter_that_indexes_one_element_makes_no_new_problem_and_a_strides_a
 
     assert len({problem(2, step) for step in (0, 1, 2, 16, 2**40)}) == 1
     assert len({problem(stride, 0) for stride in (1, 2, 3, 16, 32)}) == 3
+
+
+def test_a_block_that_is_far_too_wide_for_its_warps_only_gets_more_of_them():
+    own = Candidate.of("triton", {"num_warps": 4})
+    space = Space(own, config_of({}), dict, lambda candidate, config: True, ())
+    usage = described(kernels.normalised, X, X, 60, 64, 3, 1 << 16).usage
+    assert [step.config for step in space.neighbours(own, "nvidia", usage)] == [{"num_warps": 16}, {"num_warps": 32}]
+
+
+@pytest.mark.parametrize(
+    ("maker", "options"), [("nvidia", {"maxnreg"}), ("amd", {"waves_per_eu", "kpack"}), ("intel", {"grf_mode"})]
+)
+def test_each_maker_has_options_of_its_own_and_a_stored_config_may_set_no_other(maker, options):
+    own = Candidate.of("triton", {"num_warps": 4})
+    space = Space(own, config_of({}), dict, lambda candidate, config: True, ())
+    steps = space.neighbours(own, maker, described(kernels.doubled, X, X, 60, 0, 64).usage)
+    assert {name for step in steps for name in step.config} >= {"num_warps", "num_stages", *options}
+    assert {*steps} <= {*space.whole(maker)}
+    for odd in ({"num_warps": 3}, {"num_warps": 8, "BLOCK": 1}, {"num_warps": 4, "ir_override": "x"}, {}):
+        assert Candidate.of("triton", odd) not in space
 
 
 def test_an_argument_that_triton_does_not_specialise_tells_no_binaries_apart():

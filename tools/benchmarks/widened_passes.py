@@ -56,7 +56,7 @@ def _cross_entropy() -> Any:
 
 
 def _group_norm() -> Any:
-    return _liger("group_norm", "GroupNorm", leaf(_length() // 64, 128, 4096), leaf(128), leaf(128), 128, 8, 1e-6)
+    return _liger("group_norm", "GroupNorm", leaf(_length() // 64, 128, 4096), leaf(128), leaf(128), 128, 32, 1e-6)
 
 
 def _state_update() -> Any:

@@ -51,7 +51,7 @@ def tune_recorded(program: Program, options: Options) -> JobReport:
         if loss or not calls:
             raise TunedbError(f"cannot record {program.name}: {loss}" if loss else _called_nothing(program, status))
         left, has_others = replay_folder.not_saved(folder / "calls"), "inductor" in program.patches
-        if len(left) < len({plain_name(json.loads(line)["op"]) or line for line in calls}) or not left:
+        if any(plain_name(json.loads(line)["op"]) not in left for line in calls):
             share = options.budget_s / 2 if left or has_others else options.budget_s
             selection = select(Scope(replay=folder / "calls")).overruled(options.overrules)
             add_to(report, tune_selection(selection, replace(options, budget_s=share)))

@@ -51,7 +51,6 @@ class WidenedCall(KernelCall):
     usage: Usage
     integers: Sequence[Leaf]  # those whose values are in the problem
     programs: Sequence[int]  # its grid, with as many axes as the program gave
-    block: int  # its largest constant that may be a block's size
     refusal: str  # why nothing else may be tried, if that is so
     only: Sequence[Candidate] | None = None  # where it is not searched, but checks what won at another size
     is_outgrown: bool = False  # whether its stored rows were timed on far less work
@@ -90,7 +89,7 @@ class WidenedCall(KernelCall):
     def neighbours(self, candidate: Candidate, target: Target) -> list[Candidate]:
         if self.only is not None:
             return []
-        return self.configs.neighbours(candidate, maker_of(target), self.usage.has_pipeline, self.block)
+        return self.configs.neighbours(candidate, maker_of(target), self.usage)
 
     def reachable(self, target: Target) -> list[Candidate]:
         return self.configs.whole(maker_of(target)) if self.only is None else self.candidates(target)
@@ -194,7 +193,6 @@ def widened_call(
     # An option that is also a parameter can be changed only where the program gave it by name.
     fixed = [name for name in LAUNCH_OPTIONS if name in ours.bound and name not in knobs]
     space = Space(own, config, listing.combinations, admits, fixed)
-    block = max((value for value in constants.values() if type(value) is int and value.bit_count() == 1), default=1)
     common = (
         problems.identity,
         op,
@@ -206,7 +204,7 @@ def widened_call(
         grids,
         _against_its_own(checking(problem.op)),
     )
-    return WidenedCall(*common, usage, integers, ours.grid, block, refusal)
+    return WidenedCall(*common, usage, integers, ours.grid, refusal)
 
 
 def _refusal(usage: Usage, launched: Launched) -> str:

@@ -10,6 +10,7 @@ import triton
 from ...core.kernel_names import BACKEND, LAUNCH_OPTIONS
 from ...core.records import Candidate, Target
 from ..identity import candidates_of
+from .usage import Usage
 
 _WARPS, _STAGES = (1, 2, 4, 8, 16, 32), (1, 2, 3, 4, 5, 6)
 # Each maker's options and their values. None leaves one to the compiler.
@@ -132,14 +133,12 @@ class Space(Mapping[Candidate, Any]):
         distinct = {with_options(c, default | c.config): c for c in reversed(varied)}
         return [candidate for candidate in (*distinct.values(), *self._reachable) if candidate in self]
 
-    def neighbours(self, candidate: Candidate, maker: str, has_pipeline: bool, block: int) -> list[Candidate]:
-        """Its options a step away, and the nearest combinations. `block` is the kernel's largest."""
+    def neighbours(self, candidate: Candidate, maker: str, usage: Usage) -> list[Candidate]:
+        """Its options a step away, and the nearest combinations."""
         combined = (c for c in nearest(candidate, self._reachable) if c != candidate and c in self)
         found = [*islice(combined, STEP_COMBINATIONS)]
         if self._with_other_options(candidate):
-            steps = (
-                with_options(candidate, step) for step in self._steps(candidate.config, maker, has_pipeline, block)
-            )
+            steps = (with_options(candidate, step) for step in self._steps(candidate.config, maker, usage))
             found[:0] = [step for step in steps if step in self]
         return [*dict.fromkeys(found)]
 
@@ -147,12 +146,16 @@ class Space(Mapping[Candidate, Any]):
     def _reachable(self) -> list[Candidate]:
         return nearest(self.own, self._combined)[:MAX_COMBINATIONS]
 
-    def _steps(self, config: Mapping[str, Any], maker: str, has_pipeline: bool, block: int) -> list[dict[str, Any]]:
+    def _steps(self, config: Mapping[str, Any], maker: str, usage: Usage) -> list[dict[str, Any]]:
         """With no pipeline, a single look confirms that stages change nothing. With one, warps move with them."""
         values, default = VALUES[maker], DEFAULT_STAGES[maker]
         warps, stages = config["num_warps"], config.get("num_stages", default)
+        block, has_pipeline = usage.block, usage.has_pipeline
+        roomy = [n for n in values["num_warps"] if block <= MOST_PER_WARP * n] or values["num_warps"][-1:]
+        if FARTHEST_WARPS * warps <= roomy[0]:  # any other step would be as slow to compile, and spill as much
+            return [{"num_warps": n} for n in values["num_warps"] if 2 * n >= roomy[0]]
         near = [n for n in values["num_warps"] if n != warps and warps / FARTHEST_WARPS <= n <= warps * FARTHEST_WARPS]
-        near = [n for n in near if n > warps or block <= MOST_PER_WARP * n]
+        near = [n for n in near if n > warps or n in roomy]
         depths = [n for n in values.get("num_stages", ()) if n != stages and n <= (stages + 2 if has_pipeline else 1)]
         if not depths and not has_pipeline and 2 in values.get("num_stages", ()):
             depths = [2]

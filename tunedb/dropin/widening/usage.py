@@ -44,6 +44,7 @@ class Usage(NamedTuple):
     may_wait: bool  # for another program, which must then be resident at the same time
     loads_bounds: bool  # so that its arguments' sizes do not tell how much work it does
     has_pipeline: bool  # a loop with a matrix product, which is what `num_stages` changes
+    block: int  # the longest of its ranges of indices, as far as their ends are known
 
     def covers(self, other: "Usage") -> bool:
         """Whether the sizes that identify a call of this one also identify a call of the other."""
@@ -66,6 +67,7 @@ def usage_of(function: FunctionType, code: Source, bound: Mapping[str, Any], lea
         may_wait or bool(watcher.polled & watcher.stores.keys()),
         _MEMORY in watcher.bounds,
         watcher.has_pipeline,
+        watcher.block,
     )
 
 
@@ -93,7 +95,7 @@ class _Uses(Watcher):
         self.stores: dict[_Pointer, set[int]] = defaultdict(set)
         self.polled: set[_Pointer] = set()  # loaded inside a `while`
         self.is_portable, self.is_lost, self.may_wait, self.has_pipeline = True, False, False, False
-        self._loops, self._whiles = 0, 0
+        self.block, self._loops, self._whiles = 1, 0, 0
 
     def may_race(self) -> bool:
         """Updating elements in place is safe. With any other address, one thread may read what another writes."""
@@ -105,6 +107,8 @@ class _Uses(Watcher):
             return self._load(args, keywords, everything)
         if name in STORING or name.startswith("atomic_"):
             return self._store(name, args, keywords, everything)
+        if name == "arange" and type(end := _argument(args, keywords, 1, "end").known) is int:
+            self.block = max(self.block, end)
         if name in ("program_id", "num_programs", "arange"):
             return replace(everything, sources=frozenset([_INDEX, _BLOCK] if name == "arange" else [_INDEX]))
         if name in _RANDOM:
