@@ -66,6 +66,11 @@ def test_the_small_config_has_one_gpus_heads_and_a_layer_of_each_kind():
         small_config(config, 5, 512)
 
 
+def instances_of(kind):
+    gc.unfreeze()  # vLLM hides from the collector all that exists once it has started
+    return [found for found in gc.get_objects() if type(found) is kind]
+
+
 def tuners_imported():
     """The kernels under `triton.autotune` that exist by the time that vLLM loads plug-ins, in each kind of process."""
     import vllm.engine.arg_utils
@@ -74,7 +79,7 @@ def tuners_imported():
     import vllm.v1.worker.gpu_worker  # noqa: F401
     from triton.runtime.autotuner import Autotuner
 
-    before = [found.base_fn.__name__ for found in gc.get_objects() if type(found) is Autotuner]
+    before = [found.base_fn.__name__ for found in instances_of(Autotuner)]
     tunedb.patch_triton()
     from vllm.model_executor.layers.mamba.ops.ssd_bmm import _bmm_chunk_fwd_kernel
     from vllm.third_party.flash_linear_attention.ops.chunk_o import chunk_fwd_kernel_o
@@ -102,7 +107,7 @@ def serve(model, db):
     engine = real_vllm.engine(model, load_format="dummy", gdn_prefill_backend="triton", **sizes)
     rows = rows_in(db)
     real_vllm.greedy(engine, [[3 + place % 100 for place in range(600)]], 1)
-    kernels = [found for found in gc.get_objects() if type(found) is Kernel and found.cache]
+    kernels = [kernel for kernel in instances_of(Kernel) if kernel.cache]
     return rows, {k.base_fn.__name__: [config.all_kwargs() for config in k.cache.values()] for k in kernels}
 
 
@@ -139,7 +144,7 @@ def test_a_model_that_vllm_cannot_run_is_left_out_with_vllms_error(tmp_path):
 def test_a_server_gets_the_tuned_configs_and_tunes_nothing(db, tmp_path, family, sizes, kernels):
     config = config_of(family, **sizes)
     (tmp_path / "whole.json").write_text(json.dumps(config))
-    words = "tune", "--engine", "vllm", "--model", tmp_path / "whole.json", "--tensor-parallel", 2, "--quick"
+    words = "tune", "--engine", "vllm", "--model", tmp_path / "whole.json", "--tensor-parallel", 2
     results = cli_json(*words, *kernels, "--db", db, env=real_vllm.environment())["results"]
     rows = rows_in(db)
     (tmp_path / "config.json").write_text(json.dumps(small_config(config, 2, 1024)))
