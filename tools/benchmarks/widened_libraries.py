@@ -76,6 +76,9 @@ def compare(folder: Path, libraries: list[str], tunings: list[dict[str, float]])
     times = _in_turn(folder, [(library, side) for library in libraries for side in SIDES])
     details, rows = [], []
     for library, tuning in zip(libraries, tunings, strict=True):
+        if any((library, side) not in times for side in SIDES):
+            print(f"{library} has failed")
+            continue
         theirs, ours = (times[library, side] for side in SIDES)
         gains = {n: {kernel: us / ours[n][kernel] for kernel, us in times.items()} for n, times in theirs.items()}
         for kernel, us in theirs[str(TUNED)].items():
@@ -86,17 +89,8 @@ def compare(folder: Path, libraries: list[str], tunings: list[dict[str, float]])
         speeds = [f"{figure(group):.3f}x" for group in (tuned, untuned) for figure in (geometric_mean, min)]
         errors = _errors(folder, library)
         checks = [sum(error > WRONG for error in errors), f"{max(errors):.1e}"]
-        rows.append(
-            [
-                library,
-                f"{geometric_mean(whole):.3f}x",
-                *speeds,
-                *checks,
-                tuning["kernels"],
-                tuning["compiled"],
-                f"{tuning['seconds']:.0f}",
-            ]
-        )
+        costs = [tuning["kernels"], tuning["compiled"], f"{tuning['seconds']:.0f}"]
+        rows.append([library, f"{geometric_mean(whole):.3f}x", *speeds, *checks, *costs])
     print_table(["pass: kernel", "stock µs", *(f"at {n}" for n in (TUNED, *UNTUNED))], details, 1)
     columns = ["library", "whole passes", "kernels", "worst", "at other lengths", "worst", "wrong", "largest error"]
     print_table([*columns, "kernels tuned", "compiled", "tuning s"], rows, 1)
@@ -113,17 +107,17 @@ def _in_turn(folder: Path, sides: list[tuple[str, str]]) -> dict[tuple[str, str]
         side: start([sys.executable, "-m", __name__, str(folder), *side]) for side in sides
     }
 
-    def wait_for(side: tuple[str, str], word: str) -> None:
-        if f"{word}\n" not in processes[side].stdout:
-            raise SystemExit(f"{' '.join(side)} has failed")
+    def says(side: tuple[str, str], word: str) -> bool:
+        return f"{word}\n" in processes[side].stdout
 
-    for side in sides:
-        wait_for(side, WARM)
+    warm, measured = [side for side in sides if says(side, WARM)], []
     with exclusively(folder / "gpu"):
-        for side, process in processes.items():
-            print(file=process.stdin, flush=True)
-            wait_for(side, MEASURED)
-    return {side: json.loads(process.stdout.readlines()[-1]) for side, process in processes.items()}
+        for side in warm:
+            print(file=processes[side].stdin, flush=True)
+            if says(side, MEASURED):
+                measured.append(side)
+    lines = {side: processes[side].stdout.readlines() for side in measured}
+    return {side: json.loads(lines[side][-1]) for side in measured if processes[side].wait() == 0}
 
 
 def _errors(folder: Path, library: str) -> list[float]:

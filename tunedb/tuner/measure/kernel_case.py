@@ -130,7 +130,7 @@ class KernelHarness(Harness):
     def moved_bytes(self, candidate: Candidate) -> int | None:
         """The first finalist's stands for all, since they give one result."""
         if self._moved_bytes is None and (footprint := self.checker.written_by(candidate)):
-            self._moved_bytes = moved_by_a_kernel(self._call, candidate, footprint)
+            self._moved_bytes = moved_by_a_kernel(self._call, candidate, footprint, self.arena.after)
         return self._moved_bytes
 
     @contextmanager
