@@ -1,10 +1,11 @@
 """A feed-forward's first product and its activation, in one launch where that is faster."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
+from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExperts
 from vllm.model_executor.layers.linear import MergedColumnParallelLinear
 from vllm.utils.torch_utils import direct_register_custom_op
 
@@ -41,14 +42,16 @@ def _fake(x: Tensor, data: Tensor, scales: Tensor | None, activation: str, round
 direct_register_custom_op("gated", gated, fake_impl=_fake, target_lib=markers.LIBRARY)
 
 
-def parts(modules: Iterable[nn.Module], products: Iterable[Part], server: Server) -> Iterator[Part]:
+def parts(modules: Sequence[nn.Module], products: Iterable[Part], server: Server) -> Iterator[Part]:
     """Those that the graph is likely to show: a merged product and an activation, in one module."""
     by_layer = {part.module: part for part in products if part.op}
+    shared = {inner for module in modules if isinstance(module, SharedExperts) for inner in module.modules()}
     for module in modules:
         activations = [child for child in module.children() if type(child) in (SiluAndMul, GeluAndMul)]
         layers = [child for child in module.children() if isinstance(child, MergedColumnParallelLinear)]
         if len(activations) == len(layers) == 1 and layers[0] in by_layer:
-            yield _part(by_layer[layers[0]], activations[0], server)
+            part = _part(by_layer[layers[0]], activations[0], server)
+            yield Part(KIND, "a shared expert is not compiled") if module in shared else part
 
 
 def _part(product: Part, activation: Any, server: Server) -> Part:

@@ -13,12 +13,14 @@ from vllm.logger import init_logger
 
 import tunedb
 
-from . import attention, experts, hooks, int4, markers, products, races, rewrites, rotation, survey
+from . import attention, experts, gating, hooks, int4, markers, norms, products, races, rewrites, rotation, survey
 from .hooks import Hook
 from .metrics import loaded_digests, publish_metrics
 from .server import Part, reason_to_stay_out, up_to
 
 log = init_logger("vllm.tunedb")  # so that it shows wherever vLLM's own lines do
+
+_FUSIONS = gating.KIND, norms.KIND, rotation.KIND
 
 
 def install() -> list[str]:
@@ -42,16 +44,27 @@ def _load(stock: Callable[..., Any], loader: Any, vllm_config: Any, model_config
         int4.loading.reset(loading)
     for module in model.modules():
         module.tunedb_rows = 0
-    reason = reason_to_stay_out(vllm_config)
+    if reason := reason_to_stay_out(vllm_config):
+        _take([], vllm_config.compilation_config)
+        log.info("tunedb %s took: nothing, since %s", tunedb.__version__, reason)
+        return model
     with set_current_vllm_config(vllm_config):
-        parts = [Part("everything", reason)] if reason else survey.parts_of(model, vllm_config)
+        parts = survey.parts_of(model, vllm_config)
     taken = [part for part in parts if not part.reason]
     _take(taken, vllm_config.compilation_config)
     if taken and next(model.parameters()).is_cuda:
-        uncaptured = [_as_served(part) for part in taken if part.kind != attention.KIND]  # a capture compiles that
-        tunedb.warmup(survey.lines_of(uncaptured), str(next(model.parameters()).device))
+        _compile(taken, str(next(model.parameters()).device), model_config.model)
     log.info("%s", _summary(parts))
     return model
+
+
+def _compile(parts: Sequence[Part], device: str, model: str) -> None:
+    uncaptured = [_as_served(part) for part in parts if part.kind != attention.KIND]  # a capture compiles that
+    try:
+        tunedb.warmup(survey.lines_of(uncaptured), device)
+    except tunedb.MissError as error:
+        error.add_note(f"To tune all that this model calls, run: tunedb tune --engine vllm --model {model}")
+        raise
 
 
 def _as_served(part: Part) -> Part:
@@ -94,13 +107,17 @@ def _hash(text: str) -> str:
 
 
 def _summary(parts: Sequence[Part]) -> str:
-    taken = Counter(_described(part) for part in parts if not part.reason)
+    """A fusion has no count, since only the graph, which comes later, shows each place that it fits."""
+    taken = Counter(_described(part) for part in parts if not part.reason and part.kind not in _FUSIONS)
+    fused = {_described(part): None for part in parts if not part.reason and part.kind in _FUSIONS}
     left = Counter((part.kind, part.reason) for part in parts if part.reason)
-    took = ", ".join(f"{count} {what}" for what, count in taken.items())
-    leaves = ", ".join(f"{count} {kind} ({reason})" for (kind, reason), count in left.items())
+    took = ", ".join(f"{count} {what}" for what, count in taken.items()) or "nothing"
+    took += f". Fuses, where the graph has them: {', '.join(fused)}" if fused else ""
+    leaves = ", ".join(
+        [*(f"{count} {kind} ({reason})" for (kind, reason), count in left.items()), "all that is not named"]
+    )
     digests = ", ".join(f"{Path(path).name} {digest}" for path, digest in loaded_digests().items())
-    name = f"tunedb {tunedb.__version__}"
-    return f"{name} took: {took or 'nothing'}. Left: {leaves or 'nothing'}. Databases: {digests or 'none'}"
+    return f"tunedb {tunedb.__version__} took: {took}. Left: {leaves}. Databases: {digests or 'none'}"
 
 
 def _described(part: Part) -> str:

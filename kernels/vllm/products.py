@@ -1,7 +1,7 @@
 """Linear layers and the LM head, where we can read vLLM's own layout of the weight: 16 bits, and fp8."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +9,12 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from vllm import envs
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
-from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, UnquantizedEmbeddingMethod
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    UnquantizedEmbeddingMethod,
+    VocabParallelEmbedding,
+)
 
 from ..models.layers import calls
 from ..quant.packing import BLOCK, form_of
@@ -63,9 +68,17 @@ def _fp8_weight(kernel: Any, layer: Any) -> tuple[Tensor, Tensor]:
     return layer.weight, layer.weight_scale if scales is None else scales
 
 
-def parts(modules: Iterable[nn.Module], server: Server) -> list[Part]:
-    found = [_part(module, server) for module in modules if isinstance(module, LinearBase | ParallelLMHead)]
-    return [*_with_fp8_decided(found, server)]
+def parts(modules: Sequence[nn.Module], server: Server) -> list[Part]:
+    layers = [*(module for module in modules if isinstance(module, LinearBase)), *_heads(modules)]
+    return [*_with_fp8_decided([_part(layer, server) for layer in layers], server)]
+
+
+def _heads(modules: Sequence[nn.Module]) -> list[nn.Module]:
+    """Some models whose head is tied have no module for it, and give their embedding to the logits' processor."""
+    words = {module.org_vocab_size for module in modules if isinstance(module, LogitsProcessor)}
+    tables = [module for module in modules if isinstance(module, VocabParallelEmbedding)]
+    heads = [table for table in tables if isinstance(table, ParallelLMHead)]
+    return heads or [table for table in tables if table.org_vocab_size in words][:1]
 
 
 def _part(layer: Any, server: Server) -> Part:
@@ -82,7 +95,7 @@ def _part(layer: Any, server: Server) -> Part:
 
 
 def _plain_part(layer: Any, server: Server) -> Part:
-    kind = "LM head" if isinstance(layer, ParallelLMHead) else "linear"
+    kind = "LM head" if isinstance(layer, VocabParallelEmbedding) else "linear"
     weight = layer.weight
     if weight.ndim != 2 or not weight.numel() or DTYPES.get(weight.dtype) != server.dtype:
         return Part(kind, "its weight is not a matrix in the model's dtype")

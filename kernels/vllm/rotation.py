@@ -1,6 +1,6 @@
 """All that lies between a layer's first product and its attention, in one launch: norms, rotation and the cache."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention.attention import get_attention_context, unified_kv_cache_update
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
+from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbeddingBase
 from vllm.utils.torch_utils import LayerNameType, _resolve_layer_name, direct_register_custom_op
 
 from ..attention import rotary_paged
@@ -64,12 +65,14 @@ def is_wanted(layers: Iterable[Any]) -> bool:
     return all(getattr(layer.impl, "tunedb_rows", 0) for layer in layers if isinstance(layer, Attention))
 
 
-def parts(modules: Iterable[nn.Module], server: Server) -> Iterator[Part]:
+def parts(modules: Sequence[nn.Module], server: Server) -> Iterator[Part]:
+    if not any(isinstance(module, RotaryEmbeddingBase) for module in modules):
+        return
     pairs = [(parent, layer) for parent in modules for layer in parent.children() if isinstance(layer, Attention)]
     reasons = (_reason_to_leave(layer, server) for _, layer in pairs)
     reason = next(filter(None, reasons), None)
     if not reason and not any(_is_known(child) for parent, _ in pairs for child in parent.children()):
-        reason = "it is of another kind, or there is none"
+        reason = "it is of another kind"
     for parent, layer in pairs:
         yield Part(KIND, reason) if reason else _part(parent, layer, server)
 

@@ -17,6 +17,7 @@ def parts_of(model: Any, config: Any) -> list[Part]:
     server = Server.of(config)
     language_model: nn.Module = model.get_language_model() if hasattr(model, "get_language_model") else model
     modules = [*language_model.modules()]
+    modules += getattr(language_model, "attention_instances", {}).values()  # where transformers' code calls them
     linear = products.parts(modules, server)
     return [
         *linear,

@@ -39,6 +39,7 @@ def token_times(config: Mapping[str, Any], db: Path, **serving: Any) -> list[tup
 def parts_for(config: Mapping[str, Any], **serving: Any) -> list[Any]:
     """vLLM builds one GPU's share of the model, with no weights, and the plug-in goes through it as if to serve."""
     try:
+        from pydantic import ValidationError
         from vllm.config import set_current_vllm_config
         from vllm.model_executor.model_loader.utils import initialize_model
         from vllm.utils.torch_utils import set_default_torch_dtype
@@ -59,8 +60,14 @@ def parts_for(config: Mapping[str, Any], **serving: Any) -> list[Any]:
             return survey.parts_of(model, engine)
     except UsageError:
         raise
+    except ValidationError as error:
+        raise UsageError(f"vLLM cannot build the model: {_first_sentence(error.errors()[0]['msg'])}") from error
     except (ValueError, AssertionError, NotImplementedError) as error:
         raise UsageError(f"vLLM cannot build the model: {error}") from error
+
+
+def _first_sentence(message: str) -> str:
+    return message.removeprefix("Value error, ").partition(". ")[0].removesuffix(".")
 
 
 def _engine_config(config: Mapping[str, Any], serving: Mapping[str, Any]) -> Any:

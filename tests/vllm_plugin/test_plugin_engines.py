@@ -37,8 +37,8 @@ def check(model, folder, options, bound=BOUND, env=None):
 def test_a_compiled_engine_gives_the_models_answers_through_every_fusion(tmp_path):
     used, line = check(served.save(tmp_path, "Qwen3"), tmp_path, COMPILED)
     assert used == FUSED
-    assert "8 linear (to 16 tokens), 1 LM head (to 16 tokens), 2 gated activation (to 16 tokens)" in line
-    assert "2 rotary embedding" in line.partition("Left")[0]
+    assert "8 linear (to 16 tokens), 1 LM head (to 16 tokens)" in line
+    assert "has them: gated activation (to 16 tokens), norm (to 16 tokens), rotary embedding. Left" in line
 
 
 def test_an_eager_mixture_has_our_products_and_experts_and_says_what_it_left(tmp_path):

@@ -1,10 +1,9 @@
 """A trained model answers as it does in stock vLLM. It is downloaded from Hugging Face, once."""
 
 import pytest
+import real_vllm
 import served
 from served import COMPILED, ON, ON_GPU
-
-import real_vllm
 
 pytestmark = [pytest.mark.vllm, pytest.mark.release]
 

@@ -8,6 +8,8 @@ import real_vllm
 import served
 from served import ON
 
+import tunedb
+
 pytestmark = pytest.mark.vllm
 
 
@@ -27,8 +29,9 @@ def load_plugins(break_a_hook=False):
     return is_changed, "tunedb_kernels" in sys.modules, lines, torch.cuda.is_initialized()
 
 
-def test_it_does_nothing_without_the_variable():
-    assert real_vllm.call(load_plugins, env={"TUNEDB_VLLM": "0"})[:3] == (False, False, [])
+@pytest.mark.parametrize("variables", [{"TUNEDB_VLLM": "0"}, ON | {"TUNEDB_DISABLE": "1"}], ids=["off", "disabled"])
+def test_it_does_nothing_unless_it_is_on(variables):
+    assert real_vllm.call(load_plugins, env=variables)[:3] == (False, False, [])
 
 
 def test_every_hook_is_as_it_is_known_and_the_process_can_still_fork():
@@ -77,3 +80,17 @@ def test_the_workload_is_one_ranks_share(tmp_path):
     }
     [rotation] = (line["shape"] for line in lines if line["op"] == "rotary_paged")
     assert (rotation["Hq"], rotation["Hkv"], rotation["D"]) == (2, 1, 16)
+
+
+def refusal_and_workload(config):
+    with pytest.raises(tunedb.UsageError) as refusal:
+        workload(config, 3)
+    return str(refusal.value), workload(config, 1)
+
+
+def test_a_tied_head_with_no_module_is_found_and_a_bad_share_is_refused_plainly(tmp_path):
+    config = served.save(tmp_path, "Cohere", vocab_size=320).config.to_dict() | {"architectures": ["CohereForCausalLM"]}
+    refusal, lines = real_vllm.call(refusal_and_workload, config, env=ON)
+    assert refusal.startswith("vLLM cannot build the model: Total number of attention heads")
+    assert refusal.endswith("(3)")
+    assert [line["count"] for line in lines if line["shape"].get("N") == 320] == [1]

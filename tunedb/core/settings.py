@@ -124,7 +124,7 @@ def is_batch_invariant() -> bool:
 
 
 def is_on_in_vllm() -> bool:
-    return flag("TUNEDB_VLLM")
+    return flag("TUNEDB_VLLM") and not flag("TUNEDB_DISABLE")
 
 
 def _on_miss(value: object, name: str = "on_miss") -> str:

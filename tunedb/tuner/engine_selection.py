@@ -47,7 +47,8 @@ def selection_of(engine: str, scope: Scope, device: str | None) -> Iterator[Sele
         if missing := {*scope.ops} - {line.op for line in lines} - {name for call in calls for name in _names(call)}:
             raise UsageError(". ".join([f"there is no problem of {min(missing)} to tune", *job.left_out]))
         if not (lines or calls):
-            raise UsageError(f"{'; '.join(job.left_out)}. There is nothing to tune")
+            news_first = sorted(job.left_out, key=job.expected.__contains__)
+            raise UsageError(f"{'; '.join(news_first)}. There is nothing to tune")
         for reason in job.left_out:
             if reason not in job.expected:
                 log.warning("%s", reason)
