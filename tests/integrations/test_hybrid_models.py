@@ -98,9 +98,11 @@ def rows_in(db):
 
 
 def serve(model, db):
-    """As under the plug-in. Gives the count of rows before a request, and the configs that each kernel got."""
-    tunedb.configure(db=db)
-    tunedb.patch_triton()
+    """With the plug-in. Gives the count of rows before a request, and the configs that each kernel got."""
+    return real_vllm.call(_serve, model, db, env={"TUNEDB_VLLM": "1", "TUNEDB_DB": str(db)})
+
+
+def _serve(model, db):
     from tunedb.dropin.kernel import Kernel
 
     sizes = {"max_model_len": 601, "max_num_batched_tokens": 300, "kv_cache_memory_bytes": 1 << 28}
@@ -148,7 +150,7 @@ def test_a_server_gets_the_tuned_configs_and_tunes_nothing(db, tmp_path, family,
     results = cli_json(*words, *kernels, "--db", db, env=real_vllm.environment())["results"]
     rows = rows_in(db)
     (tmp_path / "config.json").write_text(json.dumps(small_config(config, 2, 1024)))
-    _, served = real_vllm.call(serve, tmp_path, db)
+    _, served = serve(tmp_path, db)
     assert served.keys() == kernels
     for name, configs in served.items():
         winners = [result["config"] for result in results if plain_name(result["op"]) == name]
@@ -161,7 +163,7 @@ def test_a_server_gets_the_tuned_configs_and_tunes_nothing(db, tmp_path, family,
 def test_with_no_rows_a_server_tunes_as_it_starts_and_not_in_a_request(db, tmp_path):
     config = config_of("Mamba2", hidden_size=512, num_heads=16, n_groups=1)
     (tmp_path / "config.json").write_text(json.dumps(small_config(config, 1, 1024)))
-    rows, served = real_vllm.call(serve, tmp_path, db)
+    rows, served = serve(tmp_path, db)
     assert served.keys() == MAMBA_KERNELS
     assert rows_in(db) == rows > 0
     assert not query(db, "SELECT op, reason FROM timings WHERE failure = 'wrong'")
