@@ -1,4 +1,4 @@
-"""Rebuild this GPU's seed database: `python -m tools.build_seed`."""
+"""Rebuild this GPU's seed database, where vLLM is installed: `python -m tools.build_seed`."""
 
 import argparse
 import tempfile
@@ -17,6 +17,7 @@ from tunedb.report.results import newest
 from tunedb.runtime import devices
 from tunedb.sharing.exporting import export
 from tunedb.sharing.importing import merge
+from tunedb.sharing.loaded_digests import write_note
 from tunedb.sharing.pruning import prune
 from tunedb.workloads import models, workload
 from tunedb_kernels.attention.call import HEAD_SIZES
@@ -24,6 +25,7 @@ from tunedb_kernels.attention.call import HEAD_SIZES
 from .models import CONFIGS, SHARDED
 
 SEEDS = Path(__file__).parents[1] / "seeds"
+RIVALS = "tunedb_kernels.vllm.rivals"  # vLLM's kernels, without whose times its plug-in takes little
 MAX_BATCH, MAX_CONTEXT = 16, 16384
 MAX_TOKENS = 8192  # of one call. Larger ones are slow to tune, and are won by the same candidates
 QUANTISED_ROWS = (1, 4, 16, 32, 64, 256)
@@ -99,6 +101,7 @@ def ship(wanted: Sequence[Problem], full: Path, seed: Path, gpu: str) -> list[Pr
     export(seed, db=full, gpu=gpu, compact=True, force=True)
     if not (lacking := untuned(wanted, seed, gpu)):
         prune(seed, (), stale=True, losing=False, dry_run=False, any_stack=True)
+    write_note(seed)
     return lacking
 
 
@@ -108,6 +111,7 @@ def main() -> None:
     parser.add_argument("--budget", metavar="TIME", help="search for this long, among the missing and stale problems")
     parser.add_argument("--survey", metavar="TIME", help="then spend this long on the problems that teach the most")
     options = parser.parse_args()
+    registry.import_ops(RIVALS)
     with tempfile.TemporaryDirectory() as scratch:
         wanted, full = problems(), options.full or Path(scratch, "full.db")
         lacking = build(wanted, "cuda", full, SEEDS, options.budget, options.survey)
