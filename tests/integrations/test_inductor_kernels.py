@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from dropin_helpers import GPU, on_a_gpu
-from helpers import cli, cli_json, query, store, store_for
+from helpers import H100, cli, cli_json, query, store, store_for
 from inductor_helpers import baked, compiled, inductor, masks_dropped_everywhere, matches
 from plain_kernels import DEVICE
 from torch._dynamo.utils import counters
@@ -151,7 +151,7 @@ def test_a_descent_keeps_to_tiles_that_fit_in_the_registers(monkeypatch):
     cases, stock = [], generated.GeneratedCase.served
     monkeypatch.setattr(generated.GeneratedCase, "served", lambda case: cases.append(case) or stock(case))
     compiled(scaled, random(8192))
-    near = cases[0].neighbours(Candidate.of("triton", {"XBLOCK": 4096, "num_stages": 1, "num_warps": 2}))
+    near = cases[0].neighbours(Candidate.of("triton", {"XBLOCK": 4096, "num_stages": 1, "num_warps": 2}), H100)
     assert {(c.config["XBLOCK"], c.config["num_warps"]) for c in near} == {(2048, 2), (4096, 4), (2048, 1)}
 
 

@@ -6,13 +6,12 @@ import sys
 from pathlib import Path
 
 import pytest
-from dropin_helpers import marks
 from helpers import cli, cli_json, query, run
 
 import tunedb
 from tunedb.workloads import replay_folder
 
-pytestmark = marks
+pytestmark = [pytest.mark.gpu, pytest.mark.interpretable]
 
 PROGRAM = """
 import json, torch, triton, triton.language as tl
@@ -118,6 +117,26 @@ def test_within_a_budget_a_kernel_that_cannot_be_replayed_is_tuned_in_the_progra
     command = program(tmp_path, "check(local(), (1,), 16)\ncheck(doubled, (1,), 32, 0, BLOCK=32)")
     report = json.loads(cli("tune", "--json", "--widen", "--budget", "5m", "--db", db, *command).stdout)
     assert sorted(result["op"].partition(".")[0] for result in report["results"]) == ["doubled", "inner"]
+
+
+CRASHING = """
+@triton.jit
+def crashing(x, y, n, BLOCK: tl.constexpr, WHOLE: tl.constexpr):
+    if WHOLE and BLOCK == 16:
+        tl.store(y + (1 << 44), 0)
+    flagged(x, y, n, BLOCK, WHOLE)
+
+kernel = triton.autotune(configs, [])(crashing)
+for n in (24, 40):
+    check(kernel, lambda meta: (triton.cdiv(n, meta["BLOCK"]),), n)
+"""
+
+
+@pytest.mark.release
+def test_a_combination_that_kills_the_program_costs_one_restart_for_all_sizes(tmp_path, db):
+    done = cli("tune", "--widen", "--db", db, *program(tmp_path, CRASHING))
+    assert done.stderr.count("again, to carry on") == 1
+    assert [failure for _, failure in tried(db, "crashing") if failure] == ["crash"]
 
 
 def test_widening_needs_a_program_or_a_recording():

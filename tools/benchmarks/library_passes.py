@@ -1,14 +1,10 @@
 """Forward and backward passes through the commonest parts of public Triton libraries, unmodified.
 
-python -m tools.benchmarks.library_passes [--parallel] [NAME...]
-
 For Triton's tutorials, set TRITON_TUTORIALS to the folder `python/tutorials` of its source.
 """
 
 import ast
 import os
-import subprocess
-import sys
 from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
@@ -49,19 +45,6 @@ def layer(name: str, *args: Any, **keywords: Any) -> Any:
 
 def _weights(*shape: int) -> Tensor:
     return leaf(*shape, scale=shape[-1] ** -0.5)
-
-
-def _packed_gated_delta_rule() -> Any:
-    *operands, gate, beta = (t.flatten(0, 1)[None] for t in (*_qkv(), _decay(), leaf(*TOKENS).sigmoid()))
-    starts = torch.tensor([0, 300, 1324, 4096], device=DEVICE)
-    rule = resolve_name("fla.ops:chunk_gated_delta_rule")
-    return rule(*operands, gate, beta, use_qk_l2norm_in_kernel=True, cu_seqlens=starts)
-
-
-def _moe() -> Any:
-    weights, experts = leaf(2048, 8).softmax(1).topk(2)
-    operands = leaf(2048, 1024), _weights(8, 1024, 1024), _weights(8, 1024, 512), experts.int(), weights
-    return resolve_name("liger_kernel.ops.fused_moe:LigerFusedMoEFunction.apply")(*operands)
 
 
 def _state_space() -> Any:
@@ -120,21 +103,18 @@ def _tutorial_groups() -> Any:
 
 PASSES: dict[str, Callable[[], Any]] = {
     "delta_rule": lambda: resolve_name("fla.ops:chunk_delta_rule")(*_qkv(), leaf(*TOKENS).sigmoid()),
-    "gated_delta_rule": _packed_gated_delta_rule,
     "gla": lambda: resolve_name("fla.ops:chunk_gla")(*_qkv(64), _decay(64)),
     "hgrn": lambda: resolve_name("fla.ops.hgrn:chunk_hgrn")(leaf(*TOKENS, 64).flatten(2), _decay(64).flatten(2)),
     "convolution": lambda: layer("ShortConvolution", WIDTH, 4)(leaf(*TOKENS[:2], WIDTH)),
     "gated_norm": lambda: layer("FusedRMSNormGated", 128)(*_qkv()[:2]),
     "norm": lambda: layer("RMSNorm", WIDTH)(leaf(*TOKENS[:2], WIDTH)),
     "rotary": lambda: layer("RotaryEmbedding", 128)(*_qkv()[:2]),
-    "swiglu": lambda: resolve_name("fla.modules.activations:swiglu")(leaf(2048, WIDTH), leaf(2048, WIDTH)),
     "dyt": lambda: resolve_name("liger_kernel.ops.dyt:LigerDyTFunction.apply")(
         leaf(2048, WIDTH), leaf(1), leaf(WIDTH), None
     ),
     "mlp": lambda: resolve_name("liger_kernel.ops.mlp:LigerMLPFunction.apply")(
         leaf(2, 1024, WIDTH), _weights(5632, WIDTH), _weights(5632, WIDTH), _weights(WIDTH, 5632)
     ),
-    "moe": _moe,
     "state_space": _state_space,
     "int4_decoding": lambda: _int4(1),
     "int4_batch": lambda: _int4(32),
@@ -144,7 +124,6 @@ PASSES: dict[str, Callable[[], Any]] = {
     "attention": _tutorial_attention,
     "groups": _tutorial_groups,
 }
-REPLAYED = [*PASSES][:12]
 
 
 def run(name: str, seed: int = 0, passes: Mapping[str, Callable[[], Any]] = PASSES) -> list[Tensor]:
@@ -158,16 +137,3 @@ def run(name: str, seed: int = 0, passes: Mapping[str, Callable[[], Any]] = PASS
     except RuntimeError as error:  # a library refuses some of its kernels on some versions of Triton
         print(f"{name} stopped: {error}")
     return [y.detach(), *(leaf.grad for leaf in _leaves if leaf.grad is not None)]
-
-
-def main(words: list[str]) -> None:
-    names = [word for word in words if word != "--parallel"] or REPLAYED
-    if "--parallel" in words:
-        processes = [subprocess.Popen([sys.executable, "-m", __spec__.name, name]) for name in names]
-        raise SystemExit(any([process.wait() for process in processes]))  # noqa: C419 (each is waited for)
-    for name in names:
-        run(name)
-
-
-if __name__ == "__main__":
-    main(sys.argv[1:])

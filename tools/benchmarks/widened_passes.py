@@ -172,7 +172,7 @@ LIBRARIES: dict[str, dict[str, Callable[[], Any]]] = {
         "recurrent_gated_delta": partial(_recurrent, "gated_delta_rule", True, True),
         "recurrent_delta": partial(_recurrent, "delta_rule", False, True),
         "recurrent_gla": partial(_recurrent, "gla", True, False),
-        **_listed("delta_rule", "gated_norm", "norm", "rotary"),
+        **_listed("delta_rule", "gla", "hgrn", "gated_norm", "norm", "rotary"),
     },
     "sageattention": {"sage": partial(_sage, 128, False), "sage_causal": partial(_sage, 64, True)},
 }
