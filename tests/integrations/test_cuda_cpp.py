@@ -1,7 +1,11 @@
 """A CUDA C++ kernel as a back end. NVRTC compiles with no GPU, so only launches need one."""
 
+import ctypes
 import shutil
+import struct
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +16,7 @@ import tunedb
 from tunedb.core import hardware, registry
 from tunedb.core.records import Candidate
 from tunedb.core.shapes import problem_of
-from tunedb.runtime import devices
+from tunedb.runtime import cuda_kernel, devices
 from tunedb.runtime.codegen import bind
 from tunedb.runtime.fingerprint import BackendSource
 from tunedb.runtime.nvrtc import CudaCompileError
@@ -23,7 +27,7 @@ from tunedb.tuner.execute.modules import modules_of
 from tunedb.tuner.execute.processes import ForkServer
 from tunedb.tuner.measure.op_case import OpCase
 
-pytest.importorskip("cuda.bindings.nvrtc")
+driver = pytest.importorskip("cuda.bindings.driver")
 
 EXAMPLES = TESTS.parent / "examples"
 SHAPE = "rows=300,columns=1024,dtype=bfloat16"
@@ -122,6 +126,31 @@ def test_a_launch_that_does_not_fit_the_kernels_parameters_is_refused(source, ar
         planned(source, *args, **keywords).binaries[0].compile()
 
 
+def test_the_driver_is_handed_each_argument_as_its_parameters_type(source, monkeypatch):
+    """The driver is a stand-in that notes what a launch gives it."""
+    fine, seen = driver.CUresult.CUDA_SUCCESS, SimpleNamespace()
+
+    def launch(function, *given):
+        *seen.sizes, seen.stream, table, _ = given
+        addresses = (ctypes.c_void_p * 7).from_address(table)
+        pairs = zip("QQqifd?", addresses, strict=True)
+        seen.values = [struct.unpack_from(code, ctypes.string_at(address, 8))[0] for code, address in pairs]
+        return (fine,)
+
+    for name in ("cuModuleLoadData", "cuModuleGetFunction", "cuFuncGetAttribute"):
+        monkeypatch.setattr(driver, name, lambda *_: (fine, 1024))
+    monkeypatch.setattr(driver, "cuLaunchKernel", launch)
+    monkeypatch.setattr(cuda_kernel, "_function", cuda_kernel._function.__wrapped__)
+    monkeypatch.setattr(cuda_kernel, "with_context", lambda function: function)
+    monkeypatch.setattr(cuda_kernel, "target_at", lambda index: H100)
+    monkeypatch.setattr(devices, "current_gpu", lambda: lambda: 0)
+    monkeypatch.setattr(devices, "raw_stream", lambda: lambda index: 77)
+    monkeypatch.setattr(torch.accelerator, "device_index", nullcontext)
+    y = bind(planned(source, threads=(4, 2)), torch.device("cuda", 0), lambda *_: torch.empty(8))()
+    assert (seen.sizes, int(seen.stream)) == ([1, 1, 1, 4, 2, 1, 64], 77)
+    assert seen.values == [y.data_ptr(), 0, *NUMBERS]
+
+
 def test_a_struct_by_value_a_missing_kernel_and_a_missing_file_are_named(source):
     def build(plan, config):
         plan.launch(tunedb.CudaKernel(source, "by_value"), (1,), 5, threads=1)
@@ -192,7 +221,8 @@ def test_the_example_is_tuned_and_then_serves_a_bucket_with_no_compile(example, 
     tunedb.tune("cuda_norm", SHAPE, db=db)
     rows = query(db, "SELECT * FROM timings WHERE backend = 'cuda'")
     assert len({row["config"] for row in rows}) == 20
-    assert all(row["failure"] is None and row["registers"] > 0 and row["spills"] == 0 for row in rows)
+    assert {row["reason"] for row in rows if row["failure"]} == set()
+    assert all(row["registers"] > 0 and row["spills"] == 0 for row in rows)
     assert 2 * (2 * 300 + 1) * 1024 in {row["moved_bytes"] for row in rows}
 
     db = db.with_name("chosen.db")

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 import pytest
 import torch
-from helpers import H100, TESTS, needs_interpreter, query, store
+from helpers import H100, TESTS, query, store
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import tunedb
@@ -90,7 +90,6 @@ def test_a_persistent_kernel_with_tensor_descriptors_runs_in_another_thread(kern
 
 @pytest.mark.gpu
 @pytest.mark.interpretable
-@needs_interpreter
 def test_what_the_host_fills_copies_and_views_is_done_in_every_call(kernels):
     device = devices.pick(None)
     x = torch.randn(3, 7, 10, device=device)
@@ -106,7 +105,8 @@ def test_the_example_is_tuned_and_then_serves_a_bucket_with_no_compile(example, 
     tunedb.tune("helion_softmax", SHAPE, db=db)
     rows = query(db, "SELECT * FROM timings WHERE backend = 'helion'")
     assert len({row["config"] for row in rows}) == 18
-    assert all(row["failure"] is None and row["registers"] > 0 for row in rows)
+    assert {row["reason"] for row in rows if row["failure"]} == set()
+    assert all(row["registers"] > 0 for row in rows)
 
     db = db.with_name("chosen.db")
     target = devices.target_of(devices.pick("cuda"))

@@ -149,6 +149,7 @@ def test_the_pasted_configs_are_python_that_makes_the_winners(db, program):
     ("small", "expected"),
     [
         ({OWN: 10, TWO: 5, EIGHT: 5.1}, ["# 2.21x", "rows[grid](..., num_warps=8)"]),
+        ({OWN: 10, CAPPED: 5, EIGHT: 5.02}, ["# 2.23x", "rows[grid](..., num_warps=8)"]),
         ({OWN: 10, EIGHT: 20}, ["# 2.50x at n=4096,grid.x=256", "rows[grid](..., num_warps=8)"]),
         ({OWN: 10, EIGHT: {"failure": "wrong"}}, ["# 2.00x at n=4096,grid.x=256", "rows[grid](..., num_warps=16)"]),
     ],
@@ -195,4 +196,4 @@ def test_names_stay_text_in_the_terminal_markdown_the_page_and_the_code(hostile,
     cli("report", "--db", hostile, "--html", page := tmp_path / "report.html")
     shown = re.sub(r"<script.*?</script>", "", page.read_text(), flags=re.DOTALL)
     assert "<img" not in shown
-    assert (shown.count("<pre>"), shown.count("<details")) == (2, 4)
+    assert (shown.count("<pre>"), shown.count("<details")) == (2, 6)

@@ -47,9 +47,10 @@ def languages(folder: Path) -> None:
 
 
 def _by_torchs_nvrtc(example: Any) -> Callable[..., Any]:
-    """It passes every float as a double."""
+    """It passes every float as a double, and turns off the conversions of bfloat16."""
     macros = [f"-D{name}={value}" for name, value in (CUDA_KNOBS | {"SCALAR": "__nv_bfloat16"}).items()]
-    source = example.KERNEL.path.read_text().replace("float eps", "double eps")
+    text = example.KERNEL.path.read_text().replace("float eps", "double eps")
+    source = f"#undef __CUDA_NO_BFLOAT16_CONVERSIONS__\n{text}"
     kernel = torch.cuda._compile_kernel(source, "rms_norm", nvcc_options=macros)
 
     def launch(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

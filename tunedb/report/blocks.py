@@ -15,6 +15,10 @@ class Heading(NamedTuple):
     text: str
 
 
+class Note(str):
+    """A paragraph that explains, and that the page greys."""
+
+
 class Code(NamedTuple):
     lines: Sequence[str]
 

@@ -14,7 +14,6 @@ from ..core.records import to_text
 from ..lookup.ranking import standings
 from .gains import Row, Section
 from .knobs import best_by_value
-from .labels import in_common
 from .tables import candidate, plain
 
 MAX_SERIES = 60  # the longest, or with a workload the most called
@@ -64,9 +63,9 @@ def _gain(row: Row) -> float | None:
 
 
 def _series(rows: Sequence[Row], axis: str) -> Series:
-    found, hidden = defaultdict(list), {axis, *in_common([row.result.shape for row in rows])}
+    found = defaultdict(list)
     for row in sorted(rows, key=lambda row: row.result.shape[axis]):
-        others = {name: value for name, value in row.result.shape.items() if name not in hidden}
+        others = {name: value for name, value in row.result.shape.items() if name != axis}
         found[_label(to_text(others) or "all")].append(row)
     order = sorted(found, key=lambda name: (-sum(row.calls or 0 for row in found[name]), -len(found[name]), name))
     return {name: found[name] for name in order[:MAX_SERIES]}

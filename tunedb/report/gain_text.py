@@ -62,10 +62,11 @@ def sentences(section: Section) -> Iterator[str]:
             )
     failures = ", ".join(f"{count} {kind}" for kind, count in found["failures"].items()) or "none"
     baselines = "the default" if section.is_triton_kernel else "the default or the vendor"
-    yield (
-        f"Problems: {len(section.rows)}. Slower than {baselines}: {found['losses']}. "
-        f"With no winner: {found['without_winner']}. Failed candidates: {failures}."
-    )
+    if not section.is_triton_kernel or found["losses"] or found["without_winner"] or found["failures"]:
+        yield (
+            f"Problems: {len(section.rows)}. Slower than {baselines}: {found['losses']}. "
+            f"With no winner: {found['without_winner']}. Failed candidates: {failures}."
+        )
     yield from import_notes(row.result for row in section.rows)
     if total := found["weighted"]:
         yield _estimate("The workload", total)

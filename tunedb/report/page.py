@@ -7,16 +7,15 @@ from typing import Any
 
 from plotly.offline import get_plotlyjs
 
+from ..core.kernel_names import is_widened
 from ..sharing.anonymity import scrubber
 from . import gain_text, study_text
-from .blocks import Block, Code, Heading, Table
+from .blocks import Block, Code, Heading, Note, Table
 from .charts import charts
 from .gains import Section
 from .kernel_times import kernel_times
 from .studies import Study
 from .tables import plain
-
-CHARTED = 4  # a kernel with fewer problems has no charts, which would say less than its tables
 
 _HEAD = """<!doctype html>
 <html lang="en">
@@ -33,9 +32,10 @@ _HEAD = """<!doctype html>
   th, td { padding: .2rem .7rem; text-align: left } th { position: sticky; top: 0; background: #eef1f5 }
   tr:nth-child(odd) { background: #f8f9fb } tr.bad { background: #fdecea }
   tr.good { background: #e3f4e8; font-weight: 600 } .number { text-align: right } td { vertical-align: top }
-  td:last-child { white-space: normal; min-width: 12rem; overflow-wrap: anywhere }
+  td:last-child { white-space: normal; min-width: 8rem; overflow-wrap: anywhere }
   .bar { min-width: 7rem; padding-left: 0 } .bar i { display: inline-block; height: .6rem; background: #7fb2d6 }
   p { margin: .5rem 0; overflow-wrap: anywhere } summary { cursor: pointer; margin-top: .5rem; overflow-wrap: anywhere }
+  .note { color: #5a6472; font-size: 13px }
   pre { background: #f3f5f8; padding: .6rem .8rem; margin: .5rem 0; overflow: auto; font-size: 13px }
 </style>"""
 
@@ -68,15 +68,16 @@ def _section(section: Section, study: Study | None) -> Iterator[str]:
     yield f"<ul>{''.join(_tag('li', line) for line in gain_text.sentences(section))}</ul>"
     if study and section.is_triton_kernel:
         yield from _blocks([*study_text.overview(study), *study_text.details(study)])
-        if len(section.rows) >= CHARTED:
+        if not is_widened(section.spec.sizes):  # whose sizes and grid grow together, and so make no series
             yield from _charts(section)
+        yield _folded("Provenance", _provenance(section))
     else:
         yield from _charts(section)
         yield from _problems(section)
         if study:
             yield from _blocks(study_text.details(study))
-    yield "<h3>Provenance</h3>"
-    yield _provenance(section)
+        yield "<h3>Provenance</h3>"
+        yield _provenance(section)
 
 
 def _charts(section: Section) -> Iterator[str]:
@@ -95,19 +96,23 @@ def _problems(section: Section) -> Iterator[str]:
 
 def _blocks(blocks: Iterable[Block]) -> Iterator[str]:
     """Of the tables that fold, the first is open."""
-    state = " open"
+    is_open = True
     for block in blocks:
         if isinstance(block, Heading):
             yield _tag("h3", block.text)
         elif isinstance(block, Code):
             yield "<pre>" + "\n".join(escape(plain(line)) for line in block.lines) + "</pre>"
         elif not isinstance(block, Table):
-            yield _tag("p", block)
+            yield _tag("p", block, ' class="note"' if isinstance(block, Note) else "")
         elif block.title:
-            yield f"<details{state}>{_tag('summary', block.title)}{_table(block)}</details>"
-            state = ""
+            yield _folded(block.title, _table(block), is_open)
+            is_open = False
         else:
             yield _table(block)
+
+
+def _folded(title: str, content: str, is_open: bool = False) -> str:
+    return f"<details{' open' if is_open else ''}>{_tag('summary', title)}{content}</details>"
 
 
 def _provenance(section: Section) -> str:

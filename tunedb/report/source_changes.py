@@ -13,6 +13,7 @@ from .labels import labels_of
 from .trials import Race
 
 NEAR = 1.03  # one config for all problems is proposed if it is never slower than this over each one's winner
+AS_GOOD = 1.01  # a config that changes fewer knobs is proposed if it is at most so much slower
 PLACES_SHOWN = 3
 
 _OF_A_CONFIG = "num_warps", "num_stages", "num_ctas", "maxnreg"  # the keywords of a `triton.Config`
@@ -28,7 +29,7 @@ class Change:
 
 def of_a_widened_kernel(spec: OpSpec, races: Sequence[Race], unsafe: Collection[Candidate]) -> Change | None:
     """None if the program's own launch is the best. Source serves every size, so `unsafe` are proposed for none."""
-    picks = [_pick(race, unsafe) for race in races]
+    picks = [_plainest(race, unsafe) for race in races]
     if (common := _good_for_all(races, picks)) is not None:
         picks = [common] * len(races)
     groups: dict[Candidate, list[int]] = defaultdict(list)
@@ -52,7 +53,7 @@ def of_a_widened_kernel(spec: OpSpec, races: Sequence[Race], unsafe: Collection[
 
 def of_a_listed_kernel(races: Sequence[Race], unsafe: Collection[Candidate]) -> Change | None:
     """None if every config wins somewhere, or if the rows do not hold all of a winner."""
-    winners = [*dict.fromkeys(filter(None, (_pick(race, unsafe) for race in races)))]
+    winners = [*dict.fromkeys(best for race in races for best in _finalists(race, unsafe)[:1])]
     listed = {trial.candidate for race in races for trial in race.configs}
     if not 0 < len(winners) < len(listed) or any(name in _NO_KNOBS for c in listed for name in c.config):
         return None
@@ -63,8 +64,23 @@ def of_a_listed_kernel(races: Sequence[Race], unsafe: Collection[Candidate]) -> 
     return Change(f"{advice} Keep the list's pre_hook if it has one.", code)
 
 
-def _pick(race: Race, unsafe: Collection[Candidate]) -> Candidate | None:
-    return next((t.candidate for t in race.configs if t.may_win and t.time_us and t.candidate not in unsafe), None)
+def _finalists(race: Race, unsafe: Collection[Candidate]) -> list[Candidate]:
+    return [t.candidate for t in race.configs if t.may_win and t.time_us and t.candidate not in unsafe]
+
+
+def _plainest(race: Race, unsafe: Collection[Candidate]) -> Candidate | None:
+    """Noise may let an option that changes nothing, such as a high `maxnreg`, into the winner."""
+    finalists, times = _finalists(race, unsafe), race.times
+    own = race.default.config if race.default else {}
+
+    def changes(candidate: Candidate) -> tuple[int, int]:
+        return _differences(candidate.config, own), _differences(candidate.config, finalists[0].config)
+
+    return min((c for c in finalists if times[c] <= AS_GOOD * times[finalists[0]]), key=changes, default=None)
+
+
+def _differences(a: Mapping[str, Any], b: Mapping[str, Any]) -> int:
+    return sum(a.get(name) != b.get(name) for name in {*a, *b})
 
 
 def _good_for_all(races: Sequence[Race], picks: Sequence[Candidate | None]) -> Candidate | None:

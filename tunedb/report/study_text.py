@@ -6,15 +6,19 @@ from shlex import quote
 
 from ..core.kernel_names import is_widened, plain_name
 from ..core.records import to_text
-from .blocks import Block, Code, Heading, Table
+from .blocks import Block, Code, Heading, Note, Table
 from .knobs import KnobValue
 from .labels import in_common, labels_of
 from .results import KernelTime
 from .studies import Study
-from .tables import candidate, micros, times
+from .tables import NOTABLE, candidate, micros, times
 from .trials import Race, Trial
 
 FEW_PROBLEMS, FEW_CONFIGS = 3, 8  # whose configs a brief report shows
+_LEGEND = (
+    "Registers and spills are each thread's, in words of 4 bytes. A time with ~ is from one short look. "
+    "The winner may trail others by less than the noise."
+)
 
 
 def program(found: Sequence[KernelTime]) -> Iterator[Block]:
@@ -28,7 +32,7 @@ def program(found: Sequence[KernelTime]) -> Iterator[Block]:
         if timed := [kernel for kernel in kernels if kernel.before_us]:
             yield f"{subject} {micros(after)} µs after tuning, and {micros(before)} µs before: {times(before / after)}."
             yield _kernels_table(timed, before, is_counted)
-        yield " ".join(_program_notes(kernels, is_counted))
+        yield Note(" ".join(_program_notes(kernels, is_counted)))
 
 
 def _kernels_table(kernels: Sequence[KernelTime], total_us: float, is_counted: bool) -> Table:
@@ -36,9 +40,10 @@ def _kernels_table(kernels: Sequence[KernelTime], total_us: float, is_counted: b
     for kernel in kernels:
         launches = [f"{kernel.launches:,.0f}"] if is_counted else []
         numbers = micros(kernel.before_us), micros(kernel.after_us), times(kernel.before_us / kernel.after_us)
-        rows.append([kernel.op, *numbers, *launches, f"{kernel.before_us / total_us:.0%}"])
-    columns = ["kernel", "before µs", "after µs", "gain", *(["launches"] if is_counted else []), "share before"]
-    return Table(columns, rows, 1, bars=[kernel.before_us / total_us for kernel in kernels])
+        remark = "has a change to paste" if kernel.change and kernel.is_widened else ""
+        rows.append([kernel.op, *numbers, *launches, f"{kernel.before_us / total_us:.0%}", remark])
+    columns = ["kernel", "before µs", "after µs", "gain", *(["launches"] if is_counted else []), "share before", ""]
+    return Table(columns, rows, 1, bars=[kernel.before_us / kernels[0].before_us for kernel in kernels])
 
 
 def _program_notes(kernels: Sequence[KernelTime], is_counted: bool) -> Iterator[str]:
@@ -50,7 +55,7 @@ def _program_notes(kernels: Sequence[KernelTime], is_counted: bool) -> Iterator[
     if left_out := sum(kernel.other_launches for kernel in kernels):
         yield f"That leaves out {left_out:,.0f} launches whose problems have no times."
     if not is_counted:
-        yield "To count a program's launches, give --workload a file from `tunedb record`."
+        yield "To count a program's launches, record them, and give the file to --workload."
 
 
 def job(found: Sequence[KernelTime], db: str) -> Iterator[Block]:
@@ -75,9 +80,9 @@ def overview(study: Study) -> Iterator[Block]:
     rows += [[label, *["-"] * (len(columns) - 2), "none"] for label in labels[len(races) :]]
     yield Table(columns, rows, 1, bad=[place for place, row in enumerate(rows) if row[-1] == "none"])
     if notes := " ".join(_memory_notes(races)):
-        yield notes
+        yield Note(notes)
     if common := in_common(shapes):
-        yield f"The rest of each shape: {', '.join(to_text({name: value}) for name, value in common.items())}"
+        yield Note("The rest of each shape: " + ", ".join(to_text({name: value}) for name, value in common.items()))
 
 
 def _problem_cells(race: Race, is_counted: bool) -> list[str]:
@@ -112,10 +117,12 @@ def details(study: Study, is_brief: bool = False) -> Iterator[Block]:
     races = study.problems[:FEW_PROBLEMS] if is_brief else study.problems
     if races:
         yield Heading("Each problem's configs")
-        yield "Registers and spills are each thread's, in words of 4 bytes. A time with ~ is from one short look."
+        yield Note(_LEGEND)
     labels, hidden = labels_of([race.shape for race in study.problems]), 0
     for label, race in zip(labels, races, strict=False):
-        shown = _leading(race) if is_brief else race.configs
+        shown = _by_time(race)
+        if is_brief:
+            shown = [trial for place, trial in enumerate(shown) if place < FEW_CONFIGS or trial.is_default]
         hidden += len(race.configs) - len(shown)
         yield _configs_table(label, race, shown, not study.section.is_triton_kernel)
     if hidden := hidden + sum(len(race.configs) for race in study.problems[len(races) :]):
@@ -123,23 +130,33 @@ def details(study: Study, is_brief: bool = False) -> Iterator[Block]:
 
 
 def _knobs_table(study: Study) -> Table:
+    """The knob that matters most comes first."""
+    knobs = [[*group] for _, group in groupby(study.knobs, key=lambda found: (found.backend, found.knob))]
     rows = []
-    for (backend, knob), group in groupby(study.knobs, key=lambda found: (found.backend, found.knob)):
-        values = [*group]
-        winners = sorted((found for found in values if found.wins), key=lambda found: -found.wins)
-        counted = ", ".join(f"{_value(found)} on {found.wins}" for found in winners)
-        wins = counted if winners[1:] else _value(winners[0])
-        costs = ", ".join(f"{_value(found)}: +{found.slowdown - 1:.0%}" for found in values)
-        rows.append([knob if study.section.is_triton_kernel else f"{backend}: {knob}", wins, costs])
-    return Table(["knob", "wins", "each value's best time, over the best of all"], rows, 2)
+    for values in sorted(knobs, key=lambda values: -max(found.slowdown for found in values)):
+        name = values[0].knob if study.section.is_triton_kernel else f"{values[0].backend}: {values[0].knob}"
+        costs = ", ".join(f"{_value(found)} (+{found.slowdown - 1:.0%})" for found in values)
+        rows.append([name, _wins(values), costs])
+    return Table(["knob", "wins", "each value, and how much slower its best config is"], rows, 2)
+
+
+def _wins(values: Sequence[KnobValue]) -> str:
+    if max(found.slowdown for found in values) < NOTABLE:
+        return "any"
+    winners = sorted((found for found in values if found.wins), key=lambda found: -found.wins)
+    if len(winners) == 1:
+        return _value(winners[0])
+    total = sum(found.wins for found in winners)
+    return ", ".join(f"{_value(found)} (on {found.wins} of {total})" for found in winners)
 
 
 def _value(found: KnobValue) -> str:
     return "unset" if found.value is None else to_text({"": found.value}).removeprefix("=")
 
 
-def _leading(race: Race) -> list[Trial]:
-    return [trial for place, trial in enumerate(race.configs) if place < FEW_CONFIGS or trial.is_default]
+def _by_time(race: Race) -> list[Trial]:
+    winner = race.winner
+    return sorted(race.configs, key=lambda trial: (trial is not winner, bool(trial.failure), trial.time_us or 0))
 
 
 def _configs_table(label: str, race: Race, trials: Sequence[Trial], with_backends: bool) -> Table:
@@ -163,9 +180,9 @@ def _configs_table(label: str, race: Race, trials: Sequence[Trial], with_backend
 
 
 def _summary(race: Race) -> str:
-    parts = [f"{times(race.gain)} the default's speed"] if race.gain else []
+    parts = [f"a gain of {times(race.gain)}"] if race.gain else []
     if race.memory and race.memory.share:
-        parts.append(f"up to {race.memory.share:.0%} of the memory's")
+        parts.append(f"up to {race.memory.share:.0%} of the memory's speed")
     return f": {', '.join(parts)}" if parts else ""
 
 

@@ -46,7 +46,7 @@ class Memory:
 
 @dataclass(frozen=True)
 class Race:
-    """One problem's trials, best first and the failures last."""
+    """One problem's trials: the finalists by rank, the others by time, and then the failures."""
 
     shape: dict[str, Any]
     launches: float | None

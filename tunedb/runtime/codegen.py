@@ -94,13 +94,13 @@ def generate(plan: Trace, device: torch.device, empty: Callable[..., torch.Tenso
         else:
             loaded = step.binary.load(device.index)
             launch, encoders = loaded.with_descriptors([arg for arg in step.args if type(arg) in DESCRIPTORS])
-            arguments = named(*step.args).split(", ")
+            arguments = [*map(named, step.args)]
             for place, arg in enumerate(step.args):
                 if type(arg) is Pointer:
                     arguments[place] = _address(arg)
                 elif type(arg) in DESCRIPTORS:
                     arguments[place] = f"*{named(encoders.pop(0))}({_address(arg.base)})"
-            arguments[:0] = named(*step.grid), "stream", named(*loaded.fixed)
+            arguments[:0] = named(*step.grid), "stream", *map(named, loaded.fixed)
             if all(step.grid):
                 lines.append(f"{named(launch)}({', '.join(arguments)})")
     result = plan.result

@@ -15,6 +15,7 @@ from typing import Any, Protocol
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 from ..core.errors import UsageError
 from ..core.records import Config, Target, to_json
@@ -50,8 +51,9 @@ def describe(plan: Steps, kernel: Any, config: Config, args: Sequence[Any]) -> A
     if not isinstance(kernel, Kernel):
         raise UsageError(f"plan.helion takes a function under @helion.kernel, not {kernel!r:.80}")
     args = kernel.normalize_args(*args)
-    with _generating, _meta_as(plan.target, runtime):
-        host = _host_function(_for_sizes(kernel, _size_classes(args)).bind(args), to_json(config))
+    with _generating, _with_the_sms_of(plan.target, runtime):
+        bound = _for_sizes(kernel, _size_classes(args)).bind(tree_map_only(torch.Tensor, _on_the_cpu, args))
+        host = _host_function(bound, to_json(config))
         if "set_triton_allocator" in host.__code__.co_names:  # for tensor descriptors; each thread has its own
             plan.call(runtime.set_triton_allocator)
         with _Recorder(plan, kernel.name) as recorder:
@@ -59,12 +61,12 @@ def describe(plan: Steps, kernel: Any, config: Config, args: Sequence[Any]) -> A
 
 
 @contextmanager
-def _meta_as(target: Target, runtime: Any) -> Iterator[None]:
+def _with_the_sms_of(target: Target, runtime: Any) -> Iterator[None]:
     """Helion asks a tensor's device for its SMs: for a persistent kernel, and for any in a distributed job."""
     of_a_device = runtime.get_num_sm
 
     def count(device: torch.device, *, reserved_sms: int = 0) -> Any:
-        if device.type != "meta":
+        if device.type not in ("meta", "cpu"):
             return of_a_device(device, reserved_sms=reserved_sms)
         return max((target.sm_count or 1) - max(reserved_sms, 0), 1)
 
@@ -73,6 +75,13 @@ def _meta_as(target: Target, runtime: Any) -> Iterator[None]:
         yield
     finally:
         runtime.get_num_sm = of_a_device
+
+
+def _on_the_cpu(stand_in: torch.Tensor) -> torch.Tensor:
+    """With no data. Inductor, through which Helion lowers, knows no meta device; a fake tensor's sizes are static."""
+    tensor = torch.empty_strided(stand_in.shape, stand_in.stride(), dtype=stand_in.dtype, device="cpu")
+    tensor.untyped_storage().resize_(0)
+    return tensor
 
 
 def _size_classes(args: Sequence[Any]) -> tuple[tuple[int, ...], ...]:
