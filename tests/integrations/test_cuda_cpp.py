@@ -175,6 +175,7 @@ def test_the_compile_pool_builds_the_example_and_keeps_the_compilers_error_for_a
     assert "rms_norm.cu(10): error: the size of an array must be greater than zero" in outcome.reason
 
 
+@pytest.mark.release
 def test_the_examples_rows_go_stale_with_its_cu_file_and_not_with_its_folder(example, tmp_path):
     shutil.copytree(EXAMPLES, folder := tmp_path / "moved")
     program = "import cuda_norm; print(cuda_norm.cuda_norm.source('cuda'))"

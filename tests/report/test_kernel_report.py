@@ -119,6 +119,14 @@ def test_the_programs_time_counts_an_autotuned_kernel_once_and_from_its_lists_wi
     assert [(k.op, k.before_us, k.after_us) for k in job.kernels] == [(op, a, b) for op, _, _, a, b in times]
 
 
+def test_launches_with_other_constants_than_the_stored_ops_are_counted(db, tmp_path):
+    tuned(db, replace(PLAIN, traits={"dtype": [], "SCALE": []}), at(256) | {"SCALE": 2}, {OWN: 10, EIGHT: 8})
+    tuned(db, PLAIN, at(256), {OWN: 100, EIGHT: 40})
+    (tmp_path / "calls").write_text(json.dumps({"op": PLAIN.name, "shape": at(256) | {"SCALE": 2}, "count": 3}))
+    (time,) = cli_json("report", "--db", db, "--workload", tmp_path / "calls")["program"]
+    assert (time["before_us"], time["after_us"]) == (30, 24)
+
+
 def test_the_terminal_and_explain_show_it(db, program):
     text = cli("report", "--db", db, "--workload", program).stdout
     assert "15 launches take 240.0 µs after tuning, and 460.0 µs before: 1.92x." in text

@@ -2,8 +2,8 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from itertools import groupby
 from statistics import fmean, geometric_mean
 from typing import Any
@@ -84,7 +84,7 @@ def sections(
         if untuned := {line.op for line in lines} - {section.spec.name for section in result}:
             log.warning("the estimate leaves out the workload's calls of %s", ", ".join(sorted(untuned)))
         for section in result:
-            entries = [workloads.entry_of(line, catalog.spec) for line in lines if line.op == section.spec.name]
+            entries = [_entry_of(line, section.spec) for line in lines if line.op == section.spec.name]
             _count_calls(section, entries)
     return result
 
@@ -165,6 +165,13 @@ def _unfinished(catalog: Catalog, ops: Sequence[str], gpu: str | None) -> Iterat
                             {},
                             failures,
                         )
+
+
+def _entry_of(line: workloads.Line, spec: OpSpec) -> workloads.Entry:
+    """A widened kernel's traits are the constants of each launch, and the stored op lists only those of one."""
+    if is_widened(spec.sizes) and isinstance(line.shape, Mapping):
+        spec = replace(spec, traits={name: [] for name in line.shape if name not in spec.sizes})
+    return workloads.entry_of(line, lambda _: spec)
 
 
 def _count_calls(section: Section, entries: Iterable[workloads.Entry]) -> None:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -130,7 +130,8 @@ class KernelHarness(Harness):
     def moved_bytes(self, candidate: Candidate) -> int | None:
         """The first finalist's stands for all, since they give one result."""
         if self._moved_bytes is None and (footprint := self.checker.written_by(candidate)):
-            self._moved_bytes = moved_by_a_kernel(self._call, candidate, footprint, self.arena.after)
+            with suppress(Exception):  # a source that cannot be followed must cost only this figure
+                self._moved_bytes = moved_by_a_kernel(self._call, candidate, footprint, self.arena.after)
         return self._moved_bytes
 
     @contextmanager
