@@ -92,7 +92,7 @@ def test_the_manuals_regrets_are_those_that_the_benchmark_gives(tmp_path):
     printed = run("-m", "tools.benchmark", "sweeps", "--html", page := tmp_path / "page.html", cwd=TESTS.parent).stdout
     regrets = [line.split("  ") for line in printed.splitlines() if " from " in line]
     manual = (TESTS.parent / "docs/benchmarks.md").read_text()
-    assert len(regrets) == 10
+    assert len(regrets) == 11
     for cells in regrets:
         interpolated = [cell.strip() for cell in cells if cell][2]
         assert f"| {interpolated} |" in manual

@@ -1,17 +1,19 @@
 """Predicting from how a back end's programs fill the GPU, and from neighbours that do not repeat each other."""
 
+import lzma
 from dataclasses import replace
 from math import ceil
 
 import numpy as np
 import pytest
-from helpers import GEMM, H100, VENDOR, shape, store, tiled
+from helpers import GEMM, H100, TESTS, VENDOR, shape, store, tiled
 
 from tunedb.core.records import BackendSpec, Candidate, OpSpec
 from tunedb.lookup.buckets import stretch
 from tunedb.lookup.catalog import Catalog
 from tunedb.predict.features import Features, Fit
 from tunedb.predict.neighbours import Neighbourhood
+from tunedb.report.regret import regrets
 
 GRID = BackendSpec(steps={"S": "BLOCK"}, splits={"S": "SPLITS"}, smallest={"B": 1, "S": 64})
 DECODE = OpSpec("decode", {"B": "pow2", "S": "pow2"}, {}, backends={"split": GRID})
@@ -52,3 +54,11 @@ def test_the_buckets_of_one_weight_do_not_crowd_out_other_weights(db):
     points = Neighbourhood(spec, Catalog(db).tunings("gemm"))
     assert {tuning.sizes[1:] for tuning in points.nearest((1, 4608, 4608), 3)} == {(4096, 4096)}
     assert len({tuning.sizes[1:] for tuning in points.around((1, 4608, 4608), 3)}) == 3
+
+
+def test_products_of_few_rows_hardly_ever_lose_to_cublas(db):
+    db.write_bytes(lzma.decompress((TESTS.parent / "tools/sweeps/h100-few-rows.db.xz").read_bytes()))
+    seed, truths = Catalog(TESTS.parent / "seeds/h100-sxm.db"), Catalog(db).tunings("linear")
+    found = [regrets(seed.ladder(truth.problem, truth.target), truth) for truth in truths]
+    assert len(found) == 260
+    assert sum(row.vendor / row.interpolated < 0.96 for row in found) <= 2

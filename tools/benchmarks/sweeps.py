@@ -20,9 +20,11 @@ SWEEPS = Path(__file__).parents[1] / "sweeps"
 
 # Each database that predicts, and the one that has the true times.
 PAIRS = [(seed, f"{seed[:4]}-{kind}") for kind in ("fresh", "random") for seed in ("h100-sxm", "h200")]
-PAIRS += [("h100-sxm", "h100-inside"), ("h100-sxm", "h100-models"), ("h100-grid", "h100-between")]
+PAIRS += [("h100-sxm", f"h100-{kind}") for kind in ("inside", "models", "few-rows")]
+PAIRS += [("h100-grid", "h100-between")]
 PAIRS += [(name, name) for name in ("h100-column-sum", "h100-logsumexp", "h200-transpose")]
-HELD_OUT = "h100-fresh", "h100-models", "h200-fresh", "h200-transpose"  # the weights are not fitted to these
+# The weights are not fitted to these.
+HELD_OUT = "h100-fresh", "h100-models", "h100-few-rows", "h200-fresh", "h200-transpose"
 
 
 def unpacked(folder: Path) -> dict[str, Path]:
