@@ -8,9 +8,10 @@ import torch
 import triton
 from dropin_helpers import GPU, marks, on_a_gpu
 from helpers import cli, cli_json, query
-from plain_kernels import DEVICE, accumulate, blocks, vectors
+from plain_kernels import DEVICE, accumulate, blocks, configs, described, vectors
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.interpreter import GridExecutor
+from triton.tools.tensor_descriptor import TensorDescriptor
 from widened_kernels import (
     doubled,
     dropped_out,
@@ -29,6 +30,7 @@ from widening_helpers import ON_THE_CPU, Lab, fresh, likes
 
 import tunedb
 from tunedb.core import settings
+from tunedb.dropin.widening import space
 
 pytestmark = marks
 EIGHT = likes(num_warps=8)
@@ -189,6 +191,29 @@ def test_a_heuristic_that_follows_the_warps_keeps_them_as_they_are(lab):
     assert lab.tried("num_warps") == {4}
 
 
+def test_the_hook_of_a_kernels_only_config_runs_once_for_each_launch(lab):
+    with lab.tuning(EIGHT):
+        runs = []
+        only = triton.Config({"BLOCK": 64, "WHOLE": False}, pre_hook=runs.append)
+        assert (lab.doubled(triton.autotune([only], [])(fresh(flagged)), 256), len(runs)) == (4, 1)
+
+
+def test_a_tensor_descriptor_whose_block_a_hook_sets_is_served_at_its_own_shape(lab):
+    def warps(kernel, n):
+        x, y = vectors(n)
+        compiled = kernel[blocks(n)](TensorDescriptor.from_tensor(x, [8]), y, n)
+        assert torch.equal(y, 2 * x)
+        return lab.warps(compiled)
+
+    def shaped(named):
+        named["source"].block_shape = [named["BLOCK"]]
+
+    with lab.tuning(EIGHT):
+        kernel = triton.autotune(configs(32, 64, pre_hook=shaped), [])(fresh(described))
+        warps(kernel, 256)
+    assert [warps(kernel, n) for n in (256, 256, 192, 192, 256)] == [8, 8, 4, 4, 8]
+
+
 def test_a_kernel_that_passes_values_through_memory_gets_no_other_size(lab):
     def warps(kernel, n):
         return lab.warps(kernel[(4,)](*vectors(n), torch.zeros(256, device=DEVICE), n, 64, num_warps=1))
@@ -255,6 +280,29 @@ def test_the_decorator_with_no_configs_widens_one_plain_kernel(lab):
         assert lab.doubled(tunedb.autotune(widen=True)(fresh(doubled)), 256, 0) == 8
         assert lab.doubled(fresh(told), 256, num_warps=4) == 4
     assert lab.doubled(tunedb.autotune(widen=True)(fresh(doubled)), 256, 0) == 8
+
+
+def test_a_kernels_own_benchmark_decides_and_best_config_says_what_ran(db, monkeypatch):
+    def grid(meta):
+        seen.update(meta)
+        return (4,)
+
+    def do_bench(call, quantiles):
+        call()
+        return [1 / seen["num_warps"]] * 3
+
+    def best(kernel, n):
+        kernel[grid](x := vectors(n)[0], y := torch.zeros_like(x), n, 64, num_warps=4)
+        assert torch.equal(y, 2 * x)
+        return kernel.best_config.all_kwargs()
+
+    seen = {}
+    monkeypatch.setitem(space.VALUES, "nvidia", {"num_warps": (4, 8)})
+    tunedb.configure(db=db, on_miss="tune")
+    best(tunedb.autotune(widen=True, do_bench=do_bench)(fresh(told)), 256)
+    tunedb.configure(on_miss=None)
+    kernel = tunedb.autotune(widen=True)(fresh(told))
+    assert [best(kernel, 256), best(kernel, 240)] == [{"num_warps": 8}, {}]
 
 
 def test_a_wrong_call_raises_what_triton_raises(lab):

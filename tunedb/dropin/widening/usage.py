@@ -43,7 +43,8 @@ class Usage(NamedTuple):
     is_portable: bool
     may_wait: bool  # for another program, which must then be resident at the same time
     loads_bounds: bool  # so that its arguments' sizes do not tell how much work it does
-    has_loop: bool
+    has_pipeline: bool  # a loop with a matrix product, which is what `num_stages` changes
+    block: int  # the longest of its ranges of indices, as far as their ends are known
 
     def covers(self, other: "Usage") -> bool:
         """Whether the sizes that identify a call of this one also identify a call of the other."""
@@ -65,7 +66,8 @@ def usage_of(function: FunctionType, code: Source, bound: Mapping[str, Any], lea
         watcher.is_portable and not (is_told or watcher.is_lost or watcher.may_race()),
         may_wait or bool(watcher.polled & watcher.stores.keys()),
         _MEMORY in watcher.bounds,
-        watcher.has_loop,
+        watcher.has_pipeline,
+        watcher.block,
     )
 
 
@@ -92,8 +94,8 @@ class _Uses(Watcher):
         self.loads: dict[_Pointer, set[int]] = defaultdict(set)  # the forms of each tensor's addresses
         self.stores: dict[_Pointer, set[int]] = defaultdict(set)
         self.polled: set[_Pointer] = set()  # loaded inside a `while`
-        self.is_portable, self.is_lost, self.may_wait, self.has_loop = True, False, False, False
-        self._whiles = 0
+        self.is_portable, self.is_lost, self.may_wait, self.has_pipeline = True, False, False, False
+        self.block, self._loops, self._whiles = 1, 0, 0
 
     def may_race(self) -> bool:
         """Updating elements in place is safe. With any other address, one thread may read what another writes."""
@@ -105,6 +107,8 @@ class _Uses(Watcher):
             return self._load(args, keywords, everything)
         if name in STORING or name.startswith("atomic_"):
             return self._store(name, args, keywords, everything)
+        if name == "arange" and type(end := _argument(args, keywords, 1, "end").known) is int:
+            self.block = max(self.block, end)
         if name in ("program_id", "num_programs", "arange"):
             return replace(everything, sources=frozenset([_INDEX, _BLOCK] if name == "arange" else [_INDEX]))
         if name in _RANDOM:
@@ -113,13 +117,15 @@ class _Uses(Watcher):
             self.bounds |= _argument(args, keywords, 1, "shape").sources
             self.bounds |= _argument(args, keywords, 3, "offsets").sources
             self.aligning |= everything.sources
+        elif name in ("dot", "dot_scaled"):
+            self.has_pipeline |= bool(self._loops)
         elif name == "advance":
             self.bounds |= _argument(args, keywords, 1, "offsets").sources
         elif name == "inline_asm_elementwise":
             self.is_portable = False
             self.may_wait |= bool(self._whiles) or _argument(args, keywords, 4, "is_pure").known is not True
             self.bounds |= {source for source in everything.sources if isinstance(source, str)}
-        elif name in ("num_warps", "num_threads", "smid", "globaltimer"):
+        elif name in ("num_warps", "num_threads", "smid", "globaltimer", "extern_elementwise"):
             self.is_portable = False
         elif name not in _KNOWN:
             return self.unknown([everything])
@@ -146,9 +152,10 @@ class _Uses(Watcher):
 
     @contextmanager
     def loop(self, is_counted: bool) -> Iterator[None]:
-        self.has_loop = True
+        self._loops += 1
         self._whiles += not is_counted
         yield
+        self._loops -= 1
         self._whiles -= not is_counted
 
     def turns(self, bound: Value) -> Value:
