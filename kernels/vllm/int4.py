@@ -19,7 +19,7 @@ from ..quant.weights import QuantizedWeight
 from ..tensors import DTYPES, HALVES
 from . import markers, races
 from .hooks import Hook
-from .server import Part, Server, doublings, reason_to_stay_out, rows_of, up_to
+from .server import Part, Server, differs, doublings, reason_to_stay_out, rows_of, up_to
 
 KIND = "int4 linear"
 LOSS = 2  # a size at which ours is slower counts so many times as much as one at which it is faster
@@ -84,7 +84,10 @@ def _is_ours(kernel: Any) -> bool:
 def _pack(stock: Callable[..., None], kernel: Any, layer: Any) -> None:
     """Weights that are reloaded come here again, and get the same layout."""
     if not hasattr(kernel, "tunedb_part"):
-        kernel.tunedb_part = _decide(kernel, loading.get())
+        try:
+            kernel.tunedb_part = _decide(kernel, loading.get())
+        except AttributeError as error:
+            kernel.tunedb_part = Part(KIND, differs(error))
     if not _is_ours(kernel):
         stock(kernel, layer)
         return

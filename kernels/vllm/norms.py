@@ -2,8 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from typing import Any
 
-from torch import nn
 from vllm.model_executor.layers.layernorm import RMSNorm
 
 from . import races
@@ -19,7 +19,7 @@ def reason_to_leave(width: int, dtype: str, rows: int) -> str | None:
     return None if all(race and race.is_won for race in found) else races.SLOWER
 
 
-def parts(modules: Iterable[nn.Module], products: Iterable[Part], server: Server, ranks: int) -> Iterator[Part]:
+def parts(modules: Iterable[Any], products: Iterable[Part], server: Server, ranks: int) -> Iterator[Part]:
     """Those as wide as the input of most products, which are the ones between them."""
     taken = [part for part in products if part.shape and part.kind != "LM head"]
     widths = Counter(part.shape["K"] for part in taken if part.shape)

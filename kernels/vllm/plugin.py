@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm import envs
-from vllm.config import set_current_vllm_config
+from vllm.config import CompilationConfig, set_current_vllm_config
 from vllm.logger import init_logger
 
 import tunedb
@@ -16,7 +16,7 @@ import tunedb
 from . import attention, experts, gating, hooks, int4, markers, norms, products, races, rewrites, rotation, survey
 from .hooks import Hook
 from .metrics import loaded_digests, publish_metrics
-from .server import Part, reason_to_stay_out, up_to
+from .server import Part, differs, reason_to_stay_out, up_to
 
 log = init_logger("vllm.tunedb")  # so that it shows wherever vLLM's own lines do
 
@@ -44,17 +44,17 @@ def _load(stock: Callable[..., Any], loader: Any, vllm_config: Any, model_config
         int4.loading.reset(loading)
     for module in model.modules():
         module.tunedb_rows = 0
-    if reason := reason_to_stay_out(vllm_config):
-        _take([], vllm_config.compilation_config)
-        log.info("tunedb %s took: nothing, since %s", tunedb.__version__, reason)
-        return model
-    with set_current_vllm_config(vllm_config):
-        parts = survey.parts_of(model, vllm_config)
+    try:
+        reason = reason_to_stay_out(vllm_config)
+        with set_current_vllm_config(vllm_config):
+            parts = [] if reason else survey.parts_of(model, vllm_config)
+    except AttributeError as error:
+        reason, parts = differs(error), []
     taken = [part for part in parts if not part.reason]
     _take(taken, vllm_config.compilation_config)
     if taken and next(model.parameters()).is_cuda:
         _compile(taken, str(next(model.parameters()).device), model_config.model)
-    log.info("%s", _summary(parts))
+    log.info("tunedb %s took: %s", tunedb.__version__, f"nothing, since {reason}" if reason else _summary(parts))
     return model
 
 
@@ -91,9 +91,10 @@ def _take(parts: Sequence[Part], compilation: Any) -> None:
         compilation.compile_ranges_endpoints = sorted({*compilation.compile_ranges_endpoints, min(limits)})
 
 
-def _key(stock: Callable[..., str], config: Any) -> str:
+def _key(stock: Callable[..., Any], compilation: Any) -> Any:
     """vLLM's cache of compiled graphs must tell apart all that changes what we put into them."""
-    return _hash(stock(config) + _code() + getattr(config.compilation_config, "tunedb_choices", ""))
+    theirs, ours = stock(compilation), _code() + getattr(compilation, "tunedb_choices", "")
+    return _hash(theirs + ours) if isinstance(theirs, str) else theirs | {"tunedb": ours}
 
 
 @cache
@@ -117,7 +118,7 @@ def _summary(parts: Sequence[Part]) -> str:
         [*(f"{count} {kind} ({reason})" for (kind, reason), count in left.items()), "all that is not named"]
     )
     digests = ", ".join(f"{Path(path).name} {digest}" for path, digest in loaded_digests().items())
-    return f"tunedb {tunedb.__version__} took: {took}. Left: {leaves}. Databases: {digests or 'none'}"
+    return f"{took}. Left: {leaves}. Databases: {digests or 'none'}"
 
 
 def _described(part: Part) -> str:
@@ -126,9 +127,10 @@ def _described(part: Part) -> str:
     return part.kind if part.kind in (int4.KIND, rotation.KIND) else f"{part.kind} (to {part.rows} tokens)"
 
 
+KEY = "compile_factors" if hasattr(CompilationConfig, "compile_factors") else "compute_hash"  # in 0.36, and in 0.26
 _LOADER = "vllm.model_executor.model_loader.base_loader:BaseModelLoader"
 HOOKS = [
     *(hook for module in (markers, products, int4, experts, attention, rotation, rewrites) for hook in module.HOOKS),
     Hook(_LOADER, "load_model", "self, vllm_config, model_config, prefix", _load),
-    Hook("vllm.config:VllmConfig", "compute_hash", "self", _key),
+    Hook("vllm.config:CompilationConfig", KEY, "self", _key),
 ]

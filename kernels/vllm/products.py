@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
@@ -41,8 +42,8 @@ def multiply(x: Tensor, data: Tensor, scales: Tensor | None, bias: Tensor | None
 
 def _plain(stock: Callable[..., Tensor], method: Any, layer: Any, x: Tensor, bias: Tensor | None = None) -> Any:
     if is_dynamo_compiling():
-        y = stock(method, layer, x, bias)
-        return markers.product(y, x, layer.weight, None, bias, False, rows_of(layer)) if rows_of(layer) else y
+        theirs = stock(method, layer, x, bias)
+        return markers.product(theirs, x, layer.weight, None, bias, False, rows_of(layer)) if rows_of(layer) else theirs
     weight = layer.weight.data
     rows = getattr(layer, "tunedb_rows", ROWS)  # a layer that no loader made has not been told
     is_ours = weight.numel() and x.numel() <= rows * x.shape[-1] and not envs.VLLM_BATCH_INVARIANT
@@ -164,8 +165,11 @@ _APPLY = "self, layer, x, bias"
 HOOKS = [
     Hook(f"{_LAYERS}.linear:UnquantizedLinearMethod", "apply", _APPLY, _plain),
     Hook(f"{_LAYERS}.vocab_parallel_embedding:UnquantizedEmbeddingMethod", "apply", _APPLY, _plain),
+]
+_FP8_HOOKS = [
     Hook(f"{_SCALED}.cutlass:CutlassFP8ScaledMMLinearKernel", "apply_weights", _APPLY, _fp8),
     Hook(
         f"{_SCALED}.BlockScaledMMLinearKernel:Fp8BlockScaledMMLinearKernel", "apply_weights", f"{_APPLY}, kwargs", _fp8
     ),
 ]
+HOOKS += _FP8_HOOKS if find_spec(_SCALED) else []  # in vLLM 0.36 they are other classes, which are not known

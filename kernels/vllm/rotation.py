@@ -47,9 +47,9 @@ def rotate(
     q, k = q.reshape(by_head), k.reshape(by_head)
     if q_weight is not None:
         q, k = ir.ops.rms_norm(q, q_weight.data, eps), ir.ops.rms_norm(k, k_weight.data, eps)  # type: ignore[union-attr]
-    q, k = markers.rotary(positions, q, k, angles)
-    unified_kv_cache_update(k, v.view(by_head), layer_name)
-    return q
+    queries, keys = markers.rotary(positions, q, k, angles)
+    unified_kv_cache_update(keys, v.view(by_head), layer_name)
+    return queries  # type: ignore[no-any-return]
 
 
 def _fake(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, angles: Tensor, *_: Any) -> Tensor:

@@ -65,9 +65,14 @@ def reason_to_stay_out(config: Any) -> str | None:
         return f"the model is in {config.model_config.dtype}"
     if offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size:
         return "weights are offloaded"
-    if passes.enable_sp or passes.fuse_gemm_comms:
+    if getattr(passes, "enable_sp", False) or getattr(passes, "fuse_gemm_comms", False):  # 0.36 has neither
         return "sequence parallelism rewrites the products"
     return None
+
+
+def differs(error: AttributeError) -> str:
+    """The reason to leave what was being looked at. The hooks' check sees functions, and not what their objects hold."""
+    return f"this vLLM is not one that tunedb knows: {error}"
 
 
 class Part(NamedTuple):

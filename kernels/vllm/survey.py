@@ -30,5 +30,5 @@ def parts_of(model: Any, config: Any) -> list[Part]:
 
 
 def lines_of(parts: Iterable[Part]) -> list[Line]:
-    counts = Counter((part.op, *shape.items()) for part in parts if part.shape for shape in (part.shape, *part.more))
-    return [{"op": op, "shape": dict(shape), "count": count} for (op, *shape), count in counts.items()]
+    counts = Counter((p.op, tuple(shape.items())) for p in parts if p.shape for shape in (p.shape, *p.more))
+    return [{"op": op, "shape": dict(shape), "count": count} for (op, shape), count in counts.items()]

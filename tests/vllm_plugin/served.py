@@ -128,10 +128,8 @@ def start(folder, **options):
     import vllm  # noqa: F401 (it sets its logger up)
 
     lines = []
-    handler = logging.Handler()
-    handler.emit = lambda record: lines.append(record.getMessage())
-    for name in ("vllm.tunedb", "tunedb"):
-        logging.getLogger(name).addHandler(handler)
+    for name in ("vllm.tunedb", "tunedb"):  # an engine that sets up its logging again drops handlers, and not filters
+        logging.getLogger(name).addFilter(lambda record: lines.append(record.getMessage()) or True)
     small = {"dtype": "bfloat16" if ON_GPU else "float32", "max_num_batched_tokens": 32, "max_num_seqs": 4}
     return real_vllm.engine(folder, **small | options), lines
 

@@ -47,6 +47,22 @@ def test_an_eager_mixture_has_our_products_and_experts_and_says_what_it_left(tmp
     assert "2 rotary embedding (it is not compiled)" in line.partition("Left")[2]
 
 
+def serve_with_a_field_gone(folder):
+    from tunedb_kernels.vllm import server
+
+    server.Server.of = lambda config: config.a_field_that_is_gone
+    llm, [line] = served.start(folder)
+    return served.answers(llm), served.calls(), line
+
+
+def test_an_engine_whose_fields_differ_runs_as_stock(tmp_path):
+    model = served.save(tmp_path)
+    found, calls, line = real_vllm.call(serve_with_a_field_gone, tmp_path, env=ON)
+    assert served.error(model, found) < BOUND
+    assert not calls
+    assert "took: nothing, since this vLLM is not one that tunedb knows" in line
+
+
 @pytest.mark.release
 @pytest.mark.parametrize(
     ("family", "sizes", "ops"),

@@ -49,11 +49,12 @@ def hashes():
     from vllm.plugins import load_general_plugins
 
     config = VllmConfig()
-    found = [config.compute_hash()]
+    key = getattr(config, "compile_factors", None) or config.compute_hash
+    found = [str(key())]
     load_general_plugins()
-    found.append(config.compute_hash())
+    found.append(str(key()))
     config.compilation_config.tunedb_choices = "others"
-    return [*found, config.compute_hash()]
+    return [*found, str(key())]
 
 
 def test_its_graphs_are_cached_apart_from_stocks_and_from_those_of_other_choices():
@@ -68,8 +69,8 @@ def workload(config, ranks):
 
 def test_the_workload_is_one_ranks_share(tmp_path):
     sizes = {"hidden_size": 64, "intermediate_size": 192, "num_attention_heads": 4, "num_key_value_heads": 2}
-    config = served.save(tmp_path, "Qwen2", **sizes, head_dim=16).config.to_dict()
-    lines = real_vllm.call(workload, config | {"architectures": ["Qwen2ForCausalLM"]}, 2, env=ON)
+    config = served.save(tmp_path, "Qwen3", **sizes, head_dim=16, attention_bias=True).config.to_dict()
+    lines = real_vllm.call(workload, config | {"architectures": ["Qwen3ForCausalLM"]}, 2, env=ON)
     products = {(s["N"], s["K"], s["bias"]): line["count"] for line in lines if "bias" in (s := line["shape"])}
     assert products == {
         (64, 64, True): 2,

@@ -64,4 +64,4 @@ def with_destination(op: Op, parameters: Sequence[Parameter]) -> Callable[..., A
         return serving.resolve(twin(), args, path)(*args)
 
     path = HotPath([parameter._replace(default=...) for parameter in parameters] + [Parameter("tensor", ...)], on_call)
-    return path.kernel
+    return path.kernel  # type: ignore[no-any-return]
