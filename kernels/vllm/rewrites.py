@@ -17,7 +17,7 @@ from . import markers, norms, rotation
 from .hooks import Hook
 
 _VIEWS = "view", "reshape", "flatten", "unflatten"  # which keep the order of the values
-_HARMLESS = "size", "Size", "_get_data_attr", "getitem", "empty", "floordiv", "mul", "rms_norm", "rotary", *_VIEWS
+_HARMLESS = "size", "Size", "_get_data_attr", "getitem", "empty", "floordiv", "mul", "rms_norm", *_VIEWS
 
 
 def _name(node: Any) -> str:
@@ -124,11 +124,11 @@ def _rotation_of(query: Node, key: Node, value: Node, attention: Node) -> tuple[
     """The arguments of `rotation.rotate`, if the queries and the keys come straight from one rotation."""
     ends = [_source(query), _source(key)]
     marker = ends[0].args[0] if _name(ends[0]) == "getitem" else None
-    if not isinstance(marker, Node) or marker.target is not markers.rotary:
+    if not isinstance(marker, Node) or not (arguments := _rotary_arguments(marker)):
         return None
     if [(end.target, end.args) for end in ends] != [(operator.getitem, (marker, place)) for place in (0, 1)]:
         return None
-    positions, q, k, angles = marker.args
+    positions, q, k, angles = arguments
     q, k, v = (_matrix(node) for node in (q, k, value))
     if not (q and k and v) or _example(positions).ndim != 1 or not _is_quiet(marker, attention):
         return None
@@ -139,6 +139,16 @@ def _rotation_of(query: Node, key: Node, value: Node, attention: Node) -> tuple[
         weights = [_parameter(norm.args[1]) for norm in (q_norm, k_norm)]
         return _matrix(q_norm.args[0]), _matrix(k_norm.args[0]), v, positions, angles, *weights, q_norm.args[2]
     return q, k, v, positions, angles, None, None, 0.0
+
+
+def _rotary_arguments(node: Node) -> tuple[Any, ...] | None:
+    """If it rotates whole heads in Llama's style. vLLM 0.36 has a node of its own for that, and so needs no marker."""
+    if node.target is markers.rotary:
+        return node.args
+    if _name(node) != "rotary_embedding" or getattr(node.target, "namespace", "") != "vllm_ir" or len(node.args) != 6:
+        return None
+    positions, q, k, size, angles, is_neox = node.args
+    return (positions, q, k, angles) if is_neox is True and size == _example(angles).shape[1] else None
 
 
 def _views(node: Any) -> Iterator[Node]:
@@ -172,7 +182,8 @@ def _is_quiet(start: Node, attention: Node) -> bool:
     """Whether nothing between them can write to a tensor, the cache aside."""
     node = start
     while node is not attention:
-        if node.op != "placeholder" and _name(node) not in (*_HARMLESS, "unified_kv_cache_update"):
+        is_known = _name(node) in (*_HARMLESS, "unified_kv_cache_update") or _rotary_arguments(node)
+        if node.op != "placeholder" and not is_known:
             return False
         node = node.next
     return True

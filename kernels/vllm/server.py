@@ -71,7 +71,7 @@ def reason_to_stay_out(config: Any) -> str | None:
 
 
 def differs(error: AttributeError) -> str:
-    """The reason to leave what was being looked at. The hooks' check sees functions, and not what their objects hold."""
+    """A reason to leave a part. The hooks' check sees functions, and not what their objects hold."""
     return f"this vLLM is not one that tunedb knows: {error}"
 
 
