@@ -44,6 +44,7 @@ scaled_mm = _found("torch:_scaled_mm")
 softmax_backward = _found("torch:_softmax_backward_data")
 cudnn_attention = _found("torch:_scaled_dot_product_cudnn_attention")
 flash_attention = _found("torch:_scaled_dot_product_flash_attention")
+packed_attention = _found("torch:ops.aten._flash_attention_forward")
 
 # The last two stand for ordinary tensors while `torch.export` traces.
 PLAIN_TENSORS = (

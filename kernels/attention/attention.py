@@ -311,12 +311,13 @@ def _ours(
 
 # Not `tiles`: the count of programs has the batch and the heads in it too.
 _STEPS = {"L": "BLOCK_M", "S": "BLOCK_N"}
-for _name, _module in (("triton", flash), ("gluon", adapter.experimental(".hopper", __package__))):
-    if _module:
-        _register = op.backend(
-            _name, **tuned_over(_module.CONFIGS), constraint=_module.legal, default=_module is flash, steps=_STEPS
-        )
-        _register(partial(_ours, _module.launch))
+_register = op.backend("triton", **tuned_over(flash.CONFIGS), constraint=flash.legal, default=True, steps=_STEPS)
+_register(partial(_ours, flash.launch))
+if _hopper := adapter.experimental(".hopper", __package__):
+    _register = op.backend(
+        "gluon", configs=_hopper.CONFIGS, constraint=_hopper.legal, heuristic=_hopper.picks, steps=_STEPS
+    )
+    _register(partial(_ours, _hopper.launch))
 
 
 def _is_stock_best(problem: Problem, target: Target) -> bool:

@@ -1,5 +1,6 @@
 """`decode_attention`: one new token of each sequence attends to that sequence's KV cache."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ import tunedb
 from tunedb import Config, Plan, Problem, Target, UsageError
 
 from .. import stock
+from ..adapter import experimental
 from ..checking import random, tolerance
 from ..makers import tuned_over
 from ..tensors import DTYPES, HALVES, cdiv
@@ -25,6 +27,7 @@ from .call import (
     with_positive_scale,
 )
 from .ragged import MAX_KEYS, Ragged, mixed_lengths
+from .shares import Few
 
 AT_ONCE = 2**27  # values of a cache that the reference copies together
 
@@ -203,7 +206,7 @@ def _zeros(plan: Plan, config: Config, q: Tensor, *_: Any) -> Tensor:
 
 
 def _build(
-    rows: int,
+    launch: Callable[..., None],
     plan: Plan,
     config: Config,
     q: Tensor,
@@ -217,13 +220,17 @@ def _build(
     out = plan.empty(q.shape, q.dtype)
     q, scale = with_positive_scale(plan, q, scale)
     call = Ragged(q if q.ndim == 3 else q[:, :, 0], k, v, lengths, block_table, starts, scale)
-    split_kv.launch(plan, config, call.made_dense(plan), out, rows=rows)
+    launch(plan, config, call.made_dense(plan), out, None, Few())
     return out
 
 
 _legal = partial(split_kv.legal, split_kv.GROUP_ROWS)
-_register = op.backend("triton", **tuned_over(split_kv.CONFIGS), constraint=_legal, default=True)
-_register(partial(_build, split_kv.GROUP_ROWS))
+_GRID: dict[str, Any] = {"tiles": {"B": 1, "Hkv": 1}, "steps": {"S": "BLOCK_S"}, "splits": {"S": "SPLITS"}}
+_register = op.backend("triton", **tuned_over(split_kv.CONFIGS), constraint=_legal, default=True, **_GRID)
+_register(partial(_build, split_kv.launch))
+if _hopper := experimental(".hopper_split", __package__):
+    _register = op.backend("gluon", configs=_hopper.CONFIGS, constraint=_hopper.legal, heuristic=_hopper.picks)
+    _register(partial(_build, _hopper.launch))
 
 
 def _is_stock_best(problem: Problem, target: Target) -> bool:

@@ -15,7 +15,7 @@ from ..tensors import MAX_SIZE, cdiv
 from .call import Attention, alignment, hinted, padded, strides_of
 from .mask_bits import keys_seen, packed, unpack
 from .online import FLOOR, inverse, weigh
-from .scores import LOG2_E
+from .scores import added, hide_from, seen_until
 
 
 @triton.jit
@@ -45,18 +45,6 @@ def _given(
             within &= keys < S
         given = tl.load(mask[:, None] + keys.to(tl.int64) * step, within, 0)
     return given
-
-
-@triton.jit
-def _weigh_sums(sums: tl.tensor, peak: tl.tensor, total: tl.tensor) -> tuple[tl.tensor, ...]:
-    """As `weigh`, for scaled scores plus a mask, in powers of e.
-
-    A mask may hold float32's least value. So the peak is subtracted first: any factor before that could overflow, or
-    leave a rounding error that does.
-    """
-    higher = tl.maximum(peak, tl.max(sums, 1))
-    weights, shrink = tl.exp2((sums - higher[:, None]) * LOG2_E), tl.exp2((peak - higher) * LOG2_E)
-    return weights, shrink, higher, total * shrink + tl.sum(weights, 1)
 
 
 @triton.jit(do_not_specialize=["heads", "all_heads", "group", "L", "S", "reach", "band"])
@@ -100,8 +88,8 @@ def attend_by_tiles(
     rows, keys, dims = top + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_D)
     live = (rows < L)[:, None] & (dims < D)[None, :]
     k, v = _tile(k, k_strides, batch, head // group, keys, dims), _tile(v, v_strides, batch, head // group, keys, dims)
-    whole = tl.maximum(tl.minimum(S, top + reach + 1), 0) // BLOCK_N  # blocks that every query sees in full
-    blocks = tl.cdiv(tl.minimum(S, top + BLOCK_M + reach), BLOCK_N)
+    whole = tl.maximum(seen_until(top, S, reach), 0) // BLOCK_N  # blocks that every query sees in full
+    blocks = tl.cdiv(seen_until(top + BLOCK_M - 1, S, reach), BLOCK_N)
     if SM90:
         gdc_wait()
         gdc_launch_dependents()
@@ -128,16 +116,12 @@ def attend_by_tiles(
                 given = _given(mask, mask_strides[3], rows < L, left, S, edge, BLOCK_N)
             scores = tl.dot(queries, tl.load(k + step * k_strides[2], inside, 0.0).T, input_precision="ieee")
             if ADDITIVE:
-                scores = scores * (scale / LOG2_E) + given.to(tl.float32)
+                scores = added(scores, scale, given)
             elif mask is not None:
                 scores = tl.where(given, scores, float("-inf"))
             if edge:
-                seen = keys[None, :] < (tl.minimum(S, rows + reach + 1) - left)[:, None]
-                scores = tl.where(seen, scores, float("-inf"))
-            if ADDITIVE:
-                weights, shrink, peak, total = _weigh_sums(scores, peak, total)
-            else:
-                weights, shrink, peak, total = weigh(scores, scale, peak, total)
+                scores = hide_from(scores, keys, seen_until(rows, S, reach) - left)
+            weights, shrink, peak, total = weigh(scores, None if ADDITIVE else scale, peak, total)
             v_tile = tl.load(v + step * v_strides[2], inside, 0.0)
             values = tl.dot(weights.to(v_tile.dtype), v_tile, values * shrink[:, None], "ieee")
             if SM90:

@@ -1,7 +1,8 @@
-"""The sequences that the fast kernels get wrong, and that only the device can tell from the others.
+"""The sequences that a fast kernel gets wrong, and that only the device can tell from the others.
 
-Those are a sequence with more queries than `max_seqlen_q` announced, which decoding leaves out, and one with a gap in
-its pages, where Hopper's kernel sees keys of zeros. Both are rare, so this last launch mostly only looks.
+Hopper's kernel sees keys of zeros where a sequence has a gap in its pages. PyTorch's, which has no pages, leaves out
+queries beyond those announced, and the tokens after the last sequence; and where a query sees no key, its log-sum-exp
+has the wrong sign. All of these are rare, so this last launch mostly only looks.
 """
 
 import triton
@@ -12,24 +13,25 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from tunedb import Plan
 
 from .prefill import attend_to_tile
-from .ragged import EXTENTS, OPERANDS, UNBOUNDED, Ragged, cache_strides, extent
+from .ragged import EXTENTS, OPERANDS, UNBOUNDED, Ragged, cache_strides, clear_rows, extent
+from .scores import seen_until
 
 _BLOCK = tl.constexpr(16)  # queries and keys of a tile: the least, which fits on any GPU
 _PAGES = tl.constexpr(1024)  # that are looked at together
 
 
 @triton.jit
-def _has_gap(row: tl.tensor, used: tl.tensor, pages: tl.tensor) -> tl.tensor:
-    """Whether any of the first `used` entries in this row of the table is no page's number."""
+def _has_gap(row: tl.tensor, skipped: tl.tensor, used: tl.tensor, pages: tl.tensor) -> tl.tensor:
+    """Whether any entry from `skipped` up to `used` in this row of the table is no page's number."""
     gaps = tl.zeros((_PAGES,), tl.int32)
-    for first in range(0, used, _PAGES):
+    for first in range(skipped, used, _PAGES):
         places = first + tl.arange(0, _PAGES)
         numbers = tl.load(row + places, places < used, 0)
         gaps |= ((numbers < 0) | (numbers >= pages)).to(tl.int32)
     return tl.max(gaps) > 0
 
 
-@triton.jit(do_not_specialize=[*EXTENTS, *OPERANDS, "few"])
+@triton.jit(do_not_specialize=[*EXTENTS, *OPERANDS, "longest"])
 def attend_to_leftovers(
     q: tl.tensor,
     k: tl.tensor,
@@ -53,7 +55,7 @@ def attend_to_leftovers(
     S: tl.tensor,
     left: tl.tensor,
     right: tl.tensor,
-    few: tl.tensor,
+    longest: tl.tensor,
     kv_heads: tl.tensor,
     group: tl.tensor,
     pages: tl.tensor,
@@ -66,23 +68,29 @@ def attend_to_leftovers(
     PAGE: tl.constexpr,
     ALIGN: tl.constexpr,
     SAME: tl.constexpr,
-    GAPS: tl.constexpr,
     SM90: tl.constexpr,
 ) -> None:
-    """The programs of one sequence share its tiles, if it has more than `few` queries and, with GAPS, a gap.
+    """The programs of one sequence share its tiles, if it needs that.
 
     The lengths and the table are final before the wait: the kernel before this one has waited for them.
     """
     k_strides, v_strides = cache_strides(k_strides, v_strides, ALIGN, SAME)
     batch, heads = tl.program_id(0).to(tl.int64), kv_heads * group
     top, count, start, end = extent(tl.program_id(0), tops, offsets, lengths, starts, (B, T, S, left), PAGE)
-    tiles = tl.where(count > few, tl.cdiv(count, _BLOCK), 0)
-    if GAPS:
-        used = tl.where(count > few, tl.cdiv(end, PAGE), 0)
-        tiles = tl.where(_has_gap(table + batch * table_row, used, pages), tiles, 0)
+    if PAGE:
+        is_wrong = _has_gap(table + batch * table_row, start // PAGE, tl.cdiv(end, PAGE), pages)
+    else:
+        out = out.to(q.dtype)  # the plan does not know what PyTorch returns
+        is_wrong = (count > longest) | (seen_until(end - count, end, right) <= start)
+    tiles = tl.where(is_wrong, tl.cdiv(count, _BLOCK), 0)
     if SM90:
         gdc_wait()
         gdc_launch_dependents()
+    if PAGE == 0:
+        last = extent(B - 1, tops, None, None, None, (B, T, S, left), PAGE)
+        worker, workers = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1), B * tl.num_programs(1)
+        for head in range(tl.where(last[0] + last[1] + worker < T, heads, 0)):
+            clear_rows(out, lse, last[0] + last[1] + worker, workers, (head, heads, tl.arange(0, BLOCK_D), T), D)
     for job in range(tl.program_id(1), tiles * heads, tl.num_programs(1)):
         row = job // heads * _BLOCK
         attend_to_tile(
@@ -103,16 +111,16 @@ def attend_to_leftovers(
         )
 
 
-def launch(plan: Plan, call: Ragged, out: Tensor, lse: Tensor, few: int, *, only_with_gaps: bool) -> None:
-    """After `split_kv.launch`. It has about one program for each SM."""
+def launch(plan: Plan, call: Ragged, out: Tensor, lse: Tensor, longest: int = 0) -> None:
+    """After the kernels that it corrects. It has about one program for each SM."""
     plan.launch(
         attend_to_leftovers,
         (call.batch, max(1, (plan.target.sm_count or 1) // call.batch)),
         **call.operands(out, lse),
+        **call.hints(),
         **call.extents(plan),
-        few=few,
+        longest=longest,
         WINDOW=call.left < UNBOUNDED,
-        GAPS=only_with_gaps,
         num_warps=4,
         num_stages=1,
     )

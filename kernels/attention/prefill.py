@@ -10,9 +10,9 @@ from tunedb import Config, Plan
 from ..primitives import locate, settled
 from ..targets import is_sm90, overlapped
 from . import tile_list
-from .online import inverse, weigh
+from .online import FLOOR, inverse, weigh
 from .ragged import OPERANDS, UNBOUNDED, Ragged, cache_strides, fetch
-from .scores import first_sums, log_of, prepared, scale_of, scored
+from .scores import capped, hide_before, hide_from, log_of, prepared, scale_of, seen_from, seen_until, with_sinks
 from .tile_list import ENTRY
 
 
@@ -43,31 +43,32 @@ def attend_to_tile(
     tokens, live = (top + rows).to(tl.int64), (rows < count)[:, None] & (dims < D)[None, :]
     q += head.to(tl.int64) * q_strides[1] + tokens[:, None] * q_strides[0] + dims[None, :] * q_strides[2]
     k_factor = scale_of(k_scale, batch * scale_strides[0] + kv_head * scale_strides[1])
-    queries, factors = prepared(tl.load(q, live, 0.0), k.dtype.element_ty, k_factor)
+    queries, scales = prepared(tl.load(q, live, 0.0), k.dtype.element_ty, scale, k_factor)
     k, v = k + kv_head.to(tl.int64) * k_strides[1], v + kv_head.to(tl.int64) * v_strides[1]
     caches, outer = (k, v, k_strides, v_strides, pages), batch if table is None else batch * table_row
 
     own = end - count  # the first query's key
-    low, high = tl.maximum(start, own - left), tl.minimum(end, own + BLOCK_M + right)
+    low, high = seen_from(own, start, left), seen_until(own + BLOCK_M - 1, end, right)
     blocks = tl.cdiv(tl.maximum(high - low, 0), BLOCK_N)
     # Every query sees the blocks from `entered` up to `whole` in full.
-    entered = tl.minimum(tl.cdiv(tl.maximum(own + BLOCK_M - 1 - left - low, 0), BLOCK_N), blocks) if WINDOW else 0
-    whole = tl.maximum(tl.maximum(tl.minimum(end, own + right + 1) - low, 0) // BLOCK_N, entered)
-    peak, total = first_sums(sinks, tl.zeros_like(rows) + head, rows < count)
-    values, keys = tl.zeros((BLOCK_M, BLOCK_D), tl.float32), tl.arange(0, BLOCK_N)[None, :]
+    entered = tl.minimum(tl.cdiv(seen_from(own + BLOCK_M - 1, low, left) - low, BLOCK_N), blocks) if WINDOW else 0
+    whole = tl.maximum(tl.maximum(seen_until(own, end, right) - low, 0) // BLOCK_N, entered)
+    peak, total = tl.full((BLOCK_M,), FLOOR, tl.float32), tl.zeros((BLOCK_M,), tl.float32)
+    _, peak, total = with_sinks(sinks, tl.zeros_like(rows) + head, rows < count, peak, total)
+    values, keys = tl.zeros((BLOCK_M, BLOCK_D), tl.float32), tl.arange(0, BLOCK_N)
     for edge in tl.static_range(2):
         for step in range(0 if edge else entered, blocks - whole + entered if edge else whole):
             first = low + (tl.where(step < entered, step, step + whole - entered) if edge else step) * BLOCK_N
             k_tile, v_tile, there = fetch(caches, table, outer, first, high, PAGE, BLOCK_N, D, BLOCK_D, edge or PAGE)
-            scores = scored(queries, factors, k_tile, scale, cap)
+            products = tl.dot(queries, k_tile.to(queries.dtype).T, input_precision="ieee")
+            scores, factor = capped(products, peak, scales, cap, SM90)
             if PAGE:
                 scores = tl.where(there[None, :], scores, float("-inf"))
             if edge:
-                seen = keys < (tl.minimum(end, own + rows + right + 1) - first)[:, None]
+                scores = hide_from(scores, keys, seen_until(own + rows, end, right) - first)
                 if WINDOW:
-                    seen &= keys >= (own + rows - left - first)[:, None]
-                scores = tl.where(seen, scores, float("-inf"))
-            weights, shrink, peak, total = weigh(scores, scale if cap is None else cap, peak, total)
+                    scores = hide_before(scores, keys, seen_from(own + rows, start, left) - first)
+            weights, shrink, peak, total = weigh(scores, factor, peak, total)
             values = tl.dot(weights.to(queries.dtype), v_tile.to(queries.dtype), values * shrink[:, None], "ieee")
             if SM90:
                 values = settled(values)
@@ -144,16 +145,17 @@ def attend_to_listed(
 
 def launch(plan: Plan, config: Config, call: Ragged, out: Tensor, lse: Tensor, few: int) -> None:
     """For the sequences that have more than `few` queries."""
-    heads, (listed, tiles) = call.q.shape[1], tile_list.listed(plan, call, config["BLOCK_M"], few)
+    heads, tiles = call.q.shape[1], tile_list.listed(plan, call, config["BLOCK_M"], few)
     plan.launch(
         attend_to_listed,
-        (heads * tiles,),
+        (heads * tiles.most,),
         **call.operands(out, lse),
+        **call.hints(),
         **overlapped(is_sm90(plan.target)),
-        listed=listed,
+        listed=tiles.entries,
         T=len(call.q),
         left=call.left,
-        tiles=tiles,
+        tiles=tiles.most,
         PAGE=call.page,
         band=min(config["BAND"], heads),
         WINDOW=call.left < UNBOUNDED,

@@ -10,12 +10,18 @@ from torch import Tensor
 
 from tunedb import Plan
 
+from ..primitives import prefetch
 from ..targets import is_sm90, overlapped
 from ..tensors import dense
 from .call import alignment, hinted, padded, strides_of
+from .scores import seen_from
 
 MAX_KEYS = 2**27  # of a sequence, or of a packed cache; so that a position and a window add up in int32
 UNBOUNDED = 2**30  # a side of a window
+_WIDEN = tl.constexpr(
+    "{ .reg .b32 t; .reg .b16 a, b; prmt.b32 t, $2, 0, 0x3120; mov.b32 {a, b}, t; "
+    "cvt.rn.f16x2.e4m3x2 $0, a; cvt.rn.f16x2.e4m3x2 $1, b; }"
+)
 
 
 class Ragged(NamedTuple):
@@ -23,7 +29,7 @@ class Ragged(NamedTuple):
 
     Sequence b has the queries from `tops[b]` to `tops[b + 1]`, or else just query b. With `offsets` it has so many keys
     as lie from `offsets[b]` to `offsets[b + 1]`, and unless there is a table, those very ones. `lengths` overrules the
-    count, and `starts` hides the first. Its last query stands at its last key, and each query sees from `left` keys
+    count, though it never reaches another sequence's packed keys, and `starts` hides the first. Its last query stands at its last key, and each query sees from `left` keys
     before its own to `right` after.
     """
 
@@ -55,8 +61,27 @@ class Ragged(NamedTuple):
     def room(self) -> int:
         return self.k.shape[2] * (1 if self.table is None else self.table.shape[1] * bool(len(self.k)))
 
+    @property
+    def table_row(self) -> int:
+        return 0 if self.table is None else self.table.stride(0)
+
+    @property
+    def cap(self) -> float | None:
+        """For powers of two, as `scale` is."""
+        return self.softcap * log2(e) if self.softcap else None
+
+    @property
+    def scale_strides(self) -> tuple[int, ...]:
+        """By sequence and by head, of the keys' scales and then of the values'."""
+        shape, scales = (self.batch, self.k.shape[1]), (self.k_scale, self.v_scale)
+        of_keys, of_values = ((0, 0) if scale is None else strides_of(scale.expand(shape)) for scale in scales)
+        return *of_keys, *of_values
+
     def made_dense(self, plan: Plan) -> "Ragged":
-        small = "lengths", "table", "starts", "tops", "offsets", "sinks"
+        """A table's rows may lie apart."""
+        small = ["lengths", "starts", "tops", "offsets", "sinks"]
+        if self.table is not None and self.table.stride(1) != 1:
+            small.append("table")
         dense_ones: dict[str, Any] = {name: dense(plan, getattr(self, name)) for name in small}
         return self._replace(**dense_ones)
 
@@ -69,16 +94,12 @@ class Ragged(NamedTuple):
     def operands(self, out: Tensor, lse: Tensor | None) -> dict[str, Any]:
         """The further arguments of a kernel that attends."""
         (pages, kv_heads, _, size), tensors = self.k.shape, {name: getattr(self, name) for name in "qkv"}
-        scales = {"k_scale": self.k_scale, "v_scale": self.v_scale}
-        steps = [
-            (0, 0) if scale is None else strides_of(scale.expand(self.batch, kv_heads)) for scale in scales.values()
-        ]
         return {
             **tensors,
-            **scales,
+            "k_scale": self.k_scale,
+            "v_scale": self.v_scale,
             **{f"{name}_strides": strides_of(tensor) for name, tensor in tensors.items()},
-            "SAME": strides_of(self.k) == strides_of(self.v),
-            "scale_strides": (*steps[0], *steps[1]),
+            "scale_strides": self.scale_strides,
             "table": self.table,
             "sinks": self.sinks,
             "out": out,
@@ -86,14 +107,17 @@ class Ragged(NamedTuple):
             "kv_heads": kv_heads,
             "group": self.q.shape[1] // kv_heads,
             "pages": pages,
-            "table_row": 0 if self.table is None else self.table.shape[1],
+            "table_row": self.table_row,
             "right": self.right,
             "scale": self.scale,
-            "cap": self.softcap * log2(e) if self.softcap else None,
+            "cap": self.cap,
             "D": size,
-            "BLOCK_D": padded(size),
-            "ALIGN": alignment(self.k, self.v),
         }
+
+    def hints(self) -> dict[str, Any]:
+        """Those of a kernel that calls `fetch`."""
+        same = strides_of(self.k) == strides_of(self.v)
+        return {"BLOCK_D": padded(self.q.shape[2]), "ALIGN": alignment(self.k, self.v), "SAME": same}
 
 
 # The numbers among those arguments, which would each multiply the binaries.
@@ -129,7 +153,7 @@ def extent(
     Whatever the numbers are, these lie within the tensors. EARLY reads may come before the numbers' last write.
     """
     B, T, S, left = sizes
-    live, top, count, start = b < B, b, (b < B).to(tl.int32), tl.zeros_like(b)
+    live, top, count, start = b < B, b, (b < B).to(tl.int32), b * 0
     end = start + S
     if tops is not None:
         top = _read(tops + b, live, 0, T, EARLY)
@@ -138,13 +162,46 @@ def extent(
         end = _read(lengths + b, live, 0, S, EARLY)
     if offsets is not None:
         offset = _read(offsets + b, live, 0, 2**31 - 1 if PAGE else S, EARLY)
-        if lengths is None:
-            end = tl.minimum(_read(offsets + b + 1, live, offset, 2**31 - 1, EARLY) - offset, S)
+        if lengths is None or PAGE == 0:
+            end = tl.minimum(_read(offsets + b + 1, live, offset, 2**31 - 1, EARLY) - offset, end)
         if PAGE == 0:
             start, end = offset, tl.minimum(offset + end, S)
     if starts is not None:
         start = _read(starts + b, live, start, end, EARLY)
-    return top, count, tl.maximum(start, end - count - left), end
+    return top, count, seen_from(end - count, start, left), end
+
+
+@triton.jit
+def clear_rows(
+    out: tl.tensor, lse: tl.tensor, first: tl.tensor, step: tl.tensor, where: tl.tensor, D: tl.constexpr
+) -> None:
+    """One head's results for tokens that are in no sequence."""
+    head, heads, dims, T = where
+    for row in range(first, T, step):
+        tl.store(out + (tl.cast(row, tl.int64) * heads + head) * D + dims, 0.0, dims < D)
+        tl.store(lse + tl.cast(head, tl.int64) * T + row, float("-inf"))
+
+
+@triton.jit
+def look_up(
+    table: tl.tensor, batch: tl.tensor, keys: tl.tensor, end: tl.tensor, PAGE: tl.constexpr, EARLY: tl.constexpr = False
+) -> tl.tensor:
+    """Each key's entry of the table, or else its sequence. With a table, `batch` is where its row begins."""
+    return (
+        batch if table is None else tl.load(table + batch + keys.to(tl.uint32) // PAGE, keys < end, -1, volatile=EARLY)
+    )
+
+
+@triton.jit
+def place(
+    outer: tl.tensor, keys: tl.tensor, end: tl.tensor, pages: tl.tensor, PAGE: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """From `look_up`, each key's index along the cache's first and third dimensions, and whether it is there."""
+    if PAGE:  # unsigned keys divide in one instruction
+        inner, there = (keys.to(tl.uint32) % PAGE).to(tl.int32), (outer >= 0) & (outer < pages)
+    else:
+        inner, there = keys, keys < end
+    return outer.to(tl.int64), inner.to(tl.int64), there
 
 
 @triton.jit
@@ -157,14 +214,7 @@ def find(
     PAGE: tl.constexpr,
     EARLY: tl.constexpr = False,
 ) -> tuple[tl.tensor, ...]:
-    """Each key's index along the cache's first and third dimensions, and whether it is there."""
-    if table is None:
-        outer, inner, there = batch, keys, keys < end
-    else:
-        unsigned = keys.to(tl.uint32)  # which divides in one instruction
-        outer = tl.load(table + batch + unsigned // PAGE, keys < end, -1, volatile=EARLY)
-        inner, there = (unsigned % PAGE).to(tl.int32), (outer >= 0) & (outer < pages)
-    return outer.to(tl.int64), inner.to(tl.int64), there
+    return place(look_up(table, batch, keys, end, PAGE, EARLY), keys, end, pages, PAGE)  # type: ignore[no-any-return]
 
 
 @triton.jit
@@ -178,6 +228,32 @@ def cache_strides(k: tl.tensor, v: tl.tensor, ALIGN: tl.constexpr, SAME: tl.cons
 @triton.jit
 def vectors(cache: tl.tensor, strides: tl.tensor, outer: tl.tensor, inner: tl.tensor, dims: tl.tensor) -> tl.tensor:
     return cache + dims[None, :] * strides[3] + (outer * strides[0] + inner * strides[2])[:, None]
+
+
+@triton.jit
+def request(
+    caches: tl.tensor,
+    table: tl.tensor,
+    batch: tl.tensor,
+    keys: tl.tensor,
+    end: tl.tensor,
+    PAGE: tl.constexpr,
+    D: tl.constexpr,
+) -> None:
+    """Start bringing these keys and values into the L2, even if the kernel before may still write the table."""
+    k, v, k_strides, v_strides, pages = caches
+    outer, inner, there = find(table, batch, keys, end, pages, PAGE, True)
+    k += tl.where(there, outer * k_strides[0] + inner * k_strides[2], 0)
+    v += tl.where(there, outer * v_strides[0] + inner * v_strides[2], 0)
+    for line in tl.static_range(0, D, 1024 // k.dtype.element_ty.primitive_bitwidth):
+        prefetch(k + line * k_strides[3])
+        prefetch(v + line * v_strides[3])
+
+
+@triton.jit
+def widened(pairs: tl.tensor) -> tuple[tl.tensor, ...]:
+    """The low and the high bytes, from e4m3 to float16."""
+    return tl.inline_asm_elementwise(_WIDEN, "=r,=r,r", [pairs], (tl.float16, tl.float16), True, 2)  # type: ignore[no-any-return]
 
 
 @triton.jit

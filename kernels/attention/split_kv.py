@@ -1,13 +1,7 @@
-"""Attention of a few queries a sequence over a cache. Programs share the keys, and a second kernel merges the shares.
-
-The blocks of keys of SEQS sequences are laid end to end, and cut into equal stretches, one for each program. So no
-length matters but their sum. Program p leaves its share of the sequence s in slot p + s, which no other pair has.
-If that is the first of several shares, it also leaves a note, which tells the second kernel what to merge.
-"""
+"""Attention of a few queries a sequence over a cache, through pointers, for any GPU. Programs take `shares` of keys."""
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -15,51 +9,24 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from tunedb import Config, Plan, Problem, Target
 
-from ..primitives import prefetch, settled
+from ..primitives import settled
+from ..targets import is_sm90
 from ..tensors import MAX_SIZE, cdiv, power_of_two
+from . import shares
 from .call import padded
 from .online import FLOOR, inverse, weigh
-from .ragged import EXTENTS, OPERANDS, Ragged, cache_strides, extent, fetch, find, vectors
-from .scores import first_sums, log_of, prepared, scale_of, scored
+from .ragged import EXTENTS, OPERANDS, Ragged, cache_strides, fetch, request, widened
+from .scores import capped, hide_before, hide_from, prepared, scale_of, seen_from, seen_until, with_sinks
+from .shares import RULES, Few, lay_out, leave, share_at, slot_of, stretch
 
 MAX_SPLITS = 128
 GROUP_ROWS = 16  # the least that a matrix unit takes
-POOLS = 64, 512  # sequences whose keys are shared out together; the first is for batches that it holds
 MERGE, SLACK = 3, 1.3  # the steps that a merge is worth; and how far behind the model's best a fixed count may be
-POOLED_BYTES = 512 << 20  # of a contiguous cache. Pooling costs 3 to 8 µs, and a smaller one is read too soon to gain
+POOLED_BYTES = 512 << 20  # of a contiguous cache. Pooling costs a few µs, and a smaller one is read too soon to gain
 _AHEAD = tl.constexpr(64)  # keys that are requested before the kernel that precedes this one has ended
-_WIDEN = tl.constexpr(
-    "{ .reg .b32 t; .reg .b16 a, b; prmt.b32 t, $2, 0, 0x3120; mov.b32 {a, b}, t; "
-    "cvt.rn.f16x2.e4m3x2 $0, a; cvt.rn.f16x2.e4m3x2 $1, b; }"
-)
 
 
-@triton.jit
-def _blocks(found: tl.tensor, few: tl.tensor, BLOCK_S: tl.constexpr) -> tl.tensor:
-    """A sequence with no key has a block, so that something writes its zeros. One with many queries is not ours."""
-    _, count, start, end = found
-    return tl.where((count > 0) & (count <= few), tl.maximum(tl.cdiv(end - start, BLOCK_S), 1), 0)
-
-
-@triton.jit
-def _stretch(program: tl.tensor, blocks: tl.tensor, programs: tl.tensor) -> tl.tensor:
-    """Where a program's stretch begins. The first programs take a block more than the others."""
-    return program * (blocks // programs) + tl.minimum(program, blocks % programs)
-
-
-@triton.jit
-def _owner(block: tl.tensor, blocks: tl.tensor, programs: tl.tensor) -> tl.tensor:
-    each, longer = blocks // programs, blocks % programs
-    return tl.where(block < longer * (each + 1), block // (each + 1), (block - longer) // tl.maximum(each, 1))
-
-
-@triton.jit
-def _widened(pairs: tl.tensor) -> tuple[tl.tensor, ...]:
-    """The low and the high bytes, from e4m3 to float16."""
-    return tl.inline_asm_elementwise(_WIDEN, "=r,=r,r", [pairs], (tl.float16, tl.float16), True, 2)  # type: ignore[no-any-return]
-
-
-@triton.jit(do_not_specialize=[*EXTENTS, *OPERANDS, "few"])
+@triton.jit(do_not_specialize=[*EXTENTS, *OPERANDS, *RULES])
 def attend_to_share(
     q: tl.tensor,
     k: tl.tensor,
@@ -76,7 +43,6 @@ def attend_to_share(
     lse: tl.tensor,
     shares: tl.tensor,
     logs: tl.tensor,
-    notes: tl.tensor,
     q_strides: tl.tensor,
     k_strides: tl.tensor,
     v_strides: tl.tensor,
@@ -87,6 +53,7 @@ def attend_to_share(
     left: tl.tensor,
     right: tl.tensor,
     few: tl.tensor,
+    alone: tl.tensor,
     kv_heads: tl.tensor,
     group: tl.tensor,
     pages: tl.tensor,
@@ -108,208 +75,74 @@ def attend_to_share(
 ) -> None:
     """A program takes ROWS pairs of a query and a head, which all have the same keys, over its stretch of those.
 
-    With one row it uses no matrix unit, and keeps a softmax for each of the BLOCK_S places, so that its threads need
-    not talk until the end. Of a sequence that it shares, it leaves its result in `shares`, and its total in `logs`.
-
     Shared memory can be read transposed only in units of 16 bits. So with PAIRS, values in fp8 are read two at a time,
     and the even and the odd ones are summed apart.
 
     With BESIDE, the kernel before it has waited for the inputs and writes other rows, so the two may run together.
     """
     k_strides, v_strides = cache_strides(k_strides, v_strides, ALIGN, SAME)
-    sizes, tiles, program, programs = (
-        (B, T, S, left),
-        tl.cdiv(few * group, ROWS),
-        tl.program_id(1),
-        tl.num_programs(1),
-    )
+    batch = (tops, offsets, lengths, starts, (B, T, S, left), few, alone)
+    results = (out, lse, shares, logs, T, kv_heads * group, few)
+    tiles, program, programs = tl.cdiv(few * group, ROWS), tl.program_id(1), tl.num_programs(1)
     pool, head = tl.program_id(0) // tiles // kv_heads, tl.program_id(0) // tiles % kv_heads
-    rows, dims = tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS), tl.arange(0, BLOCK_D).to(tl.int64)
-    numbers, heads = (
-        (tl.zeros_like(rows), head * group + rows) if tops is None else (rows // group, head * group + rows % group)
-    )
+    pooled, dims = pool * SEQS + tl.arange(0, SEQS), tl.arange(0, BLOCK_D).to(tl.int64)
     k, v = k + head.to(tl.int64) * k_strides[1], v + head.to(tl.int64) * v_strides[1]
+    caches = (k, v, k_strides, v_strides, pages)
     if table is None:
         table_row = 1
     if SM90:
         if SEQS == 1:  # the lengths may yet change, which only wastes the request
-            guess = extent(pool, tops, offsets, lengths, starts, sizes, PAGE, True)
-            ahead = (
-                guess[2] + _stretch(program, _blocks(guess, few, BLOCK_S), programs) * BLOCK_S + tl.arange(0, _AHEAD)
-            )
-            early = find(table, pool.to(tl.int64) * table_row, ahead, guess[3], pages, PAGE, True)
-            lines = tl.minimum(tl.arange(0, (BLOCK_D + 63) // 64) * 64, D - 1)
-            prefetch(tl.where(early[2][:, None], vectors(k, k_strides, early[0], early[1], lines), k))
-            prefetch(tl.where(early[2][:, None], vectors(v, v_strides, early[0], early[1], lines), v))
+            guess = lay_out(pooled, batch, PAGE, BLOCK_S, True)
+            begin, finish = stretch(program, tl.max(guess), programs), stretch(program + 1, tl.max(guess), programs)
+            ahead = share_at(begin, finish, guess, pool, batch, PAGE, BLOCK_S, True)[2]
+            request(caches, table, pool.to(tl.int64) * table_row, ahead[0] + tl.arange(0, _AHEAD), ahead[1], PAGE, D)
         if not BESIDE:
             gdc_wait()
         gdc_launch_dependents()
-    if SEQS == 1:
-        blocks = _blocks(extent(pool, tops, offsets, lengths, starts, sizes, PAGE), few, BLOCK_S)
-    else:
-        pooled = pool * SEQS + tl.arange(0, SEQS)
-        ends = tl.cumsum(_blocks(extent(pooled, tops, offsets, lengths, starts, sizes, PAGE), few, BLOCK_S), 0)
-        blocks, notes = tl.max(ends), notes + (pool * programs + program) * 4
-        writes = tl.program_id(0) % (tiles * kv_heads) == 0
-        tl.store(notes + 1, 0, writes)
-    at, stop = _stretch(program, blocks, programs), _stretch(program + 1, blocks, programs)
+    ends = lay_out(pooled, batch, PAGE, BLOCK_S)
+    at, stop = stretch(program, tl.max(ends), programs), stretch(program + 1, tl.max(ends), programs)
     while at < stop:
-        if SEQS == 1:
-            place, before = 0, 0
-        else:
-            place, before = tl.sum((ends <= at).to(tl.int32)), tl.max(tl.where(ends <= at, ends, 0))
-        found = extent(pool * SEQS + place, tops, offsets, lengths, starts, sizes, PAGE)
+        b, found, keys, bounds = share_at(at, stop, ends, pool, batch, PAGE, BLOCK_S)
         top, count, start, end = found
-        batch = (pool * SEQS + place).to(tl.int64)
-        after = before + _blocks(found, few, BLOCK_S)
-        last = tl.minimum(start + (tl.minimum(stop, after) - before) * BLOCK_S, end)
-        wanted, tokens = rows < count * group, (top + numbers).to(tl.int64)
-        live = wanted[:, None] & (dims < D)[None, :]
-        places = (tokens * q_strides[0] + heads.to(tl.int64) * q_strides[1])[:, None] + dims[None, :] * q_strides[2]
-        k_factor = scale_of(k_scale, batch * scale_strides[0] + head * scale_strides[1])
-        queries, factors = prepared(tl.load(q + places, live, 0.0), k.dtype.element_ty, k_factor)
+        k_factor = scale_of(k_scale, b.to(tl.int64) * scale_strides[0] + head * scale_strides[1])
+        v_factor = scale_of(v_scale, b.to(tl.int64) * scale_strides[2] + head * scale_strides[3])
+        for row in range(tl.program_id(0) % tiles * ROWS, count * group, tiles * ROWS):
+            rows = row + tl.arange(0, ROWS)
+            numbers = tl.zeros_like(rows) if tops is None else rows // group
+            heads, wanted = head * group + rows - numbers * group, rows < count * group
+            places = (top + numbers).to(tl.int64) * q_strides[0] + heads.to(tl.int64) * q_strides[1]
+            live = wanted[:, None] & (dims < D)[None, :]
+            queries = tl.load(q + places[:, None] + dims[None, :] * q_strides[2], live, 0.0)
+            queries, scales = prepared(queries, k.dtype.element_ty, scale, k_factor)
 
-        SUMS: tl.constexpr = BLOCK_S if ROWS == 1 else ROWS
-        peak, total = first_sums(
-            sinks, tl.broadcast_to(heads, (SUMS,)), rows < tl.where(at == before, count * group, 0)
-        )
-        values, caches = (
-            tl.zeros((SUMS, BLOCK_D // 2 if PAIRS else BLOCK_D), tl.float32),
-            (k, v, k_strides, v_strides, pages),
-        )
-        odd = tl.zeros_like(values)
-        for first in tl.range(start + (at - before) * BLOCK_S, last, BLOCK_S, num_stages=STAGES):
-            k_tile, v_tile, there = fetch(
-                caches, table, batch * table_row, first, last, PAGE, BLOCK_S, D, BLOCK_D, True, PAIRS
-            )
-            if ROWS == 1:
-                scores = tl.sum(k_tile.to(tl.float32) * queries.to(tl.float32), 1, keep_dims=True)
-                scores = tl.where(there[:, None], scores, float("-inf"))
-                weights, shrink, peak, total = weigh(scores, scale, peak, total)
-                values = values * shrink[:, None] + weights * v_tile.to(tl.float32)
-            else:
-                seen = there[None, :]
+            peak, total = tl.full((ROWS,), FLOOR, tl.float32), tl.zeros((ROWS,), tl.float32)
+            _, peak, total = with_sinks(sinks, heads, rows < tl.where(at == bounds[0], count * group, 0), peak, total)
+            values = tl.zeros((ROWS, BLOCK_D // 2 if PAIRS else BLOCK_D), tl.float32)
+            odd, columns, owns = tl.zeros_like(values), tl.arange(0, BLOCK_S), end - count + numbers
+            for first in tl.range(keys[0], keys[1], BLOCK_S, num_stages=STAGES):
+                k_tile, v_tile, there = fetch(
+                    caches, table, b.to(tl.int64) * table_row, first, keys[1], PAGE, BLOCK_S, D, BLOCK_D, True, PAIRS
+                )
+                products = tl.dot(queries, k_tile.to(queries.dtype).T, input_precision="ieee")
+                scores, factor = capped(products, peak, scales, cap, SM90)
+                scores = tl.where(there[None, :], scores, float("-inf"))
                 if tops is not None:
-                    ahead_by = (first + tl.arange(0, BLOCK_S))[None, :] - (end - count + numbers)[:, None]
-                    seen &= (ahead_by <= right) & (ahead_by >= -left)
-                scores = tl.where(seen, scored(queries, factors, k_tile, scale, cap), float("-inf"))
-                weights, shrink, peak, total = weigh(scores, scale if cap is None else cap, peak, total)
+                    scores = hide_from(scores, columns, seen_until(owns, end, right) - first)
+                    scores = hide_before(scores, columns, seen_from(owns, start, left) - first)
+                weights, shrink, peak, total = weigh(scores, factor, peak, total)
                 weights = weights.to(queries.dtype)
                 if PAIRS:
-                    v_tile, high = _widened(v_tile)
+                    v_tile, high = widened(v_tile)
                     odd = tl.dot(weights, high, odd * shrink[:, None])
                 values = tl.dot(weights, v_tile.to(queries.dtype), values * shrink[:, None], "ieee")
                 if SM90 and ROWS >= 64:
                     values = settled(values)
-        if ROWS == 1:
-            highest = tl.max(peak, 0, keep_dims=True)
-            rescale = tl.exp2(peak - highest)
-            result = tl.sum(values * rescale[:, None], 0, keep_dims=True)
-            weight = tl.sum(total * rescale, 0, keep_dims=True)
-        else:
-            result, highest, weight = tl.interleave(values, odd) if PAIRS else values, peak, total
-
-        result *= inverse(weight)[:, None] * scale_of(v_scale, batch * scale_strides[2] + head * scale_strides[3])
-        if (at == before) & (after <= stop):
-            tl.store(
-                out + (tokens * kv_heads * group + heads)[:, None] * D + dims, result.to(out.dtype.element_ty), live
-            )
-            if lse is not None:
-                tl.store(lse + heads.to(tl.int64) * T + tokens, log_of(highest, weight), wanted)
-        else:
-            slot = pool.to(tl.int64) * (programs + SEQS - 1) + program + place
-            spots = (slot * few + numbers) * kv_heads * group + heads
-            tl.store(shares + spots[:, None] * D + dims, result, live)
-            tl.store(
-                logs + spots, tl.where(weight == 0, float("-inf"), highest + tl.log2(weight + (weight == 0))), wanted
-            )
-            if SEQS > 1:
-                note = (top, count, slot.to(tl.int32), _owner(after - 1, blocks, programs) - program + 1)
-                for field in tl.static_range(4):
-                    tl.store(notes + field, note[field], writes & (at == before))
-        at = after
+            result = (tl.interleave(values, odd) if PAIRS else values) * (inverse(total) * v_factor)[:, None]
+            is_whole, slot = (at == bounds[0]) & (bounds[1] <= stop), slot_of(b, program, programs, SEQS)
+            leave((result, peak, total), (numbers, heads, wanted), dims, is_whole, top, slot, results, D)
+        at = bounds[1]
     if SM90 and BESIDE:
         gdc_wait()  # so that whatever waits for this kernel waits for both
-
-
-@triton.jit
-def _fill(out: tl.tensor, lse: tl.tensor, rows: tl.tensor, value: tl.tensor, where: tl.tensor, D: tl.constexpr) -> None:
-    head, heads, dims, T = where
-    for row in range(rows[0], rows[1], rows[2]):
-        tl.store(out + (tl.cast(row, tl.int64) * heads + head) * D + dims, value, dims < D)
-        tl.store(lse + head.to(tl.int64) * T + row, value - float("inf"))
-
-
-@triton.jit(do_not_specialize=[*EXTENTS, "few", "heads", "programs"])
-def merge_shares(
-    tops: tl.tensor,
-    offsets: tl.tensor,
-    lengths: tl.tensor,
-    starts: tl.tensor,
-    shares: tl.tensor,
-    logs: tl.tensor,
-    notes: tl.tensor,
-    out: tl.tensor,
-    lse: tl.tensor,
-    B: tl.tensor,
-    T: tl.tensor,
-    S: tl.tensor,
-    left: tl.tensor,
-    few: tl.tensor,
-    heads: tl.tensor,
-    programs: tl.tensor,
-    D: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-    AT_ONCE: tl.constexpr,
-    BLOCK_S: tl.constexpr,
-    SEQS: tl.constexpr,
-    PAGE: tl.constexpr,
-    ALONE: tl.constexpr,
-    SM90: tl.constexpr,
-) -> None:
-    """One query's and head's shares, averaged by their totals, for BLOCK_D of its values.
-
-    A program takes one sequence, or where sequences are pooled, one note.
-
-    It also gives zeros to the tokens that follow the last sequence. If no kernel takes the sequences of many queries,
-    since there were to be none, it gives those NaN.
-    """
-    lanes = few if ALONE else 1  # beside long sequences, most of the others have one query
-    job, jobs = tl.program_id(0) // heads // lanes, tl.num_programs(0) // heads // lanes
-    lane, head = tl.program_id(0) // heads % lanes, tl.program_id(0) % heads
-    sizes, dims = (B, T, S, left), tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
-    if SEQS == 1:  # the lengths are final: this kernel starts only once the one before it has waited for them
-        found = extent(job, tops, offsets, lengths, starts, sizes, PAGE, True)
-        top, slot, count = found[0], job * programs, tl.minimum(_blocks(found, few, BLOCK_S), programs)
-        queries = tl.where(count > 1, found[1], 0)
-    if SM90:
-        gdc_wait()
-        gdc_launch_dependents()  # any sooner, the next kernel's programs would crowd onto the SMs that are free
-    if SEQS > 1:
-        note = notes + job * 4
-        top, queries, slot, count = tl.load(note), tl.load(note + 1), tl.load(note + 2), tl.load(note + 3)
-    for number in range(lane, queries, lanes):
-        peak, total, values = tl.full((), FLOOR, tl.float32), 0.0, tl.zeros((1, BLOCK_D), tl.float32)
-        for first in range(0, count, AT_ONCE):
-            taken = first + tl.arange(0, AT_ONCE)[:, None]
-            spots = ((slot.to(tl.int64) + taken) * few + number) * heads + head
-            theirs = tl.load(logs + spots, taken < count, float("-inf"))
-            tile = tl.load(shares + spots * D + dims, (taken < count) & (dims < D), 0.0)
-            higher = tl.maximum(peak, tl.max(theirs))
-            weights, shrink, peak = tl.exp2(theirs - higher), tl.exp2(peak - higher), higher
-            total = total * shrink + tl.sum(weights)
-            values = values * shrink + tl.sum(weights * tile, 0, keep_dims=True)
-        token = (top + number).to(tl.int64)
-        tl.store(out + (token * heads + head) * D + dims, (values * inverse(total)).to(out.dtype.element_ty), dims < D)
-        if lse is not None:
-            tl.store(lse + head.to(tl.int64) * T + token, log_of(peak, total))
-    if tops is not None:
-        where, last = (head, heads, dims, T), extent(job * 0 + B - 1, tops, None, None, None, sizes, PAGE)
-        _fill(out, lse, (last[0] + last[1] + job * lanes + lane, T, jobs * lanes), 0.0, where, D)
-        if ALONE:
-            for b in range(job * lanes + lane, B, jobs * lanes):
-                own = extent(job * 0 + b, tops, None, None, None, sizes, PAGE)
-                _fill(out, lse, (own[0], own[0] + tl.where(own[1] > few, own[1], 0), 1), float("nan"), where, D)
 
 
 def staged_bytes(problem: Problem, config: Config, rows: int) -> int:
@@ -340,16 +173,13 @@ def legal(rows: int, problem: Problem, config: Config, target: Target) -> bool:
     if splits and sensible and not 0.9 * sms < programs * splits <= sms:  # one for each SM does better than it says
         waves = Waves(_wave(problem, config, target, rows), programs, blocks)
         sensible = waves.steps(splits) + MERGE * (splits > 1) <= SLACK * (waves.steps(waves.best(MAX_SPLITS)) + MERGE)
-    fits = staged_bytes(problem, config, rows) <= (target.shared_memory or 2**20) and held <= {
-        1: 32,
-        GROUP_ROWS: 128,
-    }.get(rows, 64)
+    fits = staged_bytes(problem, config, rows) <= (target.shared_memory or 2**20)
+    fits = fits and held <= (128 if rows == GROUP_ROWS else 64)
     if problem["layout"] == "strided":  # narrow loads go through registers, which a larger block would spill
         fits = fits and config["BLOCK_S"] * padded(problem["D"]) <= 4096
     if problem["page"] and config["BLOCK_S"] == 128:  # one program alone on an SM would wait for the table
         fits = fits and 2 * staged_bytes(problem, config, rows) <= (target.shared_memory or 2**20)
-    useful = rows > 1 or problem["Hq"] <= 4 * problem["Hkv"]
-    return sensible and fits and useful and (config["BLOCK_S"] < 128 or programs * blocks >= sms)
+    return sensible and fits and (config["BLOCK_S"] < 128 or programs * blocks >= sms)
 
 
 class Waves(NamedTuple):
@@ -394,41 +224,26 @@ def _is_worth_pooling(call: Ragged) -> bool:
     return call.table is not None or call.tops is not None or size >= POOLED_BYTES
 
 
-def launch(
-    plan: Plan,
-    config: Config,
-    call: Ragged,
-    out: Tensor,
-    lse: Tensor | None = None,
-    *,
-    rows: int = GROUP_ROWS,
-    few: int = 1,
-    alone: bool = True,
-) -> None:
-    """For the sequences of at most `few` queries. Unless they are `alone`, the others' launch comes just before."""
-    (_, heads, size), batch, kv_heads, block = call.q.shape, call.batch, call.k.shape[1], config["BLOCK_S"]
-    blocks = max(1, cdiv(min(plan.problem["S"], call.left + few), block))
-    pool = POOLS[batch > POOLS[0]]
-    pool = pool if _is_worth_pooling(call) and min(batch, pool) * cdiv(call.room, block) <= MAX_SIZE else 1
-    pools, seqs = cdiv(batch, pool), min(batch, pool)
-    teams = pools * kv_heads * cdiv(few * (heads // kv_heads), rows)
-    programs = programs_for(plan.problem, config, plan.target, rows, seqs, teams, seqs * blocks)
-    count = ((pools - 1) * (programs + pool - 1) + programs + seqs - 1) * few * heads if programs > 1 else 1
-    work = plan.empty((count * size + count,), torch.float32)  # one allocation is quicker than two
-    both = {"shares": work, "logs": work[-count:], "few": few, "BLOCK_S": block, "SEQS": pool, **call.extents(plan)}
-    both["notes"] = plan.empty((pools * programs, 4), torch.int32) if pool > 1 else None
-    in_pairs = call.v.element_size() == 1 and plan.problem["layout"] == "rows" and size > 16 and rows < 64
-    options = {
-        "PAIRS": in_pairs and both["SM90"],
-        "ROWS": rows,
-        "STAGES": config["num_stages"],
-        "num_warps": config["num_warps"],
-    }
-    options["BESIDE"] = not alone and call.tops is not None
-    plan.launch(attend_to_share, (teams, programs), **both, **call.operands(out, lse), **options)
-    # One warp a program needs no barrier. Few heads are cut finely, so that all of their shares arrive at once.
-    at_once, width = (64, 8) if pool == 1 and power_of_two(batch) * heads <= 128 else (8, padded(size))
-    jobs = (batch if pool == 1 else pools * programs) * (programs > 1 or call.tops is not None)
-    sizes = {"heads": heads, "programs": programs, "D": size, "BLOCK_D": width, "AT_ONCE": at_once, "ALONE": alone}
-    grid = (jobs * (few if alone else 1) * heads, cdiv(size, width))
-    plan.launch(merge_shares, grid, out=out, lse=lse, **both, **sizes, num_warps=1, num_stages=1)
+def launch(plan: Plan, config: Config, call: Ragged, out: Tensor, lse: Tensor | None, few: Few) -> None:
+    block, pool = config["BLOCK_S"], shares.pool_for(call)
+    if not _is_worth_pooling(call) or min(call.batch, pool) * cdiv(call.room, block) > MAX_SIZE:
+        pool = 1
+    seqs, blocks = min(call.batch, pool), max(1, cdiv(min(plan.problem["S"], call.left + few.queries), block))
+    programs = programs_for(plan.problem, config, plan.target, few.rows, seqs, few.teams(call, pool), seqs * blocks)
+    is_narrow = call.v.element_size() == 1 and plan.problem["layout"] == "rows"
+    shares.launch(
+        plan,
+        attend_to_share,
+        call,
+        out,
+        lse,
+        few,
+        block=block,
+        pool=pool,
+        programs=programs,
+        **call.hints(),
+        PAIRS=is_narrow and call.q.shape[2] > 16 and few.rows < 64 and is_sm90(plan.target),
+        BESIDE=not few.alone and call.tops is not None,
+        STAGES=config["num_stages"],
+        num_warps=config["num_warps"],
+    )

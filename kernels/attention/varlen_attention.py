@@ -1,5 +1,6 @@
 """`varlen_attention`: packed sequences of any lengths, each over its own keys, with FlashAttention's arguments."""
 
+from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -10,21 +11,22 @@ from torch import Tensor
 import tunedb
 from tunedb import Config, Plan, Problem, Target, UsageError
 
-from .. import stock
-from ..adapter import experimental
+from .. import adapter, stock
 from ..checking import random, tolerance
 from ..makers import tuned_over
-from ..targets import has_fp8, has_little_shared_memory
+from ..targets import has_fp8, has_little_shared_memory, is_sm80
 from ..tensors import DTYPES, HALVES, MAX_SIZE, cdiv, power_of_two
-from . import leftovers, prefill, split_kv, tile_list
-from .call import HEAD_SIZES, aligned, padded, require_heads, require_numbers, with_positive_scale
+from . import prefill, split_kv, tile_list, torch_flash
+from .call import HEAD_SIZES, aligned, padded, require_heads, require_numbers, suits_grid_of_sdpa, with_positive_scale
 from .flash import BANDS
 from .ragged import MAX_KEYS, UNBOUNDED, Ragged, mixed_lengths
+from .shares import Few
 
 NAME = "varlen_attention"
 FP8 = torch.float8_e4m3fn
 FEW = 16  # queries of a sequence. Up to so many, programs share its keys; beyond, its queries
 QUERIES, KEYS = [1, 4, FEW, *(1 << power for power in range(6, 18))], [1 << power for power in range(7, 18)]
+WINDOWS = [256, 1024, 4096, 32768]
 MAX_PROMPTS = 8192  # tokens. A batch that is made for tuning decodes its other sequences, as a server's would
 STEP = 512  # queries whose scores the reference holds at once
 
@@ -62,8 +64,13 @@ def _call(
     return Ragged(q, k, v, lengths, block_table, starts, scale, cu_seqlens_q, cu_seqlens_k, left, right, *more)
 
 
+def window_trait(keys: int) -> int:
+    """For a query that sees so many keys up to its own: the first of WINDOWS that holds them, or else the last."""
+    return next((size for size in WINDOWS if keys <= size), WINDOWS[-1]) if keys > 0 else 0
+
+
 def _problem(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> dict[str, Any]:
-    tops, offsets, lengths, table, starts, longest, keys, _, left, right, softcap, *_ = rest
+    tops, offsets, lengths, table, starts, longest, keys, _, left, right, softcap, sinks, *_ = rest
     if q.ndim != 3 or k.shape != v.shape or k.shape[-1:] != q.shape[2:] or k.ndim not in (4, 3 + (table is not None)):
         got = ", ".join(str([*tensor.shape]) for tensor in (q, k, v))
         raise UsageError(
@@ -95,7 +102,9 @@ def _problem(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> dict[str, Any]:
         "fp8_cache": in_fp8,
         "page": 0 if table is None else k.shape[1],
         "mask": "window" if left >= 0 else "causal" if right >= 0 else None,
+        "window": window_trait(left + 1),
         "softcap": softcap > 0,
+        "sinks": sinks is not None,
         "layout": "rows" if all(map(aligned, (q, k, v))) else "strided",
     }
 
@@ -117,7 +126,7 @@ def _require_options(call: Ragged, in_fp8: bool) -> None:
 
 
 def _inputs(problem: Problem, device: torch.device) -> tuple[Any, ...]:
-    """Lengths are mixed. Pages are in a random order, and a window is a quarter of the longest sequence."""
+    """Lengths are mixed. Pages are in a random order, and a window of no given size is a quarter of S."""
     batch, longest, room, page, heads = (problem[name] for name in ("B", "L", "S", "page", "Hkv"))
     if type(page) is not int or page < 0:
         raise UsageError(f"{NAME} needs a page of 0, for none, or more; got page={page}")
@@ -141,8 +150,13 @@ def _inputs(problem: Problem, device: torch.device) -> tuple[Any, ...]:
         in_use = torch.arange(table.shape[1], device=device) < torch.tensor(used, device=device)[:, None]
         table.zero_().masked_scatter_(in_use, torch.randperm(len(k), device=device).int())
     scales = [torch.full((), value, device=device) if problem["fp8_cache"] else None for value in (0.75, 1.5)]
-    window = {None: (-1, -1), "causal": (-1, 0), "window": (room // 4, 0)}[problem["mask"]]
-    q, options = vectors(sum(counts), problem["Hq"], scale=3), (None, *window, 10.0 * problem["softcap"], None, *scales)
+    left = problem["window"] - 1 if problem["window"] else room // 4
+    window = {None: (-1, -1), "causal": (-1, 0), "window": (left, 0)}[problem["mask"]]
+    sinks = random([problem["Hq"]], dtype, device, 3) if problem["sinks"] else None
+    q, options = (
+        vectors(sum(counts), problem["Hq"], scale=3),
+        (None, *window, 10.0 * problem["softcap"], sinks, *scales),
+    )
     return q, k, v, sums(counts), sums(keys), None, table, None, longest, room, *options
 
 
@@ -172,7 +186,7 @@ def _keys_of(call: Ragged, b: int, count: int, wide: torch.dtype) -> tuple[Tenso
     start, end = 0, call.room if call.offsets is None else int(call.offsets[b + 1] - call.offsets[b])
     end = end if call.lengths is None else int(call.lengths[b])
     if call.offsets is not None and call.table is None:
-        start, end = int(call.offsets[b]), int(call.offsets[b]) + end
+        start, end = int(call.offsets[b]), min(int(call.offsets[b]) + end, int(call.offsets[b + 1]))
     end = max(0, min(end, call.room))
     start = max(0, start, end - count - call.left, 0 if call.starts is None else int(call.starts[b]))
     places = inner = torch.arange(min(start, end), end, device=call.q.device)
@@ -198,11 +212,27 @@ def _keys_of(call: Ragged, b: int, count: int, wide: torch.dtype) -> tuple[Tenso
         "fp8_cache": [False, True],
         "page": [],
         "mask": [None, "causal", "window"],
+        "window": [0, *WINDOWS],
         "softcap": [False, True],
+        "sinks": [False, True],
         "layout": ["rows", "strided"],
     },
-    trait_defaults={"fp8_cache": False, "page": 0, "mask": None, "softcap": False, "layout": "rows"},
-    alike={"dtype": HALVES, "mask": ["causal", "window"], "softcap": [False, True]},
+    trait_defaults={
+        "fp8_cache": False,
+        "page": 0,
+        "mask": None,
+        "window": 0,
+        "softcap": False,
+        "sinks": False,
+        "layout": "rows",
+    },
+    alike={
+        "dtype": HALVES,
+        "mask": ["causal", "window"],
+        "window": [0, *WINDOWS],
+        "softcap": [False, True],
+        "sinks": [False, True],
+    },
     problem=_problem,
     inputs=_inputs,
     tolerance=lambda problem: 3 * tolerance(getattr(torch, problem["dtype"]), 1, max(problem["S"], 1024)),
@@ -274,10 +304,6 @@ def varlen_attention(
     if max_seqlen_k is None:
         max_seqlen_k = len(k) if block_table is None else block_table.shape[-1] * k.shape[1]
     longest = _rounded(len(q) if max_seqlen_q is None else int(max_seqlen_q)), _rounded(int(max_seqlen_k))
-    if block_table is None and isinstance(seqused_k, Tensor) and isinstance(cu_seqlens_k, Tensor):
-        fits = cu_seqlens_k.shape == (seqused_k.numel() + 1,) and cu_seqlens_k.device == seqused_k.device
-        if fits and seqused_k.ndim == 1:  # or else the op refuses them
-            seqused_k = seqused_k.minimum(cu_seqlens_k.diff())  # the keys beyond are the next sequence's
     where = cu_seqlens_q, cu_seqlens_k, seqused_k, block_table, None
     left, right = (-1 if side is None else side for side in window_size or (-1, -1))
     options = softmax_scale, left, 0 if causal else right, float(softcap), sinks, k_descale, v_descale
@@ -310,12 +336,11 @@ def _fill(out: Tensor, lse: Tensor, *args: Any) -> None:
     out[...], lse[...] = _one_by_one(*args) if args else (0, -torch.inf)
 
 
-def _few(problem: Problem) -> tuple[int, int]:
-    """The most queries of a sequence whose keys are shared out, and the rows of a tile of them."""
+def _few(problem: Problem) -> Few:
     group = problem["Hq"] // problem["Hkv"]
-    few = problem["L"] if problem["L"] <= FEW else max(1, min(4, 32 // group))
+    queries = problem["L"] if problem["L"] <= FEW else max(1, min(4, 32 // group))
     most = 64 if problem["dtype"] != "float32" and problem["D"] <= 128 else 32
-    return few, max(split_kv.GROUP_ROWS, min(power_of_two(few * group), most))
+    return Few(max(split_kv.GROUP_ROWS, min(power_of_two(queries * group), most)), queries, alone=problem["L"] <= FEW)
 
 
 def _is_taken(problem: Problem, target: Target) -> bool:
@@ -323,20 +348,22 @@ def _is_taken(problem: Problem, target: Target) -> bool:
     return bool(indexable and (has_fp8(target) or not problem["fp8_cache"]))
 
 
+def _has_few_queries(problem: Problem, target: Target) -> bool:
+    return bool(_is_taken(problem, target) and problem["L"] <= FEW)
+
+
 def _can_split(problem: Problem, config: Config, target: Target) -> bool:
-    return (
-        _is_taken(problem, target) and problem["L"] <= FEW and split_kv.legal(_few(problem)[1], problem, config, target)
-    )
+    return _has_few_queries(problem, target) and split_kv.legal(_few(problem).rows, problem, config, target)
 
 
-def _for_short_sequences(problem: Problem, target: Target) -> Config | None:
+def _for_few_queries(problem: Problem, target: Target) -> Config | None:
     """The config of `split_kv` beside a kernel that takes the long ones."""
-    rows = _few(problem)[1]
+    rows = _few(problem).rows
     return next((config for config in split_kv.CONFIGS if split_kv.legal(rows, problem, config, target)), None)
 
 
 def _has_long_sequences(problem: Problem, target: Target) -> bool:
-    return _is_taken(problem, target) and problem["L"] > FEW and _for_short_sequences(problem, target) is not None
+    return _is_taken(problem, target) and problem["L"] > FEW and _for_few_queries(problem, target) is not None
 
 
 def _can_tile(problem: Problem, config: Config, target: Target) -> bool:
@@ -348,20 +375,37 @@ def _can_tile(problem: Problem, config: Config, target: Target) -> bool:
     return fits and (m > 32 or needs_few_rows) and _has_long_sequences(problem, target)
 
 
-def _build(launch: Any, plan: Plan, config: Config, *args: Any) -> tuple[Tensor, Tensor]:
-    call, problem = _call(*args).made_dense(plan), plan.problem
-    out, lse = plan.empty(call.q.shape, call.q.dtype), plan.empty(call.q.shape[1::-1], torch.float32)
+def _prepared(plan: Plan, *args: Any) -> Ragged:
+    call = _call(*args).made_dense(plan)
     q, scale = with_positive_scale(plan, call.q, call.scale)
-    call, (few, rows), alone = call._replace(q=q, scale=scale), _few(problem), problem["L"] <= FEW
-    if not alone:
-        if call.tops is not None:
-            launch(plan, config, call, out, lse, few)
-        config = _for_short_sequences(problem, plan.target) or config
-    split_kv.launch(plan, config, call, out, lse, rows=rows, few=few, alone=alone)
-    misreads_gaps = call.table is not None and launch is not prefill.launch
-    if call.tops is not None and len(q) > few and (alone or misreads_gaps):
-        leftovers.launch(plan, call, out, lse, few, only_with_gaps=not alone)
+    return call._replace(q=q, scale=scale)
+
+
+def _build(launch: Callable[..., None], plan: Plan, config: Config, q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    out, lse = plan.empty(q.shape, q.dtype), plan.empty(q.shape[1::-1], torch.float32)
+    launch(plan, config, _prepared(plan, q, *rest), out, lse)
     return out, lse
+
+
+def _by_keys(launch: Callable[..., None], plan: Plan, config: Config, call: Ragged, out: Tensor, lse: Tensor) -> None:
+    launch(plan, config, call, out, lse, _few(plan.problem))
+
+
+def _by_tiles(plan: Plan, config: Config, call: Ragged, out: Tensor, lse: Tensor) -> None:
+    if call.tops is not None:
+        prefill.launch(plan, config, call, out, lse, _few(plan.problem).queries)
+    _by_keys(split_kv.launch, plan, _for_few_queries(plan.problem, plan.target) or config, call, out, lse)
+
+
+def _by_first_tiles(plan: Plan, _: Config, call: Ragged, out: Tensor, lse: Tensor) -> None:
+    """For a call that another back end cannot take, though its problem does not say so."""
+    config = next(config for config in _TILED if _can_tile(plan.problem, config, plan.target))
+    _by_tiles(plan, config, call, out, lse)
+
+
+def _on_hopper(plan: Plan, config: Config, call: Ragged, out: Tensor, lse: Tensor) -> None:
+    launch = _hopper.launch if _hopper.takes(call) else _by_first_tiles
+    launch(plan, config, call, out, lse)
 
 
 _TILES = [
@@ -378,28 +422,46 @@ _TILED = [
     for m, n, warps, stages in _TILES
     for band in BANDS[:0:-1]
 ]
-_STEPS, _by_pointers = {"L": "BLOCK_M", "S": "BLOCK_N"}, partial(_build, prefill.launch)
-op.backend("triton", **tuned_over(_TILED), constraint=_can_tile, default=True, steps=_STEPS)(_by_pointers)
-op.backend("triton_split", **tuned_over(split_kv.CONFIGS), constraint=_can_split, default=True)(_by_pointers)
-
-_hopper: Any = experimental(".hopper", __package__)
+_STEPS = {"L": "BLOCK_M", "S": "BLOCK_N"}
+_hopper: Any = adapter.experimental(".hopper_ragged", __package__)
+_decoder: Any = adapter.experimental(".hopper_split", __package__)
 
 
-def _suits_hopper(problem: Problem, config: Config, target: Target) -> bool:
-    is_plain = not (problem["page"] % 16 or problem["fp8_cache"] or problem["softcap"] or problem["mask"] == "window")
-    return is_plain and _hopper.fits(problem, config, target) and _has_long_sequences(problem, target)
+def _register_for_hopper(name: str, module: Any, takes: stock.Test, launch: Callable[..., None], **more: Any) -> None:
+    """Where it is legal, it is the default."""
+
+    def legal(problem: Problem, config: Config, target: Target) -> bool:
+        return bool(takes(problem, target) and module.legal(problem, config, target))
+
+    def picks(problem: Problem, target: Target) -> list[Config]:
+        return module.picks(problem, target) if takes(problem, target) else []  # type: ignore[no-any-return]
+
+    op.backend(name, configs=module.CONFIGS, constraint=legal, heuristic=picks, **more)(partial(_build, launch))
 
 
-def _on_hopper(plan: Plan, config: Config, call: Ragged, *rest: Any) -> None:
-    """The problem does not say all about how its keys lie."""
-    if _hopper.takes(call):
-        _hopper.launch_packed(plan, config, call, *rest)
-    else:
-        prefill.launch(plan, _TILED[0], call, *rest)
-
-
+op.backend("triton", **tuned_over(_TILED), constraint=_can_tile, default=True, steps=_STEPS)(partial(_build, _by_tiles))
+_register = op.backend("triton_split", **tuned_over(split_kv.CONFIGS), constraint=_can_split, default=True)
+_register(partial(_build, partial(_by_keys, split_kv.launch)))
 if _hopper:
-    _configs = tunedb.space(BLOCK_M=[128, 192], BLOCK_N=[128, 64], TURNS=[True, False], BAND=BANDS[:0:-1])
-    op.backend("gluon", configs=_configs, constraint=_suits_hopper, steps=_STEPS)(partial(_build, _on_hopper))
+    _register_for_hopper("gluon", _hopper, _has_long_sequences, _on_hopper, steps=_STEPS)
+if _decoder:
+    _register_for_hopper("gluon_split", _decoder, _has_few_queries, partial(_by_keys, _decoder.launch))
+
+
+def _suits_torch_flash(problem: Problem, config: Config, target: Target) -> bool:
+    if adapter.packed_attention is None or not is_sm80(target) or not suits_grid_of_sdpa(problem):
+        return False
+    has_option = any(problem[name] for name in ("page", "fp8_cache", "softcap", "sinks"))
+    is_plain = not has_option and problem["dtype"] != "float32" and problem["layout"] == "rows"
+    return is_plain and _has_long_sequences(problem, target)
+
+
+@op.backend("sdpa_flash", constraint=_suits_torch_flash, vendor=True)
+def _by_torch_flash(plan: Plan, config: Config, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    """The problem does not say whether the keys are packed."""
+    if k.ndim == 4 or not len(k):
+        return _build(_by_first_tiles, plan, config, q, k, v, *rest)
+    return torch_flash.build(plan, _prepared(plan, q, k, v, *rest), k, v)
+
 
 stock.backend(op, "torch")(_stock)

@@ -94,7 +94,7 @@ def test_with_a_matrix_unit_a_16_bit_call_never_falls_to_the_slow_stock_way(name
     for problem, _ in calls(name, 300):
         if problem["dtype"] != "float32" and not problem.shape.get("fp8_cache"):
             backends = {target.gpu: default_of(problem, target).backend for target in GPUS if target != T4}
-            assert all(backend.startswith("triton") for backend in backends.values()), (problem, backends)
+            assert all(backend.startswith(("triton", "gluon")) for backend in backends.values()), (problem, backends)
 
 
 def test_attention_keeps_to_pytorch_in_float32_and_on_amd_and_still_has_kernels_to_tune():
@@ -128,7 +128,7 @@ def test_an_additive_mask_reaches_pytorchs_kernels_only_where_it_is_kept_from_ov
     op = registry.load("attention")
     problem = problem_of(op.spec, "B=2,Hq=8,Hkv=8,L=64,S=64,D=64,dtype=bf16,mask=additive")
     for target in GPUS:
-        assert {candidate.backend for candidate in op.candidates(problem, target)} == {"torch", "triton"}
+        assert {candidate.backend for candidate in op.candidates(problem, target)} - {"gluon"} == {"torch", "triton"}
 
 
 def assert_default_fits(problem, args, target):

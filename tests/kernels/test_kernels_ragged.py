@@ -1,6 +1,5 @@
 """Attention over ragged batches: the kernels on the GPU or under Triton's interpreter, and the CPU's way."""
 
-from functools import partial
 from itertools import accumulate
 from math import e, log2
 
@@ -8,16 +7,15 @@ import pytest
 import torch
 import truths
 from test_kernels import DEVICE, GPU, HALF, each, pytestmark, random, run, seeded  # noqa: F401
-from test_kernels_attention import HOPPER, assert_close, decoder, heads
+from test_kernels_attention import assert_close, decoder, heads
 
 from tunedb.core.records import Candidate
 from tunedb.runtime import devices
 from tunedb.runtime.codegen import bind
 from tunedb.runtime.plan import trace
-from tunedb_kernels.attention import leftovers, split_kv, tile_list, varlen_attention
+from tunedb_kernels.attention import leftovers, shares, split_kv, tile_list, varlen_attention
 
 TILED = Candidate.of("triton", {"BLOCK_M": 64, "BLOCK_N": 32, "BAND": 4, "num_warps": 4, "num_stages": 3})
-GLUON = Candidate.of("gluon", {"BLOCK_M": 128, "BLOCK_N": 64, "TURNS": True, "BAND": 4})
 MIXED = [(70, 70), (1, 150), (0, 9), (3, 41), (130, 200), (2, 0), (40, 17)]  # each sequence's queries and keys
 SPECULATED = [(5, 150), (1, 3), (0, 0), (4, 2), (5, 330)]
 BATCHES = [(TILED, MIXED), *((decoder("triton_split", splits), SPECULATED) for splits in (1, 3))]
@@ -84,22 +82,19 @@ def test_prompts_and_decoding_in_one_batch(candidate, batch, options):
 
 
 @pytest.mark.parametrize(("candidate", "count"), [(TILED, 20), (decoder("triton_split", 2), 2)])
-def test_seqused_k_does_not_reach_the_next_sequences_keys(candidate, count, monkeypatch):
+def test_seqused_k_does_not_reach_the_next_sequences_keys(candidate, count):
     args, expected = packed([(count, 30), (1, 9), (2, 40)])
-    call = partial(varlen_attention.varlen_attention, *args[:5], count, seqused_k=args[4].diff() + 6)
-    assert_both_close(call(return_softmax_lse=True), expected)
-    monkeypatch.setattr(varlen_attention, "op", partial(run, "varlen_attention", candidate))
-    assert_both_close(call(return_softmax_lse=True), expected)
+    too_many = *args[:5], args[4].diff() + 6, *args[6:]
+    assert_both_close(torch.ops.tunedb.varlen_attention(*too_many), expected)
+    assert_both_close(run("varlen_attention", candidate, *too_many), expected)
 
 
-@pytest.mark.skipif(not GPU or torch.cuda.get_device_capability() != (9, 0), reason="needs Hopper")
-@each("options", [{"sinks": True}, {"right": 3, "used": True, "scale": -0.2}, {"right": 0, "page": 48}])
-@each(("rows", "sizes"), [(128, (4, 2, 128)), (192, (6, 1, 40))])
-def test_hoppers_kernel_keeps_each_sequence_from_its_neighbours(rows, sizes, options):
-    candidate = Candidate.of("gluon", {"BLOCK_M": rows, "BLOCK_N": 64, "TURNS": True, "BAND": 4})
-    for batch in ([*MIXED, (300, 20), (50, 0), (700, 700)] * 5, [(1, 9), (2, 40)]):
-        args, expected = packed(batch, sizes, **options)
-        assert_both_close(run("varlen_attention", candidate, *args[:8], 700, *args[9:]), expected)
+@pytest.mark.skipif(not GPU or torch.cuda.get_device_capability() < (8, 0), reason="needs PyTorch's flash kernel")
+@each("options", [{}, {"right": 0, "used": True, "scale": -0.2}, {"left": 37, "right": 3}, {"left": 500}])
+def test_pytorchs_kernel_gives_what_ours_give(options):
+    args, expected = packed([*MIXED, (300, 20), (50, 0), (700, 700)], **options)
+    for longest in (700, 64):
+        assert_both_close(run("varlen_attention", Candidate("sdpa_flash"), *args[:8], longest, *args[9:]), expected)
 
 
 @each(("sizes", "dtype"), [((3, 1, 72), HALF), ((1, 1, 8), torch.float32), ((17, 1, 16), HALF)])
@@ -110,7 +105,7 @@ def test_other_heads(sizes, dtype):
 
 
 def test_more_sequences_than_a_pool_and_more_tiles_than_are_sorted_together(monkeypatch):
-    monkeypatch.setattr(split_kv, "POOLS", (2, 2))
+    monkeypatch.setattr(shares, "POOLS", (2, 2))
     monkeypatch.setattr(tile_list, "BLOCK", 2)
     monkeypatch.setattr(tile_list, "SORTED", 8)
     for candidate, batch in BATCHES[::2]:
@@ -129,24 +124,23 @@ def test_a_sequence_may_have_more_queries_than_were_announced(options):
     assert_both_close(run("varlen_attention", decoder("triton_split", 2), *args[:8], 2, *args[9:]), expected)
 
 
-@each("candidate", [TILED, *([GLUON] if HOPPER else [])])
-def test_an_entry_of_the_table_that_is_no_page_hides_those_keys(candidate):
+def test_an_entry_of_the_table_that_is_no_page_hides_those_keys():
     args, _ = packed([(20, 60), (1, 40), (18, 30), (17, 40)], (2, 1, 64), page=16, right=0)
     table = args[6]
     table[0, 1], table[1, 0], table[3, 2] = -1, -1, len(args[1])
     expected = [result.double() for result in varlen_attention.op.reference(*args)]
-    assert_both_close(run("varlen_attention", candidate, *args), expected)
+    assert_both_close(run("varlen_attention", TILED, *args), expected)
 
 
 def test_only_sequences_with_a_gap_in_their_pages_are_done_again():
     args, _ = packed([(20, 60), (18, 30), (2, 40)], (2, 1, 16), page=16, right=0)
-    args[6][0, 3] = args[6][2, 0] = -1
+    args[6][0, 3] = args[6][1, 2] = -1  # the second is past its sequence's keys
 
     def build(plan, _, *args):
         call = varlen_attention._call(*args)._replace(scale=16**-0.5 * log2(e))
         out, lse = plan.empty(call.q.shape, HALF), plan.empty(call.q.shape[1::-1], torch.float32)
         plan.call(torch.zero_, out)
-        leftovers.launch(plan, call, out, lse, 4, only_with_gaps=True)
+        leftovers.launch(plan, call, out, lse)
         return out
 
     device = args[0].device

@@ -78,7 +78,8 @@ def test_no_split_count_leaves_most_of_the_gpu_idle_on_a_long_cache():
 def test_sequences_share_their_programs_only_in_a_large_or_a_paged_cache(sizes, pooled):
     op, target = registry.load("decode_attention"), hardware.find("H100", [])
     case = OpCase(problem := problem_of(op.spec, f"B=16,Hq=32,Hkv=8,D=128,dtype=bf16,{sizes}"))
-    plan = op.plan(op.default(problem, target), problem, target, case.stand_ins)
+    portable = next(candidate for candidate in op.candidates(problem, target) if candidate.backend == "triton")
+    plan = op.plan(portable, problem, target, case.stand_ins)
     grid = next(step.grid for step in plan.steps if hasattr(step, "grid"))
     assert grid[0] == (8 if pooled else 16 * 8)
 

@@ -1,0 +1,238 @@
+"""Sharing out the keys of sequences that have few queries, and merging the shares.
+
+The blocks of keys of a *pool* of sequences are laid end to end, and cut into equal stretches, one for each program of a
+*team*. So no length matters but their sum. A team has one head of keys and one tile of rows. Program p leaves its share
+of the sequence s in slot p + s, which no other pair has, and a second kernel merges the shares.
+
+Every program works all of this out for itself from the lengths. A `batch` is the arguments of `extent`, and then `few`
+and whether the kernel is `alone`.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from tunedb import Plan
+
+from ..tensors import cdiv, power_of_two
+from .call import padded
+from .online import FLOOR, inverse
+from .ragged import EXTENTS, Ragged, clear_rows, extent
+from .scores import log_of
+
+POOLS = 64, 512  # sequences whose keys are shared out together; the first is for batches that it holds
+RULES = ["few", "alone"]  # arguments that would each multiply the binaries
+MERGED = 2048  # values that a warp reads at once
+
+
+@triton.jit
+def _find(b: tl.tensor, batch: tl.tensor, PAGE: tl.constexpr, EARLY: tl.constexpr) -> tuple[tl.tensor, ...]:
+    return extent(b, batch[0], batch[1], batch[2], batch[3], batch[4], PAGE, EARLY)  # type: ignore[no-any-return]
+
+
+@triton.jit
+def lay_out(
+    pooled: tl.tensor, batch: tl.tensor, PAGE: tl.constexpr, BLOCK_S: tl.constexpr, EARLY: tl.constexpr = False
+) -> tl.tensor:
+    """Where the blocks of each of these sequences end. One with no key has a block, so that its zeros are written.
+
+    One with more queries than were announced counts as a block too, if no other kernel takes it. So it is not shared.
+    """
+    few, alone = batch[5:]
+    _, count, start, end = _find(pooled, batch, PAGE, EARLY)
+    blocks = tl.where(count > 0, tl.maximum(tl.cdiv(end - start, BLOCK_S), 1), 0)
+    return tl.cumsum(tl.where(count > few, alone, blocks), 0)
+
+
+@triton.jit
+def stretch(program: tl.tensor, blocks: tl.tensor, programs: tl.tensor) -> tl.tensor:
+    """Where a program's stretch begins. The first programs take a block more than the others."""
+    return program * (blocks // programs) + tl.minimum(program, blocks % programs)
+
+
+@triton.jit
+def _owner(block: tl.tensor, blocks: tl.tensor, programs: tl.tensor) -> tl.tensor:
+    each, longer = blocks // programs, blocks % programs
+    return tl.where(block < longer * (each + 1), block // (each + 1), (block - longer) // tl.maximum(each, 1))
+
+
+@triton.jit
+def share_at(
+    at: tl.tensor,
+    stop: tl.tensor,
+    ends: tl.tensor,
+    pool: tl.tensor,
+    batch: tl.tensor,
+    PAGE: tl.constexpr,
+    BLOCK_S: tl.constexpr,
+    EARLY: tl.constexpr = False,
+) -> tuple[tl.tensor, ...]:
+    """The share that begins at the block `at` of a stretch.
+
+    That is its sequence and that one's `extent`; its first key and the one after its last; and the blocks at which the
+    sequence begins and ends.
+    """
+    b = pool * ends.shape[0] + tl.sum((ends <= at).to(tl.int32), 0)
+    before, after = tl.max(tl.where(ends <= at, ends, 0), 0), tl.min(tl.where(ends > at, ends, 2**31 - 1), 0)
+    found = _find(b, batch, PAGE, EARLY)
+    start, end = found[2], found[3]
+    last = tl.where(after <= stop, end, start + (stop - before) * BLOCK_S)
+    return b, found, (start + (at - before) * BLOCK_S, last), (before, after)
+
+
+@triton.jit
+def slot_of(b: tl.tensor, program: tl.tensor, programs: tl.tensor, SEQS: tl.constexpr) -> tl.tensor:
+    return (b // SEQS).to(tl.int64) * (programs - 1) + b + program
+
+
+@triton.jit
+def leave(
+    sums: tl.tensor,
+    rows: tl.tensor,
+    dims: tl.tensor,
+    is_whole: tl.tensor,
+    top: tl.tensor,
+    slot: tl.tensor,
+    results: tl.tensor,
+    D: tl.constexpr,
+) -> None:
+    """Write a share's normalised values, peaks and totals: as the result if it `is_whole`, and else into its slot."""
+    values, peak, total = sums
+    numbers, heads, wanted = rows
+    out, lse, shares, logs, T, all_heads, few = results
+    live = wanted[:, None] & (dims < D)[None, :]
+    if is_whole:
+        tokens = (top + numbers).to(tl.int64)
+        tl.store(out + (tokens * all_heads + heads)[:, None] * D + dims[None, :], values.to(out.dtype.element_ty), live)
+        if lse is not None:
+            tl.store(lse + heads.to(tl.int64) * T + tokens, log_of(peak, total), wanted)
+    else:
+        spots = (slot * few + numbers) * all_heads + heads
+        tl.store(shares + spots[:, None] * D + dims[None, :], values, live)
+        tl.store(logs + spots, tl.where(total == 0, float("-inf"), peak + tl.log2(total + (total == 0))), wanted)
+
+
+@triton.jit(do_not_specialize=[*EXTENTS, *RULES, "heads", "lanes", "programs", "jobs"])
+def merge_shares(
+    tops: tl.tensor,
+    offsets: tl.tensor,
+    lengths: tl.tensor,
+    starts: tl.tensor,
+    shares: tl.tensor,
+    logs: tl.tensor,
+    out: tl.tensor,
+    lse: tl.tensor,
+    B: tl.tensor,
+    T: tl.tensor,
+    S: tl.tensor,
+    left: tl.tensor,
+    few: tl.tensor,
+    alone: tl.tensor,
+    heads: tl.tensor,
+    lanes: tl.tensor,
+    programs: tl.tensor,
+    jobs: tl.tensor,
+    D: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    AT_ONCE: tl.constexpr,
+    BLOCK_S: tl.constexpr,
+    SEQS: tl.constexpr,
+    PAGE: tl.constexpr,
+    SM90: tl.constexpr,
+) -> None:
+    """One head's shares, averaged by their totals, for BLOCK_D of its values. `lanes` divide a sequence's queries.
+
+    A pool has so many `jobs`: one for each sequence, or if they are fewer, for the sequence that each program begins and
+    does not end. A program knows its job before the shares are written: the lengths are final once the kernel before
+    this one has waited for them, and only then does this one start.
+
+    It also gives zeros to the tokens that follow the last sequence.
+    """
+    worker, head = tl.program_id(0) // heads, tl.program_id(0) % heads
+    lane, pool, job = worker % lanes, worker // lanes // jobs, worker // lanes % jobs
+    dims, places = tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)[None, :], tl.arange(0, SEQS)
+    batch = (tops, offsets, lengths, starts, (B, T, S, left), few, alone)
+    ends = lay_out(pool * SEQS + places, batch, PAGE, BLOCK_S, True)
+    blocks = tl.max(ends)
+    place = tl.where(jobs < programs, job, tl.sum((ends < stretch(job + 1, blocks, programs)).to(tl.int32)))
+    before, after = tl.max(tl.where(places < place, ends, 0)), tl.max(tl.where(places <= place, ends, 0))
+    first = _owner(before, blocks, programs)
+    count = tl.where(after > before, _owner(after - 1, blocks, programs) - first + 1, 0)
+    b = pool * SEQS + place
+    top, queries, _, _ = extent(b, tops, None, None, None, batch[4], PAGE, True)
+    queries = tl.where((count > 1) & ((jobs < programs) | (first == job)), queries, 0)
+    last = extent(b * 0 + B - 1, tops, None, None, None, batch[4], PAGE, True)
+    slot = slot_of(b, first, programs, SEQS)
+    if SM90:
+        gdc_wait()
+        gdc_launch_dependents()  # any sooner, the next kernel's programs would crowd onto the SMs that are free
+    for number in range(lane, queries, lanes):
+        peak, total, values = tl.full((), FLOOR, tl.float32), 0.0, tl.zeros((1, BLOCK_D), tl.float32)
+        for merged in range(0, count, AT_ONCE):
+            taken = merged + tl.arange(0, AT_ONCE)[:, None]
+            spots = ((slot + taken) * few + number) * heads + head
+            theirs = tl.load(logs + spots, taken < count, float("-inf"))
+            tile = tl.load(shares + spots * D + dims, (taken < count) & (dims < D), 0.0)
+            higher = tl.maximum(peak, tl.max(theirs))
+            weights, shrink, peak = tl.exp2(theirs - higher), tl.exp2(peak - higher), higher
+            total = total * shrink + tl.sum(weights)
+            values = values * shrink + tl.sum(weights * tile, 0, keep_dims=True)
+        token = (top + number).to(tl.int64)
+        tl.store(out + (token * heads + head) * D + dims, (values * inverse(total)).to(out.dtype.element_ty), dims < D)
+        if lse is not None:
+            tl.store(lse + head.to(tl.int64) * T + token, log_of(peak, total))
+    if tops is not None:
+        clear_rows(out, lse, last[0] + last[1] + worker, tl.num_programs(0) // heads, (head, heads, dims, T), D)
+
+
+class Few(NamedTuple):
+    """The sequences whose keys are shared out: those of at most so many `queries`.
+
+    A tile has so many `rows`. Unless they are `alone`, the launch for the other sequences comes just before theirs.
+    """
+
+    rows: int = 16
+    queries: int = 1
+    alone: bool = True
+
+    def teams(self, call: Ragged, pool: int) -> int:
+        kv_heads = call.k.shape[1]
+        return cdiv(call.batch, pool) * kv_heads * cdiv(self.queries * (call.q.shape[1] // kv_heads), self.rows)
+
+
+def pool_for(call: Ragged) -> int:
+    return POOLS[call.batch > POOLS[0]]
+
+
+def launch(
+    plan: Plan,
+    kernel: Any,
+    call: Ragged,
+    out: Tensor,
+    lse: Tensor | None,
+    few: Few,
+    *,
+    block: int,
+    pool: int,
+    programs: int,
+    **options: Any,
+) -> None:
+    """A `kernel` that leaves shares, with so many `programs` for each team, and then the merge."""
+    (_, heads, size), pools, seqs = call.q.shape, cdiv(call.batch, pool), min(call.batch, pool)
+    count = (pools * (programs - 1) + call.batch) * few.queries * heads if programs > 1 else 1
+    work = plan.empty((count * size + count,), torch.float32)  # one allocation is quicker than two
+    rules = {"few": few.queries, "alone": int(few.alone)}
+    both = {"shares": work, "logs": work[-count:], "BLOCK_S": block, "SEQS": pool, **rules, **call.extents(plan)}
+    plan.launch(kernel, (few.teams(call, pool), programs), **both, **call.operands(out, lse), ROWS=few.rows, **options)
+    # One warp a program needs no barrier. Where a sequence has many shares, its heads are cut so that all come at once.
+    likely = (plan.target.sm_count or 1) * min(3, seqs) // (power_of_two(call.batch) * call.k.shape[1])
+    at_once = next((count for count in (16, 64) if likely <= count), 256)
+    width, jobs = min(padded(size), MERGED // at_once), min(seqs, programs)
+    lanes = few.queries if few.alone else 1  # beside long sequences, most of the others have one query
+    sizes = {"heads": heads, "lanes": lanes, "programs": programs, "jobs": jobs, "D": size, "BLOCK_D": width}
+    grid = (pools * jobs * lanes * heads if programs > 1 or call.tops is not None else 0, cdiv(size, width))
+    plan.launch(merge_shares, grid, out=out, lse=lse, **both, **sizes, AT_ONCE=at_once, num_warps=1, num_stages=1)
