@@ -47,8 +47,8 @@ def read(notices: gl.tensor, step: gl.tensor) -> tuple[gl.tensor, ...]:
     """A tile's count of blocks, and where its rows and its keys lie.
 
     Its rows are: its sequence, its head of keys, its first token, the heads of that token which came before, their
-    count, and the slot of a piece, or -1. Its keys are: its first query's own, and the first and the one after the last that any query sees. Those count
-    from its first block.
+    count, and the slot of a piece, or -1. Its keys are: its first query's own, and the first and the one after the last
+    that any query sees. Those count from its first block.
     """
     fields = _fields()
     joined = notices.index(step % NOTICES).load(fields.type.layout)

@@ -3,8 +3,8 @@
 One warp feeds a ring of K and V tiles through the tensor memory accelerator. Each of two or three groups of four warps
 owns 64 rows, and they take `turns`. A group fetches its own queries, and its own part of an additive mask.
 
-Two things serve short sequences. The overlap carries on from one tile into the next. And a group's rows are a *bundle* of
-up to 8 heads that share their keys, with as many times fewer queries, so that little of a last tile is empty.
+Two things serve short sequences. The overlap carries on from one tile into the next. And a group's rows are a *bundle*
+of up to 8 heads that share their keys, with as many times fewer queries, so that little of a last tile is empty.
 """
 
 from math import gcd

@@ -287,7 +287,7 @@ def _may_be_uneven(problem: Problem, target: Target, call: Ragged) -> bool:
 
 
 def _band(problem: Problem, target: Target, tiles: Tiles) -> int:
-    """The fewer heads at a time, the more of their keys stay in the L2. But the last band must outlast its longest tile."""
+    """With fewer heads at a time, more of their keys stay in the L2. But a band must outlast its longest tile."""
     if problem["window"] == NARROW:  # tiles share few keys
         return int(problem["Hkv"])
     return power_of_two(cdiv(2 * (target.sm_count or 1) * cdiv(problem["S"], problem["L"]), tiles.most))

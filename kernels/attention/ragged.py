@@ -29,8 +29,8 @@ class Ragged(NamedTuple):
 
     Sequence b has the queries from `tops[b]` to `tops[b + 1]`, or else just query b. With `offsets` it has so many keys
     as lie from `offsets[b]` to `offsets[b + 1]`, and unless there is a table, those very ones. `lengths` overrules the
-    count, though it never reaches another sequence's packed keys, and `starts` hides the first. Its last query stands at its last key, and each query sees from `left` keys
-    before its own to `right` after.
+    count, though it never reaches another sequence's packed keys, and `starts` hides the first. Its last query stands
+    at its last key, and each query sees from `left` keys before its own to `right` after.
     """
 
     q: Tensor

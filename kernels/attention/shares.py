@@ -146,9 +146,9 @@ def merge_shares(
 ) -> None:
     """One head's shares, averaged by their totals, for BLOCK_D of its values. `lanes` divide a sequence's queries.
 
-    A pool has so many `jobs`: one for each sequence, or if they are fewer, for the sequence that each program begins and
-    does not end. A program knows its job before the shares are written: the lengths are final once the kernel before
-    this one has waited for them, and only then does this one start.
+    A pool has so many `jobs`: one for each sequence, or if they are fewer, for the sequence that each program begins
+    and does not end. A program knows its job before the shares are written: the lengths are final once the kernel
+    before this one has waited for them, and only then does this one start.
 
     It also gives zeros to the tokens that follow the last sequence.
     """

@@ -1,8 +1,8 @@
 """The tiles of queries that packed sequences have, listed on the device with the longest first.
 
-A tile's rows are pairs of a token and one of `group` heads. An entry has its sequence, its first token, how many queries
-its sequence has from there on, the first key and the one after the last, and how many heads of its first token belong
-to the tile before. An entry with no queries is idle.
+A tile's rows are pairs of a token and one of `group` heads. An entry has its sequence, its first token, how many
+queries its sequence has from there on, the first key and the one after the last, and how many heads of its first token
+belong to the tile before. An entry with no queries is idle.
 
 A tile that would keep one SM for longer than the others need for all the rest may be cut by keys into *pieces*. Each is
 an entry, which ends with its number and their count.

@@ -58,7 +58,7 @@ def _attend(
 
 
 def build(plan: Plan, call: Ragged, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    """k and v are the call's, as [tokens, Hkv, D]. What the kernel leaves out or marks in its own way is then redone."""
+    """k and v are the call's, as [tokens, Hkv, D]. What the kernel gets wrong is then redone."""
     listed, longest = plan.empty((3, call.batch + 1), torch.int32), min(plan.problem["L"], max(len(call.q), 2))
     grid = (cdiv(call.batch + 1, BLOCK),)
     plan.launch(list_extents, grid, listed=listed, row=call.batch + 1, BLOCK=BLOCK, **call.extents(plan))

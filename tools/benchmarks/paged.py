@@ -1,4 +1,4 @@
-"""`varlen_attention` on the heads of today's models, in vLLM's own cache, against FlashAttention-3 as vLLM builds it."""
+"""`varlen_attention` on the heads of today's models, in vLLM's own cache, against FlashAttention-3."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -53,7 +53,7 @@ KINDS = [
     Heads(64, 8, 64, window=128, sinks=True),
     Heads(32, 32, 96),
 ]
-# Qwen2.5-7B, Qwen3-30B, Qwen2.5-0.5B, Llama-3.2-1B and 3B, GLM-4.5, Mistral-7B, Gemma-2-9B, Gemma-3-4B, Qwen3-Next, OLMo-2.
+# Other models' heads, of which three are drawn.
 OTHERS = [
     Heads(28, 4, 128),
     Heads(32, 4, 128),
@@ -150,7 +150,7 @@ def _compare(heads: Heads, lengths: Lengths) -> tuple[float, float]:
 
 
 def paged(folder: Path) -> None:
-    """From the shipped databases alone: a batch of 4 prompts and 40 sequences that decode, and batches that only decode."""
+    """From the shipped databases alone: 4 prompts beside 40 sequences that decode, and batches that only decode."""
     tunedb.configure(db=[])
     rows, mixed, decoded = [], [], []
     for heads in KINDS + Random(SEED).sample(OTHERS, 3):

@@ -62,7 +62,10 @@ def tune(
     replay: Replay = None,
     model: Model = None,
     engine: Annotated[
-        str | None, typer.Option(metavar="vllm|sglang", help="Tune that engine's own MoE and block-fp8 kernels.")
+        str | None,
+        typer.Option(
+            metavar="vllm|sglang", help="Tune that engine's own kernels, and for vLLM all that the plug-in calls."
+        ),
     ] = None,
     tensor_parallel: TensorParallel = None,
     quantize: Quantize = None,
@@ -72,6 +75,9 @@ def tune(
     patch_triton: PatchTriton = False,
     patch_inductor: Annotated[
         bool, typer.Option("--patch-inductor", help="Also tune what the program compiles with torch.compile.")
+    ] = False,
+    widen: Annotated[
+        bool, typer.Option("--widen", help="Tune every Triton kernel, plain ones too, beyond its author's choice.")
     ] = False,
     tolerances: Tolerances = None,
     ignored: Ignored = None,
@@ -115,6 +121,7 @@ def tune(
                 command=command,
                 patch_triton=patch_triton,
                 patch_inductor=patch_inductor,
+                widen=widen,
                 db=db,
                 device=device,
                 quick=quick,
@@ -138,12 +145,14 @@ def tune(
     except KeyboardInterrupt:
         raise TunedbError("interrupted") from None
 
+    from ..report import blocks, study_text
     from ..report.tables import print_estimate, print_job
 
     if as_json:
         print_json(asdict(report))
     else:
         (print_estimate if dry_run else print_job)(report)
+        blocks.print_blocks(study_text.job(report.kernels, str(report.db)))
     if report.interrupted:
         raise TunedbError("interrupted; what was finished is saved, and the same command carries on from there")
     if command and report.status:

@@ -1,24 +1,27 @@
 """Every setting, and where databases are found."""
 
 import json
+import logging
 import os
-from collections.abc import Callable, Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
 
 from .errors import DatabaseError, UsageError
 from .packages import files_in
+from .urls import refuse_url, shown
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Iterable[PathLike]
 
 OnMiss = Literal["nearest", "default", "error", "tune"]
 
-RECORD = "TUNEDB_RECORD"  # set by `tunedb record` for the program that it runs
+RECORD = "_TUNEDB_RECORD"  # set by `tunedb record` for the program that it runs
 REPLAY = "_TUNEDB_REPLAY"  # and with --replay
 JOB = "_TUNEDB_JOB"  # and by `tunedb tune -- COMMAND`
-PATCHES = "_TUNEDB_PATCHES"  # and by --patch-triton and --patch-inductor
+PATCHES = "_TUNEDB_PATCHES"  # and by --patch-triton, --widen and --patch-inductor
 
 _configured: dict[str, Any] = {}  # what `tunedb.configure` set; it outranks the environment
 
@@ -33,6 +36,8 @@ class ProgramJob(NamedTuple):
     timeout_s: float
     label: str | None
     overrules: Mapping[str, Any]
+    deadline: float | None = None  # by the wall clock
+    only: Sequence[str] | None = None  # the plain names of the kernels to tune, if not all
 
     @property
     def traced(self) -> Path:
@@ -47,6 +52,8 @@ class Policy(NamedTuple):
     recording: Path | None
     replay: Path | None
     job: ProgramJob | None
+    record_folder: Path | None  # `TUNEDB_RECORD`. Unlike `recording`, it changes nothing in how calls are served
+    widens: bool  # whether every kernel that is tuned or recorded is so beyond its author's choice
 
     @property
     def strict(self) -> bool:
@@ -67,7 +74,9 @@ class Policy(NamedTuple):
 
 
 def as_paths(paths: Paths) -> list[Path]:
-    listed = [paths] if isinstance(paths, str | os.PathLike) else paths
+    listed = [paths] if isinstance(paths, str | os.PathLike) else [*paths]
+    for path in listed:
+        refuse_url(path)
     return [Path(path).expanduser().absolute() for path in listed]
 
 
@@ -87,17 +96,35 @@ def policy() -> Policy:
     on_miss = _configured.get("on_miss") or (_on_miss(variable, "TUNEDB_ON_MISS") if variable else None)
     return Policy(
         "tune" if job else on_miss,
-        _flag("TUNEDB_DISABLE"),
-        _flag("TUNEDB_BATCH_INVARIANT") if invariant is None else invariant,
+        flag("TUNEDB_DISABLE"),
+        flag("TUNEDB_BATCH_INVARIANT") if invariant is None else invariant,
         Path(os.environ[RECORD]) if os.environ.get(RECORD) else None,
         Path(os.environ[REPLAY]) if os.environ.get(REPLAY) else None,
         job,
+        _record_folder(os.environ.get("TUNEDB_RECORD")),
+        "widen" in os.environ.get(PATCHES, "").split(),
     )
+
+
+def _record_folder(name: str | None) -> Path | None:
+    """Nothing about it may stop a call."""
+    if not name:
+        return None
+    try:
+        refuse_url(name)
+        return Path(name).expanduser().absolute()
+    except (UsageError, RuntimeError, OSError):
+        logging.getLogger("tunedb").warning("TUNEDB_RECORD=%s is no local folder, so nothing is recorded", shown(name))
+        return None
 
 
 def is_batch_invariant() -> bool:
     """Whether the ops now run in batch-invariant mode. A CUDA graph keeps the mode in which it was captured."""
     return policy().batch_invariant
+
+
+def is_on_in_vllm() -> bool:
+    return flag("TUNEDB_VLLM")
 
 
 def _on_miss(value: object, name: str = "on_miss") -> str:
@@ -106,7 +133,7 @@ def _on_miss(value: object, name: str = "on_miss") -> str:
     return word
 
 
-def _flag(name: str) -> bool:
+def flag(name: str) -> bool:
     word = os.environ.get(name, "").strip().lower()
     if word not in ("", "0", "false", "no", "off", "1", "true", "yes", "on"):
         raise UsageError(f"{name}={word} is neither on nor off; use 1 or 0")
@@ -116,7 +143,10 @@ def _flag(name: str) -> bool:
 def named_databases() -> list[Path]:
     if _configured.get("db") is not None:
         return list(_configured["db"])
-    return as_paths(filter(None, os.environ.get("TUNEDB_DB", "").split(os.pathsep)))
+    listed = os.environ.get("TUNEDB_DB", "")
+    if url := re.search(r"\w+://.*", listed):  # the colons would part it, and its password, into paths
+        refuse_url(url[0])
+    return as_paths(filter(None, listed.split(os.pathsep)))
 
 
 def user_database() -> Path | None:

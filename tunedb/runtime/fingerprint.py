@@ -18,7 +18,9 @@ from pathlib import Path, PurePath
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
+from ..core.hardware import installed
 from . import triton_adapter
+from .cuda_kernel import CudaKernel
 from .source_files import folders_around, is_library, reached_from
 
 _FILES_DIGITS, _DIGITS, _LITERAL_DIGITS = 24, 20, 16  # so a stored one shows its kind
@@ -71,7 +73,8 @@ class BackendSource(Source):
         text = _without_places(self._text, [value for value in self._reached if isinstance(value, FunctionType)])
         files, programs = reached_from([self._function, self._configs, *self._reached])
         unseen = [program for program in programs if repr(program) not in self._text]
-        text = "\n".join([text, *sorted(map(_content, files)), *sorted(unseen)])
+        compilers = [f"helion {installed('helion')}"] if self.mentions("helion") else []
+        text = "\n".join([text, *sorted(map(_content, files)), *sorted(unseen), *compilers])
         return self._of_the_code if text == self._text else _hash(text, _FILES_DIGITS)
 
 
@@ -109,6 +112,8 @@ def _describe(value: Any, seen: set[Any], literal: bool, root: bool = False) -> 
         seen.add(value)
     if isinstance(value, _CONSTANTS):
         yield repr(value)
+    elif isinstance(value, CudaKernel):
+        yield value.digest
     elif isinstance(value, partial):
         parts = value.func, value.args, tuple(value.keywords.items())
     elif isinstance(value, tuple):

@@ -11,6 +11,7 @@ import torch
 
 from ..core.errors import TunedbError, UsageError
 from . import devices, dispatcher, serving
+from .destination import with_destination
 from .fake import Fake
 from .hot_path import HotPath, Parameter
 from .op import Op
@@ -36,6 +37,7 @@ def register(
     checked: set[tuple[object, ...]] = set()  # kinds of arguments that the dispatcher has passed, and so leaves alone
 
     def on_device(*args: Any) -> Any:
+        checked.add(_kinds(args))  # in inference mode, no call comes by autograd's kernel
         return serving.resolve(op, args, device_path)(*args)
 
     def on_autograd(*args: Any) -> Any:
@@ -65,6 +67,7 @@ def register(
         path = HotPath(parameters, on_call, dispatcher.INTERCEPTORS, kind)
         return path
 
+    op.call_into = with_destination(op, parameters)
     device_path, autograd_path = HotPath(parameters, on_device), HotPath(parameters, on_autograd)
 
     library.define(op.name + schema, tags=(torch.Tag.pt2_compliant_tag,))

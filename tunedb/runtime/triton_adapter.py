@@ -1,10 +1,14 @@
 """Every use of a private name of Triton. Where one is gone, kernels are compiled and launched by `kernel[grid]`."""
 
+import copy
 import hashlib
 import inspect
 import json
 import os
+import sys
 import threading
+from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -159,7 +163,9 @@ def specialise(
     if _compilation.instrumentation_mode:
         options |= {name: getattr(_compilation, name) for name in _option_names(arch) if hasattr(_compilation, name)}
     key = (id(kernel), arch, *specialisation, repr(options))  # some options are dicts
-    binary = _binaries.get(key) or _binaries.setdefault(key, Binary(kernel, arch, bound, specialisation, options))
+    binary = _binaries.get(key) or _binaries.setdefault(
+        key, _TritonBinary(kernel, arch, bound, specialisation, options)
+    )
     return binary, bound
 
 
@@ -179,43 +185,13 @@ def _wants_every_compile() -> bool:
     return bool(forced or _compilation.listener or _runtime.add_stages_inspection_hook)
 
 
-class Binary:
-    """One kernel, specialised for one architecture. It compiles with no GPU.
-
-    Triton finds its cache entries by hashing its whole installation, which takes most of a second, and lists them by
-    absolute path. A small index beside them avoids the wait, and lets the cache folder be moved.
-    """
+class Binary(ABC):
+    """One kernel, specialised for one architecture. It compiles with no GPU, into Triton's cache folder."""
 
     compiles = 0  # how many were not in the index, in this process
 
-    def __init__(
-        self, kernel: Any, arch: str, bound: dict[str, Any], specialisation: list[Any], options: dict[str, Any]
-    ) -> None:
-        # Only the constants among the arguments are kept: the others may be a program's real tensors.
-        self._options, *parts = kernel._pack_args(_backend(arch), options, bound, specialisation, None)
-        self._arch, self._source = arch, (_GluonASTSource if kernel.is_gluon() else _ASTSource)(kernel, *parts)
+    def __init__(self) -> None:
         self._loaded: dict[int, Loaded] = {}
-
-    @cached_property
-    def _key(self) -> str:
-        """Triton's own key, with quicker stand-ins for its installation and for the assembler that comes with it."""
-        other_ptxas = any(os.environ.get(name) for name in ("TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH"))
-        # Intel's binaries depend on the GPU's properties too, which the back end's hash covers.
-        needs_hash = other_ptxas or _backend(self._arch).target.backend == "xpu"
-        # The library's size tells apart builds of Triton that carry one version number.
-        compiler = triton.__version__, Path(_libtriton).stat().st_size, needs_hash and _backend(self._arch).hash()
-        identity = compiler, self._arch, self._source.hash(), self._options.hash(), sorted(_settings().items())
-        return hashlib.sha256(repr(identity).encode()).hexdigest()
-
-    def _index(self) -> Path:
-        return Path(knobs.cache.dir, "tunedb", self._key)
-
-    def _cached_files(self) -> dict[str, str] | None:
-        with suppress(OSError, ValueError):
-            files = [Path(knobs.cache.dir, name) for name in json.loads(self._index().read_text())]
-            if all(file.exists() for file in files) and not _wants_every_compile():
-                return {file.name: str(file) for file in files}
-        return None
 
     def is_compiled(self) -> bool:
         return self._cached_files() is not None
@@ -231,6 +207,64 @@ class Binary:
         spare_cache.use()
         return self._compile()
 
+    def prepare(self, binary_only: bool) -> None:
+        """In a process that only compiles."""
+        self.compile()
+
+    def load(self, index: int) -> "Loaded":
+        if index not in self._loaded:
+            with torch.accelerator.device_index(index):
+                self._loaded.setdefault(index, self._load(index))
+        return self._loaded[index]
+
+    def _index(self) -> Path:
+        return Path(knobs.cache.dir, "tunedb", self._key)
+
+    @cached_property
+    @abstractmethod
+    def _key(self) -> str: ...
+
+    @abstractmethod
+    def _cached_files(self) -> dict[str, str] | None: ...
+
+    @abstractmethod
+    def _compile(self) -> Any: ...
+
+    @abstractmethod
+    def _load(self, index: int) -> "Loaded": ...
+
+
+class _TritonBinary(Binary):
+    """Triton finds its cache entries by hashing its whole installation, which takes most of a second, and lists them by
+    absolute path. A small index beside them avoids the wait, and lets the cache folder be moved.
+    """
+
+    def __init__(
+        self, kernel: Any, arch: str, bound: dict[str, Any], specialisation: list[Any], options: dict[str, Any]
+    ) -> None:
+        super().__init__()
+        # Only the constants among the arguments are kept: the others may be a program's real tensors.
+        self._options, *parts = kernel._pack_args(_backend(arch), options, bound, specialisation, None)
+        self._arch, self._source = arch, (_GluonASTSource if kernel.is_gluon() else _ASTSource)(kernel, *parts)
+
+    @cached_property
+    def _key(self) -> str:
+        """Triton's own key, with quicker stand-ins for its installation and for the assembler that comes with it."""
+        other_ptxas = any(os.environ.get(name) for name in ("TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH"))
+        # Intel's binaries depend on the GPU's properties too, which the back end's hash covers.
+        needs_hash = other_ptxas or _backend(self._arch).target.backend == "xpu"
+        # The library's size tells apart builds of Triton that carry one version number.
+        compiler = triton.__version__, Path(_libtriton).stat().st_size, needs_hash and _backend(self._arch).hash()
+        identity = compiler, self._arch, self._source.hash(), self._options.hash(), sorted(_settings().items())
+        return hashlib.sha256(repr(identity).encode()).hexdigest()
+
+    def _cached_files(self) -> dict[str, str] | None:
+        with suppress(OSError, ValueError):
+            files = [Path(knobs.cache.dir, name) for name in json.loads(self._index().read_text())]
+            if all(file.exists() for file in files) and not _wants_every_compile():
+                return {file.name: str(file) for file in files}
+        return None
+
     def _compile(self) -> Any:
         source, index = self._source, self._index()
         if files := self._cached_files():
@@ -245,27 +279,75 @@ class Binary:
         return compiled
 
     def prepare(self, binary_only: bool) -> None:
-        """In a process that only compiles. Also builds the C launcher, as Triton 3.6 would at the first launch."""
+        """Also builds the C launcher, as Triton 3.6 would at the first launch."""
         knobs.compilation.store_binary_only = binary_only
         compiled = self.compile()
         if _verified(compiled):
             with suppress(Exception):  # that takes the driver's library, which a machine with no GPU lacks
                 private("triton.backends.nvidia.driver:CudaLauncher")(compiled.src, compiled.metadata)
 
-    def load(self, index: int) -> "Loaded":
-        if index not in self._loaded:
-            with torch.accelerator.device_index(index):
-                self._loaded.setdefault(index, _loaded(self.compile()))
-        return self._loaded[index]
+    def _load(self, index: int) -> "Loaded":
+        return loaded(self.compile())
 
 
 # Launching
 
 
+class _OwnLaunches(threading.local):
+    """Inside a `with` on it, this thread's launches are tunedb's, and are not taken for the program's."""
+
+    depth = 0
+
+    def __enter__(self) -> None:
+        self.depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        self.depth -= 1
+
+
+own_launches = _OwnLaunches()
+
+
+def has_binder(kernel: Any) -> bool:
+    """Not a Gluon or an interpreted kernel."""
+    return COMPILES_AHEAD and type(kernel) is JITFunction
+
+
+def is_plain(kernel: Any) -> bool:
+    """Whether it is what `triton.jit` makes, and of no subclass."""
+    return type(kernel) is JITFunction or type(kernel) is _interpreted_kind()
+
+
+def _interpreted_kind() -> Any:
+    return getattr(sys.modules.get("triton.runtime.interpreter"), "InterpretedFunction", None)
+
+
+def built_apart(kernel: Any, purpose: str) -> Any:
+    """A copy that shares no binary with it, in memory or on disk."""
+    if is_interpreted(kernel):
+        return kernel
+    twin = copy.copy(kernel)
+    vars(twin).pop("run", None)
+    twin.hash = hashlib.sha256(f"{kernel.cache_key} {purpose}".encode()).hexdigest()
+    twin.device_caches = defaultdict(twin.create_binder)
+    return twin
+
+
+def unspecialised(kernel: Any) -> tuple[set[str], set[str]]:
+    """The parameters for whose values Triton compiles no binary of their own, and those for whose alignment."""
+    options = kernel.kwargs if is_interpreted(kernel) else vars(kernel)
+
+    def named(option: str) -> set[str]:
+        listed = options.get(option) or ()
+        return {name for place, name in enumerate(kernel.arg_names) if name in listed or place in listed}
+
+    return named("do_not_specialize"), named("do_not_specialize_on_alignment")
+
+
 def can_launch_directly(kernel: Any) -> bool:
-    """Not a Gluon or an interpreted kernel, and not while a hook waits to hear of Triton's compiles."""
+    """Not while a hook waits to hear of Triton's compiles."""
     hooked = _runtime.jit_cache_hook or _runtime.jit_post_compile_hook or _runtime.add_stages_inspection_hook
-    return COMPILES_AHEAD and type(kernel) is JITFunction and not hooked
+    return has_binder(kernel) and not hooked
 
 
 def is_watched(kernel: Any) -> bool:
@@ -284,7 +366,7 @@ def is_watched(kernel: Any) -> bool:
 def launch_through_triton(kernel: Any, grid: Sequence[int], /, *args: Any, **keywords: Any) -> None:
     tensors = (getattr(arg, "base", arg) for arg in (*args, *keywords.values()))
     index = next((tensor.device.index for tensor in tensors if isinstance(tensor, torch.Tensor)), None)
-    with torch.accelerator.device_index(index):
+    with torch.accelerator.device_index(index), own_launches:
         with_context(lambda: kernel[grid](*args, **keywords))()
 
 
@@ -299,6 +381,8 @@ class Loaded(NamedTuple):
     shared_bytes: int
     compiled: Any  # keeps the module loaded
     direct: bool
+    registers: int | None = None
+    spills: int | None = None  # words of local memory for each thread
 
     def with_descriptors(self, descriptors: Sequence[Any]) -> tuple[Callable[..., None], list[Callable[[int], Any]]]:
         """A launcher, and for each tensor descriptor a function from its address to the arguments that stand for it.
@@ -331,7 +415,7 @@ def _verified(compiled: Any) -> bool:
     return (compiled.metadata.target.backend, ".".join(triton.__version__.split(".")[:2])) in DIRECT_LAUNCH
 
 
-def _loaded(compiled: Any) -> Loaded:
+def loaded(compiled: Any) -> Loaded:
     run, meta = compiled.run, compiled.metadata
     launch, fixed = run, (compiled.packed_metadata, None, None, None)  # and no launch metadata or hooks
     if direct := _verified(compiled) and not (run.global_scratch_size or run.profile_scratch_size):
@@ -339,4 +423,9 @@ def _loaded(compiled: Any) -> Loaded:
     # Triton makes sure of a context before it launches, but not before it encodes descriptors.
     if getattr(meta, "tensordesc_meta", None):
         launch = with_context(launch)
-    return Loaded(launch, (compiled.function, *fixed), meta.shared, compiled, direct)
+    return Loaded(launch, (compiled.function, *fixed), meta.shared, compiled, direct, *registers_and_spills(compiled))
+
+
+def registers_and_spills(compiled: Any) -> tuple[int | None, int | None]:
+    """Triton asks the driver for them when it loads the kernel."""
+    return getattr(compiled, "n_regs", None), getattr(compiled, "n_spills", None)

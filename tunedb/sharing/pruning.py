@@ -28,7 +28,10 @@ def prune(
         names = catalog.every_version(ops) or catalog.op_names()
         specs = [*filter(None, map(catalog.stored_spec, names))]
         is_stale = _stale_test(catalog, specs, ops, any_stack) if stale else None
+    with Catalog(None if db is None else []) as layers:
+        reverts = layers.reverts()
     with closing(Reader(path)) as reader:
+        reader.other_reverts = reverts.copy  # a run that another layer reverts must not replace what serves
         changes = (change for spec in specs for change in _changes(reader, spec, is_stale, losing, counts))
         if dry_run:
             for _ in changes:
@@ -50,9 +53,11 @@ def _changes(
     losing: bool,
     counts: Counter[str],
 ) -> Iterator[tuple[Sequence[Batch], Sequence[Batch]]]:
-    steps: dict[str, Thin] = {"replaced": thinning.current}
+    reverted = reader.reverted()
+    steps: dict[str, Thin] = {"replaced": thinning.apart(reverted, thinning.current, list)}
     if losing:
-        steps["losing"] = thinning.Contenders(spec, reader.tunings(spec)).thin
+        contenders = thinning.Contenders(spec, reader.tunings(spec))
+        steps["losing"] = thinning.apart(reverted, contenders.thin, thinning.wrong_results)
     if is_stale:
         steps["stale"] = lambda batches: thinning.only(batches, lambda batch, m: not is_stale(batch, m))
     for before in reader.problems(spec):

@@ -10,8 +10,10 @@ import torch
 from ..core.checks import NO_MAJORITY, Overrule
 from ..core.records import Candidate, Problem
 from ..dropin.call import KernelCall
+from ..dropin.widening.call import WidenedCall
 from ..lookup.rejections import WRONG
 from ..runtime import devices
+from ..runtime.dynamo import no_modes
 from ..runtime.op import load
 from ..runtime.vetting import Question, Verdict
 from .measure import agreement
@@ -35,7 +37,7 @@ def check_now(what: KernelCall | Problem, device: torch.device, question: Questi
     if device.type != "cpu" and devices.is_capturing():
         return Verdict(doubt="its first call is inside a CUDA graph capture")
     try:
-        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+        with torch.no_grad(), torch.autocast(device.type, enabled=False), devices.beside_captures(), no_modes():
             if isinstance(what, KernelCall):
                 return _of_a_kernel(what, device, question)
             return _of_an_op(what, device, question)
@@ -70,6 +72,9 @@ def _of_a_kernel(call: KernelCall, device: torch.device, question: Question) -> 
 
 def _of_its_configs(harness: KernelHarness, call: KernelCall, question: Question) -> Verdict:
     candidates = [offer.candidate for offer in question.offers]
+    if isinstance(call, WidenedCall):
+        own, repeats = Consensus(call.own), 1 if harness.interpreted else REPEATS
+        return _verdict(candidates, lambda candidate: harness.check(candidate, own, repeats), question.every, False)
     voters = _voters(call, question)
     _contained(harness.checker.fill_zero_inputs, voters)
     repeated = partial(_repeated_mistake, harness, call, question)
@@ -105,7 +110,9 @@ def _repeated_mistake(harness: KernelHarness, call: KernelCall, question: Questi
     return None
 
 
-def _verdict(candidates: Sequence[Candidate], check: Callable[[Candidate], Outcome], every: bool) -> Verdict:
+def _verdict(
+    candidates: Sequence[Candidate], check: Callable[[Candidate], Outcome], every: bool, must_launch: bool = True
+) -> Verdict:
     passed, wrong, unusable = [], {}, {}
     ran = False
     for candidate in candidates:
@@ -120,7 +127,7 @@ def _verdict(candidates: Sequence[Candidate], check: Callable[[Candidate], Outco
             if not every:
                 break
     # If none runs at all, the fault is the call's, and its launch will raise the error as it is.
-    return Verdict(passed, wrong, unusable) if ran else Verdict(candidates)
+    return Verdict(passed, wrong, unusable) if ran or not must_launch else Verdict(candidates)
 
 
 def _voters(call: KernelCall, question: Question) -> list[Candidate]:

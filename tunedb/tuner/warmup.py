@@ -24,7 +24,7 @@ from .execute.compile_pool import compile_all
 from .execute.processes import ForkServer
 from .measure.case import Case
 from .measure.op_case import OpCase, tensors
-from .measure.replay_case import cases_of
+from .measure.replay_case import as_tuned, cases_of
 from .selection import Scope, select
 
 Use = Callable[[Case, Candidate], list[Binary]]
@@ -46,8 +46,8 @@ def warmup(
 ) -> dict[str, int]:
     """Compile and load every binary that the workload can reach, for every size in its ranges.
 
-    It may also be a replay folder, whose kernels are then covered too. That imports code, so it must be trusted.
-    `model` and the arguments after it are those of `tune`.
+    It may be a folder from `TUNEDB_RECORD`. It may also be a replay folder, whose kernels are then covered too. That
+    imports code, so it must be trusted. `model` and the arguments after it are those of `tune`.
 
     Gives the number of `binaries`, and how many of them had to be `compiled`. With `on_miss="error"`, a problem that is
     not tuned raises here, before it can in production. Nothing is run, and nothing is tuned.
@@ -55,7 +55,7 @@ def warmup(
     if workload is None and model is None:
         raise UsageError("warmup needs a workload or a model")
     scope = Scope(model=model, serving=Serving(tensor_parallel, quantize, dtype, max_batch, max_context))
-    if replay_folder.is_folder(workload):
+    if replay_folder.is_folder(workload) and (Path(workload).expanduser() / replay_folder.MARKER).exists():
         entries, kernels = _read(scope._replace(replay=workload))
     else:
         entries, kernels = _read(scope._replace(workload=workload))
@@ -87,13 +87,13 @@ def compile_ahead(scope: Scope, gpu: str | None, db: Path | None, out: Path) -> 
     return {"gpu": target.gpu, "folder": str(out), **counts}
 
 
-def _read(scope: Scope) -> tuple[list[workloads.Entry], list[Case]]:
+def _read(scope: Scope) -> tuple[list[workloads.Entry], Sequence[replay_folder.Recorded]]:
     scope.serving.require(scope.model)
     lines, kernels = scope.lines(), []
     if scope.replay is not None:
         recorded = select(Scope(scope.ops, replay=scope.replay))
         lines += recorded.lines
-        kernels = cases_of(recorded.calls)
+        kernels = [*recorded.calls]
     return [workloads.entry_of(line, registry.spec) for line in lines], kernels
 
 
@@ -110,8 +110,8 @@ def _op_cases(entries: Sequence[workloads.Entry], target: Target, catalog: Catal
 
     @cache
     def known(op: str) -> set[Problem]:
-        pinned = (override.problem for override in catalog.overrides(op))
-        return {*(tuning.problem for tuning in catalog.tunings(op)), *filter(None, pinned)}
+        overridden = (end for override in catalog.overrides(op) for end in override.ends)
+        return {*(tuning.problem for tuning in catalog.tunings(op)), *overridden}
 
     for entry in entries:
         op, ranged = load(entry.spec.name), [n for n, b in entry.spec.sizes.items() if b != "exact"]
@@ -144,7 +144,11 @@ def _variants(problem: Problem) -> list[OpCase]:
 
 
 def _prepare(
-    entries: Sequence[workloads.Entry], kernels: Sequence[Case], target: Target, catalog: Catalog, use: Use
+    entries: Sequence[workloads.Entry],
+    kernels: Sequence[replay_folder.Recorded],
+    target: Target,
+    catalog: Catalog,
+    use: Use,
 ) -> dict[str, int]:
     def binaries_after(act: Use) -> dict[Binary, tuple[Case, Candidate]]:
         found: dict[Binary, tuple[Case, Candidate]] = {}
@@ -156,7 +160,7 @@ def _prepare(
 
     # The choices for a whole model take seconds, and so do the compilers' imports.
     with ForkServer() if len(entries) > FEW_ENTRIES and target.device != "cpu" else nullcontext() as forks:
-        cases = [*kernels, *_op_cases(entries, target, catalog)]
+        cases = [*cases_of(as_tuned(kernels, catalog, target)), *_op_cases(entries, target, catalog)]
         planned = binaries_after(lambda case, candidate: case.binaries(candidate, target))
         missing = [user for binary, user in planned.items() if not binary.is_compiled()]
         if len(missing) > IN_PROCESS:

@@ -24,7 +24,7 @@ from ..measure.worker import Client, Worker
 from ..notices import warn_once
 from ..search.bottom import Bottom
 from ..search.budget import Share
-from ..search.order import Exhaustive, Search
+from ..search.order import Exhaustive, order_for
 from ..search.task import Task
 from .compile_pool import CompilePool
 from .worker_client import Machine, WorkerClient
@@ -58,7 +58,7 @@ class GpuRunner:
             if share and share.seconds < ROOMY * self._final_s:
                 bottom = None
             ending_s = 2 * self._final_s if bottom else self._final_s
-            order = Search(task, share, ending_s) if share else Exhaustive(task)
+            order = order_for(task, share, ending_s)
             self._pool.submit(task.case, () if share else task.missing)
             tuning = TaskRun(self._client, self._pool, self._open(task.case, run), task, order)
             yield from tuning.screens()
@@ -99,7 +99,7 @@ class GpuRunner:
         entry = rounds.Entry(rough, default, (), proven=finalists)
         outcomes |= rounds.final(self._client, Consensus(default), entry, False, rounds.BOTTOM_ROUNDS)
         rows = [
-            Measurement(c, task.source(c), monitor.run, "final", *outcomes[c])._replace(position=position)
+            Measurement(c, task.source(c), monitor.run, "final", position=position, **outcomes[c]._asdict())
             for position, c in enumerate(entrants)
         ]
         finished = any(not m.failure for m in rows)
@@ -116,6 +116,7 @@ class TaskRun:
         self._consensus = next((Consensus(c) for c in task.legal if c in task.screened), None)
         self._voted: set[Candidate] = set()
         self._rejected: set[Candidate] = set()
+        self._tried = set(task.tried)
         self._check: Check | None = None
         self.finalists: list[Candidate] = []  # once the final is held: those that passed it, the winner first
 
@@ -134,14 +135,16 @@ class TaskRun:
         screened = agreement.entrants(task.case, task.legal, self.screened, self._check)
         # A tie among a kernel's configs goes to the earliest, so that every tuning of it ends on the same one.
         order = task.legal if self._check else []
-        entry = rounds.Entry(screened, task.default, task.finalists, order)
+        entry = rounds.Entry(screened, task.default, task.finalists, order, rivals=task.rivals)
         outcomes = rounds.final(self._client, self._consensus, entry, brief, turns)
+        outcomes = agreement.gains(task.case, task.default, outcomes)
         self._monitor.look()
         positions = {candidate: position for position, candidate in enumerate(order)}
         rows = [self._row(c, "final", outcome)._replace(position=positions.get(c)) for c, outcome in outcomes.items()]
         self.finalists = [m.candidate for m in rank_finalists((m for m in rows if not m.failure), task.default)]
         self.screened = {c: m for c, m in self.screened.items() if c in self.finalists or c not in outcomes}
-        return [self._batch(rows, bool(self.finalists), task.exhaustive and not brief)]
+        batch = self._batch(rows, bool(self.finalists), task.exhaustive and not brief)
+        return [batch._replace(tried=len(self._tried), excused=tuple(c for c in task.rivals if c not in outcomes))]
 
     def _of_a_kernel(self) -> Iterator[Batch]:
         """Its screens are stored together, since a vote may overturn the first ones."""
@@ -186,6 +189,7 @@ class TaskRun:
                     order.again(c for c in self._task.legal if c in self.screened or c in self._rejected)
                     self.screened, self._rejected = {}, set()
                     continue
+            self._tried.add(candidate)
             order.observe(candidate, inf if outcome.failure else time_of(outcome))
             if not outcome.failure:
                 self._monitor.look()
@@ -213,7 +217,7 @@ class TaskRun:
         if self._check and not outcome.failure:
             error = None if self._check.basis == "unchecked" else outcome.error
             outcome = outcome._replace(error=error, reason=outcome.reason or str(self._check))
-        return Measurement(candidate, self._task.source(candidate), self._monitor.run, stage, *outcome)
+        return Measurement(candidate, self._task.source(candidate), self._monitor.run, stage, **outcome._asdict())
 
 
 def _warn_of_doubts(op: str, check: Check) -> None:

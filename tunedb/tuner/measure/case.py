@@ -37,6 +37,14 @@ class Consensus(NamedTuple):
     split: str = ""  # how the vote went, if some were outvoted
 
 
+class Resources(NamedTuple):
+    """What a candidate's binary takes of a GPU. With several binaries, the most of each."""
+
+    shared_bytes: int | None = None
+    registers: int | None = None
+    spills: int | None = None
+
+
 class Harness(ABC):
     """A case with its arguments on a device. Only a worker holds one."""
 
@@ -57,9 +65,13 @@ class Harness(ABC):
     def bind(self, candidate: Candidate) -> Bound:
         """For timing: a function of one of the clock's sets of arguments."""
 
-    @abstractmethod
-    def shared_bytes(self, candidate: Candidate) -> int | None:
+    def resources(self, candidate: Candidate) -> Resources:
         """Of the candidate that was launched last."""
+        return Resources()
+
+    def moved_bytes(self, candidate: Candidate) -> int | None:
+        """Of a candidate that has passed its check: the inputs that it may read, and what it writes."""
+        return None
 
     def is_opaque(self, candidate: Candidate) -> bool:
         """Whether its launch calls a function of its author's, which may send work to any stream."""
@@ -80,19 +92,28 @@ class Case(ABC):
     modules: Sequence[str] = ()  # that a process must import first
     is_kernel = False  # whether it is a program's own work, with binaries of its own, and not a declared op's
     by_agreement = False  # whether its configs are compared with each other, for want of a reference
+    is_widened = False  # whether its default is a program's own launch, which the others must match and clearly beat
     overrule: Overrule | None = None
 
     @abstractmethod
     def candidates(self, target: Target) -> list[Candidate]:
         """The legal ones, the default first."""
 
+    def reachable(self, target: Target) -> list[Candidate]:
+        """Those, and all that a descent may come to, where they can be listed."""
+        return self.candidates(target)
+
     def picks(self, target: Target) -> list[Candidate]:
         """Those that even the shortest search tries."""
         return []
 
-    def neighbours(self, candidate: Candidate) -> list[Candidate]:
+    def neighbours(self, candidate: Candidate, target: Target) -> list[Candidate]:
         """In a space too large to list: those to try as well if this one leads."""
         return []
+
+    def is_gain(self, time_us: float, over_us: float) -> bool:
+        """Whether a descent follows a candidate that took so long, from one that took `over_us`."""
+        return time_us < over_us
 
     def bottom(self) -> "Case | None":
         """The smallest problem of its bucket that there are arguments for, if that is another."""
