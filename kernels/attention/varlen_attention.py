@@ -26,7 +26,7 @@ NAME = "varlen_attention"
 FP8 = torch.float8_e4m3fn
 FEW = 16  # queries of a sequence. Up to so many, programs share its keys; beyond, its queries
 QUERIES, KEYS = [1, 4, FEW, *(1 << power for power in range(6, 18))], [1 << power for power in range(7, 18)]
-WINDOWS = [256, 1024, 4096, 32768]
+WINDOWS = [256, 1024, 4096]
 MAX_PROMPTS = 8192  # tokens. A batch that is made for tuning decodes its other sequences, as a server's would
 STEP = 512  # queries whose scores the reference holds at once
 
@@ -65,8 +65,8 @@ def _call(
 
 
 def window_trait(keys: int) -> int:
-    """For a query that sees so many keys up to its own: the first of WINDOWS that holds them, or else the last."""
-    return next((size for size in WINDOWS if keys <= size), WINDOWS[-1]) if keys > 0 else 0
+    """For a query that sees so many keys up to its own: the first of WINDOWS that holds them, or else 0."""
+    return next((size for size in WINDOWS if 0 < keys <= size), 0)
 
 
 def _problem(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> dict[str, Any]:
@@ -126,10 +126,12 @@ def _require_options(call: Ragged, in_fp8: bool) -> None:
 
 
 def _inputs(problem: Problem, device: torch.device) -> tuple[Any, ...]:
-    """Lengths are mixed. Pages are in a random order, and a window of no given size is a quarter of S."""
+    """Lengths are mixed. Pages are in a random order, and a window of no given size is a wide one."""
     batch, longest, room, page, heads = (problem[name] for name in ("B", "L", "S", "page", "Hkv"))
     if type(page) is not int or page < 0:
         raise UsageError(f"{NAME} needs a page of 0, for none, or more; got page={page}")
+    if problem["window"] and problem["mask"] != "window":
+        raise UsageError(f"{NAME} takes window={problem['window']} only with mask=window; got mask={problem['mask']}")
     keys, dtype = mixed_lengths(batch, room), getattr(torch, problem["dtype"])
     counts = [longest] * batch if longest <= FEW else mixed_lengths(batch, longest)
     counts = [
@@ -150,7 +152,7 @@ def _inputs(problem: Problem, device: torch.device) -> tuple[Any, ...]:
         in_use = torch.arange(table.shape[1], device=device) < torch.tensor(used, device=device)[:, None]
         table.zero_().masked_scatter_(in_use, torch.randperm(len(k), device=device).int())
     scales = [torch.full((), value, device=device) if problem["fp8_cache"] else None for value in (0.75, 1.5)]
-    left = problem["window"] - 1 if problem["window"] else room // 4
+    left = problem["window"] - 1 if problem["window"] else max(room // 4, WINDOWS[-1])
     window = {None: (-1, -1), "causal": (-1, 0), "window": (left, 0)}[problem["mask"]]
     sinks = random([problem["Hq"]], dtype, device, 3) if problem["sinks"] else None
     q, options = (

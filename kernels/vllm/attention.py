@@ -9,7 +9,7 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.v1.attention.backends.fa_utils import is_flash_attn_varlen_func_available
 
 from ..attention.call import HEAD_SIZES
-from ..attention.varlen_attention import FEW, op
+from ..attention.varlen_attention import FEW, op, window_trait
 from ..tensors import DTYPES, HALVES
 from . import races
 from .hooks import Hook
@@ -92,6 +92,7 @@ def parts(modules: Iterable[nn.Module], server: Server) -> Iterator[Part]:
 def _shapes(layer: Any, server: Server) -> Iterator[dict[str, Any]]:
     heads = {"Hq": layer.num_heads, "Hkv": layer.num_kv_heads, "D": layer.head_size, "dtype": server.dtype}
     options = {"mask": "window" if layer.sliding_window else "causal", "softcap": bool(layer.impl.logits_soft_cap)}
+    options |= {"window": window_trait(layer.sliding_window or 0), "sinks": layer.impl.sinks is not None}
     for batch in doublings(max(1, min(server.sequences, server.rows // server.queries))):
         for keys in {min(SHORT, server.context), planned_keys(batch, server.context)}:
             yield {"B": batch, "L": server.queries, "S": keys, "page": server.page, **heads, **options}

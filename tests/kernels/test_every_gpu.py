@@ -43,6 +43,8 @@ def random_shape(rng, op):
         "top_k": rng.choice([1, 2, 8]),
         "tf32": False,
     }
+    if values.get("mask") != "window":
+        values["window"] = 0
     return {name: values[name] for name in (*op.sizes, *op.traits)}
 
 

@@ -33,7 +33,7 @@ WIDE = [Candidate.of("triton_split", {"BLOCK": 4096, "LAG": lag, "num_warps": 4}
         ("attention", "B=2,Hq=2,Hkv=2,L=200,S=336,D=64,dtype=bf16,mask=additive"),
         ("rotary", "M=77,Hq=7,Hkv=1,D=80,dtype=bf16"),
         ("rotary_append", "M=77,Hq=7,Hkv=1,D=80,dtype=bf16,norm=true"),
-        ("varlen_attention", "B=5,Hq=6,Hkv=2,L=333,S=777,D=96,dtype=fp16,mask=window,softcap=true,page=48"),
+        ("varlen_attention", "B=5,Hq=6,Hkv=2,L=333,S=777,D=96,dtype=fp16,mask=window,window=256,softcap=true,page=48"),
         ("varlen_attention", "B=70,Hq=6,Hkv=2,L=3,S=777,D=64,dtype=bf16,mask=causal,fp8_cache=true"),
         ("decode_attention", "B=3,Hq=6,Hkv=2,S=4080,D=96,dtype=fp16,page=48"),
     ],

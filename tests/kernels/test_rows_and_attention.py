@@ -205,6 +205,26 @@ def test_decode_attention_with_a_window_sinks_and_an_fp8_cache(random, device):
         torch.testing.assert_close(lse[b].double(), logs[:, 0], atol=2e-3, rtol=2e-3)
 
 
+@pytest.mark.parametrize(("left", "window"), [(-1, 0), (0, 256), (255, 256), (256, 1024), (4095, 4096), (4096, 0)])
+def test_a_windows_size_and_sinks_are_traits(left, window):
+    op, q = registry.load("varlen_attention"), ones(4, 2, 16)
+    for sinks in (None, ones(2)):
+        problem = op.problem((q, q, q, TOPS, TOPS, None, None, None, 3, 3, None, left, 0, 0.0, sinks, None, None))
+        assert (problem["window"], problem["sinks"]) == (window, sinks is not None)
+
+
+@pytest.mark.parametrize("queries", [1, 16, 2048])
+@pytest.mark.parametrize(
+    "options", ["D=64,page=1,sinks=true", "D=96,mask=window,window=256", "D=256,page=16,softcap=true,fp8_cache=true"]
+)
+def test_hoppers_kernels_are_the_default_under_every_option_and_copy_nothing(queries, options):
+    op, target = registry.load("varlen_attention"), hardware.find("H100", [])
+    case = OpCase(problem := problem_of(op.spec, f"B=40,Hq=10,Hkv=2,L={queries},S=2048,dtype=bf16,{options}"))
+    default = op.default(problem, target)
+    assert default.backend == ("gluon" if queries > 16 else "gluon_split")
+    assert not op.plan(default, problem, target, case.stand_ins).calls_functions
+
+
 def test_they_compile_into_one_graph_for_any_length(random):
     def layer(x, weight):
         y, total = rms_norm(x, weight, residual=x)
@@ -232,7 +252,10 @@ def test_every_problem_has_a_default_and_inputs_that_make_it(name):
     cases = [*itertools.product(itertools.product(*traits.values()), (32, 65600))]
     for values, size in Random(0).sample(cases, 60) if len(cases) > 400 else cases:
         sizes = dict.fromkeys(op.sizes, 48) | {next(iter(op.sizes)): size} | ({"L": 9} if "L" in op.sizes else {})
-        problem = problem_of(op.spec, sizes | dict(zip(traits, values, strict=True)))
+        shape = sizes | dict(zip(traits, values, strict=True))
+        if "window" in shape and shape["mask"] != "window":
+            shape["window"] = 0
+        problem = problem_of(op.spec, shape)
         if problem.shape.get("fp8_cache") and (problem["dtype"] == "float32" or problem["D"] == 8):  # never aligned
             continue
         if not (problem.shape.get("wider_weight") and problem["dtype"] == "float32"):

@@ -104,6 +104,7 @@ SQUARE, HEADS = "M=256,N=512,K=512", f"B=1,Hq=8,Hkv=8,L=64,S=64,D=64,{HALF}"
         ("scaled_mm", "quant_linear", f"{SQUARE},{HALF},weights=fp8_block,round_x=true", "cublaslt_blocks"),
         ("softmax_backward", "softmax_backward", f"M=64,N=512,{HALF}", "torch"),
         ("flash_attention", "attention", HEADS, "sdpa_flash"),
+        ("packed_attention", "varlen_attention", HEADS, "sdpa_flash"),
         ("cudnn_attention", "attention", HEADS, "sdpa_cudnn"),
     ],
 )

@@ -48,7 +48,7 @@ def _decodes_from_pages(problem: Problem, target: Target) -> bool:
 
 @rival(varlen_attention.op, _decodes_from_pages)
 def _flash(plan: Plan, config: Config, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    tops, offsets, _, table, _, longest, keys, scale, left, right, softcap, *_ = rest
+    tops, offsets, _, table, _, longest, keys, scale, left, right, softcap, sinks, *_ = rest
     options = {"max_seqlen_q": longest, "max_seqlen_k": keys, "softmax_scale": scale, "softcap": softcap}
-    options["window_size"] = (left, right) if left >= 0 else (-1, -1)
+    options |= {"window_size": (left, right) if left >= 0 else (-1, -1), "s_aux": sinks}
     return pair(plan, plan.call(_attend, q, k, v, table, plan.once(_scheduled, q, k, tops, offsets, options)))
