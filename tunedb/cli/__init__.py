@@ -13,9 +13,11 @@ from ..core.errors import TunedbError, UsageError
 from ..core.files import NO_ROOM
 from ..core.version import __version__
 from . import deploying, reading, remote, reporting, runs, sharing, tuning
-from .common import StderrHandler
+from .common import DiscreetGroup, StderrHandler
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    cls=DiscreetGroup, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+)
 app.command("tune", cls=tuning.WithProgram)(tuning.tune)
 app.command("list")(reading.list_problems)
 app.command("explain")(reading.explain)

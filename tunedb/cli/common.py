@@ -4,16 +4,18 @@ import json
 import logging
 import sys
 from collections import defaultdict
-from contextlib import AbstractContextManager, nullcontext, redirect_stdout
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from ..core import registry
 from ..core.errors import UsageError
 from ..core.files import descriptor_of
-from ..core.urls import refuse_url
+from ..core.urls import refuse_url, without_credentials
 
 NOTHING = "Nothing is tuned yet; `tunedb tune --quick` makes a start."
 
@@ -74,6 +76,20 @@ Imports = Annotated[
 ]
 
 
+def why_nothing(db: Path | None) -> str:
+    """For a command that found no tuned problem."""
+    from ..core.stamps import reverted_by
+    from ..lookup.catalog import Catalog
+
+    with Catalog(db, quiet=True) as catalog:
+        stored = {uid for reader in catalog.readers for uid in reader.run_uids()}
+        count = len(stored & reverted_by(catalog.reverts()))
+    if not count:
+        return NOTHING
+    reverted = "1 run is" if count == 1 else f"{count:,} runs are"
+    return f"No tuned problem counts here, and {reverted} reverted. See `tunedb runs`, and `tunedb revert UID --undo`."
+
+
 def import_all(modules: list[str] | None) -> None:
     for module in modules or ():
         registry.import_ops(module)
@@ -111,4 +127,27 @@ class StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         from ..report.tables import plain
 
-        print(f"{record.levelname.lower()}: {plain(record.getMessage())}", file=sys.stderr)
+        message = without_credentials(record.getMessage(), sys.argv)
+        print(f"{record.levelname.lower()}: {plain(message)}", file=sys.stderr)
+
+
+class DiscreetGroup(TyperGroup):
+    """The parser's errors quote the words that it did not expect, and one may be a URL with a password."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        with _discreet_errors():
+            return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: Any) -> Any:
+        with _discreet_errors():
+            return super().invoke(ctx)
+
+
+@contextmanager
+def _discreet_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # their class is Click's in some versions of Typer, and private in others
+        if isinstance(message := vars(error).get("message"), str):
+            vars(error)["message"] = without_credentials(message, sys.argv)
+        raise

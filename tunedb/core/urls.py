@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Iterable
+from pathlib import PurePath
 
 from .errors import UsageError
 
@@ -26,6 +28,15 @@ def shown(url: str | os.PathLike[str]) -> str:
     user, _, place = address.rpartition("@")
     is_revision = scheme == "hf" and "/" in user and ":" not in user  # as in hf://datasets/team/rows@main
     return f"{scheme}://{address if is_revision else place}"
+
+
+def without_credentials(text: str, words: Iterable[str]) -> str:
+    """For a message that may quote these words of a command line: as they are, as a path, or by `repr`."""
+    urls = [found[0] for word in words if (found := re.search(rf"{_SCHEME}:/.*[@?#].*", word, re.DOTALL))]
+    for url in sorted(urls, key=len, reverse=True):
+        for form in (url, str(PurePath(url))):
+            text = text.replace(form, shown(url)).replace(repr(form)[1:-1], shown(url))
+    return text
 
 
 def refuse_url(path: str | os.PathLike[str]) -> None:
