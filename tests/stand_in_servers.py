@@ -117,8 +117,11 @@ class CloudStorage(Files):
         self.answer(200, self.entry(path))
 
     def do_DELETE(self):
-        (self.server.folder / unquote(urlsplit(self.path).path.partition("/o/")[2])).unlink()
-        self.answer(204)
+        path = self.server.folder / unquote(urlsplit(self.path).path.partition("/o/")[2])
+        if not path.exists():
+            return self.answer(404)
+        path.unlink()
+        return self.answer(204)
 
 
 class Server(ThreadingHTTPServer):

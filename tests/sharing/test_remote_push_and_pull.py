@@ -198,6 +198,32 @@ def test_a_push_takes_one_gpu_or_op(db, team):
     assert tunedb.push(team, db, ops=["gemm"], gpu="H200").measurements == measurements_in(objects(team)) == 8
 
 
+@pytest.mark.parametrize(
+    ("choice", "lacking"),
+    [
+        ({"gpu": "H100"}, "H100 SXM"),
+        ({"ops": ["gemm", "other"]}, "other"),
+        ({"ops": ["gemm"], "gpu": "H100"}, "gemm on H100 SXM"),
+    ],
+)
+def test_a_push_of_what_the_database_lacks_is_an_error(db, team, choice, lacking):
+    run = fill(db, [1], target=H200)
+    add_to(db, [OTHER, Revert(run.uid, "2026", False), Override("ban", "gemm", None, None, "tiled", "{}")])
+    with pytest.raises(tunedb.UsageError, match=f"has no rows of {lacking};"):
+        tunedb.push(team, db, **choice)
+    assert not team.exists()
+
+
+def test_a_file_that_is_past_a_release_is_told_the_way_back(db, team, mine):
+    fill(db, [1])
+    tunedb.push(team, db)
+    released = digest_of(db)
+    fill(db, [2])
+    with pytest.raises(tunedb.TunedbError, match="give --db a new file"):
+        tunedb.pull(team, db, digest=released)
+    assert tunedb.pull(team, mine, digest=released).measurements == 4
+
+
 def test_a_pull_is_held_to_a_digest(db, team, mine, tmp_path):
     fill(db, [1])
     tunedb.push(team, db)

@@ -8,6 +8,7 @@ import traceback
 from importlib.util import find_spec
 
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 from helpers import TESTS, cli, cli_json, run
 from stand_in_servers import CloudStorage, Files, Hub, serving
 from store_helpers import H200, OTHER, contents, fill, objects
@@ -69,6 +70,61 @@ def test_a_web_server_that_is_busy_at_first_is_asked_again(db, team, mine):
     with serving(Busy, team) as server:
         tunedb.pull(server.url, mine, strict=True)
     assert digest_of(mine) == digest_of(db)
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+@pytest.mark.parametrize("gives_length", [True, False])
+@pytest.mark.parametrize("victim", ["H200", manifest.NAME])
+def test_a_connection_that_drops_fails_the_pull_and_blames_no_object(db, team, mine, victim, gives_length, ranges):
+    class Dropping(Files):
+        def answer(self, status, body=b"", **headers):
+            if victim not in self.path:
+                return super().answer(status, body, **headers)
+            self.send_response(status)
+            if gives_length:
+                self.send_header("Content-Length", len(body))
+            self.end_headers()
+            return self.wfile.write(body[: len(body) // 2])
+
+    fill(db, [1], target=H200)
+    tunedb.push(team, db)
+    with serving(Dropping, team, ranges=ranges) as server, pytest.raises(tunedb.TunedbError) as caught:
+        tunedb.pull(server.url, mine)
+    assert "Delete" not in str(caught.value) and not mine.exists()
+
+
+def test_an_object_that_is_itself_cut_short_is_skipped_over_http(db, team, mine):
+    fill(db, [1], target=H200)
+    tunedb.push(team, db)
+    cut = objects(team)[1]
+    cut.write_bytes(cut.read_bytes()[:-50])
+    with serving(Files, team) as server:
+        done = tunedb.pull(server.url, mine)
+    assert done.measurements == 8 and "is damaged" in done.skipped[f"H200/{cut.name}"]
+
+
+def test_a_read_from_a_bucket_that_ends_early_fails_the_pull(db, mine, tmp_path, monkeypatch):
+    url, whole = f"memory://{tmp_path.name}", MemoryFileSystem.cat_file
+    fill(db, [1])
+    tunedb.push(url, db)
+    monkeypatch.setattr(MemoryFileSystem, "cat_file", lambda *given, **options: whole(*given, **options)[:-9])
+    with pytest.raises(tunedb.TunedbError, match="broke off"):
+        tunedb.pull(url, mine)
+    assert not mine.exists()
+
+
+def test_a_bucket_that_allows_no_deletion_does_not_grow_by_a_compaction(db, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise PermissionError
+
+    url = f"memory://{tmp_path.name}"
+    for size in (1, 2):
+        fill(db, [size])
+        tunedb.push(url, db)
+    monkeypatch.setattr(MemoryFileSystem, "rm_file", refuse)
+    with pytest.raises(tunedb.TunedbError, match="cannot delete from"):
+        tunedb.compact(url)
+    assert len(store.Store(url, writing=False).look()) == 2
 
 
 def test_a_writer_that_is_overtaken_leaves_a_true_manifest(db, team, mine, monkeypatch):
@@ -152,6 +208,13 @@ def test_a_url_where_a_file_belongs_says_what_to_use(words, tmp_path):
     )
     assert "tunedb pull URL --db FILE" in done.stderr and SECRET not in done.stderr
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("words", ["pull a URL", "URL", "pull a --digest=URL", "diff a b --threshold URL"])
+def test_a_url_in_the_wrong_place_is_quoted_without_its_credentials(words, tmp_path):
+    url = f"http://me:a {SECRET}\\@127.0.0.1:1/x?sig={SECRET}"
+    done = cli(*(word.replace("URL", url) for word in words.split()), expect=2, cwd=tmp_path)
+    assert SECRET not in done.stdout + done.stderr
 
 
 def test_a_url_is_no_layer(monkeypatch):

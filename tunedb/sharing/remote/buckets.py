@@ -11,7 +11,7 @@ import fsspec
 
 from ...core.errors import TunedbError, UsageError
 from ...core.urls import scheme_of, shown
-from .place import Span, explained, status_of
+from .place import Span, broken_off, explained, status_of
 
 # On these a write is all or nothing, and the package finds the credentials by itself.
 PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "hf": "huggingface_hub"}
@@ -49,9 +49,15 @@ class Bucket:
 
     def read(self, name: str, spans: Sequence[Span]) -> list[bytes]:
         path = f"{self._root}/{name}"
-        if self._fs.async_impl:
-            return [self._fs.cat_file(path, start=start, end=end) for start, end in spans]
-        return [self._fs.cat_file(path, start=start, end=end, cache_type="none") for start, end in spans]
+        options = {} if self._fs.async_impl else {"cache_type": "none"}
+        pieces = []
+        for start, end in spans:
+            piece = self._fs.cat_file(path, start=start, end=end, **options)
+            reached = start + len(piece)
+            if reached < end and reached < self._fs.size(path):  # no library notices if the answer gave no length
+                raise broken_off(self, name)
+            pieces.append(piece)
+        return pieces
 
     def write(self, name: str, content: bytes) -> None:
         path = f"{self._root}/{name}"
@@ -68,6 +74,9 @@ class Bucket:
         for name in names:
             with suppress(FileNotFoundError):
                 self._fs.rm_file(f"{self._root}/{name}")
+
+    def is_protected(self, name: str) -> bool:
+        return False
 
     def _sizes(self, folder: str) -> dict[str, int]:
         found = {}

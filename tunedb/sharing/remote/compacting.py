@@ -5,6 +5,7 @@ replaces, and its own name is a hash of that. So it is never one of them or of t
 once cannot each delete what the other relies on.
 """
 
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -16,6 +17,8 @@ from .keys import keyed
 from .objects import Part
 from .packing import Packer
 from .store import Listed, Progress, Store
+
+log = logging.getLogger("tunedb")
 
 
 @dataclass
@@ -42,6 +45,14 @@ def compact(url: PathLike, *, progress: Progress | None = None) -> Compacted:
         replaced, written = _compact(store, folder)
         done.replaced += replaced
         done.written += written
+    if protected := [listed.name for listed in store.listed if store.is_protected(listed)]:
+        done.skipped |= dict.fromkeys(protected, "is another user's, in a sticky folder")
+        log.warning(
+            "left %d of the objects in %s, which are other users' and lie in sticky folders. "
+            "They can compact their own, or the folders' owners can run `chmod -t`",
+            len(protected),
+            store.shown,
+        )
     store.publish()
     return done
 
@@ -52,10 +63,11 @@ def _compact(store: Store, folder: str) -> tuple[int, int]:
         return opened.index.replaces, store.fetch(opened, lambda _: True)
 
     store.look()
-    found = store.gather(lambda listed: listed.folder == folder, fetch)
+    found = store.gather(lambda listed: listed.folder == folder and not store.is_protected(listed), fetch)
     origins = {tuple(replaces) or listed for listed, (replaces, _) in found.items()}
     if len(origins) < 2:  # one push, or one compaction
         return 0, 0
+    store.require_right_to_delete(folder)  # or the union would only make the store grow
     read: list[Listed] = []
 
     def items() -> Iterator[Item]:

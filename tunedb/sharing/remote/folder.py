@@ -1,6 +1,7 @@
 """A store in a folder, on a local disk or on NFS."""
 
 import errno
+import fcntl
 import os
 import stat
 from collections.abc import Collection, Sequence
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from ...core.errors import UsageError
 from ...core.files import drafting
+from . import manifest
 from .place import Span
 
 
@@ -49,14 +51,35 @@ class Folder:
         with suppress(FileExistsError):
             path.parent.mkdir()
             _share(path.parent, mode)
-        with drafting(path, Path.replace) as draft:
+        # In a sticky folder nobody can replace another's file, so all who may push must be able to write this one.
+        is_rewritten = name == manifest.NAME and bool(mode & stat.S_ISVTX)
+        with drafting(path, _replace_or_rewrite if is_rewritten else Path.replace) as draft:
             draft.write_bytes(content)
-            _share(draft, mode & 0o644)
+            _share(draft, mode & (0o666 if is_rewritten else 0o644))
         _flush(path.parent)
 
     def delete(self, names: Collection[str]) -> None:
         for name in names:
             (self._root / name).unlink(missing_ok=True)
+
+    def is_protected(self, name: str) -> bool:
+        path = self._root / name
+        with suppress(OSError):
+            folder = path.parent.stat()
+            if folder.st_mode & stat.S_ISVTX:
+                return os.geteuid() not in (0, folder.st_uid, path.stat().st_uid)
+        return False
+
+
+def _replace_or_rewrite(draft: Path, path: Path) -> None:
+    """A reader who meets a rewrite half way finds no manifest in it, and changes nothing."""
+    try:
+        draft.replace(path)
+    except PermissionError:
+        with open(os.open(path, os.O_WRONLY | os.O_NOFOLLOW), "wb") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            file.truncate()
+            file.write(draft.read_bytes())
 
 
 def _sizes(folder: Path) -> dict[str, int]:

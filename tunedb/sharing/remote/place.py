@@ -21,13 +21,20 @@ class Place(Protocol):
         """The size of each file at the top, and in the folders there. Deeper folders end in a slash."""
 
     def read(self, name: str, spans: Sequence[Span]) -> list[bytes]:
-        """The spans are in order. One that passes the file's end is cut short."""
+        """The spans are in order. One that passes the file's end is cut there. A broken transfer is an error."""
 
     def write(self, name: str, content: bytes) -> None:
         """It appears whole or not at all."""
 
     def delete(self, names: Collection[str]) -> None:
         """Some may be gone already."""
+
+    def is_protected(self, name: str) -> bool:
+        """Whether it is known that only another user may delete this file."""
+
+
+def broken_off(place: Place, name: str) -> TunedbError:
+    return TunedbError(f"the transfer of {name} from {place.shown} broke off. Check the network, and try again")
 
 
 @contextmanager

@@ -156,9 +156,14 @@ def _merge_to(digest: str, delivery: _Delivery, path: Path) -> int:
         write(trial, items_in(path) if path.exists() else ())
         count = delivery.merge_into(trial)
         if (found := _digest_of(trial)) != digest:
+            advice = "The store has other rows than those: check its URL, the digest, --op and --gpu"
+            if path.exists():
+                advice = (
+                    "A pull only adds, so a file that has other rows cannot go back: give --db a new file, "
+                    "and serve that one. If that fails too, check the URL, the digest, --op and --gpu"
+                )
             raise TunedbError(
-                f"nothing was changed, since this pull would give {path} the digest {found}, and not {digest}. "
-                "The store has other rows by now, or the file has rows of its own, or --op or --gpu differ"
+                f"nothing was changed, since this pull would give {path} the digest {found}, and not {digest}. {advice}"
             )
         try:
             path.hardlink_to(trial)

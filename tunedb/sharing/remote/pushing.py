@@ -1,13 +1,14 @@
 """`tunedb push`."""
 
+import shlex
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from ...core import settings
-from ...core.errors import DatabaseError, TunedbError
+from ...core.errors import DatabaseError, TunedbError, UsageError
 from ...core.files import scratch
-from ...core.records import Batch, Item, OpSpec
+from ...core.records import Batch, Item, OpSpec, Override
 from ...core.settings import PathLike
 from ...lookup.catalog import Catalog
 from ...store.connection import connect, explained
@@ -41,7 +42,7 @@ def push(
     [path] = settings.as_paths(db or settings.writable_database())
     store = Store(url, writing=True, may_be_new=True)
     with scratch() as folder, _snapshot(path, folder / "snapshot.db") as reader:
-        names, model = _resolved(path, [ops] if isinstance(ops, str) else ops, gpu)
+        names, model = _resolved(reader, [ops] if isinstance(ops, str) else ops, gpu)
         opened = _indexes(store)
         outbox = _Outbox({key for entry in opened.values() for block in entry.index.blocks for key in block.keys})
         total = len(reader.op_names())
@@ -82,9 +83,27 @@ def _snapshot(path: Path, copy: Path) -> Iterator[Reader]:
         yield reader
 
 
-def _resolved(path: Path, ops: Sequence[str], gpu: str | None) -> tuple[list[str], str | None]:
-    with Catalog(path) as catalog:
-        return catalog.every_version(ops), gpu and catalog.target(gpu).gpu
+def _resolved(reader: Reader, ops: Sequence[str], gpu: str | None) -> tuple[list[str], str | None]:
+    """The stored names of the ops and of the GPU. Each must choose something."""
+    with Catalog(reader.path) as catalog:
+        versions = {op: catalog.every_version([op]) for op in ops}
+        model = None if gpu is None else catalog.target(gpu).gpu
+    listing = f"`tunedb list --db {shlex.quote(str(reader.path))}` shows what it has"
+    for op, names in versions.items():
+        if not _has_any(reader, names, model):
+            where = f" on {model}" if model else ""
+            raise UsageError(f"nothing was pushed, since {reader.path} has no rows of {op}{where}; {listing}")
+    if model and not ops and not _has_any(reader, (), model):
+        raise UsageError(f"nothing was pushed, since {reader.path} has no rows of {model}; {listing}")
+    return [name for names in versions.values() for name in names], model
+
+
+def _has_any(reader: Reader, ops: Sequence[str], gpu: str | None) -> bool:
+    """A pin or a ban counts as a row, but one for every GPU does not count for this one."""
+    for item in items_of(reader, ops, gpu):
+        if isinstance(item, Batch) or (isinstance(item, Override) and gpu in (None, item.gpu)):
+            return True
+    return False
 
 
 def _indexes(store: Store) -> dict[Listed, Opened]:

@@ -217,6 +217,13 @@ class Store:
         with explained(self._place, "delete from"):
             self._place.delete([listed.name for listed in gone])
 
+    def is_protected(self, listed: Listed) -> bool:
+        return self._place.is_protected(listed.name)
+
+    def require_right_to_delete(self, folder: str) -> None:
+        """A bucket tells only when one tries, so this deletes an object that cannot exist."""
+        self.delete([Listed(folder, "0" * 64, 0)])
+
     def publish(self) -> None:
         """Make the manifest true. Whoever writes it looks again afterwards, so the last to write has seen it all."""
         written = None
@@ -232,9 +239,11 @@ class Store:
                 with explained(self._place, "write to"):
                     self._place.write(manifest.NAME, manifest.encoded(sizes))
                 written = sizes
-            raise TunedbError(f"{self.shown} keeps changing")
         except TunedbError as error:
-            log.warning("%s. Until a push renews its %s, a pull over HTTP may lack rows", error, manifest.NAME)
+            raise TunedbError(
+                f"{error}. The rows are stored, but a pull over HTTP may lack them until a push renews {manifest.NAME}"
+            ) from None
+        log.warning("%s keeps changing, so its %s is left to those who change it", self.shown, manifest.NAME)
 
     def _manifest(self, listed_size: int) -> dict[str, int] | None:
         with suppress(FileNotFoundError, TunedbError):  # another writer may replace it in the middle of the read

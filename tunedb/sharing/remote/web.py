@@ -12,7 +12,7 @@ from requests.adapters import HTTPAdapter
 from ...core.errors import TunedbError, UsageError
 from ...core.urls import shown
 from . import manifest
-from .place import Span
+from .place import Span, broken_off
 
 TIMEOUT_S = 30
 CONNECTIONS = 16
@@ -36,10 +36,12 @@ class Web:
     def files(self) -> dict[str, int]:
         with self._get(manifest.NAME, {"Cache-Control": "no-cache"}) as response:
             sizes = manifest.decoded(response.raw.read(manifest.MAX_BYTES, decode_content=True))
+            if sizes is None and response.raw.length_remaining and response.raw.tell() < manifest.MAX_BYTES:
+                raise broken_off(self, manifest.NAME)
         if sizes is None:
             raise TunedbError(
-                f"the {manifest.NAME} of {self.shown} is damaged, too large or not tunedb's. "
-                "Check the URL; a push to the store's folder or bucket writes that file anew"
+                f"the {manifest.NAME} of {self.shown} is damaged, cut short, too large or not tunedb's. "
+                "Check the URL and try again; a push to the store's folder or bucket writes that file anew"
             )
         return sizes
 
@@ -48,9 +50,9 @@ class Web:
         for start, end in spans:
             with self._get(name, {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}) as response:
                 if response.status_code == 200:  # the server knows no ranges
-                    content = response.raw.read(spans[-1][1])
+                    content = self._body(name, response, spans[-1][1])
                     return [content[start:end] for start, end in spans]
-                parts.append(response.raw.read(end - start) if response.ok else b"")
+                parts.append(self._body(name, response, end - start) if response.ok else b"")
         return parts
 
     def write(self, name: str, content: bytes) -> None:
@@ -59,8 +61,19 @@ class Web:
     def delete(self, names: Collection[str]) -> None:
         self.refuse_changes()
 
+    def is_protected(self, name: str) -> bool:
+        return True
+
     def refuse_changes(self) -> NoReturn:
         raise UsageError(f"{self.shown} can only be read. Name the folder or the bucket that the web server serves")
+
+    def _body(self, name: str, response: requests.Response, size: int) -> bytes:
+        """Fewer bytes are the file's own fault only if the server has marked the answer's end, and reached it."""
+        content = response.raw.read(size)
+        is_complete = response.raw.chunked or response.raw.length_remaining == 0  # a broken chunk raises
+        if len(content) < size and not is_complete:
+            raise broken_off(self, name)
+        return content
 
     def _get(self, name: str, headers: dict[str, str]) -> requests.Response:
         response = self._answer(f"{self._address}/{name}{self._query}", headers)
