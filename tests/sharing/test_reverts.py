@@ -15,6 +15,7 @@ from tunedb.lookup.catalog import Catalog
 from tunedb.lookup.rejections import Viewpoint
 from tunedb.report.gains import sections
 from tunedb.runtime import devices
+from tunedb.sharing.contents import add_to
 from tunedb.sharing.exporting import digest_of, export
 from tunedb.sharing.importing import merge
 from tunedb.sharing.pruning import prune
@@ -98,6 +99,7 @@ def test_a_reverted_run_lifts_no_rejection_and_its_own_only_calls_for_a_check(db
 def test_a_revert_and_its_undoing_travel_in_any_order_even_ahead_of_the_run(spoilt, tmp_path, monkeypatch):
     monkeypatch.setenv("TUNEDB_DB", str(spoilt))
     words, files = tmp_path / "words.db", [spoilt]
+    add_to(words, [])
     for number, undo in enumerate([False, True, False]):
         tunedb.revert(BAD, words, undo=undo)
         if number == 0:
@@ -162,7 +164,8 @@ def test_pruning_keeps_a_reverted_run_and_what_it_had_replaced(spoilt, tmp_path)
 
 def test_pruning_heeds_the_reverts_of_other_layers(spoilt, tmp_path):
     tunedb.configure(db=spoilt)
-    tunedb.revert(BAD, team := tmp_path / "team.db")
+    add_to(team := tmp_path / "team.db", [])
+    tunedb.revert(BAD, team)
     tunedb.configure(db=[spoilt, team])
     assert prune(None, (), stale=False, losing=False, dry_run=False)["replaced"] == 0
     assert block([spoilt, team]) == 1
@@ -188,3 +191,12 @@ def test_a_wrong_uid_changes_nothing(spoilt, uids, undo, message):
     with pytest.raises(UsageError, match=message):
         tunedb.revert(uids, spoilt, undo=undo)
     assert spoilt.read_bytes() == before
+
+
+def test_a_revert_makes_no_file_and_takes_another_layers_run_only_by_its_whole_uid(spoilt, tmp_path):
+    other, env = tmp_path / "other.db", {"TUNEDB_DB": spoilt}
+    assert "does not exist" in cli("revert", BAD, "--db", other, env=env, expect=2).stderr
+    assert not other.exists()
+    add_to(other, [])
+    assert "no run has" in cli("revert", BAD[:6], "--db", other, env=env, expect=2).stderr
+    assert cli("revert", BAD, "--db", other, env=env).stdout == f"Reverted the run {BAD} of {spoilt}.\n"

@@ -54,7 +54,7 @@ def revert(
     as_json: Json = False,
 ) -> None:
     """Take a run back, so that its rows count nowhere. The revert travels with the rows."""
-    from ..lookup.reverts import revert
+    from ..lookup.reverts import home_of, revert
     from ..report.tables import say
 
     done = revert(uids, db, undo=undo)
@@ -62,4 +62,6 @@ def revert(
         print_json([{"uid": uid, "reverted": not undo} for uid in done])
     else:
         for uid in done:
-            say(f"The run {uid} counts again." if undo else f"Reverted the run {uid}.")
+            home = home_of(uid, db)
+            run = f"{uid} of {home}" if home else uid
+            say(f"The run {run} counts again." if undo else f"Reverted the run {run}.")
