@@ -1,6 +1,7 @@
 """Which problems a job is for. Importing this file imports no torch."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -33,6 +34,8 @@ class Scope(NamedTuple):
     def lines(self) -> list[workloads.Line]:
         """The workload's, and then the model's."""
         lines = [] if self.workload is None else workloads.of_ops(self.workload, self.ops)
+        if replay_folder.is_folder(self.workload):
+            lines = _of_known_ops(lines)
         if self.model is not None:
             lines += models.lines_of(self.model, self.serving, self.ops)
         return lines
@@ -80,7 +83,7 @@ class Selection(NamedTuple):
 
 
 def select(scope: Scope) -> Selection:
-    """Reads the files, and refuses an unknown op without importing any."""
+    """Reads the files, and refuses an unknown op. Only a folder of workloads makes it import any."""
     lines = scope.lines()
     calls: list[replay_folder.Recorded] = []
     if scope.replay is not None:
@@ -102,6 +105,23 @@ def select(scope: Scope) -> Selection:
     is_workload = not scope.shapes and (scope.replay, scope.model) == (None, None)
     has_counts = replay_folder.is_folder(scope.workload) or any(line.count != 1 for line in lines)
     return Selection(names, scope.shapes, lines, calls, is_workload and has_counts)
+
+
+def _of_known_ops(lines: Sequence[workloads.Line]) -> list[workloads.Line]:
+    """Many programs record into one folder, and some have ops, or versions of them, that are not installed here."""
+    kept = []
+    refusals: dict[str, list[UsageError]] = defaultdict(list)
+    for line in lines:
+        try:
+            workloads.entry_of(line, registry.spec)
+        except UsageError as error:
+            refusals[line.op].append(error)
+        else:
+            kept.append(line)
+    for op, errors in refusals.items():
+        which = "a line" if len(errors) == 1 else f"{len(errors):,} lines"
+        log.warning("skipping %s of %s: %s", which, op, errors[0])
+    return kept
 
 
 def _entry(op: str, shape: Shape) -> workloads.Entry:

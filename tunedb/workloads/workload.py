@@ -188,8 +188,11 @@ def _lines_of_file(path: Path) -> list[Line]:
             place = f"{path}, line {number}"
             try:
                 value = parse_json(row)
+            except json.JSONDecodeError as error:
+                fault = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+                raise UsageError(f"{place}: {fault}. Write one JSON object a line") from error
             except (ValueError, RecursionError) as error:
-                raise UsageError(f"{place}: {getattr(error, 'msg', error)}. Write one JSON object a line") from error
+                raise UsageError(f"{place}: {error}. Write one JSON object a line") from error
             lines.append(_line(place, value))
     return lines
 
