@@ -28,8 +28,8 @@ def test_the_team_page_runs_and_prints_what_it_shows(tmp_path):
         if names:
             real.update(zip(names, re.findall(NAME, printed), strict=True))
         for line in shown:
-            if line.startswith(("{", "Problems", "Compacted")):
+            if line.startswith(("{", "Problems", "Compacted", "##", "| change")):
                 assert line in printed
-            elif not line.startswith("uid") and not re.match(NAME, line):  # counts and sizes vary
+            elif not line.startswith(("uid", "| added")) and not re.match(NAME, line):  # counts and sizes vary
                 assert re.search(r"[\w.,]+".join(map(re.escape, re.split(rf"{NAME}|\b\d[\d.,]*", line))), printed)
     assert len(real) == 2

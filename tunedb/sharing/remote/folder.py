@@ -76,7 +76,7 @@ def _replace_or_rewrite(draft: Path, path: Path) -> None:
     try:
         draft.replace(path)
     except PermissionError:
-        with open(os.open(path, os.O_WRONLY | os.O_NOFOLLOW), "wb") as file:
+        with os.fdopen(os.open(path, os.O_WRONLY | os.O_NOFOLLOW), "wb") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             file.truncate()
             file.write(draft.read_bytes())
