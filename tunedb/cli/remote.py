@@ -1,5 +1,7 @@
 """Commands that move rows to and from a shared store."""
 
+import atexit
+import gc
 import logging
 import os
 from collections.abc import Callable, Iterator
@@ -14,6 +16,8 @@ from .tuning import show_progress
 
 if TYPE_CHECKING:
     from ..sharing.remote.transfer import Transfer
+
+YOUNG_OBJECTS = 200_000  # that are made between two collections of garbage
 
 Url = Annotated[str, typer.Argument(metavar="URL", help="A folder, or a URL of s3, gs or hf.")]
 
@@ -78,6 +82,9 @@ def _at_work() -> Iterator[Callable[[float, str], None]]:
     """The storage libraries log each retry with its URL or headers, which may hold credentials."""
     logging.getLogger().addHandler(logging.NullHandler())
     os.environ.setdefault("HF_HUB_VERBOSITY", "critical")
+    # Importing one makes a great many objects that never die. Searching those for garbage is a fifth of a short pull.
+    gc.set_threshold(YOUNG_OBJECTS)
+    atexit.register(gc.freeze)
     with show_progress() as progress:
         yield progress
 
