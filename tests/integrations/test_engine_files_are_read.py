@@ -81,5 +81,4 @@ def test_a_models_file_is_tuned_exported_and_launched(db, tmp_path, quantization
     seen, _ = real_vllm.call(launches, model, lengths, options, env={"VLLM_TUNED_CONFIG_FOLDER": str(file.parent)})
     assert seen == wanted(file, lengths)
     gains = {result["shape"]["M"]: round(result["gain"], 2) for result in results}
-    print(file.name, gains)
     assert any(gains[m] > 1 for m in lengths), "every config is vLLM's own, so this proves nothing"
