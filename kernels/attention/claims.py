@@ -21,7 +21,7 @@ from .gather import (
     spread,
     widen_last,
 )
-from .scores import seen_from, seen_until
+from .scores import scale_of, seen_from, seen_until
 from .tile_list import ENTRY
 
 FIELDS = gl.constexpr(16)  # of a notice
@@ -46,16 +46,22 @@ def _post(notice: gl.tensor, numbers: gl.tensor) -> None:
 def read(notices: gl.tensor, step: gl.tensor) -> tuple[gl.tensor, ...]:
     """A tile's count of blocks, and where its rows and its keys lie.
 
-    Its rows are: its sequence, its head of keys, its first token, the heads of that token which came before, their
-    count, and the slot of a piece, or -1. Its keys are: its first query's own, and the first and the one after the last
-    that any query sees. Those count from its first block.
+    Its rows are: its head of keys, its first token, the heads of that token which came before, their count, and the
+    slot of a piece, or -1. Its keys are: its first query's own, and the first and the one after the last that any query
+    sees. Those count from its first block. Last come the rows that have sinks, and the scales of keys and of values.
     """
     fields = _fields()
     joined = notices.index(step % NOTICES).load(fields.type.layout)
     found = ()  # type: Any
-    for field in gl.static_range(10):
+    for field in gl.static_range(12):
         found += (gl.sum(gl.where(fields == field, joined, 0), 0),)
-    return found[0], found[1:7], found[7:10]
+    extras = (found[9], found[10].to(gl.float32, bitcast=True), found[11].to(gl.float32, bitcast=True))
+    return found[0], found[1:6], found[6:9], extras
+
+
+@gluon.jit
+def _bits_of(scales: gl.tensor, place: gl.tensor) -> gl.tensor:
+    return gl.cast(scale_of(scales, place), gl.float32).to(gl.int32, bitcast=True)
 
 
 @gluon.jit
@@ -79,7 +85,7 @@ def _feed_queries(
 ) -> None:
     base, strides = queries
     tiles, full, free, _ = buffers
-    head, token, skipped, count = rows[1:5]
+    head, token, skipped, count = rows[:4]
     COUNT: gl.constexpr = full.shape[0]
     GROUPS: gl.constexpr = tiles.shape[0] // COUNT
     buffer = step % COUNT
@@ -122,7 +128,7 @@ def produce(
     buffers: gl.tensor,
     ring: gl.tensor,
     work: gl.tensor,
-    sides: gl.tensor,
+    options: gl.tensor,
     D: gl.constexpr,
     PAGE: gl.constexpr,
 ) -> None:
@@ -131,7 +137,7 @@ def produce(
     Each block of K is followed by the V of the block before it. The very first V and last K are placeholders.
     """
     listed, claimed, tiles, kv_heads, group, band = work
-    left, right = sides
+    left, right, k_scale, v_scale, scale_strides = options
     KEYS: gl.constexpr = ring[0].shape[1]
     BUFFERS: gl.constexpr = buffers[1].shape[0]
     BLOCK_M: gl.constexpr = buffers[0].shape[0] // BUFFERS * ROWS
@@ -155,16 +161,11 @@ def produce(
             blocks = (piece + 1) * blocks // pieces - piece * blocks // pieces
             low, high = gl.maximum(low, first), gl.minimum(high, first + blocks * KEYS)
         numbers = look_up_block(paging, batch, first, high, KEYS, PAGE, RUN)
-        rows = (
-            gl.where(end < 0, -1, batch),
-            head,
-            token,
-            skipped,
-            count,
-            gl.where(pieces > 1, tile * kv_heads + head, -1),
-        )
-        keys = (own - first, low - first, high - first)
-        _post(buffers[3].index(step % NOTICES), (gl.where(more, blocks, 0),) + rows + keys)  # noqa: RUF005
+        rows = (head, token, skipped, count, gl.where(pieces > 1, tile * kv_heads + head, -1))
+        keys, sunk = (own - first, low - first, high - first), gl.where((end >= 0) & (piece == 0), count, 0)
+        k_bits = _bits_of(k_scale, batch * scale_strides[0] + head * scale_strides[1])
+        v_bits = _bits_of(v_scale, batch * scale_strides[2] + head * scale_strides[3])
+        _post(buffers[3].index(step % NOTICES), (gl.where(more, blocks, 0),) + rows + keys + (sunk, k_bits, v_bits))  # noqa: RUF005
         if BUFFERS > 1:
             _feed_queries(queries, rows, group, buffers, step, D)
         for number in range(blocks):

@@ -16,7 +16,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 import tunedb
 from tunedb import Config, Plan, Problem, Target
 
-from ..tensors import MAX_SIZE, cdiv, power_of_two
+from ..tensors import MAX_SIZE, cdiv
 from ..warp_groups import ROWS, await_turn, barrier, give_turn, new_barriers, reinterpret, sums
 from . import leftovers, pieces, tile_list
 from .call import strides_of
@@ -24,8 +24,7 @@ from .claims import FIELDS, NOTICES, produce, read, split_rows
 from .gather import THREADS, in_units
 from .online import FLOOR, inverse
 from .ragged import OPERANDS, UNBOUNDED, Ragged
-from .scores import capped, hide_before, hide_from, into_float16, log_of, scale_of, seen_from, seen_until, with_sinks
-from .tile_list import Tiles
+from .scores import capped, hide_before, hide_from, into_float16, log_of, seen_from, seen_until, with_sinks
 from .turns import (
     LINE,
     await_products,
@@ -81,7 +80,7 @@ def _scores(
 @gluon.jit
 def _finish(
     results: gl.tensor,
-    rows: gl.tensor,
+    notice: gl.tensor,
     values: gl.tensor,
     peak: gl.tensor,
     total: gl.tensor,
@@ -89,17 +88,19 @@ def _finish(
     D: gl.constexpr,
 ) -> None:
     """Write the group's rows, which begin at the tile's row `top`, straight from the registers."""
-    out, lse, parts, logs, sinks, v_scale, scale_strides, T, kv_heads, group = results
-    batch, head, token, skipped, count, slot = rows
+    out, lse, parts, logs, T, kv_heads, group = results
+    head, token, skipped, count, slot = notice[1]
     own = top + gl.arange(0, ROWS, total.type.layout)
     tokens, heads = split_rows(skipped + own, group)
-    tokens, heads, live = (token + tokens).to(gl.int64), head * group + heads, own < count
+    tokens, heads, live = token + tokens, head * group + heads, own < count
     is_whole, spots = slot < 0, slot * (GROUPS * ROWS) + own
-    shrink, peak, total = with_sinks(sinks, heads, own < gl.where(is_whole & (batch >= 0), count, 0), peak, total)
-    factor = scale_of(v_scale, gl.maximum(batch, 0) * scale_strides[0] + head * scale_strides[1])
-    gl.store(gl.where(is_whole, lse + heads.to(gl.int64) * T + tokens, logs + spots), log_of(peak, total), live)
-    places = gl.where(live, gl.where(is_whole, tokens * (kv_heads * group) + heads, spots) * (D // 8), -1)
-    store_rows(gl.where(is_whole, out, parts), places, by_row(inverse(total) * shrink * factor, values), D)
+    places = gl.where(is_whole, tokens * (kv_heads * group) + heads, spots).to(gl.int64) * (D // 8)
+    store_rows(
+        gl.where(is_whole, out, parts), gl.where(live, places, -1), by_row(inverse(total) * notice[3][2], values), D
+    )
+    gl.store(
+        gl.where(is_whole, lse, logs) + gl.where(is_whole, heads * T + tokens, spots), log_of(peak, total, True), live
+    )
 
 
 @gluon.jit
@@ -116,7 +117,7 @@ def _consume(
 ) -> None:
     """A tile's first step also ends the tile before it."""
     q_tiles, q_full, q_free, notices = buffers
-    scale, cap, k_scale, scale_strides, left, right, group = scoring
+    scale, cap, sinks, left, right, group = scoring
     BUFFERS: gl.constexpr = q_full.shape[0]
     KEYS: gl.constexpr = ring[0].shape[1]
     WIDTH: gl.constexpr = ring[0].shape[2]
@@ -133,29 +134,29 @@ def _consume(
         buffer = step % BUFFERS
         queries, scales = q_tiles.index(buffer * GROUPS + part), scale
         if IN_FP8:
-            rows = read(notices, step)[1]
-            k_factor = scale_of(k_scale, gl.maximum(rows[0], 0) * scale_strides[0] + rows[1] * scale_strides[1])
-            queries, scales = _narrow_queries(queries, scale, k_factor, peak)
+            queries, scales = _narrow_queries(queries, scale, read(notices, step)[3][1], peak)
         started = multiply(queries, weights, values, ring, slot, phase, part, GROUPS, TURNS)
 
-        blocks, rows, keys = read(notices, step)
+        blocks, rows, keys, extras = read(notices, step)
         own, low, high = keys
-        owns = own + split_rows(rows[3] + TOP + gl.arange(0, ROWS, of_rows), group)[0]
-        last_start = seen_from(own + split_rows(rows[3] + TOP + ROWS - 1, group)[0], low, left)
-        first_end = seen_until(own + split_rows(rows[3] + TOP, group)[0], high, right)
-        sight = (seen_from(owns, low, left), seen_until(owns, high, right), last_start, first_end)
-        scores, factor = _scores(await_products(started, ring, slot), scales, cap, 0, sight, WINDOW)
+        mine = TOP + gl.arange(0, ROWS, of_rows)
+        tokens, heads = split_rows(rows[2] + mine, group)
+        last_start = seen_from(own + split_rows(rows[2] + TOP + ROWS - 1, group)[0], low, left)
+        first_end = seen_until(own + split_rows(rows[2] + TOP, group)[0], high, right)
+        sight = (seen_from(own + tokens, low, left), seen_until(own + tokens, high, right), last_start, first_end)
         ended, lowest = (peak, total), gl.full((ROWS,), FLOOR, gl.float32, of_rows)
+        peak, total = with_sinks(sinks, rows[0] * group + heads, mine < extras[0], lowest, gl.zeros_like(total))
+        scores, factor = _scores(await_products(started, ring, slot), scales, cap, 0, sight, WINDOW)
         weights, values, _, peak, total, slot, phase = weigh_block(
-            started, scores, factor, lowest, gl.zeros_like(peak), ring, slot, phase
+            started, scores, factor, peak, total, ring, slot, phase
         )
         if step > 0:
-            before = read(notices, step - 1)[1]
-            if before[4] > TOP:
+            before = read(notices, step - 1)
+            if before[1][3] > TOP:
                 _finish(results, before, values, ended[0], ended[1], TOP, D)
         values = gl.zeros_like(values)
 
-        busy = gl.where(rows[4] > TOP, blocks, 1)
+        busy = gl.where(rows[3] > TOP, blocks, 1)
         for first in range(KEYS, busy * KEYS, KEYS):
             started = multiply(queries, weights, values, ring, slot, phase, part, GROUPS, TURNS)
             scores, factor = _scores(await_products(started, ring, slot), scales, cap, first, sight, WINDOW)
@@ -170,7 +171,7 @@ def _consume(
         step += 1
         mbarrier.wait(q_full.index(step % BUFFERS), step // BUFFERS % 2)
         more = read(notices, step)[0] > 0
-    _finish(results, read(notices, step - 1)[1], drain(weights, values, ring, slot, phase), peak, total, TOP, D)
+    _finish(results, read(notices, step - 1), drain(weights, values, ring, slot, phase), peak, total, TOP, D)
     if TURNS and part == 0:
         await_turn(0)
 
@@ -214,7 +215,7 @@ def attend_to_claimed(
     SPARE: gl.constexpr,
     TURNS: gl.constexpr,
 ) -> None:
-    """The listed tiles of a `Ragged`. The list is swept for `band` heads of keys at a time.
+    """The listed tiles of a `Ragged`, for `band` heads of keys at a time; with 0, for as many as the list says.
 
     There are BUFFERS for tiles of queries, and SLOTS in the ring. The warps that feed those have SPARE registers.
     """
@@ -227,19 +228,20 @@ def attend_to_claimed(
     buffers = (q_tiles, new_barriers(BUFFERS, THREADS + 1), new_barriers(BUFFERS, GROUPS), notices)
     gdc_wait()
     gdc_launch_dependents()
-    count = gl.load(counts)
+    count, best = gl.load(counts), gl.load(counts + 2)
     if gl.program_id(0) >= count * kv_heads:
         return
     queries, paging = in_units(q, q_strides), (table, table_row, pages)
     keys, values = in_units(k, k_strides), in_units(v, v_strides)
-    work = (listed, counts + 1, count, kv_heads, group, band)
-    scoring = (scale, cap, k_scale, scale_strides[:2], left, right, group)
-    results = (out, lse, parts, logs, sinks, v_scale, scale_strides[2:], T, kv_heads, group)
+    work = (listed, counts + 1, count, kv_heads, group, gl.minimum(gl.where(band > 0, band, best), kv_heads))
+    scoring = (scale, cap, sinks, left, right, group)
+    options = (left, right, k_scale, v_scale, scale_strides)
+    results = (out, lse, parts, logs, T, kv_heads, group)
     gl.warp_specialize(
         [
             (_consume, (buffers, ring, scoring, results, 0, D, IN_FP8, WINDOW, TURNS)),
             (_consume, (buffers, ring, scoring, results, 1, D, IN_FP8, WINDOW, TURNS)),
-            (produce, (queries, keys, values, paging, buffers, ring, work, (left, right), D, PAGE)),
+            (produce, (queries, keys, values, paging, buffers, ring, work, options, D, PAGE)),
         ],
         [4, 4],
         [(504 - SPARE) // 2, SPARE],
@@ -286,13 +288,6 @@ def _may_be_uneven(problem: Problem, target: Target, call: Ragged) -> bool:
     return bool(longest > max(2 * tile_list.PIECE.value, prompts // (target.sm_count or 1)))
 
 
-def _band(problem: Problem, target: Target, tiles: Tiles) -> int:
-    """With fewer heads at a time, more of their keys stay in the L2. But a band must outlast its longest tile."""
-    if problem["window"] == NARROW:  # tiles share few keys
-        return int(problem["Hkv"])
-    return power_of_two(cdiv(2 * (target.sm_count or 1) * cdiv(problem["S"], problem["L"]), tiles.most))
-
-
 def launch(plan: Plan, config: Config, call: Ragged, out: Tensor, lse: Tensor) -> None:
     (_, kv_heads, _, size), group = call.k.shape, call.q.shape[1] // call.k.shape[1]
     may_cut = _may_be_uneven(plan.problem, plan.target, call)
@@ -313,7 +308,7 @@ def launch(plan: Plan, config: Config, call: Ragged, out: Tensor, lse: Tensor) -
         counts=tiles.counts,
         T=len(call.q),
         left=call.left,
-        band=min(cdiv(config["BAND"], group) or _band(plan.problem, plan.target, tiles), kv_heads),
+        band=cdiv(config["BAND"], group),
         WIDTH=width(size),
         BLOCK_N=config["BLOCK_N"],
         PAGE=call.page,

@@ -17,14 +17,15 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from tunedb import Config, Plan, Problem, Target
 
+from ..primitives import prefetch
 from ..tensors import MAX_SIZE, cdiv
 from ..warp_groups import barrier, new_barriers, next_slot, reinterpret
 from . import shares
 from .gather import THREADS, UNIT, feed, find_block, in_units, look_up_block, runs_in
 from .online import FLOOR, inverse, weigh
-from .ragged import EXTENTS, OPERANDS, Ragged, find, request, widened
+from .ragged import EXTENTS, OPERANDS, Ragged, extent, find, request, widened
 from .scores import capped, hide_before, hide_from, prepared, scale_of, seen_from, seen_until, with_sinks
-from .shares import RULES, Few, lay_out, leave, share_at, slot_of, stretch
+from .shares import RULES, Few, lay_out, leave, share_at, slot_of, slots_for, stretch
 from .turns import by_row, columns_of, width
 
 LANES = gl.constexpr(64)  # rows of all four warps: a tile's rows, once for each part of a block
@@ -150,6 +151,30 @@ def _rows(row: gl.tensor, team: gl.tensor, count: gl.tensor) -> tuple[gl.tensor,
 
 
 @gluon.jit
+def _request_sequences(
+    q: gl.tensor,
+    q_strides: gl.tensor,
+    paging: gl.tensor,
+    first: gl.tensor,
+    team: gl.tensor,
+    batch: gl.tensor,
+    D: gl.constexpr,
+    PAGE: gl.constexpr,
+) -> None:
+    """For 8 sequences from `first`, start bringing the first queries and the first entries of the table into the L2."""
+    head, group = team[1], team[2]
+    threads = gl.arange(0, THREADS, gl.BlockedLayout([1], [32], [4], [0]))
+    b, lane = gl.minimum(first + threads // 16, batch[4][0] - 1), threads % 16
+    top, count, start, end = extent(b, batch[0], batch[1], batch[2], batch[3], batch[4], PAGE, True)
+    places = top.to(gl.int64) * q_strides[0] + (head * group + gl.minimum(lane, group - 1)).to(gl.int64) * q_strides[1]
+    for line in gl.static_range(0, D, 64):
+        prefetch(q + gl.where(count > 0, places, 0) + line)
+    if PAGE:
+        entries = gl.minimum(start // PAGE + lane * 32, (end - 1) // PAGE)
+        prefetch(paging[0] + b.to(gl.int64) * paging[1] + gl.maximum(entries, 0))
+
+
+@gluon.jit
 def _consume(
     q: gl.tensor,
     q_strides: gl.tensor,
@@ -179,6 +204,7 @@ def _consume(
     soon = share[2][0] + gl.arange(0, THREADS, gl.BlockedLayout([1], [32], [4], [0]))
     # The lengths may yet change, which only wastes the request.
     request(caches, paging[0], share[0].to(gl.int64) * paging[1], soon, share[2][1], PAGE, D)
+    _request_sequences(q, q_strides, paging, share[0], team, batch, D, PAGE)
     gdc_wait()
     ends, at, stop = _stretch_of(team, batch, (SEQS, PAGE, KEYS), False)
     slot, phase = gl.to_tensor(0), gl.to_tensor(0)
@@ -202,7 +228,7 @@ def _consume(
                 queries = (whole,)
 
             peak, total = gl.full((LANES,), FLOOR, gl.float32, of_rows), gl.zeros((LANES,), gl.float32, of_rows)
-            peak, total = with_sinks(sinks, heads, wanted & (lanes < ROWS) & (at == bounds[0]), peak, total)[1:]
+            peak, total = with_sinks(sinks, heads, wanted & (lanes < ROWS) & (at == bounds[0]), peak, total)
             even = gl.zeros((LANES, WIDTH), gl.float32, _BY_WARP)
             odd, owns, part = gl.zeros_like(even), end - count + numbers, lanes // ROWS * (KEYS // PARTS)
             starts, untils = seen_from(owns, start, batch[4][3]) - part, seen_until(owns, end, right) - part
@@ -238,7 +264,7 @@ def _consume(
                 (at == bounds[0]) & (bounds[1] <= stop),
                 slot_of(b, gl.program_id(1), gl.num_programs(1), SEQS),
             )
-            leave((result, highest, weight), rows, columns_of(result), is_whole, top, place, results, D)
+            leave((result, highest, weight), rows, columns_of(result), is_whole, top, place, results, D, True)
         at = bounds[1]
 
 
@@ -298,7 +324,7 @@ def attend_to_stream(
     keys, values = in_units(k, k_strides), in_units(v, v_strides)
     caches = (k + head.to(gl.int64) * k_strides[1], v + head.to(gl.int64) * v_strides[1], k_strides, v_strides, pages)
     scoring = (scale, cap, right, sinks, k_scale, v_scale, scale_strides)
-    results = (out, lse, shares, logs, T, kv_heads * group, few)
+    results = (out, lse, shares, logs, T, kv_heads * group, slots_for(B, gl.num_programs(1), SEQS))
     gl.warp_specialize(
         [
             (_consume, (q, q_strides, caches, paging, ring, team, batch, scoring, results, D, ROWS, SEQS, PAGE)),
@@ -343,7 +369,7 @@ def launch(plan: Plan, config: Config, call: Ragged, out: Tensor, lse: Tensor | 
         few,
         block=block,
         pool=pool,
-        programs=max(1, min(blocks, (plan.target.sm_count or 1) // few.teams(call, pool))),
+        programs=max(1, min(blocks, config.get("PER_SM", 1) * (plan.target.sm_count or 1) // few.teams(call, pool))),
         WIDTH=_width(plan.problem),
         SLOTS=2 * config["num_stages"],
         num_warps=4,

@@ -1,7 +1,7 @@
 """Merging the results of the tiles that `tile_list` has cut into pieces.
 
 The piece at place p of the list leaves its rows for head h in slot p * heads + h: as finished results, each with its
-log-sum-exp, but for the sinks.
+log-sum-exp. The first piece has the sinks.
 """
 
 import triton
@@ -14,7 +14,7 @@ from tunedb import Plan
 from .call import padded
 from .online import FLOOR, LOG2_E, inverse, weigh
 from .ragged import Ragged
-from .scores import log_of, with_sinks
+from .scores import log_of
 from .tile_list import ENTRY, Tiles
 
 LANES = 4  # programs for each piece
@@ -27,7 +27,6 @@ def merge_pieces(
     counts: tl.tensor,
     parts: tl.tensor,
     logs: tl.tensor,
-    sinks: tl.tensor,
     out: tl.tensor,
     lse: tl.tensor,
     T: tl.tensor,
@@ -48,13 +47,13 @@ def merge_pieces(
     pieces = tl.load(entry + 7, is_listed, 1, volatile=True)
     count = tl.where(pieces > 1, tl.minimum(rest * group - skipped, BLOCK_M), 0)
     dims, run, lanes = tl.arange(0, BLOCK_D), tl.arange(0, _AT_ONCE), tl.num_programs(1)
-    gdc_wait()
     gdc_launch_dependents()
+    if (count > 0) | (tl.program_id(0) == 0):  # the others leave at once, and make room
+        gdc_wait()
     for row in range((piece * lanes + tl.program_id(1)) * _AT_ONCE, count, pieces * lanes * _AT_ONCE):
         rows = row + run
         tokens, heads = (token + (skipped + rows) // group).to(tl.int64), head * group + (skipped + rows) % group
         peak, total = tl.full((_AT_ONCE,), FLOOR, tl.float32), tl.zeros((_AT_ONCE,), tl.float32)
-        _, peak, total = with_sinks(sinks, heads, rows < count, peak, total)
         values = tl.zeros((_AT_ONCE, BLOCK_D), tl.float32)
         for first in range(0, pieces, _AT_ONCE):
             spots = ((place - piece + first + run) * kv_heads + head)[None, :] * BLOCK_M + rows[:, None]
@@ -66,7 +65,7 @@ def merge_pieces(
         tl.store(
             out + (tokens * kv_heads * group + heads)[:, None] * D + dims, result, (rows < count)[:, None] & (dims < D)
         )
-        tl.store(lse + heads.to(tl.int64) * T + tokens, log_of(peak, total), rows < count)
+        tl.store(lse + heads.to(tl.int64) * T + tokens, log_of(peak, total, True), rows < count)
 
 
 def merge(plan: Plan, call: Ragged, tiles: Tiles, parts: Tensor, logs: Tensor, out: Tensor, lse: Tensor) -> None:
@@ -75,7 +74,7 @@ def merge(plan: Plan, call: Ragged, tiles: Tiles, parts: Tensor, logs: Tensor, o
     plan.launch(
         merge_pieces,
         (len(parts), LANES),
-        *(tiles.entries, tiles.counts, parts, logs, call.sinks, out, lse),
+        *(tiles.entries, tiles.counts, parts, logs, out, lse),
         T=tokens,
         kv_heads=kv_heads,
         group=heads // kv_heads,

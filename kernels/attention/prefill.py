@@ -54,7 +54,7 @@ def attend_to_tile(
     entered = tl.minimum(tl.cdiv(seen_from(own + BLOCK_M - 1, low, left) - low, BLOCK_N), blocks) if WINDOW else 0
     whole = tl.maximum(tl.maximum(seen_until(own, end, right) - low, 0) // BLOCK_N, entered)
     peak, total = tl.full((BLOCK_M,), FLOOR, tl.float32), tl.zeros((BLOCK_M,), tl.float32)
-    _, peak, total = with_sinks(sinks, tl.zeros_like(rows) + head, rows < count, peak, total)
+    peak, total = with_sinks(sinks, tl.zeros_like(rows) + head, rows < count, peak, total)
     values, keys = tl.zeros((BLOCK_M, BLOCK_D), tl.float32), tl.arange(0, BLOCK_N)
     for edge in tl.static_range(2):
         for step in range(0 if edge else entered, blocks - whole + entered if edge else whole):
@@ -74,7 +74,7 @@ def attend_to_tile(
                 values = settled(values)
     values *= inverse(total)[:, None] * scale_of(v_scale, batch * scale_strides[2] + kv_head * scale_strides[3])
     tl.store(out + (tokens * kv_heads * group + head)[:, None] * D + dims, values.to(out.dtype.element_ty), live)
-    tl.store(lse + head.to(tl.int64) * T + tokens, log_of(peak, total), rows < count)
+    tl.store(lse + head.to(tl.int64) * T + tokens, log_of(peak, total, SM90), rows < count)
 
 
 @triton.jit(do_not_specialize=[*OPERANDS, "T", "left", "tiles", "band"])

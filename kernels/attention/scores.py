@@ -94,17 +94,19 @@ def capped(
 def with_sinks(
     sinks: tl.tensor, heads: tl.tensor, wanted: tl.tensor, peak: tl.tensor, total: tl.tensor
 ) -> tuple[tl.tensor, ...]:
-    """As `weigh`, for the sinks of the `wanted` rows. A sink is a key whose value is zero."""
-    shrink = 1.0
+    """The rows' peaks and totals before any key, with the `wanted` rows' sinks. A sink is a key whose value is zero."""
     if sinks is not None:
         sink = tl.where(wanted, tl.load(sinks + heads, wanted, 0.0).to(tl.float32) * LOG2_E, float("-inf"))
-        higher = tl.maximum(peak, sink)
-        shrink = tl.exp2(peak - higher)
-        peak, total = higher, total * shrink + tl.exp2(sink - higher)
-    return shrink, peak, total
+        peak = tl.maximum(sink, peak)
+        total = tl.exp2(sink - peak)
+    return peak, total
 
 
 @triton.jit
-def log_of(peak: tl.tensor, total: tl.tensor) -> tl.tensor:
+def log_of(peak: tl.tensor, total: tl.tensor, SM90: tl.constexpr) -> tl.tensor:
     """The natural logarithm of a row's sum."""
-    return tl.where(total == 0, float("-inf"), (peak + tl.log2(total + (total == 0))) / LOG2_E)
+    if SM90:
+        powers = tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [total], tl.float32, True, 1)
+    else:
+        powers = tl.where(total == 0, float("-inf"), tl.log2(total + (total == 0)))
+    return (peak + powers) * (1 / LOG2_E)

@@ -20,13 +20,13 @@ from tunedb import Plan
 
 from ..tensors import cdiv, power_of_two
 from .call import padded
-from .online import FLOOR, inverse
+from .online import FLOOR, LOG2_E, inverse
 from .ragged import EXTENTS, Ragged, clear_rows, extent
 from .scores import log_of
 
 POOLS = 64, 512  # sequences whose keys are shared out together; the first is for batches that it holds
 RULES = ["few", "alone"]  # arguments that would each multiply the binaries
-MERGED = 2048  # values that a warp reads at once
+MERGED = 1024  # values that a warp reads at once
 
 
 @triton.jit
@@ -90,6 +90,11 @@ def slot_of(b: tl.tensor, program: tl.tensor, programs: tl.tensor, SEQS: tl.cons
 
 
 @triton.jit
+def slots_for(B: tl.tensor, programs: tl.tensor, SEQS: tl.constexpr) -> tl.tensor:
+    return tl.cdiv(B, SEQS).to(tl.int64) * (programs - 1) + B
+
+
+@triton.jit
 def leave(
     sums: tl.tensor,
     rows: tl.tensor,
@@ -99,21 +104,25 @@ def leave(
     slot: tl.tensor,
     results: tl.tensor,
     D: tl.constexpr,
+    SM90: tl.constexpr,
 ) -> None:
-    """Write a share's normalised values, peaks and totals: as the result if it `is_whole`, and else into its slot."""
+    """Write a share's normalised values, peaks and totals: as the result if it `is_whole`, and else into its slot.
+
+    A row's slots lie side by side, so that the merge needs one address for them all.
+    """
     values, peak, total = sums
     numbers, heads, wanted = rows
-    out, lse, shares, logs, T, all_heads, few = results
+    out, lse, shares, logs, T, all_heads, slots = results
     live = wanted[:, None] & (dims < D)[None, :]
     if is_whole:
         tokens = (top + numbers).to(tl.int64)
         tl.store(out + (tokens * all_heads + heads)[:, None] * D + dims[None, :], values.to(out.dtype.element_ty), live)
         if lse is not None:
-            tl.store(lse + heads.to(tl.int64) * T + tokens, log_of(peak, total), wanted)
+            tl.store(lse + heads.to(tl.int64) * T + tokens, log_of(peak, total, SM90), wanted)
     else:
-        spots = (slot * few + numbers) * all_heads + heads
+        spots = (numbers * all_heads + heads) * slots + slot
         tl.store(shares + spots[:, None] * D + dims[None, :], values, live)
-        tl.store(logs + spots, tl.where(total == 0, float("-inf"), peak + tl.log2(total + (total == 0))), wanted)
+        tl.store(logs + spots, log_of(peak, total, SM90), wanted)
 
 
 @triton.jit(do_not_specialize=[*EXTENTS, *RULES, "heads", "lanes", "programs", "jobs"])
@@ -166,25 +175,27 @@ def merge_shares(
     top, queries, _, _ = extent(b, tops, None, None, None, batch[4], PAGE, True)
     queries = tl.where((count > 1) & ((jobs < programs) | (first == job)), queries, 0)
     last = extent(b * 0 + B - 1, tops, None, None, None, batch[4], PAGE, True)
-    slot = slot_of(b, first, programs, SEQS)
-    if SM90:
-        gdc_wait()
-        gdc_launch_dependents()  # any sooner, the next kernel's programs would crowd onto the SMs that are free
+    slot, slots = slot_of(b, first, programs, SEQS), slots_for(B, programs, SEQS)
     for number in range(lane, queries, lanes):
+        spot, token = (number * heads + head) * slots + slot, (top + number).to(tl.int64)
+        if SM90:  # inside the loop, or the assembler would move it above all that comes before
+            gdc_wait()
+            gdc_launch_dependents()  # any sooner, the next kernel's programs would crowd onto the SMs that are free
         peak, total, values = tl.full((), FLOOR, tl.float32), 0.0, tl.zeros((1, BLOCK_D), tl.float32)
         for merged in range(0, count, AT_ONCE):
-            taken = merged + tl.arange(0, AT_ONCE)[:, None]
-            spots = ((slot + taken) * few + number) * heads + head
-            theirs = tl.load(logs + spots, taken < count, float("-inf"))
-            tile = tl.load(shares + spots * D + dims, (taken < count) & (dims < D), 0.0)
+            taken = tl.arange(0, AT_ONCE)[:, None]
+            there = taken < count - merged
+            tile = tl.load(shares + (spot + merged) * D + (taken * D + dims), there & (dims < D), 0.0)
+            theirs = tl.load(logs + (spot + merged) + taken, there, float("-inf")) * LOG2_E
             higher = tl.maximum(peak, tl.max(theirs))
             weights, shrink, peak = tl.exp2(theirs - higher), tl.exp2(peak - higher), higher
             total = total * shrink + tl.sum(weights)
             values = values * shrink + tl.sum(weights * tile, 0, keep_dims=True)
-        token = (top + number).to(tl.int64)
         tl.store(out + (token * heads + head) * D + dims, (values * inverse(total)).to(out.dtype.element_ty), dims < D)
         if lse is not None:
-            tl.store(lse + head.to(tl.int64) * T + token, log_of(peak, total))
+            tl.store(lse + head.to(tl.int64) * T + token, log_of(peak, total, SM90))
+    if SM90:
+        gdc_wait()
     if tops is not None:
         clear_rows(out, lse, last[0] + last[1] + worker, tl.num_programs(0) // heads, (head, heads, dims, T), D)
 
@@ -229,10 +240,13 @@ def launch(
     both = {"shares": work, "logs": work[-count:], "BLOCK_S": block, "SEQS": pool, **rules, **call.extents(plan)}
     plan.launch(kernel, (few.teams(call, pool), programs), **both, **call.operands(out, lse), ROWS=few.rows, **options)
     # One warp a program needs no barrier. Where a sequence has many shares, its heads are cut so that all come at once.
-    likely = (plan.target.sm_count or 1) * min(3, seqs) // (power_of_two(call.batch) * call.k.shape[1])
-    at_once = next((count for count in (16, 64) if likely <= count), 256)
+    likely = (plan.target.sm_count or 1) * min(2, seqs) // (power_of_two(call.batch) * call.k.shape[1])
+    at_once = next((count for count in (8, 16, 64) if likely <= count), 128)
     width, jobs = min(padded(size), MERGED // at_once), min(seqs, programs)
     lanes = few.queries if few.alone else 1  # beside long sequences, most of the others have one query
     sizes = {"heads": heads, "lanes": lanes, "programs": programs, "jobs": jobs, "D": size, "BLOCK_D": width}
     grid = (pools * jobs * lanes * heads if programs > 1 or call.tops is not None else 0, cdiv(size, width))
-    plan.launch(merge_shares, grid, out=out, lse=lse, **both, **sizes, AT_ONCE=at_once, num_warps=1, num_stages=1)
+    launch_options = {"num_warps": 1, "num_stages": 1}
+    if both["SM90"]:
+        launch_options["maxnreg"] = 80  # with the 64 that the assembler would aim for, half of the loads come late
+    plan.launch(merge_shares, grid, out=out, lse=lse, **both, **sizes, AT_ONCE=at_once, **launch_options)

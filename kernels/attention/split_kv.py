@@ -17,7 +17,7 @@ from .call import padded
 from .online import FLOOR, inverse, weigh
 from .ragged import EXTENTS, OPERANDS, Ragged, cache_strides, fetch, request, widened
 from .scores import capped, hide_before, hide_from, prepared, scale_of, seen_from, seen_until, with_sinks
-from .shares import RULES, Few, lay_out, leave, share_at, slot_of, stretch
+from .shares import RULES, Few, lay_out, leave, share_at, slot_of, slots_for, stretch
 
 MAX_SPLITS = 128
 GROUP_ROWS = 16  # the least that a matrix unit takes
@@ -82,7 +82,7 @@ def attend_to_share(
     """
     k_strides, v_strides = cache_strides(k_strides, v_strides, ALIGN, SAME)
     batch = (tops, offsets, lengths, starts, (B, T, S, left), few, alone)
-    results = (out, lse, shares, logs, T, kv_heads * group, few)
+    results = (out, lse, shares, logs, T, kv_heads * group, slots_for(B, tl.num_programs(1), SEQS))
     tiles, program, programs = tl.cdiv(few * group, ROWS), tl.program_id(1), tl.num_programs(1)
     pool, head = tl.program_id(0) // tiles // kv_heads, tl.program_id(0) // tiles % kv_heads
     pooled, dims = pool * SEQS + tl.arange(0, SEQS), tl.arange(0, BLOCK_D).to(tl.int64)
@@ -116,7 +116,7 @@ def attend_to_share(
             queries, scales = prepared(queries, k.dtype.element_ty, scale, k_factor)
 
             peak, total = tl.full((ROWS,), FLOOR, tl.float32), tl.zeros((ROWS,), tl.float32)
-            _, peak, total = with_sinks(sinks, heads, rows < tl.where(at == bounds[0], count * group, 0), peak, total)
+            peak, total = with_sinks(sinks, heads, rows < tl.where(at == bounds[0], count * group, 0), peak, total)
             values = tl.zeros((ROWS, BLOCK_D // 2 if PAIRS else BLOCK_D), tl.float32)
             odd, columns, owns = tl.zeros_like(values), tl.arange(0, BLOCK_S), end - count + numbers
             for first in tl.range(keys[0], keys[1], BLOCK_S, num_stages=STAGES):
@@ -139,7 +139,7 @@ def attend_to_share(
                     values = settled(values)
             result = (tl.interleave(values, odd) if PAIRS else values) * (inverse(total) * v_factor)[:, None]
             is_whole, slot = (at == bounds[0]) & (bounds[1] <= stop), slot_of(b, program, programs, SEQS)
-            leave((result, peak, total), (numbers, heads, wanted), dims, is_whole, top, slot, results, D)
+            leave((result, peak, total), (numbers, heads, wanted), dims, is_whole, top, slot, results, D, SM90)
         at = bounds[1]
     if SM90 and BESIDE:
         gdc_wait()  # so that whatever waits for this kernel waits for both

@@ -24,7 +24,11 @@ from ..tensors import cdiv
 from .ragged import EXTENTS, Ragged, extent
 from .scores import seen_from, seen_until
 
-BLOCK, SORTED = 64, 4096  # tiles that a program places, and that are put in order together
+BLOCK, CHUNK, SORTED = (
+    16,
+    512,
+    4096,
+)  # tiles that a program places, that it works out at once, and that are sorted together
 ENTRY = tl.constexpr(8)  # numbers from one entry to the next
 MAX_COUNT = 2**22
 PIECE = tl.constexpr(512)  # keys. A tile of no more is never cut
@@ -61,7 +65,26 @@ def _entries(places: tl.tensor, batch: tl.tensor, BLOCK_M: tl.constexpr, PAGE: t
     return cost, b, top + token, rest, start, end, row - token * group
 
 
-@triton.jit(do_not_specialize=[*EXTENTS, "right", "few", "group"])
+@triton.jit
+def _before(ranks: tl.tensor, others: tl.tensor, sizes: tl.tensor) -> tl.tensor:
+    """For each of the `ranks`, the entries of the `others` that are above it."""
+    return tl.sum(tl.where(ranks[:, None] < others[None, :], sizes[None, :], 0), 1)
+
+
+@triton.jit
+def _own(chunk: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """This program's part."""
+    PARTS: tl.constexpr = chunk.shape[0] // BLOCK
+    is_own = tl.arange(0, PARTS)[:, None] == tl.program_id(0) % PARTS
+    return tl.sum(tl.where(is_own, tl.reshape(chunk, (PARTS, BLOCK)), 0), 0)
+
+
+@triton.jit
+def _tally(total: tl.tensor, longest: tl.tensor, more: tl.tensor, another: tl.tensor) -> tuple[tl.tensor, ...]:
+    return total + more, tl.maximum(longest, another)
+
+
+@triton.jit(do_not_specialize=[*EXTENTS, "right", "few", "group", "sms"])
 def list_tiles(
     tops: tl.tensor,
     offsets: tl.tensor,
@@ -76,53 +99,69 @@ def list_tiles(
     right: tl.tensor,
     few: tl.tensor,
     group: tl.tensor,
+    sms: tl.tensor,
     spread: tl.tensor,
     BLOCK_M: tl.constexpr,
     BLOCK: tl.constexpr,
+    CHUNK: tl.constexpr,
     SORTED: tl.constexpr,
     PAGE: tl.constexpr,
     SM90: tl.constexpr,
 ) -> None:
     """An entry's place is the number of those that take longer. Each program works all of those out for itself.
 
-    A piece has at most the keys of all tiles over `spread`. With 0, no tile is cut.
+    It does so a CHUNK at a time, and most batches have only one. A piece has at most the keys of all tiles over
+    `spread`. With 0, no tile is cut.
     """
-    own, every = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.num_programs(0) * BLOCK
     batch = (tops, offsets, lengths, starts, (B, T, S, left), right, few, group)
-    first, run = tl.program_id(0) * BLOCK // SORTED * SORTED, tl.arange(0, 4 * BLOCK)
+    mine, first = tl.program_id(0) * BLOCK // CHUNK * CHUNK, tl.program_id(0) * BLOCK // SORTED * SORTED
+    run, last = tl.arange(0, CHUNK), tl.minimum(first + SORTED, tl.num_programs(0) * BLOCK)
     if SM90:
-        for_sequence = tl.minimum(run * 32, B - 1)  # one in each line of memory
-        prefetch(tops + for_sequence)
+        prefetch(tops + tl.minimum(run * 32, B))
         if lengths is not None:
-            prefetch(lengths + for_sequence)
+            prefetch(lengths + tl.minimum(run * 32, B - 1))
         gdc_wait()
         gdc_launch_dependents()
-    entries, most = _entries(own, batch, BLOCK_M, PAGE), 2**18
+    entries = _entries(mine + run, batch, BLOCK_M, PAGE)
+    costs, most = entries[0], 2**18
     if spread > 0:
-        total = 0
-        for others in range(0, every, 4 * BLOCK):
-            total += tl.sum(tl.maximum(_entries(others + run, batch, BLOCK_M, PAGE)[0], 0))
-        most = tl.maximum(tl.minimum(total / spread, 2**18).to(tl.int32) + 1, PIECE // _UNIT)
-    rank, places, busy = entries[0] * SORTED - own % SORTED, tl.zeros_like(own) + first, first
-    for others in range(first, tl.minimum(first + SORTED, every), 4 * BLOCK):
-        costs = _entries(others + run, batch, BLOCK_M, PAGE)[0]
-        ranks, sizes = costs * SORTED - (others + run) % SORTED, tl.maximum(tl.cdiv(costs, most), 1)
-        places += tl.sum(tl.where(rank[:, None] < ranks[None, :], sizes[None, :], 0), 1)
-        busy += tl.sum(tl.where(costs >= 0, sizes, 0))
-    pieces = tl.maximum(tl.cdiv(entries[0], most), 1)
-    for piece in range(tl.max(pieces)):
-        entry = listed + (places + piece) * ENTRY
+        summed = tl.maximum(costs, 0)
+        for chunk in range(first, last, CHUNK):
+            if chunk != mine:
+                summed += tl.maximum(_entries(chunk + run, batch, BLOCK_M, PAGE)[0], 0)
+        most = tl.maximum(tl.minimum(tl.sum(summed) / spread, 2**18).to(tl.int32) + 1, PIECE // _UNIT)
+    ranks, pieces = costs * SORTED - (mine + run) % SORTED, tl.maximum(tl.cdiv(costs, most), 1)
+    own = _own(ranks, BLOCK)
+    places = first + _before(own, ranks, pieces)
+    busy, totals, longest = tl.where(costs >= 0, pieces, 0), tl.maximum(costs, 0), costs
+    for chunk in range(first, last, CHUNK):
+        if chunk != mine:
+            theirs = _entries(chunk + run, batch, BLOCK_M, PAGE)[0]
+            sizes = tl.maximum(tl.cdiv(theirs, most), 1)
+            places += _before(own, theirs * SORTED - (chunk + run) % SORTED, sizes)
+            busy += tl.where(theirs >= 0, sizes, 0)
+            totals, longest = totals + tl.maximum(theirs, 0), tl.maximum(longest, theirs)
+    spots = tl.reshape(tl.broadcast_to(places[None, :], (CHUNK // BLOCK, BLOCK)), (CHUNK,))
+    copies = tl.where((mine + run) // BLOCK == tl.program_id(0), pieces, 0)
+    for piece in range(tl.max(copies) if spread > 0 else 1):
+        entry = listed + (spots + piece) * ENTRY
         for field in tl.static_range(6):
-            tl.store(entry + field, entries[field + 1], piece < pieces)
-        tl.store(entry + 6, piece, piece < pieces)
-        tl.store(entry + 7, pieces, piece < pieces)
+            tl.store(entry + field, entries[field + 1], piece < copies)
+        tl.store(entry + 6, piece, piece < copies)
+        tl.store(entry + 7, pieces, piece < copies)
     if tl.program_id(0) == tl.num_programs(0) - 1:
-        tl.store(counts, busy)
+        total, highest = tl.reduce((totals, longest), 0, _tally)
+        tl.store(counts, first + tl.sum(busy))
         tl.store(counts + 1, 0)
+        tl.store(counts + 2, tl.where(highest < PIECE // _UNIT, 2**30, tl.cdiv(highest * sms, tl.maximum(total, 1))))
 
 
 class Tiles(NamedTuple):
-    """`counts` has the number of entries that have to be looked at, and a zero from which programs may claim them."""
+    """`counts` has the number of entries that have to be looked at, and a zero from which programs may claim them.
+
+    Then it has the heads that are best swept together. With fewer, more of their keys stay in the L2, but they must
+    keep all SMs busy for as long as the longest tile takes. Short tiles share few keys, and then it is all heads.
+    """
 
     entries: Tensor
     counts: Tensor
@@ -136,10 +175,10 @@ def listed(plan: Plan, call: Ragged, rows: int, few: int, *, group: int = 1, may
     With 0 for that, the tokens that follow the last sequence count as one, whose keys end at -1.
     """
     most = len(call.q) * group // rows + call.batch + 1
-    programs, heads = cdiv(most, BLOCK), call.q.shape[1] // group
-    spread = (plan.target.sm_count or 1) / heads / LEEWAY if may_cut and most <= SORTED else 0.0
+    programs, heads, sms = cdiv(most, BLOCK), call.q.shape[1] // group, plan.target.sm_count or 1
+    spread = sms / heads / LEEWAY if may_cut and most <= SORTED else 0.0
     entries = plan.empty(((programs * BLOCK + ceil(spread)) * ENTRY.value + 4,), torch.int32)
-    named = {"right": call.right, "few": few, "group": group, "spread": spread, "BLOCK_M": rows}
-    named |= {"listed": entries, "counts": entries[-4:], "BLOCK": BLOCK, "SORTED": SORTED}
-    plan.launch(list_tiles, (programs,), **named, **call.extents(plan), num_warps=8)
+    named = {"right": call.right, "few": few, "group": group, "sms": sms, "spread": spread, "BLOCK_M": rows}
+    named |= {"listed": entries, "counts": entries[-4:], "BLOCK": BLOCK, "CHUNK": CHUNK, "SORTED": SORTED}
+    plan.launch(list_tiles, (programs,), **named, **call.extents(plan), num_warps=16)
     return Tiles(entries, entries[-4:], most + ceil(spread), 2 * ceil(spread))

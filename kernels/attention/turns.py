@@ -139,20 +139,17 @@ def when_needed(limits: gl.tensor) -> gl.tensor:
 
 
 @gluon.constexpr_function
-def _in_runs(columns: int, run: int) -> Any:
-    """A group's sums, after threads have swapped values until each has runs of 4 or 8."""
-    own = [[0, 1], [0, 2], [0, 16 if run == 4 else 4], [8, 0]]
-    own += [[0, 1 << power] for power in range(5, columns.bit_length() - 1)]
-    lanes = [[0, 8], [0, 4 if run == 4 else 16], [1, 0], [2, 0], [4, 0]]
+def _in_fours(columns: int) -> Any:
+    """A group's sums, after neighbours have swapped pairs. Four threads then fill a sector of memory."""
+    own = [[0, 1], [0, 2], [8, 0]] + [[0, 1 << power] for power in range(4, columns.bit_length() - 1)]
+    lanes = [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]]
     return gl.DistributedLinearLayout(own, lanes, [[16, 0], [32, 0]], [], [ROWS.value, columns])
 
 
 @gluon.jit
 def store_rows(out: gl.tensor, places: gl.tensor, values: gl.tensor, D: gl.constexpr) -> None:
     """Straight from the registers. A row's place counts eights of values, and is negative if it has none."""
-    WIDTH: gl.constexpr = values.shape[1]
-    rounded = gl.convert_layout(values.to(out.dtype.element_ty), _in_runs(WIDTH, 4))
-    rounded = gl.convert_layout(rounded, _in_runs(WIDTH, 8))
+    rounded = gl.convert_layout(values.to(out.dtype.element_ty), _in_fours(values.shape[1]))
     starts = gl.convert_layout(places, gl.SliceLayout(1, rounded.type.layout), assert_trivial=True)[:, None]
     dims = columns_of(rounded)[None, :]
     gl.store(out + starts * 8 + dims, rounded, (starts >= 0) & (dims < D))

@@ -107,6 +107,7 @@ def test_other_heads(sizes, dtype):
 def test_more_sequences_than_a_pool_and_more_tiles_than_are_sorted_together(monkeypatch):
     monkeypatch.setattr(shares, "POOLS", (2, 2))
     monkeypatch.setattr(tile_list, "BLOCK", 2)
+    monkeypatch.setattr(tile_list, "CHUNK", 4)
     monkeypatch.setattr(tile_list, "SORTED", 8)
     for candidate, batch in BATCHES[::2]:
         args, expected = packed(batch, (2, 1, 16), right=0)
