@@ -52,7 +52,7 @@ def read(notices: gl.tensor, step: gl.tensor) -> tuple[gl.tensor, ...]:
     """
     fields = _fields()
     joined = notices.index(step % NOTICES).load(fields.type.layout)
-    found = ()  # type: Any
+    found = ()  # type: tuple[gl.tensor, ...]
     for field in gl.static_range(12):
         found += (gl.sum(gl.where(fields == field, joined, 0), 0),)
     extras = (found[9], found[10].to(gl.float32, bitcast=True), found[11].to(gl.float32, bitcast=True))
@@ -73,7 +73,7 @@ def split_rows(rows: gl.tensor, group: gl.tensor) -> tuple[gl.tensor, ...]:
 
 @gluon.jit
 def _entry(listed: gl.tensor, tile: gl.tensor) -> tuple[gl.tensor, ...]:
-    numbers = ()  # type: Any
+    numbers = ()  # type: tuple[gl.tensor, ...]
     for field in gl.static_range(ENTRY):
         numbers += (gl.load(listed + tile * ENTRY + field),)
     return numbers

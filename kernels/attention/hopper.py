@@ -7,6 +7,7 @@ Two things serve short sequences. The overlap carries on from one tile into the 
 of up to 8 heads that share their keys, with as many times fewer queries, so that little of a last tile is empty.
 """
 
+from collections.abc import Sequence
 from math import gcd
 from typing import Any, NamedTuple
 
@@ -429,7 +430,7 @@ def launch(plan: Plan, config: Config, call: Attention, out: Tensor) -> None:
     )
 
 
-def picks(problem: Problem, target: Target) -> list[Config]:
+def picks(problem: Problem, target: Target) -> Sequence[Config]:
     """Under an additive mask, PyTorch's kernels are far slower."""
     if problem["mask"] != "additive" or problem["L"] <= ROWS.value:
         return []

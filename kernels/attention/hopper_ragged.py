@@ -6,6 +6,8 @@ first. Four warps feed them, as `claims` says, to two groups of four that each o
 The overlap of those carries on from one tile into the next.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from triton.experimental import gluon
@@ -95,12 +97,10 @@ def _finish(
     tokens, heads, live = token + tokens, head * group + heads, own < count
     is_whole, spots = slot < 0, slot * (GROUPS * ROWS) + own
     places = gl.where(is_whole, tokens * (kv_heads * group) + heads, spots).to(gl.int64) * (D // 8)
-    store_rows(
-        gl.where(is_whole, out, parts), gl.where(live, places, -1), by_row(inverse(total) * notice[3][2], values), D
-    )
-    gl.store(
-        gl.where(is_whole, lse, logs) + gl.where(is_whole, heads * T + tokens, spots), log_of(peak, total, True), live
-    )
+    result = by_row(inverse(total) * notice[3][2], values)
+    store_rows(gl.where(is_whole, out, parts), gl.where(live, places, -1), result, D)
+    by_head = gl.where(is_whole, heads * T + tokens, spots)
+    gl.store(gl.where(is_whole, lse, logs) + by_head, log_of(peak, total, True), live)
 
 
 @gluon.jit
@@ -267,7 +267,7 @@ def legal(problem: Problem, config: Config, target: Target) -> bool:
     return fits and _buffers(problem, config, target)[1] >= 4
 
 
-def picks(problem: Problem, target: Target) -> list[Config]:
+def picks(problem: Problem, target: Target) -> Sequence[Config]:
     """Under a narrow window, a tile has so few keys that large blocks would mostly be empty."""
     most = 64 if problem["window"] == NARROW else 128
     return [config for config in CONFIGS if config["BLOCK_N"] <= most and legal(problem, config, target)][:1]

@@ -7,6 +7,7 @@ Shared memory can be read transposed only in units of 16 bits. So an fp8 cache i
 odd values are multiplied apart.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -352,7 +353,7 @@ def legal(problem: Problem, config: Config, target: Target) -> bool:
     return bool(is_whole and 48 << 10 <= staged <= 128 << 10)
 
 
-def picks(problem: Problem, target: Target) -> list[Config]:
+def picks(problem: Problem, target: Target) -> Sequence[Config]:
     return [config for config in CONFIGS if legal(problem, config, target)][:1]
 
 

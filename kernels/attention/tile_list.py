@@ -179,6 +179,8 @@ def listed(plan: Plan, call: Ragged, rows: int, few: int, *, group: int = 1, may
     spread = sms / heads / LEEWAY if may_cut and most <= SORTED else 0.0
     entries = plan.empty(((programs * BLOCK + ceil(spread)) * ENTRY.value + 4,), torch.int32)
     named = {"right": call.right, "few": few, "group": group, "sms": sms, "spread": spread, "BLOCK_M": rows}
-    named |= {"listed": entries, "counts": entries[-4:], "BLOCK": BLOCK, "CHUNK": CHUNK, "SORTED": SORTED}
-    plan.launch(list_tiles, (programs,), **named, **call.extents(plan), num_warps=16)
+    named |= {"BLOCK": BLOCK, "CHUNK": CHUNK, "SORTED": SORTED}
+    plan.launch(
+        list_tiles, (programs,), listed=entries, counts=entries[-4:], **named, **call.extents(plan), num_warps=16
+    )
     return Tiles(entries, entries[-4:], most + ceil(spread), 2 * ceil(spread))

@@ -1,6 +1,6 @@
 """`varlen_attention`: packed sequences of any lengths, each over its own keys, with FlashAttention's arguments."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -435,8 +435,8 @@ def _register_for_hopper(name: str, module: Any, takes: stock.Test, launch: Call
     def legal(problem: Problem, config: Config, target: Target) -> bool:
         return bool(takes(problem, target) and module.legal(problem, config, target))
 
-    def picks(problem: Problem, target: Target) -> list[Config]:
-        return module.picks(problem, target) if takes(problem, target) else []  # type: ignore[no-any-return]
+    def picks(problem: Problem, target: Target) -> Sequence[Config]:
+        return module.picks(problem, target) if takes(problem, target) else []
 
     op.backend(name, configs=module.CONFIGS, constraint=legal, heuristic=picks, **more)(partial(_build, launch))
 

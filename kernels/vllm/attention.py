@@ -91,7 +91,10 @@ def parts(modules: Iterable[nn.Module], server: Server) -> Iterator[Part]:
 
 def _shapes(layer: Any, server: Server) -> Iterator[dict[str, Any]]:
     heads = {"Hq": layer.num_heads, "Hkv": layer.num_kv_heads, "D": layer.head_size, "dtype": server.dtype}
-    options = {"mask": "window" if layer.sliding_window else "causal", "softcap": bool(layer.impl.logits_soft_cap)}
+    options: dict[str, Any] = {
+        "mask": "window" if layer.sliding_window else "causal",
+        "softcap": bool(layer.impl.logits_soft_cap),
+    }
     options |= {"window": window_trait(layer.sliding_window or 0), "sinks": layer.impl.sinks is not None}
     for batch in doublings(max(1, min(server.sequences, server.rows // server.queries))):
         for keys in {min(SHORT, server.context), planned_keys(batch, server.context)}:
