@@ -243,15 +243,25 @@ def test_a_pull_is_held_to_a_digest(db, team, mine, tmp_path):
     assert digest_of(mine) == digest_of(db)
 
 
-def test_what_is_pushed_is_scrubbed_once(db, team, mine, tmp_path):
-    label = f"{getpass.getuser()}@{socket.gethostname()} /home/alice/run"
-    store(
-        db,
-        shape(16),
-        {tiled(1): 5, tiled(2): {"failure": "error", "reason": label}},
-        run=replace(new_run(), label=label),
-    )
+def test_a_database_has_the_digest_of_its_push_and_its_export_on_any_machine(db, team, mine, tmp_path, monkeypatch):
+    text = f"ci /home/alice/jobs/7 {getpass.getuser()}@{socket.gethostname()} /opt/app/x"
+    times = {tiled(1): 5, tiled(2): {"failure": "error", "reason": text}}
+    store(db, shape(16), times, run=replace(new_run(), label=text, revision=text))
+    assert tunedb.runs(db)[0].label == "ci ~/jobs/7 USER@HOST /opt/app/x"
+    digest = digest_of(db)
+    assert export(tmp_path / "all.jsonl", db=db).digest == digest
     tunedb.push(team, db)
+    monkeypatch.setattr(getpass, "getuser", lambda: "app")
+    assert tunedb.pull(team, mine, digest=digest).measurements == 2
+
+
+def test_what_an_earlier_release_stored_unscrubbed_is_pushed_scrubbed_once(db, team, mine, tmp_path, caplog):
+    label = f"{getpass.getuser()}@{socket.gethostname()} /home/alice/run"
+    store(db, shape(16), {tiled(1): 5, tiled(2): {"failure": "error"}})
+    query(db, "UPDATE runs SET label = ?", label)
+    query(db, "UPDATE measurements SET reason = ? WHERE failure NOT NULL", label)
+    tunedb.push(team, db)
+    assert "For their digest, pull them" in caplog.text
     text = gzip.decompress(objects(team)[0].read_bytes()).decode()
     assert text.count("USER@HOST ~/run") == 2 and "alice" not in text
     before = digest_of(db)

@@ -207,8 +207,9 @@ def test_an_export_names_no_host_user_or_home(tmp_path, db, monkeypatch, suffix)
     monkeypatch.setattr(socket, "gethostname", lambda: "node17.example")
     monkeypatch.setattr(getpass, "getuser", lambda: "someone")
     secrets = ["node17", "someone@node17", "/scratch/someone/x", str(Path.home() / "runs"), "/home/another"]
-    times = {VENDOR: 1, tiled(1): {"failure": "error", "reason": " ".join(secrets)}}
-    store(db, shape(16), times, run=replace(new_run(), label="nightly " + " ".join(secrets)))
+    store(db, shape(16), {VENDOR: 1, tiled(1): {"failure": "error"}})
+    query(db, "UPDATE runs SET label = ?", "nightly " + " ".join(secrets))  # as an earlier release stored them
+    query(db, "UPDATE measurements SET reason = ? WHERE failure NOT NULL", " ".join(secrets))
     content = export(tmp_path / f"out.{suffix}", db=db).path.read_bytes()
     assert b"nightly HOST USER@HOST /scratch/USER/x ~/runs ~" in content
     assert not any(secret.encode() in content for secret in secrets)

@@ -10,6 +10,7 @@ from itertools import chain
 from pathlib import Path
 
 from ..core import settings
+from ..core.anonymity import anonymous
 from ..core.errors import UsageError
 from ..core.records import Batch, Item, OpSpec
 from ..core.urls import refuse_url
@@ -18,7 +19,6 @@ from ..lookup.catalog import Catalog
 from ..store.outputs import DATABASE, EXPORT, JSON, SPREADSHEET, Output
 from ..store.reader import Reader
 from . import replaceable
-from .anonymity import anonymous
 from .contents import Counts, Thin, items_of, write
 from .importing import opened
 from .narrowing import Loss, Narrowing

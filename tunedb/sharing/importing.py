@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core import registry, settings
+from ..core.anonymity import anonymous
 from ..core.errors import UsageError
 from ..core.files import scratch
 from ..core.records import Item, OpSpec, to_text
@@ -81,7 +82,7 @@ def import_files(paths: Sequence[Path], db: Path | None, hints: Hints) -> Import
             if source.columns:
                 result.files[-1]["columns"] = source.columns
 
-    stream = chain(items(ours), earlier.outranked_by(items(theirs), len(theirs) > 1))
+    stream = chain(items(ours), earlier.outranked_by(anonymous(items(theirs)), len(theirs) > 1))
     if (first := next(stream, None)) is not None:  # a workload alone must not create a database
         add_to(result.db, chain([first], stream))
     result.workload = counted(calls.items())

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import sqlite_utils
 
+from ..core.anonymity import anonymous
 from ..core.errors import DatabaseError
 from ..core.records import (
     IMPORTED,
@@ -94,7 +95,8 @@ class Writer:
     def add_all(self, batches: Iterable[Batch]) -> None:
         with self.transaction():
             run_id, candidate_id = cache(self._run_id), cache(self._candidate_id)
-            for problem, target, run, rows, finished, default, exhaustive, is_bottom, tried, excused in batches:
+            for batch in anonymous(batches):
+                problem, target, run, rows, finished, default, exhaustive, is_bottom, tried, excused = batch
                 key = self._id("problems", problem.stored), self._id("targets", asdict(target)), run_id(run)
                 ids = {m.candidate: candidate_id(problem.op, m.candidate, m.source) for m in rows}
                 self._db.conn.executemany(_INSERT, [(*key, ids[m.candidate], *m[3:]) for m in rows])

@@ -11,9 +11,9 @@ from collections.abc import Iterable, Iterator
 from itertools import tee
 from typing import NamedTuple
 
+from ...core.anonymity import anonymous
 from ...core.records import Batch, Item, OpSpec, Override
 from ...formats import jsonl
-from ..anonymity import anonymous
 
 SUBJECT, LENGTH = 6, 16  # characters, of six bits each
 

@@ -1,5 +1,6 @@
 """`tunedb push`."""
 
+import logging
 import shlex
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -20,6 +21,8 @@ from .objects import Block, Part
 from .packing import ANY_GPU, Packer, folder_of
 from .store import Listed, Opened, Progress, Store, clash
 from .transfer import Transfer
+
+log = logging.getLogger("tunedb")
 
 
 def push(
@@ -45,9 +48,10 @@ def push(
         names, model = _resolved(reader, [ops] if isinstance(ops, str) else ops, gpu)
         opened = _indexes(store)
         outbox = _Outbox({key for entry in opened.values() for block in entry.index.blocks for key in block.keys})
-        total = len(reader.op_names())
+        total, is_scrubbed = len(reader.op_names()), False
         for original, scrubbed in with_scrubbed(items_of(reader, names, model)):
             outbox.consider(original, scrubbed)
+            is_scrubbed = is_scrubbed or original is not scrubbed
             if progress and isinstance(original.item, OpSpec):
                 progress(0.4 * len(outbox.specs) / total, "finding what is new")
         if outbox.doubtful:
@@ -66,6 +70,11 @@ def push(
     if not store.is_folder:
         index_cache.save(store.shown, {o.name: entry.head[: entry.index.start] for o, entry in opened.items()})
     store.publish()
+    if is_scrubbed and done.objects:
+        log.warning(
+            "%s names this machine or a user, and the store's rows do not. For their digest, pull them into a new file",
+            path,
+        )
     return done
 
 
