@@ -27,8 +27,8 @@ def serve(folder, options):
     return found, used, lines, late
 
 
-def check(model, folder, options, bound=BOUND, env=None):
-    found, used, [line], late = real_vllm.call(serve, folder, options, env=ON | (env or {}))
+def check(model, folder, options, bound=BOUND, run=serve):
+    found, used, [line], late = real_vllm.call(run, folder, options, env=ON)
     assert max(served.error(model, each) for each in found) < bound
     assert not late
     return used, line
@@ -79,10 +79,19 @@ def test_other_families_get_the_fusions_that_their_graphs_show(tmp_path, family,
     assert check(model, tmp_path, COMPILED, bound=3 * BOUND)[0] == ops
 
 
+def serve_with_drafts(folder, options):
+    """A graph that decodes is replayed only when every sequence has a whole draft."""
+    from vllm.v1.spec_decode.ngram_proposer import NgramProposer
+
+    NgramProposer.batch_propose = lambda _, count, valid, *__: [[1, 2, 3] * (i in valid) for i in range(count)]
+    return serve(folder, options)
+
+
 @pytest.mark.gpu
 def test_drafts_are_checked_in_graphs_of_several_queries(tmp_path):
     drafts = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2, "prompt_lookup_min": 1}
-    assert check(served.save(tmp_path), tmp_path, COMPILED | {"speculative_config": drafts})[0] == FUSED
+    options = COMPILED | {"speculative_config": drafts}
+    assert check(served.save(tmp_path), tmp_path, options, run=serve_with_drafts)[0] == FUSED
 
 
 def serve_through_changes(folder, other):
