@@ -69,7 +69,7 @@ class Web:
 
     def _body(self, name: str, response: requests.Response, size: int) -> bytes:
         """Fewer bytes are the file's own fault only if the server has marked the answer's end, and reached it."""
-        content = response.raw.read(size)
+        content: bytes = response.raw.read(size)
         is_complete = response.raw.chunked or response.raw.length_remaining == 0  # a broken chunk raises
         if len(content) < size and not is_complete:
             raise broken_off(self, name)
