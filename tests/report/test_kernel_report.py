@@ -127,6 +127,17 @@ def test_launches_with_other_constants_than_the_stored_ops_are_counted(db, tmp_p
     assert (time["before_us"], time["after_us"]) == (30, 24)
 
 
+def test_an_autotuned_kernel_that_was_recorded_before_its_list_was_tuned_is_counted(db, tmp_path):
+    spec = replace(WIDENED, traits={"dtype": [], "BLOCK": [], "launch.options": []})
+    chosen = at(512) | {"BLOCK": 128, "launch.options": "num_warps:4"}
+    tuned(db, spec, chosen, {SECOND: 30, NEW: 20})
+    recorded = chosen | {"BLOCK": 64, "grid.x": 64, "launch.options": "num_warps:8"}
+    shapes = recorded, recorded | {"n": 4096}, recorded | {"dtype": "float16"}
+    (tmp_path / "calls").write_text("\n".join(json.dumps({"op": spec.name, "shape": s, "count": 3}) for s in shapes))
+    (time,) = cli_json("report", "--db", db, "--workload", tmp_path / "calls")["program"]
+    assert (time["launches"], time["other_launches"], time["before_us"]) == (3, 6, 90)
+
+
 def test_the_terminal_and_explain_show_it(db, program):
     text = cli("report", "--db", db, "--workload", program).stdout
     assert "15 launches take 240.0 µs after tuning, and 460.0 µs before: 1.92x." in text

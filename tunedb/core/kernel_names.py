@@ -11,6 +11,7 @@ from .shapes import MAX_SIZE
 BACKEND = "triton"
 ABSENT = "absent_args"  # the trait that names the arguments that are None, where a tensor might have been
 GRID = "grid.x", "grid.y", "grid.z"  # the sizes that every widened kernel has
+GIVEN_OPTIONS = "launch.options"  # its trait that has the options of the program's own launch
 # The launch options that widening varies. A kernel's source does not show them.
 LAUNCH_OPTIONS = "num_warps", "num_stages", "maxnreg", "waves_per_eu", "matrix_instr_nonkdim", "kpack", "grf_mode"
 

@@ -2,13 +2,13 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from itertools import groupby
 from statistics import fmean, geometric_mean
 from typing import Any
 
-from ..core.kernel_names import BACKEND, is_kernel, is_widened, plain_name
+from ..core.kernel_names import BACKEND, GIVEN_OPTIONS, GRID, LAUNCH_OPTIONS, is_kernel, is_widened, plain_name
 from ..core.records import Measurement, OpSpec, Problem, Tuning
 from ..lookup import versions
 from ..lookup.buckets import bucket_of, separation, sizes_of
@@ -175,22 +175,49 @@ def _entry_of(line: workloads.Line, spec: OpSpec) -> workloads.Entry:
 
 
 def _count_calls(section: Section, entries: Iterable[workloads.Entry]) -> None:
-    """A call counts for the closest tuned problem of its bucket, which is the one that serves it."""
+    """A call counts for the closest tuned problem of its bucket, which is the one that serves it.
 
-    def bucket(problem: Problem) -> object:
-        return problem.traits, bucket_of(section.spec, problem)
-
-    buckets: dict[object, list[tuple[tuple[int, ...], Row]]] = defaultdict(list)
+    An autotuned kernel may have been recorded with another config than the one that was widened. Failing its own
+    bucket, such a launch counts where all is the same but what the config decides.
+    """
+    finders = [_finder(section, ())]
+    if decided := _decided_by_a_list(section):
+        finders.append(_finder(section, decided))
     for row in section.rows:
         row.calls = 0
-        if row.tuning:
-            buckets[bucket(row.tuning.problem)].append((row.tuning.sizes, row))
     section.uncovered_calls = 0
     for entry in entries:
         for problem in entry.every_problem():
-            if mates := buckets.get(bucket(problem)):
-                distances = [separation(sizes, sizes_of(problem)) for sizes, _ in mates]
-                row = mates[distances.index(min(distances))][1]
-                row.calls = (row.calls or 0) + entry.count
+            if found := next(filter(None, (find(problem) for find in finders)), None):
+                found.calls = (found.calls or 0) + entry.count
             else:
                 section.uncovered_calls += entry.count
+
+
+def _finder(section: Section, ignored: Collection[str]) -> Callable[[Problem], Row | None]:
+    def split(problem: Problem) -> tuple[object, tuple[int, ...]]:
+        """Its bucket, and its sizes."""
+        traits = tuple((name, value) for name, value in problem.traits if name not in ignored)
+        sizes = tuple((name, size) for name, size in problem.sizes if name not in ignored)
+        rest = replace(problem, traits=traits, sizes=sizes)
+        return (traits, bucket_of(section.spec, rest)), sizes_of(rest)
+
+    buckets: dict[object, list[tuple[tuple[int, ...], Row]]] = defaultdict(list)
+    for row in section.rows:
+        if row.tuning:
+            bucket, sizes = split(row.tuning.problem)
+            buckets[bucket].append((sizes, row))
+
+    def find(problem: Problem) -> Row | None:
+        bucket, sizes = split(problem)
+        mates = buckets.get(bucket)
+        return min(mates, key=lambda mate: separation(mate[0], sizes))[1] if mates else None
+
+    return find
+
+
+def _decided_by_a_list(section: Section) -> set[str]:
+    """The parts of a widened kernel's shape that follow from the config that its list chose, if it has a list."""
+    defaults = (row.tuning.default for row in section.rows if row.tuning and row.tuning.default)
+    knobs = {name for default in defaults for name in default.config} - {*LAUNCH_OPTIONS}
+    return {*knobs, *GRID, GIVEN_OPTIONS} if knobs and is_widened(section.spec.sizes) else set()
