@@ -43,7 +43,7 @@ HOT_AND_COLD = """
 check(told, (1,), 16, BLOCK=16, num_warps=4)
 for _ in range(40):
     check(doubled, (1,), 32, 0, BLOCK=32)
-check(doubled, (1,), 30, 0, BLOCK=32)
+check(listed, lambda meta: (triton.cdiv(16, meta["BLOCK"]),), 16)
 """
 
 
@@ -107,7 +107,7 @@ def test_shards_share_out_a_widened_recording(tmp_path):
 def test_a_budget_goes_to_the_kernel_in_which_the_program_spends_its_time(tmp_path, db):
     command = program(tmp_path, HOT_AND_COLD)
     cli("record", "--widen", "--replay", tmp_path / "calls", *command)
-    assert [call.entry["launches"] for call in replay_folder.read(tmp_path / "calls")[1]] == [40, 1, 1]
+    assert [call.entry["launches"] for call in replay_folder.read(tmp_path / "calls")[1]] == [40, 1, 1, 1]
     report = json.loads(cli("tune", "--json", "--widen", "--budget", "0.001", "--db", db, *command).stdout)
     assert [(result["op"].partition(".")[0], result["shape"]["n"]) for result in report["results"]] == [("doubled", 32)]
 

@@ -24,7 +24,7 @@ CACHE_BYTES = 5 << 30
 
 
 def widened_vllm(folder: Path) -> None:
-    """Milliseconds a token. It is tuned with graphs off, and served with them. VLLM_OPTIONS is JSON for `LLM`."""
+    """Milliseconds a token. It is tuned with graphs off, and served with them. LLM_OPTIONS is JSON for `LLM`."""
     if not find_spec("vllm"):
         raise ModuleNotFoundError("vllm is not installed")
     if tunedb.tune(command=command(folder, "tuning"), widen=True, db=folder / "widened-vllm.db").status:
@@ -60,7 +60,7 @@ def main(folder: Path, side: str) -> dict[str, Any]:
         options["enforce_eager"] = True
     else:
         options["compilation_config"] = {"cudagraph_capture_sizes": BATCHES}
-        options |= json.loads(os.environ.get("VLLM_OPTIONS", "{}"))
+        options |= json.loads(os.environ.get("LLM_OPTIONS", "{}"))
     answer, rng = vllm_engine.answer_of(vllm_engine.start(str(folder / "model"), options)), random.Random(0)
     prompts, times = [rng.choices(range(1000, 100_000), k=CONTEXT) for _ in range(max(BATCHES))], {}
     with exclusively(folder / "gpu"):

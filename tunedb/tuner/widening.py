@@ -24,6 +24,7 @@ from .selection import Selection
 log = logging.getLogger("tunedb")
 
 FOR_OTHER_SIZES = 0.15  # of what is left of a budget after the lists
+PLAIN_FIRST = 1 / 3  # where the lists' share is less, the program spends most of its time in plain kernels
 
 Job = Callable[[Selection, Options], JobReport]
 
@@ -54,7 +55,12 @@ def tune_in_stages(job: Job, selection: Selection, options: Options) -> JobRepor
     if not options.dry_run:
         with Writer(options.path):  # an empty shard still leaves a file to merge
             pass
-    listed = stage(first, _share_of_the_lists(first, widened), options.shard)
+    for_lists = _share_of_the_lists(first, widened)
+    if options.budget_s and (first.calls or first.lines) and for_lists < PLAIN_FIRST:
+        plain = _groups([*_with_winners(widened, [], options)])
+        stage(Selection(calls=[group[0].recorded for group in plain]), 1 - 2 * for_lists)
+        for_lists = 0.5
+    listed = stage(first, for_lists, options.shard)
     groups = _groups([*_with_winners(widened, listed, options)])
     if not groups and not report.results and options.shard == (0, 1):
         raise TunedbError("none of the folder's calls can be replayed here")
