@@ -200,3 +200,9 @@ def test_a_revert_makes_no_file_and_takes_another_layers_run_only_by_its_whole_u
     add_to(other, [])
     assert "no run has" in cli("revert", BAD[:6], "--db", other, env=env, expect=2).stderr
     assert cli("revert", BAD, "--db", other, env=env).stdout == f"Reverted the run {BAD} of {spoilt}.\n"
+
+
+@pytest.mark.parametrize("command", ["list", "report"])
+def test_a_database_whose_runs_are_all_reverted_says_so(spoilt, command):
+    tunedb.revert([GOOD, BAD], spoilt)
+    assert "2 runs are reverted" in cli(command, "--db", spoilt).stderr

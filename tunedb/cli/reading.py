@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from .common import NOTHING, Configs, Db, Gpu, Imports, Json, Ops, import_all, print_json
+from .common import Configs, Db, Gpu, Imports, Json, Ops, import_all, print_json, why_nothing
 
 
 def list_problems(
@@ -32,7 +32,7 @@ def list_problems(
 
         print_results(results)
     else:
-        print(NOTHING, file=sys.stderr)
+        print(why_nothing(db), file=sys.stderr)
 
 
 def explain(
@@ -102,6 +102,6 @@ def evaluate(
     if as_json:
         print_json(reports)
     elif not reports:
-        print(NOTHING, file=sys.stderr)
+        print(why_nothing(db), file=sys.stderr)
     else:
         tables.print_evaluations(reports)

@@ -11,7 +11,6 @@ import typer
 from ..core.checks import overrules_of
 from ..core.errors import TunedbError, UsageError
 from .common import (
-    NOTHING,
     Configs,
     Db,
     Device,
@@ -31,6 +30,7 @@ from .common import (
     checks_of,
     import_all,
     print_json,
+    why_nothing,
 )
 from .tuning import show_progress
 
@@ -162,7 +162,7 @@ def report(
                 }
             )
         elif not found:
-            print(NOTHING, file=sys.stderr)
+            print(why_nothing(db), file=sys.stderr)
         elif markdown:
             print(gain_text.markdown(found, studied, is_brief=not configs))
         elif not html:

@@ -7,8 +7,8 @@ from typing import Any
 
 from plotly.offline import get_plotlyjs
 
+from ..core.anonymity import scrubber
 from ..core.kernel_names import is_widened
-from ..sharing.anonymity import scrubber
 from . import gain_text, study_text
 from .blocks import Block, Code, Heading, Note, Table
 from .charts import charts
