@@ -19,7 +19,7 @@ from torch._inductor.runtime.benchmarking import benchmarker
 import tunedb
 from tunedb.core import registry
 from tunedb.core.records import Candidate
-from tunedb.integrations.inductor import adapter, choices, generated, graph_pass
+from tunedb.integrations.inductor import adapter, choices, counting, generated, graph_pass
 from tunedb.integrations.inductor.fusion_case import FusionCase
 from tunedb.lookup import layers
 from tunedb.lookup.catalog import Catalog
@@ -101,7 +101,7 @@ def test_a_tuned_graph_is_served_with_no_benchmark_after_inductors_cache_is_gone
 
 def test_with_no_rows_the_code_is_the_default_modes():
     def body(code):
-        return code[code.index("def call") :]
+        return code[code.index("def call") :].partition(f"\nfrom {counting.__name__}")[0]
 
     args = operands(24)
     args = [arg.float() for arg in args]  # which no shipped row speaks for

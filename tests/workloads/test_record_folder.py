@@ -89,6 +89,35 @@ def test_forks_and_restarts_add_up_in_a_few_files(tmp_path):
     assert len([*(tmp_path / "calls").iterdir()]) <= 2 * record_folder.FILES
 
 
+POOL = f"""{COUNTING}
+import ctypes, multiprocessing, signal
+
+def work(n):
+    call("op", 10, n=n)
+
+def wait_in_c():
+    work(2)
+    lock, c = ctypes.create_string_buffer(64), ctypes.CDLL(None)
+    c.pthread_mutex_lock(lock)
+    stuck.set()
+    c.pthread_mutex_lock(lock)
+
+context = multiprocessing.get_context("fork")
+stuck = context.Event()
+with context.Pool(3) as pool:
+    pool.apply_async(wait_in_c)
+    pool.map(work, [1] * 8)
+    stuck.wait()
+    workers = multiprocessing.active_children()
+assert -signal.SIGTERM in [worker.exitcode for worker in workers]
+"""
+
+
+def test_a_pools_workers_save_when_it_ends_them_and_a_stuck_one_still_ends(tmp_path):
+    run("-c", POOL, env={"TUNEDB_RECORD": tmp_path}, timeout=120)
+    assert counts(tmp_path) == {1: 80, 2: 10}
+
+
 def test_a_process_that_is_killed_leaves_what_it_had_saved(tmp_path):
     program = f"{COUNTING}import time\ncall('op', 1000, n=1)\ntime.sleep(60)"
     with subprocess.Popen([sys.executable, "-c", program], env=environment(TUNEDB_RECORD=tmp_path)) as server:

@@ -4,16 +4,19 @@ A thread of each process does all that touches the disk. Once a second it locks 
 replaces it by one with the new counts added. So no file belongs to a process, and restarts leave nothing behind.
 """
 
+import faulthandler
 import fcntl
 import json
 import logging
 import os
 import re
+import signal
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from math import prod
+from multiprocessing import current_process
 from multiprocessing.util import Finalize
 from pathlib import Path
 
@@ -49,10 +52,11 @@ class Keeper:
     def start(self) -> None:
         try:
             self._thread.start()
-        except RuntimeError as error:
-            self._fail(error)
-        else:
             Finalize(None, self.close, exitpriority=0)  # unlike `atexit`, it also runs in multiprocessing's children
+            if "PoolWorker" in current_process().name and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+                _before_sigterm(self.close)  # which is how `with Pool()` ends its workers, however well they did
+        except (RuntimeError, OSError) as error:
+            self._fail(error)
 
     def add(self, problem: Problem, count: int) -> None:
         self._hold({line_of(problem): count})
@@ -100,6 +104,26 @@ def keeper(folder: Path, settle: Callable[[], None]) -> Keeper:
         keepers[folder] = Keeper(folder, settle)
         keepers[folder].start()
     return keepers[folder]
+
+
+def _before_sigterm(function: Callable[[], None]) -> None:
+    """The signal then ends the process as ever.
+
+    A handler in Python would wait for the main thread, which may be stuck in a library. That of `faulthandler` is in C,
+    and its write to a pipe wakes another thread.
+    """
+    reading, writing = os.pipe()
+    os.set_blocking(writing, False)
+
+    def wait() -> None:
+        os.read(reading, 1)
+        faulthandler.unregister(signal.SIGTERM)
+        function()
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=wait, name="tunedb-sigterm", daemon=True).start()
+    faulthandler.register(signal.SIGTERM, writing)
+    os.register_at_fork(after_in_child=lambda: faulthandler.unregister(signal.SIGTERM))
 
 
 def bounded(calls: Counter[str]) -> Counter[str]:

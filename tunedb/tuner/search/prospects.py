@@ -53,13 +53,14 @@ class Prospect(NamedTuple):
         return self.calls * self.time_us * max(self.improvement, least) / 1e6
 
     def reported(self, problem: Problem, target: Target, tuning: Tuning | None) -> Saving:
-        """With what the job's `tuning` found, if that timed the candidate which served."""
-        served, found_s = self.served.candidate, None
+        """If the job's `tuning` timed the candidate which served, both gains are shares of that time."""
+        served, time_us, found_s = self.served.candidate, self.time_us, None
         if tuning and served in (table := standings(tuning)).times:
-            winner_us = table.times.get(table.ranked[0].candidate, table.times[served])
-            found_s = self.calls * (table.times[served] - winner_us) / 1e6
+            time_us = table.times[served]
+            winner_us = table.times.get(table.ranked[0].candidate, time_us)
+            found_s = self.calls * (time_us - winner_us) / 1e6
         what = problem.op, target.gpu, problem.shape, self.calls, self.served.match, served.backend, served.config
-        return Saving(*what, self.time_us, self.saving_s, found_s)
+        return Saving(*what, time_us, self._replace(time_us=time_us).saving_s, found_s)
 
 
 def prospects_of(
