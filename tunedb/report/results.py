@@ -48,7 +48,7 @@ class Saving:
     match: str
     backend: str
     config: dict[str, Any]
-    time_us: float  # of one call, as estimated before the job
+    time_us: float  # of one call: as the job measured it, or else as estimated before
     expected_s: float
     found_s: float | None = None  # None if the job did not reach it
 
