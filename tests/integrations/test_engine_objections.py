@@ -94,7 +94,7 @@ def test_a_model_is_refused_only_if_no_part_has_anything_to_tune(select, caplog)
 
     assert len(select("vllm", SPARSE, plug_in=refusing)) == 1
     assert "the plug-in's calls are left out: its layers are unknown" in caplog.text
-    with pytest.raises(UsageError, match=r"no config file.*its layers are unknown.*nothing to tune"):
+    with pytest.raises(UsageError, match=r"its layers are unknown.*no config file.*nothing to tune"):
         select("vllm", DENSE, plug_in=refusing)
     with pytest.raises(UsageError, match="cover every batch"):
         select("vllm", SPARSE, max_batch=4)
