@@ -1,6 +1,6 @@
 """Attention in the graphs that decode. A step with a prompt has a new shape every time, and stays FlashAttention's."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -32,8 +32,8 @@ def planned_keys(batch: int, context: int) -> int:
     return min(context, max(SHORT, LONG // (1 << (batch - 1).bit_length())))
 
 
-def _wins(shape: dict[str, Any]) -> bool:
-    return all(races.wins(op.name, shape | {"S": keys}) for keys in (min(SHORT, shape["S"]), shape["S"]))
+def _wins(shape: Mapping[str, Any]) -> bool:
+    return all(races.wins(op.name, {**shape, "S": keys}) for keys in (min(SHORT, shape["S"]), shape["S"]))
 
 
 def _attend(stock: Callable[..., Any], *args: Any, **named: Any) -> Any:

@@ -144,7 +144,7 @@ def _rotation_of(query: Node, key: Node, value: Node, attention: Node) -> tuple[
 def _rotary_arguments(node: Node) -> tuple[Any, ...] | None:
     """If it rotates whole heads in Llama's style. vLLM 0.36 has a node of its own for that, and so needs no marker."""
     if node.target is markers.rotary:
-        return node.args
+        return tuple(node.args)
     if _name(node) != "rotary_embedding" or getattr(node.target, "namespace", "") != "vllm_ir" or len(node.args) != 6:
         return None
     positions, q, k, size, angles, is_neox = node.args
