@@ -42,6 +42,14 @@ def flagged(x, y, n, BLOCK: tl.constexpr, WHOLE: tl.constexpr):
 
 
 @triton.jit
+def blended(x, y, n, weight, SPAN: tl.constexpr, STEP: tl.constexpr):
+    """With SPAN over STEP its blocks overlap, which shows only if it reads what it writes."""
+    places = tl.program_id(0) * STEP + tl.arange(0, SPAN)
+    inside = places < n
+    tl.store(y + places, 2 * tl.load(x + places, inside) + weight * tl.load(y + places, inside), inside)
+
+
+@triton.jit
 def unmasked(x, y, n, BLOCK: tl.constexpr, WHOLE: tl.constexpr):
     """WHOLE reads past the end where BLOCK does not divide n, and its result is right all the same."""
     places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)

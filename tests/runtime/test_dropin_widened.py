@@ -1,5 +1,6 @@
 """A kernel beyond its author's choice: what is tried, where it is served, and where it never is."""
 
+import copy
 import json
 import threading
 
@@ -13,6 +14,7 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.interpreter import GridExecutor
 from triton.tools.tensor_descriptor import TensorDescriptor
 from widened_kernels import (
+    blended,
     doubled,
     dropped_out,
     flagged,
@@ -31,6 +33,7 @@ from widening_helpers import ON_THE_CPU, Lab, fresh, likes
 import tunedb
 from tunedb.core import settings
 from tunedb.dropin.widening import space
+from tunedb.lookup import overrides
 
 pytestmark = marks
 EIGHT = likes(num_warps=8)
@@ -144,6 +147,13 @@ def test_a_kernel_that_is_told_its_warps_is_served_only_at_the_very_sizes_that_w
         served = [n for n in (*range(144, 272, 16), 250) for _ in range(2) if lab.doubled(kernel, n, num_warps=4) == 8]
     assert served == [192, 192, 256, 256]
     assert (tuned(lab, told, 208, more=(), num_warps=4), lab.failures()) == ([4], {"wrong"})
+    shape = "n=208,grid.x=4,grid.y=1,grid.z=1,BLOCK=64,num_warps=4"
+    with pytest.raises(tunedb.UsageError, match="lacks dtype, launch.hints: `tunedb list"):
+        overrides.pin("told", shape, db=lab.db, gpu=GPU[1] if GPU else None)
+    with pytest.raises(tunedb.UsageError, match="like num_warps=8 on .* It was rejected there: .* writes"):
+        overrides.pin(
+            "told", f"{shape},dtype=float32,launch.hints=ddd", None, "num_warps=8", GPU[1] if GPU else None, lab.db
+        )
 
 
 def test_a_new_combination_of_a_list_wins_and_is_not_served_where_it_would_be_wrong(lab):
@@ -184,18 +194,86 @@ def test_what_the_pruning_refuses_is_neither_tried_nor_served(lab):
         assert [lab.doubled(kernel, 256) for kernel in (listed(4), listed(8), early)] == [4, 8, 8]
 
 
-def test_a_heuristic_that_follows_the_warps_keeps_them_as_they_are(lab):
+def test_other_warps_keep_the_constants_that_a_heuristic_gave_the_programs_launch(lab):
     with lab.tuning(EIGHT):
         kernel = triton.heuristics({"WHOLE": lambda args: args["num_warps"] > 4})(fresh(flagged))
-        assert lab.doubled(triton.autotune([triton.Config({"BLOCK": 64})], [])(kernel), 256) == 4
-    assert lab.tried("num_warps") == {4}
+        assert lab.doubled(triton.autotune([triton.Config({"BLOCK": 64})], [])(kernel), 200) == 8
 
 
-def test_the_hook_of_a_kernels_only_config_runs_once_for_each_launch(lab):
+@pytest.mark.parametrize("sizes", [(64,), (64, 128)])
+def test_a_configs_hook_runs_once_on_the_programs_tensors_in_every_launch(lab, sizes):
+    def results(kernel, *lengths):
+        found = []
+        for n in lengths:
+            x, y = vectors(n, fill=8.0)
+            found.append((lab.warps(kernel[blocks(n)](x, y, n)), (y - x).unique().tolist()))
+        return found
+
+    listed = configs(*sizes, pre_hook=lambda named: named["y"].mul_(0.5))
     with lab.tuning(EIGHT):
-        runs = []
-        only = triton.Config({"BLOCK": 64, "WHOLE": False}, pre_hook=runs.append)
-        assert (lab.doubled(triton.autotune([only], [])(fresh(flagged)), 256), len(runs)) == (4, 1)
+        assert results(triton.autotune(listed, [])(fresh(accumulate)), 64, 64) == [(8, [4.0])] * 2
+    with lab.serving():
+        found = results(triton.autotune(listed, [])(fresh(accumulate)), 64, 64, 7, 7)
+    assert found == [(8, [4.0]), (8, [4.0]), (4, [4.0]), (4, [4.0])]
+
+
+def test_a_plain_kernels_grid_is_called_once_in_every_launch(lab):
+    def calls(*lengths):
+        kernel, seen = fresh(doubled), []
+        for n in lengths:
+            x, y = vectors(n)
+            kernel[lambda meta: (seen.append(meta["n"]) or triton.cdiv(meta["n"], 64),)](x, y, n, 0, 64)
+            assert torch.equal(y, 2 * x)
+        return [int(n) for n in seen]
+
+    with lab.tuning(EIGHT):
+        assert calls(256, 256) == [256, 256]
+    with lab.serving():
+        assert calls(256, 256, 240, 240, 512, 496) == [256, 256, 240, 240, 512, 496]
+
+
+def test_a_combination_is_not_served_with_other_scalars_or_overlaps_which_could_show_its_fault(lab):
+    def span(kernel, weight, shift=None):
+        memory = torch.arange(1.0, 257, device=DEVICE)
+        x, y = memory[:64], memory[128:192] if shift is None else memory[shift : shift + 64]
+        right = 2 * x + weight * y
+        kernel[lambda meta: (64 // meta["STEP"],)](x, y, 64, weight)
+        assert shift or torch.equal(y, right)
+        return kernel.best_config.kwargs
+
+    listed = [triton.Config({"SPAN": size, "STEP": size}) for size in (16, 32)]
+    with lab.tuning(lambda config: 50.0 if (config["SPAN"], config["STEP"]) == (32, 16) else 100.0):
+        span(triton.autotune(listed, [])(fresh(blended)), 0.0)
+    with lab.serving():
+        kernel, own, overlapping = (
+            triton.autotune(listed, [])(fresh(blended)),
+            listed[0].kwargs,
+            {"SPAN": 32, "STEP": 16},
+        )
+        for _ in range(2):
+            assert [span(kernel, 1.0), span(kernel, 0.0, 0), span(kernel, 0.0, 48)] == [own] * 3
+            assert span(kernel, 0.0) == overlapping
+
+
+def test_a_launch_in_place_is_a_problem_of_its_own(lab):
+    tuned(lab, doubled, 256)
+    with lab.serving():
+        kernel, (x, y) = fresh(doubled), vectors(256)
+        assert [lab.warps(kernel[(4,)](x, out, 256, 0, 64)) for out in (y, x, y, x)] == [8, 4, 8, 4]
+
+
+@pytest.mark.skipif(not ON_THE_CPU, reason="a compiled kernel holds a lock, so Triton cannot copy it")
+def test_a_served_kernel_can_be_copied(lab):
+    tuned(lab, doubled, 256)
+    with lab.serving():
+        lab.doubled(kernel := fresh(doubled), 256, 0)
+        assert lab.doubled(copy.deepcopy(kernel), 256, 0) == 8
+
+
+def test_a_launch_that_fails_by_itself_is_reported_in_one_line(lab, caplog):
+    with lab.tuning(EIGHT), pytest.raises(triton.TritonError):
+        fresh(doubled)[(1,)](*vectors(48), 48, 0, 48)
+    assert "the program's own launch fails" in caplog.text and "num_warps" not in caplog.text
 
 
 def test_a_tensor_descriptor_whose_block_a_hook_sets_is_served_at_its_own_shape(lab):
@@ -273,6 +351,9 @@ def test_a_pin_holds_only_where_its_config_was_checked(lab):
     cli("pin", "doubled", "--shape", shape(256), "--config", "num_warps=8", "--db", lab.db, *GPU)
     with lab.serving():
         assert [lab.doubled(fresh(doubled), n, 0) for n in (256, 240)] == [8, 4]
+    with tunedb.Database(lab.db) as database:
+        matches = [database.lookup("doubled", shape(n), *GPU[1:]).match for n in (256, 240)]
+    assert matches == ["pinned", "default"]
 
 
 def test_the_decorator_with_no_configs_widens_one_plain_kernel(lab):
@@ -283,23 +364,20 @@ def test_the_decorator_with_no_configs_widens_one_plain_kernel(lab):
 
 
 def test_a_kernels_own_benchmark_decides_and_best_config_says_what_ran(db, monkeypatch):
-    def grid(meta):
-        seen.update(meta)
-        return (4,)
-
     def do_bench(call, quantiles):
         call()
         return [1 / seen["num_warps"]] * 3
 
     def best(kernel, n):
-        kernel[grid](x := vectors(n)[0], y := torch.zeros_like(x), n, 64, num_warps=4)
+        kernel[(4,)](x := vectors(n)[0], y := torch.zeros_like(x), n, 64, num_warps=4)
         assert torch.equal(y, 2 * x)
         return kernel.best_config.all_kwargs()
 
-    seen = {}
+    seen, watched = {}, fresh(told)
+    watched.add_pre_run_hook(lambda *args, **keywords: seen.update(keywords))
     monkeypatch.setitem(space.VALUES, "nvidia", {"num_warps": (4, 8)})
     tunedb.configure(db=db, on_miss="tune")
-    best(tunedb.autotune(widen=True, do_bench=do_bench)(fresh(told)), 256)
+    best(tunedb.autotune(widen=True, do_bench=do_bench)(watched), 256)
     tunedb.configure(on_miss=None)
     kernel = tunedb.autotune(widen=True)(fresh(told))
     assert [best(kernel, 256), best(kernel, 240)] == [{"num_warps": 8}, {}]

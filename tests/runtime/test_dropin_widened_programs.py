@@ -154,4 +154,4 @@ print("tunedb" in sys.modules, "triton" in sys.modules)
 import triton
 print(hasattr(triton.JITFunction.run, "__wrapped__"))"""
     printed = run("-c", code, env={"TUNEDB_PATCH_TRITON": value}).stdout.split()
-    assert printed == [str(bool(value)), "False", str(is_patched)]
+    assert printed == [str(is_patched), "False", str(is_patched)]

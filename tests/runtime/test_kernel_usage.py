@@ -117,11 +117,11 @@ def tiled(x, y, rows, columns, stride):
 @pytest.mark.parametrize(
     ("kernel", "args", "sizes"),
     [
-        (kernels.dropped_out, (X, X, 60, 7, 3, 64), {"n": 60}),
-        (kernels.normalised, (X, X, 60, 64, 3, 64), {"n": 60}),
-        (kernels.prefix_sums, (X, X, X.int(), 64, 64), {}),
-        (with_tuples, (X, X, (60, 5), (1, 64), 9), {"shape[0]": 60}),
-        (tiled, (X, X, 8, 7, 8), {"rows": 8, "columns": 7}),
+        (kernels.dropped_out, (X, X.clone(), 60, 7, 3, 64), {"n": 60}),
+        (kernels.normalised, (X, X.clone(), 60, 64, 3, 64), {"n": 60}),
+        (kernels.prefix_sums, (X, X.clone(), X.int(), 64, 64), {}),
+        (with_tuples, (X, X.clone(), (60, 5), (1, 64), 9), {"shape[0]": 60}),
+        (tiled, (X, X.clone(), 8, 7, 8), {"rows": 8, "columns": 7}),
     ],
 )
 def test_the_sizes_are_the_integers_that_bound_the_work(kernel, args, sizes):
@@ -130,7 +130,7 @@ def test_the_sizes_are_the_integers_that_bound_the_work(kernel, args, sizes):
 
 def test_a_counter_that_indexes_one_element_makes_no_new_problem_and_a_strides_alignment_does():
     def problem(stride, step):
-        return described(with_tuples, X, X, (60,), (stride,), step).problem
+        return described(with_tuples, X, X.clone(), (60,), (stride,), step).problem
 
     assert len({problem(2, step) for step in (0, 1, 2, 16, 2**40)}) == 1
     assert len({problem(stride, 0) for stride in (1, 2, 3, 16, 32)}) == 3
@@ -138,7 +138,7 @@ def test_a_counter_that_indexes_one_element_makes_no_new_problem_and_a_strides_a
 
 def test_a_block_that_is_far_too_wide_for_its_warps_only_gets_more_of_them():
     own = Candidate.of("triton", {"num_warps": 4})
-    space = Space(own, config_of({}), dict, lambda candidate, config: True, ())
+    space = Space(own, config_of({}), config_of({}), dict, lambda candidate, config: config, ())
     usage = described(kernels.normalised, X, X, 60, 64, 3, 1 << 16).usage
     assert [step.config for step in space.neighbours(own, "nvidia", usage)] == [{"num_warps": 16}, {"num_warps": 32}]
 
@@ -148,7 +148,7 @@ def test_a_block_that_is_far_too_wide_for_its_warps_only_gets_more_of_them():
 )
 def test_each_maker_has_options_of_its_own_and_a_stored_config_may_set_no_other(maker, options):
     own = Candidate.of("triton", {"num_warps": 4})
-    space = Space(own, config_of({}), dict, lambda candidate, config: True, ())
+    space = Space(own, config_of({}), config_of({}), dict, lambda candidate, config: config, ())
     steps = space.neighbours(own, maker, described(kernels.doubled, X, X, 60, 0, 64).usage)
     assert {name for step in steps for name in step.config} >= {"num_warps", "num_stages", *options}
     assert {*steps} <= {*space.whole(maker)}

@@ -13,6 +13,7 @@ from widened_kernels import doubled
 
 import tunedb
 from tunedb.core.records import Candidate
+from tunedb.dropin.widening.call import Settled
 from tunedb.dropin.widening.space import config_of
 from tunedb.runtime import devices
 
@@ -27,7 +28,8 @@ def traceable(monkeypatch):
 def tuned(db, times, **options):
     """`times` are by what each config changes."""
     widened = tunedb.autotune(widen=True)(triton.jit(doubled.fn)).tunedb_plain.widened
-    call = widened._call(config_of({}), [*vectors(256), 256, 3], {"BLOCK": 64, **options}, (4,))
+    keywords = {"BLOCK": 64, **options}
+    call = widened._call(config_of({}), Settled([*vectors(256), 256, 3], keywords, keywords, (4,)), (4,))
     rows = {Candidate.of("triton", call.own.config | dict(changes)): time for changes, time in times.items()}
     target, sources = devices.target_at(-1 if DEVICE == "cpu" else 0), {"triton": call.op.source("triton")}
     spec = replace(call.op.spec, defaults={target.device: call.own})

@@ -58,6 +58,9 @@ def named(spec: OpSpec, shape: Shape) -> dict[str, Any]:
             raise UsageError(f"{name} is given twice in the shape for {spec.name}")
         result[name] = value
     if missing := [name for name in names if name not in result and name not in spec.trait_defaults]:
+        if any(name in spec.traits and not spec.traits[name] for name in missing):  # which may hold anything
+            way = f"`tunedb list {spec.name} --json` has the shapes that are stored"
+            raise UsageError(f"the shape for {spec.name} lacks {', '.join(missing)}: {way}")
         example = {name: next(iter(spec.traits.get(name, ())), 1024) for name in missing}
         raise UsageError(f"the shape for {spec.name} lacks {', '.join(missing)}: add, say, {to_text(example)}")
     return result

@@ -163,9 +163,10 @@ class Kernel(Autotuner):  # type: ignore[misc]
 
     @cached_property
     def _widened(self) -> WidenedKernel:
-        def listed_call(args: Sequence[Any], keywords: dict[str, Any], grid: Any) -> KernelCall:
-            pruned = self._pruned(args, keywords | {"grid": grid, "warmup": False}) if self._configs[1:] else None
-            return self._call(args, keywords, grid, pruned or self._configs)
+        def listed_call(args: Sequence[Any], keywords: dict[str, Any], grid: Any) -> KernelCall | None:
+            if not self._configs[1:]:
+                return None
+            return self._call(args, keywords, grid, self._pruned(args, keywords | {"grid": grid, "warmup": False}))
 
         author = Author(self, self._checking, self.tunedb_options.widen, True, self._listing, listed_call)
         return WidenedKernel(self._launcher, self._identity, author)
@@ -175,9 +176,6 @@ class Kernel(Autotuner):  # type: ignore[misc]
         return (self._widened if self._is_widened() else self._launcher).prepare(index, config)
 
     def _is_widened(self) -> bool:
-        """Widening runs a hook again and again. So does Triton, but not that of a kernel's only config."""
-        if not self._configs[1:] and self._configs[0].pre_hook and not self.tunedb_options.widen:
-            return False
         name = self.tunedb_options.naming.name or self.base_fn.__name__
         is_widened = is_wanted(self.tunedb_options.widen) or has_widened_rows(name)
         return is_widened and triton_adapter.is_plain(self._launcher.kernel)
@@ -193,7 +191,10 @@ class Kernel(Autotuner):  # type: ignore[misc]
             knobs = {frozenset(config.all_kwargs().items()) for config in left}
             return [c for c, config in configs.items() if frozenset(config.all_kwargs().items()) in knobs]
 
-        return Listing(partial(combinations, self._configs), kept)
+        def completed(candidate: Candidate, config: Any) -> tuple[dict[str, Any], Any]:
+            return self._launcher.completed(args, keywords | config.all_kwargs(), grid, False, None), grid
+
+        return Listing(partial(combinations, self._configs), kept, completed)
 
     def _pruned(self, args: Sequence[Any], keywords: dict[str, Any]) -> list[Any]:
         self.nargs: dict[str, Any] | None = dict(zip(self.arg_names, args, strict=False))

@@ -46,6 +46,10 @@ class PlainKernel:
         with serving.lock:
             return vars(kernel).get("tunedb_plain") or cls(kernel, stock, overrules)
 
+    def __deepcopy__(self, copies: object) -> "PlainKernel":
+        """A copy of the kernel is the same code, and shares its choices."""
+        return self
+
     def clear(self) -> None:
         if not self._is_released:
             self.kernel.run = self.first

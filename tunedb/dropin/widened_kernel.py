@@ -3,6 +3,7 @@
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -23,10 +24,14 @@ from .launcher import Keywords, Launch, Launcher
 from .tensors import regions, tensors_of
 from .widened_tracing import traced_options
 from .widened_tuning import Author, Tuner
-from .widening.call import Grids, WidenedCall, widened_call
-from .widening.problems import Problems
+from .widening.arguments import Leaf, circumstances, leaves
+from .widening.call import Settled, WidenedCall, is_same, widened_call
+from .widening.problems import Problems, bound_by
+from .widening.space import config_of
 
 log = logging.getLogger("tunedb")
+
+Bare = Callable[[Sequence[Any], Keywords, Any], Any]  # launches the kernel with all its keywords, on a grid of numbers
 
 # For a check while serving, a call's arguments take at most so many bytes, and so small a part of the free memory.
 MOST_CHECKED_BYTES, ROOM = 1 << 30, 8
@@ -41,7 +46,7 @@ def has_widened_rows(name: str) -> bool:
 class _Choice(NamedTuple):
     """For one problem."""
 
-    launch: Launch
+    launch: Bare
     config: Any
     tally: Callable[[], None]
     is_own: bool
@@ -58,18 +63,18 @@ class _Entry(NamedTuple):
 
 
 class _Variant(NamedTuple):
-    """The launches for which Triton would pick one binary."""
+    """The launches for which Triton would pick one binary. `read` gives a launch's aliases, and its integers."""
 
-    integers: Callable[[Keywords], tuple[int, ...]]
-    by_sizes: dict[tuple[Any, ...], _Entry]
-    untuned: dict[tuple[int, ...], _Entry]  # by bucket
+    read: Callable[[Keywords], tuple[object, tuple[int, ...]]]
+    by_sizes: dict[object, _Entry]
+    untuned: dict[object, _Entry]  # by bucket
 
 
 class WidenedKernel:
     """It lies under the choice among an author's list, and so takes the config of that as the program's own."""
 
     def __init__(self, launcher: Launcher, identity: Identity, author: Author) -> None:
-        self._launcher, self._author = launcher, author
+        self._launcher, self._bare, self._author = launcher, Launcher(launcher.kernel), author
         self._problems = Problems(identity, launcher.kernel, author.has_list)
         self._variants: dict[object, _Variant] = {}
         self._choices: dict[object, _Choice] = {}
@@ -88,32 +93,45 @@ class WidenedKernel:
 
     def prepare(self, index: int, config: Any) -> Launch:
         """As `Launcher.prepare`. A warm-up gives the author's binary, which its caller may launch at any size."""
-        own, kernel, variants = self._launcher.prepare(index, config), self._launcher.kernel, self._variants
-        owner, is_watched = self._author.owner, triton_adapter.is_watched
+        listed, kernel, variants = self._launcher.prepare(index, config), self._launcher.kernel, self._variants
+        owner, is_watched, knobs = self._author.owner, triton_adapter.is_watched, config.all_kwargs()
+        own = partial(_launch_with, self._bare.prepare(index, config_of({})))
 
-        def slowly(args: Sequence[Any], keywords: Keywords, grid: Any, warmup: bool, key: object = None) -> Any:
-            if warmup:
-                return own(args, keywords, grid, warmup)
+        def slowly(launch: Settled, grid: Any, key: object) -> Any:
             with serving.lock, triton_adapter.own_launches:
-                return self._choose_and_launch(index, config, own, args, keywords, grid, key)
+                return self._choose_and_launch(index, config, own, launch, grid, key)
+
+        def without_a_binder(args: Sequence[Any], keywords: Keywords, grid: Any, warmup: bool) -> Any:
+            if warmup:
+                return listed(args, keywords, grid, warmup)
+            completed = self._launcher.completed(args, dict(**keywords, **knobs), grid, False, config.pre_hook)
+            try:
+                bound = bound_by(self._problems.signature, args, completed)
+            except TypeError:  # the call is at fault, and Triton says how
+                return own(args, completed, grid)
+            programs = grid(bound) if callable(grid) else grid
+            return slowly(Settled(args, keywords, completed, tuple(programs)), grid, None)
 
         if not triton_adapter.has_binder(kernel):
-            return slowly
+            return without_a_binder
         bind, stream, prefix = self._launcher.binder(index, config), devices.raw_stream(), _identify(index, config)
 
         def launch(args: Sequence[Any], keywords: Keywords, grid: Any, warmup: bool) -> Any:
             if warmup:
-                return own(args, keywords, grid, warmup)
-            bound, specialisation, _ = bind(args, keywords, grid)
-            if (variant := variants.get(key := (prefix, specialisation))) is None:
-                return slowly(args, keywords, grid, False, key)
-            programs = grid(bound) if callable(grid) else grid
-            sizes = (*variant.integers(bound), *programs)
-            if (entry := variant.by_sizes.get(sizes) or variant.untuned.get(_bucket(sizes))) is None:
-                return slowly(args, keywords, grid, False, key)
+                return listed(args, keywords, grid, warmup)
+            bound, specialisation, completed = bind(args, keywords, grid)
+            programs, entry = grid(bound) if callable(grid) else grid, None
+            if (variant := variants.get(key := (prefix, specialisation))) is not None:
+                aliases, integers = variant.read(bound)
+                sizes = (*integers, *programs)
+                entry = variant.by_sizes.get((aliases, sizes)) or variant.untuned.get((aliases, _bucket(sizes)))
+            if entry is None:
+                settled = Settled(args, keywords, completed or dict(**keywords, **knobs), tuple(programs))
+                return slowly(settled, grid, key)
             start, fixed, compiled, (general, owner.best_config, count, _, _) = entry
             if start is None or is_watched(kernel):
-                general(args, keywords, grid, False)
+                launched = general(args, completed or dict(**keywords, **knobs), programs)
+                compiled = compiled or launched
             else:
                 x, axes = programs[0], len(programs)
                 y, z = programs[1] if axes > 1 else 1, programs[2] if axes > 2 else 1
@@ -127,37 +145,41 @@ class WidenedKernel:
         self, index: int, config: Any, args: Sequence[Any], keywords: Mapping[str, Any], grid: Sequence[Any]
     ) -> dict[str, Any]:
         """For a tracer: the launch options that the graph should have in place of this config's."""
+
+        def call_of(args: Sequence[Any], keywords: Keywords, programs: Any) -> WidenedCall:
+            completed = self._launcher.completed(args, keywords | config.all_kwargs(), programs, False, None)
+            return self._call(config, Settled(args, keywords, completed, tuple(programs)), programs)
+
         with serving.lock:
             serving.catch_up()
-            return traced_options(partial(self._call, config), args, keywords, grid, index, self._tuner.is_active)
+            return traced_options(call_of, args, keywords, grid, index, self._tuner.is_active)
 
-    def _call(self, config: Any, args: Sequence[Any], keywords: Keywords, grid: Any) -> WidenedCall:
-        listing, checking = self._author.listing(args, keywords, grid), self._author.checking
-        return widened_call(self._problems, self._launcher, (args, keywords), config, Grids(grid), checking, listing)
+    def _call(self, config: Any, launch: Settled, grid: Any) -> WidenedCall:
+        listing = self._author.listing(launch.args, dict(launch.given), grid)
+        return widened_call(self._problems, self._bare, launch, config, self._author.checking, listing)
 
-    def _choose_and_launch(
-        self, index: int, config: Any, own: Launch, args: Sequence[Any], keywords: Keywords, grid: Any, key: object
-    ) -> Any:
+    def _choose_and_launch(self, index: int, config: Any, own: Bare, launch: Settled, grid: Any, key: object) -> Any:
+        bare = launch.args, launch.keywords, launch.programs
         try:
-            call = self._call(config, args, keywords, grid)
-        except Exception as error:  # if the call is at fault, Triton says how
-            compiled = own(args, keywords, grid, False)
+            call = self._call(config, launch, grid)
+        except Exception as error:
+            compiled = own(*bare)
             self._tuner.leave(f"its launch cannot be described ({type(error).__name__}: {error})")
             return compiled
         serving.catch_up()
-        self._tuner.before(call, index)
+        self._tuner.before(call, index, (launch.args, dict(launch.given), grid))
         place, is_lasting = (_identify(index, config), call.problem), True
         if choice := self._choices.get(place):
             try:
-                compiled = self._tuner.timed(call, index, partial(choice.launch, args, keywords, grid, False))
+                self._author.owner.best_config = choice.config
+                compiled = self._tuner.timed(call, index, partial(choice.launch, *bare))
             except triton_adapter.UNFIT:  # as another binary, for another kind of seed
                 choice = None
         if choice is None:
-            choice, compiled = self._first_launch(call, index, config, own, (args, keywords, grid, False))
+            choice, compiled = self._first_launch(call, index, config, own, bare)
             # Inside a capture nothing could be checked, and a locked file may have rows.
             was_unchecked = choice.is_own and _is_capturing(index) and _has_rows(call, index)
             is_lasting = not (serving.is_provisional() or was_unchecked)
-        self._author.owner.best_config = choice.config
         choice.tally()
         if is_lasting:
             _put(self._choices, place, choice)
@@ -165,25 +187,51 @@ class WidenedKernel:
             return compiled
         entry = self._entry(call, index, choice, compiled)
         if is_lasting and not self._tuner.wants_next(call, index):
-            self._remember(call, index, key, entry)
-        return entry.compiled
+            self._remember(call, index, key, entry, launch)
+        return entry.compiled or compiled
 
     def _first_launch(
-        self, call: WidenedCall, index: int, config: Any, own: Launch, launch_args: Sequence[Any]
+        self, call: WidenedCall, index: int, config: Any, own: Bare, bare: Sequence[Any]
     ) -> tuple[_Choice, Any]:
-        def use(candidate: Candidate) -> tuple[Launch, Any]:
-            launch = own
+        def use(candidate: Candidate) -> tuple[Bare, Any, Any]:
+            launch, best = own, config
             if candidate != call.own:
-                launch = partial(_without_options, self._launcher.prepare(index, call.configs[candidate]))
-            return launch, self._tuner.timed(call, index, partial(launch, *launch_args))
+                launch, best = self._instead(call, index, candidate, own, config), call.configs.written[candidate]
+            self._author.owner.best_config = best
+            return launch, best, self._tuner.timed(call, index, partial(launch, *bare))
 
         target, offers = devices.target_at(index), self._offers(call, index)
-        offer, (launch, compiled) = serving.serve(call.problem, target, offers, use, triton_adapter.UNFIT)
+        offer, (launch, best, compiled) = serving.serve(call.problem, target, offers, use, triton_adapter.UNFIT)
         count = self._tuner.counting(call, index, serving.counter(call.problem, offer))
-        if offer.candidate == call.own:
-            return _Choice(own, config, count, True, True), compiled
-        keeps_arguments = not call.changes_constants(offer.candidate)
-        return _Choice(launch, call.configs[offer.candidate], count, False, keeps_arguments), compiled
+        is_own = offer.candidate == call.own
+        return _Choice(launch, best, count, is_own, is_own or not call.changes_constants(offer.candidate)), compiled
+
+    def _instead(self, call: WidenedCall, index: int, candidate: Candidate, own: Bare, config: Any) -> Bare:
+        """The launch of another config. One that changes constants gives way wherever it was not checked.
+
+        A factor of zero, or tensors that lie apart, may have hidden that its blocks overlap.
+        """
+        ours, theirs = call.configs[call.own].all_kwargs(), call.configs[candidate].all_kwargs()
+        changes = {n: v for n, v in theirs.items() if n in LAUNCH_OPTIONS or not is_same(v, ours.get(n, ...))}
+        prepared, programs = self._bare.prepare(index, config_of(changes)), call.grids[candidate]
+
+        def launch(args: Sequence[Any], keywords: Keywords, _: Any) -> Any:
+            kept = {n: v for n, v in keywords.items() if n not in changes and n not in LAUNCH_OPTIONS}
+            return prepared(args, kept, programs, False)
+
+        if not call.changes_constants(candidate):
+            return launch
+        checked = call.checked(devices.target_at(index), serving.databases()).circumstances(candidate)
+        signature, owner, keyed = self._problems.signature, self._author.owner, {leaf.name for leaf in call.integers}
+
+        def guarded(args: Sequence[Any], keywords: Keywords, grid: Any) -> Any:
+            if circumstances(leaves(signature.parameters, bound_by(signature, args, keywords)), keyed) == checked:
+                with suppress(*triton_adapter.UNFIT):
+                    return launch(args, keywords, grid)
+            owner.best_config = config
+            return own(args, keywords, grid)
+
+        return guarded
 
     def _offers(self, call: WidenedCall, index: int) -> Iterator[Offer]:
         for offer in call.offers(devices.target_at(index), serving.databases()):
@@ -226,19 +274,25 @@ class WidenedKernel:
         return offer
 
     def _entry(self, call: WidenedCall, index: int, choice: _Choice, compiled: Any) -> _Entry:
+        """A kernel with a list returns whichever binary ran, as its `best_config` says."""
+        if not choice.keeps_arguments and self._author.has_list:
+            return _Entry(None, (), None, choice)
         start, fixed, *_ = triton_adapter.loaded(compiled) if choice.keeps_arguments else (None, ())
-        if not choice.is_own and (choice.keeps_arguments or not self._author.has_list):
+        if not choice.is_own:
             compiled = _Reported(compiled, call.own_binary(devices.target_at(index)), index)
         return _Entry(start, fixed, compiled, choice)
 
-    def _remember(self, call: WidenedCall, index: int, key: object, entry: _Entry) -> None:
+    def _remember(self, call: WidenedCall, index: int, key: object, entry: _Entry, launch: Settled) -> None:
         if key not in self._variants:
-            _put(self._variants, key, _Variant(_getter(tuple((i.parameter, i.path) for i in call.integers)), {}, {}))
-        variant, sizes = self._variants[key], (*(leaf.value for leaf in call.integers), *call.programs)
+            reader = _reader(tuple(map(_expression, call.tensors)), tuple(map(_expression, call.integers)))
+            _put(self._variants, key, _Variant(reader, {}, {}))
+        variant = self._variants[key]
+        aliases, integers = variant.read(bound_by(self._problems.signature, launch.args, launch.keywords))
+        sizes = (*integers, *call.programs)
         if self._tuner.is_active or _has_rows(call, index):
-            _put(variant.by_sizes, sizes, entry)
+            _put(variant.by_sizes, (aliases, sizes), entry)
         else:
-            _put(variant.untuned, _bucket(sizes), entry)
+            _put(variant.untuned, (aliases, _bucket(sizes)), entry)
 
 
 class _Reported:
@@ -278,8 +332,8 @@ def _identify(index: int, config: Any) -> tuple[object, ...]:
     return index, repr(config.all_kwargs()), config.pre_hook
 
 
-def _without_options(launch: Launch, args: Sequence[Any], keywords: Keywords, grid: Any, warmup: bool) -> Any:
-    return launch(args, {name: value for name, value in keywords.items() if name not in LAUNCH_OPTIONS}, grid, warmup)
+def _launch_with(launch: Launch, args: Sequence[Any], keywords: Keywords, grid: Any) -> Any:
+    return launch(args, keywords, grid, False)
 
 
 def _bucket(sizes: Sequence[int]) -> tuple[int, ...]:
@@ -287,10 +341,17 @@ def _bucket(sizes: Sequence[int]) -> tuple[int, ...]:
     return tuple([(int(size) - 1).bit_length() if size > 0 else size - 1 for size in sizes])
 
 
+def _expression(leaf: Leaf) -> str:
+    return f"bound[{leaf.parameter!r}]{leaf.path}{'.base' if leaf.is_described else ''}"
+
+
 @lru_cache(maxsize=1024)
-def _getter(places: tuple[tuple[str, str], ...]) -> Callable[..., Any]:
-    items = "".join(f"bound[{parameter!r}]{path}, " for parameter, path in places)
-    return define(f"def integers(bound):\n    return ({items})", "integers", {})
+def _reader(tensors: tuple[str, ...], integers: tuple[str, ...]) -> Callable[..., Any]:
+    text = f"""def read(bound):
+    starts = [{", ".join(f"{tensor}.data_ptr()" for tensor in tensors)}]
+    aliases = None if len({{*starts}}) == {len(tensors)} else (*map(starts.index, starts),)
+    return aliases, ({"".join(f"{integer}, " for integer in integers)})"""
+    return define(text, "read", {})
 
 
 def _put(table: dict[Any, Any], key: object, value: object) -> None:

@@ -38,6 +38,9 @@ def traced_options(
         serving.counter(call.problem)()
     if not all(map(_is_settled, (*values, *programs))):
         return {}
+    storages = [value.untyped_storage() for value in values if isinstance(value, torch.Tensor)]
+    if len({*storages}) < len(storages):  # which the stand-ins do not show
+        return {}
     target, own = devices.target_at(index), call.own.config
     for offer in call.offers(target, serving.databases()):
         config = offer.candidate.config

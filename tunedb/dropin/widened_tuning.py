@@ -20,6 +20,7 @@ from ..workloads import tally
 from .call import Checking, KernelCall
 from .launcher import Keywords
 from .replay import recorder
+from .tensors import map_tensors
 from .widening.call import Listing, WidenedCall
 
 log = logging.getLogger("tunedb")
@@ -38,7 +39,7 @@ class Author(NamedTuple):
     is_asked: bool  # by `widen=True`
     has_list: bool = False
     listing: Callable[[Sequence[Any], Keywords, Any], Listing] = lambda args, keywords, grid: Listing()
-    listed_call: Callable[[Sequence[Any], Keywords, Any], KernelCall] | None = None
+    listed_call: Callable[[Sequence[Any], Keywords, Any], KernelCall | None] = lambda args, keywords, grid: None
 
 
 def is_wanted(is_asked: bool) -> bool:
@@ -79,7 +80,8 @@ class Tuner:
             self._said.add(message)
             log.warning("%s", message)
 
-    def before(self, call: WidenedCall, index: int) -> None:
+    def before(self, call: WidenedCall, index: int, launch: tuple[Sequence[Any], Keywords, Any]) -> None:
+        """`launch` is as the program gave it."""
         if not self.is_active:
             return
         if call.refusal:
@@ -95,10 +97,10 @@ class Tuner:
             return
         policy, is_search = settings.policy(), state.is_outgrown or not state.points
         if policy.replay:
-            launch = call.args, dict(call.keywords), call.grids[call.own]
-            listed_call = self._author.listed_call(*launch) if self._author.listed_call else None
-            listing = self._author.listing(*launch)
-            state.untimed = recorder.record_widened(call, listed_call, listing, policy.replay, state.is_outgrown)
+            args, keywords, grid = _with_descriptors_copied(*launch)
+            listed = self._author.listed_call(args, keywords, grid)
+            listing = self._author.listing(args, keywords, grid) if self._author.has_list else None
+            state.untimed = recorder.record_widened(call, listed, listing, policy.replay, state.is_outgrown)
         elif policy.tunes:
             self._tune(replace(call, is_outgrown=state.is_outgrown), index, state, is_search)
         state.points.append(sizes)
@@ -121,9 +123,7 @@ class Tuner:
             return launch()
         state = self._buckets[call.bucket(index)]
         if state.untimed and index >= 0:
-            launch_args = call.configs[call.own], call.args, dict(call.keywords), call.grids[call.own]
-            for binary in call.launcher.binaries(devices.target_at(index).arch or "", *launch_args):
-                binary.load(index)
+            call.own_binary(devices.target_at(index)).load(index)
         compiled, time_us = _stopwatch(launch, index)
         state.next_timed = state.launches + 1 + state.launches // SPARSER
         file, state.untimed = state.untimed, None
@@ -156,6 +156,15 @@ class Tuner:
                 recall()
 
         return count_and_watch
+
+
+def _with_descriptors_copied(args: Sequence[Any], keywords: Keywords, grid: Any) -> tuple[list[Any], Keywords, Any]:
+    """The hooks of a list's other configs shape them, and the program's launch is yet to come."""
+
+    def copied(value: Any) -> Any:
+        return map_tensors("", value, lambda name, tensor: tensor)
+
+    return [*map(copied, args)], {name: copied(value) for name, value in keywords.items()}, grid
 
 
 def _is_watched(call: WidenedCall, state: _Bucket) -> bool:

@@ -87,6 +87,8 @@ class Ladder:
         `hold_out` pretends that this problem was never tuned. An imported candidate is spelt as it is `among` these.
         """
         pins = coverage.pins_for(self.spec, self._overrides, problem, self.target)
+        if pins and is_widened(self.spec.sizes):
+            pins = [pin for pin in pins if self.checked(problem).holds(pin.candidate)]
         pinned = (Offer(pin.candidate, "pinned") for pin in pins)
         seen: set[Candidate] = set()
         spelt = None

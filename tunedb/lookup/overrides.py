@@ -12,6 +12,7 @@ from ..core.stamps import stamp_after
 from ..store.writer import Writer
 from .catalog import Catalog
 from .coverage import covers, spans_of
+from .rejections import Viewpoint, listed
 
 
 def pin(
@@ -29,8 +30,11 @@ def pin(
         offered = (offer.candidate for offer in catalog.ladder(problem, target).offers(problem))
         found = _first(offered, backend, knobs) or _first(_legal(problem, target), backend, knobs)
         if found is None:
-            wanted = Candidate.of(backend or "", knobs)
-            raise UsageError(f"{problem} has no legal candidate like {wanted} on {target.gpu}")
+            wanted = str(Candidate.of(backend or "", knobs)).strip()
+            rejected = catalog.rejections.at(problem, Viewpoint(target))
+            reasons = {c: rejection.reason for c, rejection in rejected.items() if c.is_like(backend, knobs)}
+            why = f". It was rejected there: {listed(reasons)}" if reasons else ""
+            raise UsageError(f"{problem} has no legal candidate like {wanted} on {target.gpu}{why}")
         if catalog.ladder(problem, target).is_banned([found], problem):
             raise UsageError(f"{found} is banned; lift that first, with `tunedb ban --remove`")
     with Catalog([*filter(Path.exists, [path])]) as own:

@@ -7,6 +7,7 @@ bucket, if it was checked on one that is at least as ragged. An op whose sizes a
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from operator import ge, le
 
+from ..core.checks import Check
 from ..core.kernel_names import LAUNCH_OPTIONS
 from ..core.records import Candidate, Measurement, OpSpec, Target, Tuning
 from ..predict.timings import Sizes
@@ -18,6 +19,12 @@ from .ranking import Standings, passed, time_of, within_noise
 NEARBY_GAIN = 1.08  # at other sizes than its own, a smaller gain may be a loss
 FREELY, MOST_POINTS = 8, 32  # so many sizes of a bucket are checked as they come, and so many in all
 FURTHER = 1.1  # after the first of those, a size must be so much beyond all the others
+_ONLY_WITH = "it changes constants, so it is served only with the same scalars and overlaps of tensors, "
+
+
+def checked_with(circumstances: str) -> str | None:
+    """The `reason` of a row that passed, where other circumstances could show a fault that these hid."""
+    return str(Check("reference", _ONLY_WITH + circumstances)) if circumstances else None
 
 
 def bucket(sizes: Sizes) -> Sizes:
@@ -146,6 +153,16 @@ class Checked:
             return True
         is_portable = own is not None and has_spans(self._spec) and changes_only_options(candidate, own)
         return may_span and is_portable and spans(points, self.sizes)
+
+    def circumstances(self, candidate: Candidate) -> str:
+        """Those in which it passed at these very sizes."""
+        row = self._standings(self.here).rows.get(candidate) if self.here else None
+        return (row.reason or "").partition(_ONLY_WITH)[2] if row else ""
+
+    def holds(self, pinned: Candidate) -> bool:
+        """The program's own launch needs no check."""
+        is_own = not pinned.config or any(pinned == tuning.default for tuning in self.tunings)
+        return is_own or self.vouches_for(pinned, may_span=True)
 
     def longest_us(self) -> float | None:
         """Of the times of the program's own launch."""

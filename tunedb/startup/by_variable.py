@@ -1,4 +1,4 @@
-"""`TUNEDB_PATCH_TRITON=1`. If that variable is set at all, `tunedb.pth` imports this as Python starts."""
+"""`TUNEDB_PATCH_TRITON=1`. Unless that variable is off, `tunedb.pth` imports this as Python starts."""
 
 import sys
 

@@ -49,6 +49,7 @@ def tune_in_stages(job: Job, selection: Selection, options: Options) -> JobRepor
         if report.interrupted or not (selection.calls or selection.lines) or (is_spent and report.results):
             return []
         done = job(selection, replace(options, shard=shard, budget_s=1e-3 if is_spent else left))
+        done.candidates = max(done.candidates, done.timed)  # a descent finds more as it goes
         add_to(report, done)
         return done.results
 

@@ -15,7 +15,7 @@ from ...workloads.replay_folder import WIDENED, Recorded
 from ..call import Checking, KernelCall
 from ..identity import Identity, Naming
 from ..launcher import Launcher
-from ..widening.call import Grids, Listing, WidenedCall, widened_call
+from ..widening.call import Listing, Settled, WidenedCall, widened_call
 from ..widening.problems import Problems
 from ..widening.space import config_of, with_options
 from .addresses import NotReplayable, find
@@ -56,12 +56,16 @@ def _widened(call: KernelCall, entry: Mapping[str, Any]) -> WidenedCall:
         raise NotReplayable(f"its pruning did not keep {own}")
     pruned = {with_options(own, options) for options in saved[own].get("pruned", ())}
     combined = dict([*call.configs.items()][widened["listed"] or len(saved) :])
-    listing = Listing(lambda: combined, lambda configs: configs.keys() - pruned)
+    args, given, config = call.args, dict(call.keywords), call.configs[own]
+
+    def completed(candidate: Candidate, other: Any) -> tuple[dict[str, Any], Any]:
+        return given | other.all_kwargs(), call.grids[candidate]
+
+    listing = Listing(lambda: combined, lambda configs: configs.keys() - pruned, completed)
     problems = Problems(call.identity, call.launcher.kernel, widened["has_list"], call.op.spec.lineage)
-    arguments, grids = (call.args, call.keywords), Grids(call.grids[own], {c: call.grids[c] for c in combined})
-    found = widened_call(
-        problems, call.launcher, arguments, call.configs[own], grids, lambda op: call.checking, listing, own
-    )
+    keywords = call.launcher.completed(args, given | config.all_kwargs(), call.grids[own], False, config.pre_hook)
+    launch = Settled(args, given, keywords, call.grids[own])
+    found = widened_call(problems, call.launcher, launch, config, lambda op: call.checking, listing, own)
     only = [Candidate.of(BACKEND, config) for config in widened["only"]] if "only" in widened else None
     return replace(found, only=only)
 

@@ -6,6 +6,7 @@ import json
 import logging
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import fields, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -46,7 +47,7 @@ def record(call: KernelCall, autotuner: Any, folder: Path) -> None:
 
 
 def record_widened(
-    call: WidenedCall, listed: KernelCall | None, listing: Listing, folder: Path, replaces: bool
+    call: WidenedCall, listed: KernelCall | None, listing: Listing | None, folder: Path, replaces: bool
 ) -> Path | None:
     """Each size has a file of its own, which is given if this wrote it. `listed` is the same call among its list."""
     file = _file(folder, call.problem.op, call.problem.traits, call.problem.sizes)
@@ -134,35 +135,46 @@ def _entry(call: KernelCall, autotuner: Any, folder: Path) -> dict[str, Any]:
     }
 
 
-def _widened_entry(call: WidenedCall, listed: KernelCall | None, listing: Listing, folder: Path) -> dict[str, Any]:
+def _widened_entry(
+    call: WidenedCall, listed: KernelCall | None, listing: Listing | None, folder: Path
+) -> dict[str, Any]:
     """Which of a list's configs will win is not known yet, so it holds what lies around each of them."""
-    starts = {call.own: call.configs[call.own], **(listed.configs if listed else {})}
-    combined = listing.combinations()
-    kept = [*listing.kept(combined)] if combined else []
-    near = dict.fromkeys(c for start in starts for c in nearest(start, kept)[:STEP_COMBINATIONS])
-    configs = starts | {c: combined[c] for c in islice(near, MAX_COMBINATIONS) if _has_grid(call, combined[c])}
-    parts = call.identity, call.op, call.problem, call.launcher, call.args, call.keywords
-    entry = _entry(KernelCall(*parts, configs, call.grids, call.checking), None, folder)
-    maker = maker_of(devices.target_at(call.launcher.current_device()()))
-    for saved, (start, config) in zip(entry["configs"], starts.items() if listed else (), strict=False):
-        options = every_option(maker)
-        varied = {with_options(start, o): config_of(config.all_kwargs() | o, config.pre_hook) for o in options}
-        left = {*listing.kept(varied)}
-        saved["pruned"] = [changed for changed in options if with_options(start, changed) not in left]
+    starts, saved_call = {call.own: call.configs.written[call.own]}, KernelCall(**_as_settled(call))
+    if listed and listing:
+        starts |= listed.configs
+        combined = listing.combinations()
+        kept = [*listing.kept(combined)] if combined else []
+        near = dict.fromkeys(c for start in starts for c in nearest(start, kept)[:STEP_COMBINATIONS])
+        configs = starts | {c: combined[c] for c in islice(near, MAX_COMBINATIONS) if _has_grid(listed, combined[c])}
+        grids = dict.fromkeys(configs, next(iter(listed.grids.values())))
+        saved_call = replace(listed, op=call.op, configs=configs, grids=grids, checking=call.checking)
+    entry = _entry(saved_call, None, folder)
+    if listing:
+        options = every_option(maker_of(devices.target_at(call.launcher.current_device()())))
+        for saved, (start, config) in zip(entry["configs"], starts.items(), strict=False):
+            varied = {with_options(start, o): config_of(config.all_kwargs() | o, config.pre_hook) for o in options}
+            left = {*listing.kept(varied)}
+            saved["pruned"] = [changed for changed in options if with_options(start, changed) not in left]
     parent = _file_of(listed, folder) if listed else None
     chooser = json.loads(parent.read_bytes()) if parent and parent.exists() else {}
     entry[WIDENED] = {
         "sizes": [*call.op.spec.sizes],
-        "has_list": listed is not None,
+        "has_list": listing is not None,
         "listed": len(starts),
         "chosen_by": {name: chooser[name] for name in ("op", "shape")} if "storages" in chooser else None,
     }
     return entry
 
 
-def _has_grid(call: WidenedCall, config: Any) -> bool:
+def _as_settled(call: WidenedCall) -> dict[str, Any]:
+    """With the program's own config alone."""
+    parts = {field.name: getattr(call, field.name) for field in fields(KernelCall)}
+    return parts | {"configs": {call.own: call.configs[call.own]}}
+
+
+def _has_grid(call: KernelCall, config: Any) -> bool:
     """The author's heuristics and grid may raise for a config that was never listed."""
-    grid, signature = call.grids[call.own], inspect.signature(call.identity.function)
+    grid, signature = next(iter(call.grids.values())), inspect.signature(call.identity.function)
     with suppress(Exception):
         keywords = call.launcher.completed(call.args, {**call.keywords, **config.all_kwargs()}, grid, False, None)
         return bool(Launched.of(signature, call.args, keywords, grid).grid)

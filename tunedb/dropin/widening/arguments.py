@@ -1,8 +1,12 @@
 """A launch's arguments taken apart: tuples into their items, and descriptors into their tensor and its layout."""
 
+import hashlib
 import inspect
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import combinations
 from typing import Any, Literal, NamedTuple
+
+from torch import Tensor
 
 from ...runtime import triton_adapter
 from ..identity import is_constant
@@ -17,6 +21,7 @@ class Leaf(NamedTuple):
     path: str
     kind: Kind
     value: Any
+    is_described: bool = False  # of a tensor: whether it is the base of the descriptor at `path`
 
     @property
     def name(self) -> str:
@@ -38,7 +43,7 @@ def _leaves(parameter: str, path: str, value: Any) -> Iterator[Leaf]:
         for place, item in enumerate(value):
             yield from _leaves(parameter, f"{path}[{place}]", item)
     elif isinstance(value, triton_adapter.DESCRIPTORS):
-        yield Leaf(parameter, path, "tensor", value.base)
+        yield Leaf(parameter, path, "tensor", value.base, is_described=True)
         yield Leaf(parameter, f"{path}.block_shape", "constant", tuple(value.block_shape))
         for field in ("shape", "strides"):
             yield from _leaves(parameter, f"{path}.{field}", tuple(getattr(value, field)))
@@ -54,6 +59,42 @@ def _kind(value: Any) -> Kind:
     if isinstance(value, int):
         return "integer"
     return "float" if isinstance(value, float) else "constant"
+
+
+def aliases(found: Iterable[Leaf]) -> dict[str, str]:
+    """Each tensor that begins where an earlier one does, and the name of that."""
+    first: dict[object, str] = {}
+    names = {leaf.name: first.setdefault(_start(leaf.value), leaf.name) for leaf in found if leaf.kind == "tensor"}
+    return {name: other for name, other in names.items() if name != other}
+
+
+def _start(tensor: Any) -> object:
+    """A stand-in has no address, but it has a storage."""
+    if getattr(tensor, "is_meta", False):
+        return tensor.untyped_storage(), tensor.data_ptr()
+    return tensor.data_ptr()
+
+
+def circumstances(found: Sequence[Leaf], keyed: Collection[str]) -> str:
+    """A digest of what no problem holds: the other scalars, and how the tensors overlap. Empty if there is neither."""
+    scalars = [
+        (leaf.name, leaf.value) for leaf in found if leaf.kind in ("integer", "float") and leaf.name not in keyed
+    ]
+    spans = [(leaf.name, *_span(leaf.value)) for leaf in found if leaf.kind == "tensor"]
+    overlaps = [
+        (name, other, begin - start)
+        for (name, start, end), (other, begin, stop) in combinations(spans, 2)
+        if start < stop and begin < end
+    ]
+    return hashlib.sha256(repr((scalars, overlaps)).encode()).hexdigest()[:12] if scalars or overlaps else ""
+
+
+def _span(value: Any) -> tuple[int, int]:
+    tensor = value if isinstance(value, Tensor) else getattr(value, "base", None)
+    if not isinstance(tensor, Tensor):
+        return value.data_ptr(), value.data_ptr() + 1
+    last = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1 if tensor.numel() else 0) * tensor.element_size()
 
 
 def hint(leaf: Leaf, unspecialised: Collection[str], unaligned: Collection[str]) -> str:

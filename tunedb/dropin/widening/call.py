@@ -1,6 +1,8 @@
 """A kernel's call whose default is the program's own launch, and whose other configs its author did not choose."""
 
+import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -16,10 +18,10 @@ from ...runtime import triton_adapter
 from ...runtime.triton_adapter import Binary
 from ...runtime.vetting import seen_wrong
 from ..call import Checking, KernelCall
-from ..identity import candidates_of
+from ..identity import candidates_of, is_constant
 from ..launcher import Launcher
-from .arguments import Leaf
-from .problems import Launched, Problems
+from .arguments import Leaf, circumstances, leaves
+from .problems import Launched, Problems, bound_by
 from .space import DEFAULT_WARPS, Space, config_of, maker_of, with_options
 from .usage import Usage
 
@@ -28,21 +30,23 @@ _FINAL_OPTIONS = "launch_cooperative_grid", "ir_override"  # with which no other
 
 
 class Listing(NamedTuple):
-    """What an autotuned kernel's list adds: new combinations of its values, and which configs its pruning keeps."""
+    """What an autotuned kernel's list adds: new combinations of its values, and which configs its pruning keeps.
+
+    `completed` gives a combination's keywords once the heuristics have run, and its grid.
+    """
 
     combinations: Callable[[], Mapping[Candidate, Any]] = dict
     kept: Callable[[Mapping[Candidate, Any]], Collection[Candidate]] = list
+    completed: Callable[[Candidate, Any], tuple[Mapping[str, Any], Any]] | None = None
 
 
-class Grids(dict[Candidate, Any]):
-    """A config that has none of its own has the program's."""
+class Settled(NamedTuple):
+    """A launch whose hook, heuristics and grid have each run, once. None of them sees the program's tensors again."""
 
-    def __init__(self, own: Any, others: Mapping[Candidate, Any] | None = None) -> None:
-        super().__init__(others or {})
-        self._own = own
-
-    def __missing__(self, candidate: Candidate) -> Any:
-        return self._own
+    args: Sequence[Any]
+    given: Mapping[str, Any]  # the program's keywords
+    keywords: dict[str, Any]  # with those of the config and the heuristics
+    programs: tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +54,7 @@ class WidenedCall(KernelCall):
     configs: Space
     usage: Usage
     integers: Sequence[Leaf]  # those whose values are in the problem
+    tensors: Sequence[Leaf]
     programs: Sequence[int]  # its grid, with as many axes as the program gave
     refusal: str  # why nothing else may be tried, if that is so
     only: Sequence[Candidate] | None = None  # where it is not searched, but checks what won at another size
@@ -76,9 +81,14 @@ class WidenedCall(KernelCall):
         """On the device with this number."""
         return index, self.problem.op, self.problem.traits, bucket(sizes_of(self.problem))
 
+    def circumstances(self) -> str:
+        signature = inspect.signature(self.identity.function)
+        keywords = {**self.keywords, **self.configs[self.own].all_kwargs()}
+        found = leaves(signature.parameters, bound_by(signature, self.args, keywords))
+        return circumstances(found, [leaf.name for leaf in self.integers])
+
     def own_binary(self, target: Target) -> Binary:
-        config, grid = self.configs[self.own], self.grids[self.own]
-        keywords = self.launcher.completed(self.args, {**self.keywords, **config.all_kwargs()}, grid, False, None)
+        keywords = {**self.keywords, **self.configs[self.own].all_kwargs()}
         return triton_adapter.specialise(self.launcher.kernel, target.arch or "", self.args, keywords)[0]
 
     def candidates(self, target: Target) -> list[Candidate]:
@@ -144,67 +154,63 @@ class WidenedCall(KernelCall):
 def widened_call(
     problems: Problems,
     launcher: Launcher,
-    arguments: tuple[Sequence[Any], Mapping[str, Any]],
+    launch: Settled,
     config: Any,
-    grids: Grids,
     checking: Callable[[str], Checking],
     listing: Listing,
     own: Candidate | None = None,
 ) -> WidenedCall:
-    """`config` is what the kernel's list chose, or sets nothing. `checking` takes the op's name.
+    """`launcher` is of the bare kernel. `config` is what its list chose, or sets nothing. `checking` takes the op's name.
 
     A recorded config has what the heuristics gave among its knobs, so it comes with its `own` candidate.
     """
-    args, keywords = arguments
-    given = {name: value for name, value in keywords.items() if name in LAUNCH_OPTIONS}
-    keywords = {name: value for name, value in keywords.items() if name not in given}
-    if given:
-        config = config_of(dict(**config.all_kwargs(), **given), config.pre_hook)
+    args, given, completed, programs = launch
+    keywords = {n: v for n, v in given.items() if n not in LAUNCH_OPTIONS and completed[n] is v}
+    if options := {name: value for name, value in given.items() if name in LAUNCH_OPTIONS}:
+        config = config_of(config.all_kwargs() | options)
     knobs = config.all_kwargs()
     own = own or next(iter(candidates_of([config])))
     own = with_options(own, {"num_warps": own.config.get("num_warps", DEFAULT_WARPS)})
+    ours = Launched.of(problems.signature, args, completed, programs)
+    op, problem, usage, integers, tensors = problems.describe(ours)
+    refusal, grids = _refusal(usage, ours), {own: programs}
 
-    def launched(candidate: Candidate, config: Any) -> Launched:
-        completed = launcher.completed(args, keywords | config.all_kwargs(), grids[candidate], False, config.pre_hook)
-        return Launched.of(problems.signature, args, completed, grids[candidate])
+    def whole(values: Mapping[str, Any]) -> Any:
+        return config_of({name: value for name, value in values.items() if name not in keywords})
 
-    ours = launched(own, config)
-    op, problem, usage, integers = problems.describe(ours)
-    constants, refusal = problems.constants(ours), _refusal(usage, ours)
-
-    def admits(candidate: Candidate, other: Any) -> bool:
+    def admit(candidate: Candidate, other: Any) -> Any:
         """The author's own functions see the config, and may refuse it by raising."""
-        try:
-            return (
-                not refusal
-                and bool(listing.kept({candidate: other}))
-                and is_alike(candidate, launched(candidate, other))
-            )
-        except Exception:
-            return False
+        with suppress(Exception):
+            if not refusal and listing.kept({candidate: other}):
+                make = with_other_options if changes_only_options(candidate, own) else combined
+                return make(candidate, other)
+        return None
 
-    def is_alike(candidate: Candidate, theirs: Launched) -> bool:
-        if not changes_only_options(candidate, own):
-            return not usage.loads_bounds and usage.covers(problems.usage(theirs))
-        changed = {name for name, value in problems.constants(theirs).items() if constants.get(name) != value}
-        is_as_asked = all(theirs.options.get(n, v) == v for n, v in candidate.config.items() if n in LAUNCH_OPTIONS)
-        return changed <= {*LAUNCH_OPTIONS} and theirs.grid == ours.grid and is_as_asked
+    def with_other_options(candidate: Candidate, other: Any) -> Any:
+        """Its constants and its grid stay those of the program's launch, whatever the heuristics would make of it."""
+        theirs, grids[candidate] = other.all_kwargs(), programs
+        return whole(completed | {n: theirs.get(n) for n in LAUNCH_OPTIONS if theirs.get(n) != knobs.get(n)})
 
-    # An option that is also a parameter can be changed only where the program gave it by name.
-    fixed = [name for name in LAUNCH_OPTIONS if name in ours.bound and name not in knobs]
-    space = Space(own, config, listing.combinations, admits, fixed)
-    common = (
-        problems.identity,
-        op,
-        problem,
-        launcher,
-        args,
-        keywords,
-        space,
-        grids,
-        _against_its_own(checking(problem.op)),
-    )
-    return WidenedCall(*common, usage, integers, ours.grid, refusal)
+    def combined(candidate: Candidate, other: Any) -> Any:
+        if usage.loads_bounds or listing.completed is None:
+            return None
+        values, grid = listing.completed(candidate, other)
+        theirs = Launched.of(problems.signature, args, values, grid)
+        changed = (name for name, value in theirs.bound.items() if not is_same(value, ours.bound[name]))
+        if not all(is_constant(problems.signature.parameters[name]) for name in changed):
+            return None
+        grids[candidate] = theirs.grid
+        return whole(values) if usage.covers(problems.usage(theirs)) else None
+
+    # An option is left alone where a heuristic sets it, or where it is a parameter that was not given by name.
+    fixed = [n for n in LAUNCH_OPTIONS if completed.get(n) != knobs.get(n) or (n in ours.bound and n not in knobs)]
+    space = Space(own, config, whole(completed), listing.combinations, admit, fixed)
+    common = problems.identity, op, problem, launcher, args, keywords, space, grids
+    return WidenedCall(*common, _against_its_own(checking(problem.op)), usage, integers, tensors, programs, refusal)
+
+
+def is_same(ours: Any, theirs: Any) -> bool:
+    return ours is theirs or (type(ours) is type(theirs) and type(ours) in (int, float, str) and ours == theirs)
 
 
 def _refusal(usage: Usage, launched: Launched) -> str:

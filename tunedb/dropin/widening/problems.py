@@ -9,16 +9,16 @@ from functools import lru_cache
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from ...core.kernel_names import ABSENT, BACKEND, GRID, op_name, shape_of
+from ...core.kernel_names import ABSENT, BACKEND, GIVEN_OPTIONS, GRID, op_name, shape_of
 from ...core.records import BackendSpec, Buckets, Candidate, OpSpec, Problem, Value
 from ...core.shapes import MAX_SIZE
 from ...runtime import triton_adapter
 from ...runtime.fingerprint import Source, own_text
 from ..identity import Identity, KernelOp, lineage_of, plain
-from .arguments import Leaf, hint, leaves
+from .arguments import Leaf, aliases, hint, leaves
 from .usage import Usage, usage_of
 
-OPTIONS, HINTS, FIXED = "launch.options", "launch.hints", "launch.fixed"
+HINTS, FIXED, ALIASES = "launch.hints", "launch.fixed", "launch.aliases"
 MAX_USAGES = 1024
 
 
@@ -33,12 +33,15 @@ class Launched(NamedTuple):
     def of(
         cls, signature: inspect.Signature, args: Sequence[Any], keywords: Mapping[str, Any], grid: Any
     ) -> "Launched":
-        given = {name: value for name, value in keywords.items() if name in signature.parameters}
-        bound = signature.bind(*args, **given)
-        bound.apply_defaults()
-        sizes = [*map(int, grid(dict(bound.arguments)) if callable(grid) else grid)]
-        options = {name: value for name, value in keywords.items() if name not in given and value is not None}
-        return cls(bound.arguments, options, tuple(sizes))
+        bound = bound_by(signature, args, keywords)
+        options = {name: value for name, value in keywords.items() if name not in bound and value is not None}
+        return cls(bound, options, tuple(map(int, grid(dict(bound)) if callable(grid) else grid)))
+
+
+def bound_by(signature: inspect.Signature, args: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
+    bound = signature.bind(*args, **{name: value for name, value in keywords.items() if name in signature.parameters})
+    bound.apply_defaults()
+    return bound.arguments
 
 
 class Described(NamedTuple):
@@ -46,6 +49,7 @@ class Described(NamedTuple):
     problem: Problem
     usage: Usage
     integers: Sequence[Leaf]  # those whose values are in the problem
+    tensors: Sequence[Leaf]
 
 
 class Problems:
@@ -61,7 +65,8 @@ class Problems:
 
     def usage(self, launched: Launched) -> Usage:
         found = leaves(self.signature.parameters, launched.bound)
-        key = tuple((leaf.name, leaf.kind, leaf.kind == "constant" and _trait(leaf.value)) for leaf in found)
+        kinds = [(leaf.name, leaf.kind, leaf.kind == "constant" and _trait(leaf.value)) for leaf in found]
+        key = *kinds, *aliases(found).items()
         if key not in self._usages:
             if len(self._usages) >= MAX_USAGES:
                 self._usages.clear()
@@ -82,12 +87,15 @@ class Problems:
         dtypes = [plain(leaf.value.dtype) for leaf in found if leaf.kind == "tensor"]
         traits = shape_of(self.constants(launched), dtypes)[0] | {
             ABSENT: "+".join(leaf.name for leaf in found if leaf.kind == "absent"),
-            OPTIONS: "+".join(f"{name}:{plain(value)}" for name, value in sorted(launched.options.items())),
+            GIVEN_OPTIONS: "+".join(f"{name}:{plain(value)}" for name, value in sorted(launched.options.items())),
             HINTS: "".join(hint(leaf, *self._unspecialised) for leaf in hinted),
+            ALIASES: "+".join(f"{name}:{other}" for name, other in aliases(found).items()),
             FIXED: "+".join(f"{name}:{value}" for name, value in numbers.items() if not _is_size(value)),
         }
         op = self._op(tuple(sizes), tuple(traits), "pow2" if usage.is_portable else "exact")
-        return Described(op, op.spec.problem(sizes | traits), usage, integers)
+        return Described(
+            op, op.spec.problem(sizes | traits), usage, integers, [leaf for leaf in found if leaf.kind == "tensor"]
+        )
 
     def _op(self, sizes: Sequence[str], traits: Sequence[str], buckets: Buckets) -> KernelOp:
         if (sizes, traits, buckets) not in self._ops:
@@ -98,7 +106,7 @@ class Problems:
                 op_name(name or function.__name__, sizes, f"widened {buckets} {'' if name else own_text(function)}"),
                 dict.fromkeys(sizes, buckets),
                 {trait: [] for trait in traits},
-                {ABSENT: "", OPTIONS: "", FIXED: ""} | usual,
+                {ABSENT: "", GIVEN_OPTIONS: "", FIXED: "", ALIASES: ""} | usual,
                 backends={BACKEND: BackendSpec(interpolate=False)},
                 defaults=dict.fromkeys(("cuda", "cpu"), Candidate(BACKEND)),  # as the program launches it
                 lineage=f"{self._lineage} {buckets}",  # or the two kinds would count as versions of each other

@@ -51,10 +51,13 @@ def config_of(knobs: Mapping[str, Any], pre_hook: Any = None) -> Any:
 
 
 def combinations(listed: Sequence[Any]) -> dict[Candidate, Any]:
-    """Those of the list's values that it lacks. Its configs must have the same knobs and hook."""
+    """Those of the list's values that it lacks. Its configs must have the same knobs.
+
+    A list with a hook has none: the hook of the program's own config has run by the time that another is chosen.
+    """
     knobs = [config.all_kwargs() for config in listed]
-    hooks, names = {id(config.pre_hook) for config in listed}, {frozenset(config.kwargs) for config in listed}
-    if len(hooks) != 1 or len(names) != 1 or any("ir_override" in config for config in knobs):
+    has_hook, names = any(config.pre_hook for config in listed), {frozenset(config.kwargs) for config in listed}
+    if has_hook or len(names) != 1 or any("ir_override" in config for config in knobs):
         return {}
     values: dict[str, list[Any]] = {name: [] for config in knobs for name in config}
     for name, seen in values.items():
@@ -62,7 +65,7 @@ def combinations(listed: Sequence[Any]) -> dict[Candidate, Any]:
             if config.get(name) not in seen:
                 seen.append(config.get(name))
     every = islice(product(*values.values()), MAX_PRODUCT)
-    configs = candidates_of(config_of(dict(zip(values, row, strict=True)), listed[0].pre_hook) for row in every)
+    configs = candidates_of(config_of(dict(zip(values, row, strict=True))) for row in every)
     known = candidates_of(listed)
     return {candidate: config for candidate, config in configs.items() if candidate not in known}
 
@@ -91,19 +94,22 @@ def every_option(maker: str) -> list[dict[str, Any]]:
 class Space(Mapping[Candidate, Any]):
     """Each legal candidate's config. It lists only the program's own, and those that have been asked for.
 
-    `fixed` are options that may not change. `admits` has the last word on each config, so a stored one is only data.
+    `fixed` are options that may not change. `admit` has the last word on each config, so a stored one is only data.
+    It gives the config with all that the heuristics add, or None. `written` has each as its author would write it.
     """
 
     def __init__(
         self,
         own: Candidate,
         config: Any,
+        launched: Any,
         combined: Callable[[], Mapping[Candidate, Any]],
-        admits: Callable[[Candidate, Any], bool],
+        admit: Callable[[Candidate, Any], Any],
         fixed: Collection[str],
     ) -> None:
-        self.own, self._combine, self._admits, self._fixed = own, combined, admits, fixed
-        self._configs: dict[Candidate, Any] = {own: config}
+        self.own, self._combine, self._admit, self._fixed = own, combined, admit, fixed
+        self.written: dict[Candidate, Any] = {own: config}
+        self._configs: dict[Candidate, Any] = {own: launched}
         self._refused: set[Candidate] = set()
 
     @cached_property
@@ -119,8 +125,8 @@ class Space(Mapping[Candidate, Any]):
     def __getitem__(self, candidate: Candidate) -> Any:
         if candidate not in self._configs and candidate not in self._refused:
             config = self._with_other_options(candidate) or self._combined.get(candidate)
-            if config and self._admits(candidate, config):
-                self._configs[candidate] = config
+            if config and (launched := self._admit(candidate, config)):
+                self.written[candidate], self._configs[candidate] = config, launched
             else:
                 self._refused.add(candidate)
         return self._configs[candidate]
@@ -171,7 +177,7 @@ class Space(Mapping[Candidate, Any]):
         return steps
 
     def _with_other_options(self, candidate: Candidate) -> Any:
-        ours, own, config = candidate.config, self.own.config, self._configs[self.own]
+        ours, own, config = candidate.config, self.own.config, self.written[self.own]
         changed = {name: ours.get(name) for name in {*ours, *own} if ours.get(name) != own.get(name)}
         for name, value in changed.items():
             allowed = [option for values in VALUES.values() for option in values.get(name, ())]

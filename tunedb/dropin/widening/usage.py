@@ -17,7 +17,7 @@ from triton.language.extra import libdevice
 from ...core.kernel_names import LAUNCH_OPTIONS
 from ...runtime.fingerprint import Source
 from ..flow import STORING, Value, Watcher, constant, follow, joined, of_tuple
-from .arguments import Leaf
+from .arguments import Leaf, aliases
 
 _PYTHON = {"range", "len", "min", "max", "int", "float", "list", "isinstance", "getattr", "hasattr", "print"}
 _OF_TYPES = {*dir(tl.dtype), *dir(tl.pointer_type), "gdc_wait", "gdc_launch_dependents"}
@@ -54,6 +54,7 @@ class Usage(NamedTuple):
 
 def usage_of(function: FunctionType, code: Source, bound: Mapping[str, Any], leaves: Iterable[Leaf]) -> Usage:
     by_name = {leaf.name: leaf for leaf in leaves}
+    by_name |= {name: by_name[other] for name, other in aliases(by_name.values()).items()}
     watcher = _Uses()
     watcher.bounds.update(n for n, leaf in by_name.items() if leaf.kind == "integer" and "." in leaf.path)
     follow(function, {name: _value_of(name, value, by_name) for name, value in bound.items()}, watcher)
@@ -76,7 +77,7 @@ def _value_of(name: str, given: Any, leaves: Mapping[str, Leaf]) -> Value:
         items = [_value_of(f"{name}[{place}]", item, leaves) for place, item in enumerate(given)]
         return of_tuple(items, getattr(given, "_fields", ()))
     if (kind := leaves[name].kind) == "tensor":
-        return Value(frozenset([_Pointer(name)]), form=hash(name))
+        return Value(frozenset([_Pointer(leaves[name].name)]), form=hash(leaves[name].name))
     if kind == "integer":
         return Value(frozenset([name]), form=hash(name))
     return replace(constant(given), form=hash(name))

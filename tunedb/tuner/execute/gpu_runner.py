@@ -135,6 +135,8 @@ class TaskRun:
         screened = agreement.entrants(task.case, task.legal, self.screened, self._check)
         # A tie among a kernel's configs goes to the earliest, so that every tuning of it ends on the same one.
         order = task.legal if self._check else []
+        if task.case.is_widened:  # and there to the one that sets the fewest options
+            order = sorted(screened, key=lambda c: (c != task.default, len(c.config), c))
         entry = rounds.Entry(screened, task.default, task.finalists, order, rivals=task.rivals)
         outcomes = rounds.final(self._client, self._consensus, entry, brief, turns)
         outcomes = agreement.gains(task.case, task.default, outcomes)
@@ -154,6 +156,9 @@ class TaskRun:
         outcomes = dict(self._screens())
         if self.screened and self._consensus:
             self._check = self._assess(self._consensus)
+        elif task.case.is_widened and (own := outcomes.get(task.default)):
+            log.warning("%s stays untuned, since the program's own launch fails: %s", problem, own.reason)
+            return
         elif outcomes:
             reasons = {candidate: outcome.reason or "" for candidate, outcome in outcomes.items()}
             log.warning("%s stays untuned, since none of its configs passes. %s", problem, listed(reasons))
@@ -169,7 +174,8 @@ class TaskRun:
             check = Check("unchecked", f"{consensus.leader} failed when it was launched again")
         if check.basis == "agreement" and len(self.screened) + len(self._rejected) < 2:
             check = Check("unchecked", RAN_ALONE)
-        if check.doubts and case.by_agreement and self._task.legal[1:]:
+        was_alone_by_choice = check.doubts == RAN_ALONE and len(self._tried) < 2  # as in `verify`, or a short budget
+        if check.doubts and case.by_agreement and self._task.legal[1:] and not was_alone_by_choice:
             _warn_of_doubts(case.problem.op, check)
         return check
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from ...core.checks import UNLIKE_THE_DEFAULT, Check
 from ...core.records import Candidate
 from ...dropin.widening.call import WidenedCall
+from ...lookup.widened import checked_with
 from .arena import Arena
 from .beyond_views import BeyondViews
 from .case import Consensus
@@ -32,7 +33,7 @@ class WidenedCheck(KernelCheck):
         self, call: WidenedCall, arena: Arena, launched: Callable[..., AbstractContextManager[list[Tensor]]]
     ) -> None:
         super().__init__(call, arena, launched)
-        self._own = call.own
+        self._own, self._condition = call.own, checked_with(call.circumstances())
         self._beyond = BeyondViews(arena, launched, [self._own], self._overrule.ignore)
 
     def check(self, candidate: Candidate, consensus: Consensus, repeats: int) -> Outcome:
@@ -45,6 +46,8 @@ class WidenedCheck(KernelCheck):
             is_last_word = repeats > 1 or self._arena.device.type == "cpu"  # since it costs a compile
             if not outcome.failure and is_last_word and self._call.changes_constants(candidate):
                 outcome = self._stray_reads(candidate) or outcome
+            if not outcome.failure and self._call.changes_constants(candidate):
+                outcome = outcome._replace(reason=outcome.reason or self._condition)
         if not outcome.failure:
             with self._launched(candidate):  # the harness reads the shared memory of the last that was launched
                 pass
