@@ -148,9 +148,9 @@ def test_a_kernel_that_is_told_its_warps_is_served_only_at_the_very_sizes_that_w
     assert served == [192, 192, 256, 256]
     assert (tuned(lab, told, 208, more=(), num_warps=4), lab.failures()) == ([4], {"wrong"})
     shape = "n=208,grid.x=4,grid.y=1,grid.z=1,BLOCK=64,num_warps=4"
-    with pytest.raises(tunedb.UsageError, match="lacks dtype, launch.hints: `tunedb list"):
+    with pytest.raises(tunedb.UsageError, match=r"lacks dtype, launch.hints: `tunedb list"):
         overrides.pin("told", shape, db=lab.db, gpu=GPU[1] if GPU else None)
-    with pytest.raises(tunedb.UsageError, match="like num_warps=8 on .* It was rejected there: .* writes"):
+    with pytest.raises(tunedb.UsageError, match=r"like num_warps=8 on .* It was rejected there: .* writes"):
         overrides.pin(
             "told", f"{shape},dtype=float32,launch.hints=ddd", None, "num_warps=8", GPU[1] if GPU else None, lab.db
         )

@@ -2,6 +2,7 @@
 
 import operator
 import re
+import shlex
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -59,7 +60,7 @@ def named(spec: OpSpec, shape: Shape) -> dict[str, Any]:
         result[name] = value
     if missing := [name for name in names if name not in result and name not in spec.trait_defaults]:
         if any(name in spec.traits and not spec.traits[name] for name in missing):  # which may hold anything
-            way = f"`tunedb list {spec.name} --json` has the shapes that are stored"
+            way = f"`tunedb list {shlex.quote(spec.name)} --json` has the shapes that are stored"
             raise UsageError(f"the shape for {spec.name} lacks {', '.join(missing)}: {way}")
         example = {name: next(iter(spec.traits.get(name, ())), 1024) for name in missing}
         raise UsageError(f"the shape for {spec.name} lacks {', '.join(missing)}: add, say, {to_text(example)}")

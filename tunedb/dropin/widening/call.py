@@ -160,7 +160,7 @@ def widened_call(
     listing: Listing,
     own: Candidate | None = None,
 ) -> WidenedCall:
-    """`launcher` is of the bare kernel. `config` is what its list chose, or sets nothing. `checking` takes the op's name.
+    """`launcher` is the bare kernel's. `config` is its list's choice, or sets nothing. `checking` takes the op's name.
 
     A recorded config has what the heuristics gave among its knobs, so it comes with its `own` candidate.
     """
