@@ -45,10 +45,15 @@ def _swizzled(rank: int) -> Any:
 
 @gluon.jit
 def _stretch_of(team: gl.tensor, batch: gl.tensor, shape: gl.constexpr, EARLY: gl.constexpr) -> tuple[gl.tensor, ...]:
-    """The pool's blocks, and this program's. Each warp holds them all, and needs no barrier."""
+    """The pool's blocks, and this program's. Each warp gets them all, and then needs no barrier.
+
+    The warps divide the reading of a large pool, and early reading, which passes the L1.
+    """
     SEQS: gl.constexpr = shape[0]
-    pooled = team[0] * SEQS + gl.arange(0, SEQS, gl.BlockedLayout([(SEQS + 31) // 32], [32], [4], [0]))
-    ends = lay_out(pooled, batch, shape[1], shape[2], EARLY)
+    by_each: gl.constexpr = gl.BlockedLayout([(SEQS + 31) // 32], [32], [4], [0])
+    by_all: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
+    pooled = team[0] * SEQS + gl.arange(0, SEQS, by_all if EARLY or SEQS > THREADS else by_each)
+    ends = gl.convert_layout(lay_out(pooled, batch, shape[1], shape[2], EARLY), by_each)
     blocks, program, programs = gl.max(ends, 0), gl.program_id(1), gl.num_programs(1)
     return ends, stretch(program, blocks, programs), stretch(program + 1, blocks, programs)
 
@@ -370,7 +375,8 @@ def launch(plan: Plan, config: Config, call: Ragged, out: Tensor, lse: Tensor | 
         few,
         block=block,
         pool=pool,
-        programs=max(1, min(blocks, config.get("PER_SM", 1) * (plan.target.sm_count or 1) // few.teams(call, pool))),
+        programs=max(1, min(blocks, (plan.target.sm_count or 1) // few.teams(call, pool))),
+        leaves_room=True,
         WIDTH=_width(plan.problem),
         SLOTS=2 * config["num_stages"],
         num_warps=4,

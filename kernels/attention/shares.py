@@ -24,8 +24,9 @@ from .online import FLOOR, LOG2_E, inverse
 from .ragged import EXTENTS, Ragged, clear_rows, extent
 from .scores import log_of
 
-POOLS = 64, 512  # sequences whose keys are shared out together; the first is for batches that it holds
+POOLS = 64, 256, 512  # sequences whose keys are shared out together: the first that holds the batch, or else the last
 RULES = ["few", "alone"]  # arguments that would each multiply the binaries
+BESIDE = 12  # programs of the merge that an SM holds beside a kernel which leaves room
 MERGED = 1024  # values that a warp reads at once
 
 
@@ -125,7 +126,35 @@ def leave(
         tl.store(logs + spots, log_of(peak, total, SM90), wanted)
 
 
-@triton.jit(do_not_specialize=[*EXTENTS, *RULES, "heads", "lanes", "programs", "jobs"])
+@triton.jit
+def _job(
+    pool: tl.tensor,
+    job: tl.tensor,
+    jobs: tl.tensor,
+    programs: tl.tensor,
+    batch: tl.tensor,
+    SEQS: tl.constexpr,
+    PAGE: tl.constexpr,
+    BLOCK_S: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """Its sequence's first token, queries to merge, first slot and count of shares; and the token after the batch."""
+    tops, sizes, places = batch[0], batch[4], tl.arange(0, SEQS)
+    pooled = tl.max_contiguous(pool * SEQS + places, 1)  # so that neighbouring threads read neighbouring lengths
+    ends = lay_out(pooled, batch, PAGE, BLOCK_S, EARLY)
+    blocks = tl.max(ends)
+    place = tl.where(jobs < programs, job, tl.sum((ends < stretch(job + 1, blocks, programs)).to(tl.int32)))
+    before, after = tl.max(tl.where(places < place, ends, 0)), tl.max(tl.where(places <= place, ends, 0))
+    first = _owner(before, blocks, programs)
+    count = tl.where(after > before, _owner(after - 1, blocks, programs) - first + 1, 0)
+    b = pool * SEQS + place
+    top, queries, _, _ = extent(b, tops, None, None, None, sizes, PAGE, EARLY)
+    queries = tl.where((count > 1) & ((jobs < programs) | (first == job)), queries, 0)
+    last = extent(b * 0 + sizes[0] - 1, tops, None, None, None, sizes, PAGE, EARLY)
+    return top, queries, slot_of(b, first, programs, SEQS), count, last[0] + last[1]
+
+
+@triton.jit(do_not_specialize=[*EXTENTS, *RULES, "heads", "lanes", "programs", "jobs", "early"])
 def merge_shares(
     tops: tl.tensor,
     offsets: tl.tensor,
@@ -145,6 +174,7 @@ def merge_shares(
     lanes: tl.tensor,
     programs: tl.tensor,
     jobs: tl.tensor,
+    early: tl.tensor,
     D: tl.constexpr,
     BLOCK_D: tl.constexpr,
     AT_ONCE: tl.constexpr,
@@ -156,26 +186,22 @@ def merge_shares(
     """One head's shares, averaged by their totals, for BLOCK_D of its values. `lanes` divide a sequence's queries.
 
     A pool has so many `jobs`: one for each sequence, or if they are fewer, for the sequence that each program begins
-    and does not end. A program knows its job before the shares are written: the lengths are final once the kernel
-    before this one has waited for them, and only then does this one start.
+    and does not end. If it is `early`, a program finds its job before the shares are written: the lengths are final
+    once the kernel before this one has waited for them, and only then does this one start. Such reads pass the L1 and
+    queue for the same few lines of the L2, so they gain only while that kernel still runs.
 
     It also gives zeros to the tokens that follow the last sequence.
     """
     worker, head = tl.program_id(0) // heads, tl.program_id(0) % heads
     lane, pool, job = worker % lanes, worker // lanes // jobs, worker // lanes % jobs
-    dims, places = tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)[None, :], tl.arange(0, SEQS)
+    dims, slots = tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)[None, :], slots_for(B, programs, SEQS)
     batch = (tops, offsets, lengths, starts, (B, T, S, left), few, alone)
-    ends = lay_out(pool * SEQS + places, batch, PAGE, BLOCK_S, True)
-    blocks = tl.max(ends)
-    place = tl.where(jobs < programs, job, tl.sum((ends < stretch(job + 1, blocks, programs)).to(tl.int32)))
-    before, after = tl.max(tl.where(places < place, ends, 0)), tl.max(tl.where(places <= place, ends, 0))
-    first = _owner(before, blocks, programs)
-    count = tl.where(after > before, _owner(after - 1, blocks, programs) - first + 1, 0)
-    b = pool * SEQS + place
-    top, queries, _, _ = extent(b, tops, None, None, None, batch[4], PAGE, True)
-    queries = tl.where((count > 1) & ((jobs < programs) | (first == job)), queries, 0)
-    last = extent(b * 0 + B - 1, tops, None, None, None, batch[4], PAGE, True)
-    slot, slots = slot_of(b, first, programs, SEQS), slots_for(B, programs, SEQS)
+    if early != 0:
+        top, queries, slot, count, unused = _job(pool, job, jobs, programs, batch, SEQS, PAGE, BLOCK_S, True)
+    else:
+        if SM90:
+            gdc_wait()
+        top, queries, slot, count, unused = _job(pool, job, jobs, programs, batch, SEQS, PAGE, BLOCK_S, False)
     for number in range(lane, queries, lanes):
         spot, token = (number * heads + head) * slots + slot, (top + number).to(tl.int64)
         if SM90:  # inside the loop, or the assembler would move it above all that comes before
@@ -197,7 +223,7 @@ def merge_shares(
     if SM90:
         gdc_wait()
     if tops is not None:
-        clear_rows(out, lse, last[0] + last[1] + worker, tl.num_programs(0) // heads, (head, heads, dims, T), D)
+        clear_rows(out, lse, unused + worker, tl.num_programs(0) // heads, (head, heads, dims, T), D)
 
 
 class Few(NamedTuple):
@@ -216,7 +242,7 @@ class Few(NamedTuple):
 
 
 def pool_for(call: Ragged) -> int:
-    return POOLS[call.batch > POOLS[0]]
+    return next((pool for pool in POOLS if call.batch <= pool), POOLS[-1])
 
 
 def launch(
@@ -230,9 +256,13 @@ def launch(
     block: int,
     pool: int,
     programs: int,
+    leaves_room: bool,
     **options: Any,
 ) -> None:
-    """A `kernel` that leaves shares, with so many `programs` for each team, and then the merge."""
+    """A `kernel` that leaves shares, with so many `programs` for each team, and then the merge.
+
+    If it `leaves_room` on its SMs, the merge can start beside it.
+    """
     (_, heads, size), pools, seqs = call.q.shape, cdiv(call.batch, pool), min(call.batch, pool)
     count = (pools * (programs - 1) + call.batch) * few.queries * heads if programs > 1 else 1
     work = plan.empty((count * size + count,), torch.float32)  # one allocation is quicker than two
@@ -246,6 +276,8 @@ def launch(
     lanes = few.queries if few.alone else 1  # beside long sequences, most of the others have one query
     sizes = {"heads": heads, "lanes": lanes, "programs": programs, "jobs": jobs, "D": size, "BLOCK_D": width}
     grid = (pools * jobs * lanes * heads if programs > 1 or call.tops is not None else 0, cdiv(size, width))
+    is_beside = leaves_room and grid[0] * grid[1] <= BESIDE * (plan.target.sm_count or 1)
+    sizes["early"] = int(both["SM90"] and (is_beside or pool == 1))
     launch_options = {"num_warps": 1, "num_stages": 1}
     if both["SM90"]:
         launch_options["maxnreg"] = 80  # with the 64 that the assembler would aim for, half of the loads come late

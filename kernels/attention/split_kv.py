@@ -241,6 +241,7 @@ def launch(plan: Plan, config: Config, call: Ragged, out: Tensor, lse: Tensor | 
         block=block,
         pool=pool,
         programs=programs,
+        leaves_room=False,
         **call.hints(),
         PAIRS=is_narrow and call.q.shape[2] > 16 and few.rows < 64 and is_sm90(plan.target),
         BESIDE=not few.alone and call.tops is not None,

@@ -71,8 +71,9 @@ def test_an_entry_of_the_table_that_is_no_page_hides_those_keys(candidate, longe
     assert_both_close(run("varlen_attention", candidate, *args[:8], longest, *args[9:]), by_reference(args))
 
 
-def test_more_sequences_than_a_pool():
-    args, expected = packed([(1, 3 + 7 * n % 200) for n in range(530)], (6, 2, 128), page=16, right=0)
+@each("count", [70, 530])
+def test_a_large_pool_and_more_sequences_than_a_pool(count):
+    args, expected = packed([(1, 3 + 7 * n % 200) for n in range(count)], (6, 2, 128), page=16, right=0)
     assert_both_close(run("varlen_attention", STREAMED, *args), expected)
 
 
