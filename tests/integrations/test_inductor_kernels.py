@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from dropin_helpers import GPU, on_a_gpu
-from helpers import cli, cli_json, query, store, store_for
+from helpers import H100, cli, cli_json, query, store, store_for
 from inductor_helpers import baked, compiled, inductor, masks_dropped_everywhere, matches
 from plain_kernels import DEVICE
 from torch._dynamo.utils import counters
@@ -19,7 +19,7 @@ from torch._inductor.runtime.benchmarking import benchmarker
 import tunedb
 from tunedb.core import registry
 from tunedb.core.records import Candidate
-from tunedb.integrations.inductor import adapter, choices, generated, graph_pass
+from tunedb.integrations.inductor import adapter, choices, counting, generated, graph_pass
 from tunedb.integrations.inductor.fusion_case import FusionCase
 from tunedb.lookup import layers
 from tunedb.lookup.catalog import Catalog
@@ -101,7 +101,7 @@ def test_a_tuned_graph_is_served_with_no_benchmark_after_inductors_cache_is_gone
 
 def test_with_no_rows_the_code_is_the_default_modes():
     def body(code):
-        return code[code.index("def call") :]
+        return code[code.index("def call") :].partition(f"\nfrom {counting.__name__}")[0]
 
     args = operands(24)
     args = [arg.float() for arg in args]  # which no shipped row speaks for
@@ -151,7 +151,7 @@ def test_a_descent_keeps_to_tiles_that_fit_in_the_registers(monkeypatch):
     cases, stock = [], generated.GeneratedCase.served
     monkeypatch.setattr(generated.GeneratedCase, "served", lambda case: cases.append(case) or stock(case))
     compiled(scaled, random(8192))
-    near = cases[0].neighbours(Candidate.of("triton", {"XBLOCK": 4096, "num_stages": 1, "num_warps": 2}))
+    near = cases[0].neighbours(Candidate.of("triton", {"XBLOCK": 4096, "num_stages": 1, "num_warps": 2}), H100)
     assert {(c.config["XBLOCK"], c.config["num_warps"]) for c in near} == {(2048, 2), (4096, 4), (2048, 1)}
 
 

@@ -119,6 +119,25 @@ def test_the_programs_time_counts_an_autotuned_kernel_once_and_from_its_lists_wi
     assert [(k.op, k.before_us, k.after_us) for k in job.kernels] == [(op, a, b) for op, _, _, a, b in times]
 
 
+def test_launches_with_other_constants_than_the_stored_ops_are_counted(db, tmp_path):
+    tuned(db, replace(PLAIN, traits={"dtype": [], "SCALE": []}), at(256) | {"SCALE": 2}, {OWN: 10, EIGHT: 8})
+    tuned(db, PLAIN, at(256), {OWN: 100, EIGHT: 40})
+    (tmp_path / "calls").write_text(json.dumps({"op": PLAIN.name, "shape": at(256) | {"SCALE": 2}, "count": 3}))
+    (time,) = cli_json("report", "--db", db, "--workload", tmp_path / "calls")["program"]
+    assert (time["before_us"], time["after_us"]) == (30, 24)
+
+
+def test_an_autotuned_kernel_that_was_recorded_before_its_list_was_tuned_is_counted(db, tmp_path):
+    spec = replace(WIDENED, traits={"dtype": [], "BLOCK": [], "launch.options": []})
+    chosen = at(512) | {"BLOCK": 128, "launch.options": "num_warps:4"}
+    tuned(db, spec, chosen, {SECOND: 30, NEW: 20})
+    recorded = chosen | {"BLOCK": 64, "grid.x": 64, "launch.options": "num_warps:8"}
+    shapes = recorded, recorded | {"n": 4096}, recorded | {"dtype": "float16"}
+    (tmp_path / "calls").write_text("\n".join(json.dumps({"op": spec.name, "shape": s, "count": 3}) for s in shapes))
+    (time,) = cli_json("report", "--db", db, "--workload", tmp_path / "calls")["program"]
+    assert (time["launches"], time["other_launches"], time["before_us"]) == (3, 6, 90)
+
+
 def test_the_terminal_and_explain_show_it(db, program):
     text = cli("report", "--db", db, "--workload", program).stdout
     assert "15 launches take 240.0 µs after tuning, and 460.0 µs before: 1.92x." in text
@@ -149,6 +168,7 @@ def test_the_pasted_configs_are_python_that_makes_the_winners(db, program):
     ("small", "expected"),
     [
         ({OWN: 10, TWO: 5, EIGHT: 5.1}, ["# 2.21x", "rows[grid](..., num_warps=8)"]),
+        ({OWN: 10, CAPPED: 5, EIGHT: 5.02}, ["# 2.23x", "rows[grid](..., num_warps=8)"]),
         ({OWN: 10, EIGHT: 20}, ["# 2.50x at n=4096,grid.x=256", "rows[grid](..., num_warps=8)"]),
         ({OWN: 10, EIGHT: {"failure": "wrong"}}, ["# 2.00x at n=4096,grid.x=256", "rows[grid](..., num_warps=16)"]),
     ],
@@ -195,4 +215,4 @@ def test_names_stay_text_in_the_terminal_markdown_the_page_and_the_code(hostile,
     cli("report", "--db", hostile, "--html", page := tmp_path / "report.html")
     shown = re.sub(r"<script.*?</script>", "", page.read_text(), flags=re.DOTALL)
     assert "<img" not in shown
-    assert (shown.count("<pre>"), shown.count("<details")) == (2, 4)
+    assert (shown.count("<pre>"), shown.count("<details")) == (2, 6)

@@ -198,6 +198,32 @@ def test_a_push_takes_one_gpu_or_op(db, team):
     assert tunedb.push(team, db, ops=["gemm"], gpu="H200").measurements == measurements_in(objects(team)) == 8
 
 
+@pytest.mark.parametrize(
+    ("choice", "lacking"),
+    [
+        ({"gpu": "H100"}, "H100 SXM"),
+        ({"ops": ["gemm", "other"]}, "other"),
+        ({"ops": ["gemm"], "gpu": "H100"}, "gemm on H100 SXM"),
+    ],
+)
+def test_a_push_of_what_the_database_lacks_is_an_error(db, team, choice, lacking):
+    run = fill(db, [1], target=H200)
+    add_to(db, [OTHER, Revert(run.uid, "2026", False), Override("ban", "gemm", None, None, "tiled", "{}")])
+    with pytest.raises(tunedb.UsageError, match=f"has no rows of {lacking};"):
+        tunedb.push(team, db, **choice)
+    assert not team.exists()
+
+
+def test_a_file_that_is_past_a_release_is_told_the_way_back(db, team, mine):
+    fill(db, [1])
+    tunedb.push(team, db)
+    released = digest_of(db)
+    fill(db, [2])
+    with pytest.raises(tunedb.TunedbError, match="give --db a new file"):
+        tunedb.pull(team, db, digest=released)
+    assert tunedb.pull(team, mine, digest=released).measurements == 4
+
+
 def test_a_pull_is_held_to_a_digest(db, team, mine, tmp_path):
     fill(db, [1])
     tunedb.push(team, db)
@@ -217,15 +243,25 @@ def test_a_pull_is_held_to_a_digest(db, team, mine, tmp_path):
     assert digest_of(mine) == digest_of(db)
 
 
-def test_what_is_pushed_is_scrubbed_once(db, team, mine, tmp_path):
-    label = f"{getpass.getuser()}@{socket.gethostname()} /home/alice/run"
-    store(
-        db,
-        shape(16),
-        {tiled(1): 5, tiled(2): {"failure": "error", "reason": label}},
-        run=replace(new_run(), label=label),
-    )
+def test_a_database_has_the_digest_of_its_push_and_its_export_on_any_machine(db, team, mine, tmp_path, monkeypatch):
+    text = f"ci /home/alice/jobs/7 {getpass.getuser()}@{socket.gethostname()} /opt/app/x"
+    times = {tiled(1): 5, tiled(2): {"failure": "error", "reason": text}}
+    store(db, shape(16), times, run=replace(new_run(), label=text, revision=text))
+    assert tunedb.runs(db)[0].label == "ci ~/jobs/7 USER@HOST /opt/app/x"
+    digest = digest_of(db)
+    assert export(tmp_path / "all.jsonl", db=db).digest == digest
     tunedb.push(team, db)
+    monkeypatch.setattr(getpass, "getuser", lambda: "app")
+    assert tunedb.pull(team, mine, digest=digest).measurements == 2
+
+
+def test_what_an_earlier_release_stored_unscrubbed_is_pushed_scrubbed_once(db, team, mine, tmp_path, caplog):
+    label = f"{getpass.getuser()}@{socket.gethostname()} /home/alice/run"
+    store(db, shape(16), {tiled(1): 5, tiled(2): {"failure": "error"}})
+    query(db, "UPDATE runs SET label = ?", label)
+    query(db, "UPDATE measurements SET reason = ? WHERE failure NOT NULL", label)
+    tunedb.push(team, db)
+    assert "For their digest, pull them" in caplog.text
     text = gzip.decompress(objects(team)[0].read_bytes()).decode()
     assert text.count("USER@HOST ~/run") == 2 and "alice" not in text
     before = digest_of(db)

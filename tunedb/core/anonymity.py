@@ -1,4 +1,9 @@
-"""tunedb stores no host, user or home folder. But a person may type one into a label, or an error may quote one."""
+"""tunedb stores no host, user or home folder. But a person may type one into a label, or an error may quote one.
+
+Such texts are scrubbed when they are first stored, so that a database has the digest of its own export or push. They
+are scrubbed again as they leave, since an earlier release stored them as they were. A digest itself scrubs nothing, or
+one file would have another on each machine.
+"""
 
 import getpass
 import re
@@ -8,11 +13,14 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import TypeVar
 
-from ..core.records import Batch, Item, Run
+from .records import Batch, Item, Run
+
+ItemT = TypeVar("ItemT", bound=Item)
 
 
-def anonymous(items: Iterable[Item]) -> Iterator[Item]:
+def anonymous(items: Iterable[ItemT]) -> Iterator[ItemT]:
     scrub = cache(scrubber())
 
     @cache
