@@ -103,7 +103,8 @@ def decode(folder: Path) -> None:
     tune(folder, [(op, shape) for shape in shapes])
     rows, gains, counts = [], defaultdict(list), defaultdict(list)
     for shape in shapes:
-        sets, best = full_caches(shape), ranking(folder, op, shape)[0]
+        sets = full_caches(shape)
+        best = next(candidate for candidate in ranking(folder, op, shape) if "SPLITS" in candidate.config)
         plain = [(q[:, :, None], k, v) for q, k, v, *_ in (full_caches(shape | {"page": 0}) if shape["page"] else sets)]
         ways = {name: (sdpa(kernel), plain) for name, kernel in KERNELS.items()}
         fixed = {
