@@ -120,7 +120,8 @@ def test_a_file_that_changed_before_the_first_scrape_has_no_digest(db):
     assert samples("tunedb_database_info") == {("unknown", "0", str(db)): 1}
 
 
-def test_each_layer_that_cannot_be_read_is_named_with_its_cause(tmp_path, monkeypatch):
+def test_each_layer_that_cannot_be_read_is_named_with_its_cause(tmp_path, monkeypatch, caplog):
+    caplog.set_level("ERROR", "tunedb")  # xdist cannot send a warning that names the first file
     monkeypatch.setattr(layers, "SERVING_LOCK_WAIT_S", 0)
     missing, junk, locked = (tmp_path / name for name in ('a "b"\n\udcff.db', "junk.db", "locked.db"))
     junk.write_text("no database")
