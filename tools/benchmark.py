@@ -33,6 +33,7 @@ from .benchmarks import (
     torch_compile,
     tuning,
     unseen,
+    vllm_kernels,
     vllm_plugin,
     widened_launch,
     widened_libraries,
@@ -55,6 +56,7 @@ SECTIONS = {
     "step": model.step,
     "short-request": generation.short_request,
     "vllm": vllm_plugin.plugin,
+    "vllm-kernels": vllm_kernels.stored_races,
     "vllm-start": vllm_plugin.start_up,
     "threads": generation.threads,
     "families": families.families,
@@ -86,6 +88,7 @@ SECTIONS = {
     "store-minio": stores.on_minio,
 }
 ON_ANY_MACHINE = (
+    "vllm-kernels",
     "perplexity",
     "sweeps",
     "prediction",

@@ -1,6 +1,7 @@
 """Installing the hooks, and what happens once a model has loaded."""
 
 import hashlib
+import shlex
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -63,7 +64,9 @@ def _compile(parts: Sequence[Part], device: str, model: str) -> None:
     try:
         tunedb.warmup(survey.lines_of(uncaptured), device)
     except tunedb.MissError as error:
-        error.add_note(f"To tune all that this model calls, run: tunedb tune --engine vllm --model {model}")
+        error.add_note(
+            f"To tune all that this model calls, run: tunedb tune --engine vllm --model {shlex.quote(model)}"
+        )
         raise
 
 

@@ -1,6 +1,7 @@
 """A store on S3, GCS, the Hugging Face Hub, or anything else that fsspec reaches."""
 
 import random
+import shlex
 import time
 import uuid
 from collections.abc import Callable, Collection, Sequence
@@ -31,7 +32,7 @@ class Bucket:
         try:
             fsspec.get_filesystem_class(scheme)
         except ImportError as error:
-            way_out = f"Run `pip install {package}`" if package else error
+            way_out = f"Run `pip install {shlex.quote(package)}`" if package else error
             raise TunedbError(f"{self.shown} needs a package that is not installed. {way_out}") from None
         with explained(self, "reach"):
             self._fs, root = fsspec.url_to_fs(f"{scheme}:{url.partition(':')[2]}", skip_instance_cache=True)
