@@ -335,7 +335,8 @@ def adds_at_address(x, address, n, BLOCK: tl.constexpr):
 
 
 def test_a_kernel_that_is_given_an_address_as_a_number_is_not_tuned(tuning, caplog):
-    x, y = vectors(64, fill=5.0)
+    x = vectors(64)[0]
+    y = torch.empty(2**26, device=DEVICE)[:64].fill_(5)  # off the heap, whose addresses Triton may take for int32
     tunedb.autotune(configs(16, 32), ["n"])(adds_at_address)[blocks(64)](x, y.data_ptr(), 64)
     assert torch.equal(y, x + 5)
     assert "its argument 'address' is a bare address" in caplog.text

@@ -194,13 +194,18 @@ def added_to(named):
     named["y"] += 1
 
 
+def launch_on_a_table():
+    pointee = torch.empty(2**26, device=DEVICE)  # so large that it is mapped apart from the heap
+    return launch(x=torch.full((50,), pointee.data_ptr(), device=DEVICE))
+
+
 @pytest.mark.parametrize(
     ("call", "reason"),
     [
         (lambda: launch(local_kernel()), "not defined at the top level"),
         (lambda: launch(hook=added_to), "a `pre_hook` writes to a tensor"),
         (lambda: launch(reference=lambda named: {}), "`reference` is not defined at the top level"),
-        (lambda: launch(x=torch.full((50,), vectors(8)[0].data_ptr(), device=DEVICE)), "table of pointers"),
+        (launch_on_a_table, "table of pointers"),
     ],
 )
 def test_what_cannot_be_replayed_says_why_and_the_program_goes_on(record, caplog, call, reason):

@@ -23,7 +23,7 @@ from ..runtime import serving
 from ..runtime.vetting import Evidence, Question, Verdict, Vetting, evidence_of
 from .identity import Identity, KernelOp, argument_names, finder
 from .launcher import Launcher
-from .tensors import ADDRESSES, addresses_in, are_mapped, tensors_of
+from .tensors import addresses_in, are_mapped, possible_addresses, tensors_of
 
 Reference = Callable[[dict[str, Any]], Mapping[str, Tensor]]
 
@@ -95,10 +95,10 @@ class KernelCall:
 
     def bare_addresses(self) -> list[str]:
         """The arguments that are addresses, given as numbers."""
-        found = []
+        found, possible = [], possible_addresses(self.casts_to_pointers)
         for name, value in self.arguments.items():
             items = value if isinstance(value, tuple) else (value,)
-            numbers = [item for item in items if type(item) is int and item in ADDRESSES]
+            numbers = [item for item in items if type(item) is int and item in possible]
             if are_mapped(torch.tensor(numbers, dtype=torch.int64, device="cpu")).any():
                 found.append(name)
         return found

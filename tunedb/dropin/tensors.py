@@ -8,10 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from triton import knobs
 
 ALIGNMENT = 512  # bytes; a copy is aligned as its original, up to this
 POOL_BYTES, POOL_RATIO = 256 << 20, 8  # a pool is a storage over this size, and so many times larger than its views
 ADDRESSES = range(1 << 44, 1 << 48)  # where GPUs and Linux map memory
+# Some builds of Python, such as Debian's, have their heap among ordinary numbers. Only the interpreter reaches it.
+INTERPRETED_ADDRESSES = range(1 << 24, ADDRESSES.stop)
 PACKED_TABLE_BYTES = 1 << 20  # more bytes than this are data, in which a word may be an address by chance
 
 
@@ -45,19 +48,23 @@ def as_words(tensor: Tensor) -> Tensor:
     return tensor.view(torch.int64) if tensor.element_size() == 8 else tensor.view(-1).view(torch.int64)
 
 
-def addresses_in(tensor: Tensor, may_be_packed: bool = False) -> dict[int, int]:
+def possible_addresses(casts_to_pointers: bool) -> range:
+    return INTERPRETED_ADDRESSES if casts_to_pointers and knobs.runtime.interpret else ADDRESSES
+
+
+def addresses_in(tensor: Tensor, casts_to_pointers: bool = False) -> dict[int, int]:
     """By their flat places among its words: the values that point into this process's memory, on any device.
 
-    Sizes and strides may lie between them. A table that `may_be_packed` may be of narrower integers, as structs are.
+    Sizes and strides may lie between them. If the kernel `casts_to_pointers`, a table may be of narrower integers.
     """
     if tensor.is_floating_point() or tensor.is_complex() or tensor.is_meta:
         return {}
     if tensor.element_size() < 8:
         is_whole = tensor.is_contiguous() and tensor.nbytes % 8 == tensor.data_ptr() % 8 == 0
-        if not (may_be_packed and is_whole and 0 < tensor.nbytes <= PACKED_TABLE_BYTES):
+        if not (casts_to_pointers and is_whole and 0 < tensor.nbytes <= PACKED_TABLE_BYTES):
             return {}
-    words = as_words(tensor).flatten()
-    places = ((words >= ADDRESSES.start) & (words < ADDRESSES.stop)).nonzero().flatten()
+    words, possible = as_words(tensor).flatten(), possible_addresses(casts_to_pointers)
+    places = ((words >= possible.start) & (words < possible.stop)).nonzero().flatten()
     values = words[places].cpu()
     mapped = are_mapped(values)
     return dict(zip(places.cpu()[mapped].tolist(), values[mapped].tolist(), strict=True))
