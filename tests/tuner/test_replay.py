@@ -6,6 +6,8 @@ import sys
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 from helpers import TESTS, cli, cli_json, on_loopback, query, run
 from plain_kernels import DEVICE, blocks, configs, scale, vectors
 
@@ -199,6 +201,19 @@ def launch_on_a_table():
     return launch(x=torch.full((50,), pointee.data_ptr(), device=DEVICE))
 
 
+@triton.jit
+def fills_through_a_table(table, BLOCK: tl.constexpr):
+    pointee = tl.load(table.to(tl.pointer_type(tl.int64))).to(tl.pointer_type(tl.float32))
+    tl.store(pointee + tl.arange(0, BLOCK), 1.0)
+
+
+def launch_through_a_table(dtype):
+    pointee = torch.zeros(32, device=DEVICE)  # on a CPU it is in the heap, which some builds of Python have low
+    table = torch.tensor([pointee.data_ptr()], device=DEVICE).view(dtype)
+    tunedb.autotune(configs(16, 32), [])(fills_through_a_table)[(1,)](table)
+    assert pointee[:16].eq(1).all()
+
+
 @pytest.mark.parametrize(
     ("call", "reason"),
     [
@@ -206,6 +221,8 @@ def launch_on_a_table():
         (lambda: launch(hook=added_to), "a `pre_hook` writes to a tensor"),
         (lambda: launch(reference=lambda named: {}), "`reference` is not defined at the top level"),
         (launch_on_a_table, "table of pointers"),
+        (lambda: launch_through_a_table(torch.int64), "table of pointers"),
+        (lambda: launch_through_a_table(torch.uint8), "table of pointers"),
     ],
 )
 def test_what_cannot_be_replayed_says_why_and_the_program_goes_on(record, caplog, call, reason):

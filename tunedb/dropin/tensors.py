@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from triton import knobs
+
+from ..runtime import triton_adapter
 
 ALIGNMENT = 512  # bytes; a copy is aligned as its original, up to this
 POOL_BYTES, POOL_RATIO = 256 << 20, 8  # a pool is a storage over this size, and so many times larger than its views
@@ -49,7 +50,7 @@ def as_words(tensor: Tensor) -> Tensor:
 
 
 def possible_addresses(casts_to_pointers: bool) -> range:
-    return INTERPRETED_ADDRESSES if casts_to_pointers and knobs.runtime.interpret else ADDRESSES
+    return INTERPRETED_ADDRESSES if casts_to_pointers and triton_adapter.interpreting() else ADDRESSES
 
 
 def addresses_in(tensor: Tensor, casts_to_pointers: bool = False) -> dict[int, int]:
@@ -77,10 +78,6 @@ def are_mapped(values: Tensor) -> Tensor:
     lines = Path("/proc/self/maps").read_bytes().splitlines()
     edges = [min(int(edge, 16), ADDRESSES.stop) for line in lines for edge in line.split()[0].split(b"-")]
     return torch.searchsorted(torch.tensor(sorted(edges), device="cpu"), values, right=True) % 2 == 1
-
-
-def holds_addresses(tensor: Tensor) -> bool:
-    return bool(addresses_in(tensor))
 
 
 class Region(NamedTuple):

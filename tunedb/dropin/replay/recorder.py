@@ -131,7 +131,7 @@ def _entry(call: KernelCall, autotuner: Any, folder: Path) -> dict[str, Any]:
         "args": [*map(encoder.encode, call.args)],
         "keywords": {name: encoder.encode(value) for name, value in call.keywords.items()},
         "configs": [_config(call, candidate, encoder, read) for candidate in call.configs],
-        "storages": encoder.save_storages(read),
+        "storages": encoder.save_storages(read, call.casts_to_pointers),
     }
 
 
