@@ -72,8 +72,9 @@ def _compile(parts: Sequence[Part], device: str, model: str) -> None:
 
 def _as_served(part: Part) -> Part:
     """Tuning covers every size at which it could come to win."""
-    is_limited = part.shape and "M" in part.shape and part.kind != int4.KIND
-    return part._replace(shape=part.shape | {"M": up_to(part.rows)}) if part.shape and is_limited else part
+    if not part.shape or "M" not in part.shape or part.kind == int4.KIND:
+        return part
+    return part._replace(shape=part.shape | {"M": up_to(part.rows)})
 
 
 def _take(parts: Sequence[Part], compilation: Any) -> None:
@@ -116,7 +117,8 @@ def _summary(parts: Sequence[Part]) -> str:
     fused = {_described(part): None for part in parts if not part.reason and part.kind in _FUSIONS}
     left = Counter((part.kind, part.reason) for part in parts if part.reason)
     took = ", ".join(f"{count} {what}" for what, count in taken.items()) or "nothing"
-    took += f". Fuses, where the graph has them: {', '.join(fused)}" if fused else ""
+    if fused:
+        took += f". Fuses, where the graph has them: {', '.join(fused)}"
     leaves = ", ".join(
         [*(f"{count} {kind} ({reason})" for (kind, reason), count in left.items()), "all that is not named"]
     )
