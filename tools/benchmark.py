@@ -40,6 +40,7 @@ from .benchmarks import (
     widened_vllm,
 )
 from .benchmarks.results import Page
+from .figures import data, recording
 
 SECTIONS = {
     "tuning": tuning.tuning,
@@ -106,14 +107,16 @@ def main() -> None:
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"{', '.join(SECTIONS)}; by default, all")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="leave the databases here")
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write the results here, with plots")
+    parser.add_argument("--merge", type=Path, metavar="FILE", help="run nothing, but take a recording's tables")
     options = parser.parse_args()
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"no section is called {', '.join(sorted(unknown))}")
-    target = devices.target_of(devices.pick(None))
-    if target.device == "cpu" and not set(options.sections or SECTIONS) <= set(ON_ANY_MACHINE):
+    if options.merge:
+        data.merge(recording.tables_in(options.merge, SECTIONS, *options.sections[:1]))
+        return
+    if not devices.gpus() and not set(options.sections or SECTIONS) <= set(ON_ANY_MACHINE):
         parser.error(f"there is no GPU, and only these sections run without one: {', '.join(ON_ANY_MACHINE)}")
-    stack = "" if target.device == "cpu" else f"driver {target.driver}, {target.runtime}, Triton {target.triton}, "
-    page = Page(options.html, f"{target.gpu}, {stack}torch {target.torch}")
+    page = Page(options.html, ", ".join(recording.machine()))
     skipped = []
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["XDG_DATA_HOME"] = scratch  # so that only the shipped databases serve

@@ -1,5 +1,6 @@
 """What the benchmarks print, kept as one HTML page in which each table of ratios has a plot."""
 
+import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -14,12 +15,17 @@ import plotly.graph_objects as go
 from tunedb.report import tables
 from tunedb.report.page import document, drawn
 
+from ..figures import recording
+
 Rows = Sequence[Sequence[object]]
 _figures: list[Any] = []  # of the section in hand
 
 
 def print_table(columns: Sequence[str], rows: Rows, text_columns: int) -> None:
+    """A row is one case, which its text columns name. A section may print a table in parts, under the same columns."""
     tables.print_table(columns, rows, text_columns)
+    if path := os.environ.get(recording.FILE):
+        recording.append(Path(path), columns, rows, text_columns)
     _figures.extend(filter(None, [plot(columns, rows, text_columns)]))
 
 
