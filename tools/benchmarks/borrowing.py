@@ -15,7 +15,7 @@ from tunedb.report.regret import summarise
 from .results import print_table
 from .sweeps import unpacked
 
-COLUMNS = ["problems", "regret", "against the vendor"]
+COLUMNS = ["problems", "regret", "p95 regret", "worst regret", "against the vendor", "worst against the vendor"]
 
 
 def borrowing(folder: Path) -> None:
@@ -59,5 +59,5 @@ def _scores(seed: Catalog, truths: Sequence[Tuning], ladders: Iterable[Ladder]) 
         chosen = next(times[offer.candidate] for offer in offers if offer.candidate in times)
         regrets.append(chosen / min(times.values()))
         gains.append(min(time for c, time in times.items() if truth.origin.spec.is_vendor(c)) / chosen)
-    regret = "{:.3f}, {:.2f}, {:.2f}".format(*summarise(regrets) or ())
-    return [len(truths), regret, f"{geometric_mean(gains):.3f}x, {min(gains):.3f}x"]
+    summary = [f"{regret:.3f}" for regret in summarise(regrets) or ()]
+    return [len(truths), *summary, f"{geometric_mean(gains):.3f}x", f"{min(gains):.3f}x"]

@@ -13,7 +13,6 @@ from torch.nn.attention import SDPBackend
 import tunedb
 from tunedb.core.records import Candidate, to_text
 from tunedb.lookup.catalog import Catalog
-from tunedb.report.regret import summarise
 from tunedb.runtime.op import load
 
 from . import attention, gemm_baselines
@@ -33,19 +32,19 @@ def unseen(folder: Path) -> None:
     tunedb.configure(db=[])
     warnings.filterwarnings("ignore", module=attention.__name__)  # SDPA's reasons for refusing a call
     tunedb.warmup([{"op": op, "shape": shape} for cases in groups.values() for op, shape in cases])
-    shipped, table = Catalog(), []
+    shipped = Catalog()
     for (group, dtype), cases in groups.items():
-        gains = []
+        gains, rows = [], []
         for op, shape in cases:
             sets = attention.full_caches(shape) if op == "decode_attention" else arguments(op, shape)
             ours, *theirs = race({"ours": (load(op), sets), **_stock_ways(op, shape, sets)}).values()
             gains.append(min(theirs) / ours)
+            rows.append([group, dtype, to_text(shape), f"{ours:.1f}", f"{gains[-1]:.3f}x"])
             if gains[-1] < LOSS:
                 choice = shipped.lookup(op, shape)
                 print(f"{gains[-1]:.3f}x, {ours:.1f} µs: {op} {to_text(shape)} by {choice.backend}", flush=True)
-        losses = sum(gain < LOSS for gain in gains)
-        table.append([group, dtype, len(gains), f"{geometric_mean(gains):.3f}x", f"{min(gains):.3f}x", losses])
-    print_table(["op", "dtype", "shapes", "geomean", "worst", f"under {LOSS}x"], table, 2)
+        print_table(["op", "dtype", "shape", "µs", "against PyTorch"], rows, 2)
+        print(f"{group} in {dtype}: geomean {geometric_mean(gains):.3f}x, worst {min(gains):.3f}x", flush=True)
 
 
 def _stock_ways(op: str, shape: Shape, sets: Operands) -> Ways:
@@ -78,14 +77,15 @@ def regret(folder: Path) -> None:
     """`linear` on other models' sizes, and just inside the seed's buckets: against cuBLAS and exhaustive tuning."""
     groups = products(PRODUCTS // 2, SEED)
     truth = Catalog(tunedb.tune("linear", [*chain(*groups.values())], db=folder / "truth.db").db)
-    shipped, table = Catalog(), []
-    results = {group: [_afresh(shape, shipped, truth) for shape in shapes] for group, shapes in groups.items()}
-    results["all"] = [*chain(*results.values())]
-    for group, pairs in results.items():
-        slowdowns, gains = zip(*pairs, strict=True)
-        regrets = (f"{ratio:.3f}" for ratio in summarise(slowdowns) or ())
-        table.append([group, len(pairs), *regrets, f"{geometric_mean(gains):.3f}x", f"{min(gains):.3f}x"])
-    print_table(["shapes", "count", "regret", "p95", "worst", "against cuBLAS", "worst"], table, 1)
+    shipped = Catalog()
+    for group, shapes in groups.items():
+        slowdowns, rows = [], []
+        for shape in shapes:
+            slowdown, gain = _afresh(shape, shipped, truth)
+            slowdowns.append(slowdown)
+            rows.append([group, to_text(shape), f"{slowdown:.3f}", f"{gain:.3f}x"])
+        print_table(["shapes", "shape", "regret", "against cuBLAS"], rows, 1)
+        print(f"{group}: regret {geometric_mean(slowdowns):.3f} (geomean), worst {max(slowdowns):.3f}", flush=True)
 
 
 def _afresh(shape: Shape, shipped: Catalog, truth: Catalog) -> tuple[float, float]:
