@@ -24,6 +24,7 @@ else:
     from .quant.weights import QuantizedWeight, quantize
     from .rows.rms_norm import rms_norm
     from .rows.softmax import softmax
+    from .rows.top_k_top_p import top_k_top_p
 
 __all__ = [
     "QuantizedWeight",
@@ -39,5 +40,6 @@ __all__ = [
     "quantize",
     "rms_norm",
     "softmax",
+    "top_k_top_p",
     "varlen_attention",
 ]
