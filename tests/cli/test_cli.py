@@ -2,12 +2,10 @@
 
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from helpers import H100, TESTS, VENDOR, cli, cli_json, query, run, shape, store, tiled
 
-from tunedb.cli import tuning
 from tunedb.core import registry
 
 SHAPE = "M=32,N=64,K=64,dtype=bf16"
@@ -173,11 +171,3 @@ def test_doctor_reports_rows_whose_kernel_was_edited(db):
 
     store(db, "M=1,N=8,K=8,dtype=bf16", {op.spec.defaults["cuda"]: 1}, spec=op.spec)
     assert "source of cublas" in cli("doctor", "--db", db).stdout
-
-
-def test_the_time_left_does_not_count_what_a_program_did_before(monkeypatch, capsys):
-    show = tuning._line_printer()
-    for now, done, problem in [(0, 0, "kernel"), (90, 0.001, "a"), (91, 0.002, "b"), (100, 0.501, "c")]:
-        monkeypatch.setattr(tuning, "time", SimpleNamespace(monotonic=lambda now=now: now))
-        show(done, problem)
-    assert capsys.readouterr().err.splitlines() == ["tuning kernel", "[0%] a", "[0%] b", "[50%, about 10 s left] c"]

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from .common import Db, Gpu, Json, OnlyOps, print_json
-from .tuning import show_progress
+from .progress import show_progress
 
 if TYPE_CHECKING:
     from ..sharing.remote.transfer import Transfer

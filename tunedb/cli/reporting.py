@@ -32,7 +32,7 @@ from .common import (
     print_json,
     why_nothing,
 )
-from .tuning import show_progress
+from .progress import show_progress
 
 Threshold = Annotated[float, typer.Option(metavar="PERCENT", min=0, help="Ignore changes of time below this.")]
 Markdown = Annotated[bool, typer.Option("--markdown", help="Print Markdown.")]

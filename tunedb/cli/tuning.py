@@ -2,9 +2,7 @@
 
 import signal
 import sys
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import redirect_stdout
 from dataclasses import asdict
 from typing import Annotated, Any
 
@@ -34,6 +32,7 @@ from .common import (
     import_all,
     print_json,
 )
+from .progress import show_progress
 
 
 class WithProgram(TyperCommand):
@@ -159,36 +158,3 @@ def tune(
         raise TunedbError(f"{command[0]} ended with status {report.status}; what it reached before that is tuned")
     if lost := sum(result.backend is None for result in report.results):
         raise TunedbError(f"no candidate passed for {lost} of the problems; a warning or the view `timings` says why")
-
-
-@contextmanager
-def show_progress(lines: bool = False) -> Iterator[Callable[[float, str], None]]:
-    """A bar on a terminal; in a log, a line for each problem."""
-    if lines or not sys.stderr.isatty():
-        yield _line_printer()
-        return
-    from rich import progress
-    from rich.console import Console
-
-    columns = [progress.BarColumn(), progress.TaskProgressColumn(), progress.TimeRemainingColumn()]
-    label = progress.TextColumn("{task.description}", markup=False)
-    with progress.Progress(*columns, label, console=Console(stderr=True), transient=True, refresh_per_second=2) as bar:
-        task = bar.add_task("starting", total=1)
-        yield lambda done, problem: bar.update(task, completed=done, description=problem)
-
-
-def _line_printer() -> Callable[[float, str], None]:
-    shown: set[str] = set()
-    since, before = 0.0, 0.0  # when a share was first done, and which; a program may run long before
-
-    def show(done: float, problem: str) -> None:
-        nonlocal since, before
-        if problem not in shown:
-            shown.add(problem)
-            if not 0 < before <= done:
-                since, before = time.monotonic(), done
-            rate = (time.monotonic() - since) / (done - before) if done - before >= 0.01 else None
-            left = "" if rate is None else f", about {rate * (1 - done):.0f} s left"
-            print(f"[{done:.0%}{left}] {problem}" if done else f"tuning {problem}", file=sys.stderr, flush=True)
-
-    return show

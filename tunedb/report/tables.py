@@ -11,7 +11,7 @@ from ..core.checks import Check
 from ..core.records import to_text
 from ..lookup.ladder import NEIGHBOURS
 from .labels import labels_of
-from .results import JobReport, Result, Saving
+from .results import JobReport, Result, Saving, TokenTime
 
 if TYPE_CHECKING:  # it imports NumPy
     from ..sharing.narrowing import Loss
@@ -41,6 +41,10 @@ def print_table(
 
 def micros(time_us: float | None) -> str:
     return "-" if time_us is None else f"{time_us:,.{2 if time_us < 100 else 1 if time_us < 1000 else 0}f}"
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds / 60:.0f} min" if seconds > 120 else f"{seconds:.0f} s"
 
 
 def times(ratio: float | None) -> str:
@@ -105,11 +109,7 @@ def print_job(report: JobReport) -> None:
 
     print_results(sorted(report.results, key=place))
     _print_savings(report.gains)
-    for token in report.tokens:
-        say(
-            f"At batch {token.batch}, a token's kernels should take {token.tuned_us / 1e3:.2f} ms with the plug-in, "
-            f"and {token.stock_us / 1e3:.2f} without: {token.stock_us / token.tuned_us:.2f}x."
-        )
+    _print_tokens(report.tokens)
     if unreached := report.problems - len(report.results):
         say(f"The budget did not reach {unreached} of the {report.problems} problems.")
     say(f"Tried {report.timed} of {report.candidates} candidates in {report.seconds:.1f} s. Database: {report.db}")
@@ -144,14 +144,17 @@ def print_losses(losses: Sequence["Loss"]) -> None:
 
 
 def print_estimate(report: JobReport) -> None:
-    duration = f"{report.seconds / 60:.0f} min" if report.seconds > 120 else f"{report.seconds:.0f} s"
     say(f"On {report.gpu}, into {report.db}")
     say(f"problems: {report.problems}")
     say(f"candidates: {report.candidates} legal, {report.timed} to time")
     say(f"binaries to compile: {report.compiled}")
-    say(f"estimate: about {duration}")
+    say(f"estimate: about {duration(report.seconds)}")
     _print_savings(report.gains)
-    for token in report.tokens:
+    _print_tokens(report.tokens)
+
+
+def _print_tokens(tokens: Sequence[TokenTime]) -> None:
+    for token in tokens:
         say(
             f"At batch {token.batch}, a token's kernels should take {token.tuned_us / 1e3:.2f} ms with the plug-in, "
             f"and {token.stock_us / 1e3:.2f} without: {token.stock_us / token.tuned_us:.2f}x."
@@ -209,6 +212,8 @@ def print_explanation(found: Mapping[str, Any]) -> None:
 def print_evaluations(reports: Sequence[Mapping[str, Any]]) -> None:
     for report in reports:
         say(f"{report['op']} on {report['gpu']}: regret over {report['problems']} problems")
+        if sampled := report["sampled_from"]:
+            say(f"They are a sample of its {sampled}, and the rest may hold worse. --all predicts every one.")
         if not report["problems"]:
             say("It takes two tuned problems with the same traits to predict one from the other.")
             continue
