@@ -3,15 +3,15 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from . import attention, gating, int4, races
+from . import attention, gating, int4, races, sampling
 from .server import Part
 
 BATCHES = 1, 8, 32
 
 
 def token_times(parts: Iterable[Part]) -> Iterator[tuple[int, float, float]]:
-    """For each batch, the microseconds of a step in vLLM and with the plug-in."""
-    known = [part for part in parts if part.op]
+    """For each batch, the microseconds of a greedy step in vLLM and with the plug-in."""
+    known = [part for part in parts if part.op and part.kind != sampling.KIND]
     for batch in BATCHES:
         theirs = saved = 0.0
         for part in known:

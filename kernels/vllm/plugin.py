@@ -14,7 +14,21 @@ from vllm.logger import init_logger
 
 import tunedb
 
-from . import attention, experts, gating, hooks, int4, markers, norms, products, races, rewrites, rotation, survey
+from . import (
+    attention,
+    experts,
+    gating,
+    hooks,
+    int4,
+    markers,
+    norms,
+    products,
+    races,
+    rewrites,
+    rotation,
+    sampling,
+    survey,
+)
 from .hooks import Hook
 from .metrics import loaded_digests, publish_metrics
 from .server import Part, differs, reason_to_stay_out, up_to
@@ -43,7 +57,7 @@ def _load(stock: Callable[..., Any], loader: Any, vllm_config: Any, model_config
         model = stock(loader, vllm_config, model_config, prefix)
     finally:
         int4.loading.reset(loading)
-    for module in model.modules():
+    for module in (*model.modules(), sampling.sampler):
         module.tunedb_rows = 0
     try:
         reason = reason_to_stay_out(vllm_config)
@@ -134,8 +148,9 @@ def _described(part: Part) -> str:
 
 KEY = "compile_factors" if hasattr(CompilationConfig, "compile_factors") else "compute_hash"  # in 0.36, and in 0.26
 _LOADER = "vllm.model_executor.model_loader.base_loader:BaseModelLoader"
+_HOOKING = markers, products, int4, experts, attention, rotation, rewrites, sampling
 HOOKS = [
-    *(hook for module in (markers, products, int4, experts, attention, rotation, rewrites) for hook in module.HOOKS),
+    *(hook for module in _HOOKING for hook in module.HOOKS),
     Hook(_LOADER, "load_model", "self, vllm_config, model_config, prefix", _load),
     Hook("vllm.config:CompilationConfig", KEY, "self", _key),
 ]

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from . import attention, experts, gating, norms, products, rotation
+from . import attention, experts, gating, norms, products, rotation, sampling
 from .server import Part, Server
 
 Line = dict[str, Any]
@@ -26,6 +26,7 @@ def parts_of(model: Any, config: Any) -> list[Part]:
         *experts.parts(modules, server),
         *rotation.parts(modules, server),
         *attention.parts(modules, server),
+        *sampling.parts(config, server),
     ]
 
 

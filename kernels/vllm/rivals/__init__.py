@@ -8,3 +8,4 @@ from . import attention as attention
 from . import experts as experts
 from . import inductor as inductor
 from . import products as products
+from . import sampling as sampling

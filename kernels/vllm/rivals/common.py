@@ -1,6 +1,6 @@
 """What all of them share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -24,9 +24,11 @@ def _is_installed() -> bool:
     return find_spec("vllm") is not None
 
 
-def rival(op: Any, suits: Callable[[Problem, Target], object], name: str = RIVAL) -> Any:
+def rival(
+    op: Any, suits: Callable[[Problem, Target], object], name: str = RIVAL, dtypes: Sequence[str] = HALVES
+) -> Any:
     def constraint(problem: Problem, config: Config, target: Target) -> bool:
-        is_plain = problem.work > 0 and problem["dtype"] in HALVES and problem.shape.get("layout", "rows") == "rows"
+        is_plain = problem.work > 0 and problem["dtype"] in dtypes and problem.shape.get("layout", "rows") == "rows"
         return bool(is_plain and target.maker == "nvidia" and _is_installed() and suits(problem, target))
 
     return op.backend(name, constraint=constraint, timed_only=True)
