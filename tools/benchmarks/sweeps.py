@@ -8,7 +8,7 @@ from statistics import median, quantiles
 
 from tunedb.core import registry
 from tunedb.lookup.catalog import Catalog
-from tunedb.report.evaluation import WAYS, evaluate
+from tunedb.report.evaluation import evaluate
 from tunedb.sharing.exporting import export
 
 from ..build_seed import SEEDS
@@ -44,12 +44,13 @@ def sweeps(folder: Path) -> None:
     for known, truth in PAIRS:
         measured = Catalog(files[truth])
         [whole], [thin] = (evaluate(Catalog(db), truth=measured) for db in (files[known], thinned[known]))
-        regrets = ["{geomean:.3f}, {p95:.2f}, {worst:.2f}".format(**whole[way]) for way in WAYS]
-        gain = "{geomean:.3f}x, {worst:.3f}x".format(**whole["gain"]) if whole["gain"] else ""
+        regrets = [*whole["interpolated"].values(), whole["nearest_winner"]["geomean"], whole["default"]["geomean"]]
+        gains = [f"{gain:.3f}x" for gain in whole["gain"].values()] if whole["gain"] else ["", ""]
         loss = thin["interpolated"]["geomean"] / whole["interpolated"]["geomean"] - 1
-        rows.append([f"{truth} from {known}", whole["problems"], *regrets, gain, f"{loss:.2%}"])
-    columns = ["interpolated", "nearest winner", "default", "against the vendor", "lost by thinning"]
-    print_table(["sweep", "problems", *columns], rows, 1)
+        rows.append([truth, known, whole["problems"], *(f"{regret:.3f}" for regret in regrets), *gains, f"{loss:.2%}"])
+    columns = ["problems", "regret", "p95 regret", "worst regret", "nearest winner's regret", "default's regret"]
+    columns += ["against the vendor", "worst against the vendor", "lost by thinning"]
+    print_table(["sweep", "from", *columns], rows, 2)
 
 
 def _random_sizes(rng: random.Random) -> dict[str, object]:
