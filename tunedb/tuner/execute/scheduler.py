@@ -44,6 +44,10 @@ def _uninterrupted() -> Iterator[None]:
             raise KeyboardInterrupt
 
 
+def _whole_cost(task: Task) -> float:
+    return max(task.cost(len(task.missing), final=True), 1e-9)
+
+
 def schedule(
     gpus: GpuPool,
     todo: Mapping[Target, Sequence[Task]],
@@ -54,7 +58,8 @@ def schedule(
 ) -> None:
     """Returns when all is done, or the budget is spent. A target whose GPUs are all gone is given up."""
     queues = {target: _Queue(tasks) for target, tasks in todo.items()}
-    spent, total = 0.0, sum(task.cost(len(task.missing), final=True) for tasks in todo.values() for task in tasks)
+    costs = [_whole_cost(task) for tasks in todo.values() for task in tasks]
+    spent, total, finished = 0.0, sum(costs), 0.0
     opened: set[object] = set()
 
     def expect(task: Task, target: Target) -> None:
@@ -92,7 +97,11 @@ def schedule(
             if done:
                 queues[target].out -= 1
                 supply(target, queues[target], GAINED)
-            spent += task.cost(sum(m.stage == "screen" for m in batch.rows) if batch else 0, final=done)
-            progress(min(1.0, 1 - budget.left / budget.seconds if budget else spent / total), str(task.case.problem))
+            cost = task.cost(sum(m.stage == "screen" for m in batch.rows) if batch else 0, final=done)
+            spent += cost
+            finished += cost / _whole_cost(task)
+            # Costs leave out what any problem takes to set up, so the count of problems weighs as much as they do.
+            share = 1 - budget.left / budget.seconds if budget else (spent / total + finished / len(costs)) / 2
+            progress(min(1.0, share), str(task.case.problem))
         buffer.save_if_due()
         gpus.drop_lost_gpus()
