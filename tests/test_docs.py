@@ -31,11 +31,14 @@ def commands(page):
 
 
 def test_the_serving_examples_run():
-    assert "triton_split_k" in run("-c", "\n".join(blocks("docs/serving.md", "python"))).stdout
-    for words in commands("docs/serving.md"):
-        if "w.jsonl" not in words:
-            assert cli(*words).stdout
-    [text] = blocks("docs/serving.md", "json")
+    program = blocks("docs/serving.md", "python") + blocks("docs/warmup.md", "python")
+    assert "triton_split_k" in run("-c", "\n".join(program)).stdout
+    for words in commands("docs/serving.md") + commands("docs/prediction.md") + commands("docs/pins.md"):
+        assert cli(*words).stdout
+
+
+def test_the_example_workload_is_read():
+    [text] = blocks("docs/workloads.md", "json")
     lines = workload.read(map(json.loads, text.splitlines()))
     assert len(workload.to_tune(workload.entry_of(line, registry.spec) for line in lines)) == 41
 
@@ -88,7 +91,7 @@ def test_the_sharing_and_importing_examples_run(tmp_path):
     (tmp_path / "sweep.csv").write_text("M,N,K,BLOCK_M,us\n16,4096,4096,16,9\n")
     (tmp_path / "configs").mkdir()
     (tmp_path / "configs/E=8,N=64,device_name=NVIDIA_H200.json").write_text('{"1": {"BLOCK_SIZE_M": 16}}')
-    for words in commands("docs/sharing.md") + commands("docs/importing.md"):
+    for words in commands("docs/sharing.md") + commands("docs/reviewing.md") + commands("docs/importing.md"):
         done = cli(*words, cwd=tmp_path)
         assert done.stdout or "Wrote" in done.stderr
 
@@ -113,6 +116,11 @@ def test_the_tutorial_runs_and_prints_what_it_shows(tmp_path):
 def test_the_reference_pages_are_those_of_the_source():
     program = "from tools.reference import pages; print(*(p for p, text in pages().items() if p.read_text() != text))"
     assert run("-c", program, cwd=ROOT).stdout.split() == [], "run `python -m tools.reference`"
+
+
+def test_the_index_links_to_every_page():
+    linked = re.findall(r"\]\((\w+\.md)", (ROOT / "docs/index.md").read_text())
+    assert {*linked, "index.md"} == {page.name for page in (ROOT / "docs").glob("*.md")}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -4,20 +4,23 @@ import ast
 import inspect
 import re
 import textwrap
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import typer
 
 import tunedb
 import tunedb_kernels
 from tunedb.cli import app
+from tunedb.runtime.op import Op
 
 DOCS = Path(__file__).parents[1] / "docs"
 NOTE = "<!-- Written by `python -m tools.reference`. Edit the source, and run that again. -->"
 ALIASES = {"Config": "A mapping from each knob's name to its value."}  # which can have no docstring
-WIDTH = 100  # of a signature that stays on one line
+OP_METHODS = "backend", "where", "into"  # the public ones, of a class that has no public name
+WIDTH = 100  # of a signature's lines
 
 
 def _prose(text: str) -> str:
@@ -26,19 +29,23 @@ def _prose(text: str) -> str:
 
 
 def _signature(name: str, function: Any) -> str:
-    """As the source has it, so that it does not depend on the version of Python or of torch."""
+    """From the source, so that it does not depend on the version of Python or of torch. The prose gives the types."""
     [node] = ast.parse(textwrap.dedent(inspect.getsource(function))).body
     assert isinstance(node, ast.FunctionDef)
-    parts = [""]
-    for piece in ast.unparse(node.args).split(", "):
-        is_open = parts[-1].count("[") + parts[-1].count("(") > parts[-1].count("]") + parts[-1].count(")")
-        parts[-1:] = [f"{parts[-1]}, {piece}"] if is_open else [parts[-1], piece]
-    parts = [part.replace("=", " = ", 1) for part in parts if part not in ("", "self", "cls")]
-    arguments = ", ".join(parts)
-    result = f" -> {ast.unparse(node.returns)}" if node.returns else ""
-    if len(name + arguments + result) > WIDTH:
-        arguments = "\n" + "".join(f"    {part},\n" for part in parts)
-    return f"```python\n{name}({arguments}){result}\n```"
+    for argument in ast.walk(node.args):
+        if isinstance(argument, ast.arg):
+            argument.annotation = None
+    arguments = re.sub(r"^(self|cls)\b(, )?", "", ast.unparse(node.args))
+    lines = textwrap.fill(f"{name}({arguments})", WIDTH, subsequent_indent="    ")
+    return f"```python\n{lines}\n```"
+
+
+def _methods(name: str, kind: type, members: Iterable[str]) -> Iterator[str]:
+    for member in members:
+        value = vars(kind)[member]
+        method = getattr(value, "__func__", value)
+        if inspect.isfunction(method) and method.__doc__ and not member.startswith("_"):
+            yield from _described(f"{name}.{member}", method)
 
 
 def _described(name: str, thing: Any) -> Iterator[str]:
@@ -50,10 +57,10 @@ def _described(name: str, thing: Any) -> Iterator[str]:
         yield _prose(inspect.getdoc(thing) or "")
         if fields := [field for field in getattr(thing, "__dataclass_fields__", ()) if not field.startswith("_")]:
             yield f"Its fields are {', '.join(f'`{field}`' for field in fields)}."
-        for member, value in vars(thing).items():
-            method = getattr(value, "__func__", value)
-            if inspect.isfunction(method) and method.__doc__ and not member.startswith("_"):
-                yield from _described(f"{name}.{member}", method)
+        yield from _methods(name, thing, vars(thing))
+    if thing is tunedb.op:
+        yield "The op that it gives has these methods."
+        yield from _methods("op", Op, OP_METHODS)
 
 
 def python_page() -> Iterator[str]:
@@ -64,27 +71,50 @@ def python_page() -> Iterator[str]:
             yield from (f"### {name}", *_described(name, getattr(module, name)))
 
 
-def _row(parameter: Any) -> str:
-    if parameter.param_type_name == "argument":
-        words = parameter.metavar or parameter.name.upper()
-    else:
-        words = ", ".join([*parameter.opts, *parameter.secondary_opts])
-        words += "" if parameter.is_flag else f" {parameter.metavar or parameter.name.upper()}"
-    default = f"{parameter.default:g} by default." if type(parameter.default) is float else None
-    meaning = " ".join(filter(None, [parameter.help, default]))
-    return "| `{}` | {} |".format(*(cell.replace("|", r"\|") for cell in (words, meaning)))
+class Parameter(NamedTuple):
+    name: str
+    usage: str
+    meaning: str
+    is_option: bool
+
+
+def _parameter(given: Any) -> Parameter:
+    value = given.metavar or given.name.upper()
+    default = f"{given.default:g} by default." if type(given.default) is float else None
+    meaning = " ".join(filter(None, [given.help, default]))
+    if given.param_type_name == "argument":
+        return Parameter(value, value, meaning, is_option=False)
+    names = ", ".join([*given.opts, *given.secondary_opts])
+    return Parameter(given.opts[0], names if given.is_flag else f"{names} {value}", meaning, is_option=True)
+
+
+def _listed(parameters: Iterable[Parameter]) -> str:
+    return "\n".join(f"- `{parameter.usage}`: {parameter.meaning}" for parameter in parameters if parameter.meaning)
 
 
 def command_page() -> Iterator[str]:
+    """An option that several commands take in the same sense is described once, at the end."""
     yield "# Command reference"
     yield (
         "Every command prints its results to stdout and its progress to stderr. It exits with 0 for success, 1 for a "
         "failed or interrupted job, and 2 for a wrong call. `tunedb --version` prints the version."
     )
     group: Any = typer.main.get_command(app)
-    for name, command in group.commands.items():
-        yield from (f"## tunedb {name}", inspect.cleandoc(command.help))
-        yield "\n".join(["| takes | meaning |", "|---|---|", *map(_row, command.params)])
+    taken = {name: tuple(map(_parameter, command.params)) for name, command in group.commands.items()}
+    uses = Counter(parameter for parameters in set(taken.values()) for parameter in parameters)
+    shared = {parameter for parameter, count in uses.items() if count > 1 and parameter.is_option}
+    for name, parameters in taken.items():
+        arguments = [parameter.usage for parameter in parameters if not parameter.is_option]
+        yield f"## tunedb {name}"
+        yield f"`{' '.join(['tunedb', name, *arguments])}`: {inspect.cleandoc(group.commands[name].help)}"
+        first = next(other for other in taken if taken[other] == parameters)
+        if first != name:
+            yield f"It takes what `{first}` does."
+            continue
+        yield _listed(parameter for parameter in parameters if parameter not in shared)
+        names = [f"`{parameter.name}`" for parameter in parameters if parameter in shared]
+        yield f"It [also takes](#shared-options) {', '.join(names)}."
+    yield from ("## Shared options", _listed(sorted(shared)))
 
 
 def pages() -> dict[Path, str]:

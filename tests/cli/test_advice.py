@@ -94,7 +94,7 @@ def test_no_install_hint_names_tunedb_on_an_index():
 
 def test_the_manuals_recipe_ships_a_database_and_an_empty_entry_point_is_reported(tmp_path):
     pytest.importorskip("setuptools")
-    [recipe] = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/declaring.md").read_text(), re.DOTALL)
+    [recipe] = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/shipping.md").read_text(), re.DOTALL)
     (tuned := tmp_path / "project/mine/tuned").mkdir(parents=True)
     (tmp_path / "project/pyproject.toml").write_text(f'[project]\nname = "mine"\nversion = "1"\n\n{recipe}')
     shutil.copy(ROOT / "examples/doubling.py", tuned.parent)

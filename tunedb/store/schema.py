@@ -96,9 +96,9 @@ JOIN runs r ON r.id = m.run_id
 JOIN candidates c ON c.id = m.candidate_id""",
     ),
     (
-        """ALTER TABLE measurements ADD COLUMN position INTEGER""",
+        """ALTER TABLE measurements ADD COLUMN position INTEGER""",  # a finalist's place in the list that ties go by
         """ALTER TABLE tunings ADD COLUMN is_bottom INTEGER NOT NULL DEFAULT 0""",
-        """ALTER TABLE tunings ADD COLUMN winner_id INTEGER REFERENCES candidates""",
+        """ALTER TABLE tunings ADD COLUMN winner_id INTEGER REFERENCES candidates""",  # only in the final that decides
         """DROP VIEW IF EXISTS winners""",  # in format 1 it spelt the rule out, as each release had it
         """CREATE VIEW winners AS
 WITH dated AS (
@@ -121,10 +121,10 @@ LEFT JOIN measurements d ON (d.problem_id, d.target_id, d.run_id, d.stage, d.can
 WHERE u.age = 1""",
     ),
     (
-        """ALTER TABLE runs ADD COLUMN follows TEXT""",
-        """ALTER TABLE tunings ADD COLUMN tried INTEGER NOT NULL DEFAULT 0""",
-        """ALTER TABLE tunings ADD COLUMN excused TEXT""",
-        """ALTER TABLE overrides ADD COLUMN up_to TEXT NOT NULL DEFAULT '{}'""",
+        """ALTER TABLE runs ADD COLUMN follows TEXT""",  # the dates of earlier runs whose clocks were ahead
+        """ALTER TABLE tunings ADD COLUMN tried INTEGER NOT NULL DEFAULT 0""",  # a count of candidates
+        """ALTER TABLE tunings ADD COLUMN excused TEXT""",  # earlier winners that could not enter this final
+        """ALTER TABLE overrides ADD COLUMN up_to TEXT NOT NULL DEFAULT '{}'""",  # the end of each range
         """ALTER TABLE overrides ADD COLUMN stamp TEXT NOT NULL DEFAULT ''""",
         """ALTER TABLE overrides ADD COLUMN lifted INTEGER NOT NULL DEFAULT 0""",
         """ALTER TABLE measurements ADD COLUMN registers INTEGER""",
