@@ -124,7 +124,7 @@ def accelerate(
             report.left.setdefault(name, f"no tuned op for this {type(module).__name__}")
     make_saveable(model)
     if warmup:
-        warm_up(model, limits_of(model, max_batch, max_context))
+        warm_up(model, limits_of(model, max_batch, max_context), graphs)
     if graphs:
         _capture(modules, report, max_batch, max_context)
     report.replaced = {name: report.replaced[name] for name in modules if name in report.replaced}

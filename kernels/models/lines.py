@@ -9,10 +9,13 @@ from torch import nn
 from tunedb import Problem
 
 from ..attention.attention import op as attention
+from ..rows.top_k_top_p import FILTERS
 from .layers.hollow import TOKENS
 from .recorder import BATCH, Call, Recorder
+from .swaps import generators_of
 
 MAX_BATCH, MAX_CONTEXT = 8, 4096  # by default
+MOST_BATCH = 64  # that graphs serve, unless a larger one is asked for
 STEPS = 256  # of decoding for each prompt, which is how their counts are weighed
 
 Line = dict[str, Any]
@@ -40,6 +43,17 @@ def lines_by_device(model: nn.Module, limits: Limits, all_logits: bool = False) 
             is_decoded = _for_one_token(call, BATCH * TOKENS) in decoded
             for sizes in _sizes_of_prompts(call.problem, limits, is_decoded):
                 lines[call.device].append(_line(call.problem, count, **sizes))
+    return lines
+
+
+def sampling_lines(model: nn.Module, max_batch: int) -> dict[str, list[Line]]:
+    """By device, the calls with which `generate()` samples on graphs."""
+    lines = defaultdict(list)
+    for generator in generators_of(dict(model.named_modules())).values():
+        if vocabulary := getattr(generator.config.get_text_config(decoder=True), "vocab_size", None):
+            shape = {"M": f"1..{max_batch}", "N": vocabulary, "dtype": "float32"}
+            calls = [("softmax", shape), *(("top_k_top_p", shape | {"filters": filters}) for filters in FILTERS)]
+            lines[str(generator.device)] += [{"op": op, "shape": sizes, "count": STEPS} for op, sizes in calls]
     return lines
 
 

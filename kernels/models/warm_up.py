@@ -1,13 +1,14 @@
 """Compiling all that an accelerated model may launch, so that no request waits for the compiler."""
 
 import logging
+from contextlib import suppress
 from itertools import chain
 
 from torch import nn
 
 import tunedb
 
-from .lines import Limits, Line, lines_by_device
+from .lines import MOST_BATCH, Limits, Line, lines_by_device, sampling_lines
 
 log = logging.getLogger("tunedb")
 
@@ -17,7 +18,7 @@ _OTHER_WAYS = (
 )
 
 
-def warm_up(model: nn.Module, limits: Limits) -> None:
+def warm_up(model: nn.Module, limits: Limits, graphs: bool) -> None:
     """A strict database's miss is raised. After any other failure, a binary is compiled by its first call."""
     if not any(tensor.is_cuda for tensor in chain(model.parameters(), model.buffers())):
         return
@@ -26,6 +27,10 @@ def warm_up(model: nn.Module, limits: Limits) -> None:
             _load(lines_by_device(model, limits, all_logits=True))
         except tunedb.MissError:  # `tune --model` leaves out the logits of all but the last token
             _load(lines_by_device(model, limits))
+        if graphs and not tunedb.is_batch_invariant():
+            _load(sampling_lines(model, limits.batch))
+            with suppress(tunedb.MissError):  # a strict database need only cover the limits
+                _load(sampling_lines(model, MOST_BATCH))
     except tunedb.MissError as miss:
         raise tunedb.MissError(f"{miss}\n{_OTHER_WAYS}") from None
     except tunedb.TunedbError as error:

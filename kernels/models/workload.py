@@ -6,7 +6,7 @@ from typing import Any
 from tunedb import UsageError
 
 from .accelerate import accelerate
-from .lines import Line, limits_of, lines_by_device
+from .lines import Line, limits_of, lines_by_device, sampling_lines
 
 ATTENTION = "attention", "decode_attention"
 RECORD = "Run `tunedb record -o FILE -- COMMAND`, and tune with --workload FILE"
@@ -34,10 +34,11 @@ def _lines(config: Mapping[str, Any], serving: Mapping[str, Any], ranks: int) ->
     except Unbuildable as reason:
         raise UsageError(f"transformers cannot build the model: {reason}. {RECORD}") from reason
     accelerate(model, serving["quantize"], warmup=False)
-    by_device = lines_by_device(model, limits_of(model, max_batch, max_context))
+    limits = limits_of(model, max_batch, max_context)
+    by_device = lines_by_device(model, limits)
     if not by_device:
         raise UsageError(f"accelerate finds no layer to replace in a {type(model).__name__} in {dtype}. {RECORD}")
-    return [line for lines in by_device.values() for line in lines]
+    return [line for lines in (*by_device.values(), *sampling_lines(model, limits.batch).values()) for line in lines]
 
 
 def _share(line: Line, ranks: int) -> Line:

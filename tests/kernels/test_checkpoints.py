@@ -98,7 +98,8 @@ def assert_derived(called, config, **how):
         return {(p.op, p.traits, bucket_of(registry.spec(p.op), p)) for p in problems}
 
     assert buckets(called) <= buckets(derived)
-    assert {(p.op, p.shape.get("N")) for p in called} == {(p.op, p.shape.get("N")) for p in derived}
+    greedy = [problem for problem in derived if problem.op not in ("softmax", "top_k_top_p")]
+    assert {(p.op, p.shape.get("N")) for p in called} == {(p.op, p.shape.get("N")) for p in greedy}
 
 
 @pytest.mark.parametrize("ranks", [2, 8])

@@ -18,6 +18,8 @@ PROBLEMS = [
     ("varlen_attention", HEADS | {"B": 4, "L": 4, "S": 512, "page": 16, "mask": "window", "softcap": True}, {"vllm"}),
     ("add_rms_norm", {"M": 8, "N": 1024, "dtype": "bfloat16"}, {"vllm"}),
     ("rotary_paged", HEADS | {"M": 16, "norm": True}, {"vllm"}),
+    ("top_k_top_p", {"M": 4, "N": 32000, "dtype": "float32", "filters": "p"}, {"vllm"}),
+    ("top_k_top_p", {"M": 8, "N": 32000, "dtype": "bfloat16"}, {"vllm"}),
 ]
 
 

@@ -5,7 +5,7 @@ import real_vllm
 import served
 from served import ON, ON_GPU
 
-pytestmark = pytest.mark.vllm
+pytestmark = [pytest.mark.vllm, pytest.mark.release]
 
 
 def sample(folder):

@@ -94,4 +94,5 @@ def test_a_tied_head_with_no_module_is_found_and_a_bad_share_is_refused_plainly(
     refusal, lines = real_vllm.call(refusal_and_workload, config, env=ON)
     assert refusal.startswith("vLLM cannot build the model: Total number of attention heads")
     assert refusal.endswith("(3)")
-    assert [line["count"] for line in lines if line["shape"].get("N") == 320] == [1]
+    assert [line["count"] for line in lines if line["op"] == "linear" and line["shape"]["N"] == 320] == [1]
+    assert sum(line["op"] == "top_k_top_p" and line["shape"]["N"] == 320 for line in lines) == 3

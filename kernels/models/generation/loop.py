@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .cache import Request, emptied, refilled
 from .graphs import Forward, Graphs
+from .sampler import Sampler
 
 
 class Decoder:
@@ -62,9 +63,13 @@ def generate(
     """As the stock loop. Up to `limit` tokens, a step starts before the host learns whether it is needed."""
     pads = any(hasattr(each, "eos_token_id") for each in criteria)
     unfinished = ids.new_ones(len(ids), dtype=torch.bool)
+    sampler = Sampler(processors, logits) if config.do_sample else None
     while True:
-        scores = processors(ids, logits)
-        tokens = torch.multinomial(scores.softmax(-1), 1)[:, 0] if config.do_sample else scores.argmax(-1)
+        if sampler:
+            odds, tokens = sampler.draw(ids, logits)
+            odds = odds.to("cpu", non_blocking=True)
+        else:
+            tokens = processors(ids, logits).argmax(-1)
         if pads:
             tokens = tokens.where(unfinished, config._pad_token_tensor)
         ids = torch.cat([ids, tokens[:, None]], 1)
@@ -77,6 +82,8 @@ def generate(
             logits = step(tokens)
         if arrival:
             arrival.synchronize()
+        if sampler and odds.isnan().any():
+            raise RuntimeError("a token cannot be drawn: its scores hold NaN or inf, or are all -inf")
         if streamer is not None:
             streamer.put(streamed)
         if not goes_on.any():
