@@ -16,7 +16,7 @@ from ...moe.experts import MAX_EXPERTS, MAX_TOP_K
 from . import calls
 from .proof import Unproven, activation_of, at_every_scale, random, require_alike, stand_in
 from .quantized import QuantizedLinear
-from .recognition import WIDTH, FeedForward, Norm, feed_forward_of, norm_of, parts_of
+from .recognition import WIDTH, FeedForward, Norm, feed_forward_of, norm_of, parts_of, require_plain_experts
 
 EXPERTS = (None, "auto", "eager", "batched_mm", "grouped_mm")  # the ways of `transformers` that `moe` stands for
 
@@ -212,13 +212,15 @@ class TunedExperts(_Gated):
 
     @classmethod
     def prove(cls, module: Any) -> None:
+        require_plain_experts(module)
         if (way := module.config._experts_implementation) not in EXPERTS:
             raise Unproven(f"its implementation is {way!r}")
         if module.down_proj.device.type not in ("cpu", "meta") and module.down_proj.element_size() != 2:
             raise Unproven("on a GPU, moe takes only 16-bit weights")
         if len(module.down_proj) > MAX_EXPERTS:
             raise Unproven(f"moe takes up to {MAX_EXPERTS} experts, and it has {len(module.down_proj)}")
-        if (top_k := getattr(module.config, "num_experts_per_tok", 0)) > MAX_TOP_K:
+        top_k = getattr(module.config, "num_experts_per_tok", None)
+        if type(top_k) is int and top_k > MAX_TOP_K:
             raise Unproven(f"moe takes up to {MAX_TOP_K} experts for a token, and it has {top_k}")
         cls.probe(module)
 

@@ -1,7 +1,7 @@
-"""Finding out by probes what a norm or a feed-forward of `transformers` computes, whatever it calls its parts."""
+"""Finding out by probes what a norm, a feed-forward or experts of `transformers` compute, whatever their names."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import permutations
@@ -17,6 +17,7 @@ from .proof import Unproven, at_every_scale, is_stock, random, require_alike, st
 
 WIDTH = 16  # of a probe's weights
 _FEED_FORWARDS = "MLP", "Mlp", "Intermediate", "FeedForward", "FFN"  # only a first sieve
+_ROUTED = ["hidden_states", "top_k_index", "top_k_weights"]
 _IN_A_NORM = {"weight", "variance_epsilon", "eps", "_norm", "torch", "pow", "mean", "rsqrt"}
 _IN_A_NORM |= {"dtype", "to", "type_as", "float", "float32", "float16", "bfloat16"}
 
@@ -45,14 +46,28 @@ def is_like_a_norm(module: nn.Module) -> bool:
     return shapes == {"weight": 1} and "Norm" in type(module).__name__
 
 
+def is_like_experts(module: nn.Module) -> bool:
+    shapes = {name: parameter.ndim for name, parameter in module.named_parameters(recurse=False)}
+    return shapes == {"gate_up_proj": 3, "down_proj": 3}
+
+
 def is_like_a_feed_forward(module: nn.Module) -> bool:
     layers, _, others = parts_of(module)
     return 0 < len(layers) < 4 and len(others) <= 1 and type(module).__name__.endswith(_FEED_FORWARDS)
 
 
-def _require_only(module: nn.Module, allowed: set[str]) -> None:
+def require_plain_experts(module: Any) -> None:
+    """Every implementation of `transformers` computes its gate by `_apply_gate`, which is where a clamp would be."""
+    if [*inspect.signature(module.forward).parameters] != _ROUTED or not hasattr(module, "_apply_gate"):
+        raise Unproven("it is not called with each token's experts and their weights")
+    _require_only(module, {"chunk", "act_fn"}, ["_apply_gate"])
+    if others := {name for name, _ in (*module.named_children(), *module.named_buffers())} - {"act_fn"}:
+        raise Unproven(f"its result may depend on {min(others)}")
+
+
+def _require_only(module: nn.Module, allowed: set[str], names: Sequence[str] = ("forward", "_norm")) -> None:
     """A probe shows what the code computes for one input. Code that names nothing else has no other case."""
-    methods = [inspect.unwrap(getattr(type(module), name)) for name in ("forward", "_norm") if hasattr(module, name)]
+    methods = [inspect.unwrap(getattr(type(module), name)) for name in names if hasattr(module, name)]
     if len(inspect.signature(methods[0]).parameters) != 2:
         raise Unproven("it takes more than one argument")
     if others := {name for method in methods for name in method.__code__.co_names} - allowed:
