@@ -9,10 +9,11 @@ from .layers.hollow import prompts
 from .layers.overlays import Overlay, TunedConv1D, TunedExperts, TunedLinear, TunedMLP, TunedRMSNorm, stock_class
 from .layers.proof import Unproven, mentions, odd_parameters, require_stock
 from .layers.quantized import QuantizedLinear
-from .layers.recognition import is_conv1d, is_like_a_feed_forward, is_like_a_norm, parts_of
+from .layers.recognition import is_conv1d, is_like_a_feed_forward, is_like_a_norm, is_like_experts, parts_of
 
 FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")  # whose whole layers are known
 _HOMES = tuple(f"transformers.models.{family}.modeling_{family}" for family in FAMILIES)
+_ASKS_FOR_SDPA = '(?<!: str = )"sdpa"'  # other than as an argument's default
 
 
 def switch(
@@ -25,25 +26,25 @@ def switch(
         if _is_a_model(model):
             work.switch_attention(name, model, graphs)
     for model in generators_of(modules).values():
-        _switch_generation(model)
+        _switch_generation(model, graphs)
 
 
 def generators_of(modules: dict[str, Any]) -> dict[str, Any]:
     return {name: m for name, m in modules.items() if hasattr(type(m), "_sample") and hasattr(m, "config")}
 
 
-def _switch_generation(model: Any) -> None:
-    from .generation import continuous_batching, generate
+def _switch_generation(model: Any, graphs: bool) -> None:
+    from .generation import continuous_batching, generate, whisper_steps
     from .layers import tuned_attention
 
-    if not tuned_attention.tuned_configs(model):
-        return
-    overlay = continuous_batching.TunedBatching
     with suppress(Unproven):
         require_stock(model)
-        if model.config._attn_implementation == tuned_attention.NAME:
-            overlay = generate.TunedGeneration
-    overlay.cover(model)
+        is_tuned = model.config.get_text_config()._attn_implementation == tuned_attention.NAME
+        if is_tuned or (graphs and whisper_steps.is_whisper(model)):
+            generate.TunedGeneration.cover(model)
+            return
+    if tuned_attention.tuned_configs(model):
+        continuous_batching.TunedBatching.cover(model)
 
 
 def _is_a(module: nn.Module, ending: str, homes: str | tuple[str, ...] = _HOMES) -> bool:
@@ -82,10 +83,10 @@ class _Swaps:
         for name, module in reversed(self._modules.items()):  # children first
             if is_conv1d(module):
                 self._cover(TunedConv1D, name, "linear" + unpacked)
-            elif _is_a(module, "Experts"):
-                self._cover(TunedExperts, name, "moe" + unpacked)
             elif _is_a(module, "", "transformers.models."):
-                if is_like_a_norm(module):
+                if is_like_experts(module):
+                    self._cover(TunedExperts, name, "moe" + unpacked)
+                elif is_like_a_norm(module):
                     self._cover(TunedRMSNorm, name, "rms_norm")
                 elif is_like_a_feed_forward(module) and self._has_parts_to_fuse(name):
                     self._fuse(name)
@@ -119,7 +120,7 @@ class _Swaps:
                 return
         around = {name: m for name, m in inside.items() if any(_holds(name, layer) for layer in layers)}
         try:
-            if not is_known and mentions(model, '"sdpa"'):
+            if not is_known and mentions(model, _ASKS_FOR_SDPA):
                 raise Unproven("its model's code asks whether its attention is SDPA")
             # Each of these is handed the mask, and other code than the library's may go by the implementation's name.
             for name, module in around.items():

@@ -1,7 +1,8 @@
 """A cache of keys and values at fixed addresses, as a graph needs it, and how a request moves in and out of one.
 
 Tensors of one form are stacked, so that one copy moves them all. A windowed layer has room for its window and `SLACK`
-tokens more. When that is full, the request moves out and in again, which keeps only the window.
+tokens more. When that is full, the request moves out and in again, which keeps only the window. The layers that attend
+to an encoder come after the others, and no step writes to them.
 """
 
 from collections import Counter
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer, EncoderDecoderCache
 
 from ..layers.fixed_cache import FixedCache, FixedLayer
 
@@ -25,12 +26,17 @@ class Form(NamedTuple):
     window: int | None
     heads: int
     size: int
+    encoded: int = 0  # where it attends to an encoder: how many positions that has
 
     def room(self, tokens: int) -> int:
+        if self.encoded:
+            return self.encoded
         return tokens if self.window is None else min(tokens, self.window + SLACK)
 
     def kept(self, tokens: int) -> int:
         """How many of so many tokens the next one may see."""
+        if self.encoded:
+            return self.encoded
         return tokens if self.window is None else min(tokens, self.window - 1)
 
 
@@ -56,46 +62,64 @@ def rows_for(batch: int, is_padded: bool) -> int:
     return max(batch, 2) if is_padded else batch
 
 
-def forms_of(cache: DynamicCache) -> list[Form] | None:
+def forms_of(cache: Any) -> list[Form] | None:
     """Of a filled cache: each layer's keys, and then its values. None if it holds anything else."""
     forms = []
-    for layer in cache.layers:
-        if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) or not layer.is_initialized:
-            return None
-        window = getattr(layer, "sliding_window", None)
-        forms += [Form(window, tensor.shape[1], tensor.shape[3]) for tensor in (layer.keys, layer.values)]
+    for half, is_encoded in _halves(cache):
+        for layer in half.layers:
+            if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) or not layer.is_initialized:
+                return None
+            window, encoded = getattr(layer, "sliding_window", None), layer.keys.shape[2] if is_encoded else 0
+            forms += [Form(window, tensor.shape[1], tensor.shape[3], encoded) for tensor in (layer.keys, layer.values)]
     return forms
+
+
+def _halves(cache: Any) -> list[tuple[DynamicCache, bool]]:
+    """Each with whether it holds an encoder's keys."""
+    if isinstance(cache, EncoderDecoderCache):
+        return [(cache.self_attention_cache, False), (cache.cross_attention_cache, True)]
+    return [(cache, False)]
 
 
 def shapes_of(forms: Sequence[Form], batch: int, room: int) -> dict[Form, tuple[int, ...]]:
     return {form: (count, batch, form.heads, form.room(room), form.size) for form, count in Counter(forms).items()}
 
 
-def emptied(cache: DynamicCache, forms: Sequence[Form]) -> Stacks:
+def size_of(forms: Sequence[Form], batch: int, room: int) -> int:
+    """The values in such a cache."""
+    return sum(map(prod, shapes_of(forms, batch, room).values()))
+
+
+def emptied(cache: Any, forms: Sequence[Form]) -> Stacks:
     """Takes all that the next token may see out of the cache."""
-    length = cache.get_seq_length()
+    length, layers = cache.get_seq_length(), []
+    for half, _ in _halves(cache):
+        layers += [layer for layer in half.layers if layer.is_initialized]  # it may have as many as the encoder
+        half.layers.clear()
     found: dict[Form, list[Tensor]] = {form: [] for form in forms}
-    tensors = [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
+    tensors = [tensor for layer in layers for tensor in (layer.keys, layer.values)]
     for form, tensor in zip(forms, tensors, strict=True):
         found[form].append(tensor[:, :, tensor.shape[2] - form.kept(length) :])
-    cache.layers.clear()
     return {form: torch.stack(parts) for form, parts in found.items()}
 
 
-def refilled(config: Any, forms: Sequence[Form], stacks: Stacks, length: int) -> DynamicCache:
+def refilled(config: Any, forms: Sequence[Form], stacks: Stacks, length: int) -> Any:
     """The stock cache, as it would be after `length` tokens."""
-    cache = DynamicCache(config=config)
-    for number, (keys, values, window) in enumerate(_by_layer(forms, stacks)):
-        cache.update(keys, values, number)
-        if window is not None:
+    cache, encoded = DynamicCache(config=config), DynamicCache()
+    for number, (keys, values, form) in enumerate(_by_layer(forms, stacks)):
+        if form.encoded:
+            encoded.update(keys, values, len(encoded))
+        else:
+            cache.update(keys, values, number)
+        if form.window is not None:
             cache.layers[number].cumulative_length = length
-    return cache
+    return EncoderDecoderCache(cache, encoded) if len(encoded) else cache
 
 
-def _by_layer(forms: Sequence[Form], stacks: Mapping[Form, Tensor]) -> Iterator[tuple[Tensor, Tensor, int | None]]:
+def _by_layer(forms: Sequence[Form], stacks: Mapping[Form, Tensor]) -> Iterator[tuple[Tensor, Tensor, Form]]:
     tensors = {form: iter(stack.unbind()) for form, stack in stacks.items()}
     for keys, values in zip(forms[::2], forms[1::2], strict=True):
-        yield next(tensors[keys]), next(tensors[values]), keys.window
+        yield next(tensors[keys]), next(tensors[values]), keys
 
 
 class StepCache(FixedCache):
@@ -107,7 +131,7 @@ class StepCache(FixedCache):
         self._memory = memory[: sum(sizes)]
         parts = zip(shapes.items(), self._memory.split(sizes), strict=True)
         self._stacks = {form: part.view(shape) for (form, shape), part in parts}
-        self._rooms = {form.window: form.room(room) for form in forms}
+        self._rooms = {form.window: form.room(room) for form in forms if not form.encoded}
         self._slots = torch.arange(room, device=memory.device)
         self._is_token = {window: memory.new_ones((batch, n), dtype=torch.bool) for window, n in self._rooms.items()}
         self._dropped = dict.fromkeys(self._rooms, 0)  # the first tokens, which a windowed layer no longer holds
@@ -116,8 +140,8 @@ class StepCache(FixedCache):
         self._length, self.positions = self._counts[0], self._counts[4:, None]
         self._places = {window: self._length if window is None else self._counts[2] for window in self._rooms}
         layers = [
-            FixedLayer(keys, values, window is not None, self._places[window], self._length)
-            for keys, values, window in _by_layer(forms, self._stacks)
+            FixedLayer(keys, values, form.window is not None, self._places[form.window], self._length)
+            for keys, values, form in _by_layer(forms, self._stacks)
         ]
         super().__init__(layers=layers)
 
@@ -160,7 +184,8 @@ class StepCache(FixedCache):
         self._dropped = dict.fromkeys(self._rooms, 0)
         for form, parked in (request.parked or {}).items():
             self._stacks[form][:, :batch, :, : parked.shape[3]] = parked
-            self._dropped[form.window] = request.length - parked.shape[3]
+            if not form.encoded:
+                self._dropped[form.window] = request.length - parked.shape[3]
         self._counts.zero_()
         self._length.fill_(request.length)
         torch.add(request.ahead, request.length, out=self.positions[:batch])
@@ -176,7 +201,7 @@ class StepCache(FixedCache):
         """Copy out all that the request's next token may see."""
         parked = {}
         for form, stack in self._stacks.items():
-            end = request.length - self._dropped[form.window]
+            end = form.encoded or request.length - self._dropped[form.window]
             parked[form] = stack[:, : len(request.ahead), :, end - form.kept(request.length) : end].clone()
         request.parked = parked
 

@@ -6,10 +6,9 @@ logits processor runs.
 """
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -19,9 +18,10 @@ from torch import Tensor
 from tunedb import MissError
 
 from ...tensors import power_of_two
-from .cache import Form, Request, StepCache, shapes_of
+from .cache import Request, StepCache, size_of
 from .capture import Pool
 from .snapshot import Snapshot
+from .text_steps import TextSteps
 
 LEAST_ROOM = 512  # in tokens. Each next size has twice as much
 MOST_BATCH = 64  # unless a larger one is asked for
@@ -47,9 +47,10 @@ class Prompt(NamedTuple):
 class Graphs:
     """It does not refer to the model, so that both are freed as soon as the program drops that."""
 
-    def __init__(self, model: Any, forward: Forward, forms: Sequence[Form], max_batch: int, max_context: int) -> None:
+    def __init__(self, steps: TextSteps, max_batch: int, max_context: int) -> None:
+        model, forward, forms = steps.model, steps.replayed, steps.forms()
         self.forms, self._device = forms, model.device
-        self._windows = [*{form.window: form for form in forms}.values()]
+        self._windows = [*{form.window: form for form in forms if not form.encoded}.values()]
         self._least_room = min(LEAST_ROOM, power_of_two(max_context))
         self._pool = Pool(self._device) if self._device.type == "cuda" else None
         self._lock = threading.Lock()
@@ -59,7 +60,7 @@ class Graphs:
         self._prompts: dict[int, Prompt] = {}
         self.was_missed = False  # by a request that found the model changed
 
-        sizes = self._sizes(model, max_batch, max_context)
+        sizes = self._sizes(model.dtype, steps.longest() or max_context, max_batch, max_context)
         memory = torch.zeros(max(sizes.values()), dtype=model.dtype, device=self._device)
         for batch, room in sorted(sizes, reverse=True):  # the largest first, so that the others fit in its pool
             try:
@@ -67,9 +68,10 @@ class Graphs:
             except MissError:  # a strict database need only cover the limits
                 if batch <= max_batch and room <= power_of_two(max_context):
                     raise
-        self._add_prompts(forward, max_context)
+        if steps.has_prompt_graphs:
+            self._add_prompts(forward, max_context)
         self.nbytes = memory.nbytes + (self._pool.nbytes() if self._pool else 0)
-        self.snapshot = Snapshot(model)
+        self.snapshot = Snapshot(model, steps.towers())
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of a model has no graphs: these read the original's weights."""
@@ -147,19 +149,15 @@ class Graphs:
         room = max(power_of_two(tokens), self._least_room)
         return power_of_two(rows), *(form.room(room) for form in self._windows)
 
-    def _sizes(self, model: Any, max_batch: int, max_context: int) -> dict[tuple[int, int], int]:
+    def _sizes(self, dtype: torch.dtype, longest: int, max_batch: int, max_context: int) -> dict[tuple[int, int], int]:
         """The values in the cache of each batch size and room that is to have a graph."""
-
-        def values(batch: int, room: int) -> int:
-            return sum(map(prod, shapes_of(self.forms, batch, room).values()))
-
+        values = partial(size_of, self.forms)
         max_batch, max_context = power_of_two(max_batch), power_of_two(max_context)
         most = values(max_batch, max_context)
         if self._pool:
             idle = torch.cuda.memory_reserved(self._device) - torch.cuda.memory_allocated(self._device)
             free = torch.cuda.mem_get_info(self._device)[0] + idle
-            most = min(most, int(free * SHARE_OF_FREE_MEMORY) // model.dtype.itemsize)
-        longest = getattr(model.config, "max_position_embeddings", None) or max_context
+            most = min(most, int(free * SHARE_OF_FREE_MEMORY) // dtype.itemsize)
         found: dict[tuple[int, ...], tuple[int, int]] = {}
         for batch in _doubling(1, max(MOST_BATCH, max_batch)):
             for room in _doubling(self._least_room, max(power_of_two(longest), max_context)):

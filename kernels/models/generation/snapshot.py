@@ -6,6 +6,7 @@ What a tensor holds is not part of it, since a replay reads that afresh. A snaps
 import sys
 from collections.abc import Collection, Iterable
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -20,24 +21,29 @@ _SCALARS = {type(None), bool, int, float, str, torch.dtype, torch.device}
 # What programs and `transformers` itself set on a model or its config, and no step depends on.
 _IDLE = {"generation_config", "name_or_path", "_name_or_path", "architectures", "transformers_version", "dtype"}
 _IDLE |= {"pad_token_id", "bos_token_id", "eos_token_id", "use_cache", "_experts_implementation_internal"}
+_FOR_POSITIONS = (
+    "rope_deltas"  # which each request leaves on a vision-language model, for a step that gets no positions
+)
 
 
 class Snapshot:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, towers: Iterable[nn.Module]) -> None:
+        """No graph runs the `towers`, so they may change."""
+        self._towers = WeakSet(towers)
         # `generate()` and programs hang their own things on the model itself, so only its present names count.
         self._names = [name for name in vars(model) if name not in _IDLE]
-        self._facts = _facts(model, self._names)
+        self._facts = _facts(model, self._names, self._towers)
 
     def is_of(self, model: Any) -> bool:
         """As it is now."""
-        return _facts(model, self._names) == self._facts
+        return _facts(model, self._names, self._towers) == self._facts
 
 
-def _facts(model: Any, names: Collection[str]) -> list[object]:
+def _facts(model: Any, names: Collection[str], towers: Iterable[nn.Module]) -> list[object]:
     facts: list[object] = [tunedb.is_batch_invariant(), type(model)]
     if model.dtype is torch.float32:
         facts.append(torch.backends.cuda.matmul.fp32_precision)
-    kinds, seen = {type(model): None}, {id(model)}
+    kinds, seen = {type(model): None}, {id(model), *map(id, towers)}
 
     def add(values: Iterable[Any]) -> None:
         for value in values:
@@ -56,7 +62,8 @@ def _facts(model: Any, names: Collection[str]) -> list[object]:
                 if id(value) not in seen:
                     seen.add(id(value))
                     kinds[kind] = None
-                    add(vars(value).values())
+                    own = vars(value)
+                    add((own | {_FOR_POSITIONS: None} if _FOR_POSITIONS in own else own).values())
                     if type(value) is QuantizedWeight and not value.scales.is_inference():  # a lean layer has a copy
                         facts.append(version_of(value.scales))
             elif isinstance(value, list | tuple):

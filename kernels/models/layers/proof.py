@@ -6,6 +6,7 @@ library's own code may change from one version to the next, or call a helper tha
 
 import copy
 import inspect
+import re
 import sys
 from collections.abc import Callable
 from functools import cache
@@ -44,16 +45,16 @@ def require_stock(module: nn.Module, kind: type | None = None) -> None:
             raise Unproven(f"something else has replaced its {name}")
 
 
-def mentions(model: nn.Module, text: str) -> bool:
+def mentions(model: nn.Module, pattern: str) -> bool:
     """Whether it is in the source of a model of `transformers` that has a part in this one."""
     kinds = {*map(type, model.modules())}
     homes = {base.__module__ for kind in kinds for base in kind.__mro__}
-    return any(_mentions(home, text) for home in homes if home.startswith("transformers.models."))
+    return any(_mentions(home, pattern) for home in homes if home.startswith("transformers.models."))
 
 
 @cache
-def _mentions(home: str, text: str) -> bool:
-    return text in inspect.getsource(sys.modules[home])
+def _mentions(home: str, pattern: str) -> bool:
+    return bool(re.search(pattern, inspect.getsource(sys.modules[home])))
 
 
 def odd_parameters(module: nn.Module) -> str | None:
