@@ -39,6 +39,7 @@ ENCODERS: dict[str, tuple[dict[str, Any], Callable[[], torch.Tensor]]] = {
     "vit": ({}, lambda: torch.randn(16, 3, 224, 224)),
     "whisper": (WHISPER, lambda: torch.randn(1, 80, 3000)),
 }
+WARM_CALLS = 3  # after which the hot paths are filled, and compiled code has its CUDA graphs
 TRAINED = "llama", "gemma3_text", "gpt2"
 
 
@@ -57,7 +58,7 @@ def both(family: str, dtype: torch.dtype) -> tuple[Any, Any]:
     return stock, ours
 
 
-def _eager(call: Callable[[], object]) -> Timer:
+def eager(call: Callable[[], object]) -> Timer:
     def milliseconds() -> float:
         torch.cuda.synchronize()
         start = time.perf_counter()
@@ -65,7 +66,8 @@ def _eager(call: Callable[[], object]) -> Timer:
         torch.cuda.synchronize()
         return (time.perf_counter() - start) * 1e3
 
-    call()
+    for _ in range(WARM_CALLS):
+        call()
     return milliseconds
 
 
@@ -89,10 +91,10 @@ def timers_of(family: str, model: Any) -> Iterator[tuple[str, Timer | None]]:
         forward = partial(
             model, ids := torch.randint(1, 1000, (2, 256), device="cuda"), logits_to_keep=1, use_cache=False
         )
-    yield "forward", _eager(forward)
+    yield "forward", eager(forward)
     yield "in a graph", _graphed(forward)
     if family in DECODERS:
-        yield "generate", _eager(partial(model.generate, ids, attention_mask=ids > 0, max_new_tokens=8))
+        yield "generate", eager(partial(model.generate, ids, attention_mask=ids > 0, max_new_tokens=8))
         cache = import_module("transformers").StaticCache(model.config, max_cache_len=512)
         model(ids, past_key_values=cache)
         yield "a step in a graph", _graphed(partial(model, ids[:, :1].clone(), past_key_values=cache))
@@ -110,7 +112,7 @@ def families(folder: Path) -> None:
                 found = {case: _gain(theirs[case], ours[case]) for case in ours}
             gains += filter(None, found.values())
             if family in TRAINED:
-                found["training"] = _gain(*(_eager(partial(train, model.train())) for model in models))
+                found["training"] = _gain(*(eager(partial(train, model.train())) for model in models))
             ratios = (f"{gain:.2f}x" if (gain := found.get(case)) else "" for case in cases)
             rows.append([family, str(dtype).removeprefix("torch."), *ratios])
     print_table(["family", "dtype", *cases], rows, 2)
