@@ -102,10 +102,10 @@ def _record(requests: Sequence[Request], folder: Path) -> None:
 
 
 def _settle(requests: Sequence[Request]) -> None:
-    """Afterwards none of these prompts is new, and no collection has to go through the libraries' objects."""
+    """Afterwards none of these prompts is new, and as in `timeit` no garbage is collected."""
     for request in requests:
         _answer_ms(request._replace(new_tokens=2))
-    gc.freeze()
+    gc.disable()
 
 
 def _token_ms() -> float:
