@@ -55,8 +55,10 @@ def _cross_entropy() -> Any:
     return _liger("cross_entropy", "CrossEntropy", _rows(32000), targets, None)
 
 
-def _group_norm() -> Any:
-    return _liger("group_norm", "GroupNorm", leaf(_length() // 64, 128, 4096), leaf(128), leaf(128), 128, 32, 1e-6)
+def _group_norm(side: int) -> Any:
+    """Over square images of 128 channels."""
+    images = leaf(_length() * 64 // side**2, 128, side**2)
+    return _liger("group_norm", "GroupNorm", images, leaf(128), leaf(128), 128, 32, 1e-6)
 
 
 def _state_update() -> Any:
@@ -159,7 +161,8 @@ LIBRARIES: dict[str, dict[str, Callable[[], Any]]] = {
         "add_norm": lambda: sum(_liger("fused_add_rms_norm", "FusedAddRMSNorm", _rows(), _rows(), leaf(WIDTH), 1e-6)),
         "layer_norm": lambda: _liger("layer_norm", "LayerNorm", _rows(), leaf(WIDTH), leaf(WIDTH), 1e-6),
         "poly_norm": lambda: _liger("poly_norm", "PolyNorm", _rows(), leaf(3), leaf()),
-        "group_norm": _group_norm,
+        "group_norm": partial(_group_norm, 64),
+        "group_norm_wide": partial(_group_norm, 128),  # whose forward kernel spills, as Liger launches it
         "silu": lambda: _liger("swiglu", "SiLUMul", _rows(11008), _rows(11008)),
         "gelu": lambda: _liger("geglu", "GELUMul", _rows(11008), _rows(11008)),
         "softmax": lambda: _liger("softmax", "Softmax", _rows()),

@@ -18,9 +18,9 @@ from .results import print_table
 from .vllm_models import MODELS
 
 MODEL, CONTEXT = "Llama-3.2-1B", 16_000
-BATCHES = [int(batch) for batch in os.environ.get("BATCHES", "1,8").split(",")]
+BATCHES = 1, 4
 FEW, MANY = 8, 136  # tokens of an answer
-CACHE_BYTES = 5 << 30
+CACHE_BYTES = 9 << 28  # a little more than the largest batch needs
 
 
 def widened_vllm(folder: Path) -> None:
@@ -41,10 +41,8 @@ def command(folder: Path, side: str) -> list[str]:
 def compare(folder: Path) -> None:
     with ThreadPoolExecutor() as threads:
         theirs, ours = threads.map(json_from, [command(folder, side) for side in ("stock", "served")])
-    rows = [
-        [int(n), f"{ms:.3f}", f"{ours['ms'][n]:.3f}", f"{ms / ours['ms'][n]:.3f}x"] for n, ms in theirs["ms"].items()
-    ]
-    print_table(["batch", "stock ms", "served ms", "gain"], rows, 0)
+    rows = [[n, f"{ms:.3f}", f"{ours['ms'][n]:.3f}", f"{ms / ours['ms'][n]:.3f}x"] for n, ms in theirs["ms"].items()]
+    print_table(["batch", "stock ms", "served ms", "gain"], rows, 1)
     print("Signatures served:", ours["stats"])
 
 
@@ -59,7 +57,7 @@ def main(folder: Path, side: str) -> dict[str, Any]:
     if side == "tuning":
         options["enforce_eager"] = True
     else:
-        options["compilation_config"] = {"cudagraph_capture_sizes": BATCHES}
+        options["compilation_config"] = {"cudagraph_capture_sizes": [*BATCHES]}
         options |= json.loads(os.environ.get("LLM_OPTIONS", "{}"))
     answer, rng = vllm_engine.answer_of(vllm_engine.start(str(folder / "model"), options)), random.Random(0)
     prompts, times = [rng.choices(range(1000, 100_000), k=CONTEXT) for _ in range(max(BATCHES))], {}
