@@ -1,5 +1,7 @@
 """The kernels of top-k and top-p on awkward rows: on the GPU, or else under Triton's interpreter."""
 
+from random import Random
+
 import pytest
 import torch
 from test_kernels import DEVICE, GPU, HALF, each, pytestmark, run, seeded  # noqa: F401
@@ -98,3 +100,22 @@ def test_a_real_vocabulary_gets_the_same_tokens_from_every_config_and_in_any_bat
     wanted = masked(DEFAULT, logits, k, p)
     for config in top_k_top_p.CONFIGS:
         assert torch.equal(masked(Candidate.of("triton", config), logits[:11], k[:11], p[:11]), wanted[:11])
+
+
+def random_row(rng, n):
+    fill = rng.choice([torch.Tensor.normal_, torch.Tensor.uniform_, torch.Tensor.cauchy_, torch.Tensor.exponential_])
+    scale = rng.choice([1e-40, 1e-7, 1e-3, 1, 1, 3, 10, 1e3, 1e30]) * rng.choice([1, -1])
+    row = fill(torch.empty(n)) * scale + rng.choice([0, 0, 5, -2e4, 1e6])
+    if rng.random() < 0.3:
+        row[torch.rand(n) < rng.random()] = rng.choice([-torch.inf, -1e9, -3e38, -100.0])
+    return row.bfloat16().float() if rng.random() < 0.5 else row
+
+
+@pytest.mark.skipif(not GPU, reason="too slow for the interpreter")
+@each("n", [5, 301, 5000])
+def test_random_rows_keep_what_a_sort_keeps(n):
+    rng = Random(n)
+    logits = torch.stack([random_row(rng, n) for _ in range(500)])
+    k = [rng.choice([0, 0, 1, 2, 50, rng.randint(1, n), n - 1]) for _ in logits]
+    p = [rng.choice([1, 0, rng.random(), rng.random(), 0.9, 0.999, 1 - 6e-8]) for _ in logits]
+    assert_keeps_the_right_tokens(DEFAULT, logits, k, p)
