@@ -63,9 +63,10 @@ def evidence_for(
 
 def _telling(timings: Timings, asked: Collection[Candidate]) -> dict[Candidate, float]:
     """The rows that tell most about these candidates."""
-    kernels = [*timings.kernels.items()]
-    telling = kernels[:LEADERS] + [row for row in kernels[LEADERS:] if row[0] in asked]
-    return dict([*islice(timings.libraries.items(), MAX_KERNELS), *telling[:MAX_KERNELS]])
+    kernels = iter(timings.kernels)
+    telling = [*islice(kernels, LEADERS), *filter(asked.__contains__, kernels)]
+    rows = dict(islice(timings.libraries.items(), MAX_KERNELS))
+    return rows | {kernel: timings.kernels[kernel] for kernel in telling[:MAX_KERNELS]}
 
 
 def _summaries(numbers: NDArray[np.intp], values: Array, count: int) -> Array:

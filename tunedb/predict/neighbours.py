@@ -40,8 +40,8 @@ class Axes(NamedTuple):
         """A column for each problem, in coordinates where distance means difference."""
         sizes = np.array(problems, dtype=float).reshape(len(problems), len(self.floors))
         logs = np.log(sizes + self.floors)
-        alignments = np.take(MISALIGNED, (sizes[:, self.fixed] % 16).astype(int))
-        return np.vstack([logs.T, OUTPUT_AXIS * logs @ self.in_output, alignments.T])
+        alignments = np.array(MISALIGNED)[sizes.take(self.fixed, axis=1).astype(int) % 16]
+        return np.concatenate([logs.T, [OUTPUT_AXIS * logs @ self.in_output], alignments.T])
 
 
 class Neighbourhood:
@@ -58,11 +58,11 @@ class Neighbourhood:
     def around(self, sizes: Sizes, count: int, without: Sizes | None = None) -> list[Tuning]:
         """Near ones that are unlike each other. Many buckets of one weight would tell little more than one of them."""
         numbers, distances = self._closest(sizes, CHOICE * count, without)
-        places = self._places[:, numbers]
+        places = self._places.take(numbers, axis=1)  # indexing would lay them out by columns, which is slower
         likeness = np.exp(-((places[:, :, None] - places[:, None]) ** 2).sum(0) / ALIKE)
         repeats = np.tril(likeness, -1).sum(1)  # of nearer ones. Each counts as a unit of distance
         order = (distances + repeats).round(9).argsort(kind="stable")
-        return [self._points[number] for number in numbers[order[:count]]]
+        return [self._points[number] for number in numbers[order[:count]].tolist()]
 
     def _closest(self, sizes: Sizes, count: int, without: Sizes | None) -> tuple[NDArray[np.intp], Array]:
         """Their numbers and their squared distances, nearest first."""
@@ -74,7 +74,9 @@ class Neighbourhood:
         last = min(count, len(distances) - 1)
         close = np.flatnonzero(distances <= np.partition(distances, last)[last])
         close = close[distances[close].argsort(kind="stable")]
-        numbers = close[[self._points[number].sizes != without for number in close]][:count]
+        if without:
+            close = close[[self._points[number].sizes != without for number in close]]
+        numbers = close[:count]
         return numbers, distances[numbers]
 
     def regions(self, most: int) -> Iterator[list[Tuning]]:

@@ -98,9 +98,10 @@ def _prior(evidence: Evidence, weights: Weights, xp: Any) -> Belief:
     roles, _, x, problem, candidate, is_library, usual, scatter, timed = evidence
     constants, kind = Constants(*weights["constants"]), is_library * 1
     # A role of two words has weights of its own only where they were fitted, and otherwise its first word's.
-    by_column = xp.stack([weights[role if role in weights else role.split()[0]] for role in roles], 1)
+    by_role = [weights[role if role in weights else role.split()[0]] for role in roles]
+    by_column = xp.concatenate(by_role).reshape(len(roles), -1).T
     of_kernels, of_libraries = by_column[:-1].reshape(2, 5, 1, -1)
-    centred = x - x.mean(0)
+    centred = x - x.sum(0) / len(x)
     views = of_kernels * centred
     views[:, is_library] = of_libraries * centred[is_library]
     sloped, waste = views[3:]
@@ -108,11 +109,11 @@ def _prior(evidence: Evidence, weights: Weights, xp: Any) -> Belief:
     spreads = weights["spreads"].reshape(2, 4)[kind].T * unrest
     erratic = xp.sqrt(1 + x**2 @ by_column[-1] ** 2)
     broad, middle, close, offset = spreads
-    spreads = xp.stack([broad, middle * erratic, close * erratic, offset])
+    of_views = xp.stack([broad, middle * erratic, close * erratic])
 
-    covariance = _likeness(_lifted(views[:3], APART * kind, xp) / spreads[:3, :, None])
+    covariance = _likeness(_lifted(views[:3], APART * kind, xp) / of_views[:, :, None])
     levels = constants.level + constants.few_level / problem[~is_library].sum(0).clip(1)
-    slopes = xp.column_stack([sloped, spreads[3] * kind, spreads[3] * (1 - kind), levels * problem])
+    slopes = xp.column_stack([sloped, offset * kind, offset * (1 - kind), levels * problem])
     covariance += slopes @ slopes.T
     # What makes a kernel slow may be its own, and tell little of others. It holds for that kernel on other problems.
     covariance += (candidate[:, None] == candidate) * (constants.slow_noise * usual * (1 - kind)) ** 2
@@ -133,4 +134,4 @@ def _likeness(lifted: Any) -> Any:
     """The views' sum of 1 / (1 + squared distance). Dividing a point by a spread multiplies its likeness by that."""
     other = -2 * lifted
     other[..., -2], other[..., -1] = lifted[..., -1], lifted[..., -2]
-    return ((lifted @ other.swapaxes(1, 2)) ** -1).sum(0)
+    return sum(1 / (points @ others.T) for points, others in zip(lifted, other, strict=True))
