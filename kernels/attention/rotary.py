@@ -56,6 +56,19 @@ def op(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     return rotated(q, cos, sin), rotated(k, cos, sin)
 
 
+# What is declared alike for the ops that also write a cache.
+WITH_CACHE: dict[str, Any] = {
+    "sizes": op.sizes,
+    "traits": {"D": HEAD_SIZES, "dtype": [*DTYPES.values()], "norm": [False, True]},
+    "trait_defaults": {"norm": False},
+    "alike": {"dtype": HALVES, "norm": [False, True]},
+    "tolerance": lambda problem: tolerance(getattr(torch, problem["dtype"]), 8, 2),
+    "examples": ["M=64,Hq=8,Hkv=2,D=64,dtype=bfloat16,norm=true"],
+    "any_layout": True,
+    "fake": lambda q, *_: q.new_empty(q.shape),
+}
+
+
 @op.backend("torch", devices=["cuda", "cpu"], default=True, vendor=True)
 def _stock(plan: Plan, config: Config, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     return plan.call(rotated, q, cos, sin), plan.call(rotated, k, cos, sin)

@@ -9,8 +9,8 @@ from torch import Tensor
 import tunedb
 from tunedb import Config, Plan, Problem, UsageError
 
-from ..checking import random, tolerance
-from ..tensors import DTYPES, HALVES
+from ..checking import random
+from ..tensors import DTYPES
 from . import rotary, rotating
 from .call import HEAD_SIZES, strides_of
 
@@ -67,20 +67,7 @@ def _inputs(problem: Problem, device: torch.device) -> tuple[Any, ...]:
     return *(x.flatten(2) for x in (q, k, v)), cos, sin, *caches, place, *weights, 1e-6
 
 
-@tunedb.op(
-    "rotary_append",
-    sizes=rotary.op.sizes,
-    traits={"D": HEAD_SIZES, "dtype": [*DTYPES.values()], "norm": [False, True]},
-    trait_defaults={"norm": False},
-    alike={"dtype": HALVES, "norm": [False, True]},
-    problem=_problem,
-    inputs=_inputs,
-    tolerance=lambda problem: tolerance(getattr(torch, problem["dtype"]), 8, 2),  # the two products may cancel
-    examples=["M=64,Hq=8,Hkv=2,D=64,dtype=bfloat16,norm=true"],
-    any_layout=True,
-    mutates=["keys", "values"],
-    fake=lambda q, *_: q.new_empty(q.shape),
-)
+@tunedb.op("rotary_append", problem=_problem, inputs=_inputs, mutates=["keys", "values"], **rotary.WITH_CACHE)
 def op(
     q: Tensor,
     k: Tensor,

@@ -10,8 +10,8 @@ import tunedb
 from tunedb import Config, Plan, Problem, UsageError
 
 from .. import stock
-from ..checking import random, tolerance
-from ..tensors import DTYPES, HALVES, cdiv
+from ..checking import random
+from ..tensors import DTYPES, cdiv
 from . import rotary, rotating
 from .call import HEAD_SIZES, strides_of
 
@@ -78,20 +78,7 @@ def _inputs(problem: Problem, device: torch.device) -> tuple[Any, ...]:
     return *qkv, positions, angles, cache, slots, *weights, 1e-6
 
 
-@tunedb.op(
-    "rotary_paged",
-    sizes=rotary.op.sizes,
-    traits={"D": HEAD_SIZES, "dtype": [*DTYPES.values()], "norm": [False, True]},
-    trait_defaults={"norm": False},
-    alike={"dtype": HALVES, "norm": [False, True]},
-    problem=_problem,
-    inputs=_inputs,
-    tolerance=lambda problem: tolerance(getattr(torch, problem["dtype"]), 8, 2),  # the two products may cancel
-    examples=["M=64,Hq=8,Hkv=2,D=64,dtype=bfloat16,norm=true"],
-    any_layout=True,
-    mutates=["cache"],
-    fake=lambda q, *_: q.new_empty(q.shape),
-)
+@tunedb.op("rotary_paged", problem=_problem, inputs=_inputs, mutates=["cache"], **rotary.WITH_CACHE)
 def op(
     q: Tensor,
     k: Tensor,
