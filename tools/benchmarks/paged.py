@@ -22,7 +22,7 @@ from .results import print_table
 PAGE, ROOM = 16, 32768  # keys of a page, and of a row of the table
 SPREAD = 0.5  # of the lengths' logarithms
 COLD = 200 << 20  # bytes of caches that are read in turn, so that none is left in the L2
-SEED = 1  # change it with the seeds, so that the drawn heads had no part in making them
+SEED = 2  # change it with the seeds, so that the drawn heads had no part in making them
 FP8 = torch.float8_e4m3fn
 Lengths = Sequence[tuple[int, int]]  # each sequence's queries and keys
 
@@ -150,14 +150,20 @@ def _compare(heads: Heads, lengths: Lengths) -> tuple[float, float]:
 
 
 def paged(folder: Path) -> None:
-    """From the shipped databases alone: 4 prompts beside 40 sequences that decode, and batches that only decode."""
+    """From the shipped databases alone, against FlashAttention-3 as vLLM builds it, with its schedule made beforehand.
+
+    The cache is laid out as vLLM's, in pages of 16, and lengths are log-normal. The mixed batch has 4 prompts of about
+    1,500 tokens, and 40 sequences that decode at about 1,200. The others only decode, at so many sequences times keys.
+    Over an fp8 cache, FlashAttention-3's queries are fp8 too. The last three kinds of head are drawn at random.
+    """
     tunedb.configure(db=[])
-    rows, mixed, decoded = [], [], []
+    batches = {"mixed": MIXED, **{f"decoding, {name}": lengths for name, lengths in DECODED.items()}}
+    mixed, decoded = [], []
     for heads in KINDS + Random(SEED).sample(OTHERS, 3):
-        results = [_compare(heads, lengths) for lengths in (MIXED, *DECODED.values())]
-        mixed.append(results[0][1])
-        decoded += [gain for _, gain in results[1:]]
-        rows.append([str(heads), *(f"{gain:.2f}x in {time:.1f} µs" for time, gain in results)])
-    print_table(["heads, of keys, size", "mixed batch", *(f"decoding, {name}" for name in DECODED)], rows, 1)
+        results = {name: _compare(heads, lengths) for name, lengths in batches.items()}
+        rows = [[str(heads), name, f"{time:.1f}", f"{gain:.2f}x"] for name, (time, gain) in results.items()]
+        print_table(["heads, of keys, size", "batch", "µs", "against FlashAttention-3"], rows, 2)
+        mixed.append(results.pop("mixed")[1])
+        decoded += [gain for _, gain in results.values()]
     for name, gains in {"A mixed batch": mixed, "Decoding": decoded}.items():
         print(f"{name} against FlashAttention-3: geomean {geometric_mean(gains):.3f}x, worst {min(gains):.3f}x")
