@@ -214,6 +214,17 @@ def launch_through_a_table(dtype):
     assert pointee[:16].eq(1).all()
 
 
+@triton.jit
+def fills_at_an_address(addresses, BLOCK: tl.constexpr):
+    tl.store(addresses[0][0].to(tl.int64).to(tl.pointer_type(tl.float32)) + tl.arange(0, BLOCK), 1.0)
+
+
+def launch_at_an_address():
+    pointee = torch.zeros(32, device=DEVICE)
+    tunedb.autotune(configs(16, 32), [])(fills_at_an_address)[(1,)](((pointee.data_ptr(),),))
+    assert pointee[:16].eq(1).all()
+
+
 @pytest.mark.parametrize(
     ("call", "reason"),
     [
@@ -223,6 +234,7 @@ def launch_through_a_table(dtype):
         (launch_on_a_table, "table of pointers"),
         (lambda: launch_through_a_table(torch.int64), "table of pointers"),
         (lambda: launch_through_a_table(torch.uint8), "table of pointers"),
+        (launch_at_an_address, "an address as a number"),
     ],
 )
 def test_what_cannot_be_replayed_says_why_and_the_program_goes_on(record, caplog, call, reason):

@@ -7,7 +7,6 @@ from itertools import takewhile
 from math import inf
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from ..core import settings
@@ -23,7 +22,7 @@ from ..runtime import serving
 from ..runtime.vetting import Evidence, Question, Verdict, Vetting, evidence_of
 from .identity import Identity, KernelOp, argument_names, finder
 from .launcher import Launcher
-from .tensors import addresses_in, are_mapped, possible_addresses, tensors_of
+from .tensors import addresses_in, has_address, tensors_of
 
 Reference = Callable[[dict[str, Any]], Mapping[str, Tensor]]
 
@@ -95,13 +94,8 @@ class KernelCall:
 
     def bare_addresses(self) -> list[str]:
         """The arguments that are addresses, given as numbers."""
-        found, possible = [], possible_addresses(self.casts_to_pointers)
-        for name, value in self.arguments.items():
-            items = value if isinstance(value, tuple) else (value,)
-            numbers = [item for item in items if type(item) is int and item in possible]
-            if are_mapped(torch.tensor(numbers, dtype=torch.int64, device="cpu")).any():
-                found.append(name)
-        return found
+        casts_to_pointers = self.casts_to_pointers
+        return [name for name, value in self.arguments.items() if has_address(value, casts_to_pointers)]
 
     def reaches_other_memory(self) -> bool:
         tensors = tensors_of(self.arguments).values()

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import triton.language as tl
 from torch import Tensor
 
 from ..runtime import triton_adapter
@@ -49,8 +50,19 @@ def as_words(tensor: Tensor) -> Tensor:
     return tensor.view(torch.int64) if tensor.element_size() == 8 else tensor.view(-1).view(torch.int64)
 
 
-def possible_addresses(casts_to_pointers: bool) -> range:
+def _possible_addresses(casts_to_pointers: bool) -> range:
     return INTERPRETED_ADDRESSES if casts_to_pointers and triton_adapter.interpreting() else ADDRESSES
+
+
+def has_address(value: Any, casts_to_pointers: bool) -> bool:
+    """Whether it is a number that points into this process's memory, or a tuple or a constant that holds one."""
+    if isinstance(value, tuple):
+        return any(has_address(item, casts_to_pointers) for item in value)
+    if type(value) is tl.constexpr:
+        return has_address(value.value, casts_to_pointers)
+    if type(value) is not int or value not in _possible_addresses(casts_to_pointers):
+        return False
+    return bool(_are_mapped(torch.tensor([value], device="cpu")))
 
 
 def addresses_in(tensor: Tensor, casts_to_pointers: bool = False) -> dict[int, int]:
@@ -64,14 +76,14 @@ def addresses_in(tensor: Tensor, casts_to_pointers: bool = False) -> dict[int, i
         is_whole = tensor.is_contiguous() and tensor.nbytes % 8 == tensor.data_ptr() % 8 == 0
         if not (casts_to_pointers and is_whole and 0 < tensor.nbytes <= PACKED_TABLE_BYTES):
             return {}
-    words, possible = as_words(tensor).flatten(), possible_addresses(casts_to_pointers)
+    words, possible = as_words(tensor).flatten(), _possible_addresses(casts_to_pointers)
     places = ((words >= possible.start) & (words < possible.stop)).nonzero().flatten()
     values = words[places].cpu()
-    mapped = are_mapped(values)
+    mapped = _are_mapped(values)
     return dict(zip(places.cpu()[mapped].tolist(), values[mapped].tolist(), strict=True))
 
 
-def are_mapped(values: Tensor) -> Tensor:
+def _are_mapped(values: Tensor) -> Tensor:
     """A GPU's memory has its place in the process's map too."""
     if not len(values):
         return values.bool()
@@ -106,7 +118,12 @@ def regions(tensors: Iterable[Tensor]) -> Iterator[Region]:
         yield from parts if is_pool else [Region(whole, 0, views)]
 
 
+def extent(view: Tensor) -> int:
+    """The bytes from the start of its first element to the end of its last."""
+    last = sum(max(length - 1, 0) * stride for length, stride in zip(view.shape, view.stride(), strict=True))
+    return (last + 1) * view.element_size()
+
+
 def _span(view: Tensor) -> tuple[int, int]:
-    first, size = int(view.storage_offset()), view.element_size()
-    last = first + sum(max(length - 1, 0) * stride for length, stride in zip(view.shape, view.stride(), strict=True))
-    return first * size // ALIGNMENT * ALIGNMENT, (last + 1) * size
+    start = int(view.storage_offset()) * view.element_size()
+    return start // ALIGNMENT * ALIGNMENT, start + extent(view)

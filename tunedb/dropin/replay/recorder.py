@@ -112,7 +112,8 @@ def _saved(call: KernelCall, entry: Callable[[], dict[str, Any]], count: int) ->
 
 
 def _entry(call: KernelCall, autotuner: Any, folder: Path) -> dict[str, Any]:
-    function, encoder, reference = call.identity.function, Encoder(folder), call.checking.reference
+    function, reference = call.identity.function, call.checking.reference
+    encoder = Encoder(folder, call.casts_to_pointers)
     read: set[Hashable] = set()
     if devices.is_capturing():
         raise NotReplayable("its first call is inside a CUDA graph capture")
@@ -131,7 +132,7 @@ def _entry(call: KernelCall, autotuner: Any, folder: Path) -> dict[str, Any]:
         "args": [*map(encoder.encode, call.args)],
         "keywords": {name: encoder.encode(value) for name, value in call.keywords.items()},
         "configs": [_config(call, candidate, encoder, read) for candidate in call.configs],
-        "storages": encoder.save_storages(read, call.casts_to_pointers),
+        "storages": encoder.save_storages(read),
     }
 
 
@@ -197,18 +198,14 @@ def _config(call: KernelCall, candidate: Candidate, encoder: Encoder, read: set[
         for hook in filter(None, (config.pre_hook, call.checking.pre_hook)):
             hook(call.launcher.named(call.args, keywords, grid))
     call.launcher.completed(call.args, keywords, grid, False, None)
-    signature = inspect.signature(call.identity.function)
-    bound = signature.bind(*call.args, **{name: keywords[name] for name in signature.parameters if name in keywords})
-    bound.apply_defaults()
-    if callable(grid):
-        grid = grid(bound.arguments)
+    launched = Launched.of(inspect.signature(call.identity.function), call.args, keywords, grid)
     zeroed = {id(arguments.get(name)) for name in (*hooks.zeroed, *call.checking.zeroed)}
-    read |= tensors_read(call.identity.function, bound.arguments) - zeroed
+    read |= tensors_read(call.identity.function, launched.bound) - zeroed
     descriptors = {name: value for name, value in arguments.items() if hasattr(value, "block_shape")}
     return {
         "config": candidate.config,
         "knobs": {n: encoder.encode(v) for n, v in keywords.items() if v is not call.keywords.get(n, ...)},
-        "grid": [*map(int, grid)],
+        "grid": [*launched.grid],
         "zeroed": hooks.zeroed,
         "descriptors": {
             name: [encoder.encode(getattr(d, field)) for field in LAYOUT] for name, d in descriptors.items()

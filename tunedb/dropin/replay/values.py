@@ -16,7 +16,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from ...core.files import write_whole
 from ...runtime import triton_adapter
 from ...workloads.replay_folder import DATA, data_name
-from ..tensors import ADDRESSES, addresses_in, regions
+from ..tensors import addresses_in, has_address, regions
 from .addresses import NotReplayable, address_of, find
 from .contents import saved_bytes
 
@@ -28,12 +28,12 @@ LAYOUT = ("shape", "strides", "block_shape", "padding")  # of a tensor descripto
 class Encoder:
     """For one call. Tensors are views of numbered storages, so that aliases stay aliases."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, casts_to_pointers: bool) -> None:
+        self._folder, self._casts_to_pointers = folder, casts_to_pointers
         self._tensors: list[tuple[Tensor, list[Any]]] = []  # `save_storages` completes each one's entry
 
     def encode(self, value: Any) -> Any:
-        if type(value) is int and value in ADDRESSES:
+        if has_address(value, self._casts_to_pointers):
             raise NotReplayable("it is given an address as a number")
         if value is None or type(value) in (bool, int, str) or (type(value) is float and isfinite(value)):
             return value
@@ -70,7 +70,7 @@ class Encoder:
             return "function", address_of(value, function, self._folder)
         raise NotReplayable(f"it is given a {type(value).__name__}, which cannot be saved")
 
-    def save_storages(self, read: Collection[object], casts_to_pointers: bool) -> list[dict[str, Any]]:
+    def save_storages(self, read: Collection[object]) -> list[dict[str, Any]]:
         """`read` has the ids of the tensors that the kernel may read.
 
         Indices are saved whole, since a kernel may fault on any others. Past half the limit, others are sampled.
@@ -81,7 +81,7 @@ class Encoder:
             for view in region.views:
                 places[id(view)] = number, int(view.storage_offset()) - region.start // view.element_size()
             inputs, size = [view for view in region.views if id(view) in read], len(region.content)
-            if any(addresses_in(view, casts_to_pointers) for view in inputs):
+            if any(addresses_in(view, self._casts_to_pointers) for view in inputs):
                 raise NotReplayable("it is given a table of pointers")
             has_indices = any(view.dtype in (torch.int32, torch.int64) for view in inputs)
             is_whole = has_indices or (inputs and size <= WHOLE_BYTES and room > MAX_BYTES // 2)
