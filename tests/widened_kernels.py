@@ -73,6 +73,13 @@ def in_place(x, n, step, BLOCK: tl.constexpr):
 
 
 @triton.jit
+def moved(x, y, n, distance, BLOCK: tl.constexpr):
+    """In place it reads and writes one tensor at different addresses, so its distance then counts as a size."""
+    places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(y + distance + places, tl.load(x + places, places < n), places < n)
+
+
+@triton.jit
 def with_barrier(x, y, arrived, n, BLOCK: tl.constexpr):
     places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.atomic_add(arrived, 1)

@@ -19,6 +19,7 @@ from widened_kernels import (
     dropped_out,
     flagged,
     in_place,
+    moved,
     normalised,
     prefix_sums,
     through_memory,
@@ -260,6 +261,18 @@ def test_a_launch_in_place_is_a_problem_of_its_own(lab):
     with lab.serving():
         kernel, (x, y) = fresh(doubled), vectors(256)
         assert [lab.warps(kernel[(4,)](x, out, 256, 0, 64)) for out in (y, x, y, x)] == [8, 4, 8, 4]
+
+
+def test_a_size_that_counts_only_in_place_is_not_missed_after_a_launch_that_was_not(lab):
+    def warps(kernel, distance, is_in_place):
+        x, y = vectors(256)
+        return lab.warps(kernel[(1,)](x, x if is_in_place else y, 64, distance, 64))
+
+    with lab.tuning(EIGHT):
+        warps(fresh(moved), 64, True)
+    with lab.serving():
+        kernel = fresh(moved)
+        assert [warps(kernel, *launch) for launch in [(64, False), (64, True), (128, True), (64, True)]] == [4, 8, 4, 8]
 
 
 @pytest.mark.skipif(not ON_THE_CPU, reason="a compiled kernel holds a lock, so Triton cannot copy it")

@@ -23,10 +23,10 @@ from .identity import Identity
 from .launcher import Keywords, Launch, Launcher
 from .tensors import regions, tensors_of
 from .widened_tracing import traced_options
-from .widened_tuning import Author, Tuner
-from .widening.arguments import Leaf, circumstances, leaves
+from .widened_tuning import Author, Tuner, is_capturing
+from .widening.arguments import Leaf, bound_by, circumstances
 from .widening.call import Settled, WidenedCall, is_same, widened_call
-from .widening.problems import Problems, bound_by
+from .widening.problems import Problems
 from .widening.space import config_of
 
 log = logging.getLogger("tunedb")
@@ -66,6 +66,7 @@ class _Variant(NamedTuple):
     """The launches for which Triton would pick one binary. `read` gives a launch's aliases, and its integers."""
 
     read: Callable[[Keywords], tuple[object, tuple[int, ...]]]
+    integers: frozenset[str]  # the expressions that it reads
     by_sizes: dict[object, _Entry]
     untuned: dict[object, _Entry]  # by bucket
 
@@ -178,7 +179,7 @@ class WidenedKernel:
         if choice is None:
             choice, compiled = self._first_launch(call, index, config, own, bare)
             # Inside a capture nothing could be checked, and a locked file may have rows.
-            was_unchecked = choice.is_own and _is_capturing(index) and _has_rows(call, index)
+            was_unchecked = choice.is_own and is_capturing(index) and bool(call.stored_for(index).tunings)
             is_lasting = not (serving.is_provisional() or was_unchecked)
         choice.tally()
         if is_lasting:
@@ -221,11 +222,11 @@ class WidenedKernel:
 
         if not call.changes_constants(candidate):
             return launch
-        checked = call.checked(devices.target_at(index), serving.databases()).circumstances(candidate)
+        checked = call.stored_for(index).circumstances(candidate)
         signature, owner, keyed = self._problems.signature, self._author.owner, {leaf.name for leaf in call.integers}
 
         def guarded(args: Sequence[Any], keywords: Keywords, grid: Any) -> Any:
-            if circumstances(leaves(signature.parameters, bound_by(signature, args, keywords)), keyed) == checked:
+            if circumstances(signature, args, keywords, keyed) == checked:
                 with suppress(*triton_adapter.UNFIT):
                     return launch(args, keywords, grid)
             owner.best_config = config
@@ -277,19 +278,25 @@ class WidenedKernel:
         """A kernel with a list returns whichever binary ran, as its `best_config` says."""
         if not choice.keeps_arguments and self._author.has_list:
             return _Entry(None, (), None, choice)
-        start, fixed, *_ = triton_adapter.loaded(compiled) if choice.keeps_arguments else (None, ())
+        reported = compiled
         if not choice.is_own:
-            compiled = _Reported(compiled, call.own_binary(devices.target_at(index)), index)
-        return _Entry(start, fixed, compiled, choice)
+            reported = _Reported(compiled, call.own_binary(devices.target_at(index)), index)
+        if not choice.keeps_arguments:
+            return _Entry(None, (), reported, choice)
+        loaded = triton_adapter.loaded(compiled)
+        return _Entry(loaded.launch, loaded.fixed, reported, choice)
 
     def _remember(self, call: WidenedCall, index: int, key: object, entry: _Entry, launch: Settled) -> None:
-        if key not in self._variants:
-            reader = _reader(tuple(map(_expression, call.tensors)), tuple(map(_expression, call.integers)))
-            _put(self._variants, key, _Variant(reader, {}, {}))
-        variant = self._variants[key]
+        """One binary may have more sizes in a later call: a launch in place can be one that is not portable."""
+        variant, counted = self._variants.get(key), frozenset(map(_expression, call.integers))
+        if variant is None or not counted <= variant.integers:
+            if variant:
+                counted |= variant.integers
+            variant = _Variant(_reader(tuple(map(_expression, call.tensors)), counted), counted, {}, {})
+            _put(self._variants, key, variant)
         aliases, integers = variant.read(bound_by(self._problems.signature, launch.args, launch.keywords))
         sizes = (*integers, *call.programs)
-        if self._tuner.is_active or _has_rows(call, index):
+        if self._tuner.is_active or call.stored_for(index).tunings:
             _put(variant.by_sizes, (aliases, sizes), entry)
         else:
             _put(variant.untuned, (aliases, _bucket(sizes)), entry)
@@ -312,20 +319,11 @@ class _Reported:
         return self._own.load(self._index).compiled[grid]
 
 
-def _has_rows(call: WidenedCall, index: int) -> bool:
-    """In its bucket."""
-    return bool(call.checked(devices.target_at(index), serving.databases()).tunings)
-
-
 def _can_check(call: WidenedCall, index: int) -> bool:
     size = sum(len(region.content) for region in regions(tensors_of(call.arguments).values()))
-    if size > MOST_CHECKED_BYTES or _is_capturing(index):
+    if size > MOST_CHECKED_BYTES or is_capturing(index):
         return False
     return index < 0 or ROOM * size <= torch.accelerator.get_memory_info(index)[0]
-
-
-def _is_capturing(index: int) -> bool:
-    return index >= 0 and devices.is_capturing()
 
 
 def _identify(index: int, config: Any) -> tuple[object, ...]:
@@ -346,11 +344,11 @@ def _expression(leaf: Leaf) -> str:
 
 
 @lru_cache(maxsize=1024)
-def _reader(tensors: tuple[str, ...], integers: tuple[str, ...]) -> Callable[..., Any]:
+def _reader(tensors: tuple[str, ...], integers: frozenset[str]) -> Callable[..., Any]:
     text = f"""def read(bound):
     starts = [{", ".join(f"{tensor}.data_ptr()" for tensor in tensors)}]
     aliases = None if len({{*starts}}) == {len(tensors)} else (*map(starts.index, starts),)
-    return aliases, ({"".join(f"{integer}, " for integer in integers)})"""
+    return aliases, ({"".join(f"{integer}, " for integer in sorted(integers))})"""
     return define(text, "read", {})
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ..core import settings
+from ..lookup.widened import changes
 from ..runtime import devices, dynamo, serving
 from .replay import recorder
 from .tracing import UNREADABLE, tag_compile_caches
@@ -41,10 +42,9 @@ def traced_options(
     storages = [value.untyped_storage() for value in values if isinstance(value, torch.Tensor)]
     if len({*storages}) < len(storages):  # which the stand-ins do not show
         return {}
-    target, own = devices.target_at(index), call.own.config
+    target = devices.target_at(index)
     for offer in call.offers(target, serving.databases()):
-        config = offer.candidate.config
-        changed = {name: config.get(name) for name in {*config, *own} if config.get(name) != own.get(name)}
+        changed = changes(offer.candidate, call.own)
         if not changed:
             break
         is_kept = all(name in _KEPT_BY_INDUCTOR and value for name, value in changed.items())

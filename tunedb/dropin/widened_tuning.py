@@ -48,6 +48,10 @@ def is_wanted(is_asked: bool) -> bool:
     return (is_asked or policy.widens) and bool(policy.tunes or policy.recording)
 
 
+def is_capturing(index: int) -> bool:
+    return index >= 0 and devices.is_capturing()
+
+
 @dataclass
 class _Bucket:
     points: list[Sizes] = field(default_factory=list)
@@ -91,7 +95,7 @@ class Tuner:
         may_span = has_spans(call.op.spec) and not self._author.has_list
         if not call.has_work or not (state.is_outgrown or adds_to(state.points, sizes, may_span)):
             return
-        if index >= 0 and devices.is_capturing():
+        if is_capturing(index):
             if not state.points:
                 self.leave("nothing can be tuned inside a CUDA graph capture")
             return
@@ -104,7 +108,8 @@ class Tuner:
         elif policy.tunes:
             self._tune(replace(call, is_outgrown=state.is_outgrown), index, state, is_search)
         state.points.append(sizes)
-        state.searches += is_search
+        if is_search:
+            state.searches += 1
         state.is_outgrown = False
 
     def _tune(self, call: WidenedCall, index: int, state: _Bucket, is_search: bool) -> None:
@@ -115,11 +120,11 @@ class Tuner:
         serving.reread()
         self._forget()
         if is_search:
-            state.time_us = call.checked(target, serving.databases()).longest_us()
+            state.time_us = call.stored_for(index).longest_us()
 
     def timed(self, call: WidenedCall, index: int, launch: Callable[[], Any]) -> Any:
         """Launches it, with a stopwatch if that is due."""
-        if not self.wants_next(call, index) or (index >= 0 and devices.is_capturing()):
+        if not self.wants_next(call, index) or is_capturing(index):
             return launch()
         state = self._buckets[call.bucket(index)]
         if state.untimed and index >= 0:
@@ -141,7 +146,8 @@ class Tuner:
         """Whether the next launch of this bucket must come here."""
         if (state := self._buckets.get(call.bucket(index))) is None:
             return False
-        return bool(state.untimed) or state.is_outgrown or (_is_watched(call, state) and _is_due(state))
+        is_due = _is_watched(call, state) and state.launches >= state.next_timed
+        return bool(state.untimed) or state.is_outgrown or is_due
 
     def counting(self, call: WidenedCall, index: int, count: Callable[[], None]) -> Callable[[], None]:
         """What to call after each launch."""
@@ -170,10 +176,6 @@ def _with_descriptors_copied(args: Sequence[Any], keywords: Keywords, grid: Any)
 def _is_watched(call: WidenedCall, state: _Bucket) -> bool:
     policy = settings.policy()
     return bool(policy.job or policy.replay) and call.usage.loads_bounds and state.searches < MOST_SEARCHES
-
-
-def _is_due(state: _Bucket) -> bool:
-    return state.launches >= state.next_timed
 
 
 def _stopwatch(launch: Callable[[], Any], index: int) -> tuple[Any, float | None]:

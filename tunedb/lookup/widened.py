@@ -6,6 +6,7 @@ bucket, if it was checked on one that is at least as ragged. An op whose sizes a
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from operator import ge, le
+from typing import Any
 
 from ..core.checks import Check
 from ..core.kernel_names import LAUNCH_OPTIONS
@@ -65,9 +66,14 @@ def adds_to(points: Collection[Sizes], sizes: Sizes, may_span: bool) -> bool:
     )
 
 
-def changes_only_options(candidate: Candidate, own: Candidate) -> bool:
+def changes(candidate: Candidate, own: Candidate) -> dict[str, Any]:
+    """The knobs in which it differs, with its values. One that it does not set is None."""
     ours, theirs = candidate.config, own.config
-    return all(name in LAUNCH_OPTIONS or ours.get(name) == theirs.get(name) for name in {*ours, *theirs})
+    return {name: ours.get(name) for name in {*ours, *theirs} if ours.get(name) != theirs.get(name)}
+
+
+def changes_only_options(candidate: Candidate, own: Candidate) -> bool:
+    return all(name in LAUNCH_OPTIONS for name in changes(candidate, own))
 
 
 class Checked:
@@ -123,9 +129,7 @@ class Checked:
         for row in table.ranked:
             if row.candidate == tuning.default or row.stage != "final":
                 break
-            is_timed = own is not None and own.time_us and row.time_us
-            is_close = own and is_timed and (within_noise(own, row) or time_of(own) < gain * time_of(row))
-            if _was_compared(row) and not is_close:
+            if _was_compared(row) and not _is_close(row, own, gain):
                 found.append(row.candidate)
         return found
 
@@ -174,6 +178,12 @@ class Checked:
         recent = [tuning for tuning in self.tunings if tuning.run.is_since(since)]
         decided = [tuning for tuning in recent if _was_compared(self._standings(tuning).ranked[0])]
         return sorted(decided, key=lambda tuning: (-len(self._standings(tuning).rows), tuning.run.age))
+
+
+def _is_close(row: Measurement, own: Measurement | None, gain: float) -> bool:
+    if own is None or not own.time_us or not row.time_us:
+        return False
+    return within_noise(own, row) or time_of(own) < gain * time_of(row)
 
 
 def _was_compared(row: Measurement) -> bool:

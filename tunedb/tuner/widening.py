@@ -25,6 +25,7 @@ log = logging.getLogger("tunedb")
 
 FOR_OTHER_SIZES = 0.15  # of what is left of a budget after the lists
 PLAIN_FIRST = 1 / 3  # where the lists' share is less, the program spends most of its time in plain kernels
+SHORTEST_S = 1e-3  # a budget that is spent still gets one result
 
 Job = Callable[[Selection, Options], JobReport]
 
@@ -44,11 +45,15 @@ def tune_in_stages(job: Job, selection: Selection, options: Options) -> JobRepor
     first = selection._replace(calls=[call for call in selection.calls if WIDENED not in call.entry])
 
     def stage(selection: Selection, share: float, shard: tuple[int, int] = (0, 1)) -> list[Result]:
-        left = options.budget_s and share * (options.budget_s - (time.monotonic() - started))
-        is_spent = left is not None and left <= 0
-        if report.interrupted or not (selection.calls or selection.lines) or (is_spent and report.results):
+        if report.interrupted or not (selection.calls or selection.lines):
             return []
-        done = job(selection, replace(options, shard=shard, budget_s=1e-3 if is_spent else left))
+        budget_s = None
+        if options.budget_s:
+            left = options.budget_s - (time.monotonic() - started)
+            if left <= 0 and report.results:
+                return []
+            budget_s = max(share * left, SHORTEST_S)
+        done = job(selection, replace(options, shard=shard, budget_s=budget_s))
         done.candidates = max(done.candidates, done.timed)  # a descent finds more as it goes
         add_to(report, done)
         return done.results
@@ -65,8 +70,8 @@ def tune_in_stages(job: Job, selection: Selection, options: Options) -> JobRepor
     groups = _groups([*_with_winners(widened, listed, options)])
     if not groups and not report.results and options.shard == (0, 1):
         raise TunedbError("none of the folder's calls can be replayed here")
-    has_others = any(group[1:] for group in groups)
-    found = stage(Selection(calls=[group[0].recorded for group in groups]), 1 - FOR_OTHER_SIZES * has_others)
+    for_searches = 1 - FOR_OTHER_SIZES if any(group[1:] for group in groups) else 1.0
+    found = stage(Selection(calls=[group[0].recorded for group in groups]), for_searches)
     stage(Selection(calls=[call for group in groups for call in _other_sizes(group, found)]), 1.0)
     return report
 

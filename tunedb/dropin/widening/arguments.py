@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...runtime import triton_adapter
 from ..identity import is_constant
+from ..tensors import extent
 
 Kind = Literal["constant", "absent", "tensor", "integer", "float"]
 
@@ -26,6 +27,13 @@ class Leaf(NamedTuple):
     @property
     def name(self) -> str:
         return self.parameter + self.path
+
+
+def bound_by(signature: inspect.Signature, args: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Every parameter's value. Launch options are left out."""
+    bound = signature.bind(*args, **{name: value for name, value in keywords.items() if name in signature.parameters})
+    bound.apply_defaults()
+    return bound.arguments
 
 
 def leaves(parameters: Mapping[str, inspect.Parameter], bound: Mapping[str, Any]) -> list[Leaf]:
@@ -75,8 +83,11 @@ def _start(tensor: Any) -> object:
     return tensor.data_ptr()
 
 
-def circumstances(found: Sequence[Leaf], keyed: Collection[str]) -> str:
+def circumstances(
+    signature: inspect.Signature, args: Sequence[Any], keywords: Mapping[str, Any], keyed: Collection[str]
+) -> str:
     """A digest of what no problem holds: the other scalars, and how the tensors overlap. Empty if there is neither."""
+    found = leaves(signature.parameters, bound_by(signature, args, keywords))
     scalars = [
         (leaf.name, leaf.value) for leaf in found if leaf.kind in ("integer", "float") and leaf.name not in keyed
     ]
@@ -93,8 +104,7 @@ def _span(value: Any) -> tuple[int, int]:
     tensor = value if isinstance(value, Tensor) else getattr(value, "base", None)
     if not isinstance(tensor, Tensor):
         return value.data_ptr(), value.data_ptr() + 1
-    last = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr(), tensor.data_ptr() + (last + 1 if tensor.numel() else 0) * tensor.element_size()
+    return tensor.data_ptr(), tensor.data_ptr() + (extent(tensor) if tensor.numel() else 0)
 
 
 def hint(leaf: Leaf, unspecialised: Collection[str], unaligned: Collection[str]) -> str:

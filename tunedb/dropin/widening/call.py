@@ -14,14 +14,14 @@ from ...lookup.catalog import Catalog
 from ...lookup.offers import Offer
 from ...lookup.rejections import HARMFUL, UNSAFE, Viewpoint
 from ...lookup.widened import Checked, adds_to, bucket, changes_only_options, has_spans
-from ...runtime import triton_adapter
+from ...runtime import devices, serving, triton_adapter
 from ...runtime.triton_adapter import Binary
 from ...runtime.vetting import seen_wrong
 from ..call import Checking, KernelCall
 from ..identity import candidates_of, is_constant
 from ..launcher import Launcher
-from .arguments import Leaf, circumstances, leaves
-from .problems import Launched, Problems, bound_by
+from .arguments import Leaf, circumstances
+from .problems import Launched, Problems
 from .space import DEFAULT_WARPS, Space, config_of, maker_of, with_options
 from .usage import Usage
 
@@ -69,12 +69,12 @@ class WidenedCall(KernelCall):
         return all(self.programs)
 
     @property
-    def parameters(self) -> Collection[str]:
-        return self.launcher.kernel.arg_names  # type: ignore[no-any-return]
+    def own_keywords(self) -> dict[str, Any]:
+        return {**self.keywords, **self.configs[self.own].all_kwargs()}
 
     def changes_constants(self, candidate: Candidate) -> bool:
         """Whether the kernel can tell it from the program's own launch by its arguments."""
-        is_told = any(name in self.parameters for name in LAUNCH_OPTIONS)
+        is_told = any(name in self.launcher.kernel.arg_names for name in LAUNCH_OPTIONS)
         return is_told or not changes_only_options(candidate, self.own)
 
     def bucket(self, index: int) -> tuple[object, ...]:
@@ -83,13 +83,10 @@ class WidenedCall(KernelCall):
 
     def circumstances(self) -> str:
         signature = inspect.signature(self.identity.function)
-        keywords = {**self.keywords, **self.configs[self.own].all_kwargs()}
-        found = leaves(signature.parameters, bound_by(signature, self.args, keywords))
-        return circumstances(found, [leaf.name for leaf in self.integers])
+        return circumstances(signature, self.args, self.own_keywords, [leaf.name for leaf in self.integers])
 
     def own_binary(self, target: Target) -> Binary:
-        keywords = {**self.keywords, **self.configs[self.own].all_kwargs()}
-        return triton_adapter.specialise(self.launcher.kernel, target.arch or "", self.args, keywords)[0]
+        return triton_adapter.specialise(self.launcher.kernel, target.arch or "", self.args, self.own_keywords)[0]
 
     def candidates(self, target: Target) -> list[Candidate]:
         if self.only is not None:
@@ -106,6 +103,10 @@ class WidenedCall(KernelCall):
 
     def checked(self, target: Target, catalog: Catalog) -> Checked:
         return catalog.ladder(self.problem, target, self.op).checked(self.problem)
+
+    def stored_for(self, index: int) -> Checked:
+        """In the databases that serve this process, for the device with this number."""
+        return self.checked(devices.target_at(index), serving.databases())
 
     def suspects(self, target: Target, catalog: Catalog) -> set[Candidate]:
         """Those that were wrong or did harm, at any size and on any GPU."""

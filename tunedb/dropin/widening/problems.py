@@ -15,7 +15,7 @@ from ...core.shapes import MAX_SIZE
 from ...runtime import triton_adapter
 from ...runtime.fingerprint import Source, own_text
 from ..identity import Identity, KernelOp, lineage_of, plain
-from .arguments import Leaf, aliases, hint, leaves
+from .arguments import Leaf, aliases, bound_by, hint, leaves
 from .usage import Usage, usage_of
 
 HINTS, FIXED, ALIASES = "launch.hints", "launch.fixed", "launch.aliases"
@@ -36,12 +36,6 @@ class Launched(NamedTuple):
         bound = bound_by(signature, args, keywords)
         options = {name: value for name, value in keywords.items() if name not in bound and value is not None}
         return cls(bound, options, tuple(map(int, grid(dict(bound)) if callable(grid) else grid)))
-
-
-def bound_by(signature: inspect.Signature, args: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
-    bound = signature.bind(*args, **{name: value for name, value in keywords.items() if name in signature.parameters})
-    bound.apply_defaults()
-    return bound.arguments
 
 
 class Described(NamedTuple):
@@ -73,10 +67,6 @@ class Problems:
             self._usages[key] = usage_of(self.identity.function, self.identity.code, launched.bound, found)
         return self._usages[key]
 
-    def constants(self, launched: Launched) -> dict[str, Value]:
-        found = leaves(self.signature.parameters, launched.bound)
-        return {leaf.name: _trait(leaf.value) for leaf in found if leaf.kind == "constant"}
-
     def describe(self, launched: Launched) -> Described:
         found, usage = leaves(self.signature.parameters, launched.bound), self.usage(launched)
         counted = usage.bounds if usage.is_portable and not self._has_list else usage.bounds | usage.steering
@@ -84,8 +74,9 @@ class Problems:
         numbers = {leaf.name: leaf.value for leaf in integers} | dict(zip(GRID, (*launched.grid, 1, 1), strict=False))
         sizes = {name: value if _is_size(value) else 1 for name, value in numbers.items()}
         hinted = [leaf for leaf in found if leaf.kind == "tensor" or leaf.name in usage.aligning]
-        dtypes = [plain(leaf.value.dtype) for leaf in found if leaf.kind == "tensor"]
-        traits = shape_of(self.constants(launched), dtypes)[0] | {
+        tensors = [leaf for leaf in found if leaf.kind == "tensor"]
+        constants = {leaf.name: _trait(leaf.value) for leaf in found if leaf.kind == "constant"}
+        traits = shape_of(constants, [plain(leaf.value.dtype) for leaf in tensors])[0] | {
             ABSENT: "+".join(leaf.name for leaf in found if leaf.kind == "absent"),
             GIVEN_OPTIONS: "+".join(f"{name}:{plain(value)}" for name, value in sorted(launched.options.items())),
             HINTS: "".join(hint(leaf, *self._unspecialised) for leaf in hinted),
@@ -93,9 +84,7 @@ class Problems:
             FIXED: "+".join(f"{name}:{value}" for name, value in numbers.items() if not _is_size(value)),
         }
         op = self._op(tuple(sizes), tuple(traits), "pow2" if usage.is_portable else "exact")
-        return Described(
-            op, op.spec.problem(sizes | traits), usage, integers, [leaf for leaf in found if leaf.kind == "tensor"]
-        )
+        return Described(op, op.spec.problem(sizes | traits), usage, integers, tensors)
 
     def _op(self, sizes: Sequence[str], traits: Sequence[str], buckets: Buckets) -> KernelOp:
         if (sizes, traits, buckets) not in self._ops:

@@ -9,6 +9,7 @@ import triton
 
 from ...core.kernel_names import BACKEND, LAUNCH_OPTIONS
 from ...core.records import Candidate, Target
+from ...lookup.widened import changes
 from ..identity import candidates_of
 from .usage import Usage
 
@@ -29,11 +30,8 @@ DEFAULT_WARPS, DEFAULT_STAGES = 4, {"nvidia": 3, "amd": 2, "intel": 2}  # Triton
 REGISTERS = 2048  # that the threads of a block share, for each thread of a warp
 FARTHEST_WARPS = 4  # one step multiplies or divides them by at most this
 MOST_PER_WARP = 2048  # elements of the largest block. With more, compiling takes minutes and the kernel spills
-MAX_PRODUCT, MAX_COMBINATIONS, STEP_COMBINATIONS = (
-    4096,
-    128,
-    16,
-)  # that are looked at, may be tried, and are in one step
+MAX_PRODUCT = 4096  # combinations of a list's values that are looked at
+MAX_COMBINATIONS, STEP_COMBINATIONS = 128, 16  # that may be tried, and that are in one step
 
 _OF_A_CONFIG = "num_warps", "num_stages", "num_ctas", "maxnreg"
 
@@ -72,13 +70,7 @@ def combinations(listed: Sequence[Any]) -> dict[Candidate, Any]:
 
 def nearest(centre: Candidate, among: Collection[Candidate]) -> list[Candidate]:
     """Those that differ in the fewest knobs first."""
-    knobs = centre.config
-
-    def distance(candidate: Candidate) -> int:
-        config = candidate.config
-        return sum(config.get(name) != knobs.get(name) for name in {*config, *knobs})
-
-    return sorted(among, key=distance)
+    return sorted(among, key=lambda candidate: len(changes(candidate, centre)))
 
 
 def with_options(own: Candidate, options: Mapping[str, Any]) -> Candidate:
@@ -156,29 +148,28 @@ class Space(Mapping[Candidate, Any]):
         """With no pipeline, a single look confirms that stages change nothing. With one, warps move with them."""
         values, default = VALUES[maker], DEFAULT_STAGES[maker]
         warps, stages = config["num_warps"], config.get("num_stages", default)
-        block, has_pipeline = usage.block, usage.has_pipeline
-        roomy = [n for n in values["num_warps"] if block <= MOST_PER_WARP * n] or values["num_warps"][-1:]
+        roomy = [n for n in values["num_warps"] if usage.block <= MOST_PER_WARP * n] or values["num_warps"][-1:]
         if FARTHEST_WARPS * warps <= roomy[0]:  # any other step would be as slow to compile, and spill as much
             return [{"num_warps": n} for n in values["num_warps"] if 2 * n >= roomy[0]]
         near = [n for n in values["num_warps"] if n != warps and warps / FARTHEST_WARPS <= n <= warps * FARTHEST_WARPS]
         near = [n for n in near if n > warps or n in roomy]
-        depths = [n for n in values.get("num_stages", ()) if n != stages and n <= (stages + 2 if has_pipeline else 1)]
-        if not depths and not has_pipeline and 2 in values.get("num_stages", ()):
-            depths = [2]
+        if usage.has_pipeline:
+            depths = [n for n in values["num_stages"] if n != stages and n <= stages + 2]
+        else:
+            depths = [n for n in values["num_stages"] if n != stages and n <= 2][:1]
         unset = default if "num_stages" not in self.own.config else None  # which has no candidate of its own
         by_stages = [{"num_stages": None if n == unset else n} for n in depths]
         steps = [*({"num_warps": n} for n in near), *by_stages]
         for name in sorted(values.keys() - {"num_warps", "num_stages"}):
             fitting = [v for v in values[name] if name != "maxnreg" or not v or v * warps <= REGISTERS]
             steps += [{name: value} for value in fitting if value != config.get(name)]
-        if has_pipeline:
+        if usage.has_pipeline:
             deeper = [step for n, step in zip(depths, by_stages, strict=True) if n > stages]
             steps += [{"num_warps": n, **step} for n in near if n in (warps // 2, warps * 2) for step in deeper]
         return steps
 
     def _with_other_options(self, candidate: Candidate) -> Any:
-        ours, own, config = candidate.config, self.own.config, self.written[self.own]
-        changed = {name: ours.get(name) for name in {*ours, *own} if ours.get(name) != own.get(name)}
+        changed, config = changes(candidate, self.own), self.written[self.own]
         for name, value in changed.items():
             allowed = [option for values in VALUES.values() for option in values.get(name, ())]
             if name in self._fixed or not any(type(value) is type(option) and value == option for option in allowed):

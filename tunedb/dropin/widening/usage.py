@@ -96,7 +96,7 @@ class _Uses(Watcher):
         self.stores: dict[_Pointer, set[int]] = defaultdict(set)
         self.polled: set[_Pointer] = set()  # loaded inside a `while`
         self.is_portable, self.is_lost, self.may_wait, self.has_pipeline = True, False, False, False
-        self.block, self._loops, self._whiles = 1, 0, 0
+        self.block, self._in_loop, self._in_while = 1, False, False
 
     def may_race(self) -> bool:
         """Updating elements in place is safe. With any other address, one thread may read what another writes."""
@@ -119,12 +119,12 @@ class _Uses(Watcher):
             self.bounds |= _argument(args, keywords, 3, "offsets").sources
             self.aligning |= everything.sources
         elif name in ("dot", "dot_scaled"):
-            self.has_pipeline |= bool(self._loops)
+            self.has_pipeline |= self._in_loop
         elif name == "advance":
             self.bounds |= _argument(args, keywords, 1, "offsets").sources
         elif name == "inline_asm_elementwise":
             self.is_portable = False
-            self.may_wait |= bool(self._whiles) or _argument(args, keywords, 4, "is_pure").known is not True
+            self.may_wait |= self._in_while or _argument(args, keywords, 4, "is_pure").known is not True
             self.bounds |= {source for source in everything.sources if isinstance(source, str)}
         elif name in ("num_warps", "num_threads", "smid", "globaltimer", "extern_elementwise"):
             self.is_portable = False
@@ -153,11 +153,10 @@ class _Uses(Watcher):
 
     @contextmanager
     def loop(self, is_counted: bool) -> Iterator[None]:
-        self._loops += 1
-        self._whiles += not is_counted
+        outside = self._in_loop, self._in_while
+        self._in_loop, self._in_while = True, self._in_while or not is_counted
         yield
-        self._loops -= 1
-        self._whiles -= not is_counted
+        self._in_loop, self._in_while = outside
 
     def turns(self, bound: Value) -> Value:
         self.bounds |= bound.sources
@@ -171,12 +170,12 @@ class _Uses(Watcher):
             if address.form in self.stores.get(tensor, ()) and address.form not in self.loads[tensor]:
                 self.is_portable = False  # it reads back what it wrote, perhaps in another thread
             self.loads[tensor].add(address.form)
-            if self._whiles:
+            if self._in_while:
                 self.polled.add(tensor)
         is_fresh = (
             keywords.get("volatile", Value(known=False)).known or keywords.get("cache_modifier", Value()).known == ".cv"
         )
-        self.may_wait |= bool(self._whiles and is_fresh)
+        self.may_wait |= self._in_while and bool(is_fresh)
         return Value(_argument(args, keywords, 2, "other").sources | {_MEMORY}, form=everything.form)
 
     def _store(self, name: str, args: Sequence[Value], keywords: Mapping[str, Value], everything: Value) -> Value:
@@ -188,7 +187,7 @@ class _Uses(Watcher):
             self.bounds |= _argument(args, keywords, 2, "mask").sources
         for tensor in self._tensors_at(address):
             self.stores[tensor].add(address.form)
-        self.may_wait |= bool(self._whiles) and name.startswith("atomic_")
+        self.may_wait |= self._in_while and name.startswith("atomic_")
         return Value(frozenset([_MEMORY]), form=everything.form)
 
     def _tensors_at(self, address: Value) -> list[_Pointer]:
