@@ -4,7 +4,7 @@ import os
 import shlex
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import geometric_mean
@@ -16,7 +16,7 @@ from tunedb.core.kernel_names import plain_name
 
 from . import widened_passes
 from .results import print_table
-from .widened_sides import LENGTHS, SIDES, TURNS, Side
+from .widened_sides import LENGTHS, SIDES, TUNED, TURNS, Case, Side, Timed
 
 WRONG = 0.02  # of a result's norm; another order of rounding moves a pass by less
 
@@ -53,7 +53,7 @@ def passes_of(library: str) -> list[str]:
 
 def tune(folder: Path, library: str) -> None:
     """It is cold if TRITON_CACHE_DIR is empty."""
-    command = [sys.executable, "-m", widened_passes.__name__, str(LENGTHS[0]), *passes_of(library)]
+    command = [sys.executable, "-m", widened_passes.__name__, str(TUNED), *passes_of(library)]
     report = tunedb.tune(command=command, widen=True, db=folder / f"{library}.db")
     if report.status:
         raise SystemExit(f"{library} failed while it was tuned")
@@ -71,21 +71,23 @@ def compare(library: str, stock: Side, served: Side) -> None:
     changed = {case for case, timed in theirs.items() if timed.binaries != ours[case].binaries}
     rows = []
     for name, kernel in dict.fromkeys(case[:2] for case in gains):
-        cases = [(name, kernel, length) for length in LENGTHS]
+        cases = [Case(name, kernel, length) for length in LENGTHS]
         time = f"{theirs[cases[0]].us:.1f}" if cases[0] in theirs else ""
         cells = [f"{gains[case]:.3f}x" if case in gains else "" for case in cases]
         rows.append([f"{name}: {kernel}", library, time, *cells, len(changed.intersection(cases))])
     lengths = [f"at {length}" for length in LENGTHS]
     print_table(["kernel", "library", "stock µs", *lengths, "lengths with another binary"], rows, 2)
 
-    tuned = [gain for (_, _, length), gain in gains.items() if length == LENGTHS[0]]
-    untuned = [gain for (_, _, length), gain in gains.items() if length != LENGTHS[0]]
+    whole = [_total(theirs, name) / _total(ours, name) for name in {case.name for case in gains}]
+    tuned = [gain for case, gain in gains.items() if case.length == TUNED]
+    untuned = [gain for case, gain in gains.items() if case.length != TUNED]
     noise = max((abs(gain - 1) for case, gain in gains.items() if case not in changed), default=0)
     errors = _errors(stock.results(), served.results())
     summary = {
         "library": library,
-        "tuned": f"{geometric_mean(tuned):.3f}x",
-        "worst tuned": f"{min(tuned):.3f}x",
+        "whole passes": f"{geometric_mean(whole):.3f}x",
+        "kernels": f"{geometric_mean(tuned):.3f}x",
+        "worst": f"{min(tuned):.3f}x",
         "untuned": f"{geometric_mean(untuned):.3f}x",
         "worst untuned": f"{min(untuned):.3f}x",
         "largest noise": f"{noise:.1%}",
@@ -94,6 +96,10 @@ def compare(library: str, stock: Side, served: Side) -> None:
         "largest error": f"{max(errors):.1e}",
     }
     print_table([*summary], [[*summary.values()]], 1)
+
+
+def _total(times: Mapping[Case, Timed], name: str) -> float:
+    return sum(timed.us for case, timed in times.items() if case.name == name and case.length == TUNED)
 
 
 def _errors(theirs: Sequence[torch.Tensor], ours: Sequence[torch.Tensor]) -> list[float]:

@@ -25,8 +25,8 @@ from tunedb.runtime import devices
 from . import widened_passes
 
 SIDES = "stock", "served"
-# The first length is tuned. The next two are in its bucket, and the last is in another. The last two are ragged.
-LENGTHS = 2048, 1792, 1100, 1000
+TUNED = 2048
+LENGTHS = TUNED, 1792, 1100, 1000  # the last is in another bucket, and the last two are ragged
 TURNS, REPEATS = 4, 5  # of each side, and of each pass in a turn
 SAMPLE = 1 << 16  # of each result's elements are compared, evenly spread
 WAITING = "waiting for a turn\n"
@@ -34,9 +34,15 @@ WAITING = "waiting for a turn\n"
 Run = tuple[str, int]  # a pass and its length
 
 
-class Timed(NamedTuple):
+class Case(NamedTuple):
     """All the launches of one kernel in one pass."""
 
+    name: str
+    kernel: str
+    length: int
+
+
+class Timed(NamedTuple):
     us: float
     binaries: list[str]
 
@@ -56,10 +62,9 @@ class Side:
         print(file=self._process.stdin, flush=True)
         self.wait()
 
-    def finish(self) -> dict[tuple[str, str, int], Timed]:
-        """By the pass, the kernel and the length."""
+    def finish(self) -> dict[Case, Timed]:
         rows = json.loads(self._process.communicate()[0].splitlines()[-1])
-        return {(name, kernel, length): Timed(*timed) for name, kernel, length, *timed in rows}
+        return {Case(name, kernel, length): Timed(*timed) for name, kernel, length, *timed in rows}
 
     def results(self) -> list[torch.Tensor]:
         return [*torch.load(self._results)]
