@@ -170,7 +170,7 @@ def decode_attention(
     starts: Tensor | None = None,
     scale: float | None = None,
     window: int | None = None,
-    softcap: float = 0.0,
+    softcap: float | None = 0.0,
     sinks: Tensor | None = None,
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
@@ -188,14 +188,15 @@ def decode_attention(
     if is_plain and k.dtype is not varlen_attention.FP8:
         return op(q, k, v, lengths, block_table, starts, scale)
     _require_shapes(q, k, v, block_table)
-    if window is not None and window < 1:
-        raise UsageError(f"decode_attention needs a window of at least one key, or None; got {window}")
+    require_numbers("decode_attention", len(q), lengths=lengths, block_table=block_table)
+    if window is not None and (isinstance(window, float | tuple | list) or window < 1):
+        raise UsageError(f"decode_attention needs a window of at least one key, as an int, or None; got {window}")
     room = k.shape[2] * (1 if block_table is None else block_table.shape[1])
     heads, where = (
         (q if q.ndim == 3 else q[:, :, 0], k.transpose(1, 2), v.transpose(1, 2)),
         (lengths, block_table, starts),
     )
-    options = scale, (window or 0) - 1, 0, float(softcap), sinks, k_descale, v_descale
+    options = scale, (window or 0) - 1, 0, float(softcap or 0), sinks, k_descale, v_descale
     out, lse = varlen_attention.op(*heads, None, None, *where, 1, room, *options)
     return (out.view(q.shape), lse.T) if return_softmax_lse else out.view(q.shape)
 

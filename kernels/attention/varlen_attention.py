@@ -277,7 +277,7 @@ def varlen_attention(
     softmax_scale: float | None = None,
     causal: bool = False,
     window_size: tuple[int | None, int | None] | None = (-1, -1),
-    softcap: float = 0.0,
+    softcap: float | None = 0.0,
     alibi_slopes: None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
@@ -303,12 +303,14 @@ def varlen_attention(
         raise UsageError(f"{NAME} has no dropout; got dropout_p={dropout_p}")
     if cu_seqlens_q is None or (cu_seqlens_k is None and seqused_k is None):
         raise UsageError(f"{NAME} needs cu_seqlens_q, and cu_seqlens_k or seqused_k")
+    if window_size is not None and (not isinstance(window_size, Sequence) or len(window_size) != 2):
+        raise UsageError(f"{NAME} needs a window_size of (left, right), with -1 for no limit; got {window_size}")
     if max_seqlen_k is None:
         max_seqlen_k = len(k) if block_table is None else block_table.shape[-1] * k.shape[1]
     longest = _rounded(len(q) if max_seqlen_q is None else int(max_seqlen_q)), _rounded(int(max_seqlen_k))
     where = cu_seqlens_q, cu_seqlens_k, seqused_k, block_table, None
     left, right = (-1 if side is None else side for side in window_size or (-1, -1))
-    options = softmax_scale, left, 0 if causal else right, float(softcap), sinks, k_descale, v_descale
+    options = softmax_scale, left, 0 if causal else right, float(softcap or 0), sinks, k_descale, v_descale
     result = op(q, k, v, *where, *longest, *options)
     return result if return_softmax_lse else result[0]
 

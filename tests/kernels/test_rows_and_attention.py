@@ -205,6 +205,13 @@ def test_decode_attention_with_a_window_sinks_and_an_fp8_cache(random, device):
         torch.testing.assert_close(lse[b].double(), logs[:, 0], atol=2e-3, rtol=2e-3)
 
 
+def test_a_softcap_of_none_as_a_models_config_has_it_caps_nothing(random):
+    q, k = random(2, 4, 16), random(2, 2, 9, 16)
+    assert torch.equal(decode_attention(q, k, k, window=5, softcap=None), decode_attention(q, k, k, window=5))
+    tops = torch.tensor([0, 2], dtype=torch.int32, device=q.device)
+    assert torch.equal(varlen_attention(q, q, q, tops, tops, softcap=None), varlen_attention(q, q, q, tops, tops))
+
+
 @pytest.mark.parametrize(("left", "window"), [(-1, 0), (0, 256), (255, 256), (256, 1024), (4095, 4096), (4096, 0)])
 def test_a_windows_size_and_sinks_are_traits(left, window):
     op, q = registry.load("varlen_attention"), ones(4, 2, 16)
@@ -315,6 +322,9 @@ Q, K, TOPS = ones(2, 4, 3, 16), ones(2, 2, 5, 16), torch.tensor([0, 1, 4])
         (lambda: decode_attention(Q[:, :, 0], K, K, ones(3).int()), r"lengths of shape \[2\]"),
         (lambda: decode_attention(Q[:, :, 0], K, K, None, ones(2, 1)), r"block_table of shape \[2, pages\], in int32"),
         (lambda: decode_attention(Q[:, :, 0], K, K, window=0), "a window of at least one key"),
+        (lambda: decode_attention(Q[:, :, 0], K, K, window=(3, 0)), r"as an int, or None; got \(3, 0\)"),
+        (lambda: decode_attention(Q[:, :, 0], K, K, None, ones(2).int(), window=3), r"block_table of shape \[2, pages"),
+        (lambda: varlen_attention(*[Q[0]] * 3, TOPS, TOPS, window_size=3), r"window_size of \(left, right\)"),
         (lambda: decode_attention(Q[:, :, 0], K, K, sinks=ones(3)), r"sinks of shape \[4\]"),
         (lambda: decode_attention(Q[:, :, 0], K, K, k_descale=ones(())), "scales only for a cache in torch.float8"),
         (lambda: varlen_attention(Q, Q, Q, TOPS, TOPS), r"q of shape \[tokens, Hq, D\]"),
