@@ -21,7 +21,7 @@ from .results import print_table
 from .timers import Operands, arguments, operands
 from .unseen_shapes import DTYPES, GROUPS, draw, products
 
-SEED = 11  # change it with the seeds, so that no shape had a part in making them
+SEED = 12  # change it with the seeds, so that no shape had a part in making them
 PRODUCTS = 100
 LOSS, MISS = 0.99, 1.1  # a speed over PyTorch's, and a regret, from which a shape is named
 
