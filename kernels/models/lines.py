@@ -34,7 +34,7 @@ def limits_of(model: Any, max_batch: int | None, max_context: int | None) -> Lim
 def lines_by_device(model: nn.Module, limits: Limits, all_logits: bool = False) -> dict[str, list[Line]]:
     """Those of decoding, and then of prompts. `generate()` needs the logits of only a prompt's last token."""
     recorder, lines = Recorder(model), defaultdict(list)
-    steps = recorder.calls(1)
+    steps = recorder.calls_of_graphs() | recorder.calls(1)
     for call, count in steps.items():
         lines[call.device].append(_line(call.problem, STEPS * count, **_sizes_of_steps(call.problem, limits)))
     decoded = {_for_one_token(call, BATCH) for call in steps}
@@ -73,7 +73,8 @@ def _for_one_token(call: Call, tokens: int) -> object:
 
 def _sizes_of_steps(problem: Problem, limits: Limits) -> dict[str, Any]:
     if "M" not in problem.shape:
-        return {"B": f"1..{limits.batch}", "S": f"1..{limits.context}"}
+        keys = max(limits.context, problem["S"])  # an encoder may have more
+        return {"B": f"1..{limits.batch}", "S": f"1..{keys}"}
     rows = _rows_of_a_token(problem, BATCH)
     return {"M": f"{rows}..{rows * limits.batch}"}
 

@@ -3,6 +3,7 @@
 import inspect
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from itertools import chain, compress
 from typing import Any, NamedTuple
@@ -18,7 +19,9 @@ from ..tensors import DTYPES
 from .layers.calls import OPS
 from .layers.hollow import Hollow, is_ordinary, prompts
 from .layers.overlays import TunedConv1D, TunedExperts, TunedLinear, TunedMLP, TunedRMSNorm
+from .layers.proof import Unproven
 from .layers.quantized import QuantizedExperts, QuantizedLinear
+from .layers.recognition import is_whisper
 
 BATCH = 2  # since a dimension of 1 hides its stride
 
@@ -52,6 +55,21 @@ class Recorder(Hollow):
     def calls(self, length: int) -> Counter[Call]:
         """For `BATCH` sequences of so many tokens: with lean layers, and with their parts called one by one."""
         return self._run(length, in_parts=False) | self._run(length, in_parts=True)
+
+    def calls_of_graphs(self) -> Counter[Call]:
+        """Of a step that is not the model's own code, as Whisper's."""
+        self._calls, self._results = [], {}
+        for model in filter(is_whisper, self._model.modules()):
+            from .generation.whisper_steps import WhisperSteps  # which imports transformers
+
+            steps, self._running = WhisperSteps(self.copy_of(model)), [model]
+            with suppress(Unproven):
+                steps.require_known()
+                with self.running():
+                    zeros = torch.zeros(BATCH, 1, dtype=torch.int64)
+                    steps.replayed(steps.empty_cache(BATCH, "meta"), input_ids=zeros, position_ids=zeros)
+        self._running = []
+        return Counter(self._calls)
 
     def _run(self, length: int, in_parts: bool) -> Counter[Call]:
         for module, hollow in self._pairs:

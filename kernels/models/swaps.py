@@ -9,7 +9,7 @@ from .layers.hollow import prompts
 from .layers.overlays import Overlay, TunedConv1D, TunedExperts, TunedLinear, TunedMLP, TunedRMSNorm, stock_class
 from .layers.proof import Unproven, mentions, odd_parameters, require_stock
 from .layers.quantized import QuantizedLinear
-from .layers.recognition import is_conv1d, is_like_a_feed_forward, is_like_a_norm, is_like_experts, parts_of
+from .layers.recognition import is_conv1d, is_like_a_feed_forward, is_like_a_norm, is_like_experts, is_whisper, parts_of
 
 FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")  # whose whole layers are known
 _HOMES = tuple(f"transformers.models.{family}.modeling_{family}" for family in FAMILIES)
@@ -34,13 +34,13 @@ def generators_of(modules: dict[str, Any]) -> dict[str, Any]:
 
 
 def _switch_generation(model: Any, graphs: bool) -> None:
-    from .generation import continuous_batching, generate, whisper_steps
+    from .generation import continuous_batching, generate
     from .layers import tuned_attention
 
     with suppress(Unproven):
         require_stock(model)
         is_tuned = model.config.get_text_config()._attn_implementation == tuned_attention.NAME
-        if is_tuned or (graphs and whisper_steps.is_whisper(model)):
+        if is_tuned or (graphs and is_whisper(model)):
             generate.TunedGeneration.cover(model)
             return
     if tuned_attention.tuned_configs(model):

@@ -10,6 +10,9 @@ import torch
 from test_graphs import assert_same_scores, replays, scores_of, small_graphs, with_graphs  # noqa: F401
 from tiny_models import Unbuildable, any_model, architectures, prompts, transformers
 
+from tunedb.runtime.op import Op
+from tunedb_kernels.models.workload import workload_of
+
 pytestmark = [pytest.mark.torch, pytest.mark.filterwarnings("ignore")]
 
 PAD, IMAGE = 0, 255
@@ -104,6 +107,24 @@ def test_a_quantised_whisper_is_replayed(replays):
     replayed = scores_of(ours, sound(2), 3)
     assert replays == ["step"] * 2
     torch.testing.assert_close(replayed, scores_of(copy.deepcopy(ours), sound(2), 3), rtol=2e-3, atol=2e-3)
+
+
+def test_the_lines_of_tuning_hold_what_whispers_graphs_call(monkeypatch):
+    model, called = whisper(max_source_positions=40), set()
+    config = model.config.to_dict() | {"architectures": [type(model).__name__]}
+    limits = {"max_batch": 2, "max_context": 16, "dtype": "float32", "tensor_parallel": None, "quantize": None}
+    lines, plan = workload_of(config, **limits), Op.plan
+    monkeypatch.setattr(Op, "plan", lambda *args: called.add(args[2]) or plan(*args))
+    with_graphs(model, max_batch=2, max_context=16)
+    assert {(problem.op, *traits(problem.shape)) for problem in called} <= {
+        (line["op"], *traits(line["shape"])) for line in lines
+    }
+    assert 40 in [problem.shape.get("S") for problem in called]
+    assert "1..40" in [line["shape"].get("S") for line in lines]
+
+
+def traits(shape):
+    return sorted((name, value) for name, value in shape.items() if name not in ("M", "B", "S"))
 
 
 def with_images(count, rest, batch=1, device="cpu"):

@@ -50,6 +50,22 @@ MODELS: dict[str, Callable[[int], tuple[Any, Request]]] = {
 }
 
 
+def _on_a_static_cache(model: Any, request: Request) -> Callable[[], object]:
+    """`generate()` compiles its step for such a cache. Keeping one spares it the recording of new CUDA graphs."""
+    transformers, config = import_module("transformers"), model.config.get_text_config(decoder=True)
+    prompt = request["input_ids"].shape[1] if "input_ids" in request else 1
+    cache = transformers.StaticCache(config, max_cache_len=prompt + TOKENS)
+    if model.config.is_encoder_decoder:
+        sound = transformers.StaticCache(config, max_cache_len=config.max_source_positions)
+        cache = transformers.EncoderDecoderCache(cache, sound)
+
+    def answer() -> object:
+        cache.reset()
+        return model.generate(**request, past_key_values=cache)
+
+    return answer
+
+
 def timers_of(name: str, batch: int) -> dict[str, Timer]:
     torch.manual_seed(0)
     with torch.device("cuda"):
@@ -62,7 +78,7 @@ def timers_of(name: str, batch: int) -> dict[str, Timer]:
     return {
         "ours": eager(partial(ours.generate, **request)),
         "stock": eager(partial(stock.generate, **request)),
-        "static": eager(partial(stock.generate, **request, cache_implementation="static")),
+        "static": eager(_on_a_static_cache(stock, request)),
     }
 
 

@@ -18,13 +18,14 @@ from ...adapter import is_watched
 from ...quant.weights import QuantizedWeight
 from ..layers import calls
 from ..layers.proof import LIBRARIES, Unproven
+from ..layers.recognition import is_whisper
 from . import continuous_batching, loop
 from .cache import rows_for
 from .capture import Uncapturable
 from .decoder import Decoder
 from .graphs import Graphs
 from .text_steps import Start, TextSteps
-from .whisper_steps import WhisperSteps, is_whisper
+from .whisper_steps import WhisperSteps
 
 log = logging.getLogger("tunedb")
 

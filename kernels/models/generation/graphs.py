@@ -18,13 +18,13 @@ from torch import Tensor
 from tunedb import MissError
 
 from ...tensors import power_of_two
+from ..lines import MOST_BATCH
 from .cache import Request, StepCache, size_of
 from .capture import Pool
 from .snapshot import Snapshot
 from .text_steps import TextSteps
 
 LEAST_ROOM = 512  # in tokens. Each next size has twice as much
-MOST_BATCH = 64  # unless a larger one is asked for
 PROMPTS = (16, 32, 64, 128, 192, 256, 320, 384, 448, 512)  # a longer one keeps the GPU busy without a graph
 SHARE_OF_FREE_MEMORY = 0.25
 

@@ -9,6 +9,7 @@ from transformers import DynamicCache, GenerationMixin, PreTrainedModel
 
 from ..layers import tuned_attention
 from ..layers.fixed_cache import cache_name
+from ..layers.overlays import stock_class
 from ..layers.proof import Unproven, is_stock
 from .cache import Form, forms_of
 
@@ -34,7 +35,7 @@ class TextSteps:
     has_prompt_graphs = True
 
     def __init__(self, model: Any) -> None:
-        self.model, self.cache_name = model, cache_name(model._stock)
+        self.model, self.cache_name = model, cache_name(stock_class(model))
 
     def longest(self) -> int | None:
         """The most tokens that it was trained for."""
@@ -46,9 +47,9 @@ class TextSteps:
 
     def towers(self) -> list[nn.Module]:
         """The inner models that only a prompt runs, and so no graph depends on."""
-        config = self.model.config
+        config = self.model.config.get_text_config()
         models = (module for module in self.model.modules() if isinstance(module, PreTrainedModel))
-        return [model for model in models if not _has_config(model, config.get_text_config())]
+        return [model for model in models if not _has_config(model, config)]
 
     def require_known(self) -> None:
         model, config = self.model, self.model.config.get_text_config()

@@ -4,7 +4,6 @@ The graphs run the step as it is written here, in two thirds of the stock one's 
 on a trial. Nothing else calls it, so the encoder, the prompt and the ordinary path keep their own attention.
 """
 
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache, EncoderDecoderCache
 
 from ..layers import calls
-from ..layers.overlays import bare, stock_class
+from ..layers.overlays import bare
 from ..layers.proof import Unproven, activation_of, random, require_stock
 from .cache import Form, Request, StepCache, emptied, forms_of, refilled, size_of
 from .text_steps import Start, TextSteps, given
@@ -21,12 +20,9 @@ _INPUTS = {"encoder_outputs", "attention_mask", "decoder_attention_mask", "use_c
 _CLOSE = {torch.float32: 0.01, torch.float16: 0.02, torch.bfloat16: 0.1}  # of the largest logit
 
 
-def is_whisper(model: Any) -> bool:
-    return stock_class(model).__name__ == "WhisperForConditionalGeneration"
-
-
 class WhisperSteps(TextSteps):
     has_prompt_graphs = False
+    _activations: dict[nn.Module, str]  # by layer, as `require_known` finds them
 
     def longest(self) -> int:
         return int(self.model.config.max_target_positions)
@@ -44,19 +40,31 @@ class WhisperSteps(TextSteps):
         attentions = [part for layer in decoder.layers for part in (layer.self_attn, layer.encoder_attn)]
         for module in (self.model.model, decoder, *decoder.layers, *attentions):  # whose code a graph does not run
             require_stock(module)
+        self._activations = {layer: activation_of(layer.activation_fn) for layer in decoder.layers}
+
+    def empty_cache(self, batch: int, device: Any) -> StepCache:
+        """With room for a few tokens."""
+        forms = self._forms()
+        return StepCache(forms, torch.zeros(size_of(forms, batch, 4), device=device, dtype=self.model.dtype), batch, 4)
+
+    def _forms(self) -> list[Form]:
+        config = self.model.config
+        text = Form(None, config.decoder_attention_heads, config.d_model // config.decoder_attention_heads)
+        count = 2 * len(self.model.model.decoder.layers)
+        return [text] * count + [text._replace(encoded=config.max_source_positions)] * count
 
     def forms(self) -> list[Form]:
-        """From a trial of the step, on the token that follows a prompt of two."""
+        """After a trial of the step, on the token that follows a prompt of two."""
         config, device, dtype = self.model.config, self.model.device, self.model.dtype
         sound = {"encoder_outputs": (random(1, config.max_source_positions, config.d_model).to(device, dtype),)}
         cache, tokens = EncoderDecoderCache(DynamicCache(), DynamicCache()), torch.arange(3, device=device)[None]
         prompt, step = ({"input_ids": part, "position_ids": part} for part in tokens.split(2, 1))
         self.ordinary(sound, cache, **prompt)
-        if not (forms := forms_of(cache)):
+        if (forms := self._forms()) != forms_of(cache):
             raise Unproven("it has more state than a cache of keys and values")
         parked = emptied(cache, forms)
         wanted = self.ordinary(sound, refilled(config, forms, parked, 2), **step).float()
-        fixed = StepCache(forms, torch.zeros(size_of(forms, 1, 4), device=device, dtype=dtype), 1, 4)
+        fixed = self.empty_cache(1, device)
         fixed.admit(Request(2, torch.zeros_like(tokens[:, :1]), None, parked))
         found = self.replayed(fixed, **step)
         if not (found - wanted).abs().max() <= _CLOSE[dtype] * wanted.abs().max():
@@ -78,10 +86,6 @@ class WhisperSteps(TextSteps):
             wide = calls.linear(x, *bare(layer.fc1), self._activations[layer], None)
             hidden = _added(layer.fc2, layer.activation_fn(layer.fc1(x)) if wide is None else wide, hidden)
         return self.model.proj_out(decoder.layer_norm(hidden))[:, -1]  # type: ignore[no-any-return]
-
-    @cached_property
-    def _activations(self) -> dict[nn.Module, str]:
-        return {layer: activation_of(layer.activation_fn) for layer in self.model.model.decoder.layers}
 
     def ordinary(self, request: dict[str, Any], cache: Any, **inputs: Any) -> Tensor:
         inputs = {f"decoder_{name}": value for name, value in inputs.items()}

@@ -41,6 +41,11 @@ def is_conv1d(layer: Any) -> bool:
     return any(kind.__name__ == "Conv1D" and is_stock(kind) for kind in type(layer).__mro__)
 
 
+def is_whisper(model: Any) -> bool:
+    """The one that generates, with or without an overlay."""
+    return type(model).__name__ == "WhisperForConditionalGeneration" and is_stock(type(model))
+
+
 def is_like_a_norm(module: nn.Module) -> bool:
     shapes = {name: parameter.ndim for name, parameter in module.named_parameters()}
     return shapes == {"weight": 1} and "Norm" in type(module).__name__
