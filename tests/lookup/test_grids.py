@@ -13,7 +13,7 @@ from tunedb.lookup.buckets import stretch
 from tunedb.lookup.catalog import Catalog
 from tunedb.predict.features import Features, Fit
 from tunedb.predict.neighbours import Neighbourhood
-from tunedb.report.regret import regrets
+from tunedb.report.regret import Judge
 
 GRID = BackendSpec(steps={"S": "BLOCK"}, splits={"S": "SPLITS"}, smallest={"B": 1, "S": 64})
 DECODE = OpSpec("decode", {"B": "pow2", "S": "pow2"}, {}, backends={"split": GRID})
@@ -59,6 +59,6 @@ def test_the_buckets_of_one_weight_do_not_crowd_out_other_weights(db):
 def test_products_of_few_rows_hardly_ever_lose_to_cublas(db):
     db.write_bytes(lzma.decompress((TESTS.parent / "tools/sweeps/h100-few-rows.db.xz").read_bytes()))
     seed, truths = Catalog(TESTS.parent / "seeds/h100-sxm.db"), Catalog(db).tunings("linear")
-    found = [regrets(seed.ladder(truth.problem, truth.target), truth) for truth in truths]
+    found = [Judge(seed.ladder(truth.problem, truth.target)).regrets(truth) for truth in truths]
     assert len(found) == 260
     assert sum(row.vendor / row.interpolated < 0.96 for row in found) <= 2

@@ -9,6 +9,8 @@ import typer
 
 from .common import Configs, Db, Gpu, Imports, Json, Ops, import_all, print_json, why_nothing
 
+SAMPLE = 1000  # problems, which `evaluate` predicts in a few seconds
+
 
 def list_problems(
     ops: Ops = None,
@@ -91,14 +93,20 @@ def evaluate(
     db: Db = None,
     gpu: Gpu = None,
     on: Annotated[Path | None, typer.Option(metavar="FILE", help="Predict this database's problems instead.")] = None,
+    whole: Annotated[
+        bool, typer.Option("--all", help=f"Predict every problem, even where there are over {SAMPLE:,}.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
-    """Measure interpolation: leave each tuned problem out, and predict it from the rest."""
+    """Measure interpolation: leave each tuned problem out, and predict it from the rest.
+
+    Of a large database, it takes a sample, which is the same each time.
+    """
     from ..lookup.catalog import Catalog
     from ..report import evaluation, tables
 
     with Catalog(db) as catalog, Catalog(on or []) as other:
-        reports = evaluation.evaluate(catalog, ops or (), gpu, other if on else None)
+        reports = evaluation.evaluate(catalog, ops or (), gpu, other if on else None, None if whole else SAMPLE)
     if as_json:
         print_json(reports)
     elif not reports:

@@ -59,18 +59,18 @@ def _evaluate(catalog: Catalog, op: str, truths: Sequence[Tuning], most: int | N
     tunings = [tuning for tuning in catalog.tunings(op) if not tuning.is_bottom]
 
     @cache
-    def ladder(traits: Traits) -> Ladder:
+    def judge(traits: Traits) -> regret.Judge:
         """Pins and bans are left out: they are not predictions."""
         own = [tuning for tuning in tunings if tuning.origin.traits == traits]
-        return Ladder(spec, target, traits, own, borrowable=partial(catalog.borrowable, spec, traits))
+        return regret.Judge(Ladder(spec, target, traits, own, borrowable=partial(catalog.borrowable, spec, traits)))
 
-    found = [row for truth in truths if (row := regret.regrets(ladder(truth.problem.traits), truth))]
+    found = [row for truth in truths if (row := judge(truth.problem.traits).regrets(truth))]
     found.sort(key=lambda row: (-(row.interpolated or 0), str(row.problem)))
 
     gaps: list[Problem] = []
     for row in found:
         if len(gaps) < SUGGESTIONS and (row.interpolated or 0) >= WORTH_TUNING:
-            gaps += filter(None, [regret.gap_beside(spec, ladder(row.problem.traits), row.problem, gaps)])
+            gaps += filter(None, [judge(row.problem.traits).gap_beside(row.problem, gaps)])
     summaries = {way: regret.summarise(getattr(row, way) for row in found) for way in WAYS}
     gains = [row.vendor / row.interpolated for row in found if row.vendor and row.interpolated]
     return {

@@ -74,8 +74,10 @@ def sections(
     ops = catalog.every_version(ops)
     for row in map(row_of, tuned(catalog, ops, gpu)):
         found[row.result.op, row.result.gpu].append(row)
+    listed = {_problem_key(row) for rows in found.values() for row in rows}
     for row in _unfinished(catalog, ops, gpu):
-        if all(other.result.shape != row.result.shape for other in found[row.result.op, row.result.gpu]):
+        if _problem_key(row) not in listed:
+            listed.add(_problem_key(row))
             found[row.result.op, row.result.gpu].append(row)
     result = [Section(catalog.spec(op), model, rows) for (op, model), rows in sorted(found.items())]
     _find_replacements(catalog, result)
@@ -87,6 +89,10 @@ def sections(
             entries = [_entry_of(line, section.spec) for line in lines if line.op == section.spec.name]
             _count_calls(section, entries)
     return result
+
+
+def _problem_key(row: Row) -> tuple[object, ...]:
+    return row.result.op, row.result.gpu, frozenset(row.result.shape.items())
 
 
 def row_of(tuning: Tuning) -> Row:

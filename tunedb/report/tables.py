@@ -21,7 +21,9 @@ SAVINGS_SHOWN = 20
 
 
 def plain(value: object) -> str:
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))
+    if (text := str(value)).isprintable():
+        return text
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def say(line: str = "") -> None:
