@@ -29,14 +29,15 @@ def _prose(text: str) -> str:
 
 
 def _signature(name: str, function: Any) -> str:
-    """From the source, so that it does not depend on the version of Python or of torch. The prose gives the types."""
+    """From the source, so that no version of Python or of torch changes it. The arguments' types are left out."""
     [node] = ast.parse(textwrap.dedent(inspect.getsource(function))).body
     assert isinstance(node, ast.FunctionDef)
     for argument in ast.walk(node.args):
         if isinstance(argument, ast.arg):
             argument.annotation = None
     arguments = re.sub(r"^(self|cls)\b(, )?", "", ast.unparse(node.args))
-    lines = textwrap.fill(f"{name}({arguments})", WIDTH, subsequent_indent="    ")
+    result = f" -> {ast.unparse(node.returns)}" if node.returns else ""
+    lines = textwrap.fill(f"{name}({arguments}){result}", WIDTH, subsequent_indent="    ")
     return f"```python\n{lines}\n```"
 
 
