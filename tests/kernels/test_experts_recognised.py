@@ -41,3 +41,15 @@ def test_experts_whose_weights_lie_in_another_way_are_left():
     model.model.layers[1].mlp.experts.is_transposed = True
     [reason] = experts_in(accelerate(model).left)
     assert "moe" in reason
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["deepseek_v3", "glm4_moe"])
+@torch.no_grad()
+def test_a_router_in_float32_feeds_experts_in_16_bits(kind):
+    stock = any_model(kind, device="cuda", dtype=torch.bfloat16, num_hidden_layers=2)
+    accelerate(ours := copy.deepcopy(stock), warmup=False)
+    x = torch.randn(2, 9, 64, device="cuda", dtype=torch.bfloat16)
+    found, wanted = (model.model.layers[1].mlp(x) for model in (ours, stock))
+    torch.testing.assert_close(found, wanted, rtol=0, atol=0.03 * wanted.abs().max().item())
+    assert "moe" in tunedb.stats()

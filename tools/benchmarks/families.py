@@ -1,4 +1,4 @@
-"""Ten families of `transformers`, before and after `accelerate`: random weights at real widths, cut to a few layers."""
+"""Eleven families of `transformers`, before and after `accelerate`."""
 
 import copy
 import time
@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import import_module
 from pathlib import Path
-from statistics import geometric_mean
 from typing import Any
 
 import torch
@@ -25,6 +24,7 @@ def _decoder(width: int, wide: int, heads: int, kv_heads: int, head: int, **more
     return {**sizes, "num_attention_heads": heads, "num_key_value_heads": kv_heads, **more}
 
 
+LITE = {"n_routed_experts": 64, "num_experts_per_tok": 6, "moe_intermediate_size": 1408, "first_k_dense_replace": 1}
 DECODERS = {
     "llama": _decoder(2048, 8192, 32, 8, 64),
     "qwen3": _decoder(2560, 9728, 32, 8, 128),
@@ -33,6 +33,7 @@ DECODERS = {
     "phi3": _decoder(5120, 17920, 40, 10, 128),
     "gpt_oss": _decoder(2880, 2880, 64, 8, 64, num_local_experts=32, num_experts_per_tok=4),
     "gpt2": {},
+    "deepseek_v2": _decoder(2048, 10944, 16, 16, 64, **LITE) | {"q_lora_rank": None},
 }
 ENCODERS: dict[str, tuple[dict[str, Any], Callable[[], torch.Tensor]]] = {
     "bert": ({}, lambda: torch.randint(1000, (8, 128))),
@@ -41,6 +42,9 @@ ENCODERS: dict[str, tuple[dict[str, Any], Callable[[], torch.Tensor]]] = {
 }
 WARM_CALLS = 3  # after which the hot paths are filled, and compiled code has its CUDA graphs
 TRAINED = "llama", "gemma3_text", "gpt2"
+ROUNDS = {"forward": 15, "in a graph": 3, "generate": 5, "a step in a graph": 5, "training": 3}
+
+Pairs = dict[str, tuple[Timer | None, Timer | None]]  # by case: the stock model's, and ours
 
 
 def both(family: str, dtype: torch.dtype) -> tuple[Any, Any]:
@@ -100,33 +104,44 @@ def timers_of(family: str, model: Any) -> Iterator[tuple[str, Timer | None]]:
         yield "a step in a graph", _graphed(partial(model, ids[:, :1].clone(), past_key_values=cache))
 
 
+def pairs_of(family: str, dtype: torch.dtype) -> Pairs:
+    models = both(family, dtype)
+    with torch.no_grad():
+        theirs, ours = (dict(timers_of(family, model)) for model in models)
+    pairs = {case: (theirs[case], ours[case]) for case in ours}
+    if family in TRAINED:
+        pairs["training"] = eager(partial(train, models[0])), eager(partial(train, models[1]))
+    return pairs
+
+
+@torch.no_grad()
+def print_row(family: str, dtype: torch.dtype, pairs: Pairs) -> None:
+    row = [family, str(dtype).removeprefix("torch.")]
+    for case, rounds in ROUNDS.items():
+        theirs, ours = pairs.get(case, (None, None))
+        if theirs and ours:
+            times = interleaved({"theirs": theirs, "ours": ours}, rounds * (10 if family in ENCODERS else 1))
+            row.append(f"{times['theirs'] / times['ours']:.2f}x")
+        else:
+            row.append("")
+    print_table(["family", "dtype", *ROUNDS], [row], 2)
+
+
 def families(folder: Path) -> None:
-    """From the shipped databases: a forward pass and decoding, each eager and in a CUDA graph; and a training step."""
+    """The speed of `accelerate` over the stock model: random weights, real widths, four layers, shipped databases.
+
+    A decoder's forward pass takes 2 x 256 tokens, and `generate()` adds 8 to those, without `graphs=True`. A training
+    step takes 4 x 1024. BERT takes 8 x 128 tokens, ViT 16 images, and Whisper's encoder one clip. An encoder's pass
+    lasts about a millisecond and waits for the host, so it is timed in ten times as many rounds.
+    """
     tunedb.configure(db=[])
-    cases, rows, gains = ["forward", "in a graph", "generate", "a step in a graph", "training"], [], list[float]()
     for family in (*DECODERS, *ENCODERS):
         for dtype in (torch.bfloat16, torch.float16):
-            models = both(family, dtype)
-            with torch.no_grad():
-                theirs, ours = (dict(timers_of(family, model)) for model in models)
-                found = {case: _gain(theirs[case], ours[case]) for case in ours}
-            gains += filter(None, found.values())
-            if family in TRAINED:
-                found["training"] = _gain(*(eager(partial(train, model.train())) for model in models))
-            ratios = (f"{gain:.2f}x" if (gain := found.get(case)) else "" for case in cases)
-            rows.append([family, str(dtype).removeprefix("torch."), *ratios])
-    print_table(["family", "dtype", *cases], rows, 2)
-    print(f"Without training: geomean {geometric_mean(gains):.3f}x, worst {min(gains):.3f}x")
+            print_row(family, dtype, pairs_of(family, dtype))
 
 
-def _gain(theirs: Timer | None, ours: Timer | None) -> float | None:
-    if theirs is None or ours is None:
-        return None
-    times = interleaved({"theirs": theirs, "ours": ours}, rounds=9)
-    return times["theirs"] / times["ours"]
-
-
+@torch.enable_grad()
 def train(model: Any) -> None:
     ids = torch.randint(1, 1000, (4, 1024), device="cuda")
-    model(ids, labels=ids).loss.backward()
-    model.zero_grad()
+    model.train()(ids, labels=ids).loss.backward()
+    model.eval().zero_grad()
