@@ -1,4 +1,8 @@
-"""Reproduce the figures in docs/benchmarks.md: `python -m tools.benchmark [SECTION...]`. Most need an NVIDIA GPU."""
+"""Reproduce the figures in docs/benchmarks.md: `python -m tools.benchmark [SECTION...]`. Most need an NVIDIA GPU.
+
+Their tables go into docs/benchmarks.jsonl, and the page is drawn again. On a machine with no checkout, set
+BENCHMARK_RECORD to a file and BENCHMARK_COMMIT to the commit. The tables then go to that file alone, for `--merge`.
+"""
 
 import argparse
 import inspect
@@ -44,7 +48,7 @@ from .benchmarks import (
     widened_vllm,
 )
 from .benchmarks.results import Page
-from .figures import data, recording
+from .figures import data, page, recording
 
 SECTIONS = {
     "tuning": tuning.tuning,
@@ -111,6 +115,11 @@ ON_ANY_MACHINE = (
 )
 
 
+def _store(recorded: Path, unnamed: str | None = None) -> None:
+    data.merge(recording.tables_in(recorded, SECTIONS, unnamed))
+    page.redraw()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"{', '.join(SECTIONS)}; by default, all")
@@ -121,22 +130,30 @@ def main() -> None:
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"no section is called {', '.join(sorted(unknown))}")
     if options.merge:
-        data.merge(recording.tables_in(options.merge, SECTIONS, *options.sections[:1]))
+        if not options.merge.is_file():
+            parser.error(f"there is no recording {options.merge}; {recording.FILE}=FILE makes one")
+        _store(options.merge, *options.sections[:1])
         return
     if not devices.gpus() and not set(options.sections or SECTIONS) <= set(ON_ANY_MACHINE):
         parser.error(f"there is no GPU, and only these sections run without one: {', '.join(ON_ANY_MACHINE)}")
-    page = Page(options.html, ", ".join(recording.machine()))
+    printed = Page(options.html, ", ".join(recording.machine()))
     skipped = []
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["XDG_DATA_HOME"] = scratch  # so that only the shipped databases serve
         os.environ.pop("TUNEDB_DB", None)
+        own = Path(scratch, "recording.jsonl")
+        os.environ.setdefault(recording.FILE, str(own))
+        os.environ.setdefault(recording.COMMIT, recording.head())
         for name in options.sections or SECTIONS:
-            with page.section(name, inspect.getdoc(SECTIONS[name]) or ""):
+            with printed.section(name, inspect.getdoc(SECTIONS[name]) or ""):
                 try:
                     SECTIONS[name](options.keep or Path(scratch))
                 except ModuleNotFoundError as error:  # a rival library, or transformers
                     print(f"Skipped: {error}")
                     skipped.append(name)
+                finally:
+                    if own.exists():
+                        _store(own)
     if skipped:
         raise SystemExit(f"Skipped for want of a package: {', '.join(skipped)}")
 

@@ -52,8 +52,8 @@ def _run(folder: Path, count: int) -> None:
         "import JSON Lines": "import a.jsonl --db c.db",
         "export CSV": "export a.csv --db a.db",
     }
-    rows = [[name, *cost_of(words, folder)] for name, words in commands.items()]
-    print_table([f"{count:,} measurements", *COSTS], rows, 1)
+    rows = [[name, count, *cost_of(words, folder)] for name, words in commands.items()]
+    print_table(["command", "measurements", *COSTS], rows, 1)
 
 
 def cost_of(words: str, folder: Path) -> list[str]:

@@ -50,8 +50,8 @@ def _seed(folder: Path, url: str, times: int) -> None:
         "pull after the compaction": f"pull {url} --db pulled.db",
         "merge into a new file, with no store": "merge merged.db source.db",
     }
-    rows = [[name, *cost_of(words, folder)] for name, words in commands.items()]
-    print_table([f"{count:,} measurements", *COSTS], rows, 1)
+    rows = [[name, count, *cost_of(words, folder)] for name, words in commands.items()]
+    print_table(["command", "measurements", *COSTS], rows, 1)
 
 
 def _retuned(seed: Path, number: int) -> Iterator[Item]:

@@ -3,13 +3,14 @@
 import inspect
 import json
 import os
+import subprocess
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from tunedb.runtime import devices
 
-from .data import COMMAND, Table
+from .data import COMMAND, DATA, Table
 
 FILE, COMMIT = "BENCHMARK_RECORD", "BENCHMARK_COMMIT"
 PACKAGE = "tools.benchmarks."
@@ -21,6 +22,13 @@ def machine() -> tuple[str, str]:
     target = devices.target_of(devices.pick(None))
     stack = "" if target.device == "cpu" else f"driver {target.driver}, {target.runtime}, Triton {target.triton}, "
     return target.gpu, f"{stack}torch {target.torch}"
+
+
+def head() -> str:
+    """The commit of this checkout, if it is one."""
+    if not (DATA.parents[1] / ".git").exists():
+        return ""
+    return subprocess.check_output(["git", "rev-parse", "--short=7", "HEAD"], cwd=DATA.parent, text=True).strip()
 
 
 def append(path: Path, columns: Sequence[str], rows: Sequence[Sequence[object]], text_columns: int) -> None:
