@@ -10,7 +10,7 @@ from torch import Tensor
 import tunedb
 from tunedb import Config, Plan, Problem, UsageError
 
-from .. import tf32
+from .. import adapter, tf32
 from ..checking import tolerance
 from ..tensors import DTYPES, HALVES
 from . import activations, cpu, persistent, split_k, tiled, unfused
@@ -122,5 +122,7 @@ _family = Family(op, _product, lambda problem: operands_of(problem, weights=2))
 _family.add("triton", tiled, tiled.FEWER_CONFIGS, **TILING)
 _family.add("triton_split_k", split_k, splits={"K": "SPLIT_K"}, **TILING)
 _family.add("triton_tma", persistent, **TILING)
+if _few_rows := adapter.experimental(".few_rows", __package__):
+    _family.add("gluon_few_rows", _few_rows, **TILING)
 _family.add("cublas_triton", unfused)
 _family.add("torch_blocked", cpu, devices=["cpu"])

@@ -225,6 +225,8 @@ _family, _fused = Family(op, _product, operands_of), Family(op, _product, _if_fu
 _family.add("triton", tiled, batch_invariant=_for_any_batch, **TILING)
 _family.add("triton_split_k", split_k, splits={"K": "SPLIT_K"}, **TILING)
 _family.add("triton_tma", persistent, **TILING)
+if _few_rows := adapter.experimental(".few_rows", __package__):
+    _family.add("gluon_few_rows", _few_rows, **TILING)
 _fused.add("cublas_triton", unfused)
 _fused.add("cudnn", cudnn)
 _family.add("torch_blocked", cpu, devices=["cpu"])

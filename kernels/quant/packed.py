@@ -70,6 +70,16 @@ def unpack_tile(
 
 
 @triton.jit
+def unpack_piece(codes: tl.tuple, scale: tl.tensor, PIECE: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    """32 values along K, not yet scaled, from Hopper on. Each of the `codes` has four such pieces in int4, or one."""
+    if codes[0].dtype == tl.int16:
+        values = _plane(codes[PIECE // 4], scale, PIECE % 4, dtype, False, True)
+    else:
+        values = widen(codes[PIECE], dtype, True, True)
+    return values
+
+
+@triton.jit
 def point_at(
     data: tl.tensor, scales: tl.tensor, rows: tl.tensor, K: tl.tensor, IN_BLOCKS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:

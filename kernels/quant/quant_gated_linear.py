@@ -10,7 +10,7 @@ from torch import Tensor
 import tunedb
 from tunedb import Config, Plan, Problem, Target, UsageError
 
-from .. import tf32
+from .. import adapter, tf32
 from ..checking import random, tolerance
 from ..gemm import activations
 from ..gemm.family import FP8_SUMS, TILING
@@ -94,10 +94,13 @@ def _separate(plan: Plan, config: Config, x: Tensor, *args: Any) -> Tensor:
     return plan.call(Tensor.mul_, plan.call(activations.apply, gate, activation), up)
 
 
+def _operands(problem: Problem) -> Operands:
+    return Operands(4 if problem["dtype"] == "float32" else 2, 1, weights=2)
+
+
 def _legal(problem: Problem, config: Config, target: Target) -> bool:
     fits = config["BLOCK_M"] * config["BLOCK_N"] <= 64 * 32 * config["num_warps"]  # two sums, in registers
-    operands = Operands(4 if problem["dtype"] == "float32" else 2, 1, weights=2)
-    return bool(fits and packed.legal(operands, problem, config, target))
+    return bool(fits and packed.legal(_operands(problem), problem, config, target))
 
 
 @op.backend("triton", **tuned_over(packed.CONFIGS), constraint=_legal, splits={"K": "SPLIT_K"}, **TILING)
@@ -114,3 +117,15 @@ def _fused(
 ) -> Tensor:
     shape = (*x.shape[:-1], plan.problem["N"])
     return packed.build(plan, config, Product(shape, x.dtype, x, gate, None, name, up=up, w_scale=scales), up_scales)
+
+
+if _few_rows := adapter.experimental(".few_rows", __package__):
+
+    def _has_few_rows(problem: Problem, config: Config, target: Target) -> bool:
+        return bool(_few_rows.legal(_operands(problem), problem, config, target))
+
+    @op.backend("gluon_few_rows", configs=_few_rows.CONFIGS, constraint=_has_few_rows, **TILING)
+    def _in_one_launch(plan: Plan, config: Config, x: Tensor, *args: Any) -> Tensor:
+        gate, scales, up, up_scales, name, _ = args
+        product = Product((*x.shape[:-1], plan.problem["N"]), x.dtype, x, gate, None, name, up=up, w_scale=scales)
+        return _few_rows.build(plan, config, product, up_scales)  # type: ignore[no-any-return]

@@ -291,6 +291,8 @@ if _hopper := adapter.experimental(".hopper", __package__):
     _family(lambda form: form.scheme == "int4" or not form.group_size).add(
         "gluon", _hopper, splits={"K": "SPLIT_K"}, **TILING
     )
+if _few_rows := adapter.experimental(".few_rows", __package__):
+    _family(lambda form: True).add("gluon_few_rows", _few_rows, **TILING)
 _rounded = Family(op, _rounded_product, _if_rounded, rounding.can_round)
 _rounded.add("triton_rounded", tiled, tiled.FEWER_CONFIGS, **TILING)
 _rounded.add("triton_tma_rounded", persistent, **TILING)
