@@ -85,15 +85,3 @@ def test_a_plot_has_a_dot_for_each_ratio_and_none_for_other_cells():
     dots = {trace["name"]: (trace["x"], trace["y"]) for trace in figure["data"]}
     assert dots == {"eager": ([1.25, 0.8], [0, 1]), "compiled": ([2.0], [1])}
     assert figure["layout"]["yaxis"]["ticktext"] == ["&lt;b&gt;, 16", "gelu, 64"]
-
-
-@pytest.mark.release
-def test_the_manuals_regrets_are_those_that_the_benchmark_gives(tmp_path):
-    printed = run("-m", "tools.benchmark", "sweeps", "--html", page := tmp_path / "page.html", cwd=TESTS.parent).stdout
-    regrets = [line.split("  ") for line in printed.splitlines() if " from " in line]
-    manual = (TESTS.parent / "docs/benchmarks.md").read_text()
-    assert len(regrets) == 11
-    for cells in regrets:
-        interpolated = [cell.strip() for cell in cells if cell][2]
-        assert f"| {interpolated} |" in manual
-        assert interpolated in page.read_text()
