@@ -30,3 +30,7 @@ def test_a_slow_start_makes_no_promise(lines):
 
 def test_a_long_job_says_it_after_a_minute_and_in_minutes(lines):
     assert lines((0, 0.01, "a"), (72, 0.03, "b"))[1] == "[3%, about 58 min left] b"
+
+
+def test_under_a_second_is_not_worth_saying(lines):
+    assert lines((0, 0.01, "a"), (0.2, 0.5, "b"), (0.4, 1, "c"))[1:] == ["[50%] b", "[100%] c"]

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from ..core.errors import TunedbError, UsageError
+from ..report.amounts import many
 from .common import (
     Db,
     Dtype,
@@ -31,7 +32,7 @@ from .common import (
 
 
 def record(
-    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")],
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="The program, and its arguments.")],
     out: Annotated[Path | None, typer.Option("--out", "-o", metavar="FILE", help="The workload to write.")] = None,
     replay: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Also save kernels' arguments, to tune them without the program.")
@@ -64,11 +65,11 @@ def record(
             f"{ending}, so nothing was written, and {' and '.join(map(str, kept))} stayed as before. "
             "To keep the part that such a run reaches, record under a new name"
         )
-    print(f"Recorded {calls.total()} calls of {len(calls)} problems in {outputs}", file=sys.stderr)
+    print(f"Recorded {many(calls.total(), 'call')} of {many(len(calls), 'problem')} in {outputs}", file=sys.stderr)
     if replay:
         count = len([*replay_folder.replayable(replay)])
         way = f"tunedb tune --replay {quote(str(replay))}"
-        print(f"{count} calls of kernels can be replayed. Run: {way}", file=sys.stderr)
+        print(f"{many(count, 'call')} of kernels can be replayed. Run: {way}", file=sys.stderr)
     if status or loss:
         raise TunedbError(f"{ending}, so the workload may be incomplete")
 
@@ -101,7 +102,8 @@ def compile_ahead(
     if as_json:
         print_json(built)
     else:
-        print("{binaries} binaries for {gpu} in {folder}; {compiled} of them are new".format(**built))
+        binaries = many(built["binaries"], "binary", "binaries")
+        print(f"{binaries} for {built['gpu']} in {built['folder']}; {built['compiled']} new")
 
 
 def override(

@@ -18,6 +18,7 @@ from ..core.records import Target
 from ..core.version import __version__
 from ..lookup import staleness, versions
 from ..lookup.ranking import standings
+from ..report.amounts import many
 from ..report.results import newest
 from ..runtime import devices, triton_adapter
 from ..store.reader import Reader
@@ -101,7 +102,7 @@ def _database(reader: Reader, target: Target) -> Iterator[Finding]:
             edited = sorted(not_current & op.spec.backends.keys()) if op else []  # one that is gone is passed over
             stale = staleness.stale(measured, target) if staleness.same_gpu(measured, target) else []
             stale += [f"source of {backend}" for backend in edited]
-            detail = f"{len(group)} problems on {measured.gpu}"
+            detail = f"{many(len(group), 'problem')} on {measured.gpu}"
             if stale:
                 yield Finding("warning", spec.name, f"{detail}; stale: {', '.join(stale)}. {advice}")
             else:

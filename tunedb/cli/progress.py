@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from ..report.amounts import duration
+
 # A job's first steps are unlike the rest, so its pace is judged only after this share of it, or these seconds.
 TELLING_SHARE, TELLING_S = 0.15, 60.0
 
@@ -21,9 +23,8 @@ class Pace:
         seconds, share = now - self._since, done - self._before
         if share < (TELLING_SHARE if seconds < TELLING_S else 0.01):
             return ""
-        from ..report.tables import duration
-
-        return f"about {duration(seconds / share * (1 - done))} left"
+        left = seconds / share * (1 - done)
+        return f"about {duration(left)} left" if left >= 1 else ""
 
 
 @contextmanager

@@ -38,7 +38,7 @@ def list_problems(
 
 
 def explain(
-    op: Annotated[str, typer.Argument(metavar="OP")],
+    op: Annotated[str, typer.Argument(metavar="OP", help="An op, or a kernel's name.")],
     shape: Annotated[str, typer.Option(metavar="M=1,N=4096,...", help="The sizes and traits.")],
     gpu: Gpu = None,
     db: Db = None,

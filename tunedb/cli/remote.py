@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ..report.amounts import many
 from .common import Db, Gpu, Json, OnlyOps, print_json
 from .progress import show_progress
 
@@ -72,7 +73,7 @@ def compact(url: Url, as_json: Json = False) -> None:
     if as_json:
         print_json(asdict(done))
     elif done.replaced:
-        _say(f"Compacted {done.replaced:,} objects into {done.written:,} in {done.store}")
+        _say(f"Compacted {many(done.replaced, 'object')} into {done.written:,} in {done.store}")
     else:
         _say(f"Nothing to compact in {done.store}")
 
@@ -92,9 +93,9 @@ def _at_work() -> Iterator[Callable[[float, str], None]]:
 def _news(done: "Transfer") -> str:
     parts = []
     if done.measurements:
-        parts.append("1 measurement" if done.measurements == 1 else f"{done.measurements:,} measurements")
+        parts.append(many(done.measurements, "measurement"))
     if done.decisions:
-        parts.append("1 pin, ban or revert" if done.decisions == 1 else f"{done.decisions:,} pins, bans or reverts")
+        parts.append(many(done.decisions, "pin, ban or revert", "pins, bans or reverts"))
     return f"{' and '.join(parts) or 'declarations of ops'} ({done.bytes / 1000:,.1f} kB)"
 
 

@@ -40,7 +40,7 @@ Markdown = Annotated[bool, typer.Option("--markdown", help="Print Markdown.")]
 
 def diff(
     before: Annotated[Path, typer.Argument(metavar="A", help="A database, or a JSON Lines export.")],
-    after: Annotated[Path, typer.Argument(metavar="B")],
+    after: Annotated[Path, typer.Argument(metavar="B", help="The later one.")],
     fail: Annotated[
         bool, typer.Option("--fail-on-regression", help="Exit with 1 if B is slower on a problem, or lacks one.")
     ] = False,

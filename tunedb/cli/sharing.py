@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ..core.errors import UsageError
+from ..report.amounts import many
 from .common import Db, Force, Gpu, Imports, Json, OnlyOps, Ops, beside, import_all, print_json
 
 if TYPE_CHECKING:
@@ -54,7 +55,7 @@ def _print_exported(done: "Exported", as_json: bool) -> None:
     else:
         if done.losses:
             print_losses(done.losses)
-        say(f"Wrote {done.measurements:,} measurements of {done.problems:,} problems to {done.path}")
+        say(f"Wrote {many(done.measurements, 'measurement')} of {many(done.problems, 'problem')} to {done.path}")
         if done.digest:
             say(done.digest)
 
@@ -99,7 +100,7 @@ def import_files(
     done = importing.import_files(paths, db, hints)
     if done.workload and output:
         output.write(as_text(done.workload))
-        print(f"Wrote a workload of {len(done.workload)} problems to {out}", file=sys.stderr)
+        print(f"Wrote a workload of {many(len(done.workload), 'problem')} to {out}", file=sys.stderr)
     if done.workload and not out and not as_json:
         print(as_text(done.workload), end="")
     else:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ..core.checks import Check
 from ..core.records import to_text
 from ..lookup.ladder import NEIGHBOURS
+from .amounts import duration, many
 from .labels import labels_of
 from .results import JobReport, Result, Saving, TokenTime
 
@@ -43,10 +44,6 @@ def print_table(
 
 def micros(time_us: float | None) -> str:
     return "-" if time_us is None else f"{time_us:,.{2 if time_us < 100 else 1 if time_us < 1000 else 0}f}"
-
-
-def duration(seconds: float) -> str:
-    return f"{seconds / 60:.0f} min" if seconds > 120 else f"{seconds:.0f} s"
 
 
 def times(ratio: float | None) -> str:
@@ -213,9 +210,9 @@ def print_explanation(found: Mapping[str, Any]) -> None:
 
 def print_evaluations(reports: Sequence[Mapping[str, Any]]) -> None:
     for report in reports:
-        say(f"{report['op']} on {report['gpu']}: regret over {report['problems']} problems")
+        say(f"{report['op']} on {report['gpu']}: regret over {many(report['problems'], 'problem')}")
         if sampled := report["sampled_from"]:
-            say(f"They are a sample of its {sampled}, and the rest may hold worse. --all predicts every one.")
+            say(f"They are a sample of its {sampled:,}, and the rest may hold worse. --all predicts every one.")
         if not report["problems"]:
             say("It takes two tuned problems with the same traits to predict one from the other.")
             continue
