@@ -197,7 +197,8 @@ def multiply_packed(
             if up_data is not None:
                 _fetch_early(up_data, up_scales, first * (BLOCK_K // 128), K, between, GROUP)
         gdc_wait()
-        gdc_launch_dependents()
+        if up_data is None:  # a gated product leaves room on a few SMs, and the next one's programs would crowd there
+            gdc_launch_dependents()
     total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     up_total = None if up_data is None else total
     for block in tl.range(first, last, num_stages=STAGES):
@@ -208,6 +209,8 @@ def multiply_packed(
             total = add_tile(total, x_tile, data, scales, tile, K, between, GROUP, EVEN_K, SM90)
             if up_data is not None:
                 up_total = add_tile(up_total, x_tile, up_data, up_scales, tile, K, between, GROUP, EVEN_K, SM90)
+    if SM90 and up_data is not None:
+        gdc_launch_dependents()
     if not GROUP:
         total *= tl.load(scales)
         if up_data is not None:

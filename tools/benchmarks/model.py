@@ -1,8 +1,9 @@
 """A decoding step of a whole `transformers` model with random weights, served from the shipped databases."""
 
+import time
 from collections.abc import Callable
-from functools import partial
 from importlib import import_module
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,10 @@ from tunedb_kernels import accelerate
 from ..models import CONFIGS
 from .attention import PEAK
 from .results import print_table
-from .timers import interleaved
 
 REPLAYS = 4
+BATCHES, PROMPT = (1, 8, 32), 512
+FEW, MANY = 16, 144  # new tokens
 Timer = Callable[[], float]
 
 
@@ -41,34 +43,46 @@ def timer(replay: Callable[[], object]) -> Timer:
     return milliseconds
 
 
-def stepping(model: Any, context: int) -> Timer:
-    """The step that `generate()` replays, at batch 1, after `graphs=True`. It has room to be timed ten times."""
-    caches, graphs = import_module("tunedb_kernels.models.generation.cache"), model.tunedb_captured
-    ids = torch.randint(1000, (1, context - 64), device="cuda")
-    request = caches.Request(ids.shape[1], ids.new_zeros((1, 1)), None)
-    cache = import_module("transformers").DynamicCache(config=model.config)
-    model(ids, past_key_values=cache, logits_to_keep=1)
-    request.parked = caches.emptied(cache, graphs.forms)
-    step = partial(graphs.step, request, ids[:, 0])
-    step()
-    return timer(step)
+def token_ms(model: Any, batch: int) -> float:
+    """By the wall clock. The prompt's time cancels."""
+    ids = torch.randint(1000, (batch, PROMPT), device="cuda")
+
+    def seconds(count: int) -> float:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False).cpu()
+        return time.perf_counter() - start
+
+    few, many = (min(seconds(count) for _ in range(3)) for count in (FEW, MANY))
+    return (many - few) / (MANY - FEW) * 1e3
 
 
-@torch.no_grad()
-def _step_row(model: Any, quantize: str | None) -> list[str]:
-    accelerate(model, quantize, warmup=False, graphs=True)
+def limit_ms(model: Any, batch: int) -> float:
     config, weights = model.config, [*model.model.layers.state_dict().values(), model.lm_head.weight]
-    cache = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * 1000 * 2
-    limit = (sum(tensor.nbytes for tensor in weights) + cache) / PEAK / 1e3
-    ms = interleaved({"": stepping(model, 1024)}, rounds=9)[""]
-    return [quantize or "bf16", f"{ms:.3f}", f"{limit / ms:.1%}"]
+    keys = batch * (PROMPT + (FEW + MANY) // 2)
+    cache = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * keys * 2
+    return float((sum(tensor.nbytes for tensor in weights) + cache) / PEAK / 1e3)
+
+
+def prepared(name: str, quantize: str | None) -> Any:
+    model = build(name)
+    accelerate(model, quantize, warmup=False, graphs=True, max_batch=max(BATCHES), max_context=1024)
+    return model
+
+
+def print_steps(name: str, quantize: str | None, model: Any) -> None:
+    rows = []
+    for batch in BATCHES:
+        ms = token_ms(model, batch)
+        rows.append([name, quantize or "bf16", batch, f"{ms:.3f}", f"{limit_ms(model, batch) / ms:.1%}"])
+    print_table(["model", "weights", "batch", "a token, ms", "share of the limit"], rows, 3)
 
 
 def step(folder: Path) -> None:
-    """A step at batch 1 and 1k keys against the memory's speed, with `graphs=True`."""
+    """A token of `generate()` with `graphs=True` and greedy search: 144 tokens' time less 16 tokens', after 512.
+
+    The limit is the time that the memory takes for the weights and the cache, at 3.0 TB/s.
+    """
     tunedb.configure(db=[])
-    rows = []
-    for name, schemes in (("Llama-3.2-1B", [None]), ("Llama-3-8B", [None, "int4"])):
-        model = build(name)
-        rows += [[name, *_step_row(model, quantize)] for quantize in schemes]
-    print_table(["model", "weights", "step, ms", "of 3.0 TB/s"], rows, 2)
+    for name, quantize in product(("Llama-3.2-1B", "Llama-3-8B"), (None, "int4")):
+        print_steps(name, quantize, prepared(name, quantize))
