@@ -39,7 +39,7 @@ def _switch_generation(model: Any, graphs: bool) -> None:
 
     with suppress(Unproven):
         require_stock(model)
-        is_tuned = model.config.get_text_config()._attn_implementation == tuned_attention.NAME
+        is_tuned = model.config.get_text_config(decoder=True)._attn_implementation == tuned_attention.NAME
         if is_tuned or (graphs and is_whisper(model)):
             generate.TunedGeneration.cover(model)
             return

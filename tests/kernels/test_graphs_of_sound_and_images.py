@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 import torch
 from test_graphs import assert_same_scores, replays, scores_of, small_graphs, with_graphs  # noqa: F401
-from tiny_models import Unbuildable, any_model, architectures, prompts, transformers
+from tiny_models import Unbuildable, any_config, any_model, architectures, prompts, transformers
 
 from tunedb.runtime.op import Op
 from tunedb_kernels.models.workload import workload_of
@@ -207,3 +207,11 @@ def test_every_vision_language_model_gives_the_stock_scores_on_text(kind, replay
     report = with_graphs(model)
     torch.testing.assert_close([scores(prompt) for prompt in prompts()], wanted, rtol=2e-3, atol=2e-3)
     assert not replays or "graphs" in report.replaced.values()
+
+
+def test_a_model_with_two_configs_of_text_is_told_why_it_gets_no_graphs():
+    parts = {"text_encoder": any_config("t5"), "decoder": any_config("musicgen_decoder")}
+    config = transformers.MusicgenConfig(**parts, audio_encoder=transformers.EncodecConfig())
+    with torch.device("meta"):
+        model = transformers.MusicgenForConditionalGeneration(config)
+    assert with_graphs(model).left[""].startswith("no graphs")

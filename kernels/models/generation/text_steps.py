@@ -39,7 +39,7 @@ class TextSteps:
 
     def longest(self) -> int | None:
         """The most tokens that it was trained for."""
-        return getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
+        return getattr(self.model.config.get_text_config(decoder=True), "max_position_embeddings", None)
 
     def room(self, max_context: int) -> int:
         """The tokens of a sequence that the graphs' cache is made for."""
@@ -47,12 +47,12 @@ class TextSteps:
 
     def towers(self) -> list[nn.Module]:
         """The inner models that only a prompt runs, and so no graph depends on."""
-        config = self.model.config.get_text_config()
+        config = self.model.config.get_text_config(decoder=True)
         models = (module for module in self.model.modules() if isinstance(module, PreTrainedModel))
         return [model for model in models if not _has_config(model, config)]
 
     def require_known(self) -> None:
-        model, config = self.model, self.model.config.get_text_config()
+        model, config = self.model, self.model.config.get_text_config(decoder=True)
         if config._attn_implementation != tuned_attention.NAME:
             raise Unproven("its attention is not the tuned one")
         kinds = {*(getattr(config, "layer_types", None) or ())}
