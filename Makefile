@@ -30,7 +30,7 @@ release-check: $(VENV)/installed $(VENV)/vllm/installed
 # Needs an NVIDIA GPU. Without PyTorch's cache, each tensor is an allocation whose ends the checker knows.
 sanitize: $(VENV)/installed
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --target-processes application-only \
-		$(foreach name,multiply_ finish_shares widen_rows expand_ round_rows _pairs rows_in_ clear_ attend_ pack_mask merge_ list_ cut_ rotate_heads,--kernel-name kns=$(name)) \
+		$(foreach name,multiply_ finish_shares widen_rows expand_ round_rows _pairs rows_in_ clear_ attend_ pack_mask merge_ list_ cut_ draw_ rotate_heads,--kernel-name kns=$(name)) \
 		$(BIN)/python -m pytest --quiet tests/kernels/test_kernels*.py
 
 $(VENV)/installed: pyproject.toml constraints.txt

@@ -2,8 +2,17 @@
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 LOWEST = tl.constexpr(-3.4028234663852886e38)  # the least peak: unlike -inf, it may be subtracted from itself
+
+
+@triton.jit
+def await_inputs(SM90: tl.constexpr) -> None:
+    """Wait for the kernel before this one, and let the next one start."""
+    if SM90:
+        gdc_wait()
+        gdc_launch_dependents()
 
 
 @triton.jit

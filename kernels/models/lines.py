@@ -51,8 +51,9 @@ def sampling_lines(model: nn.Module, max_batch: int) -> dict[str, list[Line]]:
     lines = defaultdict(list)
     for generator in generators_of(dict(model.named_modules())).values():
         if vocabulary := getattr(generator.config.get_text_config(decoder=True), "vocab_size", None):
-            shape = {"M": f"1..{max_batch}", "N": vocabulary, "dtype": "float32"}
-            calls = [("softmax", shape), *(("top_k_top_p", shape | {"filters": filters}) for filters in FILTERS)]
+            shape = {"M": f"1..{max_batch}", "N": vocabulary}
+            calls = [("top_k_top_p", shape | {"dtype": "float32", "filters": filters}) for filters in FILTERS]
+            calls.append(("draw", shape))
             lines[str(generator.device)] += [{"op": op, "shape": sizes, "count": STEPS} for op, sizes in calls]
     return lines
 

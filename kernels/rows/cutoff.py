@@ -17,10 +17,13 @@ holds what is -inf already, and bin 1 all that lies below the steps. A row whose
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from ..primitives import await_inputs
 
 MOST_TOKENS = 1 << 20
+BINS = tl.constexpr(256)  # fewer are hardly quicker to count, and make the list of a flat row much longer
 
+_CHUNK = tl.constexpr(1024)  # entries that a bisection reads at once
 _PLACE_BITS = tl.constexpr(20)  # of an entry
 _PEAK_MASS = tl.constexpr(2.0**42)  # so that the masses of MOST_TOKENS fit in int64
 _FAR = tl.constexpr(1 << 52)  # beyond every entry
@@ -40,13 +43,6 @@ _PEAK, _DENSITY, _FLOOR, _SURPLUS, _FIRST, _LAST, _TAIL, _LENGTH = (tl.constexpr
 
 
 @triton.jit
-def _begin(SM90: tl.constexpr) -> None:
-    if SM90:
-        gdc_wait()
-        gdc_launch_dependents()
-
-
-@triton.jit
 def _piece(
     logits: tl.tensor, N: tl.tensor, pitch: tl.tensor, step: tl.tensor, ALIGN: tl.constexpr, offsets: tl.tensor
 ) -> tuple[tl.tensor, ...]:
@@ -58,9 +54,7 @@ def _piece(
 
 
 @triton.jit
-def _steps(
-    spans: tl.tensor, row: tl.tensor, pieces: tl.tensor, PIECES: tl.constexpr, BINS: tl.constexpr
-) -> tuple[tl.tensor, ...]:
+def _steps(spans: tl.tensor, row: tl.tensor, pieces: tl.tensor, PIECES: tl.constexpr) -> tuple[tl.tensor, ...]:
     """The row's peak, and how many bins a unit of its logits spans."""
     piece = tl.arange(0, PIECES)
     span = spans + 2 * (row * pieces + piece)
@@ -70,7 +64,7 @@ def _steps(
 
 
 @triton.jit
-def _bins(x: tl.tensor, peak: tl.tensor, density: tl.tensor, BINS: tl.constexpr) -> tl.tensor:
+def _bins(x: tl.tensor, peak: tl.tensor, density: tl.tensor) -> tl.tensor:
     """Under a peak of inf, all tokens share bin 1."""
     depth = (peak - x) * density
     depth = tl.where(depth < BINS - 2, depth, BINS - 2)
@@ -103,9 +97,7 @@ def _logits(entries: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _bins_of_top_p(
-    counts: tl.tensor, floor: tl.tensor, tail: tl.tensor, density: tl.tensor, BINS: tl.constexpr
-) -> tuple[tl.tensor, ...]:
+def _bins_of_top_p(counts: tl.tensor, floor: tl.tensor, tail: tl.tensor, density: tl.tensor) -> tuple[tl.tensor, ...]:
     """The first and the last bin in which top-p may cut. Top-k leaves a part of bin `floor`, and nothing below it."""
     bins = tl.arange(0, BINS)
     depth, fall = (BINS - 1 - bins).to(tl.float32), -_LOG2_E / density
@@ -135,11 +127,10 @@ def cut_span(
     histogram: tl.tensor,
     ALIGN: tl.constexpr,
     BLOCK: tl.constexpr,
-    BINS: tl.constexpr,
     SM90: tl.constexpr,
 ) -> None:
     """It also clears the histogram."""
-    _begin(SM90)
+    await_inputs(SM90)
     row, _, _, x = _piece(logits, N, pitch, step, ALIGN, tl.arange(0, BLOCK))
     x, span = x.to(tl.float32), spans + 2 * tl.program_id(0).to(tl.int64)
     tl.store(span, tl.max(tl.where(x == x, x, _INF)))
@@ -159,13 +150,12 @@ def cut_count(
     ALIGN: tl.constexpr,
     BLOCK: tl.constexpr,
     PIECES: tl.constexpr,
-    BINS: tl.constexpr,
     SM90: tl.constexpr,
 ) -> None:
-    _begin(SM90)
+    await_inputs(SM90)
     row, _, _, x = _piece(logits, N, pitch, step, ALIGN, tl.arange(0, BLOCK))
-    peak, density = _steps(spans, row, tl.cdiv(N, BLOCK), PIECES, BINS)
-    counts = tl.histogram(_bins(x.to(tl.float32), peak, density, BINS), BINS)
+    peak, density = _steps(spans, row, tl.cdiv(N, BLOCK), PIECES)
+    counts = tl.histogram(_bins(x.to(tl.float32), peak, density), BINS)
     tl.atomic_add(histogram + row * BINS + tl.arange(0, BINS), counts, counts > 0, sem="relaxed")
 
 
@@ -181,23 +171,22 @@ def cut_bracket(
     room: tl.tensor,
     BLOCK: tl.constexpr,
     PIECES: tl.constexpr,
-    BINS: tl.constexpr,
     SM90: tl.constexpr,
 ) -> None:
     """It also clears the notes. Where top-k drops nothing its bin is 0, and where top-p does its bins are BINS."""
-    _begin(SM90)
+    await_inputs(SM90)
     row, bins = tl.program_id(0).to(tl.int64), tl.arange(0, BINS)
     counts = tl.load(histogram + row * BINS + bins, bins > 0, 0)
     top_k = 0 if k is None else tl.load(k + row)
     top_p = 1.0 if p is None else tl.load(p + row)
-    peak, density = _steps(spans, row, tl.cdiv(N, BLOCK), PIECES, BINS)
+    peak, density = _steps(spans, row, tl.cdiv(N, BLOCK), PIECES)
 
     surplus = tl.where(top_k > 0, tl.maximum(tl.sum(counts) - top_k, 0), 0)
     is_under = (tl.cumsum(counts) <= surplus) & (surplus > 0)
     floor = tl.sum(is_under.to(tl.int32))
     has_softmax = tl.abs(peak) < _INF
     tail = tl.where(has_softmax & (top_p < 1), 1 - tl.maximum(top_p, 0.0), 0.0)
-    first, last = _bins_of_top_p(counts, floor, tail, density, BINS)
+    first, last = _bins_of_top_p(counts, floor, tail, density)
     length = tl.sum(tl.where(_is_listed(bins, floor, first, last), counts, 0))
     unlisted = tl.sum(tl.where(is_under, counts, 0))
 
@@ -225,11 +214,10 @@ def cut_list(
     room: tl.tensor,
     BLOCK: tl.constexpr,
     THREADS: tl.constexpr,
-    BINS: tl.constexpr,
     SM90: tl.constexpr,
 ) -> None:
     """A thread holds a line of the tile, so it numbers its entries by itself. Wider loads would undo that."""
-    _begin(SM90)
+    await_inputs(SM90)
     tile = tl.arange(0, THREADS)[:, None] + tl.arange(0, BLOCK // THREADS)[None, :] * THREADS
     row, places, _, x = _piece(logits, N, pitch, step, 1, tile)
     bracket, notes = brackets + row * BRACKET, notes + row * NOTES
@@ -239,7 +227,7 @@ def cut_list(
     if (length == 0) | (length > room):
         return
     x = x.to(tl.float32)
-    bins = _bins(x, peak, density, BINS)
+    bins = _bins(x, peak, density)
     if first < BINS:
         masses = _masses(x, peak)
         tl.atomic_add(notes + _BELOW, tl.sum(tl.where((bins > floor) & (bins < first), masses, 0)), sem="relaxed")
@@ -253,10 +241,10 @@ def cut_list(
 
 
 @triton.jit
-def _chunk(source: tl.tensor, start: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
+def _chunk(source: tl.tensor, start: tl.tensor) -> tl.tensor:
     """Entries of the list, or of the row if it has none. Where there is no token, they are below every other."""
     listed, logits, step, length, is_whole = source
-    places = start + tl.arange(0, CHUNK)
+    places = start + tl.arange(0, _CHUNK)
     if is_whole:
         x = tl.load(logits + places.to(tl.int64) * step, places < length, -_INF).to(tl.float32)
         entries = tl.where(x == -_INF, -_FAR, _entries(x, places))
@@ -266,17 +254,15 @@ def _chunk(source: tl.tensor, start: tl.tensor, CHUNK: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
-def _split(
-    source: tl.tensor, least: tl.tensor, pivot: tl.tensor, peak: tl.tensor, CHUNK: tl.constexpr
-) -> tuple[tl.tensor, ...]:
+def _split(source: tl.tensor, least: tl.tensor, pivot: tl.tensor, peak: tl.tensor) -> tuple[tl.tensor, ...]:
     """The weight of the entries from `least` to `pivot`, and each thread's nearest ones on either side of `pivot`.
 
     With a peak an entry weighs its mass, and with None it weighs 1.
     """
-    weight = tl.zeros((CHUNK,), tl.int64)
-    under, over = tl.full((CHUNK,), -_FAR, tl.int64), tl.full((CHUNK,), _FAR, tl.int64)
-    for start in range(0, source[3], CHUNK):
-        entries = _chunk(source, start, CHUNK)
+    weight = tl.zeros((_CHUNK,), tl.int64)
+    under, over = tl.full((_CHUNK,), -_FAR, tl.int64), tl.full((_CHUNK,), _FAR, tl.int64)
+    for start in range(0, source[3], _CHUNK):
+        entries = _chunk(source, start)
         is_under = entries <= pivot
         weight += tl.where(is_under & (entries >= least), 1 if peak is None else _masses(_logits(entries), peak), 0)
         under = tl.where(is_under & (entries > under), entries, under)
@@ -285,13 +271,14 @@ def _split(
 
 
 @triton.jit
-def _first_beyond(
-    source: tl.tensor, least: tl.tensor, most: tl.tensor, limit: tl.tensor, peak: tl.tensor, CHUNK: tl.constexpr
-) -> tl.tensor:
-    """The first entry at which the weight from `least` on exceeds `limit`. Each turn moves an end to a real entry."""
+def _first_beyond(source: tl.tensor, least: tl.tensor, most: tl.tensor, limit: tl.tensor, peak: tl.tensor) -> tl.tensor:
+    """The first entry at which the weight from `least` on exceeds `limit`; with no peak, any entry of that logit.
+
+    Each turn moves an end to a real entry.
+    """
     low, high = least, most
-    while low < high:
-        weight, under, over = _split(source, least, (low + high) >> 1, peak, CHUNK)
+    while low < (_first_equal(high) if peak is None else high):
+        weight, under, over = _split(source, least, (low + high) >> 1, peak)
         nearest = tl.max(tl.where(weight > limit, under, -over))
         high = tl.where(weight > limit, nearest, high)
         low = tl.where(weight > limit, low, -nearest)
@@ -307,10 +294,9 @@ def cut_find(
     notes: tl.tensor,
     lists: tl.tensor,
     room: tl.tensor,
-    CHUNK: tl.constexpr,
     SM90: tl.constexpr,
 ) -> None:
-    _begin(SM90)
+    await_inputs(SM90)
     row = tl.program_id(0).to(tl.int64)
     bracket, notes = brackets + row * BRACKET, notes + row * NOTES
     peak, tail, floor = tl.load(bracket + _PEAK), tl.load(bracket + _TAIL), tl.load(bracket + _FLOOR)
@@ -319,11 +305,11 @@ def cut_find(
     source = (lists + row * room, logits + row * pitch, step, length, length > room)
     cut = _entries(tl.full((), -_INF, tl.float32), 0)
     if floor > 0:
-        cut = _first_equal(_first_beyond(source, cut, tl.full((), _FAR, tl.int64), surplus, None, CHUNK))
+        cut = _first_equal(_first_beyond(source, cut, tl.full((), _FAR, tl.int64), surplus, None))
     if tail > 0:
-        listed, under, _ = _split(source, cut, _FAR, peak, CHUNK)
+        listed, under, _ = _split(source, cut, _FAR, peak)
         dropped = (tail * (below + listed + above).to(tl.float32)).to(tl.int64)
-        cut = _first_beyond(source, cut, tl.max(under), dropped - below, peak, CHUNK)
+        cut = _first_beyond(source, cut, tl.max(under), dropped - below, peak)
     tl.store(notes + _CUT, cut)
 
 
@@ -338,7 +324,7 @@ def cut_mask(
     BLOCK: tl.constexpr,
     SM90: tl.constexpr,
 ) -> None:
-    _begin(SM90)
+    await_inputs(SM90)
     row, places, addresses, x = _piece(logits, N, pitch, step, ALIGN, tl.arange(0, BLOCK))
     cut = tl.load(notes + row * NOTES + _CUT)
     logit, place = _logits(cut), (cut - _first_equal(cut)).to(tl.int32)

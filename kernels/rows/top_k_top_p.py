@@ -14,6 +14,7 @@ from ..targets import is_sm80, is_sm90, overlapped
 from ..tensors import DTYPES, MAX_SIZE, cdiv, dense, power_of_two
 from . import cutoff
 
+SIZES: dict[str, Any] = {"M": [7, 32, 128], "N": "pow2"}  # vLLM has another way from 8 rows
 FILTERS = ["k", "p", "both"]
 TUNED_K, TUNED_NUCLEUS = 50, 30  # the tokens that top-k, and then top-p, keep of the tuner's rows
 
@@ -72,7 +73,7 @@ def mask_by_sorting(logits: Tensor, k: Tensor | None, p: Tensor | None) -> None:
 
 @tunedb.op(
     "top_k_top_p",
-    sizes={"M": [7, 32, 128], "N": "pow2"},  # vLLM has another way from 8 rows
+    sizes=SIZES,
     traits={"dtype": [*DTYPES.values()], "filters": FILTERS},
     trait_defaults={"filters": "both"},
     alike={"dtype": [*DTYPES.values()]},
@@ -107,59 +108,33 @@ def top_k_top_p(logits: Tensor, k: Tensor | int | None = None, p: Tensor | float
     return logits
 
 
-CONFIGS = [
-    {"BLOCK": 2048, "BINS": 256, "num_warps": 4},
-    {"BLOCK": 2048, "BINS": 128, "num_warps": 4},
-    {"BLOCK": 4096, "BINS": 128, "num_warps": 4},
-    {"BLOCK": 1024, "BINS": 128, "num_warps": 1},
-]
-FIND = {"CHUNK": 1024, "num_warps": 8}
+CONFIGS = [{"BLOCK": 2048, "num_warps": 4}, {"BLOCK": 1024, "num_warps": 2}, {"BLOCK": 4096, "num_warps": 4}]
 
 
-def _fits(problem: Problem, config: Config, target: Target) -> bool:
+def fits(problem: Problem, config: Config, target: Target) -> bool:
     m, n = problem["M"], problem["N"]
     return bool(m and 0 < n <= cutoff.MOST_TOKENS and m * cdiv(n, config["BLOCK"]) <= MAX_SIZE)
 
 
-@op.backend("triton", configs=CONFIGS, constraint=_fits, default=True, tiles={"M": 1, "N": "BLOCK"})
+@op.backend("triton", configs=CONFIGS, constraint=fits, default=True, tiles={"M": 1, "N": "BLOCK"})
 def _without_sorting(plan: Plan, config: Config, logits: Tensor, k: Tensor | None, p: Tensor | None) -> None:
-    (m, n), (pitch, step) = logits.shape, logits.stride()
-    pieces, room, bins = cdiv(n, config["BLOCK"]), cdiv(n, 4), config["BINS"]
-    spans, histogram = plan.empty((m, pieces, 2), torch.float32), plan.empty((m, bins), torch.int32)
-    brackets, notes = (
-        plan.empty((m, cutoff.BRACKET.value), torch.float32),
-        plan.empty((m, cutoff.NOTES.value), torch.int64),
-    )
-    listing = brackets, notes, plan.empty((m, room), torch.int64), room
+    (m, n), (pitch, step), block = logits.shape, logits.stride(), config["BLOCK"]
+    pieces, room = cdiv(n, block), cdiv(n, 4)
     k, p = dense(plan, k), dense(plan, p)
+    counted = plan.empty((m, pieces, 2), torch.float32), plan.empty((m, cutoff.BINS.value), torch.int32)
+    brackets = plan.empty((m, cutoff.BRACKET.value), torch.float32)
+    notes, lists = plan.empty((m, cutoff.NOTES.value), torch.int64), plan.empty((m, room), torch.int64)
+    listed = brackets, notes, lists, room
 
     align = 16 if n % 16 == 0 and pitch % 16 == 0 else 1  # so that padded rows need no binary of their own
-    rows, grid = (logits, n, pitch // align, step), (m * pieces,)
+    rows, grid, most_pieces = (logits, n, pitch // align, step), (m * pieces,), max(power_of_two(pieces), 128)
     launch = partial(plan.launch, num_stages=1, **overlapped(is_sm90(plan.target)))
-    tiles = {"BLOCK": config["BLOCK"], "num_warps": config["num_warps"]}
-    steps = {"BINS": bins, "PIECES": max(power_of_two(pieces), 128)}
-    launch(cutoff.cut_span, grid, *rows, spans, histogram, ALIGN=align, BINS=bins, **tiles)
-    launch(cutoff.cut_count, grid, *rows, spans, histogram, ALIGN=align, **steps, **tiles)
-    launch(
-        cutoff.cut_bracket,
-        (m,),
-        n,
-        k,
-        p,
-        spans,
-        histogram,
-        brackets,
-        notes,
-        room,
-        config["BLOCK"],
-        num_warps=1,
-        **steps,
-    )
-    launch(
-        cutoff.cut_list, grid, logits, n, pitch, step, *listing, THREADS=32 * config["num_warps"], BINS=bins, **tiles
-    )
-    launch(cutoff.cut_find, (m,), logits, pitch, step, *listing, **FIND)
-    launch(cutoff.cut_mask, grid, *rows, notes, ALIGN=align, **tiles)
+    launch(cutoff.cut_span, grid, *rows, *counted, ALIGN=align, **config)
+    launch(cutoff.cut_count, grid, *rows, *counted, ALIGN=align, PIECES=most_pieces, **config)
+    launch(cutoff.cut_bracket, (m,), n, k, p, *counted, brackets, notes, room, block, most_pieces, num_warps=1)
+    launch(cutoff.cut_list, grid, logits, n, pitch, step, *listed, THREADS=32 * config["num_warps"], **config)
+    launch(cutoff.cut_find, (m,), logits, pitch, step, *listed, num_warps=8)
+    launch(cutoff.cut_mask, grid, *rows, notes, ALIGN=align, **config)
 
 
 @stock.backend(op, "torch", is_best=lambda _, target: not is_sm80(target), may_win=lambda *_: True)

@@ -98,7 +98,7 @@ def assert_derived(called, config, **how):
         return {(p.op, p.traits, bucket_of(registry.spec(p.op), p)) for p in problems}
 
     assert buckets(called) <= buckets(derived)
-    greedy = [problem for problem in derived if problem.op not in ("softmax", "top_k_top_p")]
+    greedy = [problem for problem in derived if problem.op not in ("draw", "top_k_top_p")]
     assert {(p.op, p.shape.get("N")) for p in called} == {(p.op, p.shape.get("N")) for p in greedy}
 
 

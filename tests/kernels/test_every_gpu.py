@@ -69,7 +69,7 @@ def default_of(problem, target):
 def test_the_known_gpus_reach_from_a_t4_to_an_mi300x():
     wanted = {"sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120", "gfx90a", "gfx942"}
     assert wanted <= {target.arch for target in GPUS}
-    assert len(OPS) == 18
+    assert len(OPS) == 19
 
 
 @pytest.mark.parametrize("name", OPS)

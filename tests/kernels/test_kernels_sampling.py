@@ -1,4 +1,4 @@
-"""The kernels of top-k and top-p on awkward rows: on the GPU, or else under Triton's interpreter."""
+"""The kernels of top-k, top-p and the draw on awkward rows: on the GPU, or else under Triton's interpreter."""
 
 from random import Random
 
@@ -7,11 +7,11 @@ import torch
 from test_kernels import DEVICE, GPU, HALF, each, pytestmark, run, seeded  # noqa: F401
 
 from tunedb.core.records import Candidate
-from tunedb_kernels.rows import top_k_top_p
+from tunedb_kernels.rows import draw, top_k_top_p
 
 ROUNDING = 2e-6  # of a row's probability, as docs/ops.md promises
 DEFAULT = Candidate.of("triton", top_k_top_p.CONFIGS[0])
-SMALL = Candidate.of("triton", top_k_top_p.CONFIGS[0] | {"BLOCK": 512, "BINS": 32})
+SMALL = Candidate.of("triton", top_k_top_p.CONFIGS[1])
 
 
 def masked(candidate, logits, k, p):
@@ -119,3 +119,21 @@ def test_random_rows_keep_what_a_sort_keeps(n):
     k = [rng.choice([0, 0, 1, 2, 50, rng.randint(1, n), n - 1]) for _ in logits]
     p = [rng.choice([1, 0, rng.random(), rng.random(), 0.9, 0.999, 1 - 6e-8]) for _ in logits]
     assert_keeps_the_right_tokens(DEFAULT, logits, k, p)
+
+
+@each("n", [1, 2500, *([128256] if GPU else [])])
+def test_the_draw_is_multinomials_and_names_the_rows_that_have_no_softmax(n):
+    scores = torch.cat([kinds_of_row(n), torch.randn(4, n)]).to(DEVICE)
+    scores[8], scores[9], scores[10, -1], scores[11, 0] = (
+        torch.finfo(scores.dtype).min,
+        -torch.inf,
+        torch.nan,
+        torch.inf,
+    )
+    torch.manual_seed(1)
+    noise = torch.ones_like(scores)
+    noise[:9].exponential_()
+    tokens, spoilt = run("draw", Candidate.of("triton", draw.CONFIGS[0]), scores, noise)
+    torch.manual_seed(1)
+    assert tokens.tolist() == [*torch.multinomial(scores[:9].softmax(-1), 1)[:, 0].tolist(), 0, 0, 0]
+    assert spoilt.tolist() == [False] * 9 + [True] * 3

@@ -176,7 +176,7 @@ def test_the_derived_workload_is_what_the_accelerated_model_calls(family, quanti
         return {(p.op, *(p.shape.get(name) for name in ("N", "K", "Hq"))) for p in problems}
 
     assert buckets(called) <= buckets(derived)
-    assert layers(called) == layers(p for p in derived if p.op not in ("softmax", "top_k_top_p"))  # which sample
+    assert layers(called) == layers(p for p in derived if p.op not in ("draw", "top_k_top_p"))  # which sample
     assert {problem.op for problem in called} - {"add_rms_norm"} == {*re.findall(r"\w+", str(report.replaced))} & {
         *registry.names()
     }

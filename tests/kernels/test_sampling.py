@@ -76,7 +76,7 @@ def test_tuning_a_model_covers_its_sampling(monkeypatch):
     monkeypatch.setattr(serving, "_refuse_miss", lambda problem, *_: called.add(problem))
     for options in ({"top_k": 5}, {"top_k": 0, "top_p": 0.5}, {"top_k": 5, "top_p": 0.5}):
         drawn(model, "cpu", **options)
-    sampling = [{"op": p.op, "shape": p.shape} for p in called if p.op in ("softmax", "top_k_top_p")]
+    sampling = [{"op": p.op, "shape": p.shape} for p in called if p.op in ("draw", "top_k_top_p")]
     assert len(sampling) == 4
     assert buckets(sampling) <= buckets(models.workload_of(model.config.to_dict(), models.Serving(max_batch=3)))
 
@@ -87,7 +87,7 @@ def test_after_accelerate_no_sampling_compiles():
     accelerate(model, graphs=True, max_batch=4, max_context=32)
     for options in ({"top_k": 5}, {"top_k": 0, "top_p": 0.5}, {"top_k": 5, "top_p": 0.5, "num_return_sequences": 4}):
         drawn(model, "cuda", **options)
-    assert [tunedb.stats()[op]["compiles"] for op in ("softmax", "top_k_top_p")] == [0, 0]
+    assert [tunedb.stats()[op]["compiles"] for op in ("draw", "top_k_top_p")] == [0, 0]
 
 
 def test_generate_draws_the_stock_tokens_and_leaves_what_it_does_not_know_to_transformers(device):

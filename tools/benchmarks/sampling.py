@@ -54,7 +54,7 @@ def print_added(model: Any) -> None:
 def added(folder: Path) -> None:
     """A token of Llama-3.2-1B with `graphs=True`, at batch 32 after prompts of 512, with sampling and with greedy
     search in turn. It is the time between 64 tokens as a streamer gets them. The weights are random, so top-p keeps
-    most of the vocabulary, which is the op's slowest case.
+    most of the vocabulary, and takes longer than on a trained model.
     """
     tunedb.configure(db=[])
     model = build(MODEL)
@@ -64,6 +64,8 @@ def added(folder: Path) -> None:
 
 def logits_of(kind: str, batch: int) -> Tensor:
     """Rounded to bfloat16, as an LM head's are, so that many tie."""
+    if kind == "equal":
+        return torch.zeros(batch, VOCABULARY, device="cuda")
     noise = torch.randn(batch, VOCABULARY, device="cuda")
     if kind == "peaked":
         noise = 0.3 * noise - 1.5 * (1 + torch.randperm(VOCABULARY, device="cuda")).log()
@@ -88,14 +90,15 @@ def masking_us(
 
 def masking(folder: Path) -> None:
     """`top_k_top_p` on 128,256 logits a row in float32, replayed from CUDA graphs, against PyTorch's sort and vLLM's
-    `apply_top_k_top_p`. Flat rows are normal, and peaked ones follow Zipf's law.
+    `apply_top_k_top_p`. Flat rows are normal, and peaked ones follow Zipf's law. In equal ones every token ties,
+    which is our worst case.
     """
     tunedb.configure(db=[])
     vllm = import_module("vllm.v1.sample.ops.topk_topp_sampler").apply_top_k_top_p
     ways = {"ours": op, "sort": mask_by_sorting, "vLLM": vllm}
     for batch in (32, 1, 256):
         rows = []
-        for kind in ("flat", "peaked"):
+        for kind in ("flat", "peaked", "equal"):
             logits = logits_of(kind, batch)
             for name, (k, p) in FILTERS.items():
                 us = masking_us(ways, logits, k, p)

@@ -25,8 +25,8 @@ def generate(
     sampler = Sampler(processors, logits) if config.do_sample else None
     while True:
         if sampler:
-            odds, tokens = sampler.draw(ids, logits)
-            odds = odds.to("cpu", non_blocking=True)
+            tokens, spoilt = sampler(ids, logits)
+            spoilt = spoilt.to("cpu", non_blocking=True)
         else:
             tokens = processors(ids, logits).argmax(-1)
         if pads:
@@ -41,7 +41,7 @@ def generate(
             logits = step(tokens)
         if arrival:
             arrival.synchronize()
-        if sampler and odds.isnan().any():
+        if sampler and spoilt.any():
             raise RuntimeError("a token cannot be drawn: its scores hold NaN or inf, or are all -inf")
         if streamer is not None:
             streamer.put(streamed)

@@ -9,7 +9,7 @@ from transformers import LogitsProcessorList, TemperatureLogitsWarper, TopKLogit
 
 import tunedb
 
-from ...rows import softmax, top_k_top_p
+from ...rows import draw, top_k_top_p
 from ...tensors import MAX_SIZE
 from ..layers.proof import is_stock
 
@@ -21,15 +21,11 @@ class Sampler:
         self._is_tuned = not tunedb.is_batch_invariant()
         self._processors = _fused(processors, logits) if self._is_tuned else processors
 
-    def draw(self, ids: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """Each row's winning odds, which are NaN if its scores have no softmax, and its token.
-
-        This is how `torch.multinomial` draws one, less the passes in which it checks the probabilities.
-        """
+    def __call__(self, ids: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """The tokens, and which rows' scores have no softmax. The noise is what `torch.multinomial` would make."""
         scores = self._processors(ids, logits)
-        shares = softmax.op(scores, -1) if self._is_tuned and _form(scores) == self._form else scores.softmax(-1)
-        odds, tokens = shares.div_(torch.empty_like(shares).exponential_()).max(-1)
-        return odds, tokens
+        way = draw.op if self._is_tuned and _form(scores) == self._form else draw.by_softmax
+        return way(scores, torch.empty_like(scores, memory_format=torch.contiguous_format).exponential_())
 
 
 class _Cut:
