@@ -60,7 +60,8 @@ def _steps(spans: tl.tensor, row: tl.tensor, pieces: tl.tensor, PIECES: tl.const
     span = spans + 2 * (row * pieces + piece)
     peak = tl.max(tl.load(span, piece < pieces, -_INF))
     least = tl.min(tl.load(span + 1, piece < pieces, _INF))
-    return peak, (BINS - 2) / tl.minimum(tl.where(peak > least + 1e-6, peak - least, 1.0), 1e30)
+    extent = tl.minimum(tl.where(peak > least + 1e-6, peak - least, 1.0), 1e30)
+    return peak, 1 / extent * (BINS - 2)
 
 
 @triton.jit
@@ -68,7 +69,7 @@ def _bins(x: tl.tensor, peak: tl.tensor, density: tl.tensor) -> tl.tensor:
     """Under a peak of inf, all tokens share bin 1."""
     depth = (peak - x) * density
     depth = tl.where(depth < BINS - 2, depth, BINS - 2)
-    return tl.where(x == -_INF, 0, BINS - 1 - depth.to(tl.int32))
+    return tl.where(x == -_INF, 0, -depth.to(tl.int32) + (BINS - 1))
 
 
 @triton.jit
@@ -100,7 +101,7 @@ def _logits(entries: tl.tensor) -> tl.tensor:
 def _bins_of_top_p(counts: tl.tensor, floor: tl.tensor, tail: tl.tensor, density: tl.tensor) -> tuple[tl.tensor, ...]:
     """The first and the last bin in which top-p may cut. Top-k leaves a part of bin `floor`, and nothing below it."""
     bins = tl.arange(0, BINS)
-    depth, fall = (BINS - 1 - bins).to(tl.float32), -_LOG2_E / density
+    depth, fall = (-bins + (BINS - 1)).to(tl.float32), -1 / density * _LOG2_E
     most = tl.exp2(tl.maximum(depth - _SLACK, 0) * fall)
     least = tl.maximum(tl.exp2((depth + 1 + _SLACK) * fall) - 1 / _PEAK_MASS, 0)
     most = tl.where(bins >= floor, most * counts, 0)
