@@ -64,9 +64,9 @@ def _takes_linear(x: Any, w: Any, bias: Any, activation: str | None, residual: A
     return activation is None or not need_gradients(x, w, bias)
 
 
-def _kind_of_layer(x: Any, w: Any, bias: Any, *_: None) -> Hashable:
+def _kind_of_layer(x: Any, w: Any, bias: Any, activation: str | None, _: None) -> Hashable:
     is_real = type(x) is Tensor and type(w) is Parameter
-    return (x.numel(), w.shape, w.dtype, w.device, bias is None) if is_real else None
+    return (x.numel(), w.shape, w.dtype, w.device, bias is None, activation) if is_real else None
 
 
 linear = _linear.op.where(_takes_linear)

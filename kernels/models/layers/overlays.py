@@ -7,6 +7,7 @@ may change a model at any time, and that the op takes the call.
 from functools import cache, partial
 from typing import Any, ClassVar
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -172,7 +173,7 @@ class TunedMLP(_Gated):
 
     def inner(self, x: Tensor) -> Any:
         """What its last layer takes, or None if the stock code must run."""
-        own, (first, second, _, _, dropouts) = children_of(self), self.tunedb_roles
+        own, (first, second, _, function, dropouts) = children_of(self), self.tunedb_roles
         if not (activation := self.fused_activation()):
             return None
         if dropouts and not all(_is_idle(own.get(name)) for name in dropouts):
@@ -183,6 +184,9 @@ class TunedMLP(_Gated):
         weight, bias = bare(gate)
         if weight is None:
             return None
+        if second is None and type(gate) is TunedLinear and not torch.is_grad_enabled():
+            y = calls.linear_unless_stock(x, weight, bias, activation, None)
+            return own[function].forward(F.linear(x, weight, bias)) if y is None else y
         if second is None:
             return calls.linear(x, weight, bias, activation, None)
         if first == second:
