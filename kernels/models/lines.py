@@ -48,7 +48,7 @@ def lines_by_device(model: nn.Module, limits: Limits, all_logits: bool = False) 
 
 def sampling_lines(model: nn.Module, max_batch: int) -> dict[str, list[Line]]:
     """By device, the calls with which `generate()` samples on graphs."""
-    lines = defaultdict(list)
+    lines: dict[str, list[Line]] = defaultdict(list)
     for generator in generators_of(dict(model.named_modules())).values():
         if vocabulary := getattr(generator.config.get_text_config(decoder=True), "vocab_size", None):
             shape = {"M": f"1..{max_batch}", "N": vocabulary}

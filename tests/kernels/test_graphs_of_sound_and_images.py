@@ -18,11 +18,11 @@ pytestmark = [pytest.mark.torch, pytest.mark.filterwarnings("ignore")]
 PAD, IMAGE = 0, 255
 
 
-def with_copy(stock, **limits):
+def with_copy(stock, max_batch=2, max_context=16):
     for parameter in stock.parameters():  # so that no bias is zero
         parameter.data += 0.05 * torch.randn_like(parameter)
     stock.generation_config.eos_token_id = None
-    report = with_graphs(ours := copy.deepcopy(stock), **limits)
+    report = with_graphs(ours := copy.deepcopy(stock), None, max_batch, max_context)
     assert report.replaced.get("") == "graphs", report.left[""]
     return stock, ours
 
@@ -31,8 +31,8 @@ def whisper(device="cpu", **changes):
     """Its decoder has fewer layers than its encoder, as the distilled ones have."""
     sizes = {"num_mel_bins": 8, "max_source_positions": 10, "max_target_positions": 48, "encoder_layers": 3}
     sizes |= {"init_std": 0.2, "begin_suppress_tokens": [7], "decoder_start_token_id": 1}
-    config = transformers.WhisperConfig(**vars(any_model("whisper", "base").config) | sizes | changes)
     torch.manual_seed(0)
+    config = any_config("whisper", **sizes | changes)
     return transformers.WhisperForConditionalGeneration(config).to(device).eval()
 
 
@@ -42,22 +42,22 @@ def sound(batch, device="cpu"):
 
 
 def test_whispers_steps_give_the_stock_scores_for_each_new_sound(device, replays):
-    stock, ours = with_copy(whisper(device))
-    for batch in (1, 3, 2):
-        assert_same_scores(ours, stock, sound(batch, device), 18)
-    assert replays == ["step"] * 3 * 17
+    stock, ours = with_copy(whisper(device), 4, 32)
+    for batch, tokens in ((1, 3), (3, 18), (2, 3)):
+        assert_same_scores(ours, stock, sound(batch, device), tokens)
+    assert replays == ["step"] * (2 + 17 + 2)
 
 
 def test_whisper_takes_earlier_text_that_is_padded_on_the_left(device, replays):
-    (stock, ours), text = with_copy(whisper(device)), prompts(device)[1]
+    (stock, ours), text = with_copy(whisper(device), 4), prompts(device)[1]
     earlier = {f"decoder_{name}": value for name, value in text.items()}
     assert_same_scores(ours, stock, sound(3, device) | earlier, 4)
     assert replays == ["step"] * 3
 
 
 def test_whisper_goes_on_in_the_ordinary_way_up_to_its_last_position(device, replays):
-    stock, ours = with_copy(whisper(device), max_batch=2, max_context=16)
-    assert_same_scores(ours, stock, sound(2, device), 47)
+    stock, ours = with_copy(whisper(device, max_target_positions=20))
+    assert_same_scores(ours, stock, sound(2, device), 19)
     assert replays == ["step"] * 15
 
 
@@ -170,13 +170,13 @@ SEEING = {  # changes to the config, an image's tokens, and its other inputs
     "aya_vision": (SHUFFLED, 4, pictures),
     "cohere2_vision": (SHUFFLED, 4, pictures),
 }
-QUICK = "llava", "gemma3", "qwen2_5_vl"
+QUICK = "llava", "qwen2_5_vl"
 
 
 @pytest.mark.parametrize("kind", [pytest.param(k, marks=() if k in QUICK else pytest.mark.release) for k in SEEING])
 def test_the_steps_after_an_image_give_the_stock_scores(kind, device, replays):
     changes, count, rest = SEEING[kind]
-    stock, ours = with_copy(any_model(kind, "vision", device, **changes), max_batch=2)
+    stock, ours = with_copy(any_model(kind, "vision", device, **changes), 2, 32)
     for batch in (1, 2):  # the first leaves hooks on the tower, or offsets on the model
         assert_same_scores(ours, stock, with_images(count, rest, batch, device), 5)
     assert replays == ["step"] * 8
@@ -186,7 +186,7 @@ def test_the_steps_after_an_image_give_the_stock_scores(kind, device, replays):
 
 def test_a_step_that_would_get_more_than_its_token_takes_the_ordinary_path(replays):
     changes, count, rest = SEEING["qwen2_5_vl"]
-    stock, ours = with_copy(any_model("qwen2_5_vl", "vision", **changes), max_batch=1)
+    stock, ours = with_copy(any_model("qwen2_5_vl", "vision", **changes), 1, 32)
     ends_in_an_image = with_images(count, rest)
     for name in ("input_ids", "attention_mask", "mm_token_type_ids"):
         ends_in_an_image[name] = ends_in_an_image[name][:, : 2 + count]

@@ -47,6 +47,11 @@ ROUNDS = {"forward": 15, "in a graph": 3, "generate": 5, "a step in a graph": 5,
 Pairs = dict[str, tuple[Timer | None, Timer | None]]  # by case: the stock model's, and ours
 
 
+def twin(model: Any) -> Any:
+    """A copy that reads the same weights, so that where they lie makes no difference."""
+    return copy.deepcopy(model, {id(weight): torch.nn.Parameter(weight.data) for weight in model.parameters()})
+
+
 def both(family: str, dtype: torch.dtype) -> tuple[Any, Any]:
     """The stock model, and an accelerated copy."""
     transformers, fields = (
@@ -58,7 +63,7 @@ def both(family: str, dtype: torch.dtype) -> tuple[Any, Any]:
         kind = transformers.AutoModelForCausalLM if family in DECODERS else transformers.AutoModel
         stock = kind.from_config(config, dtype=dtype).eval()
     stock = stock.encoder if family == "whisper" else stock
-    accelerate(ours := copy.deepcopy(stock), warmup=False)
+    accelerate(ours := twin(stock), warmup=False)
     return stock, ours
 
 

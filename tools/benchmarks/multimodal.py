@@ -1,6 +1,5 @@
 """`generate()` of Whisper and LLaVA with `graphs=True`, against the stock model's compiled static cache."""
 
-import copy
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
@@ -12,7 +11,7 @@ import torch
 import tunedb
 from tunedb_kernels import accelerate
 
-from .families import eager
+from .families import eager, twin
 from .model import Timer
 from .results import print_table
 from .timers import interleaved
@@ -71,21 +70,20 @@ def timers_of(name: str, batch: int) -> dict[str, Timer]:
     with torch.device("cuda"):
         stock, request = MODELS[name](batch)
     stock.eval().generation_config.eos_token_id = None
-    ours = copy.deepcopy(stock)
+    ours = twin(stock)
     report = accelerate(ours, warmup=False, graphs=True, max_batch=batch, max_context=1024)
     assert report.replaced.get("") == "graphs", report.left[""]
     request |= {"max_new_tokens": TOKENS, "do_sample": False}
     return {
         "ours": eager(partial(ours.generate, **request)),
-        "stock": eager(partial(stock.generate, **request)),
         "static": eager(_on_a_static_cache(stock, request)),
     }
 
 
 def print_row(name: str, batch: int, timers: dict[str, Timer]) -> None:
     ms = interleaved(timers, rounds=5)
-    figures = [f"{ms[way]:.1f}" for way in ("stock", "static", "ours")]
-    columns = ["model", "batch", "stock, ms", "compiled static cache, ms", "ours, ms", "speed over static"]
+    figures = [f"{ms[way]:.1f}" for way in ("static", "ours")]
+    columns = ["model", "batch", "compiled static cache, ms", "ours, ms", "speed over static"]
     print_table(columns, [[name, str(batch), *figures, f"{ms['static'] / ms['ours']:.2f}x"]], 2)
 
 

@@ -92,7 +92,7 @@ class WhisperSteps(TextSteps):
         return super().ordinary(request, cache, encoder_outputs=request["encoder_outputs"], **inputs)
 
     def start_of(self, ids: Tensor, request: dict[str, Any]) -> Start | None:
-        cache = request.get(self.cache_name)
+        cache: Any = request.get(self.cache_name)
         if given(request) - _INPUTS != {self.cache_name} or type(cache) is not EncoderDecoderCache:
             return None
         if {type(cache.self_attention_cache), type(cache.cross_attention_cache)} != {DynamicCache}:
