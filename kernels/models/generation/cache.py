@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer, EncoderDecoderCache
 
-from ..layers.fixed_cache import FixedCache, FixedLayer
+from ..layers.fixed_cache import FixedCache, FixedLayer, Seen
 
 SLACK = 64
 
@@ -134,6 +134,7 @@ class StepCache(FixedCache):
         self._rooms = {form.window: form.room(room) for form in forms if not form.encoded}
         self._slots = torch.arange(room, device=memory.device)
         self._is_token = {window: memory.new_ones((batch, n), dtype=torch.bool) for window, n in self._rooms.items()}
+        self._seen = Seen(self._slots, *(memory.new_zeros(batch, dtype=torch.int32) for _ in range(2)))
         self._dropped = dict.fromkeys(self._rooms, 0)  # the first tokens, which a windowed layer no longer holds
         # One launch moves all the counts on. Each starts at a multiple of 16 bytes.
         self._counts = memory.new_zeros(4 + batch, dtype=torch.int64)
@@ -163,9 +164,11 @@ class StepCache(FixedCache):
             if window is not None:
                 is_near = self._slots[: self._rooms[window]] > self._places[window] - window
                 self._places[window].tunedb_padding = _as_left_padded(is_token & is_near)  # type: ignore[attr-defined]
-        if None not in self._is_token or len(self.positions) == 1:
+        if None not in self._is_token:
             return None
-        return _as_left_padded(self._is_token[None])
+        torch.add(self._length.expand(len(self.positions)), 1, out=self._seen.ends)
+        self._length.tunedb_seen = self._seen  # type: ignore[attr-defined]
+        return None if len(self.positions) == 1 else _as_left_padded(self._is_token[None])
 
     def advance(self) -> None:
         self._counts += 1
@@ -188,6 +191,9 @@ class StepCache(FixedCache):
                 self._dropped[form.window] = request.length - parked.shape[3]
         self._counts.zero_()
         self._length.fill_(request.length)
+        self._seen.starts.zero_()
+        if request.padding is not None:
+            self._seen.starts[:batch] = request.padding[:, 0]
         torch.add(request.ahead, request.length, out=self.positions[:batch])
         for window, dropped in self._dropped.items():
             if window is not None:

@@ -2,7 +2,7 @@
 
 import inspect
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from transformers.cache_utils import Cache, StaticLayer
@@ -14,6 +14,14 @@ CACHE_NAMES = "past_key_values", "cache"  # what `transformers` calls the argume
 def cache_name(kind: Any) -> str:
     """As the `forward` of this class takes it."""
     return "cache" if "cache" in inspect.signature(kind.forward).parameters else "past_key_values"
+
+
+class Seen(NamedTuple):
+    """For a step of the layers that have no window: where the keys that each sequence sees begin and end."""
+
+    slots: Tensor  # 0, 1, 2 and so on, for each token that the cache has room for
+    starts: Tensor
+    ends: Tensor
 
 
 class FixedLayer(StaticLayer):  # type: ignore[misc]

@@ -71,10 +71,13 @@ def make_mask(**named: Any) -> Tensor | None:
     # A windowed layer of a graph's cache counts from a later token, so its place carries its padding.
     padding = named["attention_mask"] = getattr(named.get("q_offset"), "tunedb_padding", named.get("attention_mask"))
     is_causal = named.get("mask_function") is causal_mask_function
+    mask: Any
     is_whole_prompt = padding is None and named.get("allow_is_causal_skip") and named["q_length"] == named["kv_length"]
     if is_whole_prompt and (is_causal or named["kv_length"] < (named.get("local_size") or 0)):
         return None  # which the stock function does not dare to say while it is traced or captured
-    mask: Any = ALL_MASK_ATTENTION_FUNCTIONS["sdpa"](**named)
+    if is_causal and (mask := _mask_of_a_step(padding, named)) is not None:
+        return mask
+    mask = ALL_MASK_ATTENTION_FUNCTIONS["sdpa"](**named)
     if mask is None or mask.dtype != torch.bool or not (mask.is_cuda or mask.is_cpu) or mask.shape[1] != 1:
         return mask  # type: ignore[no-any-return]
     if not is_compiling():
@@ -95,6 +98,23 @@ def make_mask(**named: Any) -> Tensor | None:
             mask.tunedb_starts, mask.tunedb_ends = starts.int(), ends.int()
     elif keys > length and may_wait and not mask[..., length:].any():
         mask.tunedb_prompt = mask[..., :length].contiguous()
+    return mask  # type: ignore[no-any-return]
+
+
+def _mask_of_a_step(padding: Tensor | None, named: dict[str, Any]) -> Tensor | None:
+    """The causal mask of a graph's cache, in two launches where the general way takes twenty."""
+    seen = getattr(named.get("q_offset"), "tunedb_seen", None)
+    if seen is None or not (padding is None or hasattr(padding, "tunedb_is_left_padded")):
+        return None
+    shape = named["batch_size"], 1, named["q_length"], named["kv_length"]
+    if shape != (len(seen.ends), 1, 1, len(seen.slots)) or named.get("kv_offset") != 0:
+        return None
+    if padding is None and len(seen.starts) > 1:  # the model has dropped the cache's padding
+        return None
+    with torch.inference_mode(False):  # so that it counts the writes to it
+        mask: Any = seen.slots <= named["q_offset"]
+        mask = (mask if padding is None else mask & padding).view(shape)
+    mask.tunedb_starts, mask.tunedb_ends, mask.tunedb_version = seen.starts, seen.ends, version_of(mask)
     return mask  # type: ignore[no-any-return]
 
 
