@@ -259,7 +259,7 @@ class Weight(NamedTuple):
 PLAIN = Coding()
 CONFIGS = tunedb.space(
     lambda config: config["BLOCK_K"] // config["num_warps"] in (64, 128, 256),
-    BLOCK_M=[8, 16, 32],
+    BLOCK_M=[8, 16],  # with more, x would not stay in the L1 after a kernel that takes much shared memory
     BLOCK_N=[16, 32],
     BLOCK_K=[256, 512, 1024, 2048, 4096],
     num_warps=[4, 8, 16],
@@ -278,7 +278,7 @@ def _registers(config: Config, weights: int, coding: Coding) -> int:
 
 def legal(operands: Operands, problem: Problem, config: Config, target: Target, coding: Coding = PLAIN) -> bool:
     (m, n, k), rows, warps = (problem[size] for size in "MNK"), config["BLOCK_M"], config["num_warps"]
-    if m > rows or rows >= max(16, 2 * m):
+    if rows != max(8, power_of_two(m)):
         return False
     if target.arch != "sm_90" or operands.x_bytes != 2 or operands.layout != "nt" or not indexable(problem):
         return False

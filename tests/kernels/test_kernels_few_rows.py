@@ -37,7 +37,7 @@ def assert_right(name, candidate, args):
         ("linear", "M=3,N=48,dtype=bf16,bias=true,activation=gelu,residual=true", few(k=1024, warps=16)),
         ("gated_linear", "M=13,N=96,dtype=fp16,activation=silu", few(16, 32, 256)),
         ("quant_linear", "M=1,N=208,dtype=bf16,weights=int4_g128", few(k=2048, warps=8)),
-        ("quant_linear", "M=29,N=160,dtype=fp16,weights=int4_g32", few(32, 32)),
+        ("quant_linear", "M=9,N=160,dtype=fp16,weights=int4_g32", few(16, 32)),
         ("quant_linear", "M=8,N=288,dtype=bf16,weights=fp8_block", few(columns=32)),
         ("quant_linear", "M=5,N=80,dtype=fp16,weights=int8_g64", few()),
         ("quant_gated_linear", "M=2,N=144,dtype=fp16,weights=int4_g64", few(k=1024)),
