@@ -14,9 +14,10 @@ import torch
 import tunedb
 from tunedb.core.kernel_names import plain_name
 
-from . import widened_passes
+from . import widened_passes, widened_sides
 from .results import print_table
-from .widened_sides import LENGTHS, SIDES, TUNED, TURNS, Case, Side, Timed
+from .widened_sides import LENGTHS, TUNED, TURNS, Case, Timed, results_file
+from .widened_turns import SIDES, Side, alternate, warmed
 
 WRONG = 0.02  # of a result's norm; another order of rounding moves a pass by less
 
@@ -25,7 +26,7 @@ def widen(folder: Path) -> None:
     """Device time of each installed library's Triton kernels, served against unpatched, each in a new process.
 
     Passes through the library are tuned at a length of 2,048, and timed at that and at three others. The two processes
-    take four turns each. A kernel's time is the mean of the middle half of 20 passes, from the profiler. Where both
+    take eight turns each. A kernel's time is the mean of the middle half of 24 passes, from the profiler. Where both
     launch the same binary, any difference is the timer's noise. A result is wrong if it is off by 2% of its norm.
     LIBRARIES=sglang,fla or PASSES=rope,sage chooses. LIBRARY_TESTS, a pytest command, is tuned and then served too.
     """
@@ -35,11 +36,11 @@ def widen(folder: Path) -> None:
         raise ModuleNotFoundError(f"none of {', '.join(names)} is installed")
     for library in libraries:
         tune(folder, library)
-        sides = []
-        for name in SIDES:  # one after the other, since Triton times a list's configs as it meets them
-            sides.append(Side(folder, library, name, passes_of(library)))
-            sides[-1].wait()
-        compare(library, *sides)
+        # They start one after the other, since Triton times a list's configs as it meets them.
+        command = [sys.executable, "-m", widened_sides.__name__, str(folder), library]
+        sides = [warmed([*command, side, *passes_of(library)]) for side in SIDES]
+        alternate(sides, TURNS)
+        compare(folder, library, sides)
     if command := shlex.split(os.environ.get("LIBRARY_TESTS", "")):
         tunedb.tune(command=command, widen=True, db=folder / "tests.db")
         variables = {"TUNEDB_PATCH_TRITON": "1", "TUNEDB_DB": str(folder / "tests.db")}
@@ -62,11 +63,8 @@ def tune(folder: Path, library: str) -> None:
     print_table(["tuning", "kernels", "configs", "compiled", "seconds"], [row], 1)
 
 
-def compare(library: str, stock: Side, served: Side) -> None:
-    for turn in range(TURNS):
-        for side in (served, stock) if turn % 2 else (stock, served):
-            side.take_a_turn()
-    theirs, ours = stock.finish(), served.finish()
+def compare(folder: Path, library: str, sides: Sequence[Side]) -> None:
+    theirs, ours = ({Case(*row[:3]): Timed(*row[3:]) for row in side.finish()} for side in sides)
     gains = {case: timed.us / ours[case].us for case, timed in theirs.items()}
     changed = {case for case, timed in theirs.items() if timed.binaries != ours[case].binaries}
     rows = []
@@ -82,7 +80,7 @@ def compare(library: str, stock: Side, served: Side) -> None:
     tuned = [gain for case, gain in gains.items() if case.length == TUNED]
     untuned = [gain for case, gain in gains.items() if case.length != TUNED]
     noise = max((abs(gain - 1) for case, gain in gains.items() if case not in changed), default=0)
-    errors = _errors(stock.results(), served.results())
+    errors = _errors(*(torch.load(results_file(folder, library, side)) for side in SIDES))
     summary = {
         "library": library,
         "whole passes": f"{geometric_mean(whole):.3f}x",

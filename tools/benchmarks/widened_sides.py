@@ -1,12 +1,10 @@
-"""One library's passes in a process of their own, served or unpatched. Two such sides take turns at the GPU.
+"""One library's passes in a process of their own, served or unpatched, and the time of each kernel in them.
 
 python -m tools.benchmarks.widened_sides FOLDER LIBRARY SIDE PASS...
 """
 
 import hashlib
 import json
-import shlex
-import subprocess
 import sys
 import warnings
 from collections import defaultdict
@@ -23,13 +21,13 @@ import tunedb
 from tunedb.runtime import devices
 
 from . import widened_passes
+from .widened_turns import wait_for_a_turn
 
-SIDES = "stock", "served"
 TUNED = 2048
 LENGTHS = TUNED, 1792, 1100, 1000  # the last is in another bucket, and the last two are ragged
-TURNS, REPEATS = 4, 5  # of each side, and of each pass in a turn
+TURNS, REPEATS = 8, 3  # of each side, and of each pass in a turn
+HOLD_CYCLES = 150_000
 SAMPLE = 1 << 16  # of each result's elements are compared, evenly spread
-WAITING = "waiting for a turn\n"
 
 Run = tuple[str, int]  # a pass and its length
 
@@ -47,30 +45,7 @@ class Timed(NamedTuple):
     binaries: list[str]
 
 
-class Side:
-    def __init__(self, folder: Path, library: str, side: str, passes: Sequence[str]) -> None:
-        self._results = _results_file(folder, library, side)
-        command = [sys.executable, "-m", __name__, str(folder), library, side, *passes]
-        self._process: Any = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-
-    def wait(self) -> None:
-        """Until it is warm and has left the GPU."""
-        if WAITING not in self._process.stdout:
-            raise SystemExit(f"{shlex.join(self._process.args)} has failed")
-
-    def take_a_turn(self) -> None:
-        print(file=self._process.stdin, flush=True)
-        self.wait()
-
-    def finish(self) -> dict[Case, Timed]:
-        rows = json.loads(self._process.communicate()[0].splitlines()[-1])
-        return {Case(name, kernel, length): Timed(*timed) for name, kernel, length, *timed in rows}
-
-    def results(self) -> list[torch.Tensor]:
-        return [*torch.load(self._results)]
-
-
-def _results_file(folder: Path, library: str, side: str) -> Path:
+def results_file(folder: Path, library: str, side: str) -> Path:
     return folder / f"{library}.{side}.pt"
 
 
@@ -80,10 +55,19 @@ def _samples(runs: Sequence[Run]) -> Iterator[torch.Tensor]:
             yield result[:: len(result) // SAMPLE | 1].float().cpu()
 
 
-class _Binaries:
-    """Tells which binaries a pass launches."""
+class _Launch(NamedTuple):
+    case: Case
+    binary: str
+
+
+class _Launches:
+    """While a pass runs, each Triton launch is noted, and queued behind a short wait.
+
+    A kernel that finds the GPU idle takes longer than one that was queued, so the host's speed would count otherwise.
+    """
 
     def __init__(self) -> None:
+        self.noted: list[_Launch] = []
         self._digests: dict[int, str] = {}
         knobs.runtime.kernel_load_end_hook.add(self._loaded)
 
@@ -91,45 +75,38 @@ class _Binaries:
         [binary] = [Path(path) for path in files.values() if path.endswith((".cubin", ".hsaco"))]
         self._digests[function] = hashlib.sha256(binary.read_bytes()).hexdigest()
 
-    def of(self, run: Run) -> dict[str, list[str]]:
-        """Each kernel's, launch by launch."""
-        found = defaultdict(list)
+    def run(self, name: str, length: int) -> None:
+        def launching(metadata: Any) -> None:
+            kernel = metadata.get()
+            self.noted.append(_Launch(Case(name, kernel["name"], length), self._digests[kernel["function"]]))
+            devices.spin(HOLD_CYCLES)
 
-        def launched(metadata: Any) -> None:
-            found[metadata.get()["name"]].append(self._digests[metadata.get()["function"]])
-
-        knobs.runtime.launch_enter_hook.add(launched)
-        widened_passes.run(*run)
-        knobs.runtime.launch_enter_hook.remove(launched)
-        return found
+        knobs.runtime.launch_enter_hook.add(launching)
+        widened_passes.run(name, length)
+        knobs.runtime.launch_enter_hook.remove(launching)
 
 
-def _wait_for_a_turn() -> None:
+def _leave_the_gpu() -> None:
     """It gives its memory back, so that both sides work on the same pages."""
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
-    print(WAITING, end="", flush=True)
-    sys.stdin.readline()
+    wait_for_a_turn()
 
 
-def _durations(runs: Sequence[Run]) -> dict[tuple[Run, str], list[float]]:
-    """The microseconds of each launch of each kernel, in their order."""
+def _profiled(runs: Sequence[Run], launches: _Launches) -> Iterator[tuple[_Launch, float]]:
+    """Each launch of every turn, with its microseconds."""
     warnings.filterwarnings("ignore", "Warning: Profiler clears events")
     with profile(activities=[ProfilerActivity.CUDA]) as profiled:
         for _ in range(TURNS):
-            _wait_for_a_turn()
+            _leave_the_gpu()
             for run in runs:
                 for _ in range(REPEATS):
-                    widened_passes.run(*run)
-                devices.spin(1)  # which marks the end of a run
-        _wait_for_a_turn()
-    durations, ended = defaultdict(list), 0
-    for event in sorted(profiled.profiler.kineto_results.events(), key=lambda event: event.start_ns()):
-        if "spin_kernel" in event.name():
-            ended += 1
-        else:
-            durations[runs[ended % len(runs)], event.name()].append(event.duration_ns() / 1e3)
-    return durations
+                    launches.run(*run)
+        _leave_the_gpu()
+    kernels = {launch.case.kernel for launch in launches.noted}
+    events = [event for event in profiled.profiler.kineto_results.events() if event.name() in kernels]
+    events.sort(key=lambda event: event.start_ns())
+    return zip(launches.noted, (event.duration_ns() / 1e3 for event in events), strict=True)
 
 
 def _middle(times: list[float]) -> float:
@@ -142,14 +119,19 @@ def main(folder: Path, library: str, side: str, *passes: str) -> None:
     if side == "served":
         tunedb.configure(db=folder / f"{library}.db")
         tunedb.patch_triton()
-    binaries, runs = _Binaries(), [(name, length) for length in LENGTHS for name in passes]
-    torch.save([*_samples(runs)], _results_file(folder, library, side))
-    launched = {run: binaries.of(run) for run in runs}
-    durations, rows = _durations(runs), []
-    for (name, length), kernels in launched.items():
-        for kernel, digests in kernels.items():
-            times, count = durations[(name, length), kernel], len(digests)
-            rows.append([name, kernel, length, sum(_middle(times[place::count]) for place in range(count)), digests])
+    launches, runs = _Launches(), [(name, length) for length in LENGTHS for name in passes]
+    torch.save([*_samples(runs)], results_file(folder, library, side))
+    for run in runs:  # a launch with a hook goes through Triton, which may have to load its binary
+        launches.run(*run)
+    launches.noted.clear()
+    times, binaries = defaultdict(list), defaultdict(set)
+    for launch, us in _profiled(runs, launches):
+        times[launch.case].append(us)
+        binaries[launch.case].add(launch.binary)
+    rows = []
+    for case, found in times.items():
+        count = len(found) // (TURNS * REPEATS)  # in one pass
+        rows.append([*case, sum(_middle(found[place::count]) for place in range(count)), sorted(binaries[case])])
     print(json.dumps(rows))
 
 
