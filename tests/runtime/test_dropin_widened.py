@@ -388,7 +388,7 @@ def test_a_kernels_own_benchmark_decides_and_best_config_says_what_ran(db, monke
 
     seen, watched = {}, fresh(told)
     watched.add_pre_run_hook(lambda *args, **keywords: seen.update(keywords))
-    monkeypatch.setitem(space.VALUES, "nvidia", {"num_warps": (4, 8)})
+    monkeypatch.setitem(space.VALUES, "nvidia", {"num_warps": (4, 8), "num_stages": (3,)})
     tunedb.configure(db=db, on_miss="tune")
     best(tunedb.autotune(widen=True, do_bench=do_bench)(watched), 256)
     tunedb.configure(on_miss=None)

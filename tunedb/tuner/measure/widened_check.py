@@ -41,7 +41,8 @@ class WidenedCheck(KernelCheck):
         if self._doubt and candidate != self._own:
             outcome = Outcome(reason=str(Check("unchecked", UNLIKE_THE_DEFAULT)))
         elif candidate != self._own:
-            self._footprint(self._own)  # so that it is the last to be dropped
+            # Nobody votes, so the results of other configs would only take up memory.
+            self._footprints = {c: found for c, found in self._footprints.items() if c in (self._own, candidate)}
             outcome = super().check(candidate, Consensus(self._own), repeats)
             is_last_word = repeats > 1 or self._arena.device.type == "cpu"  # since it costs a compile
             if not outcome.failure and is_last_word and self._call.changes_constants(candidate):
