@@ -1,5 +1,6 @@
 """The commands that read a database, and wrong calls of any."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -158,7 +159,7 @@ def test_doctor_finds_each_seed_small_and_with_its_ops():
         path, is_a_database, _ = finding["detail"].partition(", format version")
         if is_a_database:
             ops = found[Path(path).name] = set()
-        elif "problems on" in finding["detail"]:
+        elif re.search("problems? on", finding["detail"]):
             ops.add(finding["subject"])
     assert seeds
     lacking = {seed.name: {*registry.announced()} - found[seed.name] for seed in seeds}
