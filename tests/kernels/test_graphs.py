@@ -224,6 +224,13 @@ def test_a_model_that_prepares_its_inputs_in_another_way_is_noticed(replays):
     assert not replays
 
 
+def test_a_model_that_stops_in_another_way_is_noticed(replays):
+    ours, prompt = pair("llama")[1], prompts()[0]
+    ours._has_unfinished_sequences = lambda *_, **__: False
+    assert torch.equal(ours.generate(**prompt, max_new_tokens=4), prompt["input_ids"])
+    assert not replays
+
+
 def test_a_tuned_prompt_of_peft_is_not_passed_over(replays):
     peft = pytest.importorskip("peft")
     (stock, ours), prompt, wrapped = pair("llama"), prompts()[0], []

@@ -67,8 +67,8 @@ class TextSteps:
                 raise Unproven(f"it takes no {name}")
 
     def unknown_method(self) -> str | None:
-        """Of those that the stock loop calls between two steps, and a replay never does."""
-        for name in (_PREPARE, "_update_model_kwargs_for_generation"):
+        """Of those that the stock loop calls, and ours does not."""
+        for name in (_PREPARE, "_update_model_kwargs_for_generation", "_prefill", "_has_unfinished_sequences"):
             code = getattr(getattr(self.model, name), "__func__", None)
             is_known = name == _PREPARE and self.model.config.model_type in _PREPARE_THEIR_OWN and is_stock(code)
             if not is_known and code is not getattr(GenerationMixin, name):
