@@ -265,6 +265,7 @@ CONFIGS = tunedb.space(
     num_warps=[4, 8, 16],
 )
 MAX_SIDE = 1 << 24
+BUSY = 0.9  # of the SMs. Fewer programs time well only back to back, where the next launch fills the other SMs
 SPARE_REGISTERS = 32  # of a thread: for addresses, and for weights as they are widened
 
 
@@ -283,6 +284,8 @@ def legal(operands: Operands, problem: Problem, config: Config, target: Target, 
     if target.arch != "sm_90" or operands.x_bytes != 2 or operands.layout != "nt" or not indexable(problem):
         return False
     if n % config["BLOCK_N"] or k % 32 or max(n, k) > MAX_SIDE or n * k >= 1 << 35:  # most offsets are 32-bit
+        return False
+    if config["BLOCK_N"] > 16 and n // config["BLOCK_N"] < BUSY * (target.sm_count or 0):
         return False
     if coding.bits < 16 and config["BLOCK_K"] < 128 * warps:  # a warp takes whole tiles and groups
         return False
