@@ -2,17 +2,8 @@
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 LOWEST = tl.constexpr(-3.4028234663852886e38)  # the least peak: unlike -inf, it may be subtracted from itself
-
-
-@triton.jit
-def await_inputs(SM90: tl.constexpr) -> None:
-    """Wait for the kernel before this one, and let the next one start."""
-    if SM90:
-        gdc_wait()
-        gdc_launch_dependents()
 
 
 @triton.jit
@@ -37,3 +28,11 @@ def settled(total: tl.tensor) -> tl.tensor:
     is still reading from registers. The result is then wrong, now and then. Every such product must pass through here.
     """
     return tl.inline_asm_elementwise("", "=f,0", [total], tl.float32, True, 1)
+
+
+@triton.jit
+def await_inputs(SM90: tl.constexpr) -> None:
+    """Wait for the kernel before this one, and let the next one start."""
+    if SM90:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
