@@ -64,10 +64,7 @@ def _of_a_kernel(call: KernelCall, device: torch.device, question: Question) -> 
     overrule = call.checking.overrule or next(filter(None, stored), None)
     call = replace(call, checking=call.checking._replace(overrule=overrule))
     harness = _opened(partial(KernelHarness, is_timed=False), call, device)
-    try:
-        return _of_its_configs(harness, call, question)
-    finally:
-        del harness.checker  # the two refer to each other, which would keep the copies until a garbage collection
+    return _of_its_configs(harness, call, question)
 
 
 def _of_its_configs(harness: KernelHarness, call: KernelCall, question: Question) -> Verdict:

@@ -132,6 +132,7 @@ def _report(path: Path, reached: Sequence[Reached]) -> JobReport:
     distinct = sorted({(r.problem, r.target): r for r in reached}.values(), key=lambda r: (r.target.gpu, r.problem.op))
     report = JobReport(path, distinct[0].target.gpu if distinct else "", len(distinct), sum(r.legal for r in distinct))
     report.timed, report.compiled = sum(r.timed for r in reached), sum(r.compiled for r in reached)
+    report.candidates = max(report.candidates, report.timed)  # a bucket may be searched again
     with Catalog(path) as catalog:
         report.results = summarise(catalog, [(r.problem, r.target) for r in distinct])
     return report

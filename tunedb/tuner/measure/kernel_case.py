@@ -1,9 +1,10 @@
 """A kernel's call, as a case: what one from a running program and one from a replay folder have in common."""
 
 import copy
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -95,10 +96,12 @@ class KernelHarness(Harness):
         self._launch = cache(lambda candidate: call.launcher.prepare(index, _without_hook(call.configs[candidate])))
         self._compiled = None
         self._moved_bytes: int | None = None
+        # In a cycle, gigabytes of copies would wait for Python's collector, which does not count them.
+        launched = partial(KernelHarness.launched, weakref.proxy(self))
         if isinstance(call, WidenedCall):
-            self.checker: KernelCheck = WidenedCheck(call, arena, self.launched)
+            self.checker: KernelCheck = WidenedCheck(call, arena, launched)
         else:
-            self.checker = KernelCheck(call, arena, self.launched)
+            self.checker = KernelCheck(call, arena, launched)
 
     @contextmanager
     def launched(self, candidate: Candidate, prepare: Callable[[], None] | None = None) -> Iterator[list[Tensor]]:
