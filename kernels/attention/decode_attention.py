@@ -229,9 +229,10 @@ _legal = partial(split_kv.legal, split_kv.GROUP_ROWS)
 _GRID: dict[str, Any] = {"tiles": {"B": 1, "Hkv": 1}, "steps": {"S": "BLOCK_S"}, "splits": {"S": "SPLITS"}}
 _register = op.backend("triton", **tuned_over(split_kv.CONFIGS), constraint=_legal, default=True, **_GRID)
 _register(partial(_build, split_kv.launch))
-if _hopper := experimental(".hopper_split", __package__):
-    _register = op.backend("gluon", configs=_hopper.CONFIGS, constraint=_hopper.legal, heuristic=_hopper.picks)
-    _register(partial(_build, _hopper.launch))
+for _name, _file in (("gluon_short", ".hopper_short"), ("gluon", ".hopper_split")):
+    if _hopper := experimental(_file, __package__):
+        _register = op.backend(_name, configs=_hopper.CONFIGS, constraint=_hopper.legal, heuristic=_hopper.picks)
+        _register(partial(_build, _hopper.launch))
 
 
 def _is_stock_best(problem: Problem, target: Target) -> bool:

@@ -39,7 +39,7 @@ def _by_part(parts: int) -> Any:
 
 
 @gluon.constexpr_function
-def _swizzled(rank: int) -> Any:
+def swizzled(rank: int) -> Any:
     return gl.SwizzledSharedLayout(8, 1, 8, list(range(rank - 1, -1, -1)))
 
 
@@ -105,7 +105,7 @@ def _take(ring: gl.tensor, slot: gl.tensor, phase: gl.tensor, PARTS: gl.constexp
     """A tile as operands: one, or from fp8 its even and its odd values."""
     tiles, full, _ = ring
     mbarrier.wait(full.index(slot), phase)
-    tile = reinterpret(tiles.index(slot), tiles.dtype, [PARTS, tiles.shape[1] // PARTS, tiles.shape[2]], _swizzled(3))
+    tile = reinterpret(tiles.index(slot), tiles.dtype, [PARTS, tiles.shape[1] // PARTS, tiles.shape[2]], swizzled(3))
     if TURNED:
         tile = tile.permute((0, 2, 1))
     operand = tile.load(gl.DotOperandLayout(1, _by_part(PARTS), 2))
@@ -320,7 +320,7 @@ def attend_to_stream(
     """As `split_kv.attend_to_share`. A tile in the ring has WIDTH times 16 bits for each key."""
     HALVES: gl.constexpr = 16 // k.dtype.element_ty.primitive_bitwidth
     held: gl.constexpr = gl.int16 if HALVES == 2 else k.dtype.element_ty
-    tiles = gl.allocate_shared_memory(held, [SLOTS, BLOCK_S, WIDTH], _swizzled(2))
+    tiles = gl.allocate_shared_memory(held, [SLOTS, BLOCK_S, WIDTH], swizzled(2))
     ring = (tiles, new_barriers(SLOTS, THREADS), new_barriers(SLOTS, 1))
     count = gl.cdiv(few * group, ROWS)
     pool, head = gl.program_id(0) // count // kv_heads, gl.program_id(0) // count % kv_heads
@@ -337,25 +337,39 @@ def attend_to_stream(
             (_produce, (keys, values, paging, ring, team, batch, D, SEQS, PAGE)),
         ],
         [4],
-        [72],
+        [72 if BLOCK_S == 64 else 112],
     )
 
 
-CONFIGS = [{"BLOCK_S": 64, "num_stages": stages} for stages in (4, 3, 2)]
+CONFIGS = [{"BLOCK_S": block, "num_stages": stages} for block, stages in ((128, 3), (64, 8), (64, 4), (64, 2))]
 
 
-def _width(problem: Problem) -> int:
+def tile_width(problem: Problem) -> int:
     return width(problem["D"] // 2 if problem.shape.get("fp8_cache") else problem["D"])
 
 
-def legal(problem: Problem, config: Config, target: Target) -> bool:
+def staged_bytes(problem: Problem, config: Config) -> int:
+    return int(4 * config["BLOCK_S"] * tile_width(problem) * config["num_stages"])
+
+
+def rows_of(problem: Problem) -> int:
+    """The pairs of a query and a head that have the same keys."""
+    return int(problem.shape.get("L", 1) * problem["Hq"] // problem["Hkv"])
+
+
+def suits(problem: Problem, target: Target) -> bool:
     if target.arch != "sm_90" or problem["dtype"] == "float32" or problem["layout"] != "rows":
         return False
     if not problem.work or problem["B"] * problem["Hq"] > MAX_SIZE or problem["Hq"] % problem["Hkv"]:
         return False
-    is_whole = not (problem.shape.get("fp8_cache") and problem["D"] % 16)
-    staged = 4 * config["BLOCK_S"] * _width(problem) * config["num_stages"]
-    return bool(is_whole and 48 << 10 <= staged <= 128 << 10)
+    return not (problem.shape.get("fp8_cache") and problem["D"] % 16)
+
+
+def legal(problem: Problem, config: Config, target: Target) -> bool:
+    """With a smaller ring, two programs may land on one SM, and the call then takes up to 40% longer."""
+    if not suits(problem, target) or (config["BLOCK_S"] > 64 and rows_of(problem) > 16):
+        return False
+    return 96 << 10 <= staged_bytes(problem, config) <= 128 << 10
 
 
 def picks(problem: Problem, target: Target) -> Sequence[Config]:
@@ -366,19 +380,18 @@ def launch(plan: Plan, config: Config, call: Ragged, out: Tensor, lse: Tensor | 
     """The count of programs follows the room in the cache: a captured graph may meet any lengths."""
     block, pool = config["BLOCK_S"], shares.pool_for(call)
     blocks = min(call.batch, pool) * cdiv(min(call.room, call.left + few.queries), block)
-    shares.launch(
-        plan,
+    programs = max(1, min(blocks, (plan.target.sm_count or 1) // few.teams(call, pool)))
+    is_narrow = few.rows == 16 and call.q.shape[2] <= 128 and block == 64
+    common = shares.arguments(plan, call, few, block, pool, programs)
+    plan.launch(
         attend_to_stream,
-        call,
-        out,
-        lse,
-        few,
-        block=block,
-        pool=pool,
-        programs=max(1, min(blocks, (plan.target.sm_count or 1) // few.teams(call, pool))),
-        leaves_room=True,
-        WIDTH=_width(plan.problem),
+        (few.teams(call, pool), programs),
+        **common,
+        **call.operands(out, lse),
+        ROWS=few.rows,
+        WIDTH=tile_width(plan.problem),
         SLOTS=2 * config["num_stages"],
         num_warps=4,
-        maxnreg=128 if few.rows == 16 and call.q.shape[2] <= 128 else 160,  # what is left lets the merge start early
+        maxnreg=128 if is_narrow else 160,  # what is left lets the merge start early
     )
+    shares.merge(plan, call, out, lse, common, programs, has_room=True)

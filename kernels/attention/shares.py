@@ -181,6 +181,7 @@ def merge_shares(
     BLOCK_S: tl.constexpr,
     SEQS: tl.constexpr,
     PAGE: tl.constexpr,
+    EAGER: tl.constexpr,
     SM90: tl.constexpr,
 ) -> None:
     """One head's shares, averaged by their totals, for BLOCK_D of its values. `lanes` divide a sequence's queries.
@@ -190,12 +191,16 @@ def merge_shares(
     once the kernel before this one has waited for them, and only then does this one start. Such reads pass the L1 and
     queue for the same few lines of the L2, so they gain only while that kernel still runs.
 
+    If it is EAGER, the next kernel's programs take each SM as soon as the shares' kernel leaves it.
+
     It also gives zeros to the tokens that follow the last sequence.
     """
     worker, head = tl.program_id(0) // heads, tl.program_id(0) % heads
     lane, pool, job = worker % lanes, worker // lanes // jobs, worker // lanes % jobs
     dims, slots = tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)[None, :], slots_for(B, programs, SEQS)
     batch = (tops, offsets, lengths, starts, (B, T, S, left), few, alone)
+    if EAGER:
+        gdc_launch_dependents()
     if early != 0:
         top, queries, slot, count, unused = _job(pool, job, jobs, programs, batch, SEQS, PAGE, BLOCK_S, True)
     else:
@@ -206,7 +211,7 @@ def merge_shares(
         spot, token = (number * heads + head) * slots + slot, (top + number).to(tl.int64)
         if SM90:  # inside the loop, or the assembler would move it above all that comes before
             gdc_wait()
-            gdc_launch_dependents()  # any sooner, the next kernel's programs would crowd onto the SMs that are free
+            gdc_launch_dependents()
         peak, total, values = tl.full((), FLOOR, tl.float32), 0.0, tl.zeros((1, BLOCK_D), tl.float32)
         for merged in range(0, count, AT_ONCE):
             taken = tl.arange(0, AT_ONCE)[:, None]
@@ -245,40 +250,39 @@ def pool_for(call: Ragged) -> int:
     return next((pool for pool in POOLS if call.batch <= pool), POOLS[-1])
 
 
-def launch(
-    plan: Plan,
-    kernel: Any,
-    call: Ragged,
-    out: Tensor,
-    lse: Tensor | None,
-    few: Few,
-    *,
-    block: int,
-    pool: int,
-    programs: int,
-    leaves_room: bool,
-    **options: Any,
-) -> None:
-    """A `kernel` that leaves shares, with so many `programs` for each team, and then the merge.
-
-    If it `leaves_room` on its SMs, the merge can start beside it.
-    """
-    (_, heads, size), pools, seqs = call.q.shape, cdiv(call.batch, pool), min(call.batch, pool)
+def arguments(plan: Plan, call: Ragged, few: Few, block: int, pool: int, programs: int) -> dict[str, Any]:
+    """Those that a kernel with so many `programs` for each team has in common with its merge."""
+    (_, heads, size), pools = call.q.shape, cdiv(call.batch, pool)
     count = (pools * (programs - 1) + call.batch) * few.queries * heads if programs > 1 else 1
     work = plan.empty((count * size + count,), torch.float32)  # one allocation is quicker than two
     rules = {"few": few.queries, "alone": int(few.alone)}
-    both = {"shares": work, "logs": work[-count:], "BLOCK_S": block, "SEQS": pool, **rules, **call.extents(plan)}
-    plan.launch(kernel, (few.teams(call, pool), programs), **both, **call.operands(out, lse), ROWS=few.rows, **options)
+    return {"shares": work, "logs": work[-count:], "BLOCK_S": block, "SEQS": pool, **rules, **call.extents(plan)}
+
+
+def merge(
+    plan: Plan,
+    call: Ragged,
+    out: Tensor,
+    lse: Tensor | None,
+    common: dict[str, Any],
+    programs: int,
+    *,
+    has_room: bool,
+) -> None:
+    """If it `has_room` beside the kernel that leaves the shares, it starts while that runs."""
+    (_, heads, size), pool, sms = call.q.shape, common["SEQS"], plan.target.sm_count or 1
+    pools, seqs = cdiv(call.batch, pool), min(call.batch, pool)
     # One warp a program needs no barrier. Where a sequence has many shares, its heads are cut so that all come at once.
-    likely = (plan.target.sm_count or 1) * min(2, seqs) // (power_of_two(call.batch) * call.k.shape[1])
+    likely = programs if seqs == 1 else 2 * sms // (power_of_two(call.batch) * call.k.shape[1])
     at_once = next((count for count in (8, 16, 64) if likely <= count), 128)
     width, jobs = min(padded(size), MERGED // at_once), min(seqs, programs)
-    lanes = few.queries if few.alone else 1  # beside long sequences, most of the others have one query
+    lanes = common["few"] if common["alone"] else 1  # beside long sequences, most of the others have one query
     sizes = {"heads": heads, "lanes": lanes, "programs": programs, "jobs": jobs, "D": size, "BLOCK_D": width}
     grid = (pools * jobs * lanes * heads if programs > 1 or call.tops is not None else 0, cdiv(size, width))
-    is_beside = leaves_room and grid[0] * grid[1] <= BESIDE * (plan.target.sm_count or 1)
-    sizes["early"] = int(both["SM90"] and (is_beside or pool == 1))
+    is_beside = has_room and grid[0] * grid[1] <= BESIDE * sms
+    sizes["early"] = int(common["SM90"] and (is_beside or pool == 1))
+    sizes["EAGER"] = has_room
     launch_options = {"num_warps": 1, "num_stages": 1}
-    if both["SM90"]:
+    if common["SM90"]:
         launch_options["maxnreg"] = 80  # with the 64 that the assembler would aim for, half of the loads come late
-    plan.launch(merge_shares, grid, out=out, lse=lse, **both, **sizes, AT_ONCE=at_once, **launch_options)
+    plan.launch(merge_shares, grid, out=out, lse=lse, **common, **sizes, AT_ONCE=at_once, **launch_options)

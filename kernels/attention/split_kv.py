@@ -231,20 +231,17 @@ def launch(plan: Plan, config: Config, call: Ragged, out: Tensor, lse: Tensor | 
     seqs, blocks = min(call.batch, pool), max(1, cdiv(min(plan.problem["S"], call.left + few.queries), block))
     programs = programs_for(plan.problem, config, plan.target, few.rows, seqs, few.teams(call, pool), seqs * blocks)
     is_narrow = call.v.element_size() == 1 and plan.problem["layout"] == "rows"
-    shares.launch(
-        plan,
+    common = shares.arguments(plan, call, few, block, pool, programs)
+    plan.launch(
         attend_to_share,
-        call,
-        out,
-        lse,
-        few,
-        block=block,
-        pool=pool,
-        programs=programs,
-        leaves_room=False,
+        (few.teams(call, pool), programs),
+        **common,
+        **call.operands(out, lse),
         **call.hints(),
+        ROWS=few.rows,
         PAIRS=is_narrow and call.q.shape[2] > 16 and few.rows < 64 and is_sm90(plan.target),
         BESIDE=not few.alone and call.tops is not None,
         STAGES=config["num_stages"],
         num_warps=config["num_warps"],
     )
+    shares.merge(plan, call, out, lse, common, programs, has_room=False)

@@ -428,11 +428,10 @@ _TILED = [
 ]
 _STEPS = {"L": "BLOCK_M", "S": "BLOCK_N"}
 _hopper: Any = adapter.experimental(".hopper_ragged", __package__)
-_decoder: Any = adapter.experimental(".hopper_split", __package__)
 
 
 def _register_for_hopper(name: str, module: Any, takes: stock.Test, launch: Callable[..., None], **more: Any) -> None:
-    """Where it is legal, it is the default."""
+    """The first that picks a config is the default."""
 
     def legal(problem: Problem, config: Config, target: Target) -> bool:
         return bool(takes(problem, target) and module.legal(problem, config, target))
@@ -448,8 +447,9 @@ _register = op.backend("triton_split", **tuned_over(split_kv.CONFIGS), constrain
 _register(partial(_build, partial(_by_keys, split_kv.launch)))
 if _hopper:
     _register_for_hopper("gluon", _hopper, _has_long_sequences, _on_hopper, steps=_STEPS)
-if _decoder:
-    _register_for_hopper("gluon_split", _decoder, _has_few_queries, partial(_by_keys, _decoder.launch))
+for _name, _file in (("gluon_short", ".hopper_short"), ("gluon_split", ".hopper_split")):
+    if _decoder := adapter.experimental(_file, __package__):
+        _register_for_hopper(_name, _decoder, _has_few_queries, partial(_by_keys, _decoder.launch))
 
 
 def _suits_torch_flash(problem: Problem, config: Config, target: Target) -> bool:

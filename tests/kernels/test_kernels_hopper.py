@@ -2,12 +2,17 @@
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 import truths
 from test_kernels import DEVICE, HALF, each, random, run, seeded  # noqa: F401
 from test_kernels_attention import HOPPER, assert_close, cached, extreme_mask, heads
 from test_kernels_ragged import MIXED, SPECULATED, assert_both_close, packed
+from triton.language.extra.cuda import gdc_launch_dependents, globaltimer
 
 from tunedb.core.records import Candidate
+from tunedb.runtime import devices
+from tunedb.runtime.codegen import bind
 from tunedb_kernels import varlen_attention
 from tunedb_kernels.attention.varlen_attention import op
 
@@ -15,7 +20,12 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not HOPPER, reason="needs Hopp
 
 MANY = [*MIXED, (300, 20), (50, 0), (700, 700)] * 5  # more tiles than SMs
 FAR = [(1, 9000), (70, 5000), (2, 70)]  # few tiles, which are cut into pieces
-STREAMED = Candidate.of("gluon_split", {"BLOCK_S": 64, "num_stages": 3})
+STREAMED = Candidate.of("gluon_split", {"BLOCK_S": 64, "num_stages": 4})
+
+
+def short(per_sm, stages=2, block=64):
+    config = {"BLOCK_S": block, "PER_SM": per_sm, "REGISTERS": 255, "num_warps": block // 16, "num_stages": stages}
+    return Candidate.of("gluon_short", config)
 
 
 def tiled(keys, turns=True, **more):
@@ -61,10 +71,46 @@ def test_prompts_decoding_and_long_contexts_in_one_launch(candidate, sizes, opti
 def test_few_queries_a_sequence_and_one_with_more_than_were_announced(sizes, options):
     for batch in ([*SPECULATED, (35, 400), (2, 0)], [(1, 9000), (3, 2)]):
         args, expected = packed(batch, sizes, **options)
-        assert_both_close(run("varlen_attention", STREAMED, *args[:8], 5, *args[9:]), expected)
+        for candidate in (STREAMED, short(0), short(2)):
+            assert_both_close(run("varlen_attention", candidate, *args[:8], 5, *args[9:]), expected)
 
 
-@pytest.mark.parametrize(("candidate", "longest"), [(STREAMED, 5), (tiled(128), 700)], ids=["few", "many"])
+def test_large_blocks_of_a_narrow_cache():
+    args, expected = packed([(1, 300), (1, 0), (3, 1), (1, 5000)], (6, 2, 128), page=16, right=0, fp8=True, used=True)
+    for candidate in (Candidate.of("gluon_split", {"BLOCK_S": 128, "num_stages": 3}), short(1, block=128)):
+        assert_both_close(run("varlen_attention", candidate, *args[:8], 1, *args[9:]), expected)
+
+
+@triton.jit
+def copy_late(to, source, COUNT: tl.constexpr):
+    """The next kernel may start at once, and has 5 ms in which to read the old numbers."""
+    gdc_launch_dependents()
+    until = globaltimer() + 5_000_000
+    while globaltimer() < until:
+        pass
+    tl.store(to + tl.arange(0, COUNT), tl.load(source + tl.arange(0, COUNT)))
+
+
+@each("candidate", [STREAMED, short(0), short(2)])
+def test_lengths_that_the_kernel_before_writes_last_of_all_are_the_ones_used(candidate):
+    args, expected = packed([(1, 300), (1, 5), (1, 129), (1, 700)], (6, 2, 128), page=16, right=0)
+    device, ends, true_ends = args[0].device, args[4][1:], args[4][1:].clone()
+    attend = bind(op.plan(candidate, op.problem(args), devices.target_of(device), args), device)
+    for halves in (0, 1, 3):
+        ends.copy_(true_ends * halves // 2)
+        copy_late[1,](ends, true_ends, 4)
+        assert_both_close(attend(*args), expected)
+
+
+def test_a_short_call_over_a_cache_too_large_for_32_bits(monkeypatch):
+    monkeypatch.setattr("tunedb_kernels.attention.hopper_short._is_far", lambda cache: True)
+    args, expected = packed([(1, 300), (1, 5)], (6, 2, 128), page=16, right=0)
+    assert_both_close(run("varlen_attention", short(2), *args), expected)
+
+
+@pytest.mark.parametrize(
+    ("candidate", "longest"), [(STREAMED, 5), (short(2), 5), (tiled(128), 700)], ids=["few", "short", "many"]
+)
 def test_an_entry_of_the_table_that_is_no_page_hides_those_keys(candidate, longest):
     args, _ = packed([(4, 60), (1, 4000), (3, 30), (5, 40)], (6, 2, 128), page=16, right=0)
     args[6][0, 1], args[6][1, 77], args[6][3, 2] = -1, -1, len(args[1])
@@ -77,8 +123,9 @@ def test_a_large_pool_and_more_sequences_than_a_pool(count):
     assert_both_close(run("varlen_attention", STREAMED, *args), expected)
 
 
-def test_decoding_with_starts_over_a_contiguous_and_a_paged_cache():
-    candidate, (q, k, v, lengths) = Candidate.of("gluon", STREAMED.config), cached(7, 1, 128)
+@each("candidate", [Candidate.of("gluon", STREAMED.config), short(0), short(2)])
+def test_decoding_with_starts_over_a_contiguous_and_a_paged_cache(candidate):
+    q, k, v, lengths = cached(7, 1, 128)
     starts = torch.tensor([3, 0, 0, 70], device=DEVICE)
     k[0, :, :3] = v[3, :, :70] = torch.nan
     expected = truths.decode_attention(q, k, v, lengths, None, starts)

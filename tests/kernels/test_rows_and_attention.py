@@ -228,8 +228,22 @@ def test_hoppers_kernels_are_the_default_under_every_option_and_copy_nothing(que
     op, target = registry.load("varlen_attention"), hardware.find("H100", [])
     case = OpCase(problem := problem_of(op.spec, f"B=40,Hq=10,Hkv=2,L={queries},S=2048,dtype=bf16,{options}"))
     default = op.default(problem, target)
-    assert default.backend == ("gluon" if queries > 16 else "gluon_split")
+    assert default.backend == ("gluon" if queries > 16 else "gluon_short" if problem["window"] else "gluon_split")
     assert not op.plan(default, problem, target, case.stand_ins).calls_functions
+
+
+@pytest.mark.parametrize(("batch", "launches"), [(1, 2), (8, 1)])
+def test_short_decoding_on_hopper_merges_only_where_its_heads_leave_most_sms_idle(batch, launches):
+    op, target = registry.load("decode_attention"), hardware.find("H100", [])
+    case = OpCase(problem := problem_of(op.spec, f"B={batch},Hq=32,Hkv=8,S=1024,D=128,dtype=bf16"))
+    default = op.default(problem, target)
+    assert (default.backend, len(case.binaries(default, target))) == ("gluon_short", launches)
+
+
+def test_a_large_batch_whose_longest_length_is_only_a_hint_always_shares_out_its_keys():
+    op, target = registry.load("varlen_attention"), hardware.find("H100", [])
+    problem = problem_of(op.spec, "B=16,Hq=32,Hkv=8,L=1,S=256,D=128,dtype=bf16,page=16,mask=causal")
+    assert {candidate.backend for candidate in op.candidates(problem, target)} == {"gluon_split", "triton_split"}
 
 
 def test_they_compile_into_one_graph_for_any_length(random):
