@@ -292,7 +292,7 @@ def attend_in_step(
                 queries = (_operand(pair[0]), _operand(pair[1]))
                 scales = gl.convert_layout(scales, of_rows)
             else:
-                queries = (_operand(whole),)
+                queries = (_operand(whole),)  # type: ignore[assignment]
 
             numbers, heads, wanted = _rows(row + lanes % ROWS, team, count, tops)
             peak, total = gl.full(lanes.shape, FLOOR, gl.float32, of_rows), gl.zeros(lanes.shape, gl.float32, of_rows)
