@@ -14,7 +14,8 @@ from ...runtime.codegen import Bound
 
 Sampler = Callable[[int], list[float]]  # so many samples of the time of one launch, in microseconds
 
-CACHE_MULTIPLE = 3  # inputs rotate through this many times the cache, whose eviction is not strictly oldest first
+CACHE_MULTIPLE = 3  # reading so many times the cache empties it, though its eviction is not strictly oldest first
+ROTATION = 4  # on a GPU, inputs rotate through so many times that: a kernel's hints can keep part of them in the cache
 MAX_LAUNCHES = 128  # in one sample
 IDLE_BYTES = 4 << 30  # that may stay reserved between problems
 CYCLES_PER_US = 2000
@@ -25,6 +26,10 @@ BURST_MARGIN, BURST_LATENCY_US = 1.25, 100  # what a burst with no such work may
 
 def bytes_to_evict(device: torch.device) -> int:
     return CACHE_MULTIPLE * devices.cache_bytes(device)
+
+
+def bytes_to_rotate(device: torch.device) -> int:
+    return bytes_to_evict(device) * (1 if device.type == "cpu" else ROTATION)
 
 
 class Clock(ABC):

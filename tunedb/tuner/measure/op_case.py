@@ -23,7 +23,7 @@ from ...runtime.plan import META, Trace
 from ...runtime.triton_adapter import Binary
 from .arena import POISON, Arena
 from .case import Case, Consensus, Harness, Resources
-from .clocks import MAX_LAUNCHES, GraphClock, WallClock, bytes_to_evict, captured
+from .clocks import MAX_LAUNCHES, GraphClock, WallClock, bytes_to_rotate, captured
 from .judge import Expectation, Judge, op_tolerance, widened
 from .outcome import Outcome, failed, worst
 from .traffic import distinct_bytes
@@ -230,7 +230,7 @@ def _sets(op: Op, problem: Problem, device: torch.device, made: Sequence[Any]) -
     """Each has data of its own, such as a routing. A tensor that they share is a table, of which each reads a part."""
     first, shared = op.inputs(problem, device), {*map(id, tensors(made))}
     own = sum(tensor.nbytes for tensor in tensors(first) if id(tensor) not in shared)
-    count = min(ceil(bytes_to_evict(device) / max(own, 1)), MAX_LAUNCHES)
+    count = min(ceil(bytes_to_rotate(device) / max(own, 1)), MAX_LAUNCHES)
     return [first, *(op.inputs(problem, device) for _ in range(count - 1))]
 
 
