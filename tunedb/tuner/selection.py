@@ -81,6 +81,9 @@ class Selection(NamedTuple):
         """The lines' problems, costliest first, with their calls."""
         return workloads.calls_to_tune(workloads.entry_of(line, registry.spec) for line in self.lines)
 
+    def chains(self) -> list[tuple[Problem, ...]]:
+        return workloads.chains_of(self.lines, registry.spec)
+
 
 def select(scope: Scope) -> Selection:
     """Reads the files, and refuses an unknown op. Only a folder of workloads makes it import any."""
@@ -103,7 +106,7 @@ def select(scope: Scope) -> Selection:
         with workloads.located(line):
             registry.require(line.op)
     is_workload = not scope.shapes and (scope.replay, scope.model) == (None, None)
-    has_counts = replay_folder.is_folder(scope.workload) or any(line.count != 1 for line in lines)
+    has_counts = replay_folder.is_folder(scope.workload) or any(line.count != 1 and not line.chain for line in lines)
     return Selection(names, scope.shapes, lines, calls, is_workload and has_counts)
 
 

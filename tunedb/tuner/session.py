@@ -7,6 +7,7 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import closing, nullcontext, suppress
 from functools import cache
+from math import inf
 from pathlib import Path
 from queue import Empty
 from typing import TypeVar
@@ -26,11 +27,13 @@ from .execute.scheduler import schedule
 from .execute.worker_client import Machine
 from .execute.write_buffer import WriteBuffer
 from .measure.case import Case
+from .measure.chain import Chain, Choices
 from .measure.op_case import OpCase
 from .measure.replay_case import cases_of
-from .options import Options
+from .options import Options, no_progress
 from .provenance import new_run
 from .search.budget import Budget
+from .search.chains import Calls, kept_s, open_final, served_in
 from .search.priors import Priors, suggestions
 from .search.prospects import Prospect, in_order, prospects_of
 from .search.survey import survey
@@ -70,11 +73,12 @@ def run_job(forks: ForkServer, selection: Selection, options: Options) -> JobRep
         if options.dry_run:
             report.gains = _savings(prospects, [])
             return _estimate(gpus, todo, options, report, scale)
-        if any(todo.values()) or not cases:  # an empty shard still leaves a file to merge
+        chains = selection.chains()
+        if any(todo.values()) or chains or not cases:  # an empty shard still leaves a file to merge
             with Writer(options.path) as writer:
                 for op in {case.problem.op: case.op for case in cases}.values():
                     writer.declare(op.spec)
-                _tune(gpus, todo, prospects, writer, options, since, report)
+                _tune(gpus, todo, prospects, chains, writer, options, since, report)
         lost = [target.gpu for target, machines in gpus.machines.items() if not machines]
     if lost:
         raise TunedbError(f"every {lost[0]} has left the cluster; what was finished is saved")
@@ -183,15 +187,26 @@ def _estimate(gpus: GpuPool, todo: Todo, options: Options, report: JobReport, sc
 
 
 def _tune(
-    gpus: GpuPool, todo: Todo, prospects: Prospects, writer: Writer, options: Options, since: str, report: JobReport
+    gpus: GpuPool,
+    todo: Todo,
+    prospects: Prospects,
+    chains: Sequence[Calls],
+    writer: Writer,
+    options: Options,
+    since: str,
+    report: JobReport,
 ) -> None:
     """With a budget, each round is a run of its own, and takes up the problems where the last one left them."""
     by_op = {task.case.problem.op: task.case for tasks in todo.values() for task in tasks}
     if options.budget_s and not prospects:  # or else a run after one that was too short would not get any further
         todo = {target: sorted(tasks, key=lambda task: bool(task.finalists)) for target, tasks in todo.items()}
+    before_the_job = {target: _served_in(chains, target, options) for target in gpus.machines}
     with _served(options) if prospects else _known(options) as known, WriteBuffer(writer) as buffer:
         specs = {name: case.op.spec for name, case in by_op.items()}
-        budget = Budget(options.budget_s, Priors(known, specs)) if options.budget_s else None
+        budget, deadline = None, inf
+        if options.budget_s:
+            budget = Budget(options.budget_s - kept_s(chains, options.budget_s), Priors(known, specs))
+            deadline = time.monotonic() + options.budget_s
         started, count = time.monotonic(), sum(map(len, gpus.machines.values()))
         try:
             while any(todo.values()):
@@ -205,6 +220,8 @@ def _tune(
                 if not budget or budget.left < WORTH_A_ROUND * budget.seconds or buffer.screens == before:
                     break
                 todo = _unfinished({t: _tasks([task.case for task in todo[t]], t, options, since) for t in todo})
+            for target, served in before_the_job.items():
+                _time_chains(gpus, target, chains, served, buffer, options, deadline)
         except KeyboardInterrupt:
             report.interrupted = True
             with suppress(Empty):
@@ -215,6 +232,41 @@ def _tune(
             serving.forget()
     report.timed, report.compiled = buffer.screens, gpus.compiled()
     report.gpu_seconds = (time.monotonic() - started) * count
+
+
+def _served_in(chains: Sequence[Calls], target: Target, options: Options) -> Choices:
+    if not chains:
+        return {}
+    with _served(options) as catalog:
+        return served_in(chains, target, catalog)
+
+
+def _time_chains(
+    gpus: GpuPool,
+    target: Target,
+    chains: Sequence[Calls],
+    before: Choices,
+    buffer: WriteBuffer,
+    options: Options,
+    deadline: float,
+) -> None:
+    """Each problem is decided in the first chain that has it, and the later ones take that as given."""
+    served, decided = dict(_served_in(chains, target, options)), set[Problem]()
+    for calls in chains:
+        if decided and time.monotonic() > deadline:
+            return
+        with closing(Reader(options.path)) as reader:
+            histories = {problem: reader.history(problem, target) for problem in calls if problem not in decided}
+        finals = {p: final for p, past in histories.items() if (final := open_final(p, target, past, served[p]))}
+        if not finals:
+            continue
+        case, chain = OpCase(calls[0]), Chain(calls, {problem: served[problem] for problem in calls}, before, finals)
+        task = Task(case, target, [], [], {}, [], chain=chain)
+        run = new_run([case.function], "", options.label, [final.run.stamp for final in finals.values()])
+        schedule(gpus, {target: [task]}, run, buffer, None, no_progress)
+        buffer.save()
+        served |= _served_in([[*finals]], target, options)
+        decided.update(finals)
 
 
 def _planned(todo: Todo, prospects: Prospects, budget: Budget, gpus: GpuPool) -> Todo:

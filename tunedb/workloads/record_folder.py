@@ -23,9 +23,7 @@ from pathlib import Path
 from ..core import registry
 from ..core.errors import TunedbError
 from ..core.files import drafting
-from ..core.records import Problem
 from ..lookup.buckets import top
-from .workload import line_of
 
 log = logging.getLogger("tunedb")
 
@@ -33,9 +31,9 @@ SAVE_EVERY_S = 1.0
 EXIT_WAIT_S = 3.0  # for the last save, on a disk that may never answer
 FILES = 16  # more than the first are made only when processes save at the same moment
 MAX_LINES = 4096  # in a file, and in a process that cannot save
-MAX_BYTES = 1024 * MAX_LINES
+MAX_BYTES = 8192 * MAX_LINES
 
-_LINE = re.compile(r'^(\{"op": ".*", "shape": \{.*\}), "count": (\d{1,17})\}$', re.MULTILINE)
+_LINE = re.compile(r'^(\{"op": ".*", "shape": \{.*\}|\{"chain": \[.*\]), "count": (\d{1,17})\}$', re.MULTILINE)
 
 
 class Keeper:
@@ -58,8 +56,9 @@ class Keeper:
         except (RuntimeError, OSError) as error:
             self._fail(error)
 
-    def add(self, problem: Problem, count: int) -> None:
-        self._hold({line_of(problem): count})
+    def add(self, line: str, count: int) -> None:
+        """`line` is a problem's or a chain's JSON, without its count."""
+        self._hold({line: count})
 
     def close(self) -> None:
         self._ending.set()
@@ -145,11 +144,13 @@ def bounded(calls: Counter[str]) -> Counter[str]:
 
 
 def _bucket_and_work(line: str) -> tuple[str, int]:
-    """Where the op is not known here, each of its problems is a bucket."""
+    """Where the op is not known here, each of its problems is a bucket. So is each chain."""
     try:
         entry = json.loads(line)
     except ValueError:
         return line, 0
+    if "chain" in entry:
+        return line, sum(_bucket_and_work(json.dumps(call))[1] for call in entry["chain"])
     op, shape = entry["op"], entry["shape"]
     sizes = {name: value for name, value in shape.items() if type(value) is int and value > 0}
     rules = registry.declared[op].spec.sizes if op in registry.declared else {}

@@ -17,6 +17,7 @@ from ..core import settings
 from ..core.records import Match, Problem
 from ..lookup.offers import MISSES, Offer
 from . import call_counts, record_folder
+from .workload import chain_of, line_of
 
 MATCHES = ("pinned", "exact", "bucket", *MISSES)
 COUNTERS = (*MATCHES, "stale", "compiles", "benchmarks")
@@ -57,10 +58,10 @@ class Tally(Iterator[None]):
     `__next__`. From then on it is an iterator in C, which costs a warm call a quarter of what any function would.
     """
 
-    __slots__ = "_counter", "_left", "calls", "ticks"
+    __slots__ = "_counter", "_left", "calls", "chain", "ticks"
 
-    def __init__(self, calls: Mapping[Call, int]) -> None:
-        self.calls, self._left = calls, sys.maxsize
+    def __init__(self, calls: Mapping[Call, int], chain: str | None = None) -> None:
+        self.calls, self.chain, self._left = calls, chain, sys.maxsize
         self._counter = repeat(None, self._left)
         self.ticks: Iterator[None] = self
         if next(_turns) == 0:
@@ -97,6 +98,7 @@ class Capture:
     def __init__(self, is_capturing: Callable[[], bool]) -> None:
         self.is_capturing, self.thread = is_capturing, threading.get_ident()
         self.calls: Counter[Call] = Counter()
+        self.order: list[Problem] = []
         with _lock:
             _captures.append(self)
             settle()  # so that every tick asks where it belongs
@@ -105,7 +107,7 @@ class Capture:
         """What counts the graph's replays, if it holds any call."""
         with _lock:
             _captures.remove(self)
-        return Tally(self.calls) if self.calls else None
+        return Tally(self.calls, chain_of(self.order)) if self.calls else None
 
 
 _lock = threading.RLock()
@@ -154,6 +156,8 @@ def settle() -> None:
             _unsettled.discard(tally)
             for call, count in tally.calls.items():
                 _add(call, runs * count)
+            if tally.chain and (folder := settings.policy().record_folder):
+                record_folder.keeper(folder, settle).add(tally.chain, runs)
 
 
 def reset() -> None:
@@ -177,7 +181,7 @@ def _add(call: Call, count: int) -> None:
     if policy.recording:
         call_counts.add(policy.recording, problem, count)
     if policy.record_folder:
-        record_folder.keeper(policy.record_folder, settle).add(problem, count)
+        record_folder.keeper(policy.record_folder, settle).add(line_of(problem), count)
 
 
 def _is_captured(calls: Mapping[Call, int]) -> bool:
@@ -192,6 +196,7 @@ def _is_captured(calls: Mapping[Call, int]) -> bool:
     for call in calls.keys() - capture.calls.keys():
         _add(call, 0)
     capture.calls.update(calls)
+    capture.order += [call.problem for call in calls if call.problem.work]
     return True
 
 

@@ -10,16 +10,16 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import gcd, prod
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..core import settings
 from ..core.errors import UsageError
 from ..core.kernel_names import is_kernel
 from ..core.records import OpSpec, Problem
-from ..core.shapes import named, parse_value, span_of, trait_of
+from ..core.shapes import named, parse_value, problem_of, span_of, trait_of
 from ..core.urls import refuse_url
 from ..lookup.buckets import bucket_of, cover, stretch
 
@@ -31,6 +31,15 @@ MAX_BYTES = 64 << 20
 MAX_PROBLEMS = 1_000_000  # that one line may stand for
 MAX_TO_TUNE = 100_000  # that the ranges and lists of one job may stand for, which is days on a GPU
 PER_BUCKET = 4  # problems of one bucket that are tuned; the others match it as `bucket`
+MAX_CHAIN = 24  # calls
+
+
+class Chain(NamedTuple):
+    """Of a line `{"chain": [CALL, ...]}`: so many calls that follow each other, again and again, in a graph."""
+
+    place: str
+    length: int
+    count: float
 
 
 @dataclass(frozen=True)
@@ -41,6 +50,7 @@ class Line:
     op: str
     shape: Any
     count: float = 1
+    chain: Chain | None = None  # of which it is the next call. Other lines count that call
 
 
 @dataclass(frozen=True)
@@ -116,6 +126,19 @@ def line_of(problem: Problem) -> str:
     return json.dumps({"op": problem.op, "shape": problem.shape})
 
 
+def chain_of(calls: Sequence[Problem]) -> str | None:
+    """The same for a graph with these calls: what repeats in its middle, as a model's layer does, or else a stretch."""
+    middle = calls[len(calls) // 4 : -len(calls) // 4]
+    periods = range(1, min(MAX_CHAIN, len(middle) // 2) + 1)
+    if period := next((period for period in periods if middle[period:] == middle[:-period]), None):
+        calls = middle[:period]
+    elif len(calls) > MAX_CHAIN:
+        calls = middle[:MAX_CHAIN]
+    if len({*calls}) < 2:
+        return None
+    return f'{{"chain": [{", ".join(map(line_of, calls))}]}}'
+
+
 def counted(calls: Iterable[tuple[str, int]]) -> list[dict[str, Any]]:
     """A workload's objects, from each one's JSON without its count, and that count."""
     return [json.loads(line) | {"count": count} for line, count in calls]
@@ -127,12 +150,12 @@ def as_text(lines: Iterable[Mapping[str, Any]]) -> str:
 
 def read(workload: Workload, ops: Collection[str] = ()) -> list[Line]:
     """The lines of a file, of the files in a folder, or of a list of the same objects. With `ops`, only theirs."""
-    return [line for line in _lines(workload) if not ops or line.op in ops]
+    return [line for line in _lines(workload, ops) if not line.chain]
 
 
 def of_ops(workload: Workload, ops: Collection[str] = ()) -> list[Line]:
-    """The same, less the lines of kernels under `tunedb.autotune`: a shape does not say how to make their arguments."""
-    lines = read(workload, ops)
+    """The same with the calls of chains, less kernels under `tunedb.autotune`, whose arguments no shape describes."""
+    lines = _lines(workload, ops)
     if kernels := sorted({line.op for line in lines if is_kernel(line.op)}):
         log.warning(
             "skipping %s: a kernel needs `tunedb tune -- COMMAND`, or a folder from `record --replay`",
@@ -141,10 +164,14 @@ def of_ops(workload: Workload, ops: Collection[str] = ()) -> list[Line]:
     return [line for line in lines if not is_kernel(line.op)]
 
 
-def _lines(workload: Workload) -> list[Line]:
+def _lines(workload: Workload, ops: Collection[str]) -> list[Line]:
+    return [line for line in _every_line(workload) if not ops or line.op in ops]
+
+
+def _every_line(workload: Workload) -> list[Line]:
     if not isinstance(workload, str | os.PathLike):
         listed = [workload] if isinstance(workload, Mapping) else workload
-        return [_line(f"workload entry {number}", value) for number, value in enumerate(listed, 1)]
+        return _numbered("workload entry", listed)
     refuse_url(workload)
     path = Path(workload).expanduser()
     return _lines_of_folder(path) if os.path.isdir(path) else _lines_of_file(path)  # noqa: PTH112 (is_dir can raise)
@@ -177,7 +204,7 @@ def _lines_of_file(path: Path) -> list[Line]:
         raise UsageError(f'the workload {path} is over {MAX_BYTES >> 20} MiB; write sizes as ranges, as in "1..4096"')
     if text.lstrip().startswith("["):
         try:
-            return [_line(f"{path}, entry {number}", value) for number, value in enumerate(parse_json(text), 1)]
+            return _numbered(f"{path}, entry", parse_json(text))
         except UsageError:
             raise
         except (ValueError, RecursionError) as error:
@@ -193,7 +220,7 @@ def _lines_of_file(path: Path) -> list[Line]:
                 raise UsageError(f"{place}: {fault}. Write one JSON object a line") from error
             except (ValueError, RecursionError) as error:
                 raise UsageError(f"{place}: {error}. Write one JSON object a line") from error
-            lines.append(_line(place, value))
+            lines += _lines_of(place, value)
     return lines
 
 
@@ -208,6 +235,21 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
+def _numbered(name: str, values: Iterable[Any]) -> list[Line]:
+    return [line for number, value in enumerate(values, 1) for line in _lines_of(f"{name} {number}", value)]
+
+
+def _lines_of(place: str, value: Any) -> list[Line]:
+    if not (isinstance(value, Mapping) and "chain" in value):
+        return [_line(place, value)]
+    calls = value["chain"]
+    if value.keys() - {"chain", "count"} or not isinstance(calls, list | tuple) or not 2 <= len(calls) <= MAX_CHAIN:
+        raise UsageError(f"{place}: a chain is a list of 2 to {MAX_CHAIN} calls, and its line has only a count besides")
+    chain = Chain(place, len(calls), _count(place, value))
+    lines = (_line(f"{place}, call {number}", call) for number, call in enumerate(calls, 1))
+    return [replace(line, count=0, chain=chain) for line in lines]
+
+
 def _line(place: str, value: Any) -> Line:
     if not (
         isinstance(value, Mapping)
@@ -217,12 +259,16 @@ def _line(place: str, value: Any) -> Line:
         raise UsageError(f'{place}: expected an object such as {{"op": "linear", "shape": {{"M": 1, ...}}}}')
     if unknown := value.keys() - {"op", "shape", "count"}:
         raise UsageError(f"{place}: unknown key {min(unknown)!r}; a line has op, shape and perhaps count")
+    return Line(place, value["op"], value["shape"], _count(place, value))
+
+
+def _count(place: str, value: Mapping[str, Any]) -> float:
     count: Any = value.get("count", 1)
     if isinstance(count, str):
         count = parse_value(count.strip())
     if type(count) not in (int, float) or not 0 <= count < 1e18:
         raise UsageError(f"{place}: count={count!r} must be a number, 0 or more")
-    return Line(place, value["op"], value["shape"], count)
+    return count  # type: ignore[no-any-return]
 
 
 @contextmanager
@@ -242,6 +288,20 @@ def entry_of(line: Line, spec_of: Callable[[str], OpSpec]) -> Entry:
                 raise UsageError(f"{name} is an empty list")
             values[name] = [span_of(name, v) if name in spec.sizes else trait_of(spec, name, v) for v in listed]
         return Entry(spec, values, line.count)
+
+
+def chains_of(lines: Iterable[Line], spec_of: Callable[[str], OpSpec]) -> list[tuple[Problem, ...]]:
+    """The calls of each chain, the most counted first. One that has lost a call is left out."""
+    calls: dict[Chain, list[Problem]] = defaultdict(list)
+    for line in lines:
+        if line.chain:
+            with located(line):
+                calls[line.chain].append(problem_of(spec_of(line.op), line.shape))
+    counts: dict[tuple[Problem, ...], float] = defaultdict(float)
+    for chain, problems in calls.items():
+        if len(problems) == chain.length:
+            counts[(*problems,)] += chain.count
+    return sorted(counts, key=lambda problems: -counts[problems])
 
 
 def within_a_job(entries: Iterable[Entry]) -> list[Entry]:

@@ -16,6 +16,7 @@ from ...core.winner import rank_finalists, time_of
 from ...lookup.rejections import listed
 from ..measure import agreement, rounds
 from ..measure.case import Case, Consensus
+from ..measure.chain import Chain, overruled
 from ..measure.clocks import OwnClock
 from ..measure.monitor import Monitor
 from ..measure.op_case import OpCase
@@ -53,6 +54,9 @@ class GpuRunner:
         task, _, run, share = assignment
         if share and not share.is_first and time.time() > share.deadline:
             return
+        if task.chain:
+            yield from self._in_a_chain(task.chain, run)
+            return
         bottom, finalists, screened = task.bottom, task.finalists, task.screened
         if not task.done:
             if share and share.seconds < ROOMY * self._final_s:
@@ -70,10 +74,25 @@ class GpuRunner:
             yield from self._at_the_bottom(assignment, bottom, finalists, screened)
 
     def _open(self, case: Case, run: Run) -> Monitor:
-        key = run.uid, (method := self._client.open(case))
+        return self._monitor(run, self._client.open(case))
+
+    def _monitor(self, run: Run, method: str) -> Monitor:
+        key = run.uid, method
         if key not in self._monitors:  # each GPU and method has its own clocks, and so a run of its own
             self._monitors[key] = Monitor(replace(run, uid=uuid.uuid4().hex, method=method), self._machine.uuid)
         return self._monitors[key]
+
+    def _in_a_chain(self, chain: Chain, run: Run) -> Iterator[Batch]:
+        """Its failure has no one culprit, so it is not stored."""
+        result = self._client.risk(overruled, chain)
+        if isinstance(result, Outcome):
+            log.warning("the chain from %s keeps its winners, since it failed: %s", chain.calls[0], result.reason)
+            return
+        method, changed = result
+        monitor = self._monitor(run, method)
+        monitor.look()
+        for problem, rows in changed.items():
+            yield chain.finals[problem]._replace(run=monitor.run, rows=[m._replace(run=monitor.run) for m in rows])
 
     def _at_the_bottom(
         self,

@@ -53,9 +53,13 @@ class WorkerClient:
     ) -> R | Outcome:
         if self._child is None:
             self.open(self._case)
-        assert self._child is not None
+        return self.risk(Worker.contained, step, candidate, *args)
+
+    def risk(self, function: Callable[Concatenate[Worker, P], R], *args: P.args, **keywords: P.kwargs) -> R | Outcome:
+        """Something that runs candidates. If it takes the worker with it, that is its failure."""
+        self._child = self._child or self._start()
         try:
-            return self._child.call(self._timeout_s, Worker.contained, step, candidate, *args)
+            return self._child.call(self._timeout_s, function, *args, **keywords)
         except Lost as lost:
             self._child, self.restarts = None, self.restarts + 1
             return failed(lost.failure, str(lost))

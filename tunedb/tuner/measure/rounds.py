@@ -167,7 +167,7 @@ def _rounds(
                 return {}, {candidate: result}
             samples[candidate] += result
             time.sleep(rest * (time.monotonic() - started))
-    return {c: _summarised(finalists[c], samples[c]) for c in finalists}, {}
+    return {c: summarised(finalists[c], samples[c]) for c in finalists}, {}
 
 
 def _still_running(samples: Samples, default: Candidate | None) -> list[Candidate]:
@@ -175,12 +175,12 @@ def _still_running(samples: Samples, default: Candidate | None) -> list[Candidat
 
     If the clock slows down, so does the leader's worst sample, and the others come back.
     """
-    so_far = {candidate: _summarised(Outcome(), times) for candidate, times in samples.items()}
+    so_far = {candidate: summarised(Outcome(), times) for candidate, times in samples.items()}
     leader = min(samples, key=lambda candidate: time_of(so_far[candidate]))
     limit = BEATEN * max(samples[leader])
     return [c for c in samples if c == default or min(samples[c]) <= limit or within_noise(so_far[c], so_far[leader])]
 
 
-def _summarised(outcome: Outcome, samples: list[float]) -> Outcome:
+def summarised(outcome: Outcome, samples: list[float]) -> Outcome:
     low, middle, high = quantiles(samples)
     return outcome._replace(time_us=middle, spread_us=high - low, samples=len(samples))

@@ -10,6 +10,7 @@ from ...core.records import Candidate, Config, Final, Measurement, Problem, Run,
 from ...core.winner import latest, rank_finalists, rivals, searches, standing
 from ...store.reader import History
 from ..measure.case import Case
+from ..measure.chain import Chain
 from ..measure.outcome import may_pass_next_time
 from ..measure.rounds import FINALISTS
 from .bottom import Bottom, bottom_for
@@ -34,6 +35,7 @@ class Task:
     rivals: Sequence[Candidate] = ()  # earlier winners, which its final must time if it is to displace them
     tried: Collection[Candidate] = ()  # by the earlier runs that it builds on
     latest: str = ""  # the stamp of the last earlier search in any layer, which its run must sort after
+    chain: Chain | None = None  # then all that is left is to time this, in which its case is a call
 
     @property
     def has_work(self) -> bool:
