@@ -17,6 +17,7 @@ from .swaps import generators_of
 MAX_BATCH, MAX_CONTEXT = 8, 4096  # by default
 MOST_BATCH = 64  # that graphs serve, unless a larger one is asked for
 STEPS = 256  # of decoding for each prompt, which is how their counts are weighed
+CHAIN_KEYS = 1024  # in the cache of the steps that are tuned as a whole
 
 Line = dict[str, Any]
 
@@ -44,6 +45,26 @@ def lines_by_device(model: nn.Module, limits: Limits, all_logits: bool = False) 
             for sizes in _sizes_of_prompts(call.problem, limits, is_decoded):
                 lines[call.device].append(_line(call.problem, count, **sizes))
     return lines
+
+
+def chain_lines(model: nn.Module, limits: Limits) -> list[Line]:
+    """The calls of a decoding step in their order, for each batch size that has a graph."""
+    recorder = Recorder(model)
+    if not generators_of(dict(model.named_modules())) or recorder.calls_of_graphs():
+        return []
+    step = recorder.step()
+    if not any(problem.op == "decode_attention" for problem in step):
+        return []
+
+    def call(problem: Problem, batch: int) -> Line:
+        if "M" in problem.shape:
+            sizes = {"M": batch * _rows_of_a_token(problem, BATCH)}
+        else:
+            sizes = {"B": batch, "S": min(CHAIN_KEYS, limits.context)}
+        return {"op": problem.op, "shape": problem.shape | sizes}
+
+    batches = [1 << power for power in range(min(limits.batch, MOST_BATCH).bit_length())]
+    return [{"chain": [call(problem, batch) for problem in step]} for batch in batches]
 
 
 def sampling_lines(model: nn.Module, max_batch: int) -> dict[str, list[Line]]:

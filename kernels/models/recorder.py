@@ -56,6 +56,11 @@ class Recorder(Hollow):
         """For `BATCH` sequences of so many tokens: with lean layers, and with their parts called one by one."""
         return self._run(length, in_parts=False) | self._run(length, in_parts=True)
 
+    def step(self) -> list[Problem]:
+        """Those for one token with lean layers, in their order."""
+        self._run(1, in_parts=False)
+        return [call.problem for call in self._calls]
+
     def calls_of_graphs(self) -> Counter[Call]:
         """Of a step that is not the model's own code, as Whisper's."""
         self._calls, self._results = [], {}

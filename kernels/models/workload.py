@@ -6,7 +6,7 @@ from typing import Any
 from tunedb import UsageError
 
 from .accelerate import accelerate
-from .lines import Line, limits_of, lines_by_device, sampling_lines
+from .lines import Line, chain_lines, limits_of, lines_by_device, sampling_lines
 
 ATTENTION = "attention", "decode_attention"
 RECORD = "Run `tunedb record -o FILE -- COMMAND`, and tune with --workload FILE"
@@ -16,9 +16,9 @@ def workload_of(config: Mapping[str, Any], **serving: Any) -> list[Line]:
     """`serving` has `tensor_parallel`, `quantize`, `dtype`, `max_batch` and `max_context`; None is the default."""
     ranks = _size(serving, "tensor_parallel") or 1
     lines = _lines(config, serving, ranks)
-    if ranks > 1 and not any(line["op"] in ATTENTION for line in lines):
+    if ranks > 1 and not any(line.get("op") in ATTENTION for line in lines):
         # Layers that split one product into Q, K and V go by the whole model's sizes, so their share cannot run.
-        lines += [_share(line, ranks) for line in _lines(config, serving, 1) if line["op"] in ATTENTION]
+        lines += [_share(line, ranks) for line in _lines(config, serving, 1) if line.get("op") in ATTENTION]
     return lines
 
 
@@ -38,7 +38,8 @@ def _lines(config: Mapping[str, Any], serving: Mapping[str, Any], ranks: int) ->
     by_device = lines_by_device(model, limits)
     if not by_device:
         raise UsageError(f"accelerate finds no layer to replace in a {type(model).__name__} in {dtype}. {RECORD}")
-    return [line for lines in (*by_device.values(), *sampling_lines(model, limits.batch).values()) for line in lines]
+    groups = *by_device.values(), *sampling_lines(model, limits.batch).values(), chain_lines(model, limits)
+    return [line for lines in groups for line in lines]
 
 
 def _share(line: Line, ranks: int) -> Line:

@@ -113,7 +113,7 @@ def test_experts_layers_may_differ_in_groups_and_bits(odd, bits, size, form, tmp
     experts = assert_is(tmp_path / "m", stock, tmp_path).model.layers[0].mlp.experts
     assert experts.gate_up_proj.form.name == experts.down_proj.form.name == form
     lines = models.workload_of(models.read_config(tmp_path / "m"), models.Serving())
-    assert {line["shape"]["weights"] for line in lines if line["op"] == "quant_moe"} == {form}
+    assert {line["shape"]["weights"] for line in lines if line.get("op") == "quant_moe"} == {form}
 
 
 @pytest.mark.gpu

@@ -106,7 +106,7 @@ def assert_derived(called, config, **how):
 def test_a_quantised_checkpoint_is_divided_among_gpus_as_a_plain_model_is(ranks):
     def sizes(config, quantize=None):
         lines = models.workload_of(config, models.Serving(tensor_parallel=ranks, quantize=quantize))
-        return {(line["shape"]["N"], line["shape"]["K"]) for line in lines if "linear" in line["op"]}
+        return {(line["shape"]["N"], line["shape"]["K"]) for line in lines if "linear" in line.get("op", "")}
 
     plain = build("qwen3", num_attention_heads=8, num_key_value_heads=4).config.to_dict()
     assert sizes(plain | {"quantization_config": {"quant_method": "awq"}}) == sizes(plain, "int4")

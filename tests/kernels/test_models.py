@@ -213,7 +213,7 @@ def test_a_feed_forward_with_a_hook_on_its_activation_is_warmed_up_unfused():
     model.model.layers[0].mlp.act_fn.register_forward_hook(lambda *_: None)
     accelerate(model)
     [lines] = lines_by_device(model, Limits(1, 8)).values()
-    assert (96, 64) in {(line["shape"]["N"], line["shape"]["K"]) for line in lines if line["op"] == "linear"}
+    assert (96, 64) in {(line["shape"]["N"], line["shape"]["K"]) for line in lines if line.get("op") == "linear"}
 
 
 @pytest.mark.gpu
@@ -243,7 +243,7 @@ LLAMA_70B |= {"num_attention_heads": 64, "num_key_value_heads": 8, "vocab_size":
 @pytest.mark.parametrize(("ranks", "kv_heads"), [(4, 2), (16, 1)])
 def test_tensor_parallel_sizes(ranks, kv_heads):
     lines = models.workload_of(LLAMA_70B | {"num_hidden_layers": 2}, models.Serving(tensor_parallel=ranks))
-    sizes = {(line["shape"]["N"], line["shape"]["K"]) for line in lines if line["op"] == "linear"}
+    sizes = {(line["shape"]["N"], line["shape"]["K"]) for line in lines if line.get("op") == "linear"}
     columns = [8192 // ranks, 128 * kv_heads, 8192 // ranks + 256 * kv_heads, 128256 // ranks]
     assert sizes == {*((n, 8192) for n in columns), (8192, 8192 // ranks), (8192, 28672 // ranks)}
 

@@ -90,11 +90,23 @@ def test_recording_leaves_no_trace(quantize, monkeypatch):
 @pytest.mark.parametrize("family", ["qwen2", "phi3"])
 def test_each_gpu_has_its_share_of_the_heads_and_of_a_tied_head(family):
     config = build(family, tie_word_embeddings=True).config.to_dict()
-    lines = models.workload_of(config, models.Serving(tensor_parallel=2))
+    lines = [line for line in models.workload_of(config, models.Serving(tensor_parallel=2)) if "op" in line]
     assert {(line["shape"]["Hq"], line["shape"]["Hkv"]) for line in lines if "attention" in line["op"]} == {(2, 1)}
     assert {100, 200} & {line["shape"]["N"] for line in lines if line["op"] == "linear"} == {100}
 
 
 def test_each_gpu_has_its_share_of_every_expert():
     lines = models.workload_of(build("mixtral").config.to_dict(), models.Serving(tensor_parallel=2))
-    assert {(line["shape"]["E"], line["shape"]["N"]) for line in lines if line["op"] == "moe"} == {(4, 48)}
+    assert {(line["shape"]["E"], line["shape"]["N"]) for line in lines if line.get("op") == "moe"} == {(4, 48)}
+
+
+def test_a_decoder_has_a_chain_of_one_layer_for_each_batch_size():
+    def chains(config):
+        lines = workload.of_ops(models.workload_of(config, models.Serving(max_batch=3, max_context=64)))
+        return workload.chains_of(lines, registry.spec)
+
+    one, two = chains(build("qwen3", num_hidden_layers=8).config.to_dict())
+    layer = "rms_norm linear rotary_append decode_attention linear rms_norm gated_linear linear"
+    assert " ".join(problem.op for problem in one) in f"{layer} {layer}" and len(one) == 8
+    assert {problem.shape.get("M") or problem["B"] for problem in two} == {2}
+    assert chains(build("bert").config.to_dict()) == []

@@ -78,7 +78,7 @@ def test_a_chain_that_has_lost_a_call_is_left_out():
 @pytest.mark.parametrize(
     ("line", "complaint"),
     [
-        ({"chain": calls("chain_lead")}, "entry 1: a chain is a list of 2 to 24 calls"),
+        ({"chain": calls("chain_lead")}, "entry 1: a chain is a list of two calls or more"),
         ({"chain": "chain_lead"}, "a chain is a list"),
         ({"chain": calls("chain_lead", "chain_left"), "op": "chain_lead"}, "only a count besides"),
         (

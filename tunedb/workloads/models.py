@@ -33,7 +33,7 @@ class Serving:
 
 
 def lines_of(model: settings.PathLike, serving: Serving, ops: Collection[str] = ()) -> list[workload.Line]:
-    derived = workload.read(workload_of(read_config(model), serving), ops)
+    derived = workload.of_ops(workload_of(read_config(model), serving), ops)
     return [replace(line, place=f"the model's {line.op}") for line in derived]
 
 

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from math import gcd, prod
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from ..core import settings
 from ..core.errors import UsageError
@@ -25,6 +25,7 @@ from ..lookup.buckets import bucket_of, cover, stretch
 
 log = logging.getLogger("tunedb")
 
+T = TypeVar("T")
 Workload = settings.PathLike | Iterable[Mapping[str, Any]]
 
 MAX_BYTES = 64 << 20
@@ -127,16 +128,20 @@ def line_of(problem: Problem) -> str:
 
 
 def chain_of(calls: Sequence[Problem]) -> str | None:
-    """The same for a graph with these calls: what repeats in its middle, as a model's layer does, or else a stretch."""
-    middle = calls[len(calls) // 4 : -len(calls) // 4]
-    periods = range(1, min(MAX_CHAIN, len(middle) // 2) + 1)
-    if period := next((period for period in periods if middle[period:] == middle[:-period]), None):
-        calls = middle[:period]
-    elif len(calls) > MAX_CHAIN:
-        calls = middle[:MAX_CHAIN]
+    """The same for a graph with these calls, if it has more than one problem."""
+    calls = _layer_of(calls)
     if len({*calls}) < 2:
         return None
     return f'{{"chain": [{", ".join(map(line_of, calls))}]}}'
+
+
+def _layer_of(calls: Sequence[T]) -> Sequence[T]:
+    """What repeats in their middle, as a model's layer does. Failing that, as many as a chain may have."""
+    middle = calls[len(calls) // 4 : -len(calls) // 4]
+    for period in range(1, min(MAX_CHAIN, len(middle) // 2) + 1):
+        if middle[period:] == middle[:-period]:
+            return middle[:period]
+    return middle[:MAX_CHAIN] if len(calls) > MAX_CHAIN else calls
 
 
 def counted(calls: Iterable[tuple[str, int]]) -> list[dict[str, Any]]:
@@ -243,10 +248,11 @@ def _lines_of(place: str, value: Any) -> list[Line]:
     if not (isinstance(value, Mapping) and "chain" in value):
         return [_line(place, value)]
     calls = value["chain"]
-    if value.keys() - {"chain", "count"} or not isinstance(calls, list | tuple) or not 2 <= len(calls) <= MAX_CHAIN:
-        raise UsageError(f"{place}: a chain is a list of 2 to {MAX_CHAIN} calls, and its line has only a count besides")
-    chain = Chain(place, len(calls), _count(place, value))
-    lines = (_line(f"{place}, call {number}", call) for number, call in enumerate(calls, 1))
+    if value.keys() - {"chain", "count"} or not isinstance(calls, list | tuple) or len(calls) < 2:
+        raise UsageError(f"{place}: a chain is a list of two calls or more, and its line has only a count besides")
+    layer = _layer_of(calls)
+    chain = Chain(place, len(layer), _count(place, value))
+    lines = (_line(f"{place}, call {calls.index(call) + 1}", call) for call in layer)
     return [replace(line, count=0, chain=chain) for line in lines]
 
 
