@@ -109,4 +109,4 @@ def test_a_decoder_has_a_chain_of_one_layer_for_each_batch_size():
     layer = "rms_norm linear rotary_append decode_attention linear rms_norm gated_linear linear"
     assert " ".join(problem.op for problem in one) in f"{layer} {layer}" and len(one) == 8
     assert {problem.shape.get("M") or problem["B"] for problem in two} == {2}
-    assert chains(build("bert").config.to_dict()) == []
+    assert chains(any_model("bert").config.to_dict() | {"architectures": ["BertModel"]}) == []
