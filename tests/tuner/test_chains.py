@@ -114,4 +114,4 @@ def test_a_graph_is_recorded_as_one_layer_in_order_and_no_call_counts_twice(tmp_
     assert counts == {"chain_lead": 32, "chain_left": 16, "chain_right": 16, "chain_crowded": 2}
     lines = workload.of_ops(tmp_path)
     assert [[problem.op for problem in chain] for chain in workload.chains_of(lines, registry.spec)] == [layer]
-    assert {line.chain.count for line in lines if line.chain} == {2}
+    assert {line.chain.weight for line in lines if line.chain} == {2}

@@ -40,7 +40,7 @@ class Chain(NamedTuple):
 
     place: str
     length: int
-    count: float
+    weight: float  # its count
 
 
 @dataclass(frozen=True)
@@ -306,7 +306,7 @@ def chains_of(lines: Iterable[Line], spec_of: Callable[[str], OpSpec]) -> list[t
     counts: dict[tuple[Problem, ...], float] = defaultdict(float)
     for chain, problems in calls.items():
         if len(problems) == chain.length:
-            counts[(*problems,)] += chain.count
+            counts[(*problems,)] += chain.weight
     return sorted(counts, key=lambda problems: -counts[problems])
 
 
