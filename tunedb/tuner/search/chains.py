@@ -8,7 +8,7 @@ from ...lookup.catalog import Catalog
 from ...runtime.op import load
 from ...store.reader import History
 
-SHARE, EACH_S = 0.15, 1.0  # of a budget, the most that is kept for chains; and what is kept for one
+SHARE, EACH_S = 0.1, 1.0  # of a budget, the most that is kept for chains; and what is kept for one
 
 Calls = Sequence[Problem]
 
