@@ -38,9 +38,11 @@ def test_the_serving_examples_run():
 
 
 def test_the_example_workload_is_read():
-    [text] = blocks("docs/workloads.md", "json")
+    text, chain = blocks("docs/workloads.md", "json")
     lines = workload.read(map(json.loads, text.splitlines()))
     assert len(workload.to_tune(workload.entry_of(line, registry.spec) for line in lines)) == 41
+    [calls] = workload.chains_of(workload.of_ops([json.loads(chain)]), registry.spec)
+    assert [call.op for call in calls] == ["rms_norm", "linear"]
 
 
 def names_after(page, **given):
