@@ -10,12 +10,12 @@ from tunedb import Problem
 
 from ..attention.attention import op as attention
 from ..rows.top_k_top_p import FILTERS
+from .generation import MOST_BATCH
 from .layers.hollow import TOKENS
 from .recorder import BATCH, Call, Recorder
 from .swaps import generators_of
 
 MAX_BATCH, MAX_CONTEXT = 8, 4096  # by default
-MOST_BATCH = 64  # that graphs serve, unless a larger one is asked for
 STEPS = 256  # of decoding for each prompt, which is how their counts are weighed
 CHAIN_KEYS = 1024  # in the cache of the steps that are tuned as a whole
 

@@ -8,7 +8,8 @@ from torch import nn
 
 import tunedb
 
-from .lines import MOST_BATCH, Limits, Line, lines_by_device, sampling_lines
+from .generation import MOST_BATCH
+from .lines import Limits, Line, lines_by_device, sampling_lines
 
 log = logging.getLogger("tunedb")
 

@@ -134,7 +134,7 @@ class StepCache(FixedCache):
         self._rooms = {form.window: form.room(room) for form in forms if not form.encoded}
         self._slots = torch.arange(room, device=memory.device)
         self._is_token = {window: memory.new_ones((batch, n), dtype=torch.bool) for window, n in self._rooms.items()}
-        self._seen = Seen(self._slots, *(memory.new_zeros(batch, dtype=torch.int32) for _ in range(2)))
+        self.seen = Seen(self._slots, *(memory.new_zeros(batch, dtype=torch.int32) for _ in range(2)))
         self._dropped = dict.fromkeys(self._rooms, 0)  # the first tokens, which a windowed layer no longer holds
         # One launch moves all the counts on. Each starts at a multiple of 16 bytes.
         self._counts = memory.new_zeros(4 + batch, dtype=torch.int64)
@@ -166,8 +166,8 @@ class StepCache(FixedCache):
                 self._places[window].tunedb_padding = _as_left_padded(is_token & is_near)  # type: ignore[attr-defined]
         if None not in self._is_token:
             return None
-        torch.add(self._length.expand(len(self.positions)), 1, out=self._seen.ends)
-        self._length.tunedb_seen = self._seen  # type: ignore[attr-defined]
+        torch.add(self._length.expand(len(self.positions)), 1, out=self.seen.ends)
+        self._length.tunedb_seen = self.seen  # type: ignore[attr-defined]
         return None if len(self.positions) == 1 else _as_left_padded(self._is_token[None])
 
     def advance(self) -> None:
@@ -191,9 +191,9 @@ class StepCache(FixedCache):
                 self._dropped[form.window] = request.length - parked.shape[3]
         self._counts.zero_()
         self._length.fill_(request.length)
-        self._seen.starts.zero_()
+        self.seen.starts.zero_()
         if request.padding is not None:
-            self._seen.starts[:batch] = request.padding[:, 0]
+            self.seen.starts[:batch] = request.padding[:, 0]
         torch.add(request.ahead, request.length, out=self.positions[:batch])
         for window, dropped in self._dropped.items():
             if window is not None:

@@ -18,7 +18,7 @@ from torch import Tensor
 from tunedb import MissError
 
 from ...tensors import power_of_two
-from ..lines import MOST_BATCH
+from . import MOST_BATCH
 from .cache import Request, StepCache, size_of
 from .capture import Pool
 from .snapshot import Snapshot

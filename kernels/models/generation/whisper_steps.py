@@ -66,16 +66,15 @@ class WhisperSteps(TextSteps):
         wanted = self.ordinary(sound, refilled(config, forms, parked, 2), **step).float()
         fixed = self.empty_cache(1, device)
         fixed.admit(Request(2, torch.zeros_like(tokens[:, :1]), None, parked))
-        found = self.replayed(fixed, **step)
+        found = self.replayed(fixed, **step, attention_mask=fixed.mask_of_a_step())
         if not (found - wanted).abs().max() <= _CLOSE[dtype] * wanted.abs().max():
             raise Unproven("its step gives other logits than the one that we know")
         return forms
 
     def replayed(self, cache: Any, **inputs: Any) -> Tensor:
-        decoder, ids, mask = self.model.model.decoder, inputs["input_ids"], inputs.get("attention_mask")
+        """The cache's `mask_of_a_step` has said which keys each sequence sees."""
+        decoder, ids, (_, starts, ends) = self.model.model.decoder, inputs["input_ids"], cache.seen
         hidden = decoder.embed_tokens(ids) + decoder.embed_positions(ids, position_ids=inputs["position_ids"])
-        ends = (cache.layers[0].place + 1).int().repeat(len(ids))
-        starts = torch.zeros_like(ends) if mask is None else (~mask).sum(1, dtype=torch.int32)
         count = len(decoder.layers)
         for layer, text, sound in zip(decoder.layers, cache.layers[:count], cache.layers[count:], strict=True):
             own, x = layer.self_attn, layer.self_attn_layer_norm(hidden)
