@@ -16,7 +16,7 @@ from .selection import Figure, Patterns, Summary, figures_in, summary_of
 PAGE = DATA.with_suffix(".md")
 WIDTH = 160  # of a paragraph
 SOURCE = "section", "machine", "commit"
-TICKS = 0.25, 0.5, 0.75, 1, 1.5, 2, 3, 5, 10, 20, 50, 100  # of a chart's axis
+TICKS = 0.5, 0.75, 1, 1.5, 2, 3, 5  # of a chart's axis, which goes no further
 _TEMPLATES = Environment(
     loader=FileSystemLoader(Path(__file__).parent), undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
 )
@@ -126,11 +126,12 @@ def _markdown(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 def _chart(lines: Sequence[Line]) -> str:
     """Its scale is logarithmic, so that a loss and an equal gain lie equally far from 1."""
-    low = min(0.75, *(line.summary.worst for line in lines)) / 1.05
-    high = max(1.5, *(line.summary.best or line.summary.geomean for line in lines)) * 1.05
+    worst = min(line.summary.worst for line in lines)
+    best = max(line.summary.best or line.summary.geomean for line in lines)
+    low, high = max(TICKS[0], min(0.75, worst / 1.05)), min(TICKS[-1], max(1.5, best * 1.05))
 
     def share(speed: float) -> float:
-        return log(speed / low) / log(high / low)
+        return min(1, max(0, log(speed / low) / log(high / low)))
 
     ticks = [tick for tick in TICKS if low <= tick <= high]
     return _TEMPLATES.get_template("chart.svg.jinja").render(lines=lines, ticks=ticks, share=share) + "\n"
