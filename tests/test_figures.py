@@ -87,8 +87,8 @@ def test_a_summary_has_its_losses_and_the_commit_of_each_part():
     parts = table(["a", "4.00x"], ["b", ""]), table(["c", "0.25x"], commit="bbb"), table(["a", "2.00x"], machine="H200")
     layout = page.Layout(parts)
     assert cells(layout, layout.line("all", "stock", layout.take("vllm", "speed"))) == [
-        ["all", "stock", "2", "1.00x", "**0.25x**", "4.00x", "`vllm`", "H100 SXM", "aaa bbb"],
-        ["all", "stock", "1", "2.00x", "", "", "`vllm`", "H200", "aaa"],
+        ["all", "stock", "2", "1.00x", "**0.25x**", "4.00x", "`vllm`, H100 SXM, aaa bbb"],
+        ["all", "stock", "1", "2.00x", "", "", "`vllm`, H200, aaa"],
     ]
 
 
@@ -113,7 +113,7 @@ def test_a_chart_has_a_dot_for_each_case_with_a_loss_as_far_from_1_as_an_equal_g
 def test_the_replayed_figures_are_those_that_todays_seeds_give(recorded):
     from tools.benchmark import SECTIONS
 
-    replayed = "sweeps", "borrowing", "vllm-kernels"
+    replayed = recording.REPLAYED
     run("-m", "tools.benchmark", *replayed, cwd=TESTS.parent, env={recording.FILE: str(recorded)})
     fresh, stored = (
         sorted(row for table in tables if table.section in replayed for row in table.rows)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from math import log
 from pathlib import Path
-from textwrap import fill
+from textwrap import TextWrapper
 from typing import NamedTuple
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
@@ -15,7 +15,7 @@ from .selection import Figure, Patterns, Summary, figures_in, summary_of
 
 PAGE = DATA.with_suffix(".md")
 WIDTH = 160  # of a paragraph
-SOURCE = "section", "machine", "commit"
+SOURCE = "section, machine and commit"
 TICKS = 0.5, 0.75, 1, 1.5, 2, 3, 5  # of a chart's axis, which goes no further
 _TEMPLATES = Environment(
     loader=FileSystemLoader(Path(__file__).parent), undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
@@ -26,7 +26,8 @@ class Line(NamedTuple):
     what: str
     against: str
     summary: Summary
-    source: Sequence[str]
+    machine: str
+    source: str
 
 
 class Layout:
@@ -58,14 +59,14 @@ class Layout:
         for figure in figures:
             groups[what.format(figure.row.get(by)), figure.table.machine].append(figure)
         return [
-            Line(name, against, summary_of(group, times), _source(figure.table for figure in group))
-            for (name, _), group in groups.items()
+            Line(name, against, summary_of(group, times), machine, _source(figure.table for figure in group))
+            for (name, machine), group in groups.items()
         ]
 
     def speeds(self, *groups: Sequence[Line], chart: str = "") -> str:
         lines = [line for group in groups for line in group]
-        rows = [[line.what, line.against, *_cells(line.summary), *line.source] for line in lines]
-        text = _markdown(["what", "against", "cases", "geomean", "worst", "best", *SOURCE], rows)
+        rows = [[line.what, line.against, *_cells(line.summary), line.source] for line in lines]
+        text = _markdown(["what", "against", "cases", "geomean", "worst", "best", SOURCE], rows)
         if not (chart and lines):
             return text
         self.charts[name := f"benchmarks-{chart}.svg"] = _chart(lines)
@@ -80,8 +81,8 @@ class Layout:
         rows = []
         for (name, _), found in groups.items():
             cells = [found[heading].text if heading in found else "" for heading in columns]
-            rows.append([name, *cells, *_source(figure.table for figure in found.values())])
-        return _markdown([title, *columns, *SOURCE], rows)
+            rows.append([name, *cells, _source(figure.table for figure in found.values())])
+        return _markdown([title, *columns, SOURCE], rows)
 
     def one(self, section: str, column: str, where: Patterns | None = None) -> str:
         """A figure for a sentence, from the machine that `source` names."""
@@ -93,7 +94,7 @@ class Layout:
         """Empty if the section has no figures."""
         self.asked.add(section)
         machine = self._machine(section)
-        return ", ".join(_source(t for t in self._tables if (t.section, t.machine) == (section, machine)))
+        return _source(table for table in self._tables if (table.section, table.machine) == (section, machine))
 
     def unmeasured(self) -> list[str]:
         return sorted(self.asked - {table.section for table in self._tables})
@@ -102,9 +103,9 @@ class Layout:
         return min((table.machine for table in self._tables if table.section == section), default=None)
 
 
-def _source(tables: Iterable[Table]) -> list[str]:
+def _source(tables: Iterable[Table]) -> str:
     sources = [(f"`{table.section}`", table.machine, table.commit) for table in tables]
-    return [" ".join(dict.fromkeys(names)) for names in zip(*sources, strict=True)]
+    return ", ".join(" ".join(dict.fromkeys(names)) for names in zip(*sources, strict=True))
 
 
 def _speed(speed: float | None) -> str:
@@ -148,7 +149,9 @@ def files_of(layout: Layout) -> dict[Path, str]:
 def _wrapped(block: str) -> str:
     if block.startswith("|"):
         return block
-    return fill(" ".join(block.split()), WIDTH, break_long_words=False, break_on_hyphens=False)
+    indent = "  " if block.startswith("- ") else ""
+    wrapper = TextWrapper(WIDTH, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
+    return "\n".join(wrapper.fill(" ".join(item.split())) for item in re.split(r"\n(?=- )", block))
 
 
 def redraw() -> None:

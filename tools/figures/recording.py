@@ -14,6 +14,7 @@ from .data import COMMAND, DATA, Table
 
 FILE, COMMIT = "BENCHMARK_RECORD", "BENCHMARK_COMMIT"
 PACKAGE = "tools.benchmarks."
+REPLAYED = "borrowing", "sweeps", "vllm-kernels"  # these only read GPUs' rows, so any machine gives the same figures
 Sections = Mapping[str, Callable[[Path], None]]
 
 
@@ -61,7 +62,10 @@ def tables_in(path: Path, sections: Sections, unnamed: str | None = None) -> Ite
         except json.JSONDecodeError:
             print(f"{path}:{number}: left out, since it is cut short", file=sys.stderr)
             continue
-        if section := _section_of(record.pop("callers"), sections) or unnamed:
+        section = _section_of(record.pop("callers"), sections) or unnamed
+        if section in REPLAYED:
+            record["machine"] = "stored timings"
+        if section:
             yield Table(f"{COMMAND} {section}", **record)
         else:
             print(f"{path}:{number}: left out, since no section printed it. Name one to take it.", file=sys.stderr)
