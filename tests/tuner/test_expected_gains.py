@@ -27,9 +27,9 @@ def tasks_of(op, shapes, target=CPU):
     return [task_for(OpCase(problem_of(op.spec, shape)), target, [], [], quick=False) for shape in shapes]
 
 
-def ranked(catalog, op, tasks, calls):
+def ranked(catalog, op, tasks, calls, chained=()):
     counts = {task.case.problem: count for task, count in zip(tasks, calls, strict=True)}
-    return prospects.prospects_of(tasks, counts, catalog, Priors(catalog, {op.name: op.spec}))
+    return prospects.prospects_of(tasks, counts, chained, catalog, Priors(catalog, {op.name: op.spec}))
 
 
 def test_a_gain_is_calls_times_time_times_what_is_left_to_find(db):
@@ -41,6 +41,9 @@ def test_a_gain_is_calls_times_time_times_what_is_left_to_find(db):
     tasks = tasks_of(op, ["n=8", "n=64", "n=1024", "n=2048", "n=65536"])
     with Catalog(db) as catalog:
         found = ranked(catalog, op, tasks, [10**9, 10**9, 1000, 10**6, 1])
+        settled, pinned = problems = [task.case.problem for task in tasks[:2]]
+        in_a_chain = ranked(catalog, op, tasks[:2], [1, 1], problems)
+    assert in_a_chain[settled].saving_s > in_a_chain[pinned].saving_s == 0
     by_size = {problem["n"]: prospect for problem, prospect in found.items()}
     assert [*by_size][:2] == [2048, 1024]
     assert by_size[8].saving_s == by_size[64].saving_s == 0

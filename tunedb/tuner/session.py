@@ -138,9 +138,10 @@ def _prospects(tasks: Todo, selection: Selection, options: Options) -> Prospects
     if not (options.budget_s and selection.is_counted):
         return {}
     counts, specs = selection.counts(), {t.case.problem.op: t.case.op.spec for group in tasks.values() for t in group}
+    chained = {problem for calls in selection.chains() for problem in calls}
     with _served(options) as served:
         priors = Priors(served, specs)
-        return {target: prospects_of(group, counts, served, priors) for target, group in tasks.items()}
+        return {target: prospects_of(group, counts, chained, served, priors) for target, group in tasks.items()}
 
 
 def _savings(prospects: Prospects, tunings: Sequence[Tuning]) -> list[Saving]:

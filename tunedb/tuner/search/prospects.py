@@ -3,7 +3,7 @@
 That is its calls, times the time of one, times the share of that time which the model expects a search to take off.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from math import exp
@@ -23,6 +23,7 @@ from .task import Task
 MODELLED = 200  # the problems that take the most time. The model's answer for each costs some milliseconds
 YARDSTICKS = 3  # the nearest tuned problems, whose times correct an estimate
 MISS_WORTH = 0.01  # tuning a miss is worth at least this share of its time, since it is then a miss no more
+CHAIN_GAIN = 0.02  # the least that is expected of a problem in a chain, since even its tuned winner may lose there
 
 
 class Speeds(NamedTuple):
@@ -64,7 +65,11 @@ class Prospect(NamedTuple):
 
 
 def prospects_of(
-    tasks: Sequence[Task], calls: Mapping[Problem, float], catalog: Catalog, priors: Priors
+    tasks: Sequence[Task],
+    calls: Mapping[Problem, float],
+    chained: Collection[Problem],
+    catalog: Catalog,
+    priors: Priors,
 ) -> dict[Problem, Prospect]:
     """The largest saving first. Each task is on one target, and `catalog` is what serves there."""
 
@@ -77,7 +82,10 @@ def prospects_of(
         offers = catalog.offers(problem, task.target)
         served = next((offer for offer in offers if offer.candidate in task.legal), Offer(task.default, "default"))
         time_us = served.time_us or _estimated_us(problem, task.target, served, catalog)
-        found[problem] = Prospect(calls.get(problem, 0), served, time_us, _improvement(task, served, priors))
+        improvement = _improvement(task, served, priors)
+        if problem in chained and not task.done and served.match != "pinned":
+            improvement = max(improvement, CHAIN_GAIN)
+        found[problem] = Prospect(calls.get(problem, 0), served, time_us, improvement)
     return dict(sorted(found.items(), key=lambda item: -item[1].saving_s))
 
 
