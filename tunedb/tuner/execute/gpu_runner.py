@@ -63,8 +63,8 @@ class GpuRunner:
                 bottom = None
             ending_s = 2 * self._final_s if bottom else self._final_s
             order = order_for(task, share, ending_s)
-            self._pool.submit(task.case, () if share else task.missing)
             tuning = TaskRun(self._client, self._pool, self._open(task.case, run), task, order)
+            self._pool.submit(task.case, () if share else task.missing)
             yield from tuning.screens()
             started, final = time.monotonic(), tuning.final()
             self._final_s += (time.monotonic() - started - self._final_s) / 4

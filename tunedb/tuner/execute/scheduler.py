@@ -75,10 +75,10 @@ def schedule(
         count = len(gpus.machines[target])
         while queue.waiting and queue.out < count * gpus.depth and not (budget and budget.is_spent(target)):
             task, queue.out = queue.waiting.popleft(), queue.out + 1
-            if queue.unexpected and queue.unexpected[0] is task:
-                expect(queue.unexpected.popleft(), target)
             share = budget.share(task, target, count) if budget else None
             gpus.start(Assignment(task, target, run, share))
+            if queue.unexpected and queue.unexpected[0] is task:  # while its worker makes the arguments
+                expect(queue.unexpected.popleft(), target)
         for _ in range(min(ahead, len(queue.unexpected))):
             expect(queue.unexpected.popleft(), target)
 
