@@ -28,8 +28,8 @@ CACHE_BYTES = 9 << 28  # a little more than the largest batch needs
 def widened_vllm(folder: Path) -> None:
     """Milliseconds a token of Llama-3.2-1B, with dummy weights and 16,000 tokens of context, on Triton's attention.
 
-    It is tuned with graphs off, and served with them. A served and an unpatched engine take three turns each. A token is
-    the difference between the quickest answers of 136 and of 8 tokens. LLM_OPTIONS is JSON for `LLM`.
+    It is tuned with graphs off, and served with them. A served and an unpatched engine take three turns each. A token
+    is the difference between the quickest answers of 136 and of 8 tokens. LLM_OPTIONS is JSON for `LLM`.
     """
     if not find_spec("vllm"):
         raise ModuleNotFoundError("vllm is not installed")
