@@ -151,9 +151,10 @@ def produce(
         head, tile = locate(gl.where(more, place, 0), kv_heads, tiles, band)
         batch, token, rest, start, end, skipped, piece, pieces = _entry(listed, tile)
         own = end - rest
-        count = gl.where(more, gl.minimum(rest * group - skipped, BLOCK_M), 0)
+        is_busy = more & (rest > 0)  # an idle entry gets one empty block: the first group passes over none
+        count = gl.where(is_busy, gl.minimum(rest * group - skipped, BLOCK_M), 0)
         low = seen_from(own, start, left)
-        high = gl.where(more, seen_until(own + split_rows(skipped + count - 1, group)[0], end, right), 0)
+        high = gl.where(is_busy, seen_until(own + split_rows(skipped + count - 1, group)[0], end, right), 0)
         first = low // RUN * RUN if PAGE else low
         blocks = gl.maximum(gl.cdiv(high - first, KEYS), 1)
         if more & (pieces > 1):

@@ -14,6 +14,7 @@ from tunedb.core.records import Candidate
 from tunedb.runtime import devices
 from tunedb.runtime.codegen import bind
 from tunedb_kernels import varlen_attention
+from tunedb_kernels.attention import tile_list
 from tunedb_kernels.attention.varlen_attention import op
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not HOPPER, reason="needs Hopper")]
@@ -56,6 +57,13 @@ def test_prompts_decoding_and_long_contexts_in_one_launch(candidate, sizes, opti
         first = run("varlen_attention", candidate, *args)
         assert_both_close(first, expected)
         assert torch.equal(run("varlen_attention", candidate, *args)[0], first[0])
+
+
+def test_idle_entries_between_the_lists_sorted_parts_are_passed_over(monkeypatch):
+    for name, value in {"BLOCK": 2, "CHUNK": 4, "SORTED": 8}.items():
+        monkeypatch.setattr(tile_list, name, value)
+    args, expected = packed([(3, 400), (0, 900), *MANY], (10, 2, 128), right=0, page=16)
+    assert_both_close(run("varlen_attention", tiled(128), *args), expected)
 
 
 @pytest.mark.parametrize(
