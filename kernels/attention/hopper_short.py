@@ -406,9 +406,12 @@ def legal(problem: Problem, config: Config, target: Target) -> bool:
 
 
 def picks(problem: Problem, target: Target) -> Sequence[Config]:
-    if not suits(problem, target) or _bytes(problem) > SHORT_BYTES:
+    """Many short sequences are read sooner here at any size. Through a table, only a few blocks a program are."""
+    if not suits(problem, target) or (_bytes(problem) > SHORT_BYTES and 2 * _longest(problem) > SHORT_KEYS):
         return []
-    counts = (0, 1, 2) if _longest(problem) <= SHORT_KEYS else (1, 2)
+    counts = [0, 1, 2] if _longest(problem) <= SHORT_KEYS else [1, 2]
+    if problem["page"]:
+        counts = [n for n in (0, 1) if _longest(problem) <= 256 * _programs(problem, n, target)]
     return [config for config in CONFIGS if config["PER_SM"] in counts and legal(problem, config, target)][:1]
 
 
