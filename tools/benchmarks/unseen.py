@@ -2,7 +2,6 @@
 
 import warnings
 from contextlib import suppress
-from itertools import chain
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -22,7 +21,7 @@ from .timers import Operands, arguments, operands
 from .unseen_shapes import DTYPES, GROUPS, draw, products
 
 SEED = 12  # change it with the seeds, so that no shape had a part in making them
-PRODUCTS = 100
+PRODUCTS, PRODUCTS_SEED = 100, 11
 LOSS, MISS = 0.99, 1.1  # a speed over PyTorch's, and a regret, from which a shape is named
 
 
@@ -75,10 +74,9 @@ def _sdpa_ways(sets: Operands) -> Ways:
 
 def regret(folder: Path) -> None:
     """`linear` on other models' sizes, and just inside the seed's buckets: against cuBLAS and exhaustive tuning."""
-    groups = products(PRODUCTS // 2, SEED)
-    truth = Catalog(tunedb.tune("linear", [*chain(*groups.values())], db=folder / "truth.db").db)
     shipped = Catalog()
-    for group, shapes in groups.items():
+    for group, shapes in products(PRODUCTS // 2, PRODUCTS_SEED).items():
+        truth = Catalog(tunedb.tune("linear", shapes, db=folder / "truth.db").db)
         slowdowns, rows = [], []
         for shape in shapes:
             slowdown, gain = _afresh(shape, shipped, truth)
