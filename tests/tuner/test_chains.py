@@ -59,12 +59,18 @@ def test_kernels_that_gain_only_together_are_found_within_a_budget(db):
     assert [winner(db, op) for op in ("chain_left", "chain_right")] == ["narrow", "narrow"]
 
 
+@pytest.mark.release
 def test_a_chain_that_crashes_costs_no_winner_and_not_the_next_chain(db, caplog):
     tune(
         [{"chain": calls("chain_lead", "chain_fatal"), "count": 2}, {"chain": calls("chain_lead", "chain_crowded")}], db
     )
     assert [winner(db, op) for op in ("chain_fatal", "chain_crowded")] == ["greedy", "steady"]
     assert "keeps its winners, since it failed: the process ended with SIGABRT" in caplog.text
+
+
+def test_a_short_chain_is_taken_whole_though_its_middle_repeats():
+    ops = ["chain_lead", "chain_left", "chain_left", "chain_right"]
+    assert [line.op for line in workload.of_ops([{"chain": calls(*ops)}])] == ops
 
 
 def test_a_chain_that_has_lost_a_call_is_left_out():

@@ -136,12 +136,14 @@ def chain_of(calls: Sequence[Problem]) -> str | None:
 
 
 def _layer_of(calls: Sequence[T]) -> Sequence[T]:
-    """What repeats in their middle, as a model's layer does. Failing that, as many as a chain may have."""
+    """Of too many for a chain: what repeats in their middle, as a model's layer does, or else a stretch of that."""
+    if len(calls) <= MAX_CHAIN:
+        return calls
     middle = calls[len(calls) // 4 : -len(calls) // 4]
     for period in range(1, min(MAX_CHAIN, len(middle) // 2) + 1):
         if middle[period:] == middle[:-period]:
             return middle[:period]
-    return middle[:MAX_CHAIN] if len(calls) > MAX_CHAIN else calls
+    return middle[:MAX_CHAIN]
 
 
 def counted(calls: Iterable[tuple[str, int]]) -> list[dict[str, Any]]:
