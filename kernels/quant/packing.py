@@ -1,4 +1,4 @@
-"""The packed layout, in plain PyTorch. docs/quantised.md describes it; stored weights depend on every detail."""
+"""The packed layout, in plain PyTorch. docs/packing.md describes it; stored weights depend on every detail."""
 
 from typing import NamedTuple
 
