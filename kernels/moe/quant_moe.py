@@ -11,7 +11,7 @@ from torch import Tensor
 import tunedb
 from tunedb import Config, Plan, Problem, Target, UsageError
 
-from .. import stock, tf32
+from .. import adapter, stock, tf32
 from ..checking import random
 from ..gemm import activations
 from ..gemm.product import M_BUCKETS
@@ -149,6 +149,12 @@ def _ours(
     plan: Plan, config: Config, x: Tensor, w1: Tensor, scales1: Tensor, w2: Tensor, scales2: Tensor, *rest: Any
 ) -> Tensor:
     return grouped.build(plan, config, x, w1, w2, *rest, tma=False, scales=(scales1, scales2))
+
+
+if _hopper := adapter.experimental(".hopper", __package__):
+    op.backend("gluon", configs=_hopper.CONFIGS, constraint=_hopper.legal, heuristic=_hopper.picks, **TILING)(
+        _hopper.build
+    )
 
 
 @op.backend("zeros", constraint=lambda problem, *_: not problem.work, default=True)

@@ -119,7 +119,8 @@ def _fused(
     return packed.build(plan, config, Product(shape, x.dtype, x, gate, None, name, up=up, w_scale=scales), up_scales)
 
 
-if _few_rows := adapter.experimental(".few_rows", __package__):
+_few_rows: Any = adapter.experimental(".few_rows", __package__)
+if _few_rows:
 
     def _has_few_rows(problem: Problem, config: Config, target: Target) -> bool:
         return bool(_few_rows.legal(_operands(problem), problem, config, target))
@@ -129,3 +130,17 @@ if _few_rows := adapter.experimental(".few_rows", __package__):
         gate, scales, up, up_scales, name, _ = args
         product = Product((*x.shape[:-1], plan.problem["N"]), x.dtype, x, gate, None, name, up=up, w_scale=scales)
         return _few_rows.build(plan, config, product, up_scales)  # type: ignore[no-any-return]
+
+
+_stream_k: Any = adapter.experimental(".stream_k", __package__)
+if _stream_k:
+
+    def _can_stream(problem: Problem, config: Config, target: Target) -> bool:
+        return bool(_stream_k.legal(_operands(problem), problem, config, target))
+
+    @op.backend("gluon_stream_k", constraint=_can_stream)
+    def _streamed(plan: Plan, config: Config, x: Tensor, *args: Any) -> Tensor:
+        gate, scales, up, up_scales, activation, _ = args
+        shape = (*x.shape[:-1], plan.problem["N"])
+        product = Product(shape, x.dtype, x, gate, None, activation, up=up, w_scale=scales)
+        return _stream_k.build(plan, config, product, up_scales)  # type: ignore[no-any-return]

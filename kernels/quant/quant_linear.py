@@ -293,6 +293,8 @@ if _hopper := adapter.experimental(".hopper", __package__):
     )
 if _few_rows := adapter.experimental(".few_rows", __package__):
     _family(lambda form: True).add("gluon_few_rows", _few_rows, **TILING)
+if _stream_k := adapter.experimental(".stream_k", __package__):
+    _family(lambda form: True).add("gluon_stream_k", _stream_k)
 _rounded = Family(op, _rounded_product, _if_rounded, rounding.can_round)
 _rounded.add("triton_rounded", tiled, tiled.FEWER_CONFIGS, **TILING)
 _rounded.add("triton_tma_rounded", persistent, **TILING)

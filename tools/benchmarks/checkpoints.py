@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import tunedb
 from tunedb_kernels.moe.experts import uneven_routing
 from tunedb_kernels.quant.rounding import round_rows
 from tunedb_kernels.targets import overlapped
@@ -22,7 +23,10 @@ from .races import Shape, Ways, race, tune
 from .results import print_table
 from .timers import Operands, arguments, operands
 
-ROWS = 1, 16, 64, 256, 512, 4096
+ROWS = 1, 24, 100, 300, 700, 4096
+# Of Gemma-3-27B, Qwen3-14B, Qwen3-4B and Qwen3-1.7B.
+UNSEEN = [(5376, 4096), (5120, 17408), (19456, 2560), (2048, 6144)]
+TOKENS = 1, 16, 128, 4096
 DEEPSEEK = [(7168, 16384)]  # its attention's output
 EXPERTS = {
     "Qwen3-30B-A3B": {"E": 128, "N": 768, "K": 2048, "top_k": 8},
@@ -30,9 +34,11 @@ EXPERTS = {
 }
 
 
-def _against(folder: Path, shapes: list[Shape], peers: Mapping[str, Callable[[Shape, Operands], Ways]]) -> None:
+def _against(
+    winner: Callable[[str, Shape], str], shapes: list[Shape], peers: Mapping[str, Callable[[Shape, Operands], Ways]]
+) -> None:
     """Each of the peers is a column, and gives its ways to compute a shape. The fastest of them counts."""
-    winner, rows = tune(folder, [("quant_linear", shape) for shape in shapes]), []
+    rows = []
     gains: dict[tuple[str, str], list[float]] = defaultdict(list)
     for shape in shapes:
         sets = arguments("quant_linear", shape)
@@ -54,8 +60,11 @@ def _against(folder: Path, shapes: list[Shape], peers: Mapping[str, Callable[[Sh
 
 
 def humming(folder: Path) -> None:
-    """int4 and int8 weights against cuBLAS on bfloat16, and against Humming. Needs `pip install humming-kernels`."""
-    kind = import_module("humming.layer").HummingLayer
+    """int4 weights on layers that no seed holds, with no tuning, against cuBLAS on bfloat16 and against Humming.
+
+    Humming runs the config that its own rules give for each size. Needs `pip install humming-kernels`.
+    """
+    kind, config_for = import_module("humming.layer").HummingLayer, import_module("humming.tune").get_heuristics_config
 
     def layer(n: int, k: int) -> Any:
         made = kind(
@@ -65,15 +74,20 @@ def humming(folder: Path) -> None:
         made.transform()
         return made
 
-    layers = {size: [layer(*size) for _ in range(7)] for size in LARGEST}  # four times the L2
+    layers: dict[tuple[int, int], list[Any]] = defaultdict(list)
 
     def peer(shape: Shape, sets: Operands) -> Ways:
-        pairs = [(made, x) for made, (x, *_) in zip(layers[shape["N"], shape["K"]], sets, strict=False)]
-        return {"Humming": (lambda made, x: made(x), pairs)} if shape["weights"] != "int8" else {}
+        copies = layers[shape["N"], shape["K"]]
+        while len(copies) < len(sets):
+            copies.append(layer(shape["N"], shape["K"]))
+        config = config_for(copies[0].humming_config, shape["M"])
+        pairs = [(made, x) for made, (x, *_) in zip(copies, sets, strict=False)]
+        return {"Humming": (lambda made, x: made(x, tuning_config=config), pairs)}
 
-    shapes = [sized(m, *size, weights="int4_g128") for size in LARGEST for m in ROWS]
-    shapes += [sized(m, *size, weights="int8") for size in LARGEST for m in (512, 4096)]
-    _against(folder, shapes, {"Humming": peer})
+    tunedb.configure(db=[])
+    database = tunedb.Database()
+    shapes = [sized(m, *size, weights="int4_g128") for size in UNSEEN for m in ROWS]
+    _against(lambda op, shape: database.lookup(op, shape).backend, shapes, {"Humming": peer})
 
 
 def _block_fp8_peers(rounds: bool, shape: Shape, sets: Operands) -> Ways:
@@ -110,15 +124,13 @@ def eight_bit(folder: Path) -> None:
     peers = {"the best peer": partial(_block_fp8_peers, True), "its product alone": partial(_block_fp8_peers, False)}
     kinds = {"fp8_block": LARGEST + DEEPSEEK, "int8": LARGEST}
     shapes = [sized(m, *size, weights=w, round_x=True) for w in kinds for size in kinds[w] for m in (1, 16, 256, 4096)]
-    _against(folder, shapes, peers)
+    _against(tune(folder, [("quant_linear", shape) for shape in shapes]), shapes, peers)
 
 
 def experts(folder: Path) -> None:
     """Packed experts against our own in bfloat16, over eight routings that neither was tuned on."""
     forms = "fp8_block", "fp8", "int4_g128"
-    plain = [
-        (name, {"M": m, **sizes, "dtype": "bfloat16"}) for name, sizes in EXPERTS.items() for m in (1, 16, 128, 4096)
-    ]
+    plain = [(name, {"M": m, **sizes, "dtype": "bfloat16"}) for name, sizes in EXPERTS.items() for m in TOKENS]
     cases = [("quant_moe", shape | {"weights": form}) for _, shape in plain for form in forms]
     tune(folder, [*cases, *(("moe", shape) for _, shape in plain)])
 
