@@ -116,6 +116,7 @@ def accelerate(
             report.left[name] = obstacle
         elif name in obstacles:
             module.__class__ = TunedLinear
+            module.note_kind()
             report.replaced[name] = "linear (not quantised)" if quantize else "linear"
     switch(modules, report.replaced, report.left, quantised=bool(quantize), graphs=graphs)
     for name, module in modules.items():

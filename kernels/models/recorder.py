@@ -44,6 +44,9 @@ class Recorder(Hollow):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self._model, self._pairs = model, [(module, self.copy_of(module)) for module in model.modules()]
+        for _, hollow in self._pairs:
+            if isinstance(hollow, TunedLinear):
+                hollow.note_kind()  # or it would skip the op where the real layer does
         self._dtype = _dtype_of(model, torch.bfloat16)
         self._heads = [part.get_output_embeddings() for part in model.modules() if _generates(part)]  # type: ignore[operator]
         self._kind_of = cache(self._describe)

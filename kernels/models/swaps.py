@@ -64,6 +64,7 @@ def _holds(outer: str, inner: str) -> bool:
 class _Swaps:
     def __init__(self, modules: dict[str, Any], replaced: dict[str, str], left: dict[str, str]) -> None:
         self._modules, self._replaced, self._left = modules, replaced, left
+        self._is_an_encoder = {bool(m.is_causal) for m in modules.values() if hasattr(m, "is_causal")} == {False}
 
     def _cover(self, overlay: type[Overlay], name: str, op: str = "") -> bool:
         try:
@@ -95,7 +96,9 @@ class _Swaps:
         if not self._cover(TunedMLP, name):
             return
         module = self._modules[name]
-        if op := module.fused_op():
+        op = module.fused_op()
+        # Next to an encoder's products a fused activation saves the GPU nothing, and it costs the host more.
+        if op and not (op == "linear" and self._is_an_encoder):
             self._replaced[name] = op
         else:
             module.__class__ = stock_class(module)

@@ -93,7 +93,7 @@ def test_other_decoders_are_recognised_by_what_they_compute(family, ops, device)
     assert {*tunedb.stats()} - {"attention", "linear"} == ops
 
 
-@pytest.mark.parametrize(("family", "fused"), [("bert", "encoder.layer.1.intermediate"), ("gpt2", "h.1.mlp")])
+@pytest.mark.parametrize(("family", "fused"), [("gpt_neox", "layers.1.mlp"), ("gpt2", "h.1.mlp")])
 @pytest.mark.parametrize("training", [False, True])
 def test_a_plain_feed_forward_fuses_its_activation_and_keeps_its_dropout(family, fused, training):
     stock = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(family, **SMALL)).train(training)

@@ -122,6 +122,7 @@ class Op:
 
         Give `kind` if the other way is the op's reference. `kind(*args)` sums a call up cheaply, or gives None. Once a
         back end with `is_reference` has served calls of a kind, those give None too, and save the trip through the op.
+        The function's attribute `left` maps those kinds to what counts a call, for a caller that looks them up itself.
         """
         path, overload = self.make_direct(accepts, kind), self.overload
         direct, left = path.kernel, path.left_to_the_caller
@@ -134,6 +135,7 @@ class Op:
                 return None
             return direct(*args)
 
+        call.left = left  # type: ignore[attr-defined]
         return call
 
     def backend(

@@ -64,13 +64,19 @@ def _takes_linear(x: Any, w: Any, bias: Any, activation: str | None, residual: A
     return activation is None or not need_gradients(x, w, bias)
 
 
-def _kind_of_layer(x: Any, w: Any, bias: Any, activation: str | None, _: None) -> Hashable:
+def kind_of_layer(w: Any, bias: Any) -> int:
+    """A number, since a tuple takes longer to look up. Two that clash would only send a call to the stock product."""
+    return hash((w.shape, w.dtype, w.device, bias is None))
+
+
+def _kind_of_call(x: Any, w: Any, bias: Any, *_: None) -> Hashable:
     is_real = type(x) is Tensor and type(w) is Parameter
-    return (x.numel(), w.shape, w.dtype, w.device, bias is None, activation) if is_real else None
+    return kind_of_layer(w, bias) + x.numel() if is_real else None
 
 
 linear = _linear.op.where(_takes_linear)
-linear_unless_stock = _linear.op.where(_takes_linear, _kind_of_layer)
+linear_unless_stock = _linear.op.where(_takes_linear, _kind_of_call)
+left_to_stock = linear_unless_stock.left  # type: ignore[attr-defined]
 
 
 def _are_gated(x: Any, gate: Any, up: Any) -> bool:

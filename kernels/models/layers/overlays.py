@@ -4,17 +4,19 @@
 may change a model at any time, and that the op takes the call.
 """
 
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, ClassVar
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from ...adapter import buffers_of, children_of, is_watched, parameters_of
 from ...moe import moe
 from ...moe.experts import MAX_EXPERTS, MAX_TOP_K
 from . import calls
+from .calls import left_to_stock
 from .proof import Unproven, activation_of, at_every_scale, random, require_alike, stand_in
 from .quantized import QuantizedLinear
 from .recognition import WIDTH, FeedForward, Norm, feed_forward_of, norm_of, parts_of, require_plain_experts
@@ -66,12 +68,33 @@ def stock_class(module: nn.Module) -> Any:
 
 
 class TunedLinear(nn.Linear):
-    def forward(self, input: Tensor) -> Tensor:
+    """An eager encoder waits for the host, so where the stock product serves, this asks PyTorch as little as it can.
+
+    It remembers its kind for that. One that is out of date leads only to the stock product, or to the longer way.
+    """
+
+    tunedb_kind = 0
+
+    def note_kind(self) -> None:
         own = parameters_of(self)
-        if "weight" in own and "bias" in own and nn.Linear.forward is _linear_forward:
-            y = calls.linear_unless_stock(input, own["weight"], own["bias"], None, None)
-            return F.linear(input, own["weight"], own["bias"]) if y is None else y
-        return super().forward(input)
+        self.tunedb_kind = 0 if own.get("weight") is None else calls.kind_of_layer(own["weight"], own.get("bias"))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        self.note_kind()
+        return self
+
+    def forward(self, input: Tensor) -> Tensor:
+        own: Any = self._parameters
+        if "weight" not in own or "bias" not in own or nn.Linear.forward is not _linear_forward:
+            return super().forward(input)
+        weight, bias = own["weight"], own["bias"]
+        is_eager = type(input) is Tensor and not is_dynamo_compiling()
+        if is_eager and (count := left_to_stock.get(self.tunedb_kind + input.numel())):
+            count()
+            return F.linear(input, weight, bias)
+        y = calls.linear_unless_stock(input, weight, bias, None, None)
+        return F.linear(input, weight, bias) if y is None else y
 
 
 class TunedConv1D(Overlay):
@@ -173,7 +196,7 @@ class TunedMLP(_Gated):
 
     def inner(self, x: Tensor) -> Any:
         """What its last layer takes, or None if the stock code must run."""
-        own, (first, second, _, function, dropouts) = children_of(self), self.tunedb_roles
+        own, (first, second, _, _, dropouts) = children_of(self), self.tunedb_roles
         if not (activation := self.fused_activation()):
             return None
         if dropouts and not all(_is_idle(own.get(name)) for name in dropouts):
@@ -184,9 +207,6 @@ class TunedMLP(_Gated):
         weight, bias = bare(gate)
         if weight is None:
             return None
-        if second is None and type(gate) is TunedLinear and not torch.is_grad_enabled():
-            y = calls.linear_unless_stock(x, weight, bias, activation, None)
-            return own[function].forward(F.linear(x, weight, bias)) if y is None else y
         if second is None:
             return calls.linear(x, weight, bias, activation, None)
         if first == second:
