@@ -62,15 +62,25 @@ def test_gate_and_up_may_be_the_halves_of_one_weight(form):
         assert_close(y, truths.ACTIVATIONS["silu"](both[:, :n]) * both[:, n:], HALF, 12)
 
 
-@each(("form", "height"), [("int4_g128", 128), ("int4_g128", 64), ("fp8", 128), ("fp8_block", 128)])
-def test_experts_with_many_rows_with_none_and_pairs_that_name_no_expert(form, height):
+@each(
+    ("form", "height", "half"),
+    [
+        ("int4_g128", 128, HALF),
+        ("int4_g128", 64, HALF),
+        ("fp8", 128, HALF),
+        ("fp8_block", 128, HALF),
+        ("int4_g32", 64, torch.float16),
+        ("int8_g64", 64, HALF),
+    ],
+)
+def test_experts_with_many_rows_with_none_and_pairs_that_name_no_expert(form, height, half):
     candidate = Candidate.of("gluon", {"BLOCK_SIZE_M": height, "BLOCK_SIZE_N": 256, "BLOCK_SIZE_K": 128})
     for m, e, n, k in (700, 12, 192, 448), (2500, 12, 384, 1024), (3, 12, 64, 64):
-        w1, w2, x = weight(form, e * 2 * n, k), weight(form, e * k, n), random(m, k)
+        w1, w2, x = weight(form, e * 2 * n, k), weight(form, e * k, n), random(m, k, dtype=half)
         weights, ids = uneven_routing(m, e, 3, x.device)
         ids[ids == 5], ids[1, 0] = -1, e
         first, second = (w.dequantize(torch.float64).unflatten(0, (e, -1)) for w in (w1, w2))
         expected = expert_by_expert(x.double(), e, first.__getitem__, second.__getitem__, weights, ids, "silu")
         packed = w1.data, w1.scales, w2.data, w2.scales
-        assert_close(run("quant_moe", candidate, x, *packed, weights, ids, "silu"), expected, HALF, 12)
+        assert_close(run("quant_moe", candidate, x, *packed, weights, ids, "silu"), expected, half, 12)
         assert not run("quant_moe", candidate, x, *packed, weights, torch.full_like(ids, -1), "silu").any()
