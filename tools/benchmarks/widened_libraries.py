@@ -26,7 +26,7 @@ def widen(folder: Path) -> None:
     """Device time of each installed library's Triton kernels, served against unpatched, each in a new process.
 
     Passes through the library are tuned at a length of 2,048, and timed at that and at three others. The two processes
-    take eight turns each. A kernel's time is the mean of the middle half of 24 passes, from the profiler, with a cold
+    take four turns each. A kernel's time is the mean of the middle half of 16 passes, from the profiler, with a cold
     L2. Where both launch the same binary, any difference is the timer's noise. A result is wrong if it is off by 2% of
     its norm.
     LIBRARIES=sglang,fla or PASSES=rope,sage chooses. LIBRARY_TESTS, a pytest command, is tuned and then served too.

@@ -26,7 +26,7 @@ from .widened_turns import wait_for_a_turn
 
 TUNED = 2048
 LENGTHS = TUNED, 1792, 1100, 1000  # the last is in another bucket, and the last two are ragged
-TURNS, REPEATS = 8, 3  # of each side, and of each pass in a turn
+TURNS, REPEATS = 4, 4  # of each side, and of each pass in a turn
 FLUSH_BYTES, HOLD_CYCLES = 160 << 20, 50_000
 SAMPLE = 1 << 16  # of each result's elements are compared, evenly spread
 
