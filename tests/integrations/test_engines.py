@@ -18,7 +18,7 @@ from tunedb.integrations.engines import moe as moe_op
 from tunedb.integrations.engines.recording import Recording
 from tunedb.integrations.engines.shipped import plain
 from tunedb.sharing.exporting import export
-from tunedb.tuner.measure import op_case
+from tunedb.tuner.measure import clocks, op_case
 from tunedb.workloads.engine_models import shapes_of
 from tunedb.workloads.models import Serving
 
@@ -185,7 +185,7 @@ def test_rows_go_stale_with_the_engines_code_and_not_with_its_comments(ops, tmp_
 
 def test_sets_of_inputs_share_large_experts_and_differ_in_routing(ops, monkeypatch):
     monkeypatch.setattr(moe_op, "SHARED_BYTES", 0)
-    monkeypatch.setattr(op_case, "bytes_to_rotate", lambda device: 1 << 20)
+    monkeypatch.setattr(clocks, "bytes_to_evict", lambda device: 1 << 20)
     problem, cpu = problem_of(ops[0].spec, "M=1,E=16,N=128,K=128,top_k=2"), torch.device("cpu")
     sets = op_case._sets(ops[0], problem, cpu, ops[0].inputs(problem, cpu))
     assert len({id(args[2]) for args in sets}) == 1 < 4 < len({str(args[9]) for args in sets})

@@ -15,7 +15,7 @@ from ...core.winner import fastest_first, rank_finalists, time_of, within_noise
 from ...runtime import devices, tf32
 from ...runtime.codegen import Bound, bind
 from ...runtime.op import load
-from .clocks import GraphClock, WallClock, bytes_to_rotate
+from .clocks import GraphClock, WallClock, sets_to_rotate
 from .op_case import tensors
 from .outcome import Outcome
 from .rounds import summarised
@@ -100,7 +100,7 @@ class _Replayer:
         self._sets = [self._arguments()]
         size = sum(tensor.nbytes for args in self._sets[0] for tensor in tensors(args))
         most = ceil(MAX_CALLS / len(chain.calls))
-        self._sets += [self._arguments() for _ in range(min(most, ceil(bytes_to_rotate(device) / max(size, 1))))]
+        self._sets += [self._arguments() for _ in range(min(most, sets_to_rotate(device, size)))]
         self.clock = (WallClock if device.type == "cpu" else GraphClock)(device, self._sets)
         once_us = min(self.clock.sampler(self._run_of(chain.served), 1)(2))
         self._repeats = min(most, ceil(FINAL_US / once_us))

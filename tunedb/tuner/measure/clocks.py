@@ -4,7 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property
-from math import inf
+from math import ceil, inf
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ Sampler = Callable[[int], list[float]]  # so many samples of the time of one lau
 
 CACHE_MULTIPLE = 3  # reading so many times the cache empties it, though its eviction is not strictly oldest first
 ROTATION = 4  # on a GPU, inputs rotate through so many times that: a kernel's hints can keep part of them in the cache
+FEW_SETS = 8  # but only as far as so many sets of arguments, since each takes time to make
 MAX_LAUNCHES = 128  # in one sample
 IDLE_BYTES = 4 << 30  # that may stay reserved between problems
 CYCLES_PER_US = 2000
@@ -28,8 +29,11 @@ def bytes_to_evict(device: torch.device) -> int:
     return CACHE_MULTIPLE * devices.cache_bytes(device)
 
 
-def bytes_to_rotate(device: torch.device) -> int:
-    return bytes_to_evict(device) * (1 if device.type == "cpu" else ROTATION)
+def sets_to_rotate(device: torch.device, set_bytes: int) -> int:
+    evicting = bytes_to_evict(device) / max(set_bytes, 1)
+    if device.type == "cpu":
+        return ceil(evicting)
+    return ceil(max(evicting, min(ROTATION * evicting, FEW_SETS)))
 
 
 class Clock(ABC):

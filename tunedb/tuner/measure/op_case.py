@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
-from math import ceil
 from typing import Any
 
 import torch
@@ -23,7 +22,7 @@ from ...runtime.plan import META, Trace
 from ...runtime.triton_adapter import Binary
 from .arena import POISON, Arena
 from .case import Case, Consensus, Harness, Resources
-from .clocks import MAX_LAUNCHES, GraphClock, WallClock, bytes_to_rotate, captured
+from .clocks import MAX_LAUNCHES, GraphClock, WallClock, captured, sets_to_rotate
 from .judge import Expectation, Judge, op_tolerance, widened
 from .outcome import Outcome, failed, worst
 from .traffic import distinct_bytes
@@ -230,7 +229,7 @@ def _sets(op: Op, problem: Problem, device: torch.device, made: Sequence[Any]) -
     """Each has data of its own, such as a routing. A tensor that they share is a table, of which each reads a part."""
     first, shared = op.inputs(problem, device), {*map(id, tensors(made))}
     own = sum(tensor.nbytes for tensor in tensors(first) if id(tensor) not in shared)
-    count = min(ceil(bytes_to_rotate(device) / max(own, 1)), MAX_LAUNCHES)
+    count = min(sets_to_rotate(device, own), MAX_LAUNCHES)
     return [first, *(op.inputs(problem, device) for _ in range(count - 1))]
 
 
