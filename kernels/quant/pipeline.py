@@ -198,7 +198,7 @@ def _widened(
             if SCALES:
                 values = _times(values, fetched[FIRST + plane * SCALES // 4])
         planes += (values,)  # type: ignore[assignment]
-    values = gl.join(planes[0], planes[1]).permute(0, 2, 1).reshape(ROWS, LINE)
+    values = gl.join(planes[0], planes[1]).permute(0, 2, 1).reshape(ROWS, LINE)  # type: ignore[misc]
     return gl.convert_layout(values, operand, assert_trivial=True)
 
 
@@ -254,12 +254,12 @@ def multiply(
             else:
                 values = _widened(ring, slot, half, fetched, chunk, operand)
             x_tile = x_tiles.index(2 * slot + chunk // STRIPS).slice(0, HEIGHT).permute((1, 0))
-            total = warpgroup_mma(values, x_tile, totals[0], is_async=True)
+            total = warpgroup_mma(values, x_tile, totals[0], is_async=True)  # type: ignore[misc]
             if chunk == 0:
                 mbarrier.arrive(free.index(before), pred=step > first)
             elif chunk < 3:  # the registers of the chunk before are then free
                 total = warpgroup_mma_wait(1, (total,))
-            totals = (totals[1], total) if STRIPS == 2 else (total,)  # type: ignore[assignment]
+            totals = (totals[1], total) if STRIPS == 2 else (total,)  # type: ignore[assignment, misc]
         before, more = slot, step + 1 < last
         slot, phase = next_slot(slot, phase, full.shape[0])
         mbarrier.wait(full.index(slot), phase, more)
