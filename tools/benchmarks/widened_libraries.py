@@ -26,9 +26,8 @@ def widen(folder: Path) -> None:
     """Device time of each installed library's Triton kernels, served against unpatched, each in a new process.
 
     Passes through the library are tuned at a length of 2,048, and timed at that and at three others. The two processes
-    take four turns each. A kernel's time is the mean of the middle half of 16 passes, from the profiler, with a cold
-    L2. Where both launch the same binary, any difference is the timer's noise. A result is wrong if it is off by 2% of
-    its norm.
+    take eight turns each. A kernel's time is the mean of the middle half of 24 passes, from the profiler. Where both
+    launch the same binary, any difference is the timer's noise. A result is wrong if it is off by 2% of its norm.
     LIBRARIES=sglang,fla or PASSES=rope,sage chooses. LIBRARY_TESTS, a pytest command, is tuned and then served too.
     """
     names = os.environ["LIBRARIES"].split(",") if "LIBRARIES" in os.environ else widened_passes.LIBRARIES
@@ -89,7 +88,6 @@ def compare(folder: Path, library: str, sides: Sequence[Side]) -> None:
         "worst": f"{min(tuned):.3f}x",
         "untuned": f"{geometric_mean(untuned):.3f}x",
         "worst untuned": f"{min(untuned):.3f}x",
-        "worst with another binary": f"{min((gains[case] for case in changed), default=1):.3f}x",
         "largest noise": f"{noise:.1%}",
         "results": len(errors),
         "wrong": sum(error > WRONG for error in errors),

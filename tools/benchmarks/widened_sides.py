@@ -21,13 +21,12 @@ import tunedb
 from tunedb.runtime import devices
 
 from . import widened_passes
-from .library_passes import DEVICE
 from .widened_turns import wait_for_a_turn
 
 TUNED = 2048
 LENGTHS = TUNED, 1792, 1100, 1000  # the last is in another bucket, and the last two are ragged
-TURNS, REPEATS = 4, 4  # of each side, and of each pass in a turn
-FLUSH_BYTES, HOLD_CYCLES = 160 << 20, 50_000
+TURNS, REPEATS = 8, 3  # of each side, and of each pass in a turn
+HOLD_CYCLES = 150_000
 SAMPLE = 1 << 16  # of each result's elements are compared, evenly spread
 
 Run = tuple[str, int]  # a pass and its length
@@ -62,15 +61,14 @@ class _Launch(NamedTuple):
 
 
 class _Launches:
-    """While a pass runs, each Triton launch is noted, and queued behind a flush of the L2 and a short wait.
+    """While a pass runs, each Triton launch is noted, and queued behind a short wait.
 
-    Otherwise one binary differs by up to 6% between two processes, with the host's speed and the place of its tensors.
+    A kernel that finds the GPU idle takes longer than one that was queued, so the host's speed would count otherwise.
     """
 
     def __init__(self) -> None:
         self.noted: list[_Launch] = []
         self._digests: dict[int, str] = {}
-        self._filler = torch.zeros(FLUSH_BYTES // 4, device=DEVICE)
         knobs.runtime.kernel_load_end_hook.add(self._loaded)
 
     def _loaded(self, module: int, function: int, name: str, files: dict[str, str], _: str) -> None:
@@ -81,7 +79,6 @@ class _Launches:
         def launching(metadata: Any) -> None:
             kernel = metadata.get()
             self.noted.append(_Launch(Case(name, kernel["name"], length), self._digests[kernel["function"]]))
-            self._filler.sum()  # by reading, so that the kernel has nothing to write back
             devices.spin(HOLD_CYCLES)
 
         knobs.runtime.launch_enter_hook.add(launching)
