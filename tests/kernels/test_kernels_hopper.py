@@ -14,7 +14,7 @@ from tunedb.core.records import Candidate
 from tunedb.runtime import devices
 from tunedb.runtime.codegen import bind
 from tunedb_kernels import varlen_attention
-from tunedb_kernels.attention import tile_list
+from tunedb_kernels.attention import hopper_short, tile_list
 from tunedb_kernels.attention.varlen_attention import op
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not HOPPER, reason="needs Hopper")]
@@ -111,7 +111,7 @@ def test_lengths_that_the_kernel_before_writes_last_of_all_are_the_ones_used(can
 
 
 def test_a_short_call_over_a_cache_too_large_for_32_bits(monkeypatch):
-    monkeypatch.setattr("tunedb_kernels.attention.hopper_short._is_far", lambda cache: True)
+    monkeypatch.setattr(hopper_short, "_is_far", lambda cache: True)
     args, expected = packed([(1, 300), (1, 5)], (6, 2, 128), page=16, right=0)
     assert_both_close(run("varlen_attention", short(2), *args), expected)
 
