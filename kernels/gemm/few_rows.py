@@ -266,6 +266,8 @@ CONFIGS = tunedb.space(
 )
 MAX_SIDE = 1 << 24
 BUSY = 0.9  # of the SMs. Fewer programs time well only back to back, where the next launch fills the other SMs
+THIN = 1.3  # waves. Up to so many, the second holds too few programs
+SM_REGISTERS = 2048  # for each of the 32 lanes of its warps
 SPARE_REGISTERS = 32  # of a thread: for addresses, and for weights as they are widened
 
 
@@ -285,12 +287,22 @@ def legal(operands: Operands, problem: Problem, config: Config, target: Target, 
         return False
     if n % config["BLOCK_N"] or k % 32 or max(n, k) > MAX_SIDE or n * k >= 1 << 35:  # most offsets are 32-bit
         return False
-    if config["BLOCK_N"] > 16 and n // config["BLOCK_N"] < BUSY * (target.sm_count or 0):
-        return False
     if coding.bits < 16 and config["BLOCK_K"] < 128 * warps:  # a warp takes whole tiles and groups
         return False
     registers = _registers(config, operands.weights, coding)
-    return bool(registers <= (128 if rows == 8 else 256) and registers * warps <= 2048 and config["BLOCK_K"] < 2 * k)
+    if registers > (128 if rows == 8 else 256) or registers * warps > SM_REGISTERS or config["BLOCK_K"] >= 2 * k:
+        return False
+    return _keeps_the_memory_busy(problem, config, SM_REGISTERS // (registers * warps), target.sm_count or 1)
+
+
+def _keeps_the_memory_busy(problem: Problem, config: Config, resident: int, sms: int) -> bool:
+    """An SM holds `resident` programs at once. A few programs that run by themselves cannot fill the memory."""
+    programs, k = problem["N"] // config["BLOCK_N"], problem["K"]
+    if config["BLOCK_N"] > 16 and programs < BUSY * sms:
+        return False
+    if resident == 1:  # nothing runs beside a second wave's start, or a further, ragged step
+        return bool(programs <= sms and (k % config["BLOCK_K"] == 0 or k < config["BLOCK_K"]))
+    return not 1 < programs / (resident * sms) < THIN
 
 
 def launch(plan: Plan, config: Config, product: Product, coding: Coding, weight: Weight, up: Weight) -> Tensor:
