@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import tunedb
-from tunedb.cli.tuning import show_progress
+from tunedb.cli.progress import show_progress
 from tunedb.core import registry
 from tunedb.core.records import Problem, Target, Tuning
 from tunedb.lookup.catalog import Catalog

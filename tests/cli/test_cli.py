@@ -163,7 +163,8 @@ def test_doctor_finds_each_seed_small_and_with_its_ops():
             ops.add(finding["subject"])
     assert seeds
     lacking = {seed.name: {*registry.announced()} - found[seed.name] for seed in seeds}
-    assert lacking == {"h100-sxm.db": set(), "h200.db": {"rotary_paged"}}  # for which it borrows the H100's rows
+    borrowed = {"attention", "decode_attention", "varlen_attention", "rotary_paged", "top_k_top_p"}  # from the H100
+    assert lacking == {"h100-sxm.db": {"draw"}, "h200.db": {"draw", *borrowed}}
     assert max(seed.stat().st_size for seed in seeds) < 10_000_000
 
 

@@ -157,7 +157,7 @@ def test_the_h100_seed_never_gives_a_small_gpu_a_config_that_overflows(arch):
         offer = next(database.offers(problem_of(linear.spec, f"M={m},N=4096,K=4096,dtype=bf16"), small))
         config = offer.candidate.config
         assert (
-            not config
+            "num_stages" not in config  # cuBLAS, or the kernel that stages nothing
             or (config["BLOCK_M"] + config["BLOCK_N"]) * config["BLOCK_K"] * config["num_stages"] * 2 <= 101_376
         )
         assert ("gpu" in offer.stale) == (arch == "sm_90")
