@@ -68,7 +68,7 @@ def sentences(section: Section) -> Iterator[str]:
             f"With no winner: {found['without_winner']}. Failed candidates: {failures}."
         )
     if found["losses"]:
-        yield "Those winners tie within the noise, or cost the host much less to launch."
+        yield "The slower winners tie within the noise, or cost the host much less to launch."
     yield from import_notes(row.result for row in section.rows)
     if total := found["weighted"]:
         yield _estimate("The workload", total)
