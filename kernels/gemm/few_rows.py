@@ -4,6 +4,9 @@ A program has 16 or 32 rows of w over the whole of K, and its warps share K. The
 those of `split_k` need a second launch. The weights go from memory straight to the registers that the matrix
 instruction reads. Nothing is staged, so it is the many warps of an SM that keep the memory busy.
 
+The norm before it stays a launch of its own, which costs 1 µs where kernels overlap. Inside it, every program would
+repeat that work, for about the same time. One launch for both products of a feed-forward is 2 to 4 µs slower than two.
+
 Tensors have the axes [warp, row of w, k] or [warp, k, row of x]. A *piece* is 32 values along K, of which each thread
 holds 8 neighbours. That order differs from the instruction's own, which a sum does not notice.
 """

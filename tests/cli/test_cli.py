@@ -87,9 +87,9 @@ def test_pin_and_ban_can_be_listed_and_removed(filled):
 
 def test_a_ban_in_the_users_database_overrides_the_shipped_seed():
     where = ["linear", "--shape", "M=16,N=4096,K=4096,dtype=bf16", "--gpu", "H100"]
-    assert cli_json("explain", *where)["backend"] == "triton_split_k"
-    cli("ban", "linear", "--backend", "triton_split_k")
-    assert cli_json("explain", *where)["backend"] != "triton_split_k"
+    assert cli_json("explain", *where)["backend"] == "gluon_few_rows"
+    cli("ban", "linear", "--backend", "gluon_few_rows")
+    assert cli_json("explain", *where)["backend"] != "gluon_few_rows"
 
 
 def test_the_database_commands_import_neither_torch_nor_triton(filled):
