@@ -81,6 +81,15 @@ def test_a_chain_that_has_lost_a_call_is_left_out():
     assert workload.chains_of(lines, registry.spec) == []
 
 
+def test_every_call_of_a_long_chain_is_tuned_and_read_though_only_a_stretch_is_chained():
+    many = [{"op": "linear", "shape": f"M=1,N={8 * i},K=8,dtype=bf16"} for i in range(1, 31)]
+    lines = workload.of_ops([{"chain": many}])
+    assert len(workload.to_tune(workload.entry_of(line, registry.spec) for line in lines)) == 30
+    assert [len(chain) for chain in workload.chains_of(lines, registry.spec)] == [15]
+    with pytest.raises(tunedb.UsageError, match="call 31"):
+        workload.of_ops([{"chain": [*many, "junk"]}])
+
+
 @pytest.mark.parametrize(
     ("line", "complaint"),
     [

@@ -250,12 +250,16 @@ def _lines_of(place: str, value: Any) -> list[Line]:
     if not (isinstance(value, Mapping) and "chain" in value):
         return [_line(place, value)]
     calls = value["chain"]
-    if value.keys() - {"chain", "count"} or not isinstance(calls, list | tuple) or len(calls) < 2:
-        raise UsageError(f"{place}: a chain is a list of two calls or more, and its line has only a count besides")
+    if unknown := value.keys() - {"chain", "count"}:
+        raise UsageError(f"{place}: a chain's line may have only a count besides, and not {min(map(repr, unknown))}")
+    if not isinstance(calls, list | tuple) or len(calls) < 2:
+        raise UsageError(f"{place}: a chain is a list of two calls or more")
+    lines = [_line(f"{place}, call {number}", call) for number, call in enumerate(calls, 1)]
     layer = _layer_of(calls)
-    chain = Chain(place, len(layer), _count(place, value))
-    lines = (_line(f"{place}, call {calls.index(call) + 1}", call) for call in layer)
-    return [replace(line, count=0, chain=chain) for line in lines]
+    chain, aside = Chain(place, len(layer), _count(place, value)), Chain(place, 0, 0)  # the second is never whole
+    chained = [replace(lines[calls.index(call)], count=0, chain=chain) for call in layer]
+    others = (line for line, call in zip(lines, calls, strict=True) if call not in layer)
+    return chained + [replace(line, count=0, chain=aside) for line in others]
 
 
 def _line(place: str, value: Any) -> Line:
