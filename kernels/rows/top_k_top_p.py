@@ -19,12 +19,21 @@ FILTERS = ["k", "p", "both"]
 TUNED_K, TUNED_NUCLEUS = 50, 30  # the tokens that top-k, and then top-p, keep of the tuner's rows
 
 
+def _may_overlap(logits: Tensor) -> bool:
+    reach = 1
+    for step, size in sorted(zip(logits.stride(), logits.shape, strict=True)):
+        if size > 1 and step < reach:
+            return bool(logits.numel())
+        reach += step * (size - 1)
+    return False
+
+
 def _problem(logits: Tensor, k: Tensor | None, p: Tensor | None) -> dict[str, Any]:
     if logits.ndim != 2 or logits.dtype not in DTYPES:
         got = f"{[*logits.shape]} in {logits.dtype}"
         raise UsageError(f"top_k_top_p needs logits of shape [M, N] in bfloat16, float16 or float32; got {got}")
-    if logits.numel() and any(size > 1 and not step for size, step in zip(logits.shape, logits.stride(), strict=True)):
-        raise UsageError("top_k_top_p writes into the logits, so they cannot be expanded; give it a clone")
+    if _may_overlap(logits):
+        raise UsageError("top_k_top_p writes into the logits, so they cannot be expanded or overlap; give it a clone")
     if k is None and p is None:
         raise UsageError("top_k_top_p needs k or p; got neither")
     for name, given, dtype in (("k", k, torch.int32), ("p", p, torch.float32)):
@@ -93,6 +102,10 @@ def top_k_top_p(logits: Tensor, k: Tensor | int | None = None, p: Tensor | float
 
     `k` and `p` are numbers, or tensors with one for each row. None, a `k` below 1, or a `p` of 1 drops nothing.
     """
+    if not isinstance(logits, Tensor):
+        raise UsageError(f"top_k_top_p needs its logits in a tensor; got a {type(logits).__name__}")
+    if logits.requires_grad and torch.is_grad_enabled():
+        raise UsageError("top_k_top_p writes into the logits, and has no gradient; detach them")
     if isinstance(k, int):
         k = logits.new_full(logits.shape[:1], min(max(k, 0), MAX_SIZE), dtype=torch.int32)
     elif isinstance(k, Tensor) and k.dtype == torch.int64:

@@ -113,3 +113,18 @@ def test_generate_draws_the_stock_tokens_and_leaves_what_it_does_not_know_to_tra
         kept[1] = spoilt
         with pytest.raises(RuntimeError, match="a token cannot be drawn"):
             drawn(ours, device, top_p=0.9, logits_processor=[lambda ids, scores: kept])
+
+
+@pytest.mark.parametrize(
+    ("make", "complaint"),
+    [
+        (lambda: torch.arange(6.0).unfold(0, 4, 1), "overlap"),
+        (lambda: torch.arange(4.0)[None].requires_grad_(), "no gradient"),
+        (lambda: torch.arange(4.0)[None].numpy(), "in a tensor"),
+    ],
+)
+def test_logits_that_it_cannot_write_are_refused_as_they_were(make, complaint):
+    logits = make()
+    with pytest.raises(UsageError, match=complaint):
+        top_k_top_p(logits, 2)
+    assert logits.tolist() == make().tolist()
