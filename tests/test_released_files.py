@@ -84,4 +84,4 @@ def test_rows_pins_and_bans_of_a_back_end_that_is_gone_are_passed_over(db, monke
             writer.declare(spec)
         choice = Database(db).lookup(op.name, sizes, "H100")
         assert (choice.backend, choice.config, choice.match) == (kept.backend, kept.config, "exact")
-    assert [found["status"] for found in cli_json("doctor", "--db", db) if "problems on" in found["detail"]] == ["ok"]
+    assert [found["status"] for found in cli_json("doctor", "--db", db) if "problem on" in found["detail"]] == ["ok"]

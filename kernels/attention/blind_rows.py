@@ -13,7 +13,10 @@ from ..tensors import cdiv, power_of_two
 ROWS, KEYS = 4, 512  # of one step of a program
 
 
-@triton.jit(do_not_specialize=["by_batch", "by_head", "by_row", "by_key", "groups", "heads", "L", "S", "words"])
+# One binary serves every layout, so that a warm-up covers them all.
+@triton.jit(
+    do_not_specialize=["by_batch", "by_head", "by_row", "by_key", "groups", "heads", "L", "S", "words", "by_token"]
+)
 def clear_blind_rows(
     mask: tl.tensor,
     out: tl.tensor,
@@ -26,7 +29,7 @@ def clear_blind_rows(
     L: tl.tensor,
     S: tl.tensor,
     words: tl.tensor,
-    BY_TOKEN: tl.constexpr,
+    by_token: tl.tensor,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
@@ -50,7 +53,7 @@ def clear_blind_rows(
         columns, each = tl.arange(0, BLOCK)[None, :], heads // groups
         for number in range(each):
             head = group * each + number
-            places = (batch * L + rows) * heads + head if BY_TOKEN else (batch * heads + head) * L + rows
+            places = tl.where(by_token != 0, (batch * L + rows) * heads + head, (batch * heads + head) * L + rows)
             spots = out.to(tl.pointer_type(tl.int32)) + places[:, None] * words + columns
             tl.store(spots, 0, (blind > 0)[:, None] & (columns < words))
 
@@ -59,6 +62,6 @@ def clear(plan: Plan, out: Tensor, q: Tensor, mask: Tensor, by_token: bool) -> N
     """`out` is dense, in q's shape and dtype; with `by_token`, as [B, L, H, D]. The mask is [B, H, L, S]."""
     (batch, heads, length, size), groups = q.shape, q.shape[1] if mask.stride(1) else 1
     words = size * q.element_size() // 4
-    sizes = groups, heads, length, mask.shape[3], words, by_token, power_of_two(words), ROWS, KEYS
+    sizes = groups, heads, length, mask.shape[3], words, int(by_token), power_of_two(words), ROWS, KEYS
     grid = (batch * groups * cdiv(length, ROWS),)
     plan.launch(clear_blind_rows, grid, mask, out, *mask.stride(), *sizes, **overlapped(is_sm90(plan.target)))

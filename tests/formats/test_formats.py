@@ -106,7 +106,7 @@ def test_a_table_for_a_built_in_op_takes_its_traits_and_yields_to_checked_rows(l
     [row] = load("t.csv", "M,N,K,dtype,backend,us\n16,4096,4096,bf16,cublas,1\n", **hints)
     assert row.shape["dtype"] == "bfloat16"
     import_files([TESTS.parent / "seeds/h100-sxm.db"], db, Hints())
-    assert Database(db).lookup("linear", row.shape, "H100").backend == "triton_split_k"
+    assert Database(db).lookup("linear", row.shape, "H100").backend == "gluon_few_rows"
 
 
 @pytest.mark.parametrize(

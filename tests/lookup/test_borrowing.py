@@ -145,5 +145,5 @@ def test_the_seeds_serve_float16_and_a_fusion_that_they_lack():
     database = Database(TESTS.parent / "seeds/h100-sxm.db")
     for traits in ("dtype=fp16", "dtype=fp16,bias=true,activation=gelu", "dtype=bf16,activation=relu"):
         choice = database.lookup("linear", f"M=8,N=3072,K=3072,{traits}", "H100")
-        assert (choice.backend.startswith("triton"), choice.match) == (True, "nearest")
+        assert (choice.backend.startswith(("triton", "gluon")), choice.match) == (True, "nearest")
         assert {*choice.stale} - {"source"} == {"traits"}  # a release checks that the seeds are of today's source

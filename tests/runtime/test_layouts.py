@@ -172,11 +172,12 @@ def test_an_op_that_reads_any_layout_gets_the_callers_own_tensor():
     assert seen[0] is x
 
 
-def test_no_built_in_op_pays_for_a_copy():
+def test_no_built_in_op_but_draw_pays_for_a_copy():
     ops = [registry.load(name) for name in registry.announced()]
     built_in = [op for op in ops if op.modules[0].startswith("tunedb_kernels")]
     assert built_in
-    assert [op.name for op in built_in if not op.any_layout] == []
+    # `generate()` hands `draw` tensors that it has just made, which are contiguous.
+    assert [op.name for op in built_in if not op.any_layout] == ["draw"]
 
 
 @pytest.mark.gpu

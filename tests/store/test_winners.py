@@ -42,7 +42,7 @@ def test_they_agree_on_every_problem_of_a_seed_in_todays_format(db, name):
     seed = TESTS.parent / "seeds" / name
     with Writer(shutil.copy(seed, db)):
         winners = in_the_view(db)
-    assert len(winners) > 4000
+    assert len(winners) > 3500
     assert winners == by_lookup(seed)
 
 

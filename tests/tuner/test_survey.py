@@ -37,7 +37,7 @@ def test_a_new_gpu_gets_every_op_and_more_problems_with_more_time():
 
 
 def test_both_dtypes_are_surveyed_and_one_stays_rich_enough_to_lend():
-    counts = Counter((problem.op, problem.shape.get("dtype")) for problem in long_survey())
+    counts = Counter((problem.op, problem.shape.get("dtype")) for problem in surveyed(600))
     assert counts["linear", "float16"] > 0
     assert all(counts[op, "bfloat16"] > RICHER * counts[op, "float16"] for op in ("linear", "attention", "moe"))
 

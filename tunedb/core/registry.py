@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+import threading
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from .kernel_names import is_kernel
 from .records import DeclaredOp, OpSpec
 
 declared: dict[str, DeclaredOp] = {}
+_loading = threading.RLock()  # ops import each other, so two threads could each find the other's module half run
 
 
 @cache
@@ -44,7 +46,8 @@ def require(name: str) -> None:
 def load(name: str) -> DeclaredOp:
     require(name)
     if name not in declared:
-        import_ops(announced()[name])
+        with _loading:
+            import_ops(announced()[name])
     if name not in declared:
         raise UsageError(f"{announced()[name]} is announced as op {name!r}, but declares no op of that name")
     return declared[name]
