@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 from helpers import GEMM, H100, TESTS, VENDOR, new_run, query, shape, store, tiled
 
+from tunedb.core import registry
 from tunedb.core.records import IMPORTED, Candidate, Measurement
 from tunedb.lookup.catalog import Catalog
 from tunedb.report.results import tuned
@@ -38,7 +39,8 @@ def the_winner(path):
 
 
 @pytest.mark.parametrize("name", ["h100-sxm.db", "h200.db"])
-def test_they_agree_on_every_problem_of_a_seed_in_todays_format(db, name):
+def test_they_agree_on_every_problem_of_a_seed_in_todays_format(db, name, monkeypatch):
+    monkeypatch.setattr(registry, "declared", {})  # an imported op may rule out a stored winner, which no view can know
     seed = TESTS.parent / "seeds" / name
     with Writer(shutil.copy(seed, db)):
         winners = in_the_view(db)
