@@ -8,6 +8,7 @@ from tiny_models import build, prompts, transformers
 
 import tunedb
 from tunedb import UsageError
+from tunedb.core import registry
 from tunedb.runtime import serving
 from tunedb.workloads import models
 from tunedb_kernels import accelerate, top_k_top_p
@@ -128,3 +129,12 @@ def test_logits_that_it_cannot_write_are_refused_as_they_were(make, complaint):
     with pytest.raises(UsageError, match=complaint):
         top_k_top_p(logits, 2)
     assert logits.tolist() == make().tolist()
+
+
+@pytest.mark.parametrize("part", [lambda leaf: leaf, lambda leaf: leaf[:1]])
+def test_an_op_refuses_a_leaf_that_needs_a_gradient_before_it_writes(part):
+    leaf, k = torch.arange(4.0)[None].clone().requires_grad_(), torch.ones(1, dtype=torch.int32)
+    for _ in range(2):  # the second call takes the hot path
+        with pytest.raises(RuntimeError, match="leaf"):
+            registry.load("top_k_top_p")(part(leaf), k, None)
+        assert leaf.tolist() == [[0, 1, 2, 3]]

@@ -117,3 +117,8 @@ def restrider() -> Callable[..., torch.Tensor]:
         return tensor.detach().as_strided(shape, strides, tensor.storage_offset() + offset)
 
     return private("torch._C:_dynamo.guards._reinterpret_tensor", view)  # type: ignore[no-any-return]
+
+
+def is_of_a_trained_leaf(tensor: torch.Tensor) -> bool:
+    """Whether it is a leaf that requires grad, or a view of one."""
+    return any(each is not None and each.is_leaf and each.requires_grad for each in (tensor, tensor._base))

@@ -138,9 +138,7 @@ def _function(
             if not op.mutates:
                 return output
             # Autograd must learn that these now depend on the op, or it would go on to give their old gradients.
-            written = [
-                arg for name, arg in zip(op.parameters, args, strict=False) if name in op.mutates and arg is not None
-            ]
+            written = _written(op, args)
             ctx.mark_dirty(*written)
             outputs = [*output] if isinstance(output, tuple) else [] if output is None else [output]
             return *outputs, *written
@@ -156,10 +154,17 @@ def _function(
     return Tuned
 
 
+def _written(op: Op, args: Sequence[Any]) -> list[torch.Tensor]:
+    return [arg for name, arg in zip(op.parameters, args, strict=False) if name in op.mutates and arg is not None]
+
+
 def _applying(op: Op, apply: Callable[..., Any]) -> Callable[..., Any]:
     """`apply`, less the written arguments that it returns for autograd's sake."""
 
     def writing(*args: Any) -> Any:
+        # Autograd refuses this too, but only after the write.
+        if torch.is_grad_enabled() and any(map(dispatcher.is_of_a_trained_leaf, _written(op, args))):
+            raise RuntimeError(f"{op.name} would write into a leaf that requires grad, or a view of one; detach it")
         outputs = apply(*args)
         return outputs[: len(parts)] if (parts := typing.get_args(hint)) else None if hint is type(None) else outputs[0]
 
