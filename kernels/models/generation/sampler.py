@@ -70,10 +70,9 @@ def _is_top_k(processor: Any) -> bool:
 
 
 def _is_top_p(processor: Any) -> bool:
-    return _is(processor, TopPLogitsWarper) and (processor.filter_value, processor.min_tokens_to_keep) == (
-        -torch.inf,
-        1,
-    )
+    if not _is(processor, TopPLogitsWarper):
+        return False
+    return bool(processor.filter_value == -torch.inf and processor.min_tokens_to_keep == 1)
 
 
 def _is(processor: Any, kind: type) -> bool:

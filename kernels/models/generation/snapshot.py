@@ -21,9 +21,8 @@ _SCALARS = {type(None), bool, int, float, str, torch.dtype, torch.device}
 # What programs and `transformers` itself set on a model or its config, and no step depends on.
 _IDLE = {"generation_config", "name_or_path", "_name_or_path", "architectures", "transformers_version", "dtype"}
 _IDLE |= {"pad_token_id", "bos_token_id", "eos_token_id", "use_cache", "_experts_implementation_internal"}
-_FOR_POSITIONS = (
-    "rope_deltas"  # which each request leaves on a vision-language model, for a step that gets no positions
-)
+# Each request leaves this on a vision-language model, for a step that gets no positions.
+_FOR_POSITIONS = "rope_deltas"
 
 
 class Snapshot:
